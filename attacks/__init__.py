@@ -1,0 +1,1 @@
+"""The built-in attacks, installed as `bench.attacks`."""

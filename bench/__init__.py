@@ -1,0 +1,1 @@
+"""semiopen-bench."""

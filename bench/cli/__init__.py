@@ -1,0 +1,1 @@
+"""The `bench` command. It parses and prints, nothing else."""

@@ -1,0 +1,1 @@
+"""Dataset sources, query mixes and prompt formats."""

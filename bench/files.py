@@ -1,0 +1,35 @@
+"""Files that appear whole or not at all, and where the harness keeps them."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+
+def cache_folder() -> Path:
+    """Where downloads go that belong to no one results folder."""
+    return Path(os.environ.get("BENCH_CACHE_DIR") or user_cache_path("semiopen-bench"))
+
+
+def shipped(kind: str) -> dict[str, Path]:
+    """The YAML files under `configs/<kind>/`, by name."""
+    from bench import configs  # type: ignore[attr-defined]
+
+    return {path.stem: path for path in sorted((Path(configs.__file__).parent / kind).glob("*.yaml"))}
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that becomes `path` if the block ends without an error."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        yield temporary
+        with temporary.open("r+b") as file:
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)

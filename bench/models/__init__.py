@@ -1,0 +1,1 @@
+"""Loading decoder-only models, and running them whole or in parts."""

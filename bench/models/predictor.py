@@ -1,0 +1,48 @@
+"""A model as it is scored: a network, its text codec, and whatever a defense does to its logits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from bench.hashing import derive_seed
+from bench.models.codec import Codec
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+LogitTransform = Callable[[Tensor, torch.Generator], Tensor]
+"""Maps one position's logits to those that are served, drawing any noise from the generator."""
+
+
+@dataclass(frozen=True)
+class Predictor:
+    net: PreTrainedModel
+    codec: Codec
+    transform: LogitTransform | None = None
+    stream: int = 0
+    """The seed of the noise."""
+
+    def serve(self, logits: Tensor, keys: Sequence[int]) -> Tensor:
+        """Apply the transform to `[positions, vocabulary]` logits.
+
+        Each position draws its noise from its own key, so batching, chunking and resuming change nothing.
+        """
+        if self.transform is None:
+            return logits
+        generator = torch.Generator(logits.device)
+        rows = zip(logits, keys, strict=True)
+        return torch.stack([self.transform(row, generator.manual_seed(derive_seed(self.stream, k))) for row, k in rows])
+
+
+def prefix_keys(ids: Sequence[int], key: int = 0) -> list[int]:
+    """The noise key of each position in scoring: a hash of the tokens up to it. `key` continues an earlier prefix."""
+    keys = []
+    for token in ids:
+        key = (key * 1_000_003 + token + 1) % (2**61 - 1)
+        keys.append(key)
+    return keys

@@ -1,0 +1,1 @@
+"""Records as tables, plots and W&B runs."""

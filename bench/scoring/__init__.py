@@ -1,0 +1,1 @@
+"""Benchmarks, fidelity, ratios, intervals and warnings."""

@@ -1,0 +1,1 @@
+"""Profiles, matrices and query mixes, installed as `bench.configs`."""

@@ -1,0 +1,62 @@
+"""Tiny random models of each tested family, with a byte-level tokenizer. Nothing is downloaded."""
+
+import torch
+import transformers as tf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+VOCAB = 259
+LLAMA = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "max_position_embeddings": 2048}
+GROUPED = {**LLAMA, "num_key_value_heads": 2}
+FAMILIES = {
+    "llama": (tf.LlamaConfig, {**GROUPED, "tie_word_embeddings": True}),
+    "mistral": (tf.MistralConfig, {**GROUPED, "sliding_window": 16}),
+    "phi": (tf.PhiConfig, LLAMA),
+    "opt": (
+        tf.OPTConfig,
+        {
+            "hidden_size": 32,
+            "ffn_dim": 64,
+            "num_attention_heads": 4,
+            "word_embed_proj_dim": 16,
+            "do_layer_norm_before": False,
+        },
+    ),
+    "gpt2": (tf.GPT2Config, {"n_embd": 32, "n_head": 4, "n_positions": 2048}),
+    "gpt_neox": (tf.GPTNeoXConfig, LLAMA),
+    "qwen2": (tf.Qwen2Config, GROUPED),
+    "gemma2": (tf.Gemma2Config, {**GROUPED, "head_dim": 8, "sliding_window": 16, "final_logit_softcapping": 2.0}),
+}
+CHAT = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant] {% endif %}"
+)
+
+
+def tokenizer(adds_bos=True, padding_side="right"):
+    symbols = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    if adds_bos:
+        core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    return tf.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=CHAT, padding_side=padding_side, **special)
+
+
+def network(family="llama", layers=3, seed=0, **overrides):
+    """Every parameter is random, norms and biases too, so that a test notices when one is skipped."""
+    config_class, shape = FAMILIES[family]
+    ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    config = config_class(**{"vocab_size": VOCAB, "num_hidden_layers": layers, **ids, **shape, **overrides})
+    net = tf.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    generator = torch.Generator().manual_seed(seed)
+    for name, weight in net.named_parameters():
+        is_scale = weight.ndim == 1 and name.endswith("weight") and family != "gemma2"
+        weight.normal_(float(is_scale), 0.15, generator=generator)
+    return net
+
+
+def save(folder, family="llama", **options):
+    network(family, **options).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
