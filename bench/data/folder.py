@@ -1,0 +1,158 @@
+"""Where a dataset's rows come from: the user's data folder, or else the hub by way of the cache."""
+
+import gzip
+import hashlib
+import json
+import logging
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from bench.data import hub
+from bench.data.catalog import CATALOG, Dataset
+from bench.data.memo import remembered
+from bench.errors import DataUnavailable, InputError, unknown
+from bench.files import cache_folder, replacing
+from bench.hashing import file_digest
+
+Row = dict[str, Any]
+log = logging.getLogger(__name__)
+
+
+class DataFolder:
+    """Datasets as `<name>/<split>.jsonl.gz`, where a name is like `eval/piqa` or `train/alpaca`.
+
+    Only `download` writes into the user's folder, which may be read-only. `create` allows one that isn't there yet.
+    """
+
+    def __init__(self, folder: Path | None = None, create: bool = False) -> None:
+        self.folder = None if folder is None else Path(folder).expanduser()
+        self._unreachable: dict[str, str | None] = {}
+        if self.folder is not None and not self.folder.is_dir() and (self.folder.exists() or not create):
+            raise InputError(
+                f"The data folder {self.folder} {'is a file' if self.folder.exists() else 'does not exist'}. "
+                "Check --data-dir and BENCH_DATA_DIR, or make one with `bench data --download --data-dir DIR`."
+            )
+
+    def present(self, name: str, split: str) -> bool:
+        """Whether the split can be read without a download."""
+        return self._local(name, split) is not None
+
+    def path(self, name: str, split: str) -> Path:
+        """The split's file, downloaded into the cache if need be. Raises `DataUnavailable` if it can't be had."""
+        return self._local(name, split) or self._fetch(name, split, _cached(name, split))
+
+    def rows(self, name: str, split: str) -> list[Row]:
+        return list(_read(self.path(name, split)))
+
+    def digest(self, name: str, split: str) -> str:
+        """A hash of the rows. How they were compressed, spaced or escaped doesn't count."""
+        return self._summary(name, split)["digest"]
+
+    def count(self, name: str, split: str) -> int:
+        return self._summary(name, split)["rows"]
+
+    def partial(self, name: str, split: str) -> bool:
+        """Whether this copy has fewer rows than the published split."""
+        published = CATALOG[name].splits.get(split) if name in CATALOG else None
+        return published is not None and self.count(name, split) < published
+
+    def download(self, name: str, split: str) -> Path:
+        """Put the split into the user's folder, or the cache if there is none. A file already there is kept."""
+        cached = _cached(name, split)
+        target = cached if self.folder is None else _file(self.folder, name, split)
+        if target.is_file():
+            return target
+        if not cached.is_file():
+            return self._fetch(name, split, target)
+        _write(target, _read(cached))
+        return target
+
+    def _local(self, name: str, split: str) -> Path | None:
+        own = [] if self.folder is None else [_file(self.folder, name, split)]
+        return next((path for path in [*own, _cached(name, split)] if path.is_file()), None)
+
+    def _summary(self, name: str, split: str) -> dict[str, Any]:
+        # Parsing takes seconds and every store look-up needs this, so it is kept under the hash of the file's bytes.
+        path = self.path(name, split)
+        return remembered("row-digests", file_digest(path), lambda: _summarise(path))
+
+    def _fetch(self, name: str, split: str, target: Path) -> Path:
+        if name not in CATALOG:
+            raise unknown("dataset", name, CATALOG)
+        dataset = CATALOG[name]
+        if split not in dataset.splits:
+            raise unknown(f"{name} split", split, dataset.splits)
+        if name not in self._unreachable:
+            self._unreachable[name] = hub.why_unreachable(dataset)
+        if reason := self._unreachable[name]:
+            raise self._unavailable(name, split, reason)
+        log.info("Downloading %s (%s) from %s.", name, split, dataset.hub)
+        _write(target, self._downloaded(name, dataset, split))
+        return target
+
+    def _downloaded(self, name: str, dataset: Dataset, split: str) -> Iterator[Row]:
+        try:
+            yield from hub.hub_rows(dataset, split)
+        except Exception as error:  # `datasets` lets its dependencies' many kinds of error through.
+            reason = self._unreachable[name] = f"downloading {dataset.hub} failed ({type(error).__name__}: {error})"
+            raise self._unavailable(name, split, reason) from error
+
+    def _unavailable(self, name: str, split: str, reason: str) -> DataUnavailable:
+        where = f"is not in {self.folder}" if self.folder else "is in no data folder"
+        fix = (
+            "Run `bench data --download --data-dir DIR` on a machine that reaches the hub, then pass --data-dir DIR."
+            if CATALOG[name].hub
+            else "Put it into the data folder yourself, as docs/data.md describes."
+        )
+        return DataUnavailable(f"{name}/{split}.jsonl.gz {where}, and {reason}. {fix}")
+
+
+def _file(root: Path, name: str, split: str) -> Path:
+    return root / name / f"{split}.jsonl.gz"
+
+
+def _cached(name: str, split: str) -> Path:
+    return _file(cache_folder() / "data", name, split)
+
+
+def _read(path: Path) -> Iterator[Row]:
+    fix = "Delete it and run `bench data --download`, or copy it again."
+    count = 0
+    try:
+        with gzip.open(path, "rt", encoding="utf-8-sig") as lines:
+            for number, line in enumerate(lines, 1):
+                if line.isspace():
+                    continue
+                try:
+                    row = json.loads(line)
+                except ValueError:
+                    row = None
+                if not isinstance(row, dict):
+                    raise InputError(f"{path}, line {number}, is not a JSON object. {fix}")
+                count += 1
+                yield row
+    except (OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
+        raise InputError(f"{path} can't be read as gzipped UTF-8 text ({error}). {fix}") from error
+    if not count:
+        raise InputError(f"{path} has no rows. {fix}")
+
+
+def _write(path: Path, rows: Iterator[Row]) -> None:
+    try:
+        with replacing(path) as temporary, gzip.open(temporary, "wt", compresslevel=6, encoding="utf-8") as file:
+            # C4's timestamps arrive as datetimes.
+            file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
+    except OSError as error:
+        raise InputError(
+            f"{path} can't be written ({error.strerror}). Choose a writable --data-dir or BENCH_CACHE_DIR with room."
+        ) from error
+
+
+def _summarise(path: Path) -> dict[str, Any]:
+    content, count = hashlib.sha256(), 0
+    for row in _read(path):
+        content.update(json.dumps(row, sort_keys=True).encode())
+        count += 1
+    return {"digest": content.hexdigest()[:16], "rows": count}

@@ -1,0 +1,31 @@
+"""One example of text, as queries, calibration and a user's own evaluation see it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+Render = Callable[[Sequence[Mapping[str, str]]], str]
+"""A chat template: the text of some turns, up to where the answer starts."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: str
+    """What comes before the answer when no chat template is used. Empty for plain text."""
+    answer: str
+    question: str = ""
+    """The prompt without its template."""
+    messages: tuple[dict[str, str], ...] = field(default=(), hash=False)
+    """The chat turns before the answer. If there are none, the prompt is the user's one turn."""
+
+    def context(self, render: Render | None = None) -> str:
+        """The text before the answer. Plain text has none, with or without a chat template."""
+        if render is None or not self.prompt:
+            return self.prompt
+        return render(self.messages or ({"role": "user", "content": self.prompt},))
+
+    def completion(self, render: Render | None = None) -> str:
+        """The text that follows `context(render)`: the answer, after a space if the two would otherwise touch."""
+        before = self.context(render)[-1:]
+        # Whatever a template ends with, the model was tuned to answer right after it.
+        touching = render is None and before.strip() and self.answer[:1].strip()
+        return f" {self.answer}" if touching else self.answer
