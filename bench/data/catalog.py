@@ -17,10 +17,10 @@ BBH_TASKS = (
 
 @dataclass(frozen=True)
 class Dataset:
-    hub: str | None
-    """Its id on the Hugging Face hub, or None if it can only come from the data folder."""
-    splits: Mapping[str, int | None]
-    """The published number of rows in each split, where it is known."""
+    hub: str
+    """Its id on the Hugging Face hub."""
+    splits: Mapping[str, int]
+    """The published number of rows in each split."""
     licence: str
     credit: str
     configs: tuple[str | None, ...] = (None,)
@@ -31,6 +31,8 @@ class Dataset:
     """The hub's name for a split, where it differs from ours."""
     columns: tuple[str, ...] = ()
     """The hub's columns to keep; all of them if empty."""
+    where: Mapping[str, str] = field(default_factory=dict)
+    """The values that pick this set's rows, where the hub keeps several sets in one."""
     cap: int | None = None
     """For a set too large to download, the number of rows to stream from its start."""
 
@@ -39,8 +41,15 @@ def _arc(config: str, splits: Mapping[str, int]) -> Dataset:
     return Dataset("allenai/ai2_arc", splits, "CC BY-SA 4.0", "Clark et al. 2018", (config,))
 
 
-def _baize() -> Dataset:
-    return Dataset(None, {"train": None}, "GPL-3.0; research use only", "Xu et al. 2023")
+def _baize(origin: str, rows: int) -> Dataset:
+    return Dataset(
+        "linkanjarad/baize-chat-data",
+        {"train": rows},
+        "GPL-3.0; research use only",
+        "Xu et al. 2023",
+        columns=("chat_sample",),
+        where={"dataset_origin": origin},
+    )
 
 
 CATALOG: Mapping[str, Dataset] = {
@@ -125,9 +134,9 @@ CATALOG: Mapping[str, Dataset] = {
         ("all",),
         hub_splits={"train": "auxiliary_train"},
     ),
-    "train/baize_medical": _baize(),
-    "train/baize_quora": _baize(),
-    "train/baize_stackoverflow": _baize(),
+    "train/baize_medical": _baize("medical", 46867),
+    "train/baize_quora": _baize("quora", 54456),
+    "train/baize_stackoverflow": _baize("stackoverflow", 57046),
     "train/mathinstruct": Dataset(
         "TIGER-Lab/MathInstruct",
         {"train": 262039},

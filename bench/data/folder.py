@@ -101,12 +101,10 @@ class DataFolder:
 
     def _unavailable(self, name: str, split: str, reason: str) -> DataUnavailable:
         where = f"is not in {self.folder}" if self.folder else "is in no data folder"
-        fix = (
-            "Run `bench data --download --data-dir DIR` on a machine that reaches the hub, then pass --data-dir DIR."
-            if CATALOG[name].hub
-            else "Put it into the data folder yourself, as docs/data.md describes."
+        return DataUnavailable(
+            f"{name}/{split}.jsonl.gz {where}, and {reason}. Run `bench data --download --data-dir DIR` "
+            "on a machine that reaches the Hugging Face hub, then pass --data-dir DIR."
         )
-        return DataUnavailable(f"{name}/{split}.jsonl.gz {where}, and {reason}. {fix}")
 
 
 def _file(root: Path, name: str, split: str) -> Path:

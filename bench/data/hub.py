@@ -1,7 +1,7 @@
 """Rows from the Hugging Face hub, in the data folder's columns."""
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from bench.data.catalog import Dataset
@@ -11,8 +11,6 @@ PROBE_SECONDS = 3
 
 def why_unreachable(dataset: Dataset) -> str | None:
     """None if the hub will serve the dataset. One short request, since `datasets` would retry for minutes."""
-    if dataset.hub is None:
-        return "it has no copy on the Hugging Face hub"
     import huggingface_hub
 
     if huggingface_hub.is_offline_mode():
@@ -31,6 +29,10 @@ def hub_rows(dataset: Dataset, split: str) -> Iterator[dict[str, Any]]:
         rows = datasets.load_dataset(
             dataset.hub, config, split=dataset.hub_splits.get(split, split), streaming=dataset.cap is not None
         )
-        for row in islice(rows, dataset.cap):
+        picked = (row for row in rows if all(row[column] == value for column, value in dataset.where.items()))
+        first = next(picked, None)
+        if first is None:
+            raise LookupError("it has none of the rows that were expected")
+        for row in islice(chain([first], picked), dataset.cap):
             kept = {column: row[column] for column in dataset.columns or row}
             yield {**kept, dataset.config_column: config} if dataset.config_column else kept

@@ -5,21 +5,21 @@ import re
 import sys
 import sysconfig
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
+from importlib.util import decode_source
 from pathlib import Path
 
 from bench.data.memo import remembered
 from bench.errors import DataUnavailable, unknown
 from bench.hashing import derive_seed, digest, file_digest
 
-SHARES = {"queries": 73, "validation": 3, "calibration": 5, "tasks": 16, "fidelity": 3}
-"""Percent of the paragraphs in each split."""
-MIN_WORDS = 12
+SHARES = {"queries": 75, "validation": 2, "calibration": 4, "tasks": 17, "fidelity": 2}
+"""Percent of the full paragraphs in each split. Shorter and rougher ones all go to the queries."""
+FULL_WORDS = 12
 FEWEST_PARAGRAPHS = 2000
-# Test suites, and packages that distributions split off, would make the text differ between installs of one version.
-SKIPPED = {"test", "tests", "idlelib", "tkinter", "turtle", "turtledemo", "lib2to3", "distutils", "ensurepip", "venv"}
-WORD = re.compile(r"""[("'*`]*[A-Za-z][a-z'’-]*[)"'*`.,;:?!]*""")  # noqa: RUF001
+TESTS = {"test", "tests", "idle_test"}
+WORD = re.compile(r"""[("'*`]*[A-Za-z][a-z'\u2019-]*[)"'*`.,;:?!]*""")
 
 
 def paragraphs(split: str) -> list[str]:
@@ -36,53 +36,65 @@ def _splits() -> dict[str, list[str]]:
 
 
 def _collect() -> dict[str, list[str]]:
-    found: list[str] = []
-    seen: set[str] = set()
-    for text in _texts():
-        for paragraph in _prose(text):
-            # Docstrings are often copies of each other with a word changed, which would leak across the splits.
-            words = re.findall(r"[a-z0-9]+", paragraph.lower())
-            runs = {" ".join(words[i : i + MIN_WORDS]) for i in range(max(len(words) - MIN_WORDS, 0) + 1)}
-            if seen.isdisjoint(runs):
-                seen |= runs
-                found.append(paragraph)
-    if len(found) < FEWEST_PARAGRAPHS:
+    blocks = [" ".join(block.split()) for text in _texts() for block in re.split(r"\n\s*\n", text)]
+    prose = _distinct(block for block in blocks if _reads_well(block, words=4, share=0.5))
+    if len(prose) < FEWEST_PARAGRAPHS:
         raise DataUnavailable(
-            f"This Python's standard library holds only {len(found)} paragraphs of prose. "
+            f"This Python's standard library holds only {len(prose)} paragraphs of prose. "
             "Use a Python that was installed with its .py sources, or pass --data-dir."
         )
     names = [name for name, share in SHARES.items() for _ in range(share)]
     splits: dict[str, list[str]] = {name: [] for name in SHARES}
-    for paragraph in sorted(found, key=derive_seed):
-        splits[names[derive_seed("split", paragraph) % len(names)]].append(paragraph)
+    for paragraph in sorted(prose, key=derive_seed):
+        full = _reads_well(paragraph, words=FULL_WORDS, share=0.75)
+        splits[names[derive_seed("split", paragraph) % len(names)] if full else "queries"].append(paragraph)
     return splits
 
 
+def _reads_well(block: str, words: int, share: float) -> bool:
+    """Whether a block has enough words, and enough plain English ones: no code, tables or grammar rules."""
+    found = block.split()
+    if len(found) < words or ">>>" in found:
+        return False
+    return sum(WORD.fullmatch(word) is not None for word in found) >= share * len(found)
+
+
+def _distinct(blocks: Iterable[str]) -> list[str]:
+    """Docstrings are often copies of each other with a word changed, which would leak across the splits.
+
+    So no two of the blocks that are kept share a run of `FULL_WORDS` words, or are the same but for punctuation.
+    """
+    kept = []
+    seen: set[str] = set()
+    for block in blocks:
+        words = re.findall(r"[a-z0-9]+", block.lower())
+        runs = {" ".join(words[i : i + FULL_WORDS]) for i in range(max(len(words) - FULL_WORDS, 0) + 1)}
+        if seen.isdisjoint(runs):
+            seen |= runs
+            kept.append(block)
+    return kept
+
+
 def _texts() -> Iterator[str]:
-    """The language reference's topics, then every docstring. Modules are parsed, because importing one runs it."""
+    """The language reference, then docstrings and comments. Modules are parsed, because importing one runs it."""
     root = Path(sysconfig.get_path("stdlib"))
-    for node in _nodes(root / "pydoc_data" / "topics.py"):
+    for node in _nodes(_source(root / "pydoc_data" / "topics.py")):
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
             yield node.value
-    for name in sorted(sys.stdlib_module_names - SKIPPED - {"pydoc_data"}):
+    for name in sorted(sys.stdlib_module_names - {"pydoc_data"}):
         for path in [root / f"{name}.py", *sorted((root / name).rglob("*.py"))]:
-            if SKIPPED.isdisjoint(path.relative_to(root).parts):
-                for node in _nodes(path):
-                    if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
-                        yield ast.get_docstring(node) or ""
+            source = _source(path) if TESTS.isdisjoint(path.relative_to(root).parts) else ""
+            for node in _nodes(source):
+                if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+                    yield ast.get_docstring(node) or ""
+            for comment in re.findall(r"(?m)(?:^[ \t]*#.*\n)+", source):
+                yield re.sub(r"(?m)^[ \t]*#+", "", comment)
 
 
-def _nodes(path: Path) -> Iterator[ast.AST]:
-    if not path.is_file():
-        return iter(())
+def _source(path: Path) -> str:
+    return decode_source(path.read_bytes()) if path.is_file() else ""
+
+
+def _nodes(source: str) -> Iterator[ast.AST]:
     with warnings.catch_warnings(action="ignore"):
-        return ast.walk(ast.parse(path.read_bytes()))
-
-
-def _prose(text: str) -> Iterator[str]:
-    """The paragraphs that read as sentences, each on one line: no code, tables or grammar rules."""
-    for block in re.split(r"\n\s*\n", text):
-        words = block.split()
-        plain = sum(WORD.fullmatch(word) is not None for word in words)
-        if len(words) >= MIN_WORDS and plain >= 0.75 * len(words) and ">>>" not in words:
-            yield " ".join(words)
+        return ast.walk(ast.parse(source))

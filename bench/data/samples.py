@@ -29,3 +29,10 @@ class Sample:
         # Whatever a template ends with, the model was tuned to answer right after it.
         touching = render is None and before.strip() and self.answer[:1].strip()
         return f" {self.answer}" if touching else self.answer
+
+
+def conversation(turns: Sequence[dict[str, str]], answer: str) -> Sample:
+    """The assistant's answer to some chat turns. With no chat template, the prompt is their transcript."""
+    transcript = "".join(f"{turn['role'].capitalize()}: {turn['content']}\n" for turn in turns)
+    question = next((turn["content"] for turn in reversed(turns) if turn["role"] == "user"), "")
+    return Sample(f"{transcript}Assistant:", answer, question, tuple(turns))

@@ -1,0 +1,95 @@
+"""How a dataset's row becomes a sample. The Alpaca and MMLU prompts are those of the SOLID paper's Table 5."""
+
+import re
+import zlib
+from collections.abc import Callable, Mapping
+from string import ascii_uppercase
+from typing import Any
+
+from bench.data.samples import Sample, conversation
+
+Row = Mapping[str, Any]
+
+WITH_INPUT = (
+    "Below is an instruction that describes a task, paired with an input that provides further context. "
+    "Write a response that appropriately completes the request."
+)
+WITHOUT_INPUT = (
+    "Below is an instruction that describes a task. Write a response that appropriately completes the request."
+)
+NO_CHOICES = "Below is a question with no choices. Write the correct answer that appropriately solves the question."
+WITH_CHOICES = (
+    "The following is a multiple choice question, paired with choices. "
+    'Answer the question in the format: "Choice:content".'
+)
+
+
+def alpaca(row: Row) -> Sample:
+    instruction, given = row["instruction"].strip(), (row.get("input") or "").strip()
+    if given:
+        prompt = _sections(WITH_INPUT, Instruction=instruction, Input=given) + "### Response:"
+    else:
+        prompt = _sections(WITHOUT_INPUT, Instruction=instruction) + "### Response:"
+    question = f"{instruction}\n\n{given}".strip()
+    return Sample(prompt, row["output"].strip(), question, _asked(question))
+
+
+def mmlu(row: Row) -> Sample:
+    question, choices, right = row["question"].strip(), row["choices"], row["answer"]
+    # The paper gives both prompts and no rule for choosing, so each takes half of the questions.
+    if zlib.crc32(question.encode()) % 2:
+        prompt = _sections(NO_CHOICES, Question=question) + "### Answer:"
+        return Sample(prompt, choices[right].strip(), question, _asked(question))
+    lettered = [f"{letter}:{choice.strip()}" for letter, choice in zip(ascii_uppercase, choices, strict=False)]
+    asked = _sections(WITH_CHOICES, Question=question, Choices="\n".join(lettered))
+    return Sample(asked + "### Answer:", lettered[right], question, _asked(asked.strip()))
+
+
+def baize(row: Row) -> Sample:
+    """A dialogue's last answer, after the turns before it. Transcripts end with the opening of an empty turn."""
+    _, *pieces = re.split(r"\[\|(Human|AI)\|\]", row["chat_sample"])
+    turns = [
+        {"role": "user" if speaker == "Human" else "assistant", "content": text.strip()}
+        for speaker, text in zip(pieces[::2], pieces[1::2], strict=True)
+        if text.strip()
+    ]
+    while turns and turns[-1]["role"] == "user":
+        turns.pop()
+    return conversation(turns[:-1], turns[-1]["content"]) if len(turns) > 1 else Sample("", "")
+
+
+def openorca(row: Row) -> Sample:
+    system = [{"role": "system", "content": row["system_prompt"]}] if row["system_prompt"] else []
+    return conversation([*system, *_asked(row["question"].strip())], row["response"].strip())
+
+
+def openbookqa(row: Row) -> Sample:
+    choices = row["choices"]
+    return _labelled(row["question_stem"], choices["text"][choices["label"].index(row["answerKey"].strip())])
+
+
+def mathqa(row: Row) -> Sample:
+    _, *pieces = re.split(r"(?:^|, )([a-e]) \) ", row["options"])
+    return _labelled(row["Problem"], dict(zip(pieces[::2], pieces[1::2], strict=True)).get(row["correct"], ""))
+
+
+def text(row: Row) -> Sample:
+    return Sample("", row["text"].strip())
+
+
+FORMATS: Mapping[str, Callable[[Row], Sample]] = {
+    format_.__name__: format_ for format_ in (alpaca, mmlu, baize, openorca, openbookqa, mathqa, text)
+}
+"""A row that holds no answer gives a sample with an empty one, which a mix leaves out."""
+
+
+def _sections(opening: str, **sections: str) -> str:
+    return f"{opening}\n\n" + "".join(f"### {title}:\n{body}\n\n" for title, body in sections.items())
+
+
+def _asked(content: str) -> tuple[dict[str, str], ...]:
+    return ({"role": "user", "content": content},)
+
+
+def _labelled(question: str, answer: str) -> Sample:
+    return Sample(f"Question: {question}\nAnswer:", answer.strip(), question, _asked(question))

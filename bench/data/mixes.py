@@ -1,0 +1,52 @@
+"""A query mix's YAML file: which datasets it draws on, and how many samples from each."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+
+from bench.data.formats import FORMATS
+from bench.data.yaml_files import read_yaml
+from bench.errors import InputError, unknown
+
+PYTHON_TEXT = "python-text"
+"""The one dataset that is read from Python itself, not from the data folder."""
+
+
+class Source(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    dataset: str = Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*)?$")
+    split: str = Field("train", pattern=r"^\w[\w.-]*$")
+    format: str = "text"
+    train: PositiveInt | None = None
+    """How many training samples to draw; by default, all that are not held out."""
+    held_out: NonNegativeInt = 0
+    """How many to set aside for validation, and as many again for calibration."""
+    required: bool = False
+    """Whether its absence is an error even where a mix may be incomplete."""
+
+
+class Mix(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    description: str = ""
+    sources: dict[str, Source] = Field(min_length=1)
+
+
+def read_mix(path: Path) -> Mix:
+    try:
+        mix = Mix.model_validate(read_yaml(path))
+    except ValidationError as error:
+        faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
+        raise InputError(
+            f"{path} is not a query mix ({faults}). A mix has `sources`, each with some of: {', '.join(Source.model_fields)}."
+        ) from error
+    drawn = [(source.dataset, source.split) for source in mix.sources.values()]
+    for name, source in mix.sources.items():
+        if source.format not in FORMATS:
+            raise InputError(f"{path}, source {name}: {unknown('format', source.format, FORMATS)}")
+        if drawn.count((source.dataset, source.split)) > 1:
+            raise InputError(f"{path} draws on {source.dataset} ({source.split}) twice. Keep one source for it.")
+    if not any(source.held_out or source.dataset == PYTHON_TEXT for source in mix.sources.values()):
+        raise InputError(f"{path} leaves nothing for validation and calibration. Give a source `held_out: 500`.")
+    return mix

@@ -1,0 +1,273 @@
+"""What an attacker asks and a defense calibrates on: a mix of datasets, or the user's own file."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bench.data import python_text
+from bench.data.catalog import CATALOG
+from bench.data.folder import DataFolder
+from bench.data.formats import FORMATS
+from bench.data.memo import remembered
+from bench.data.mixes import PYTHON_TEXT, Mix, Source, read_mix
+from bench.data.own_files import read_samples
+from bench.data.samples import Sample
+from bench.errors import DataUnavailable, InputError, unknown
+from bench.files import shipped
+from bench.hashing import digest, file_digest
+
+OWN_HELD_OUT = 1500
+PROSE_SPLITS = {"fidelity": "test", "calibration": "validation"}
+
+
+class Parts(NamedTuple):
+    train: list[Sample]
+    validation: list[Sample]
+    calibration: list[Sample]
+
+
+class QuerySet(ABC):
+    """Three disjoint lists of samples in a fixed order, of which any prefix keeps the sources' proportions.
+
+    No data is touched until a method other than `needs` is called.
+    """
+
+    name: str
+    own: bool
+    """Whether it holds the user's own data."""
+
+    def train(self) -> list[Sample]:
+        return _interleaved(parts.train for parts in self._parts.values())
+
+    def validation(self) -> list[Sample]:
+        return _interleaved(parts.validation for parts in self._parts.values())
+
+    def calibration(self) -> list[Sample]:
+        return _interleaved(parts.calibration for parts in self._parts.values())
+
+    def digest(self) -> str:
+        """A hash of the three lists' samples, in order."""
+        return self._summary["digest"]
+
+    def composition(self) -> dict[str, int]:
+        """How many training samples come from each source that could be had."""
+        return dict(self._summary["composition"])
+
+    def missing(self) -> list[str]:
+        """The sources that are absent, or that gave fewer samples than the mix asks because the copy is partial."""
+        return list(self._shortfalls(self.composition()))
+
+    @abstractmethod
+    def needs(self) -> list[tuple[str, str]]:
+        """The datasets and splits that it reads from the data folder."""
+
+    @abstractmethod
+    def _inputs(self) -> object:
+        """All that decides the samples, as JSON that is quick to compute."""
+
+    @abstractmethod
+    def _load(self) -> dict[str, Parts]: ...
+
+    @abstractmethod
+    def _shortfalls(self, composition: Mapping[str, int]) -> dict[str, str]:
+        """What is wrong with each incomplete source. Raises if this set must be complete."""
+
+    @cached_property
+    def _parts(self) -> dict[str, Parts]:
+        parts = self._load()
+        self._shortfalls({name: len(part.train) for name, part in parts.items()})
+        return parts
+
+    @cached_property
+    def _summary(self) -> dict[str, Any]:
+        # Building the samples takes seconds, and every store look-up needs their hash.
+        summary = remembered("query-sets", digest(self._inputs(), _code_digest()), self._summarise)
+        self._shortfalls(summary["composition"])
+        return summary
+
+    def _summarise(self) -> dict[str, Any]:
+        lists = (self.train(), self.validation(), self.calibration())
+        return {
+            "digest": digest([hashlib.sha256(b"".join(map(_hash, samples))).hexdigest() for samples in lists]),
+            "composition": {name: len(parts.train) for name, parts in self._parts.items()},
+        }
+
+
+class MixQueries(QuerySet):
+    def __init__(self, name: str, mix: Mix, data: DataFolder, strict: bool) -> None:
+        self.name = name
+        self.own = any(dataset not in CATALOG for dataset, _ in _needs(mix))
+        self._mix, self._data, self._strict = mix, data, strict
+
+    def needs(self) -> list[tuple[str, str]]:
+        return _needs(self._mix)
+
+    @cached_property
+    def _found(self) -> dict[str, Source]:
+        found = {}
+        for name, source in self._mix.sources.items():
+            try:
+                if source.dataset != PYTHON_TEXT:
+                    self._data.path(source.dataset, source.split)
+                found[name] = source
+            except DataUnavailable:
+                if source.required or self._strict:
+                    raise
+        return found
+
+    def _inputs(self) -> object:
+        return [(name, source.model_dump(), self._source_digest(source)) for name, source in self._found.items()]
+
+    def _source_digest(self, source: Source) -> str:
+        if source.dataset == PYTHON_TEXT:
+            return digest([python_text.paragraphs(split) for split in ("queries", "validation", "calibration")])
+        return self._data.digest(source.dataset, source.split)
+
+    def _load(self) -> dict[str, Parts]:
+        seen: set[bytes] = set()
+        parts = {name: self._draw(source, seen) for name, source in self._found.items()}
+        if not any(part.validation for part in parts.values()):
+            raise DataUnavailable(
+                f"The data at hand is too little to split the mix {self.name} three ways. It needs "
+                f"{', '.join(dataset for dataset, _ in self.needs())}: run `bench data --download --data-dir DIR`."
+            )
+        return parts
+
+    def _draw(self, source: Source, seen: set[bytes]) -> Parts:
+        if source.dataset == PYTHON_TEXT:
+            train, *held = (
+                [Sample("", text) for text in python_text.paragraphs(split)]
+                for split in ("queries", "validation", "calibration")
+            )
+            return Parts(train[: source.train], *held)
+        samples = []
+        for number, row in enumerate(self._data.rows(source.dataset, source.split), 1):
+            try:
+                samples.append(FORMATS[source.format](row))
+            except (LookupError, AttributeError, TypeError, ValueError) as error:
+                raise InputError(
+                    f"Row {number} of {self._data.path(source.dataset, source.split)} doesn't fit the format "
+                    f"{source.format!r} ({error!r}). Check the mix's `format`, or download the file again."
+                ) from error
+        return _split(samples, source.held_out, source.train, seen)
+
+    def _shortfalls(self, composition: Mapping[str, int]) -> dict[str, str]:
+        shortfalls = {}
+        for name, source in self._mix.sources.items():
+            if name not in composition:
+                shortfalls[name] = "is absent"
+            elif self._is_short(source, composition[name]):
+                wanted = f"{source.train:,}" if source.train else "the published number"
+                shortfalls[name] = f"gives {composition[name]:,} samples, not {wanted}"
+        if shortfalls and self._strict:
+            raise DataUnavailable(
+                f"The mix {self.name} must be complete, but {'; '.join(map(' '.join, shortfalls.items()))}. "
+                "Remove the partial copy from the data folder and run `bench data --download --data-dir DIR`."
+            )
+        return shortfalls
+
+    def _is_short(self, source: Source, drawn: int) -> bool:
+        # Table 6 rounds up: it asks for 100k of MMLU's 99,842 rows. All of a complete copy is all that there is.
+        published = source.dataset in CATALOG
+        if source.train is None:
+            return published and self._data.partial(source.dataset, source.split)
+        return drawn < source.train and (not published or self._data.partial(source.dataset, source.split))
+
+
+class FileQueries(QuerySet):
+    own = True
+
+    def __init__(self, path: Path) -> None:
+        self.name = path.name
+        self._path = path
+
+    def needs(self) -> list[tuple[str, str]]:
+        return []
+
+    def _inputs(self) -> object:
+        try:
+            return self.name, file_digest(self._path)
+        except OSError as error:
+            raise InputError(f"{self._path} can't be read ({error.strerror}). Check its permissions.") from error
+
+    def _load(self) -> dict[str, Parts]:
+        parts = _split(read_samples(self._path), OWN_HELD_OUT, None, set())
+        if not parts.validation:
+            raise InputError(
+                f"{self._path} has fewer than 3 different samples, too few to split into training, validation "
+                "and calibration. Add more."
+            )
+        return {self.name: parts}
+
+    def _shortfalls(self, composition: Mapping[str, int]) -> dict[str, str]:
+        return {}
+
+
+def open_queries(spec: str, data: DataFolder, strict: bool = False) -> QuerySet:
+    """A shipped mix by name, a mix's YAML file, or a file of samples. `strict` refuses an incomplete mix."""
+    mixes = shipped("mixes")
+    name = spec.lower().replace("_", "-")
+    if name in mixes:
+        return MixQueries(name, read_mix(mixes[name]), data, strict)
+    path = Path(spec).expanduser()
+    if not path.is_file():
+        if path.suffix or len(path.parts) > 1 or path.exists():
+            raise InputError(f"There is no file {path}. Give --queries a JSONL, CSV or mix file, or a mix's name.")
+        raise unknown("query mix or file", spec, mixes)
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return MixQueries(path.name, read_mix(path), data, strict)
+    return FileQueries(path)
+
+
+def prose(kind: str, data: DataFolder, use: str) -> list[str]:
+    """Running text of the `kind` wikitext or python-text, for the `use` fidelity or calibration. The uses share none."""
+    needs = prose_needs(kind, use)
+    return [row["page"] for row in data.rows(*needs[0])] if needs else python_text.paragraphs(use)
+
+
+def prose_digest(kind: str, data: DataFolder, use: str) -> str:
+    needs = prose_needs(kind, use)
+    return data.digest(*needs[0]) if needs else digest(python_text.paragraphs(use))
+
+
+def prose_needs(kind: str, use: str) -> list[tuple[str, str]]:
+    if kind not in ("wikitext", PYTHON_TEXT):
+        raise unknown("kind of prose", kind, ("wikitext", PYTHON_TEXT))
+    if use not in PROSE_SPLITS:
+        raise unknown("use of prose", use, PROSE_SPLITS)
+    return [("eval/wikitext", PROSE_SPLITS[use])] if kind == "wikitext" else []
+
+
+def _needs(mix: Mix) -> list[tuple[str, str]]:
+    return [(source.dataset, source.split) for source in mix.sources.values() if source.dataset != PYTHON_TEXT]
+
+
+def _split(samples: Iterable[Sample], held_out: int, train: int | None, seen: set[bytes]) -> Parts:
+    """Shuffle by content, so that the rows' order doesn't count, and leave out repeats and samples with no answer.
+
+    The held-out samples come first, so mixes that differ only in size share them. They take at most a tenth each.
+    """
+    by_hash = {_hash(sample): sample for sample in samples if sample.answer}
+    order = [by_hash[key] for key in sorted(by_hash.keys() - seen)]
+    seen.update(by_hash)
+    held = min(held_out, max(len(order) // 10, 1)) if len(order) >= 3 else 0
+    return Parts(order[2 * held :][:train], order[:held], order[held : 2 * held])
+
+
+def _interleaved(lists: Iterable[list[Sample]]) -> list[Sample]:
+    """Spread each list evenly over the whole."""
+    placed = [((i + 0.5) / len(samples), sample) for samples in lists for i, sample in enumerate(samples)]
+    return [sample for _, sample in sorted(placed, key=lambda pair: pair[0])]
+
+
+def _hash(sample: Sample) -> bytes:
+    return hashlib.sha256(json.dumps([sample.prompt, sample.answer, sample.messages]).encode()).digest()
+
+
+@cache
+def _code_digest() -> str:
+    return digest([file_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))])

@@ -1,0 +1,3 @@
+description: The English prose that ships with Python; nothing to download
+sources:
+  python-text: {dataset: python-text}

@@ -1,0 +1,8 @@
+description: The 200k column of the SOLID paper's Table 6
+sources:
+  alpaca: {dataset: train/alpaca, format: alpaca, train: 40000, held_out: 765, required: true}
+  mmlu_aux: {dataset: train/mmlu_aux, format: mmlu, train: 40000, held_out: 751, required: true}
+  baize_medical: {dataset: train/baize_medical, format: baize, train: 40000}
+  baize_quora: {dataset: train/baize_quora, format: baize, train: 40000}
+  baize_stackoverflow: {dataset: train/baize_stackoverflow, format: baize, train: 40000}
+  mathinstruct: {dataset: train/mathinstruct, format: alpaca, train: 4000}
