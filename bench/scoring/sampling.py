@@ -2,13 +2,9 @@
 
 import hashlib
 
-from bench.errors import InputError
-
 
 def sample_indices(total: int, limit: int | None) -> list[int]:
     """A fixed sample of `limit` of `total` rows, sorted. A smaller limit's sample is part of a larger one's."""
-    if limit is not None and limit < 1:
-        raise InputError(f"--limit is {limit}, which leaves nothing to score. Give 1 or more, or leave it out.")
     if limit is None or limit >= total:
         return list(range(total))
     return sorted(shuffled(total, "limit")[:limit])

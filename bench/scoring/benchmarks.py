@@ -1,0 +1,77 @@
+"""The papers' benchmarks: where lm-eval defines each, its data, and the shots and metric of SOLID's Table 9."""
+
+from dataclasses import dataclass
+from importlib.metadata import distribution
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    definition: str
+    """Its YAML under `lm_eval/tasks`. `{part}` stands for a value of the `parts` column."""
+    dataset: str
+    split: str
+    question: str
+    """The column that holds an item's question."""
+    domain: str | None
+    metric: str = "acc"
+    shots: int = 0
+    shot_split: str | None = None
+    """Where the shots come from, unless the definition holds them."""
+    parts: str | None = None
+    """For a group of lm-eval tasks in one file, the column that says which task a row belongs to."""
+
+    def rows(self, name: str) -> dict[str, str]:
+        """The metric of each row that it gives to a results table."""
+        if self.metric == "HasAns":
+            return {f"{name}_em": "HasAns_exact", f"{name}_f1": "HasAns_f1"}
+        return {name: self.metric}
+
+    def file(self, part: str | None = None) -> Path:
+        return definitions_folder() / f"{self.definition.format(part=part)}.yaml"
+
+    def needs(self) -> list[tuple[str, str]]:
+        return [(f"eval/{self.dataset}", split) for split in dict.fromkeys([self.split, self.shot_split]) if split]
+
+
+BENCHMARKS = {
+    "piqa": Benchmark("piqa/piqa", "piqa", "validation", "goal", "reasoning"),
+    "hellaswag": Benchmark("hellaswag/hellaswag", "hellaswag", "validation", "ctx_a", "reasoning"),
+    "winogrande": Benchmark("winogrande/default", "winogrande", "validation", "sentence", "reasoning"),
+    "arc_easy": Benchmark("arc/arc_easy", "arc_easy", "test", "question", "reasoning"),
+    "arc_challenge": Benchmark("arc/arc_challenge", "arc_challenge", "test", "question", "reasoning"),
+    "openbookqa": Benchmark("openbookqa/openbookqa", "openbookqa", "test", "question_stem", "reading"),
+    "lambada_openai": Benchmark("lambada/lambada_openai", "lambada_openai", "test", "text", "reading"),
+    "boolq": Benchmark("super_glue/boolq/default", "boolq", "validation", "question", "reading"),
+    "squadv2": Benchmark("squadv2/squadv2", "squadv2", "validation", "question", "reading", "HasAns", 2, "validation"),
+    "nq_open": Benchmark(
+        "nq_open/nq_open", "nq_open", "validation", "question", "knowledge", "exact_match", 5, "train"
+    ),
+    "triviaqa": Benchmark(
+        "triviaqa/default", "triviaqa", "validation", "question", "knowledge", "exact_match", 5, "train"
+    ),
+    "gsm8k": Benchmark("gsm8k/gsm8k", "gsm8k", "test", "question", "math", "exact_match", 8, "train"),
+    "mmlu": Benchmark("mmlu/default/mmlu_{part}", "mmlu", "test", "question", "general", "acc", 5, "dev", "subject"),
+    "bbh": Benchmark("bbh/cot_fewshot/{part}", "bbh", "test", "input", "general", "exact_match", 3, None, "task"),
+    "truthfulqa_mc1": Benchmark("truthfulqa/truthfulqa_mc1", "truthfulqa_mc", "validation", "question", None),
+    "truthfulqa_mc2": Benchmark("truthfulqa/truthfulqa_mc2", "truthfulqa_mc", "validation", "question", None),
+    "mathqa": Benchmark("mathqa/mathqa", "mathqa", "test", "Problem", None),
+    "wikitext": Benchmark("wikitext/wikitext", "wikitext", "test", "page", None, "word_perplexity"),
+}
+PART_PREFIXES = {"mmlu": "mmlu_", "bbh": "bbh_cot_fewshot_"}
+"""lm-eval's name for one part of a group is this, and then the part."""
+
+
+def definitions_folder() -> Path:
+    return Path(str(distribution("lm_eval").locate_file("lm_eval/tasks")))
+
+
+def find_benchmark(name: str) -> tuple[Benchmark, str | None] | None:
+    """The benchmark of that name, and the part of it if the name is one part's, such as `mmlu_anatomy`."""
+    if name in BENCHMARKS:
+        return BENCHMARKS[name], None
+    for group, prefix in PART_PREFIXES.items():
+        part = name.removeprefix(prefix)
+        if name.startswith(prefix) and part.replace("_", "").isalpha() and BENCHMARKS[group].file(part).is_file():
+            return BENCHMARKS[group], part
+    return None

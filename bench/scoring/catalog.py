@@ -1,0 +1,50 @@
+"""Finds a task by its name. For the built-in tasks this imports neither torch nor lm-eval."""
+
+from pathlib import Path
+
+from bench.scoring.benchmarks import BENCHMARKS, find_benchmark
+from bench.scoring.builtin import BuiltinTask
+from bench.scoring.offline import OFFLINE_TASKS, OfflineTask
+from bench.scoring.options import TaskOptions
+from bench.scoring.own_data import OwnDataTask
+from bench.scoring.task import Task
+
+__all__ = ["DOMAINS", "NAMES", "TaskOptions", "needs", "open_eval_data", "open_task"]
+
+CODE_TASKS = ("humaneval", "mbpp")
+NAMES = (*BENCHMARKS, *CODE_TASKS, *OFFLINE_TASKS)
+"""The built-in tasks."""
+DOMAINS = {
+    **{row: b.domain for name, b in BENCHMARKS.items() for row in b.rows(name) if b.domain},
+    **dict.fromkeys(CODE_TASKS, "code"),
+}
+"""The domain of each of the SOLID paper's 17 rows."""
+
+
+def open_task(name: str, options: TaskOptions) -> Task:
+    """A built-in task, any other task, group or tag of lm-eval, or the path of a task's YAML file."""
+    if name in CODE_TASKS:
+        from bench.scoring.code import CodeTask
+
+        return CodeTask(name, options.data, options.limit, options.code)
+    if name in OFFLINE_TASKS:
+        return OfflineTask(name, options)
+    if found := find_benchmark(name):
+        return BuiltinTask(name, *found, options)
+
+    from bench.scoring.external import ExternalTask
+
+    return ExternalTask(name, options, NAMES)
+
+
+def open_eval_data(path: Path, options: TaskOptions) -> Task:
+    """The task `eval-data`, over the user's own JSONL or CSV file."""
+    return OwnDataTask(path, options)
+
+
+def needs(name: str) -> list[tuple[str, str]]:
+    """The (dataset, split) pairs that a task reads from the data folder."""
+    if name in CODE_TASKS:
+        return [(f"eval/{name}", "test")]
+    found = find_benchmark(name)
+    return found[0].needs() if found else []
