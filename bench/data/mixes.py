@@ -39,7 +39,8 @@ def read_mix(path: Path) -> Mix:
     except ValidationError as error:
         faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
         raise InputError(
-            f"{path} is not a query mix ({faults}). A mix has `sources`, each with some of: {', '.join(Source.model_fields)}."
+            f"{path} is not a query mix ({faults}). "
+            f"A mix has `sources`, each with some of: {', '.join(Source.model_fields)}."
         ) from error
     drawn = [(source.dataset, source.split) for source in mix.sources.values()]
     for name, source in mix.sources.items():

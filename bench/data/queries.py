@@ -224,7 +224,7 @@ def open_queries(spec: str, data: DataFolder, strict: bool = False) -> QuerySet:
 
 
 def prose(kind: str, data: DataFolder, use: str) -> list[str]:
-    """Running text of the `kind` wikitext or python-text, for the `use` fidelity or calibration. The uses share none."""
+    """Running text of the `kind` wikitext or python-text, for the `use` fidelity or calibration. They share none."""
     needs = prose_needs(kind, use)
     return [row["page"] for row in data.rows(*needs[0])] if needs else python_text.paragraphs(use)
 

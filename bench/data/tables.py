@@ -117,7 +117,8 @@ def _csv_records(path: Path, text: str, known: Collection[str]) -> Iterator[Loca
             width = max(i for i, name in enumerate(header, 1) if name)
         elif any(cells[width:]):
             raise InputError(
-                f"{where} has more cells than the header's {width}. Put double quotes around text that holds {delimiter!r}."
+                f"{where} has more cells than the header's {width}. "
+                f"Put double quotes around text that holds {delimiter!r}."
             )
         elif [_tidy(cell) for cell in cells[:width]] != header[:width]:  # Joined exports repeat their header.
             cells += [""] * (width - len(cells))
