@@ -17,7 +17,7 @@ from bench.scoring.task import Advance, Outcome
 
 if TYPE_CHECKING:
     from bench.models.predictor import Predictor
-    from bench.scoring.questions import Part
+    from bench.scoring.questions import Part, Question
 
 VERSION = 1
 """Raise this when a change to the prompts or the scoring of lm-eval tasks could move a score."""
@@ -41,12 +41,17 @@ class BuiltinTask:
 
     def score(self, predictor: Predictor, advance: Advance) -> dict[str, Outcome]:
         from bench.scoring.answers import answer
-        from bench.scoring.grading import grade
         from bench.scoring.questions import ask
 
+        questions = ask(self.parts, predictor.codec if self.options.chat else None)
+        answer(predictor, questions, advance, self.options.batch_size)
+        return self.outcomes(questions)
+
+    def outcomes(self, questions: list[Question]) -> dict[str, Outcome]:
+        """The task's rows, from questions that a model has answered."""
+        from bench.scoring.grading import grade
+
         benchmark, options = self.benchmark, self.options
-        questions = ask(self.parts, predictor.codec if options.chat else None)
-        answer(predictor, questions, advance, options.batch_size)
         facts: dict[str, object] = {
             "domain": benchmark.domain,
             "partial_source": options.data.partial(self._dataset, benchmark.split),
