@@ -7,8 +7,6 @@ HFLM's batch size is first chosen for each workload on a few items, and then it 
 """
 
 import argparse
-import os
-import platform
 import sys
 import time
 from collections.abc import Callable
@@ -20,6 +18,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval_agreement import load
 
 from bench.data.folder import DataFolder
+from bench.models.hardware import describe_hardware, keep_freed_memory
 from bench.models.predictor import Predictor
 from bench.scoring.benchmarks import find_benchmark
 from bench.scoring.builtin import BuiltinTask
@@ -83,6 +82,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
 
+    keep_freed_memory()  # As every run does. HFLM gains from it too.
     predictor, data = load(args.model, args.dtype, args.device), DataFolder(args.data_dir)
     quick = {name: items_of(name, TaskOptions(data, args.items)) for name in QUICK}
     subjects = [f"mmlu_{subject}" for subject in args.subjects.split(",")]
@@ -91,9 +91,7 @@ def main() -> None:
     stock(predictor, quick["piqa"][:2], 2)
     ours(predictor, quick["piqa"][:2])
 
-    on_gpu = predictor.net.device.type == "cuda"
-    hardware = torch.cuda.get_device_name() if on_gpu else f"{platform.machine()}, {os.cpu_count()} cores"
-    print(f"{args.model}, {args.dtype}, {hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
+    print(f"{args.model}, {args.dtype}, {describe_hardware(args.device)}, torch {torch.__version__}\n")
     print("| workload | items | HFLM's batch size | HFLM, s | ours, s | times faster | largest log-probability gap |")
     print("| --- | --- | --- | --- | --- | --- | --- |")
     for title, workloads, sizes in (

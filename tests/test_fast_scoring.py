@@ -7,7 +7,7 @@ from bench.errors import InputError
 from bench.models.codec import Codec
 from bench.models.generation import MASKABLE, generate, is_maskable
 from bench.models.predictor import Predictor, prefix_keys
-from bench.scoring import likelihood
+from bench.scoring import block_mask, likelihood
 from bench.scoring.likelihood import Request, encode_pair, likelihoods, rolling_windows
 
 CODEC = Codec(tiny.tokenizer())
@@ -41,6 +41,7 @@ UNMASKABLE = {
 @pytest.fixture(autouse=True)
 def _short_passes_and_more_families(monkeypatch):
     monkeypatch.setattr(likelihood, "CPU_PASS_TOKENS", 23)
+    monkeypatch.setattr(block_mask, "BLOCK_QUERIES", 3)
     monkeypatch.setattr(likelihood, "SOFTMAX_ROWS", 5)
     monkeypatch.setattr(tiny, "FAMILIES", {**tiny.FAMILIES, **MORE_FAMILIES, **UNMASKABLE})
 
@@ -121,6 +122,19 @@ def test_each_prefix_runs_once_and_the_head_only_where_it_is_read():
         "tokens": len({ids[:end] for ids, _ in sequences for end in range(1, len(ids))}),
         "heads": len({ids[:end] for ids, first in sequences for end in range(first, len(ids))}),
     }
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_attention_between_unrelated_items_is_skipped(family):
+    net, requests = tiny.network(family, layers=1), [Request([i, i + 1, i + 2], [7, 8]) for i in range(10, 15)]
+    assert_exact(Predictor(net, CODEC), requests)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        likelihoods(Predictor(net, CODEC), requests)
+    keys = [
+        event.input_shapes[1][2] for event in profile.events() if event.name == "aten::scaled_dot_product_attention"
+    ]
+    assert max(keys, default=0) <= 7
+    assert keys or net.config._attn_implementation == "eager"
 
 
 def test_a_replaced_mlp_is_in_force():

@@ -15,8 +15,8 @@ from bench.models.predictor import Predictor, prefix_keys
 from bench.scoring.task import Advance
 from bench.scoring.trie import Trie
 
-# Attention within a pass is quadratic and mostly masked, so a pass is only as long as the matrix products need.
-CPU_PASS_TOKENS = 256
+# A pass is only as long as the matrix products need to run at full speed: its logits and its mask grow with it.
+CPU_PASS_TOKENS = 512
 GPU_PASS_TOKENS = 2048
 PLAIN_BATCH_SIZE = 8
 SOFTMAX_ROWS = 32
@@ -117,12 +117,15 @@ def _through_trie(
     logprobs, greedy = torch.empty(len(nodes)), torch.empty(len(nodes), dtype=torch.bool)
     first = 0
     for done, logits in trie.logits(predictor.net, read, _pass_tokens(predictor)):
-        for block in logits.split(SOFTMAX_ROWS) if len(logits) else ():
+        for row in range(0, len(logits), SOFTMAX_ROWS):
+            # A copy, since a view would keep all of this pass's logits alive through the next pass.
+            block = logits[row : row + SOFTMAX_ROWS].to(torch.float32, copy=True)
             end = first + len(block)
             here = slice(*torch.searchsorted(rows, torch.tensor([first, end])).tolist())
-            served = predictor.serve(block.float(), keys[first:end].tolist())
+            served = predictor.serve(block, keys[first:end].tolist())
             logprobs[order[here]], greedy[order[here]] = _pick(served, rows[here] - first, tokens[here])
             first = end
+        del logits
         if advance:
             advance(done, len(trie))
     return logprobs, greedy
@@ -138,7 +141,7 @@ def _one_by_one(
         askers.setdefault(tuple(ids), []).append(i)
     picked: list[list[tuple[Tensor, Tensor]]] = [[] for _ in inputs]
     done = 0
-    for batch in _equal_lengths(list(askers), batch_size, 4 * _pass_tokens(predictor)):
+    for batch in _equal_lengths(list(askers), batch_size, 2 * _pass_tokens(predictor)):
         last = max(len(targets[i]) for sequence in batch for i in askers[sequence])
         options = {"logits_to_keep": last} if keeps_logits(net) else {}
         logits = net(torch.tensor(batch, device=net.device), use_cache=False, **options).logits

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,9 +11,13 @@ import torch
 from torch import Tensor
 
 from bench.models.generation import common_length
+from bench.scoring.block_mask import additive_mask
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+# The maskable families that read `sliding_window`, and whether they take one mask for each type of layer.
+_WINDOWED = {"mistral": False, "phi3": False, "gemma2": True, "qwen2": True, "qwen3": True}
 
 
 class Trie:
@@ -22,7 +27,7 @@ class Trie:
     mask, and a run of nodes needs nothing from earlier runs but the ancestors of its first node.
     """
 
-    def __init__(self, sequences: Sequence[Sequence[int]], tails: Sequence[int]) -> None:
+    def __init__(self, sequences: Sequence[list[int]], tails: Sequence[int]) -> None:
         """`self.tails[i]` will hold the nodes of the last `tails[i]` tokens of sequence `i`."""
         tokens: list[int] = []
         depths: list[int] = []
@@ -73,14 +78,11 @@ class Trie:
                     kept = ancestors.to(layer.keys.device)
                     layer.keys, layer.values = layer.keys.index_select(2, kept), layer.values.index_select(2, kept)
             yield end, logits
+            del logits
 
     def _masks(self, net: PreTrainedModel, nodes: Tensor, visible: Tensor) -> Tensor | dict[str, Tensor]:
         """A network uses a 4D mask as it is given, so the sliding window has to be written into it."""
-
-        def additive(allowed: Tensor) -> Tensor:
-            mask = torch.zeros(allowed.shape, dtype=net.dtype, device=net.device)
-            return mask.masked_fill_(~allowed.to(net.device), torch.finfo(net.dtype).min)[None, None]
-
+        additive = partial(additive_mask, dtype=net.dtype, device=net.device)
         ancestry = (visible <= nodes[:, None]) & (nodes[:, None] < self.ends[visible])
         config = net.config
         if config.model_type not in _WINDOWED or config.sliding_window is None:
@@ -89,7 +91,3 @@ class Trie:
         return (
             {"full_attention": additive(ancestry), "sliding_attention": near} if _WINDOWED[config.model_type] else near
         )
-
-
-# The maskable families that read `sliding_window`, and whether they take one mask for each type of layer.
-_WINDOWED = {"mistral": False, "phi3": False, "gemma2": True, "qwen2": True, "qwen3": True}
