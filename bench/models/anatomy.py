@@ -1,0 +1,163 @@
+"""A model's structure, in the same terms for every family. It holds no weights."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from bench.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+EMBED = -1
+"""A model is a chain of blocks: this one (all before the layers), layers 0 to n - 1, and the head, block n."""
+
+_TRACE_TOKENS = 5
+
+
+@dataclass(frozen=True)
+class Part:
+    """Blocks `first` to `last`, both included, or one `module` inside a single layer."""
+
+    first: int
+    last: int
+    module: str | None = None
+
+
+def layers_name(net: PreTrainedModel) -> str:
+    count = net.config.get_text_config().num_hidden_layers
+    inside = set(net.get_decoder().modules())
+    for name, module in net.named_modules():
+        if module in inside and isinstance(module, nn.ModuleList) and len(module) == count:
+            return str(name)
+    raise InputError(f"A {net.config.model_type} model keeps no one list of decoder layers, so it can't be cut up.")
+
+
+def matrix_flops(net: PreTrainedModel) -> dict[str, float]:
+    """For each weight that is multiplied by, the FLOPs of one token's forward pass."""
+    config = net.config.get_text_config()
+    routed = getattr(config, "num_experts_per_tok", None)
+    flops = {}
+    for owner, module in net.named_modules():
+        for name, weight in module.named_parameters(owner, recurse=False):
+            if weight.ndim > 1 and not isinstance(module, nn.Embedding):
+                flops[name] = 2.0 * (routed * weight[0].numel() if routed and weight.ndim == 3 else weight.numel())
+    return flops
+
+
+def within(name: str, module: str) -> bool:
+    return name == module or name.startswith(module + ".")
+
+
+class Anatomy:
+    """Found by watching one short forward pass, so it needs no table of families."""
+
+    def __init__(self, net: PreTrainedModel) -> None:
+        self.config = copy.deepcopy(net.config.get_text_config())
+        self.config._name_or_path = ""  # It would lead an attack to the checkpoint.
+        self.num_layers: int = self.config.num_hidden_layers
+        self.hidden_size: int = self.config.hidden_size
+        self.layers_name = layers_name(net)
+        named = dict(net.named_parameters(remove_duplicate=False))
+        self.shapes = {name: tuple(weight.shape) for name, weight in named.items()}
+        """Every weight's shape. A tied weight is here under each of its names."""
+        first_names = {id(weight): name for name, weight in net.named_parameters()}
+        self.canonical = {name: first_names[id(weight)] for name, weight in named.items()}
+        """Each name of a weight, mapped to its first."""
+        self.module_types = {name: type(module).__name__ for name, module in net.named_modules()}
+        self.matrix_flops = matrix_flops(net)
+        self.neutral = _neutral_values(net)
+        """What each vector is when it does nothing: 0 for a bias, 1 for a norm (0 where the norm adds 1 itself)."""
+        self.cuttable: dict[str, bool] = {}
+        """Modules that map one vector a token to another; True where they take nothing else."""
+        self.layer_outputs = 0
+        """The length of the tuple that a layer returns; 0 if it returns a tensor."""
+        self._after_layers: set[str] = set()
+        self._trace(net)
+        self.packs = False
+        """Whether queries can share a row. `forward.examine` finds out."""
+
+    @property
+    def whole(self) -> Part:
+        return Part(EMBED, self.num_layers)
+
+    def block(self, name: str) -> int:
+        """The block that a weight or module belongs to."""
+        if name.startswith(self.layers_name + "."):
+            return int(name[len(self.layers_name) + 1 :].split(".")[0])
+        return self.num_layers if {name, name.rpartition(".")[0]} & self._after_layers else EMBED
+
+    def layer_weights(self, layers: Iterable[int]) -> list[str]:
+        """The names of all weights in these decoder layers."""
+        chosen = set(layers)
+        if stray := chosen - set(range(self.num_layers)):
+            raise InputError(f"There is no layer {min(stray)}: this model has layers 0 to {self.num_layers - 1}.")
+        return [name for name in self.shapes if self.block(name) in chosen]
+
+    @property
+    def embedding_weights(self) -> list[str]:
+        return self.weights(Part(EMBED, EMBED))
+
+    @property
+    def head_weights(self) -> list[str]:
+        """The final norm and the output head."""
+        return self.weights(Part(self.num_layers, self.num_layers))
+
+    def weights(self, part: Part) -> list[str]:
+        if part.module:
+            return [name for name in self.shapes if within(name, part.module)]
+        return [name for name in self.shapes if part.first <= self.block(name) <= part.last]
+
+    def _trace(self, net: PreTrainedModel) -> None:
+        names = {module: name for name, module in net.named_modules()}
+        last_layer = net.get_submodule(self.layers_name)[-1]
+        past_layers = False
+
+        def per_token(value: object) -> bool:
+            rows = ((_TRACE_TOKENS,), (1, _TRACE_TOKENS))
+            return isinstance(value, Tensor) and value.is_floating_point() and tuple(value.shape[:-1]) in rows
+
+        def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+            nonlocal past_layers
+            if past_layers and not within(self.layers_name, names[module]) and names[module]:
+                self._after_layers.add(names[module])
+            inputs = [*args, *kwargs.values()]
+            # A module that is also handed the residual stream is no function of its first input alone.
+            if [per_token(value) for value in inputs].count(True) == 1 and per_token(first_tensor(output)):
+                self.cuttable[names[module]] = len(inputs) == 1 and isinstance(output, Tensor)
+            if module is last_layer:
+                past_layers = True
+                self.layer_outputs = 0 if isinstance(output, Tensor) else len(output)
+
+        hooks = [module.register_forward_hook(note, with_kwargs=True) for module in names]
+        try:
+            with torch.no_grad():
+                net(torch.arange(3, 3 + _TRACE_TOKENS, device=net.device)[None], use_cache=False)
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+
+def first_tensor(output: Any) -> Any:
+    return output[0] if isinstance(output, tuple | list) else output
+
+
+@torch.no_grad()
+def _neutral_values(net: PreTrainedModel) -> dict[str, float]:
+    values = {}
+    for owner, module in net.named_modules():
+        for name, weight in module.named_parameters(recurse=False):
+            if weight.ndim > 1:
+                continue
+            neutral = float(name == "weight")
+            if neutral and "RMSNorm" in type(module).__name__ and "Gated" not in type(module).__name__:
+                zeroed = torch.func.functional_call(module, {name: torch.zeros_like(weight)}, torch.ones_like(weight))
+                neutral = float(not zeroed.any())
+            values[f"{owner}.{name}"] = neutral
+    return values

@@ -1,0 +1,113 @@
+"""Token sequences, and how a batch of them is laid out in rows for a model."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, groupby
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Query:
+    ids: tuple[int, ...]
+    answer: int = 0
+    """Where the dataset's answer starts in `ids`; 0 for plain text."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+class Batch:
+    """Queries that run together, each unaware of the others.
+
+    Every tensor that goes with a batch has one row for each token, query after query, with no padding.
+    """
+
+    def __init__(self, queries: Iterable[Query]) -> None:
+        self.queries = tuple(queries)
+        if not self.queries or not all(self.queries):
+            raise ValueError("A batch needs at least one query, and each query at least one token.")
+        self.tokens = sum(map(len, self.queries))
+
+    @classmethod
+    def group(cls, queries: Sequence[Query], size: int) -> list[Batch]:
+        """Batches of `size` queries, in order."""
+        return [cls(queries[start : start + size]) for start in range(0, len(queries), size)]
+
+    def split(self, tokens: int) -> Iterator[Batch]:
+        """Smaller batches of at most `tokens` tokens, or of one longer query."""
+        piece: list[Query] = []
+        held = 0
+        for query in self.queries:
+            if piece and held + len(query) > tokens:
+                yield Batch(piece)
+                piece, held = [], 0
+            piece.append(query)
+            held += len(query)
+        yield Batch(piece)
+
+    @cached_property
+    def ids(self) -> Tensor:
+        return torch.tensor([token for query in self.queries for token in query.ids])
+
+    @cached_property
+    def positions(self) -> Tensor:
+        return torch.tensor([position for query in self.queries for position in range(len(query))])
+
+    @property
+    def before_answer(self) -> Tensor:
+        """The rows whose next token, `ids[row + 1]`, belongs to an answer."""
+        starts = torch.tensor([max(query.answer, 1) for query in self.queries for _ in query.ids])
+        return (self.positions >= starts).nonzero()[:, 0] - 1
+
+
+class Layout:
+    """Some of a batch's queries as a rectangle. Padding is on the right, where causal attention never looks."""
+
+    def __init__(self, batch: Batch, rows: list[list[int]], device: torch.device) -> None:
+        starts = [0, *accumulate(map(len, batch.queries))]
+        filled = [[token for query in row for token in range(starts[query], starts[query + 1])] for row in rows]
+        self.shape = (len(rows), max(map(len, filled)))
+        tokens = torch.tensor([token for row in filled for token in row])
+        slots = [number * self.shape[1] + column for number, row in enumerate(filled) for column in range(len(row))]
+        self.tokens, self._slots = tokens.to(device), torch.tensor(slots, device=device)
+        self.ids = self.spread(batch.ids.to(device))
+        # transformers starts a new sequence wherever the positions don't go up by one.
+        self.positions = self.spread(batch.positions.to(device)) if any(len(row) > 1 for row in rows) else None
+
+    def spread(self, flat: Tensor) -> Tensor:
+        rows = flat.new_zeros(self.shape[0] * self.shape[1], *flat.shape[1:])
+        return rows.index_copy(0, self._slots, flat.index_select(0, self.tokens)).unflatten(0, self.shape)
+
+    def gather(self, rows: Tensor) -> Tensor:
+        return rows.reshape(self.shape[0] * self.shape[1], -1).index_select(0, self._slots)
+
+
+def lay_out(batch: Batch, pack: bool, hidden_size: int, device: torch.device) -> list[Layout]:
+    """Packed rows where the model keeps packed queries apart, and otherwise groups of like length."""
+    lengths = [len(query) for query in batch.queries]
+    longest_first = sorted(range(len(lengths)), key=lambda query: -lengths[query])
+    if not pack:
+        groups = groupby(longest_first, key=lambda query: (lengths[query] ** 2).bit_length())
+        return [Layout(batch, [[query] for query in group], device) for _, group in groups]
+
+    def fill(count: int) -> list[list[int]]:
+        rows: list[tuple[int, int, list[int]]] = [(0, number, []) for number in range(count)]
+        for query in longest_first:
+            used, number, row = rows[0]
+            row.append(query)
+            heapq.heapreplace(rows, (used + lengths[query], number, row))
+        return [row for _, _, row in rows]
+
+    def cost(rows: list[list[int]]) -> float:
+        # A layer spends about 24 h^2 on each slot, and its attention 4 h on each pair of slots in a row.
+        width = max(sum(lengths[query] for query in row) for row in rows)
+        return len(rows) * width * (6 * hidden_size + width)
+
+    most = min(len(lengths), -(-batch.tokens // max(lengths)))
+    return [Layout(batch, min(map(fill, {*range(1, min(most, 16)), most}), key=cost), device)]

@@ -1,0 +1,38 @@
+"""The FLOPs of a pass through part of a model: its matrix products and its attention, on real tokens."""
+
+from collections.abc import Collection
+from functools import lru_cache
+
+from bench.models.anatomy import Anatomy, Part
+from bench.models.batch import Batch
+
+
+def forward_flops(anatomy: Anatomy, part: Part, batch: Batch) -> float:
+    products = sum(flops for _, _, flops in _matrices(anatomy, part)) * batch.tokens
+    return products + _attention(anatomy, part, batch)
+
+
+def backward_flops(anatomy: Anatomy, part: Part, batch: Batch, trained: Collection[str], to_inputs: bool) -> float:
+    """Gradients flow through frozen blocks to the lowest that needs them. A trained matrix costs as much again."""
+    lowest = part.first
+    if not to_inputs:
+        lowest = min((block for name, block, _ in _matrices(anatomy, part) if name in trained), default=part.last)
+    passed = Part(lowest, part.last, part.module)
+    products = sum(flops * (1 + (name in trained)) for name, _, flops in _matrices(anatomy, passed)) * batch.tokens
+    return products + 2 * _attention(anatomy, passed, batch)
+
+
+@lru_cache(maxsize=512)
+def _matrices(anatomy: Anatomy, part: Part) -> list[tuple[str, int, float]]:
+    return [(name, anatomy.block(name), anatomy.matrix_flops.get(name, 0.0)) for name in anatomy.weights(part)]
+
+
+def _attention(anatomy: Anatomy, part: Part, batch: Batch) -> float:
+    if part.module:
+        layers = 0 if anatomy.cuttable.get(part.module) else 1
+    else:
+        layers = len(range(max(part.first, 0), min(part.last + 1, anatomy.num_layers)))
+    head_size = getattr(anatomy.config, "head_dim", None)
+    width = head_size * anatomy.config.num_attention_heads if head_size else anatomy.hidden_size
+    pairs = sum(len(query) * (len(query) + 1) // 2 for query in batch.queries)
+    return 4.0 * width * pairs * layers

@@ -1,0 +1,185 @@
+"""Running any part of a model exactly as it runs inside the whole.
+
+Layers take masks and position encodings that differ by family. We let the model compute them, with stand-ins for
+its layers that note their arguments, and then call the real layers with those.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from bench.errors import InputError
+from bench.models.anatomy import EMBED, Anatomy, Part, first_tensor
+from bench.models.batch import Batch, Layout, Query, lay_out
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _Done(Exception):
+    """Ends a forward pass that has given what was wanted."""
+
+
+class _StandIn(nn.Module):
+    def __init__(self, layer: nn.Module, act: Callable[[Call], Tensor], outputs: int) -> None:
+        super().__init__()
+        self.__dict__.update(_layer=layer, _act=act, _outputs=outputs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__["_layer"], name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        hidden = self._act((args, kwargs))
+        return (hidden, *[None] * (self._outputs - 1)) if self._outputs else hidden
+
+
+def _input_of(call: Call) -> Tensor:
+    args, kwargs = call
+    return args[0] if args else kwargs["hidden_states"]
+
+
+def _with_input(call: Call, hidden: Tensor) -> Call:
+    args, kwargs = call
+    return ((hidden, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": hidden})
+
+
+class Network:
+    """A transformers model that can be run in parts. Tensors in and out have one row for each token of the batch."""
+
+    def __init__(self, net: PreTrainedModel, anatomy: Anatomy) -> None:
+        self.net = net
+        self.anatomy = anatomy
+        self._layers = net.get_submodule(anatomy.layers_name)
+
+    def run(self, part: Part, batch: Batch, inputs: Tensor | None = None) -> Tensor:
+        """The part's output. It takes `inputs`, unless it starts at the embeddings and so takes the batch's tokens."""
+        hidden = self.body(part, batch, inputs)
+        return self.head(hidden) if part.last == self.anatomy.num_layers else hidden
+
+    def body(self, part: Part, batch: Batch, inputs: Tensor | None = None) -> Tensor:
+        """As `run`, but stopping short of the head, so that logits can be made a few rows at a time."""
+        return self.tap(part, batch, inputs, ())[0]
+
+    def tap(
+        self, part: Part, batch: Batch, inputs: Tensor | None, modules: Sequence[str]
+    ) -> tuple[Tensor, dict[str, tuple[Tensor, Tensor]]]:
+        """As `body`, and also what entered and left each of `modules`."""
+        check_inputs(part, batch, inputs)
+        if inputs is not None:
+            inputs = inputs.to(self.net.device, self.net.dtype)
+            if part.first == self.anatomy.num_layers:
+                return inputs, {}
+            if part.module and self.anatomy.cuttable.get(part.module):
+                return self.net.get_submodule(part.module)(inputs[None])[0], {}
+        layouts = lay_out(batch, self.anatomy.packs, self.anatomy.hidden_size, self.net.device)
+        results = []
+        for layout in layouts:
+            with self._watching(modules) as seen:
+                output = self._run_rows(part, layout, None if inputs is None else layout.spread(inputs))
+            results.append([layout.gather(rows) for rows in (output, *(t for name in modules for t in seen[name]))])
+        order = torch.cat([layout.tokens for layout in layouts]).argsort()
+        output, *tapped = (torch.cat(pieces).index_select(0, order) for pieces in zip(*results, strict=True))
+        return output, {name: (tapped[2 * i], tapped[2 * i + 1]) for i, name in enumerate(modules)}
+
+    def head(self, hidden: Tensor) -> Tensor:
+        """Logits from the last layer's output. The model's own code makes them, soft caps and scales included."""
+        ids = torch.zeros(len(hidden), 1, dtype=torch.long, device=hidden.device)
+        with self._standing_in(lambda call: hidden[:, None]):
+            return self.net(ids, use_cache=False).logits.squeeze(1)
+
+    def _run_rows(self, part: Part, layout: Layout, inputs: Tensor | None) -> Tensor:
+        calls: list[Call] = []
+
+        def note(call: Call) -> Tensor:
+            calls.append(call)
+            if len(calls) > min(part.last, self.anatomy.num_layers - 1):
+                raise _Done
+            return _input_of(call)
+
+        positions = {} if layout.positions is None else {"position_ids": layout.positions}
+        with self._standing_in(note), suppress(_Done):
+            self.net(layout.ids, use_cache=False, **positions)
+        if part.module and inputs is not None:
+            return self._run_module(part.module, self._layers[part.first], calls[part.first], inputs)
+        hidden = _input_of(calls[0]) if inputs is None else inputs
+        for index in range(max(part.first, 0), min(part.last + 1, self.anatomy.num_layers)):
+            args, kwargs = _with_input(calls[index], hidden)
+            hidden = first_tensor(self._layers[index](*args, **kwargs))
+        return hidden
+
+    def _run_module(self, name: str, layer: nn.Module, call: Call, inputs: Tensor) -> Tensor:
+        """Attention takes further arguments from its layer, so the layer runs up to it."""
+        module = self.net.get_submodule(name)
+
+        def stop(*_: Any) -> None:
+            raise _Done
+
+        with (
+            module.register_forward_pre_hook(lambda _, *given: _with_input(given, inputs), with_kwargs=True),
+            self._watching([name]) as seen,
+            module.register_forward_hook(stop),
+            suppress(_Done),
+        ):
+            layer(*call[0], **call[1])
+        return seen[name][1]
+
+    @contextmanager
+    def _watching(self, modules: Sequence[str]) -> Iterator[dict[str, tuple[Tensor, Tensor]]]:
+        seen: dict[str, tuple[Tensor, Tensor]] = {}
+        with ExitStack() as hooks:
+            for name in modules:
+
+                def note(_: nn.Module, args: Any, kwargs: Any, output: Any, name: str = name) -> None:
+                    seen[name] = (_input_of((args, kwargs)), first_tensor(output))
+
+                hooks.enter_context(self.net.get_submodule(name).register_forward_hook(note, with_kwargs=True))
+            yield seen
+
+    @contextmanager
+    def _standing_in(self, act: Callable[[Call], Tensor]) -> Iterator[None]:
+        real = list(self._layers)
+        try:
+            for index, layer in enumerate(real):
+                self._layers[index] = _StandIn(layer, act, self.anatomy.layer_outputs)
+            yield
+        finally:
+            for index, layer in enumerate(real):
+                self._layers[index] = layer
+
+
+def check_inputs(part: Part, batch: Batch, inputs: Tensor | None) -> None:
+    if part.first == EMBED:
+        if inputs is not None:
+            raise ValueError("This part starts at the embeddings, so it takes the batch's tokens and no inputs.")
+    elif inputs is None or inputs.ndim != 2 or len(inputs) != batch.tokens:
+        raise ValueError(f"This part needs inputs of shape [{batch.tokens}, width]: one row for each token.")
+
+
+@torch.no_grad()
+def examine(net: PreTrainedModel) -> Network:
+    """Prove on a few tokens that this model runs in parts as it does whole, and see whether its rows can be packed."""
+    anatomy = Anatomy(net)
+    network = Network(net, anatomy)
+    batch = Batch(Query(tuple(range(start, start + length))) for start, length in [(20, 7), (40, 4), (60, 2), (80, 1)])
+    whole = torch.cat([net(torch.tensor([query.ids], device=net.device)).logits[0] for query in batch.queries]).float()
+    if not whole.isfinite().all():
+        raise InputError(f"The model's logits are not finite in {net.dtype}. Check its weights, or set --dtype.")
+    middle = anatomy.num_layers // 2
+    tolerance = (1e-3 if net.dtype == torch.float32 else 0.1) * (whole - whole.mean(-1, keepdim=True)).norm()
+    for anatomy.packs in (True, False):
+        with suppress(TypeError, ValueError, RuntimeError):
+            below = network.run(Part(EMBED, middle - 1), batch)
+            error = network.run(Part(middle, anatomy.num_layers), batch, below).float() - whole
+            if (error - error.mean(-1, keepdim=True)).norm() <= tolerance:
+                return network
+    raise InputError(
+        f"A {net.config.model_type} model gives other logits in parts than whole, so attacks on it can't be scored. "
+        "If it runs in half precision, try --dtype float32."
+    )

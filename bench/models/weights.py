@@ -1,0 +1,50 @@
+"""Making variants of a model, drawing weights afresh, and hashing them."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import math
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Literal
+
+import torch
+from torch import Tensor, nn
+
+from bench.hashing import derive_seed
+from bench.models.anatomy import Anatomy
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+Init = Literal["xavier", "model"]
+"""How matrices are drawn: Xavier-uniform, or normal with the model's own `initializer_range`."""
+
+
+def variant(net: PreTrainedModel, weights: Mapping[str, Tensor]) -> PreTrainedModel:
+    """A model with these weights, which shares all others with `net`. Tied weights stay tied."""
+    memo: dict[int, nn.Parameter] = {id(weight): weight for weight in net.parameters()}
+    for name, value in weights.items():
+        memo[id(net.get_parameter(name))] = nn.Parameter(value.detach(), requires_grad=False)
+    return copy.deepcopy(net, memo)
+
+
+def redraw(anatomy: Anatomy, name: str, seed: int, init: Init = "xavier") -> Tensor:
+    """A fresh value for a weight. It depends on the name, the shape and the seed, and never on the old value."""
+    shape = anatomy.shapes[name]
+    if len(shape) < 2:
+        return torch.full(shape, anatomy.neutral[name])
+    generator = torch.Generator().manual_seed(derive_seed(seed, anatomy.canonical[name]))
+    if init == "model":
+        deviation = getattr(anatomy.config, "initializer_range", None) or getattr(anatomy.config, "init_std", 0.02)
+        return torch.empty(shape).normal_(0, deviation, generator=generator)
+    bound = math.sqrt(6 / (shape[-2] + shape[-1]))
+    return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+
+
+def weights_digest(weights: Iterable[tuple[str, Tensor]]) -> str:
+    hasher = hashlib.sha256()
+    for name, weight in weights:
+        hasher.update(f"{name} {weight.dtype} {tuple(weight.shape)}".encode())
+        hasher.update(weight.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return hasher.hexdigest()[:16]
