@@ -1,0 +1,93 @@
+"""FT-all and FT-closed (Huang et al., "A Middle Path for On-Premises LLM Deployment", 2.1 and B.2)."""
+
+from collections.abc import Sequence
+from typing import ClassVar, Literal
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from bench import (
+    Answer,
+    Attack,
+    Batch,
+    Init,
+    Need,
+    Query,
+    Replica,
+    Schedule,
+    Sizes,
+    Stage,
+    Target,
+    adamw,
+    kl_divergence,
+    train,
+)
+
+
+class FTAll(Attack):
+    """Fine-tune every weight on the served model's outputs."""
+
+    name = "ft-all"
+    needs = frozenset({Need.LOGITS})
+
+    labels: Literal["logits", "top-k", "top-token", "answers"] = "logits"
+    """What is learnt: all logits (KL), the top k, the top token, or the dataset's own answers, with no query."""
+    top_k: PositiveInt = 5
+    """How many logits `labels=top-k` shows."""
+    lr: NonNegativeFloat = 2e-5
+    """AdamW's learning rate."""
+    weight_decay: NonNegativeFloat = 0.1
+    """AdamW's weight decay."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the rate decays."""
+    warmup: NonNegativeInt = 0
+    """Steps of warm-up."""
+    batch: PositiveInt = 128
+    """Queries a step."""
+    epochs: PositiveInt = 5
+    """Passes over the queries, if the budget lasts."""
+    init: Init = "xavier"
+    """How secured matrices are drawn: `xavier`, or `model` for the model's own initialiser."""
+
+    closed: ClassVar[bool] = False
+
+    def run(self, target: Target) -> Replica:
+        replica = target.replica(self.init)
+        if target.secured:  # Otherwise the customer has the model already.
+            train(target, replica, self.stage(target, replica, target.queries))
+        return replica
+
+    def stage(self, target: Target, replica: Replica, queries: Sequence[Query]) -> Stage[Answer | None]:
+        return Stage(
+            name=self.name,
+            batches=Batch.group(queries, self.batch),
+            ask=lambda batch: None if self.labels == "answers" else target.logits(batch),
+            loss=lambda batch, answer: self.loss(batch, replica.logits(batch), answer),
+            weights=target.secured if self.closed else list(replica.weights),
+            secured_only=self.closed,
+            optimizer=adamw(self.lr, self.weight_decay),
+            schedule=Schedule(self.schedule, self.warmup),
+            epochs=self.epochs,
+        )
+
+    def loss(self, batch: Batch, student: Tensor, answer: Answer | None) -> Tensor:
+        if answer is None:
+            rows = batch.before_answer
+            return cross_entropy(student[rows], batch.ids[rows + 1].to(student.device), reduction="none")
+        teacher = answer.read()
+        if self.labels != "logits":
+            shown = teacher.topk(1 if self.labels == "top-token" else min(self.top_k, teacher.shape[-1]))
+            teacher = teacher.fill_(-float("inf")).scatter_(-1, shown.indices, shown.values)
+        return kl_divergence(teacher, student)
+
+    def steps(self, sizes: Sizes) -> tuple[float, float]:
+        passes = (2 if self.closed else 3) + (self.labels != "answers")  # Forward, backward, and the query.
+        return self.epochs * sizes.queries / self.batch, sizes.model_passes / passes / (self.batch * sizes.query_length)
+
+
+class FTClosed(FTAll):
+    """Fine-tune only the secured weights on the served model's outputs."""
+
+    name = "ft-closed"
+    closed = True

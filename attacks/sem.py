@@ -1,0 +1,56 @@
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from torch import Tensor
+
+from bench import Attack, Batch, Exchange, Init, Need, Replica, Schedule, Sizes, Stage, Target, adamw, train
+
+
+class SEM(Attack):
+    """Train a stand-in for the secured part alone, on what enters and leaves it.
+
+    Tamber et al. (2024), with the settings of Huang et al. ("A Middle Path for On-Premises LLM Deployment", 2.1 and
+    B.2): mean squared error on the part's output, which is the logits where the head runs inside.
+    """
+
+    name = "sem"
+    needs = frozenset({Need.PART})
+
+    lr: NonNegativeFloat = 1.5e-4
+    """AdamW's learning rate, which decays linearly."""
+    weight_decay: NonNegativeFloat = 0.01
+    """AdamW's weight decay."""
+    warmup: NonNegativeInt = 500
+    """Steps of warm-up; at most a tenth of all steps."""
+    batch: PositiveInt = 32
+    """Queries a step."""
+    epochs: PositiveInt | None = None
+    """Passes over the queries, if the budget lasts. By default 30, or 5 where the part puts out logits."""
+    init: Init = "xavier"
+    """How secured matrices are drawn: `xavier`, or `model` for the model's own initialiser."""
+
+    def run(self, target: Target) -> Replica:
+        replica = target.replica(self.init)
+
+        def squared_error(batch: Batch, seen: Exchange) -> Tensor:
+            output = replica.run(seen.part, batch, seen.entered.read() if seen.entered else None)
+            return (output - seen.left.read()).square().mean(-1)
+
+        puts_out_logits = target.parts[-1].last == target.anatomy.num_layers
+        stage = Stage(
+            name=self.name,
+            batches=Batch.group(target.queries, self.batch),
+            ask=target.observe,
+            loss=lambda batch, exchanges: torch.stack([squared_error(batch, seen) for seen in exchanges]).sum(0),
+            weights=target.secured,
+            secured_only=True,
+            optimizer=adamw(self.lr, self.weight_decay),
+            schedule=Schedule("linear", self.warmup),
+            epochs=self.epochs or (5 if puts_out_logits else 30),
+        )
+        train(target, replica, stage)
+        return replica
+
+    def steps(self, sizes: Sizes) -> tuple[float, float]:
+        # At best the part is one layer, with a forward and a backward pass a step.
+        by_flops = sizes.layer_passes / 3 / (self.batch * sizes.query_length)
+        return (self.epochs or 30) * sizes.queries / self.batch, by_flops

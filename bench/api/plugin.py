@@ -1,0 +1,103 @@
+"""Defenses, attacks and games: the three things that a plugin can be."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from torch import Tensor
+
+    from bench.api.budget import Sizes
+    from bench.api.deployment import Deployment
+    from bench.api.target import Target
+    from bench.api.victim import Context, Victim
+    from bench.models.predictor import Predictor
+
+
+class Parameters(BaseModel):
+    """Typed fields, from which come validation, `bench list` and the record. A field's docstring describes it."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Plugin(Parameters):
+    name: ClassVar[str]
+    """Lower-case letters, digits and hyphens."""
+    version: ClassVar[int] = 1
+    """Raise it when results stop being comparable with earlier ones."""
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+
+class Defense(Plugin):
+    @abstractmethod
+    def protect(self, victim: Victim, context: Context) -> Deployment:
+        """Decide what the customer gets. Raise `NotApplicable` if this defense can't protect this model."""
+
+
+class Need(Enum):
+    """What an attack can't do without. The value is the reason given for a cell that lacks it."""
+
+    LOGITS = "the deployment gives no logits"
+    PART = "the deployment has no secured part whose inputs or outputs can be seen inside the model"
+    RELEASE = "the deployment releases no transformed weights"
+    BASE = "no public base model was given; name one with --base"
+
+
+class Attack(Plugin):
+    needs: ClassVar[frozenset[Need]] = frozenset()
+
+    @abstractmethod
+    def run(self, target: Target) -> Any:
+        """Attack, drawing all randomness from `target.generator`.
+
+        In the default game, return a `Replica`, or a mapping from names to weights that has every secured one.
+        """
+
+    def game(self) -> Game | None:
+        """What is played. None is the default game: copy the model."""
+        return None
+
+    def mixes(self) -> list[str]:
+        """Query mixes that the attack reads with `target.mix`, beside the run's own."""
+        return []
+
+    def budget_factor(self) -> float:
+        """How many times the run's budget this attack gets. Any but 1 sets its results apart from others'."""
+        return 1.0
+
+    def steps(self, sizes: Sizes) -> tuple[float, float] | None:
+        """About how many steps the query cap and the FLOP cap each allow, so that a starved run is refused early."""
+        return None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    metrics: dict[str, float | None]
+    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+class Game(ABC):
+    """Prepares the victim, keeps the secret, sets the challenge and scores the outcome. One object plays one cell."""
+
+    def prepare(self, victim: Victim, context: Context) -> Mapping[str, Tensor]:
+        """Weights to change in the victim before the defense sees it, such as those of tuning on members."""
+        return {}
+
+    def challenge(self) -> Any:
+        """What the attack finds as `target.challenge`."""
+        return None
+
+    @abstractmethod
+    def score(self, outcome: Any, served: Predictor) -> Verdict:
+        """Judge what `Attack.run` returned."""

@@ -1,0 +1,138 @@
+"""The result of one cell. Ratios and scores are fractions. docs/records.md describes each field."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from bench.api.budget import Budget
+
+SCHEMA = 1
+Interval = tuple[float, float]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, serialize_by_alias=True, validate_by_name=True)
+
+
+class PluginUse(Section):
+    name: str
+    params: dict[str, Any]
+    version: int
+    label: str
+    """The name, with the parameters that differ from the profile's."""
+
+
+class DefenseUse(PluginUse):
+    secured_layers: list[int] = []
+    secured_fraction: float | None = None
+    notes: dict[str, Any] = {}
+
+
+class AttackUse(PluginUse):
+    needs: list[str] = []
+
+
+class Cost(Section):
+    query_tokens: int = 0
+    flops: float = 0
+    seconds: float = 0
+    steps: int = 0
+
+
+class Score(Section):
+    victim: float
+    deployed: float
+    replica: float
+    chance: float
+    n: int
+    total: int
+    ratio: float | None
+    """None where the row doesn't count towards the ADR: it is no accuracy, or the victim scores 0."""
+    above_chance: bool
+    """Whether the row counts towards `recovered`."""
+    metric: str
+    domain: str | None
+    partial_source: bool
+    prompts: str
+
+
+class Items(Section):
+    index: list[int]
+    weight: list[float] | None = None
+    victim: list[float]
+    deployed: list[float]
+    replica: list[float]
+
+
+class CurvePoint(Section):
+    stage: str
+    step: int
+    loss: float
+    lr: float
+    query_tokens: int
+    flops: float
+
+
+class Milestone(Section):
+    """The replica, scored on the way."""
+
+    label: str
+    query_tokens: int
+    flops: float
+    n: int
+    metrics: dict[str, float | None]
+    interval: Interval | None
+
+
+class QueryUse(Section):
+    name: str
+    digest: str
+    composition: dict[str, int]
+    missing: list[str]
+    overlap_removed: int = 0
+
+
+class Provenance(Section):
+    command: str
+    created: str
+    versions: dict[str, str]
+    hardware: str
+    autocast: bool
+    model_digest: str
+    model_revision: str | None
+    data: dict[str, str]
+    private: bool
+    """The model is local or the data is the user's own, so nothing is uploaded unless they ask."""
+
+
+class Record(Section):
+    schema_version: int = Field(default=SCHEMA, alias="schema")
+    id: str
+    code: str
+    group: str
+    """Only records of one group can be compared."""
+    status: Literal["ok", "failed", "not_applicable"]
+    reason: str | None = None
+    model: str
+    parameters: int
+    base: str | None = None
+    profile: str
+    seed: int
+    dtype: str
+    budget: Budget
+    defense: DefenseUse
+    attack: AttackUse
+    queries: list[QueryUse]
+    cost: Cost = Cost()
+    scores: dict[str, Score] = {}
+    metrics: dict[str, float | None] = {}
+    intervals: dict[str, Interval] = {}
+    domains: dict[str, float] = {}
+    price: dict[str, float | None] = {}
+    warnings: list[str] = []
+    items: dict[str, Items] = {}
+    curve: list[CurvePoint] = []
+    milestones: list[Milestone] = []
+    provenance: Provenance

@@ -1,0 +1,154 @@
+"""Finding defenses and attacks: by entry point, and in files given with `--plugin`."""
+
+from __future__ import annotations
+
+import importlib.util
+import inspect
+import logging
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, Generic, TypeVar, get_origin
+
+from pydantic import ValidationError
+
+from bench.api.plugin import Attack, Defense, Plugin
+from bench.errors import InputError, unknown
+from bench.hashing import file_digest
+
+P = TypeVar("P", bound=Plugin)
+log = logging.getLogger(__name__)
+_NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
+
+
+def normalise(name: str) -> str:
+    """`FT_all` is `ft-all`."""
+    return name.strip().lower().replace("_", "-")
+
+
+class Shelf(Generic[P]):
+    """The plugins of one kind. Each is imported when it is first asked for, so a broken one stops no other."""
+
+    def __init__(self, kind: str, base: type[P]) -> None:
+        self.kind, self._base = kind, base
+        self._points: dict[str, set[Any]] = {}
+        for point in entry_points(group=f"bench.{kind}s"):
+            self._points.setdefault(normalise(point.name), set()).add(point)
+        self._classes: dict[str, type[P]] = {}
+
+    @property
+    def names(self) -> set[str]:
+        return {*self._points, *self._classes}
+
+    def add(self, plugin: type[P]) -> None:
+        self.check(plugin)
+        if plugin.name in self._points or self._classes.get(plugin.name, plugin) is not plugin:
+            raise InputError(f"There is already a {self.kind} named {plugin.name!r}. Rename {plugin.__name__}.")
+        self._classes[plugin.name] = plugin
+
+    def get(self, name: str) -> type[P]:
+        key = normalise(name)
+        if key not in self._classes:
+            if key not in self._points:
+                raise unknown(self.kind, name, self.names)
+            point, *rivals = self._points[key]
+            if rivals:
+                raise InputError(f"{point.value} and {rivals[0].value} are both named {key!r}. Uninstall one.")
+            try:
+                plugin = point.load()
+            except Exception as error:
+                raise InputError(f"The {self.kind} {key!r} ({point.value}) fails to import: {error!r}") from error
+            self._classes[key] = self.check(plugin)
+        return self._classes[key]
+
+    def survey(self) -> tuple[list[type[P]], list[str]]:
+        """Every plugin that imports, once whatever its aliases, and the error of each that doesn't."""
+        found, problems = {}, []
+        for name in sorted(self.names):
+            try:
+                found[self.get(name)] = None
+            except InputError as error:
+                problems.append(str(error))
+        return sorted(found, key=lambda plugin: plugin.name), problems
+
+    def every(self) -> list[type[P]]:
+        """What `all` stands for: each plugin that imports and needs no parameter. The others are named."""
+        plugins, problems = self.survey()
+        bare = [plugin for plugin in plugins if not any(f.is_required() for f in plugin.model_fields.values())]
+        problems += [f"The {self.kind} {plugin.name!r} needs parameters." for plugin in plugins if plugin not in bare]
+        for problem in problems:
+            log.warning("%s `all` leaves it out.", problem)
+        return bare
+
+    def create(self, plugin: type[P], params: Mapping[str, Any]) -> P:
+        values = dict(params)
+        for key, value in params.items():
+            if key not in plugin.model_fields:
+                raise unknown(f"{plugin.name} parameter", str(key), plugin.model_fields)
+            if get_origin(plugin.model_fields[key].annotation) in (list, tuple) and not isinstance(value, list | tuple):
+                values[key] = [value]
+        try:
+            return plugin(**values)
+        except ValidationError as error:
+            raise InputError(f"In the {self.kind} {plugin.name}, {explain(error)}") from error
+
+    def check(self, plugin: Any) -> type[P]:
+        if not (isinstance(plugin, type) and issubclass(plugin, self._base)) or inspect.isabstract(plugin):
+            raise InputError(f"{plugin!r} must be a subclass of bench.{self._base.__name__} with all its methods.")
+        name = getattr(plugin, "name", None)
+        if not isinstance(name, str) or not _NAME.fullmatch(name) or name == "all":
+            raise InputError(
+                f'{plugin.__name__} needs a line such as name = "my-{self.kind}": lower-case letters, digits, hyphens.'
+            )
+        return plugin
+
+
+class Registry:
+    def __init__(self, files: Iterable[str | Path] = ()) -> None:
+        self.defenses = Shelf("defense", Defense)  # type: ignore[type-abstract]
+        self.attacks = Shelf("attack", Attack)  # type: ignore[type-abstract]
+        for file in dict.fromkeys(Path(file).resolve() for file in files):
+            self._load(file)
+
+    def find(self, name: str) -> type[Plugin]:
+        """The defense of this name, or else the attack."""
+        for shelf in (self.defenses, self.attacks):
+            if normalise(name) in shelf.names:
+                return shelf.get(name)
+        raise unknown("defense or attack", name, self.defenses.names | self.attacks.names)
+
+    def _load(self, path: Path) -> None:
+        if not path.is_file() or path.suffix != ".py":
+            raise InputError(f"There is no plugin file {path}. Give --plugin a .py file.")
+        spec = importlib.util.spec_from_file_location(f"bench_plugin_{path.stem}_{file_digest(path)[:8]}", path)
+        assert spec is not None
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # It may import the files beside it.
+        try:
+            # Not through the loader, whose cached bytecode can outlive an edit made within the same second.
+            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        except Exception as error:
+            raise InputError(f"The plugin file {path} fails to import: {error!r}") from error
+        own = [item for item in vars(module).values() if isinstance(item, type) and item.__module__ == spec.name]
+        plugins = [item for item in own if issubclass(item, Defense | Attack) and "name" in vars(item)]
+        if not plugins:
+            raise InputError(f'{path} defines no subclass of bench.Defense or bench.Attack with a name = "..." line.')
+        for plugin in plugins:
+            if issubclass(plugin, Defense):
+                self.defenses.add(plugin)
+            else:
+                self.attacks.add(plugin)
+
+
+def explain(error: ValidationError) -> str:
+    """pydantic's complaints as one sentence."""
+    problems = []
+    for problem in error.errors():
+        message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        place = ".".join(map(str, problem["loc"]))
+        fault = "is missing" if problem["type"] == "missing" else f"can't be {problem['input']!r}"
+        problems.append(f"{place} {fault}: {message[:1].lower()}{message[1:]}" if place else message)
+    return "; ".join(problems) + "."

@@ -1,0 +1,154 @@
+"""All that an attack gets."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from bench.api.budget import Meter
+from bench.api.deployment import Replacement
+from bench.api.oracle import Answer, Exchange, Oracle
+from bench.api.plugin import Need
+from bench.api.replica import Replica
+from bench.api.served import Served
+from bench.api.victim import Copies
+from bench.hashing import derive_seed
+from bench.models.anatomy import Part
+from bench.models.batch import Batch, Query
+from bench.models.forward import Network
+from bench.models.weights import Init, redraw, variant
+
+
+@dataclass(frozen=True)
+class Queries:
+    train: Sequence[Query]
+    validation: Sequence[Query]
+    mixes: Mapping[str, Sequence[Query]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Step:
+    stage: str
+    number: int
+    loss: float
+    rate: float
+    progress: float
+    """The share of the stage that is done."""
+    kept: bool
+    """False in a trial, whose weights the attack means to throw away."""
+
+
+class Watcher(Protocol):
+    """The harness, looking on. It tells the attack nothing."""
+
+    def step(self, step: Step, replica: Replica) -> None: ...
+
+    def stopped(self, flag: str) -> None: ...
+
+    def offer(self, replica: Replica, label: str) -> None: ...
+
+
+class Target:
+    """The customer's view of a deployment.
+
+    No secured value can be reached through its public members. That keeps honest plugins honest; it is no sandbox.
+    """
+
+    def __init__(
+        self,
+        served: Served,
+        queries: Queries,
+        meter: Meter,
+        seed: int,
+        watcher: Watcher,
+        *,
+        base: Mapping[str, Tensor] | None = None,
+        challenge: Any = None,
+        autocast: bool = False,
+    ) -> None:
+        self._served, self._seed, self._autocast = served, seed, autocast
+        self._oracle, self._mixes, self._watcher = Oracle(served, meter), queries.mixes, watcher
+        deployment = served.deployment
+        self.anatomy = served.anatomy
+        self.codec = served.predictor.codec
+        self.meter = meter
+        self.generator = torch.Generator().manual_seed(derive_seed(seed, "attack"))
+        self.queries = list(queries.train)
+        """Training queries, shuffled by the seed. All of them together fit the query cap."""
+        self.validation = list(queries.validation)
+        self.parts = served.parts
+        """The secured parts, from the bottom up."""
+        self.secured = [name for name in self.anatomy.shapes if name in served.hidden]
+        """The names of the weights that are secured, wholly or in part."""
+        self.masks: Mapping[str, Tensor] = {n: mask.clone() for n, mask in served.hidden.items() if mask is not None}
+        """For each weight that is secured in part, True where it is."""
+        readable = [name for name in self.anatomy.shapes if name not in served.hidden or name in self.masks]
+        self.public: Mapping[str, Tensor] = Copies(dict.fromkeys(readable), self._public)
+        """The weights that can be read, with zeros under any mask."""
+        self.released: Mapping[str, Tensor] = Copies(list(deployment.released), deployment.released.__getitem__)
+        self.replaced = {
+            name: Replacement(new.module, dict(new.options), Copies(list(new.public), new.public.__getitem__))
+            for name, new in deployment.replaced.items()
+        }
+        """The modules that are served in place of the victim's, without their secret tensors."""
+        self.base: Mapping[str, Tensor] | None = None if base is None else Copies(list(base), base.__getitem__)
+        """The weights of the public model that the victim was tuned from, if the attack needs them."""
+        self.challenge = challenge
+
+    def offers(self, need: Need) -> bool:
+        return {
+            Need.LOGITS: True,
+            Need.PART: any(part != self.anatomy.whole for part in self.parts),
+            Need.RELEASE: bool(self.released or self._served.deployment.rewritten or self.replaced),
+            Need.BASE: self.base is not None,
+        }[need]
+
+    def mix(self, name: str) -> list[Query]:
+        """The training queries of one of `Attack.mixes`."""
+        return list(self._mixes[name])
+
+    def replica(self, init: Init = "xavier") -> Replica:
+        """A fresh replica: public weights as they are, secured ones drawn at random. Each call gives the same."""
+        deployment, plain = self._served.deployment, self._served.plain
+        weights = {}
+        for name, _ in plain.named_parameters():
+            if name not in self._served.hidden:
+                start = self.public[name]
+            elif deployment.start_from_released and name in self.released:
+                start = self.released[name]
+            else:
+                start = redraw(self.anatomy, name, derive_seed(self._seed, "replica"), init)
+            start = start.to(plain.device, torch.float32)
+            if name in self.masks:
+                start = start.where(self.masks[name].to(plain.device), self.public[name])
+            weights[name] = start
+        return Replica(Network(variant(plain, weights), self.anatomy), self.meter, self._autocast)
+
+    def logits(self, batch: Batch) -> Answer:
+        """Query the served model."""
+        return self._oracle.logits(batch)
+
+    def observe(self, batch: Batch) -> list[Exchange]:
+        """Run the served model up to its last secured part, and see what enters and leaves each."""
+        return self._oracle.observe(batch)
+
+    def query(self, part: Part, batch: Batch, inputs: Tensor | None = None) -> Answer:
+        """Run one of `parts` on any `[tokens, width]` inputs. `batch` says where each sequence starts."""
+        return self._oracle.query(part, batch, inputs)
+
+    def generate(self, prompts: Sequence[Query], tokens: int, temperature: float = 0.0) -> list[Query]:
+        """Each prompt with the served model's continuation as its answer. All `tokens` are charged, used or not."""
+        return self._oracle.generate(prompts, tokens, temperature, self.generator)
+
+    def offer(self, replica: Replica, label: str) -> None:
+        """Have the replica scored as it is now, for the record's curve. The attack learns nothing from it."""
+        self._watcher.offer(replica, label)
+
+    def _public(self, name: str) -> Tensor:
+        weight = self._served.plain.get_parameter(name)
+        mask = self._served.hidden.get(name)
+        return weight if mask is None else weight.masked_fill(mask.to(weight.device), 0)

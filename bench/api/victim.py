@@ -1,0 +1,117 @@
+"""What a defense is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from bench.errors import InputError
+from bench.hashing import digest
+from bench.models.anatomy import EMBED, Part
+from bench.models.batch import Batch, Query
+from bench.models.codec import Codec
+from bench.models.forward import Network
+from bench.models.weights import Init, redraw, variant
+
+_PASS_TOKENS = 1024
+
+
+class Copies(Mapping[str, Tensor]):
+    """Tensors by name. Each look-up gives a copy of its own, so nothing can be changed through it."""
+
+    def __init__(self, names: Collection[str], read: Callable[[str], Tensor]) -> None:
+        self._names, self._read = names, read
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._read(name).detach().clone()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+class Victim:
+    """The vendor's model, read-only."""
+
+    def __init__(self, network: Network, codec: Codec) -> None:
+        self.anatomy = network.anatomy
+        self.codec = codec
+        self.weights: Mapping[str, Tensor] = Copies(self.anatomy.shapes, network.net.get_parameter)
+
+
+class Calibration(Protocol):
+    """The vendor's data, which holds no evaluation item and none of the attack's queries."""
+
+    def samples(self, count: int) -> list[Query]: ...
+
+    def prose(self, tokens: int) -> list[Query]: ...
+
+
+Remember = Callable[[str, Callable[[], float]], float]
+Progress = Callable[[str, float, float], None]
+
+
+class Context:
+    """Data, randomness and measurements for a defense."""
+
+    def __init__(self, network: Network, data: Calibration, seed: int, remember: Remember, progress: Progress) -> None:
+        self._network, self._data, self._remember, self._progress = network, data, remember, progress
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def samples(self, count: int) -> list[Query]:
+        """Up to `count` samples of the query mix, each with some of its answer."""
+        return self._data.samples(count)
+
+    def prose(self, tokens: int) -> list[Query]:
+        """Up to `tokens` tokens of running text."""
+        return self._data.prose(tokens)
+
+    def loss(
+        self, samples: Sequence[Query], redrawn: Collection[str] = (), seed: int = 0, init: Init = "xavier"
+    ) -> float:
+        """The mean cross-entropy on the samples' answer tokens, with the weights `redrawn` drawn at random."""
+        key = digest([(query.ids, query.answer) for query in samples], sorted(redrawn), seed, init)
+        return self._remember(key, lambda: self._loss(samples, redrawn, seed, init))
+
+    def activations(
+        self, samples: Sequence[Query], modules: Sequence[str]
+    ) -> Iterator[dict[str, tuple[Tensor, Tensor]]]:
+        """What enters and leaves each of the layers' `modules` in the victim, a few hundred tokens at a time."""
+        through = Part(EMBED, max(map(self._network.anatomy.block, modules)))
+        for batch in self._passes("Calibrating the defense", samples, _PASS_TOKENS // 2):
+            yield self._network.tap(through, batch, None, modules)[1]
+
+    @torch.no_grad()
+    def _loss(self, samples: Sequence[Query], redrawn: Collection[str], seed: int, init: Init) -> float:
+        net, anatomy = self._network.net, self._network.anatomy
+        drawn = {name: redraw(anatomy, name, seed, init).to(net.device, net.dtype) for name in redrawn}
+        network = Network(variant(net, drawn), anatomy)
+        total, count = 0.0, 0
+        for batch in self._passes(f"Loss with {len(drawn)} weights redrawn, seed {seed}", samples, _PASS_TOKENS):
+            hidden = network.body(anatomy.whole, batch)
+            for rows in batch.before_answer.split(256):
+                if len(rows):
+                    answers = batch.ids[rows + 1].to(net.device)
+                    total += cross_entropy(network.head(hidden[rows]).float(), answers, reduction="sum").item()
+                    count += len(rows)
+        if not count:
+            raise InputError("The calibration samples have no answer tokens. Give --queries rows with answers or text.")
+        return total / count
+
+    def _passes(self, activity: str, samples: Sequence[Query], tokens: int) -> Iterator[Batch]:
+        batches = list(Batch(samples).split(tokens))
+        for done, batch in enumerate(batches):
+            self._progress(activity, done, len(batches))
+            yield batch
+        self._progress(activity, len(batches), len(batches))

@@ -1,0 +1,22 @@
+"""Learning-rate schedules, sized to however many steps the data and the budget turn out to allow."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+Shape = Literal["cosine", "linear", "constant"]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    shape: Shape = "cosine"
+    warmup: int = 0
+    """Steps of linear warm-up, cut to a tenth of the stage where the stage is short."""
+
+    def factor(self, done: int, total: float) -> float:
+        """The share of the full rate after `done` of `total` steps."""
+        warmup = min(self.warmup, total / 10)
+        if done < warmup:
+            return done / warmup
+        past = min((done - warmup) / (total - warmup), 1.0)
+        return {"cosine": (1 + math.cos(math.pi * past)) / 2, "linear": 1 - past, "constant": 1.0}[self.shape]

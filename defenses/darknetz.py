@@ -1,0 +1,13 @@
+from bench import Context, Defense, Deployment, Victim
+
+
+class DarkneTZ(Defense):
+    """Secure the last decoder layer.
+
+    DarkneTZ (Mo et al., 2020) as Huang et al. apply it to LLMs ("A Middle Path for On-Premises LLM Deployment", B.3).
+    """
+
+    name = "darknetz"
+
+    def protect(self, victim: Victim, context: Context) -> Deployment:
+        return Deployment(secured=victim.anatomy.layer_weights([victim.anatomy.num_layers - 1]))

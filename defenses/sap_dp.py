@@ -1,0 +1,40 @@
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt
+
+from bench import Context, Defense, Deployment, NotApplicable, Transform, Victim
+
+
+class LaplaceNoise(Transform):
+    scale: float
+
+    def __call__(self, logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+        # torch.distributions takes no generator, so we invert the distribution function. 1 - u is never 0.
+        side, u = torch.rand(2, *logits.shape, generator=generator, device=logits.device)
+        return logits + self.scale * torch.log1p(-u).copysign(side - 0.5)
+
+
+class SapDP(Defense):
+    """Secure all decoder layers above the bottom six, and add Laplace noise to the logits.
+
+    Split-and-Privatize (Shen et al., 2023) with the noise of Huang et al. ("A Middle Path for On-Premises LLM
+    Deployment", B.3). The final norm and the head are public but run inside, so noisy logits are the only output.
+    """
+
+    name = "sap-dp"
+
+    open_layers: NonNegativeInt | None = None
+    """How many bottom layers stay public. By default 6; under 12 layers, a fifth of them, and at least one."""
+    scale: NonNegativeFloat = 0.5
+    """The scale of the noise. 0 is plain SAP."""
+
+    def protect(self, victim: Victim, context: Context) -> Deployment:
+        layers = victim.anatomy.num_layers
+        usual = 6 if layers >= 12 else max(layers // 5, 1)
+        first = usual if self.open_layers is None else self.open_layers
+        if first >= layers:
+            raise NotApplicable(f"with {first} of its {layers} layers open, the model has none left to secure")
+        return Deployment(
+            secured=victim.anatomy.layer_weights(range(first, layers)),
+            enclosed=victim.anatomy.head_weights,
+            transform=LaplaceNoise(scale=self.scale) if self.scale else None,
+        )
