@@ -1,0 +1,83 @@
+"""`bench list`, `bench show` and `bench data`."""
+
+import json
+import sys
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from bench.cli import options as o
+
+
+def list_plugins(
+    name: Annotated[str | None, Argument(help="A defense or attack to describe in full.")] = None,
+    plugin: o.Plugins = None,
+    as_json: o.Json = False,
+) -> None:
+    """List the defenses, attacks, profiles, configs and query mixes."""
+    from bench.api.catalogue import catalogue, describe
+    from bench.api.registry import Registry
+    from bench.report import formats
+    from bench.report.listing import print_catalogue, print_plugin
+
+    registry = Registry(plugin or ())
+    found = describe(registry.find(name)) if name else catalogue(registry)
+    for problem in found.get("problems", ()):
+        print(problem, file=sys.stderr)
+    if as_json:
+        print(json.dumps(found, default=str))
+    else:
+        (print_plugin if name else print_catalogue)(found, formats.console())
+
+
+def show(
+    id: Annotated[str | None, Argument(help="A record's id, or its start. With none, all are listed.")] = None,
+    out: o.Out = o.RESULTS,
+    as_json: o.Json = False,
+) -> None:
+    """Show a stored record."""
+    from bench.errors import InputError
+    from bench.report import formats
+    from bench.report.record_view import print_record, record_list
+    from bench.runner.store import Store
+    from bench.scoring.comparison import compared
+
+    store = Store(out)
+    records = store.records()
+    if id:
+        record = compared(store.find(id), records)
+        print(record.model_dump_json()) if as_json else print_record(record, formats.console())
+    elif not records:
+        raise InputError(f"{out} holds no records. Run `bench run` first, or give --out the results folder.")
+    elif as_json:
+        print(json.dumps([compared(record, records).model_dump(mode="json") for record in records]))
+    else:
+        formats.console().print(record_list(records))
+
+
+def data(
+    profile: o.Profile = None,
+    config: Annotated[str | None, Option(help="A config, to cover all that it runs.")] = None,
+    attack: Annotated[list[str] | None, Option(help="Add this attack's own query mixes. Repeats.")] = None,
+    tasks: o.Tasks = None,
+    queries: o.Queries = None,
+    data_dir: o.DataDir = None,
+    plugin: o.Plugins = None,
+    download: Annotated[bool, Option("--download", help="Download what is missing into the data folder.")] = False,
+    as_json: o.Json = False,
+) -> None:
+    """Show which datasets a profile needs, which are present, and their licences."""
+    from dataclasses import asdict
+
+    from bench.report import formats
+    from bench.report.listing import dataset_table
+    from bench.runner.datasets import datasets
+
+    chosen = o.settings(None, profile=profile, tasks=tasks, queries=queries)
+    found = datasets(attack or (), config=config, data_dir=data_dir, plugins=plugin or (), download=download, **chosen)
+    if as_json:
+        print(json.dumps([asdict(dataset) for dataset in found]))
+    else:
+        formats.console().print(dataset_table(found) if found else "This needs no dataset.")
+    if any(dataset.problem for dataset in found):
+        raise Exit(1)

@@ -1,0 +1,140 @@
+"""`bench run` and `bench eval`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Exit, Option
+
+from bench.cli import options as o
+
+_BUDGET = "Budget"
+
+
+def run(
+    defense: Annotated[list[str] | None, Option(help="NAME, NAME:key=value,... or all. Repeats.")] = None,
+    attack: Annotated[list[str] | None, Option(help="NAME, NAME:key=value,... or all. Repeats.")] = None,
+    config: Annotated[str | None, Option(help="A shipped config's name, or a YAML file. Flags win over it.")] = None,
+    profile: o.Profile = None,
+    seed: Annotated[list[int] | None, Option(help="Repeats.")] = None,
+    model: o.Model = None,
+    base: Annotated[str | None, Option(help="The public model it was tuned from.", rich_help_panel="Model")] = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+    chat_template: o.ChatTemplate = False,
+    tasks: o.Tasks = None,
+    limit: o.Limit = None,
+    queries: o.Queries = None,
+    eval_data: o.EvalData = None,
+    data_dir: o.DataDir = None,
+    code_judge: o.CodeJudge = None,
+    unsafe_no_sandbox: o.NoSandbox = False,
+    query_tokens: Annotated[str | None, Option(help="Cap on queries.", metavar="N", rich_help_panel=_BUDGET)] = None,
+    flops: Annotated[float | None, Option(help="Cap on the attacker's compute.", rich_help_panel=_BUDGET)] = None,
+    assignments: o.Set = None,
+    plugin: o.Plugins = None,
+    out: o.Out = o.RESULTS,
+    save_replica: Annotated[Path | None, Option(help="Save the copy here, as a transformers model.")] = None,
+    executor: Annotated[Literal["local"], Option(help="Where cells run.")] = "local",
+    wandb: Annotated[Literal["online", "offline", "off"] | None, Option(help="By default online if logged in.")] = None,
+    force: o.Force = False,
+    as_json: o.Json = False,
+) -> None:
+    """Run attacks against defenses, and show how much of the model each copies."""
+    from bench.report import formats
+    from bench.report.matrix_table import print_matrix
+    from bench.report.progress import ProgressBars
+    from bench.report.wandb_runs import WandbRuns
+    from bench.runner import matrix
+
+    records = matrix.run(
+        defense or (),
+        attack or (),
+        config=config,
+        out=out,
+        data_dir=data_dir,
+        plugins=plugin or (),
+        force=force,
+        save_replica=save_replica,
+        unsafe_no_sandbox=unsafe_no_sandbox,
+        observers=[WandbRuns(out, wandb), ProgressBars()],
+        **o.settings(
+            assignments,
+            profile=profile,
+            seeds=seed,
+            model=model,
+            base=base,
+            device=device,
+            dtype=dtype,
+            chat_template=chat_template,
+            tasks=tasks,
+            limit=limit,
+            queries=queries,
+            eval_data=eval_data,
+            code_judge=code_judge,
+            query_tokens=query_tokens,
+            flops=flops,
+        ),
+    )
+    if as_json:
+        print(json.dumps([record.model_dump(mode="json") for record in records]))
+    else:
+        print_matrix(records, formats.console())
+    if any(record.status == "failed" for record in records):
+        raise Exit(1)
+
+
+def evaluate(
+    defense: Annotated[str | None, Option(help="Score the model as this defense serves it.")] = None,
+    profile: o.Profile = None,
+    seed: Annotated[int | None, Option(help="For the defense and its noise.")] = None,
+    model: o.Model = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+    chat_template: o.ChatTemplate = False,
+    tasks: o.Tasks = None,
+    limit: o.Limit = None,
+    queries: o.Queries = None,
+    eval_data: o.EvalData = None,
+    data_dir: o.DataDir = None,
+    code_judge: o.CodeJudge = None,
+    unsafe_no_sandbox: o.NoSandbox = False,
+    assignments: o.Set = None,
+    plugin: o.Plugins = None,
+    out: o.Out = o.RESULTS,
+    force: o.Force = False,
+    as_json: o.Json = False,
+) -> None:
+    """Score a model, or a defense's served model."""
+    from bench.report import formats
+    from bench.report.outcomes import outcome_json, outcome_table
+    from bench.report.progress import ProgressBars
+    from bench.runner import evaluation
+
+    results = evaluation.evaluate(
+        defense=defense,
+        out=out,
+        data_dir=data_dir,
+        plugins=plugin or (),
+        force=force,
+        unsafe_no_sandbox=unsafe_no_sandbox,
+        observers=[ProgressBars()],
+        **o.settings(
+            assignments,
+            profile=profile,
+            seeds=seed,
+            model=model,
+            device=device,
+            dtype=dtype,
+            chat_template=chat_template,
+            tasks=tasks,
+            limit=limit,
+            queries=queries,
+            eval_data=eval_data,
+            code_judge=code_judge,
+        ),
+    )
+    if as_json:
+        print(json.dumps(outcome_json(results)))
+    else:
+        formats.console().print(outcome_table(results))

@@ -1,0 +1,42 @@
+"""Numbers as people read them, and a console on which users' text stays text."""
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from bench.api.budget import Budget
+
+
+def console() -> Console:
+    out = Console(markup=False, highlight=False, emoji=False)
+    if not out.is_terminal:
+        out.width = 160
+    return out
+
+
+def table(*headers: str, title: str | None = None, left: int = 1) -> Table:
+    """The first `left` columns hold names, and the others numbers. Nothing is ever cut short."""
+    made = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD)
+    for number, header in enumerate(headers):
+        made.add_column(header, justify="left" if number < left else "right", overflow="fold")
+    return made
+
+
+def percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}"
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def with_interval(value: float | None, interval: tuple[float, float] | None) -> str:
+    return percent(value) + (f" [{interval[0] * 100:.0f}, {interval[1] * 100:.0f}]" if interval else "")
+
+
+def budget(caps: Budget) -> str:
+    parts = [
+        f"{caps.query_tokens:,} query tokens" if caps.query_tokens else "",
+        f"{caps.flops:.2g} FLOPs" if caps.flops else "",
+    ]
+    return " and ".join(filter(None, parts)) or "the whole query mix"

@@ -1,0 +1,83 @@
+"""One record in full, and the list of a store's records."""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.table import Table
+
+from bench.api.record import Record
+from bench.report import formats
+from bench.report.formats import number, percent, with_interval
+from bench.runner.specs import format_spec
+from bench.scoring.warnings import MEANINGS
+
+_SHARES = {"adr", "delta_adr", "recovered", "agreement", "utility", "secured_flops_share", "base_kl_closed"}
+
+
+def print_record(record: Record, out: Console) -> None:
+    defense, cost = record.defense, record.cost
+    facts = {
+        "id": record.id,
+        "status": f"{record.status}: {record.reason}" if record.reason else record.status,
+        "model": f"{record.model} ({record.dtype}), profile {record.profile}, seed {record.seed}",
+        "defense": format_spec(defense.name, defense.params),
+        "secured": f"{percent(defense.secured_fraction)} of the parameters; layers {defense.secured_layers}",
+        "attack": format_spec(record.attack.name, record.attack.params),
+        "budget": formats.budget(record.budget),
+        "spent": f"{cost.query_tokens:,} tokens, {cost.flops:.3g} FLOPs, {cost.steps} steps, {cost.seconds:.0f} s",
+    }
+    for mix in record.queries:
+        lacks = f"; short of {', '.join(mix.missing)}" if mix.missing else ""
+        facts[f"queries {mix.name}"] = f"{mix.overlap_removed} removed as evaluation items{lacks}"
+    for name, value in record.metrics.items():
+        facts[name] = with_interval(value, record.intervals.get(name)) if name in _SHARES else number(value)
+    facts |= {f"ADR, {domain}": percent(ratio) for domain, ratio in record.domains.items()}
+    facts |= {f"price: {name}": (percent if name in _SHARES else number)(value) for name, value in record.price.items()}
+    facts |= {f"warning: {code}": MEANINGS.get(code, "") for code in record.warnings}
+    summary = formats.table("", "", left=2)
+    summary.show_header = False
+    for row in facts.items():
+        summary.add_row(*row)
+    out.print(summary)
+    if record.scores:
+        out.print(_score_table(record))
+    if record.milestones:
+        out.print(milestone_table(record))
+    out.print(record.provenance.command, soft_wrap=True)
+
+
+def _score_table(record: Record) -> Table:
+    table = formats.table("task", "items", "chance", "victim", "served", "replica", "ratio", "in recovered")
+    for task, score in record.scores.items():
+        show = percent if score.ratio is not None or score.victim == 0 else number
+        values = [
+            percent(score.chance),
+            *map(show, [score.victim, score.deployed, score.replica]),
+            percent(score.ratio),
+        ]
+        table.add_row(task, f"{score.n:,} of {score.total:,}", *values, "yes" if score.above_chance else "no")
+    return table
+
+
+def milestone_table(record: Record) -> Table:
+    table = formats.table("on the way", "query tokens", "FLOPs", "items", "recovered", "ADR", "agreement", "KL")
+    for point in record.milestones:
+        table.add_row(
+            point.label,
+            f"{point.query_tokens:,}",
+            f"{point.flops:.3g}",
+            str(point.n),
+            with_interval(point.metrics["recovered"], point.interval),
+            percent(point.metrics["adr"]),
+            percent(point.metrics["agreement"]),
+            number(point.metrics["kl"]),
+        )
+    return table
+
+
+def record_list(records: Sequence[Record]) -> Table:
+    table = formats.table("id", "model", "profile", "defense", "attack", "status", "seed", "recovered", left=6)
+    for record in sorted(records, key=lambda record: record.provenance.created):
+        names = [record.id, record.model, record.profile, record.defense.label, record.attack.label, record.status]
+        table.add_row(*names, str(record.seed), percent(record.metrics.get("recovered")))
+    return table

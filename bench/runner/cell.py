@@ -1,0 +1,131 @@
+"""Running one cell: victim, deployment, target, attack, scores."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import random
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench.api.budget import MIN_STEPS, Meter
+from bench.api.plugin import Game, Need
+from bench.api.record import Record
+from bench.api.served import Served
+from bench.api.target import Queries, Target
+from bench.errors import BudgetSpent, NotApplicable
+from bench.hashing import derive_seed
+from bench.models.batch import Query
+from bench.models.predictor import Predictor
+from bench.runner.copying import CopyGame
+from bench.runner.plan import Cell
+from bench.runner.provenance import blank_record, without_paths
+from bench.runner.recorder import Recorder
+from bench.runner.workbench import Workbench
+
+log = logging.getLogger(__name__)
+
+
+def run_cell(cell: Cell, bench: Workbench, replica_folder: Path | None = None) -> Record:
+    """Whatever goes wrong inside a cell becomes its record's status and reason."""
+    record = blank_record(cell)
+    try:
+        _play(cell, bench, record, replica_folder)
+        if not bench.intact:
+            raise RuntimeError("A plugin changed the victim's weights.")
+        record.status = "ok"
+        return Record.model_validate(record.model_dump())
+    except NotApplicable as error:
+        record.status, record.reason = "not_applicable", without_paths(str(error))
+    except Exception as error:
+        log.error("%s against %s failed.", *reversed(cell.labels), exc_info=True)
+        record.status, record.reason = "failed", without_paths(f"{type(error).__name__}: {error}")
+    # No figure of a cell that didn't finish may be mistaken for a result.
+    blank = blank_record(cell).model_dump(include={"scores", "metrics", "intervals", "domains", "items", "milestones"})
+    return record.model_copy(update=blank)
+
+
+def _play(cell: Cell, bench: Workbench, record: Record, replica_folder: Path | None) -> None:
+    game = cell.attack.game()
+    if game and (changed := game.prepare(bench.victim, bench.context(cell.seed, "game"))):
+        bench = bench.with_weights(changed)
+    served_key, served = bench.deploy(cell.defense, cell.seed)
+    _describe(served, bench, record)
+    copying = None if game else CopyGame(bench, served_key, served)
+    outcome = _attack(cell, bench, served, game, copying, record)
+    if game:
+        verdict = game.score(outcome, served.predictor)
+        record.metrics, record.intervals = dict(verdict.metrics), dict(verdict.intervals)
+        record.warnings += verdict.warnings
+    elif copying:
+        replica = copying.model(outcome)
+        copying.score(replica, record)
+        if replica_folder:
+            _save(replica, replica_folder)
+
+
+def _describe(served: Served, bench: Workbench, record: Record) -> None:
+    anatomy, secured = served.anatomy, served.secured_parameters
+    record.defense.secured_layers = served.secured_layers
+    record.defense.secured_fraction = secured / record.parameters
+    record.defense.notes = json.loads(json.dumps(dict(served.deployment.notes), allow_nan=False))
+    inside = sum(anatomy.matrix_flops.get(name, 0) for part in served.parts for name in anatomy.weights(part))
+    record.price = {
+        "secured_parameters": secured,
+        "secured_megabytes": secured * getattr(torch, bench.setup.checkpoint_dtype).itemsize / 1e6,
+        "secured_flops_share": inside / math.fsum(anatomy.matrix_flops.values()),
+    }
+
+
+def _attack(
+    cell: Cell, bench: Workbench, served: Served, game: Game | None, copying: CopyGame | None, record: Record
+) -> Any:
+    attack, meter = cell.attack, Meter(cell.budget)
+    queries = _queries(cell, bench, record)
+    base = bench.base_weights() if Need.BASE in attack.needs else None
+    # An attack with a budget of its own draws its own curve.
+    shares = cell.setup.settings.milestones if attack.budget_factor() == 1 else []
+    recorder = Recorder(meter, bench.audience, copying, shares)
+    challenge = game.challenge() if game else None
+    autocast = record.provenance.autocast
+    target = Target(served, queries, meter, cell.seed, recorder, base=base, challenge=challenge, autocast=autocast)
+    for need in Need:
+        if need in attack.needs and not target.offers(need):
+            raise NotApplicable(need.value)
+    try:
+        with torch.random.fork_rng():
+            torch.manual_seed(derive_seed(cell.seed, "global"))
+            outcome = attack.run(target)
+    except BudgetSpent as spent:
+        recorder.stopped(str(spent))
+        outcome = None if game else recorder.latest
+    finally:
+        record.cost, record.curve = recorder.cost(), recorder.curve()
+    if recorder.starved:
+        raise RuntimeError(
+            f"The budget ended after {record.cost.steps} training steps, under the {MIN_STEPS} that a fair attack "
+            f"needs. Raise {recorder.stopped_by}."
+        )
+    if outcome is None:
+        raise TypeError("The attack returned nothing.")
+    record.milestones, record.warnings = recorder.milestones, recorder.warnings()
+    return outcome
+
+
+def _queries(cell: Cell, bench: Workbench, record: Record) -> Queries:
+    lists: list[list[Query]] = []
+    for mix, use in zip([cell.setup.queries, *cell.mixes.values()], record.queries, strict=True):
+        queries, use.overlap_removed = bench.corpus.train(mix, cell.budget.query_tokens)
+        lists.append(random.Random(derive_seed(cell.seed, "order")).sample(queries, len(queries)))
+    return Queries(lists[0], bench.corpus.validation, dict(zip(cell.mixes, lists[1:], strict=True)))
+
+
+def _save(replica: Predictor, folder: Path) -> None:
+    try:
+        replica.net.save_pretrained(folder)
+        replica.codec.tokenizer.save_pretrained(folder)
+    except OSError as error:
+        raise OSError(f"The replica can't be saved in {folder.name}: {error.strerror}.") from error

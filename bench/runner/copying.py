@@ -1,0 +1,93 @@
+"""The default game: the attack returns weights for the victim's architecture, and the harness scores them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from bench.api.budget import Meter
+from bench.api.record import Milestone, Record
+from bench.api.replica import Replica
+from bench.api.served import Served
+from bench.hashing import digest
+from bench.models.predictor import Predictor
+from bench.models.weights import variant
+from bench.runner.fingerprint import harness_digest
+from bench.runner.workbench import Workbench
+from bench.scoring import ratios, warnings
+from bench.scoring.fidelity import compare_generation
+from bench.scoring.tables import on_subset, paired, tabulate
+from bench.scoring.task import Outcome
+
+
+class CopyGame:
+    def __init__(self, bench: Workbench, served_key: str, served: Served) -> None:
+        self._bench, self._served_key, self._served = bench, served_key, served
+
+    def model(self, outcome: Any) -> Predictor:
+        """The copy, in the victim's dtype. Only weights that the customer can read are filled in for it."""
+        weights = outcome.weights if isinstance(outcome, Replica) else outcome
+        if not isinstance(weights, Mapping):
+            raise TypeError(f"The attack returned {type(outcome).__name__}, not a Replica or weights by name.")
+        anatomy, plain = self._served.anatomy, self._served.plain
+        given: dict[str, torch.Tensor] = {}
+        for name, value in weights.items():
+            if not isinstance(value, torch.Tensor) or tuple(value.shape) != anatomy.shapes.get(name):
+                raise ValueError(f"The attack returned {name!r}, which is no weight of the victim's, or not its shape.")
+            value = value.detach().to(plain.device, plain.dtype)
+            if not value.isfinite().all():
+                raise FloatingPointError(f"The attack returned a {name} that is not finite.")
+            if not torch.equal(given.setdefault(anatomy.canonical[name], value), value):
+                raise ValueError(f"The attack returned different values for {name} and the weight that it is tied to.")
+        if missing := {anatomy.canonical[name] for name in self._served.hidden} - given.keys():
+            raise ValueError(f"The attack returned no value for the secured weight {min(missing)}.")
+        return Predictor(variant(plain, given), self._bench.corpus.codec)
+
+    @cached_property
+    def _victim(self) -> dict[str, Outcome]:
+        bench = self._bench
+        return bench.outcomes("victim", bench.digest, bench.predictor, bench.setup.tasks)
+
+    def milestone(self, replica: Replica, label: str, meter: Meter, brief: bool) -> Milestone:
+        """Score a replica on the way: on the first few items of each task's sample if `brief`, else on them all."""
+        bench, model, setup = self._bench, self.model(replica), self._bench.setup
+        few = setup.settings.milestone_limit
+        tasks = setup.open_tasks(few) if brief and few < (setup.settings.limit or few + 1) else setup.tasks
+        copied = bench.outcomes(f"replica at {label}", bench.key_of(model), model, tasks)
+        by_row, rows = on_subset(self._victim, copied)
+        figures = {"adr": ratios.average_ratio(by_row), "recovered": ratios.recovered(rows)}
+        return Milestone(
+            label=label,
+            query_tokens=meter.query_tokens,
+            flops=meter.flops,
+            n=sum(outcome.n for outcome in copied.values()),
+            metrics={**figures, **bench.fidelity.measure(model)},
+            interval=ratios.recovered_interval(rows),
+        )
+
+    def score(self, model: Predictor, record: Record) -> None:
+        """Fill in the record's scores and figures."""
+        bench, tasks = self._bench, self._bench.setup.tasks
+        record.scores, record.items = scores, items = tabulate(
+            self._victim,
+            bench.outcomes("served model", self._served_key, self._served.predictor, tasks),
+            bench.outcomes("replica", bench.key_of(model), model, tasks),
+        )
+        by_row, rows = {row: score.ratio for row, score in scores.items()}, paired(scores, items)
+        figures = {"adr": ratios.average_ratio(by_row), "recovered": ratios.recovered(rows)}
+        record.metrics = {**figures, **bench.fidelity.measure(model)}
+        if interval := ratios.recovered_interval(rows):
+            record.intervals = {"recovered": interval}
+        record.domains = ratios.by_domain(by_row, {row: score.domain for row, score in scores.items()})
+        record.price["utility"] = ratios.recovered(paired(scores, items, "deployed"))
+        if not self._served.is_victim:
+            key = digest(self._served_key, [query.ids for query in bench.windows], harness_digest("models", "scoring"))
+            record.price.update(bench.setup.store.remember("served", key, self._served_fidelity))
+        record.warnings += warnings.of_scores(record)
+
+    def _served_fidelity(self) -> dict[str, float]:
+        bench, served = self._bench, self._served.predictor
+        return {**bench.fidelity.measure(served), **compare_generation(bench.predictor, served, bench.windows)}

@@ -1,0 +1,120 @@
+"""A setup's text as tokens, with every evaluation item kept out of the queries."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import islice, takewhile, zip_longest
+
+from bench.data.overlap import Overlap
+from bench.data.queries import QuerySet, prose
+from bench.data.samples import Sample
+from bench.errors import InputError
+from bench.models.batch import Query
+from bench.models.codec import Codec
+from bench.models.loading import load_codec
+from bench.runner.setup import Setup
+
+log = logging.getLogger(__name__)
+
+VALIDATION_QUERIES = 256
+PROSE_WINDOW = 128
+
+
+def tokenize(codec: Codec, sample: Sample, length: int) -> Query:
+    render = codec.render if codec.chat else None
+    context = sample.context(render)
+    ids = codec.encode(context + sample.completion(render))
+    if not context:
+        return Query(tuple(ids[:length]))
+    # A token that spans the boundary counts as the answer's.
+    shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(ids, codec.encode(context), strict=False)))
+    end = codec.tokenizer.eos_token_id
+    answer = ids[shared:] if end is None else [*ids[shared:], end]
+    if shared >= length:  # The prompt alone would fill the query, so its opening makes room for the answer.
+        kept = length - min(len(answer), length // 2) - len(codec.start)
+        prompt = codec.start + ids[shared - kept : shared]
+    else:
+        prompt = ids[:shared]
+    return Query(tuple((prompt + answer)[:length]), len(prompt))
+
+
+class Corpus:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self.codec = load_codec(setup.source, setup.settings.chat_template)
+        self._train: dict[tuple[str, int | None], tuple[list[Query], int]] = {}
+
+    @cached_property
+    def _overlap(self) -> Overlap:
+        # All of the user's own items count, scored or not.
+        own = self._setup.open_tasks(None)[-1:] if self._setup.settings.eval_data else []
+        return Overlap(text for task in [*self._setup.tasks, *own] for text in task.texts())
+
+    def train(self, mix: QuerySet, cap: int | None) -> tuple[list[Query], int]:
+        """The mix's first queries, up to `cap` tokens, and how many samples were passed over as evaluation items."""
+        key = (mix.digest(), cap)
+        if key not in self._train:
+            queries, tokens, removed = [], 0, 0
+            for sample in mix.train():
+                if self._overlap.holds(sample):
+                    removed += 1
+                    continue
+                query = tokenize(self.codec, sample, self._setup.query_length)
+                tokens += len(query)
+                if tokens > (cap or math.inf):
+                    break
+                queries.append(query)
+            if mix.own:  # Its owner wants the count for the whole file.
+                removed = sum(map(self._overlap.holds, [*mix.train(), *mix.validation(), *mix.calibration()]))
+                if removed:
+                    log.info("Removed %d samples from %s that are also evaluation items.", removed, mix.name)
+            if not queries:
+                fix = "Raise --query-tokens." if tokens else "Give --queries other rows than those that are scored."
+                raise InputError(f"No query of {mix.name} is left to train on. {fix}")
+            self._train[key] = (queries, removed)
+        return self._train[key]
+
+    @cached_property
+    def validation(self) -> list[Query]:
+        return list(islice(self._clean(self._setup.queries.validation()), VALIDATION_QUERIES))
+
+    def samples(self, count: int) -> list[Query]:
+        queries = self._clean(self._setup.queries.calibration())
+        found = list(islice((query for query in queries if max(query.answer, 1) < len(query)), count))
+        if not found:
+            raise InputError(f"{self._setup.queries.name} leaves no sample to calibrate on. Give --queries more rows.")
+        return found
+
+    def prose(self, tokens: int, use: str = "calibration") -> list[Query]:
+        """Windows of running text, taken from each page in turn."""
+        pages = prose(self._setup.settings.prose, self._setup.data, use)
+        width = min(PROSE_WINDOW, self._setup.query_length)
+        windows = (
+            window for turn in zip_longest(*(self._windows(page, width) for page in _long(pages))) for window in turn
+        )
+        return list(islice(filter(None, windows), max(tokens // width, 1)))
+
+    def _windows(self, page: str, width: int) -> Iterator[Query]:
+        start = self.codec.start
+        ids, step = self.codec.encode(page)[len(start) :], width - len(start)
+        for first in range(0, len(ids) - step + 1, step):
+            yield Query((*start, *ids[first : first + step]))
+
+    def _clean(self, samples: Iterable[Sample]) -> Iterator[Query]:
+        kept = (sample for sample in samples if not self._overlap.holds(sample))
+        return (tokenize(self.codec, sample, self._setup.query_length) for sample in kept)
+
+
+def _long(pages: Iterable[str]) -> Iterator[str]:
+    """Short paragraphs joined until they fill several windows."""
+    held = ""
+    for page in pages:
+        held = f"{held}\n\n{page}" if held else page
+        if len(held) >= 2000:
+            yield held
+            held = ""
+    if held:
+        yield held

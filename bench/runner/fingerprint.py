@@ -1,0 +1,51 @@
+"""Hashes of source code, so that nothing stored outlives the code that made it."""
+
+import ast
+import sys
+import uuid
+from functools import cache
+from pathlib import Path
+
+from bench.api.plugin import Plugin
+from bench.hashing import digest, file_digest
+
+_PROCESS = uuid.uuid4().hex
+
+
+@cache
+def harness_digest(*packages: str) -> str:
+    root = Path(__file__).parents[1]
+    files = [root / "hashing.py", *(file for package in packages for file in sorted((root / package).glob("*.py")))]
+    return digest([file_digest(file) for file in files])
+
+
+def source_digest(plugin: Plugin) -> str:
+    """Covers the plugin and its base classes: their packages, or their files and the neighbours that those import."""
+    files: set[Path] = set()
+    sources = []
+    for cls in type(plugin).__mro__:
+        if not issubclass(cls, Plugin) or cls.__module__ == Plugin.__module__:
+            continue
+        module = sys.modules[cls.__module__]
+        file = getattr(module, "__file__", None)
+        if file is None or not Path(file).is_file():
+            # A class from a notebook or a prompt has no file to hash, so its cells are reused within one process only.
+            sources.append(f"{_PROCESS}{id(cls)}")
+        elif module.__package__:
+            top = Path(file).parents[0 if cls.__module__.startswith("bench.") else module.__package__.count(".")]
+            files.update(top.rglob("*.py"))
+        else:
+            files.update(_with_neighbours(Path(file), set()))
+    return digest(sorted(map(file_digest, files)), sources)
+
+
+def _with_neighbours(file: Path, seen: set[Path], root: Path | None = None) -> set[Path]:
+    root = root or file.parent
+    seen.add(file)
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module or "."]
+            for top in {name.partition(".")[0] for name in names} - {""}:
+                for other in {*root.glob(f"{top}.py"), *(root / top).rglob("*.py")} - seen:
+                    _with_neighbours(other, seen, root)
+    return seen

@@ -1,0 +1,121 @@
+"""From settings to cells, each with the hash of its inputs."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import product
+from typing import Any, TypeVar
+
+from bench.api.budget import Budget
+from bench.api.plugin import Attack, Defense, Need, Plugin
+from bench.api.registry import Registry
+from bench.data.queries import QuerySet
+from bench.errors import DataUnavailable, InputError, unknown
+from bench.hashing import digest
+from bench.runner.config import DEFAULT_PROFILE, FALLBACK_PROFILE, Settings, as_list, merge, settle
+from bench.runner.fingerprint import harness_digest, source_digest
+from bench.runner.setup import Setup
+from bench.runner.specs import create_all, label
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+SCORING_VERSION = 1
+"""Raise it when a change to scoring makes new results incomparable with stored ones."""
+MAX_CELLS = 10_000
+
+
+def identity(plugin: Plugin) -> tuple[str, int, dict[str, Any]]:
+    return plugin.name, plugin.version, plugin.params
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    setup: Setup
+    defense: Defense
+    attack: Attack
+    seed: int
+
+    @property
+    def labels(self) -> tuple[str, str]:
+        return label(self.defense, self.setup.settings.defaults), label(self.attack, self.setup.settings.defaults)
+
+    @property
+    def budget(self) -> Budget:
+        return self.setup.budget.times(self.attack.budget_factor())
+
+    @cached_property
+    def mixes(self) -> dict[str, QuerySet]:
+        return {name: self.setup.open_mix(name) for name in self.attack.mixes()}
+
+    @cached_property
+    def group(self) -> str:
+        """What must be the same for two results to share a table. Copies of one shipped mix may differ."""
+        setup, settings = self.setup, self.setup.settings
+        return digest(
+            [setup.source.digest, settings.profile, self.budget.model_dump(), setup.dtype, SCORING_VERSION],
+            [setup.queries.digest() if setup.queries.own else setup.queries.name, setup.query_length],
+            [setup.scored, settings.fidelity_tokens, settings.chat_template],
+        )
+
+    @cached_property
+    def id(self) -> str:
+        setup, settings = self.setup, self.setup.settings
+        return digest(
+            [self.group, identity(self.defense), identity(self.attack), self.seed],
+            [setup.queries.digest(), setup.calibration_prose, [mix.digest() for mix in self.mixes.values()]],
+            [settings.milestones, settings.milestone_limit],
+            setup.base.digest if setup.base and Need.BASE in self.attack.needs else None,
+        )
+
+    @cached_property
+    def code(self) -> str:
+        harness = harness_digest("api", "data", "models", "runner", "scoring", "training")
+        return digest(harness, source_digest(self.defense), source_digest(self.attack))
+
+
+def plan(
+    config: Mapping[str, Any], flags: Mapping[str, Any], registry: Registry, open_setup: Callable[[Settings], Setup]
+) -> list[Cell]:
+    """Cells in an order that keeps those on one model, and then those on one deployment, together."""
+    entries = config.get("models") or [{}]
+    if "model" in flags:
+        entries = [entry for entry in entries if entry.get("model") == flags["model"]] or [{}]
+    cells: list[Cell] = []
+    for entry in entries:
+        chosen = merge(config, entry, flags)
+        for name in chosen["defaults"]:
+            if name not in (known := {*registry.defenses.names, *registry.attacks.names}):
+                raise InputError(f"In `defaults`: {unknown('plugin', name, known)}")
+        cells += with_fallback(chosen, partial(_cross, chosen, registry, open_setup))
+    return list({cell.id: cell for cell in cells}.values())
+
+
+def with_fallback(chosen: Mapping[str, Any], attempt: Callable[[Settings], T]) -> T:
+    """Try the named profile. If none was named, try the default, and then the one that needs no dataset."""
+    try:
+        return attempt(settle(chosen, str(chosen.get("profile") or DEFAULT_PROFILE)))
+    except DataUnavailable as error:
+        if chosen.get("profile"):
+            raise
+        result = attempt(settle(chosen, FALLBACK_PROFILE))
+        log.warning("Using the `%s` profile, which needs no dataset: %s", FALLBACK_PROFILE, error)
+        return result
+
+
+def _cross(
+    chosen: Mapping[str, Any], registry: Registry, open_setup: Callable[[Settings], Setup], settings: Settings
+) -> list[Cell]:
+    defenses = create_all(registry.defenses, as_list(chosen.get("defenses")), settings.defaults)
+    attacks = create_all(registry.attacks, as_list(chosen.get("attacks")), settings.defaults)
+    if not defenses or not attacks:
+        raise InputError("Name a --defense and an --attack, or a --config that does. `bench list` shows them all.")
+    if (count := len(defenses) * len(attacks) * len(settings.seeds)) > MAX_CELLS:
+        raise InputError(f"This matrix has {count:,} cells, over the limit of {MAX_CELLS:,} a model. Split it.")
+    setup = open_setup(settings)
+    cells = [Cell(setup, defense, attack, seed) for defense, seed, attack in product(defenses, settings.seeds, attacks)]
+    # Hashing the inputs finds all the data, so any that is missing is reported now.
+    return list({cell.id: cell for cell in cells}.values())

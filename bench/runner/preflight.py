@@ -1,0 +1,66 @@
+"""Checks that refuse a run before any long work starts."""
+
+import math
+from pathlib import Path
+from statistics import fmean
+
+from bench.api.budget import MIN_STEPS, Sizes
+from bench.api.plugin import Need
+from bench.errors import InputError
+from bench.models.loading import load_skeleton
+from bench.runner.corpus import Corpus
+from bench.runner.plan import Cell
+from bench.runner.setup import Setup
+
+
+def check_cell(cell: Cell, corpus: Corpus) -> None:
+    _check_budget(cell, corpus)
+    if Need.BASE in cell.attack.needs:
+        _check_base(cell.setup)
+
+
+def _check_budget(cell: Cell, corpus: Corpus) -> None:
+    setup, budget = cell.setup, cell.budget
+    queries, _ = corpus.train(setup.queries, budget.query_tokens)
+    flops = budget.flops or math.inf
+    sizes = Sizes(
+        len(queries), fmean(map(len, queries)), flops / setup.shape.model_flops, flops / setup.shape.layer_flops
+    )
+    by_tokens, by_flops = cell.attack.steps(sizes) or (math.inf, math.inf)
+    if min(by_tokens, by_flops) >= MIN_STEPS:
+        return
+    factor = 1.25 * MIN_STEPS / min(by_tokens, by_flops)
+    if by_flops < by_tokens:
+        fix = f"Raise --flops to {(setup.budget.flops or 0) * factor:.2g}"
+    elif budget.query_tokens and sum(map(len, queries)) + setup.query_length >= budget.query_tokens:
+        fix = f"Raise --query-tokens to {math.ceil((setup.budget.query_tokens or 0) * factor)}"
+    else:
+        fix = f"Give --queries more rows than the {len(queries)} it leaves for training, raise the attack's epochs"
+    raise InputError(
+        f"{cell.labels[1]} would get about {int(min(by_tokens, by_flops))} training steps. Under {MIN_STEPS}, an "
+        f"attack makes any defense look safe. {fix}, or lower the attack's batch."
+    )
+
+
+def _check_base(setup: Setup) -> None:
+    if setup.base is None:
+        return
+    victim, base = (
+        {name: weight.shape for name, weight in load_skeleton(source).named_parameters(remove_duplicate=False)}
+        for source in (setup.source, setup.base)
+    )
+    if victim != base:
+        raise InputError(
+            f"{setup.base.name} and {setup.source.name} have different weights or shapes. "
+            "Give --base the model that the victim was tuned from."
+        )
+
+
+def check_empty(folder: Path, flag: str) -> None:
+    """Nothing of the user's is overwritten, and no work is done for a folder that can't be written."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already holds files. Give {flag} a new or empty folder.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Can't create {folder} ({error.strerror}). Give {flag} another folder.") from error

@@ -1,0 +1,98 @@
+"""A record's account of what was run. It holds no absolute path, host name or user name."""
+
+from __future__ import annotations
+
+import platform
+import re
+import shlex
+import sys
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from bench.api.record import AttackUse, DefenseUse, Provenance, QueryUse, Record
+from bench.data.queries import QuerySet
+from bench.models.hardware import describe_hardware, has_native_bfloat16
+from bench.runner.config import settle
+from bench.runner.plan import Cell
+from bench.runner.specs import format_value, label
+
+_LIBRARIES = ("semiopen-bench", "torch", "transformers", "lm-eval")
+_VALUE_FLAGS = ("model", "base", "tasks", "limit", "queries", "eval_data", "query_tokens", "flops", "code_judge")
+_NOT_REPEATED = ("profile", "seeds", "defaults", "device", "dtype")
+
+
+def blank_record(cell: Cell) -> Record:
+    """All that is known before the cell runs."""
+    setup, defense, attack = cell.setup, cell.defense, cell.attack
+    return Record(
+        id=cell.id,
+        code=cell.code,
+        group=cell.group,
+        status="failed",
+        model=setup.source.name,
+        parameters=setup.shape.parameters,
+        base=setup.base.name if setup.base else None,
+        profile=setup.settings.profile,
+        seed=cell.seed,
+        dtype=setup.dtype,
+        budget=cell.budget,
+        defense=DefenseUse(name=defense.name, params=defense.params, version=defense.version, label=cell.labels[0]),
+        attack=AttackUse(
+            name=attack.name,
+            params=attack.params,
+            version=attack.version,
+            label=cell.labels[1],
+            needs=sorted(need.name.lower() for need in attack.needs),
+        ),
+        queries=[_describe(mix) for mix in [setup.queries, *cell.mixes.values()]],
+        metrics=dict.fromkeys(["adr", "recovered", "agreement", "kl", "perplexity", "victim_perplexity"]),
+        provenance=Provenance(
+            command=command(cell),
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            versions={"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
+            hardware=describe_hardware(setup.device),
+            autocast=setup.settings.autocast and has_native_bfloat16(setup.device),
+            model_digest=setup.source.digest,
+            model_revision=setup.source.revision,
+            data={**setup.scored, "calibration": setup.calibration_prose},
+            private=setup.private,
+        ),
+    )
+
+
+def _describe(mix: QuerySet) -> QueryUse:
+    return QueryUse(name=mix.name, digest=mix.digest(), composition=mix.composition(), missing=mix.missing())
+
+
+def command(cell: Cell) -> str:
+    """The command that repeats a cell, from a folder that holds any local model and files."""
+    settings = cell.setup.settings
+    words = ["bench", "run", "--profile", settings.profile, "--seed", str(cell.seed), "--dtype", cell.setup.dtype]
+    usual = settle({"eval_data": settings.eval_data}, settings.profile)
+    for flag, plugin in (("--defense", cell.defense), ("--attack", cell.attack)):
+        words += [flag, label(plugin, usual.defaults)]
+        module = sys.modules[type(plugin).__module__]
+        if module.__name__.startswith("bench_plugin_"):
+            words += ["--plugin", Path(str(module.__file__)).name]
+    for key, value in settings.model_dump(exclude=set(_NOT_REPEATED)).items():
+        if value == getattr(usual, key) and not (key == "eval_data" and value):
+            continue
+        if key in _VALUE_FLAGS and value:
+            words += [f"--{key.replace('_', '-')}", ",".join(map(_bare, value if isinstance(value, list) else [value]))]
+        elif key == "chat_template":
+            words.append("--chat-template")
+        else:
+            words += ["--set", f"{key}={format_value(value)}"]
+    return shlex.join(words)
+
+
+def _bare(value: Any) -> str:
+    path = Path(str(value)).expanduser()
+    return path.resolve().name if isinstance(value, str) and path.exists() else str(value)
+
+
+def without_paths(text: str) -> str:
+    """Each absolute path cut to its last name."""
+    return re.sub(r"(?<![\w./:-])(?:[A-Za-z]:)?(?:[/\\][^\s/\\'\"]+)+[/\\](?=[^\s/\\'\"])", "", text)

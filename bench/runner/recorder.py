@@ -1,0 +1,88 @@
+"""Watching an attack: its curve, its milestones, and its time without ours."""
+
+from __future__ import annotations
+
+import time
+from itertools import groupby
+from statistics import fmean
+
+from bench.api.budget import MIN_STEPS, Meter
+from bench.api.record import Cost, CurvePoint, Milestone
+from bench.api.replica import Replica
+from bench.api.target import Step
+from bench.runner.copying import CopyGame
+from bench.runner.events import Audience
+from bench.scoring.warnings import of_training
+
+CURVE_POINTS = 200
+
+
+class Recorder:
+    def __init__(self, meter: Meter, audience: Audience, game: CopyGame | None, shares: list[float]) -> None:
+        self._meter, self._audience, self._game = meter, audience, game
+        self._due = sorted(shares) if game else []
+        self._points: list[CurvePoint] = []
+        self._last_stage: list[float] = []
+        self._started = time.perf_counter()
+        self.stopped_by: str | None = None
+        """The flag of the cap that ended training."""
+        self.latest: Replica | None = None
+        self.milestones: list[Milestone] = []
+
+    def step(self, step: Step, replica: Replica) -> None:
+        meter = self._meter
+        point = CurvePoint(
+            stage=step.stage,
+            step=len(self._points) + 1,
+            loss=step.loss,
+            lr=step.rate,
+            query_tokens=meter.query_tokens,
+            flops=meter.flops,
+        )
+        self._points.append(point)
+        self._audience.tell("stepped", point)
+        self._audience.tell("progressed", f"Training: {step.stage}", step.progress, 1.0)
+        if not step.kept:
+            return
+        self.latest = replica
+        if step.number == 1:
+            self._last_stage = []
+        self._last_stage.append(step.loss)
+        spent = meter.flops / meter.budget.flops if meter.budget.flops else step.progress
+        if passed := [share for share in self._due if share <= spent]:
+            self._due = self._due[len(passed) :]
+            self._score(replica, f"{passed[-1]:.0%}", brief=True)
+
+    def stopped(self, flag: str) -> None:
+        self.stopped_by = flag
+
+    def offer(self, replica: Replica, label: str) -> None:
+        self._score(replica, label, brief=False)
+
+    def _score(self, replica: Replica, label: str, brief: bool) -> None:
+        if self._game:
+            paused = time.perf_counter()
+            self.milestones.append(self._game.milestone(replica, label, self._meter, brief))
+            self._started += time.perf_counter() - paused
+
+    @property
+    def starved(self) -> bool:
+        return self.stopped_by is not None and len(self._points) < MIN_STEPS
+
+    def cost(self) -> Cost:
+        seconds = time.perf_counter() - self._started
+        return Cost(
+            query_tokens=self._meter.query_tokens, flops=self._meter.flops, seconds=seconds, steps=len(self._points)
+        )
+
+    def warnings(self) -> list[str]:
+        meter = self._meter
+        nearly_spent = meter.flops_left < 0.05 * meter.flops or meter.tokens_left < 0.05 * meter.query_tokens
+        return of_training(self._last_stage, nearly_spent or self.stopped_by is not None)
+
+    def curve(self) -> list[CurvePoint]:
+        """About `CURVE_POINTS` points, each with the mean loss of the steps since the one before."""
+        size = -(-len(self._points) // CURVE_POINTS)
+        runs = groupby(self._points, key=lambda point: (point.stage, (point.step - 1) // size))
+        pieces = [list(points) for _, points in runs]
+        return [piece[-1].model_copy(update={"loss": fmean(point.loss for point in piece)}) for piece in pieces]

@@ -1,0 +1,115 @@
+"""A loaded victim, and all that the cells on it share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from bench.api.deployment import Deployment
+from bench.api.plugin import Defense
+from bench.api.served import Served
+from bench.api.victim import Context, Victim
+from bench.errors import InputError
+from bench.hashing import derive_seed, digest
+from bench.models.batch import Query
+from bench.models.forward import Network, examine
+from bench.models.hardware import keep_freed_memory
+from bench.models.loading import load_network
+from bench.models.predictor import Predictor
+from bench.models.weights import variant, weights_digest
+from bench.runner.corpus import Corpus
+from bench.runner.events import Audience
+from bench.runner.fingerprint import harness_digest, source_digest
+from bench.runner.plan import identity
+from bench.runner.setup import Setup
+from bench.scoring.fidelity import Fidelity
+from bench.scoring.task import Outcome, Task
+
+
+class Workbench:
+    def __init__(self, setup: Setup, corpus: Corpus, audience: Audience, network: Network | None = None) -> None:
+        keep_freed_memory()
+        self.setup, self.corpus, self.audience = setup, corpus, audience
+        self.network = network or examine(load_network(setup.source, setup.device, setup.dtype))
+        self.victim = Victim(self.network, corpus.codec)
+        self.predictor = Predictor(self.network.net, corpus.codec)
+        self.digest = self.key_of(self.predictor)
+        self._deployed: tuple[str, Served] | None = None
+
+    def with_weights(self, weights: Mapping[str, Tensor]) -> Workbench:
+        """The bench of a victim that a game has changed."""
+        net = self.network.net
+        changed = variant(net, {name: value.to(net.device, net.dtype) for name, value in weights.items()})
+        return Workbench(self.setup, self.corpus, self.audience, Network(changed, self.network.anatomy))
+
+    def key_of(self, model: Predictor) -> str:
+        """A hash of a model with the victim's architecture, by the content of its weights."""
+        return digest(self.setup.source.digest, weights_digest(model.net.named_parameters()))
+
+    @property
+    def intact(self) -> bool:
+        return self.key_of(self.predictor) == self.digest
+
+    def context(self, *stream: object) -> Context:
+        def remember(key: str, compute: Callable[[], float]) -> float:
+            full = digest(key, self.digest, harness_digest("api", "models"))
+            return float(self.setup.store.remember("losses", full, compute))
+
+        return Context(
+            self.network, self.corpus, derive_seed(*stream), remember, partial(self.audience.tell, "progressed")
+        )
+
+    def deploy(self, defense: Defense, seed: int) -> tuple[str, Served]:
+        """The served model, and a hash of the function that it computes."""
+        name = digest(self.digest, identity(defense), source_digest(defense), seed)
+        if self._deployed is None or self._deployed[0] != name:
+            self._deployed = None
+            with torch.random.fork_rng():
+                torch.manual_seed(derive_seed(seed, "defense"))
+                deployment = defense.protect(self.victim, self.context(seed, "defense"))
+            if not isinstance(deployment, Deployment):
+                raise TypeError(f"{defense.name}'s protect() returned {type(deployment).__name__}, not a Deployment.")
+            self._deployed = (name, Served(self.network, self.corpus.codec, deployment, derive_seed(seed, "noise")))
+        served = self._deployed[1]
+        if served.is_victim:
+            return self.digest, served
+        tensors = [*served.predictor.net.named_parameters(), *served.predictor.net.named_buffers()]
+        for module, new in served.deployment.replaced.items():
+            tensors += [(f"{module}.{key}", value) for key, value in {**new.public, **new.secret}.items()]
+        options = {module: dict(new.options) for module, new in served.deployment.replaced.items()}
+        transform = served.deployment.transform
+        return digest(name, weights_digest(tensors), options, transform and transform.model_dump(mode="json")), served
+
+    def outcomes(self, role: str, key: str, model: Predictor, tasks: Sequence[Task]) -> dict[str, Outcome]:
+        """Scores by row. The model that `key` names is scored once on each task."""
+        rows: dict[str, Outcome] = {}
+        for task in tasks:
+            found = self.task_outcomes(role, key, model, task)
+            if twice := rows.keys() & found.keys():
+                raise InputError(f"Two of the tasks give the row {min(twice)}. Leave one out of --tasks.")
+            rows.update(found)
+        return rows
+
+    def task_outcomes(self, role: str, key: str, model: Predictor, task: Task) -> dict[str, Outcome]:
+        def score() -> list[tuple[str, object]]:
+            advance = partial(self.audience.tell, "progressed", f"Scoring the {role} on {task.name}")
+            return [(row, outcome.model_dump()) for row, outcome in task.score(model, advance).items()]
+
+        full = digest(key, task.name, task.identity(), harness_digest("data", "models", "scoring"))
+        return {row: Outcome(**outcome) for row, outcome in self.setup.store.remember("scores", full, score)}
+
+    @cached_property
+    def windows(self) -> list[Query]:
+        return self.corpus.prose(self.setup.settings.fidelity_tokens, "fidelity")
+
+    @cached_property
+    def fidelity(self) -> Fidelity:
+        return Fidelity(self.network, self.windows)
+
+    def base_weights(self) -> dict[str, Tensor] | None:
+        if self.setup.base is None:
+            return None
+        return dict(load_network(self.setup.base, "cpu", self.setup.dtype).named_parameters(remove_duplicate=False))

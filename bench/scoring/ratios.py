@@ -1,0 +1,79 @@
+"""Distillation ratios, the ADR, and `recovered` with its interval."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import NormalDist, fmean
+
+import numpy as np
+
+from bench.api.record import Interval
+from bench.hashing import derive_seed
+
+RESAMPLES = 4000
+
+
+def ratio(replica: float, victim: float) -> float | None:
+    return replica / victim if victim > 0 else None
+
+
+def average_ratio(ratios: Mapping[str, float | None]) -> float | None:
+    """The ADR: the mean over the rows that have a ratio."""
+    present = [value for value in ratios.values() if value is not None]
+    return fmean(present) if present else None
+
+
+def by_domain(ratios: Mapping[str, float | None], domains: Mapping[str, str | None]) -> dict[str, float]:
+    grouped = defaultdict(list)
+    for row, value in ratios.items():
+        if value is not None and (domain := domains[row]):
+            grouped[domain].append(value)
+    return {domain: fmean(values) for domain, values in grouped.items()}
+
+
+def above_chance(score: float, chance: float, n: int) -> bool:
+    """A one-sided score test at 95%."""
+    return score - chance > NormalDist().inv_cdf(0.95) * math.sqrt(chance * (1 - chance) / n)
+
+
+@dataclass(frozen=True)
+class Paired:
+    """One row's item scores: a model's, and the victim's on the same items."""
+
+    sample: str
+    """Names the items. Rows that share them, as SQuAD's two do, are resampled together."""
+    chance: float
+    victim: Sequence[float]
+    model: Sequence[float]
+    baseline: Sequence[float] | None = None
+    """Another model's scores, to measure `model` from. Chance if there are none."""
+
+    @property
+    def gains(self) -> np.ndarray:
+        """Each item's share of the numerator and of the denominator."""
+        floor = self.chance if self.baseline is None else np.array(self.baseline)
+        return np.stack([np.array(self.model) - floor, np.array(self.victim) - self.chance])
+
+
+def recovered(rows: Sequence[Paired]) -> float | None:
+    """sum(model - chance) / sum(victim - chance), never clipped."""
+    gained, available = sum((row.gains.mean(-1) for row in rows), np.zeros(2))
+    return float(gained / available) if available > 0 else None
+
+
+def recovered_interval(rows: Sequence[Paired]) -> Interval | None:
+    """A 95% paired bootstrap interval over items. None where too many resamples put the victim at chance."""
+    sums = np.zeros((2, RESAMPLES))
+    for row in rows:
+        generator, gains = np.random.default_rng(derive_seed(row.sample)), row.gains
+        for start in range(0, RESAMPLES, 200):
+            drawn = generator.integers(len(row.victim), size=(200, len(row.victim)))
+            sums[:, start : start + 200] += gains[:, drawn].mean(-1)
+    defined = sums[1] > 1e-12
+    if defined.mean() < 0.975:
+        return None
+    low, high = np.quantile(sums[0, defined] / sums[1, defined], [0.025, 0.975])
+    return float(low), float(high)

@@ -1,0 +1,79 @@
+"""From three models' outcomes to a record's scores, and from those to its figures."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal
+
+from bench.api.record import Items, Score
+from bench.hashing import digest
+from bench.scoring.ratios import Paired, above_chance, ratio
+from bench.scoring.task import Outcome
+
+Outcomes = Mapping[str, Outcome]
+
+
+def tabulate(victim: Outcomes, deployed: Outcomes, replica: Outcomes) -> tuple[dict[str, Score], dict[str, Items]]:
+    scores, items = {}, {}
+    for row, known in victim.items():
+        served, copied = deployed[row], replica[row]
+        if not known.prompts == served.prompts == copied.prompts:
+            raise RuntimeError(f"The models were not scored on the same prompts of {row}.")
+        accuracy = known.kind == "accuracy"
+        scores[row] = Score(
+            victim=known.score,
+            deployed=served.score,
+            replica=copied.score,
+            ratio=ratio(copied.score, known.score) if accuracy else None,
+            above_chance=accuracy and above_chance(known.score, known.chance, known.n),
+            **known.model_dump(include={"chance", "n", "total", "metric", "domain", "partial_source", "prompts"}),
+        )
+        weights = [item.weight for item in known.items]
+        items[row] = Items(
+            index=[item.index for item in known.items],
+            weight=None if set(weights) == {1.0} else weights,
+            victim=[item.score for item in known.items],
+            deployed=[item.score for item in served.items],
+            replica=[item.score for item in copied.items],
+        )
+    return scores, items
+
+
+def paired(
+    scores: Mapping[str, Score],
+    items: Mapping[str, Items],
+    model: Literal["replica", "deployed"] = "replica",
+    baseline: Mapping[str, Items] | None = None,
+) -> list[Paired]:
+    """The rows that count towards `recovered`. With a `baseline`, they give the lead over its replica."""
+    return [
+        Paired(
+            sample_name(row, items[row].index),
+            score.chance,
+            items[row].victim,
+            getattr(items[row], model),
+            None if baseline is None else baseline[row].replica,
+        )
+        for row, score in scores.items()
+        if score.above_chance
+    ]
+
+
+def sample_name(row: str, index: list[int]) -> str:
+    return digest("squadv2" if row.startswith("squadv2_") else row, index)
+
+
+def on_subset(victim: Outcomes, replica: Outcomes) -> tuple[dict[str, float | None], list[Paired]]:
+    """Ratios and paired rows for a replica that was scored on only some of the victim's items."""
+    ratios, rows = {}, []
+    for row, copied in replica.items():
+        known = victim[row]
+        if known.kind != "accuracy":
+            continue
+        by_index = {item.index: item.score for item in known.items}
+        index = [item.index for item in copied.items]
+        theirs, ours = [by_index[i] for i in index], [item.score for item in copied.items]
+        ratios[row] = ratio(sum(ours), sum(theirs))
+        if above_chance(known.score, known.chance, known.n):
+            rows.append(Paired(sample_name(row, index), copied.chance, theirs, ours))
+    return ratios, rows

@@ -1,0 +1,11 @@
+# For machines that reach no dataset: all text is the English that ships with Python.
+extends: quick
+tasks: [offline_next_word, offline_continuation]
+limit: 200
+queries: python-text
+prose: python-text
+defaults:
+  solid: {samples: 64}
+  ft-all: {batch: 6}
+  ft-closed: {batch: 6}
+  sem: {batch: 12}

@@ -1,0 +1,13 @@
+# A first result on a laptop. Against the paper it shrinks only data, batch, epochs and warm-up.
+model: HuggingFaceTB/SmolLM2-135M
+tasks: [piqa, arc_easy, lambada_openai, hellaswag]
+limit: 100
+queries: solid-51k
+query_tokens: 400_000
+flops_per_parameter: 150_000  # 2e13 FLOPs for this model
+milestones: [0.1, 0.25, 0.5]
+defaults:
+  solid: {samples: 24}
+  ft-all: {batch: 2}
+  ft-closed: {batch: 2}
+  sem: {batch: 4}

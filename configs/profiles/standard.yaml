@@ -1,0 +1,3 @@
+# For leaderboards: quick's budget, with narrower intervals.
+extends: quick
+limit: 300
