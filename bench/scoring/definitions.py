@@ -4,18 +4,22 @@ import logging
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import datasets
 import numpy as np
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks._yaml_loader import load_yaml
+from lm_eval.utils import env as templates
 
 from bench.data.folder import Row
 from bench.errors import InputError
 from bench.scoring import squad
 from bench.scoring.benchmarks import Benchmark
+
+# lm-eval compiles a template at every use, which is most of the time that it takes to write a prompt.
+templates.from_string = lru_cache(maxsize=256)(templates.from_string)
 
 
 @contextmanager
