@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -58,7 +58,8 @@ class Calibration(Protocol):
     def prose(self, tokens: int) -> list[Query]: ...
 
 
-Remember = Callable[[str, Callable[[], float]], float]
+Remember = Callable[[str, Callable[[], Any]], Any]
+"""Computes a JSON value once for each key and victim."""
 Progress = Callable[[str, float, float], None]
 
 
@@ -91,6 +92,21 @@ class Context:
         through = Part(EMBED, max(map(self._network.anatomy.block, modules)))
         for batch in self._passes("Calibrating the defense", samples, _PASS_TOKENS // 2):
             yield self._network.tap(through, batch, None, modules)[1]
+
+    def ranges(self, samples: Sequence[Query], modules: Sequence[str]) -> dict[str, Tensor]:
+        """The lowest and the highest value of each output of each of `modules` in the victim, as `[2, outputs]`."""
+        key = digest("ranges", [query.ids for query in samples], list(modules))
+        found = self._remember(key, lambda: self._ranges(samples, modules))
+        return {name: torch.tensor(found[name]) for name in modules}
+
+    @torch.no_grad()
+    def _ranges(self, samples: Sequence[Query], modules: Sequence[str]) -> dict[str, list[list[float]]]:
+        ends: dict[str, Tensor] = {}
+        for seen in self.activations(samples, modules):
+            for name, (_, output) in seen.items():
+                low, high = ends.get(name, (output[0], output[0]))
+                ends[name] = torch.stack([low.minimum(output.amin(0)), high.maximum(output.amax(0))])
+        return {name: pair.tolist() for name, pair in ends.items()}
 
     @torch.no_grad()
     def _loss(self, samples: Sequence[Query], redrawn: Collection[str], seed: int, init: Init) -> float:

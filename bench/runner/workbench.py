@@ -54,9 +54,9 @@ class Workbench:
         return self.key_of(self.predictor) == self.digest
 
     def context(self, *stream: object) -> Context:
-        def remember(key: str, compute: Callable[[], float]) -> float:
+        def remember(key: str, compute: Callable[[], object]) -> object:
             full = digest(key, self.digest, harness_digest("api", "models"))
-            return float(self.setup.store.remember("losses", full, compute))
+            return self.setup.store.remember("measurements", full, compute)
 
         return Context(
             self.network, self.corpus, derive_seed(*stream), remember, partial(self.audience.tell, "progressed")

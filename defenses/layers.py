@@ -1,0 +1,90 @@
+import re
+from typing import Annotated, Any, Literal, Self
+
+import torch
+from pydantic import BeforeValidator, field_validator, model_validator
+from torch import Tensor
+
+from bench import Anatomy, Context, Defense, Deployment, InputError, Role, Victim, find_projection, mlp_roles
+
+_SPAN = re.compile(r"(-?\d+)(?:-(-?\d+))?")
+
+
+def _as_text(value: Any) -> str:
+    pieces = value if isinstance(value, list | tuple | range) else [] if value is None else [value]
+    text = ",".join(map(str, pieces)).replace(" ", "") or "none"
+    if text != "none" and not all(map(_SPAN.fullmatch, text.split(","))):
+        raise ValueError("Write indices and ranges, such as 0-3,8,-1, or none")
+    return text
+
+
+Spans = Annotated[str, BeforeValidator(_as_text)]
+
+
+def indices(spans: str, count: int) -> list[int]:
+    found: set[int] = set()
+    for span in _SPAN.finditer(spans):
+        first, last = int(span[1]), int(span[2] or span[1])
+        for end in (first, last):
+            if not -count <= end < count:
+                raise InputError(f"There is no layer {end}: this model has layers 0 to {count - 1}.")
+        if first % count > last % count:
+            raise InputError(f"The range {span[0]} holds none of this model's {count} layers. Put the lower end first.")
+        found.update(range(first % count, last % count + 1))
+    return sorted(found)
+
+
+class Layers(Defense):
+    """Secure any decoder layers, some of their matrices, or the embeddings.
+
+    For the placement and size studies of Huang et al. ("A Middle Path for On-Premises LLM Deployment", B.7 and B.8).
+    """
+
+    name = "layers"
+
+    layers: Spans = "0"
+    """Indices and ranges with both ends included, such as `0-3,8`, or `none`. -1 is the last layer."""
+    parts: list[Role | Literal["attention", "mlp"]] = []  # noqa: RUF012
+    """Secure only these matrices of `layers`, with their biases: q, k, v, o, gate, up, down, attention or mlp."""
+    whole: Spans = "none"
+    """Further layers, which are secured whole whatever `parts` says."""
+    embeddings: bool = False
+    """Secure all that comes before the first layer, and so the head too if it is tied to the embeddings."""
+
+    @field_validator("parts", mode="before")
+    @classmethod
+    def _in_one_order(cls, parts: Any) -> Any:
+        return sorted(set(map(str, parts))) if isinstance(parts, list | tuple) else parts
+
+    @model_validator(mode="after")
+    def _secures_something(self) -> Self:
+        if self.layers == "none" and (self.parts or (self.whole == "none" and not self.embeddings)):
+            raise ValueError("layers=none leaves nothing to secure. Name some layers")
+        return self
+
+    def protect(self, victim: Victim, context: Context) -> Deployment:
+        anatomy = victim.anatomy
+        layers, whole = indices(self.layers, anatomy.num_layers), indices(self.whole, anatomy.num_layers)
+        secured = anatomy.layer_weights(whole if self.parts else layers + whole)
+        if self.embeddings:
+            embeddings = {anatomy.canonical[name] for name in anatomy.embedding_weights}
+            secured += [name for name, first in anatomy.canonical.items() if first in embeddings]
+        masks = self.masks(anatomy, [layer for layer in layers if layer not in whole])
+        secured += [name for name, mask in masks.items() if mask.all()]
+        return Deployment(secured=secured, masks={name: mask for name, mask in masks.items() if not mask.all()})
+
+    def masks(self, anatomy: Anatomy, layers: list[int]) -> dict[str, Tensor]:
+        """Where `parts` lie in the weights. Some families keep several of them in one matrix."""
+        masks: dict[str, Tensor] = {}
+
+        def mask(name: str) -> Tensor:
+            return masks.setdefault(name, torch.zeros(anatomy.shapes[name], dtype=torch.bool))
+
+        for layer in layers:
+            groups: dict[str, Any] = {"attention": ["q", "k", "v", "o"], "mlp": mlp_roles(anatomy, layer)}
+            for role in (role for part in self.parts for role in groups.get(part, [part])):
+                found = find_projection(anatomy, layer, role)
+                found.upright(mask(found.weight))[found.rows] = True
+                if found.bias:
+                    mask(found.bias)[found.rows] = True
+        return masks

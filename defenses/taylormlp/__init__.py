@@ -1,0 +1,1 @@
+"""TaylorMLP: the defense, and the module that it serves."""
