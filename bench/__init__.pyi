@@ -36,11 +36,15 @@ from .models.roles import find_mlp as find_mlp
 from .models.roles import find_projection as find_projection
 from .models.roles import mlp_roles as mlp_roles
 from .models.weights import Init as Init
+from .report.difficulty_plots import plot_difficulty as plot_difficulty
 from .report.progress import ProgressBars as ProgressBars
 from .report.wandb_runs import WandbRuns as WandbRuns
 from .runner.datasets import datasets as datasets
+from .runner.difficulty import difficulty as difficulty
 from .runner.evaluation import evaluate as evaluate
 from .runner.events import Observer as Observer
+from .runner.export import export as export
+from .runner.export import load_export as load_export
 from .runner.matrix import run as run
 from .runner.store import Store as Store
 from .training.loop import Stage as Stage

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from bench.cli import browse, run
+from bench.cli import browse, difficulty, export, run
 from bench.errors import InputError
 
 app = typer.Typer(
@@ -16,6 +16,8 @@ app = typer.Typer(
 )
 app.command("run")(run.run)
 app.command("eval")(run.evaluate)
+app.command("export")(export.export)
+app.command("difficulty")(difficulty.difficulty)
 app.command("list")(browse.list_plugins)
 app.command("show")(browse.show)
 app.command("data")(browse.data)

@@ -1,0 +1,51 @@
+"""`bench export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from bench.cli import options as o
+
+
+def export(
+    defense: Annotated[str, Option(help="NAME or NAME:key=value,...")],
+    out: Annotated[Path, Option(help="A new or empty folder.")],
+    profile: o.Profile = None,
+    seed: Annotated[int | None, Option(help="For the defense and its noise.")] = None,
+    model: o.Model = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+    chat_template: o.ChatTemplate = False,
+    queries: o.Queries = None,
+    data_dir: o.DataDir = None,
+    assignments: o.Set = None,
+    plugin: o.Plugins = None,
+    results: Annotated[Path, Option(help="The results folder, whose cached calibration is reused.")] = o.RESULTS,
+    as_json: o.Json = False,
+) -> None:
+    """Split a checkpoint into public/ and secured/, with a manifest of sizes and hashes."""
+    from bench.report import formats
+    from bench.report.export_view import print_export
+    from bench.report.progress import ProgressBars
+    from bench.runner.export import export
+
+    manifest = export(
+        defense,
+        out,
+        results=results,
+        data_dir=data_dir,
+        plugins=plugin or (),
+        observers=[ProgressBars()],
+        **o.settings(
+            assignments,
+            profile=profile,
+            seeds=seed,
+            model=model,
+            device=device,
+            dtype=dtype,
+            chat_template=chat_template,
+            queries=queries,
+        ),
+    )
+    print(manifest.model_dump_json()) if as_json else print_export(manifest, formats.console())
