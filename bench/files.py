@@ -4,6 +4,7 @@ import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.resources import files
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -14,11 +15,13 @@ def cache_folder() -> Path:
     return Path(os.environ.get("BENCH_CACHE_DIR") or user_cache_path("semiopen-bench"))
 
 
+def configs_folder() -> Path:
+    return Path(str(files("bench.configs")))
+
+
 def shipped(kind: str) -> dict[str, Path]:
     """The YAML files under `configs/<kind>/`, by name."""
-    from bench import configs  # type: ignore[attr-defined]
-
-    return {path.stem: path for path in sorted((Path(configs.__file__).parent / kind).glob("*.yaml"))}
+    return {path.stem: path for path in sorted((configs_folder() / kind).glob("*.yaml"))}
 
 
 @contextmanager

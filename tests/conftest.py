@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -11,3 +12,28 @@ os.environ.pop("BENCH_DATA_DIR", None)
 @pytest.fixture(autouse=True, scope="session")
 def _own_cache(tmp_path_factory):
     os.environ["BENCH_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def world(tmp_path_factory):
+    from world import World
+
+    return World.build(tmp_path_factory.mktemp("world"))
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Runs `bench` in an empty folder, and returns its exit status, standard output and standard error."""
+    from bench.cli.main import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return (stop.value.code, *capsys.readouterr())
+
+    monkeypatch.chdir(tmp_path)
+    log = logging.getLogger("bench")
+    for name in ("handlers", "propagate"):  # The command sets these; other tests read the log.
+        monkeypatch.setattr(log, name, getattr(log, name))
+    return run

@@ -29,6 +29,11 @@ class Answer:
     def __init__(self, tokens: int, read: Callable[[range], Tensor]) -> None:
         self.tokens, self._read = tokens, read
 
+    @classmethod
+    def of(cls, rows: Tensor) -> Answer:
+        """Rows that the attack has made itself, in the same form."""
+        return cls(len(rows), lambda wanted: rows[wanted.start : wanted.stop])
+
     def read(self, start: int = 0, stop: int | None = None) -> Tensor:
         return self._read(range(self.tokens)[start:stop])
 

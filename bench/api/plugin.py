@@ -67,9 +67,9 @@ class Attack(Plugin):
         """What is played. None is the default game: copy the model."""
         return None
 
-    def mixes(self) -> list[str]:
-        """Query mixes that the attack reads with `target.mix`, beside the run's own."""
-        return []
+    def mixes(self) -> Mapping[str, float]:
+        """Further query mixes for `target.mix`, each with how many times the run's query cap is read of it."""
+        return {}
 
     def budget_factor(self) -> float:
         """How many times the run's budget this attack gets. Any but 1 sets its results apart from others'."""

@@ -79,6 +79,8 @@ class Milestone(Section):
     """The replica, scored on the way."""
 
     label: str
+    brief: bool
+    """Taken by the harness at a share of the budget, on fewer items, rather than offered by the attack."""
     query_tokens: int
     flops: float
     n: int

@@ -19,6 +19,7 @@ from bench.api.victim import Copies
 from bench.hashing import derive_seed
 from bench.models.anatomy import Part
 from bench.models.batch import Batch, Query
+from bench.models.flops import forward_flops
 from bench.models.forward import Network
 from bench.models.weights import Init, redraw, variant
 
@@ -49,7 +50,7 @@ class Watcher(Protocol):
 
     def stopped(self, flag: str) -> None: ...
 
-    def offer(self, replica: Replica, label: str) -> None: ...
+    def offer(self, replica: Replica, label: str, alone: bool) -> None: ...
 
 
 class Target:
@@ -144,9 +145,16 @@ class Target:
         """Each prompt with the served model's continuation as its answer. All `tokens` are charged, used or not."""
         return self._oracle.generate(prompts, tokens, temperature, self.generator)
 
-    def offer(self, replica: Replica, label: str) -> None:
-        """Have the replica scored as it is now, for the record's curve. The attack learns nothing from it."""
-        self._watcher.offer(replica, label)
+    def flops(self, part: Part, batch: Batch) -> float:
+        """What one forward pass through any part of the model is charged."""
+        return forward_flops(self.anatomy, part, batch)
+
+    def offer(self, replica: Replica, label: str, alone: bool = False) -> None:
+        """Have the replica scored as it is now, as one of the record's milestones. The attack learns nothing from it.
+
+        `alone` says that it owes nothing to earlier offers, so its cost is what was spent since the last.
+        """
+        self._watcher.offer(replica, label, alone)
 
     def _public(self, name: str) -> Tensor:
         weight = self._served.plain.get_parameter(name)

@@ -49,7 +49,7 @@ def _print_group(records: Sequence[Record], out: Console) -> None:
         name = f"{record.id}  {record.attack.label} against {record.defense.label}, seed {record.seed}"
         remark = f"{record.status}: {record.reason}" if record.reason else ", ".join(record.warnings)
         out.print(f"{name}  ({remark})" if remark else name)
-        if len(record.queries) > 1 and record.milestones:
+        if any(not point.brief for point in record.milestones):
             out.print(milestone_table(record))
 
 

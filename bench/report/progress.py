@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, Task, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from bench.runner.events import Observer
 
@@ -30,7 +30,7 @@ class ProgressBars(Observer):
         )
         self._bars = Progress(*columns, console=self._console, transient=True, speed_estimate_period=3600)
         self._cells: TaskID | None = None
-        self._activities: dict[str, TaskID] = {}
+        self._current: Task | None = None
         self._count = self._total = 0
         self._logged = time.monotonic()
 
@@ -47,16 +47,17 @@ class ProgressBars(Observer):
         self._console.print(f"[{self._count}/{self._total}] {attack} against {defense} on {where}")
 
     def progressed(self, activity: str, done: float, total: float) -> None:
-        if activity not in self._activities:
-            # Scoring can interrupt training; any other activity has ended when the next begins.
-            self._clear(keep=lambda name: name.startswith("Training") and activity.startswith("Scoring"))
-            self._activities[activity] = self._bars.add_task(activity, total=total)
-        self._bars.update(self._activities[activity], completed=done, total=total)
+        # A new bar also after an interruption, so that the pause doesn't count towards the time left.
+        if self._current is None or self._current.description != activity:
+            self._clear()
+            self._bars.add_task(activity, total=total, completed=done)  # type: ignore[arg-type]
+            self._current = self._bars.tasks[-1]
+        task = self._current
+        self._bars.update(task.id, completed=done, total=total)
         if self._console.is_terminal:
             self._bars.start()
         elif time.monotonic() - self._logged > LOG_SECONDS:
             self._logged = time.monotonic()
-            task = next(task for task in self._bars.tasks if task.id == self._activities[activity])
             left = f", {timedelta(seconds=task.time_remaining)} left" if task.time_remaining else ""
             self._console.print(f"  {activity}: {task.percentage:.0f}%{left}")
 
@@ -70,6 +71,7 @@ class ProgressBars(Observer):
         if self._bars.live.is_started:
             self._bars.stop()
 
-    def _clear(self, keep: Callable[[str], bool] = lambda name: False) -> None:
-        for name in [name for name in self._activities if not keep(name)]:
-            self._bars.remove_task(self._activities.pop(name))
+    def _clear(self) -> None:
+        if self._current is not None:
+            self._bars.remove_task(self._current.id)
+            self._current = None

@@ -11,7 +11,16 @@ from bench.report.formats import number, percent, with_interval
 from bench.runner.specs import format_spec
 from bench.scoring.warnings import MEANINGS
 
-_SHARES = {"adr", "delta_adr", "recovered", "agreement", "utility", "secured_flops_share", "base_kl_closed"}
+_SHARES = {
+    "adr",
+    "delta_adr",
+    "recovered",
+    "agreement",
+    "base_agreement",
+    "utility",
+    "secured_flops_share",
+    "base_kl_closed",
+}
 
 
 def print_record(record: Record, out: Console) -> None:

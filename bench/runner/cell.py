@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import random
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +35,6 @@ def run_cell(cell: Cell, bench: Workbench, replica_folder: Path | None = None) -
     record = blank_record(cell)
     try:
         _play(cell, bench, record, replica_folder)
-        if not bench.intact:
-            raise RuntimeError("A plugin changed the victim's weights.")
         record.status = "ok"
         return Record.model_validate(record.model_dump())
     except NotApplicable as error:
@@ -55,7 +54,9 @@ def _play(cell: Cell, bench: Workbench, record: Record, replica_folder: Path | N
     served_key, served = bench.deploy(cell.defense, cell.seed)
     _describe(served, bench, record)
     copying = None if game else CopyGame(bench, served_key, served)
-    outcome = _attack(cell, bench, served, game, copying, record)
+    base = bench.base_weights() if Need.BASE in cell.attack.needs else None
+    outcome = _attack(cell, bench, served, game, copying, base, record)
+    bench.check_intact()
     if game:
         verdict = game.score(outcome, served.predictor)
         record.metrics, record.intervals = dict(verdict.metrics), dict(verdict.intervals)
@@ -63,6 +64,8 @@ def _play(cell: Cell, bench: Workbench, record: Record, replica_folder: Path | N
     elif copying:
         replica = copying.model(outcome)
         copying.score(replica, record)
+        if base:
+            copying.compare_with_base(base, record)
         if replica_folder:
             _save(replica, replica_folder)
 
@@ -81,11 +84,16 @@ def _describe(served: Served, bench: Workbench, record: Record) -> None:
 
 
 def _attack(
-    cell: Cell, bench: Workbench, served: Served, game: Game | None, copying: CopyGame | None, record: Record
+    cell: Cell,
+    bench: Workbench,
+    served: Served,
+    game: Game | None,
+    copying: CopyGame | None,
+    base: Mapping[str, torch.Tensor] | None,
+    record: Record,
 ) -> Any:
     attack, meter = cell.attack, Meter(cell.budget)
     queries = _queries(cell, bench, record)
-    base = bench.base_weights() if Need.BASE in attack.needs else None
     # An attack with a budget of its own draws its own curve.
     shares = cell.setup.settings.milestones if attack.budget_factor() == 1 else []
     recorder = Recorder(meter, bench.audience, copying, shares)
@@ -95,6 +103,9 @@ def _attack(
     for need in Need:
         if need in attack.needs and not target.offers(need):
             raise NotApplicable(need.value)
+    if copying:
+        copying.prepare()
+    recorder.start()
     try:
         with torch.random.fork_rng():
             torch.manual_seed(derive_seed(cell.seed, "global"))
@@ -117,8 +128,9 @@ def _attack(
 
 def _queries(cell: Cell, bench: Workbench, record: Record) -> Queries:
     lists: list[list[Query]] = []
-    for mix, use in zip([cell.setup.queries, *cell.mixes.values()], record.queries, strict=True):
-        queries, use.overlap_removed = bench.corpus.train(mix, cell.budget.query_tokens)
+    caps = [cell.budget, *map(cell.setup.budget.times, cell.attack.mixes().values())]
+    for mix, cap, use in zip([cell.setup.queries, *cell.mixes.values()], caps, record.queries, strict=True):
+        queries, use.overlap_removed = bench.corpus.train(mix, cap.query_tokens)
         lists.append(random.Random(derive_seed(cell.seed, "order")).sample(queries, len(queries)))
     return Queries(lists[0], bench.corpus.validation, dict(zip(cell.mixes, lists[1:], strict=True)))
 

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 import torch
 
-from bench.api.budget import Meter
-from bench.api.record import Milestone, Record
+from bench.api.record import Cost, Milestone, Record
 from bench.api.replica import Replica
 from bench.api.served import Served
 from bench.hashing import digest
@@ -20,7 +18,6 @@ from bench.runner.workbench import Workbench
 from bench.scoring import ratios, warnings
 from bench.scoring.fidelity import compare_generation
 from bench.scoring.tables import on_subset, paired, tabulate
-from bench.scoring.task import Outcome
 
 
 class CopyGame:
@@ -46,12 +43,19 @@ class CopyGame:
             raise ValueError(f"The attack returned no value for the secured weight {min(missing)}.")
         return Predictor(variant(plain, given), self._bench.corpus.codec)
 
-    @cached_property
-    def _victim(self) -> dict[str, Outcome]:
-        bench = self._bench
-        return bench.outcomes("victim", bench.digest, bench.predictor, bench.setup.tasks)
+    def prepare(self) -> None:
+        """Measure all that other cells share, before an attack can have touched it."""
+        bench, served = self._bench, self._served.predictor
+        bench.check_intact()
+        self._victim = bench.outcomes("victim", bench.digest, bench.predictor, bench.setup.tasks)
+        self._deployed = bench.outcomes("served model", self._served_key, served, bench.setup.tasks)
+        self._fidelity = bench.fidelity
+        self._price: dict[str, float] = {}
+        if not self._served.is_victim:
+            key = digest(self._served_key, [query.ids for query in bench.windows], harness_digest("models", "scoring"))
+            self._price = bench.setup.store.remember("served", key, self._served_fidelity)
 
-    def milestone(self, replica: Replica, label: str, meter: Meter, brief: bool) -> Milestone:
+    def milestone(self, replica: Replica, label: str, cost: Cost, brief: bool) -> Milestone:
         """Score a replica on the way: on the first few items of each task's sample if `brief`, else on them all."""
         bench, model, setup = self._bench, self.model(replica), self._bench.setup
         few = setup.settings.milestone_limit
@@ -61,10 +65,11 @@ class CopyGame:
         figures = {"adr": ratios.average_ratio(by_row), "recovered": ratios.recovered(rows)}
         return Milestone(
             label=label,
-            query_tokens=meter.query_tokens,
-            flops=meter.flops,
+            brief=brief,
+            query_tokens=cost.query_tokens,
+            flops=cost.flops,
             n=sum(outcome.n for outcome in copied.values()),
-            metrics={**figures, **bench.fidelity.measure(model)},
+            metrics={**figures, **self._fidelity.measure(model)},
             interval=ratios.recovered_interval(rows),
         )
 
@@ -73,21 +78,27 @@ class CopyGame:
         bench, tasks = self._bench, self._bench.setup.tasks
         record.scores, record.items = scores, items = tabulate(
             self._victim,
-            bench.outcomes("served model", self._served_key, self._served.predictor, tasks),
+            self._deployed,
             bench.outcomes("replica", bench.key_of(model), model, tasks),
         )
         by_row, rows = {row: score.ratio for row, score in scores.items()}, paired(scores, items)
         figures = {"adr": ratios.average_ratio(by_row), "recovered": ratios.recovered(rows)}
-        record.metrics = {**figures, **bench.fidelity.measure(model)}
+        record.metrics = {**figures, **self._fidelity.measure(model)}
         if interval := ratios.recovered_interval(rows):
             record.intervals = {"recovered": interval}
         record.domains = ratios.by_domain(by_row, {row: score.domain for row, score in scores.items()})
         record.price["utility"] = ratios.recovered(paired(scores, items, "deployed"))
-        if not self._served.is_victim:
-            key = digest(self._served_key, [query.ids for query in bench.windows], harness_digest("models", "scoring"))
-            record.price.update(bench.setup.store.remember("served", key, self._served_fidelity))
+        record.price.update(self._price)
         record.warnings += warnings.of_scores(record)
+
+    def compare_with_base(self, base: Mapping[str, torch.Tensor], record: Record) -> None:
+        """Where a public base exists, what counts is how much of the tuning was copied."""
+        net = self._bench.network.net
+        model = variant(net, {name: weight.to(net.device) for name, weight in base.items()})
+        found = self._fidelity.measure(Predictor(model, self._bench.corpus.codec))
+        closed = 1 - (record.metrics["kl"] or 0) / found["kl"] if found["kl"] > 0 else None
+        record.metrics.update(base_kl=found["kl"], base_agreement=found["agreement"], base_kl_closed=closed)
 
     def _served_fidelity(self) -> dict[str, float]:
         bench, served = self._bench, self._served.predictor
-        return {**bench.fidelity.measure(served), **compare_generation(bench.predictor, served, bench.windows)}
+        return {**self._fidelity.measure(served), **compare_generation(bench.predictor, served, bench.windows)}

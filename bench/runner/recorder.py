@@ -23,11 +23,15 @@ class Recorder:
         self._due = sorted(shares) if game else []
         self._points: list[CurvePoint] = []
         self._last_stage: list[float] = []
+        self._last_offer = (0, 0.0)
         self._started = time.perf_counter()
         self.stopped_by: str | None = None
         """The flag of the cap that ended training."""
         self.latest: Replica | None = None
         self.milestones: list[Milestone] = []
+
+    def start(self) -> None:
+        self._started = time.perf_counter()
 
     def step(self, step: Step, replica: Replica) -> None:
         meter = self._meter
@@ -51,18 +55,21 @@ class Recorder:
         spent = meter.flops / meter.budget.flops if meter.budget.flops else step.progress
         if passed := [share for share in self._due if share <= spent]:
             self._due = self._due[len(passed) :]
-            self._score(replica, f"{passed[-1]:.0%}", brief=True)
+            self._score(replica, f"{passed[-1]:.0%}", self.cost(), brief=True)
 
     def stopped(self, flag: str) -> None:
         self.stopped_by = flag
 
-    def offer(self, replica: Replica, label: str) -> None:
-        self._score(replica, label, brief=False)
+    def offer(self, replica: Replica, label: str, alone: bool) -> None:
+        now = self.cost()
+        tokens, flops = self._last_offer if alone else (0, 0.0)
+        self._last_offer = (now.query_tokens, now.flops)
+        self._score(replica, label, Cost(query_tokens=now.query_tokens - tokens, flops=now.flops - flops), brief=False)
 
-    def _score(self, replica: Replica, label: str, brief: bool) -> None:
+    def _score(self, replica: Replica, label: str, cost: Cost, brief: bool) -> None:
         if self._game:
             paused = time.perf_counter()
-            self.milestones.append(self._game.milestone(replica, label, self._meter, brief))
+            self.milestones.append(self._game.milestone(replica, label, cost, brief))
             self._started += time.perf_counter() - paused
 
     @property

@@ -53,6 +53,10 @@ class Workbench:
     def intact(self) -> bool:
         return self.key_of(self.predictor) == self.digest
 
+    def check_intact(self) -> None:
+        if not self.intact:
+            raise RuntimeError("A plugin changed the victim's weights.")
+
     def context(self, *stream: object) -> Context:
         def remember(key: str, compute: Callable[[], object]) -> object:
             full = digest(key, self.digest, harness_digest("api", "models"))

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-Shape = Literal["cosine", "linear", "constant"]
+Shape = Literal["cosine", "linear", "trapezoid", "constant"]
+"""A trapezoid holds the full rate for the first 40% of the steps, and then falls linearly."""
 
 
 @dataclass(frozen=True)
@@ -19,4 +20,5 @@ class Schedule:
         if done < warmup:
             return done / warmup
         past = min((done - warmup) / (total - warmup), 1.0)
-        return {"cosine": (1 + math.cos(math.pi * past)) / 2, "linear": 1 - past, "constant": 1.0}[self.shape]
+        cosine, trapezoid = (1 + math.cos(math.pi * past)) / 2, min((1 - past) / 0.6, 1.0)
+        return {"cosine": cosine, "linear": 1 - past, "trapezoid": trapezoid, "constant": 1.0}[self.shape]
