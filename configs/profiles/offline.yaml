@@ -9,3 +9,5 @@ defaults:
   ft-all: {batch: 6}
   ft-closed: {batch: 6}
   sem: {batch: 12}
+  ft-tuned: {batch: 3}
+  distill: {batch: 3, paper_mixes: false}

@@ -11,3 +11,5 @@ defaults:
   ft-all: {batch: 2}
   ft-closed: {batch: 2}
   sem: {batch: 4}
+  ft-tuned: {batch: 1}
+  distill: {batch: 1, scale: 0.25}

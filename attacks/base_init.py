@@ -1,0 +1,22 @@
+from bench import Need, Replica, Target
+
+from .sem_tuned.attack import SEMTuned
+
+
+class BaseInit(SEMTuned):
+    """Fill the secured weights from the public model that the victim was tuned from, then go on as `sem-tuned`."""
+
+    name = "base-init"
+    needs = frozenset({Need.BASE, Need.LOGITS})
+
+    first_rate = 0.004  # The weights start close to the victim's.
+
+    def run(self, target: Target) -> Replica:
+        assert target.base is not None
+        replica = target.replica()
+        for name in target.secured:
+            start = target.base[name].to(replica.weights[name])
+            if name in target.masks:
+                start = start.where(target.masks[name].to(replica.device), replica.weights[name])
+            replica.load({name: start})
+        return self.learn(target, replica)

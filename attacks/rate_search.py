@@ -1,0 +1,48 @@
+"""Finding a learning rate by short trials, which the budget pays for."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from statistics import fmean
+from typing import TypeVar
+
+from bench import Batch, Query, Replica, Stage, Target, train
+
+A = TypeVar("A")
+
+STRIDE = 3.0
+MOST_TRIALS = 5
+
+
+def search_rate(target: Target, replica: Replica, stage_at: Callable[[float], Stage[A]], first: float) -> float:
+    """Walk from the rate `first` while the loss improves. The replica is left as it was.
+
+    Every trial sees the same batches once, so its late losses are on data that it has not trained on.
+    """
+    stage = stage_at(first)
+    start = replica.copy_of(stage.weights)
+    answers: dict[tuple[Query, ...], A] = {}
+    results: dict[int, float] = {}
+
+    def ask_once(batch: Batch) -> A:
+        if batch.queries not in answers:
+            answers[batch.queries] = stage.ask(batch)
+        return answers[batch.queries]
+
+    def rate(strides: int) -> float:
+        return first * STRIDE**strides
+
+    trying = 0
+    while trying not in results and len(results) < MOST_TRIALS:
+        name = f"{stage.name}, trial at {rate(trying):.1e}"
+        try:
+            losses = train(
+                target, replica, replace(stage_at(rate(trying)), name=name, ask=ask_once, epochs=1, trial=True)
+            )
+        except FloatingPointError:
+            losses = []
+        replica.load(start)
+        results[trying] = fmean(losses[len(losses) * 2 // 3 :]) if losses else math.inf
+        best = min(results, key=lambda strides: (results[strides], strides))
+        trying = best - 1 if best - 1 not in results else best + 1
+    return rate(best)

@@ -1,0 +1,1 @@
+"""SEM, done well: better queries, a better loss and a better optimiser, inside the same budget."""

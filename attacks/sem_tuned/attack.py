@@ -1,0 +1,150 @@
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
+
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from bench import (
+    EMBED,
+    Attack,
+    Batch,
+    Exchange,
+    Need,
+    Part,
+    Replica,
+    Schedule,
+    Sizes,
+    Stage,
+    Target,
+    kl_divergence,
+    train,
+)
+
+from ..rate_search import search_rate
+from .errors import relative_error, sensitivity
+from .probes import Pool, Probes
+from .soap import Soap
+
+SMALLEST_BATCH = 32
+FEWEST_STEPS = 64
+TRIAL_SHARE = 0.025
+SENSITIVITY_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Prices:
+    """FLOPs a token."""
+
+    reach: float
+    """Of a pass from the tokens through the last secured part."""
+    parts: float
+    rest: float
+
+    @classmethod
+    def of(cls, target: Target) -> "Prices":
+        batch = Batch(target.queries[:8])
+        reach = target.flops(Part(EMBED, target.parts[-1].last), batch)
+        parts = sum(target.flops(part, batch) for part in target.parts)
+        rest = target.flops(target.anatomy.whole, batch) - reach
+        return cls(max(reach / batch.tokens, 1), max(parts / batch.tokens, 1), rest / batch.tokens)
+
+
+class SEMTuned(Attack):
+    """SEM with probing queries, relative errors and a second-order optimiser, all sized to the budget.
+
+    It learns the secured parts from what enters and leaves them, as `sem` does. It finds its learning rate by trials.
+    """
+
+    name = "sem-tuned"
+    needs = frozenset({Need.PART})
+
+    lr: PositiveFloat | None = None
+    """The learning rate. By default it is searched for."""
+    random_share: float = Field(default=0.25, ge=0, le=1)
+    """The share of tokens drawn from the whole vocabulary, where the budget can cover it."""
+    first_share: float = Field(default=0.25, ge=0, le=0.9)
+    """The share of tokens spent on one-token queries, where the budget can cover the vocabulary."""
+    blend: float = Field(default=0.8, ge=0, le=1)
+    """For a part deep in the model: how far a real input may be turned towards another to make a new one."""
+    weighted: bool = True
+    """Weigh errors by what the later layers are sensitive to, where the budget can measure that."""
+    epochs: PositiveInt = 4
+    """The most passes over the answers."""
+
+    first_rate: ClassVar[float] = 0.2
+    """Where the search starts, in units of a random matrix's entries."""
+
+    def run(self, target: Target) -> Replica:
+        return self.learn(target, target.replica())
+
+    def learn(self, target: Target, replica: Replica) -> Replica:
+        if not target.secured:
+            return replica
+        meter, width, prices = target.meter, target.anatomy.hidden_size, Prices.of(target)
+        tokens = int(min(meter.tokens_left, self.epochs * sum(map(len, target.queries))))
+        deep = prices.reach > 4 * prices.parts and target.parts[0].first != EMBED
+        # The optimiser's work on a step is about that of `width` tokens, so smaller batches would mostly wait for it.
+        affordable = min(tokens, meter.flops_left / (8 * prices.parts if deep else prices.reach + 3 * prices.parts))
+        size = int(max(min(width, affordable / FEWEST_STEPS), SMALLEST_BATCH))
+        plain = Probes(target, 0, 0)
+        metric = self.metric(target, replica, prices, partial(plain.batch, size), size)
+        tokens = int(min(tokens, meter.tokens_left))
+
+        ask: Callable[[Batch], list[Exchange]]
+        if deep:
+            real = min(tokens / 2, meter.flops_left / 2 / prices.reach)
+            pool = Pool(target, [plain.batch(size) for _ in range(max(int(real / size), 1))], self.blend)
+            batches, ask, epochs = pool.batches(size, int(min(tokens, meter.tokens_left))), pool.ask, 1
+        else:
+            covers = affordable > 2 * len(target.codec.tokenizer)
+            probes = Probes(target, self.random_share, self.first_share) if covers else plain
+            batches, ask, epochs = [probes.batch(size) for _ in range(tokens // size)], target.observe, self.epochs
+
+        def error(batch: Batch, seen: Exchange) -> Tensor:
+            output = replica.run(seen.part, batch, seen.entered.read() if seen.entered else None)
+            if seen.part.last == target.anatomy.num_layers:
+                return kl_divergence(seen.left.read(), output)
+            return relative_error(output, seen.left.read(), metric if seen.part == target.parts[-1] else None)
+
+        def stage(batches: Sequence[Batch], rate: float) -> Stage[list[Exchange]]:
+            return Stage(
+                name=self.name,
+                batches=batches,
+                ask=ask,
+                loss=lambda batch, exchanges: torch.stack([error(batch, seen) for seen in exchanges]).sum(0),
+                weights=target.secured,
+                secured_only=True,
+                optimizer=lambda weights: Soap(weights.values(), rate, longest_side=width),
+                schedule=Schedule("trapezoid", warmup=40),
+                epochs=epochs,
+                clip=1.0,
+            )
+
+        steps = min(
+            epochs * len(batches),
+            meter.flops_left / (4 * prices.parts if deep else prices.reach + 3 * prices.parts) / size,
+        )
+        tried = int(TRIAL_SHARE * steps)
+        rate = self.first_rate / width**0.5
+        if self.lr is None and tried >= 10:
+            rate = search_rate(target, replica, partial(stage, batches[:tried]), rate)
+            batches = batches[tried:]
+        # The best rate falls slowly as a run gets longer than the trials.
+        train(target, replica, stage(batches, self.lr or rate * TRIAL_SHARE**0.25))
+        return replica
+
+    def metric(
+        self, target: Target, replica: Replica, prices: Prices, draw: Callable[[], Batch], size: int
+    ) -> Tensor | None:
+        last, meter, width = target.parts[-1], target.meter, target.anatomy.hidden_size
+        spare = SENSITIVITY_SHARE * min(meter.tokens_left, meter.flops_left / (prices.reach + 2 * prices.rest))
+        # With fewer gradients than several for each dimension, the estimate is mostly noise.
+        if not self.weighted or last.module or last.last == target.anatomy.num_layers or spare < 4 * width:
+            return None
+        return sensitivity(target, replica, [draw() for _ in range(max(4 * width // size, 1))])
+
+    def steps(self, sizes: Sizes) -> tuple[float, float]:
+        return sizes.queries * sizes.query_length / SMALLEST_BATCH, sizes.layer_passes / 4 / SMALLEST_BATCH

@@ -1,0 +1,118 @@
+"""Queries that teach more about a secured part than plain text does."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise, takewhile
+
+import torch
+from torch import Tensor
+
+from bench import Answer, Batch, Exchange, Query, Target
+
+SHORTEST_CROP = 16
+
+
+class Probes:
+    """Crops of the query text. A part near the embeddings must also meet rare tokens, and many first tokens.
+
+    Later layers lean on the first position's state, which is far larger than the others and which a replica sees
+    only once in each ordinary query. Where the model always starts with a BOS, there is just one such state.
+    """
+
+    def __init__(self, target: Target, random_share: float, first_share: float) -> None:
+        self._generator, self._start = target.generator, target.codec.start
+        self._random_share, self._first_share = random_share, 0.0 if self._start else first_share
+        self._longest = max(map(len, target.queries))
+        self._text = _Cycle(_without_templates(target.queries, self._start, self._generator))
+        self._vocabulary = _Cycle(torch.randperm(len(target.codec.tokenizer), generator=self._generator))
+
+    def batch(self, tokens: int) -> Batch:
+        firsts = self._mixed(self._text.sample(int(tokens * self._first_share), self._generator), 0.5)
+        queries = [Query((token,)) for token in firsts]
+        left = tokens - len(queries)
+        while left > len(self._start):
+            # Lengths are log-uniform: most crops are short, yet a good share of the tokens sits in long ones.
+            draw = torch.rand(1, generator=self._generator).item()
+            length = min(round(SHORTEST_CROP * (self._longest / SHORTEST_CROP) ** draw), self._longest, left)
+            crop = self._mixed(self._text.take(max(length - len(self._start), 1)), self._random_share)
+            queries.append(Query((*self._start, *crop)))
+            left -= len(queries[-1])
+        return Batch(queries)
+
+    def _mixed(self, ids: Tensor, share: float) -> list[int]:
+        chosen = torch.rand(len(ids), generator=self._generator) < share
+        return ids.masked_scatter(chosen, self._vocabulary.take(int(chosen.sum()))).tolist()
+
+
+class _Cycle:
+    def __init__(self, values: Tensor) -> None:
+        self._values, self._next = values, 0
+
+    def take(self, count: int) -> Tensor:
+        self._next += count
+        return self._values[torch.arange(self._next - count, self._next) % len(self._values)]
+
+    def sample(self, count: int, generator: torch.Generator) -> Tensor:
+        return self._values[torch.randint(len(self._values), (count,), generator=generator)]
+
+
+def _without_templates(queries: Sequence[Query], start: list[int], generator: torch.Generator) -> Tensor:
+    """The queries as one shuffled stream, in which an opening that several share appears once."""
+    rests = []
+    for before, ids in pairwise([tuple(start), *sorted(query.ids for query in queries)]):
+        shared = takewhile(lambda pair: pair[0] == pair[1], zip(before, ids, strict=False))
+        rests.append(ids[len(list(shared)) :])
+    return torch.tensor([token for i in torch.randperm(len(rests), generator=generator).tolist() for token in rests[i]])
+
+
+class Pool:
+    """Real inputs of parts that lie deep in the model, and cheap new ones blended from them.
+
+    Reaching such a part costs a pass through all the layers below it, but querying it directly costs only its own.
+    """
+
+    def __init__(self, target: Target, batches: Sequence[Batch], blend: float) -> None:
+        self._target, self._blend = target, blend
+        self._inputs: dict[Query, list[Tensor]] = {}
+        for batch in batches:
+            entered = [seen.entered.read() for seen in target.observe(batch) if seen.entered]
+            by_query = zip(*(inputs.split([len(query) for query in batch.queries]) for inputs in entered), strict=True)
+            self._inputs.update(zip(batch.queries, map(list, by_query), strict=True))
+        self._states = [_States(torch.cat(inputs)) for inputs in zip(*self._inputs.values(), strict=True)]
+
+    def batches(self, tokens: int, total: int) -> list[Batch]:
+        """Batches of about `tokens` tokens, which go round the pool until they hold `total`."""
+        known = list(self._inputs)
+        rounds = math.ceil(total / sum(map(len, known)))
+        orders = (torch.randperm(len(known), generator=self._target.generator).tolist() for _ in range(rounds))
+        batches, held = [], 0
+        for batch in Batch(known[i] for order in orders for i in order).split(tokens):
+            if (held := held + batch.tokens) <= total:
+                batches.append(batch)
+        return batches
+
+    def ask(self, batch: Batch) -> list[Exchange]:
+        real = (torch.cat(inputs) for inputs in zip(*map(self._inputs.__getitem__, batch.queries), strict=True))
+        blended = [
+            states.blend(x, self._blend, self._target.generator) for states, x in zip(self._states, real, strict=True)
+        ]
+        return [
+            Exchange(part, Answer.of(inputs), self._target.query(part, batch, inputs))
+            for part, inputs in zip(self._target.parts, blended, strict=True)
+        ]
+
+
+class _States:
+    def __init__(self, states: Tensor) -> None:
+        # The few huge states, such as the first position's, would swamp any that they were blended with.
+        self._largest = 3 * states.norm(dim=-1).median()
+        ordinary = states[states.norm(dim=-1) <= self._largest]
+        self._mean = ordinary.mean(0)
+        self._offsets = ordinary - self._mean
+
+    def blend(self, states: Tensor, most: float, generator: torch.Generator) -> Tensor:
+        """Turn each state part of the way towards another, which keeps the states' mean and covariance."""
+        others = self._offsets[torch.randint(len(self._offsets), (len(states),), generator=generator)]
+        share = most * torch.rand(len(states), 1, generator=generator).to(states.device)
+        share *= states.norm(dim=-1, keepdim=True) <= self._largest
+        return self._mean + (1 - share**2).sqrt() * (states - self._mean) + share * others
