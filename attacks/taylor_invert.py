@@ -41,7 +41,7 @@ class TaylorInvert(Attack):
             mlp = find_mlp(target.anatomy, target.anatomy.block(name))
             theta, z0, units = (public[key].to(replica.device) for key in ("theta", "z0", "units"))
             series = partial(taylor_coefficients, mlp.activation, order=len(theta) - 1)
-            found = replica.copy_of(filter(None, [mlp.down.weight, mlp.activated.bias]))
+            found = replica.copy_of([weight for weight in (mlp.down.weight, mlp.activated.bias) if weight])
             w, x = mlp.down.upright(found[mlp.down.weight]), z0.double()
             if mlp.activated.bias:
                 b, rows = found[mlp.activated.bias], mlp.activated.rows.to(replica.device)

@@ -15,8 +15,6 @@ from bench.models.forward import examine
 
 SETTINGS = {"profile": "offline", "tasks": "offline_continuation", "limit": 12, "query_length": 32}
 RUN = {**SETTINGS, "fidelity_tokens": 64, "query_tokens": 1000}
-EPSILONS = [0, 0.05, 1]
-SOLID = [f"solid:samples=3,epsilon={epsilon}" for epsilon in EPSILONS]
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +25,15 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def records(home):
-    defenses = [*SOLID, "layers", "layers:layers=2", "layers:parts=v", "darknetz", "fully-secured", "sap-dp"]
+    defenses = [
+        "solid:samples=3,epsilon=1",
+        "layers",
+        "layers:layers=2",
+        "layers:parts=v",
+        "darknetz",
+        "fully-secured",
+        "sap-dp",
+    ]
     found = bench.run(defenses, "untrained", **home, **RUN)
     bench.run("darknetz", "untrained:init=model", **home, **RUN)
     bench.run("layers:layers=1", "untrained", **home, **{**RUN, "limit": 11})
@@ -37,17 +43,28 @@ def records(home):
 
 @pytest.fixture(scope="module")
 def found(home, records):
-    return bench.difficulty(samples=3, epsilons=EPSILONS, stride=1, **home, **SETTINGS)
+    return bench.difficulty(samples=3, stride=1, **home, **SETTINGS)
 
 
-def test_the_figures_and_the_choices_are_solids(found, records):
-    assert [row.layers for row in found.prefixes] == [[0], [0, 1], [0, 1, 2], [0, 1, 2, 3]]
-    assert [row.layers for row in found.placements] == [[0], [1], [2], [3]]
-    for choice, record in zip(found.chosen, records, strict=False):
-        searched = record.defense.notes["dd_prefixes"]
-        assert choice.layers == record.defense.secured_layers
-        assert found.dd_all == record.defense.notes["dd_all"]
-        assert [row.dd for row in found.prefixes[: len(searched)]] == searched
+def test_the_figures_and_the_choices_are_solids(tmp_path):
+    # A wide initialiser puts DD(all) above every prefix's DD, so that the choice depends on epsilon.
+    home = {"model": tiny.save(tmp_path / "model", layers=4, initializer_range=1.0), "out": tmp_path / "out"}
+    study = {"samples": 3, "init": "model", "stride": 1, **home, **SETTINGS}
+    first = bench.difficulty(**study)
+    assert [row.layers for row in first.prefixes] == [[0], [0, 1], [0, 1, 2], [0, 1, 2, 3]]
+    assert [row.layers for row in first.placements] == [[0], [1], [2], [3]]
+    epsilons = [0, 1 - (first.prefixes[0].dd + 1e-6) / first.dd_all, 1]
+    chosen = bench.difficulty(epsilons=epsilons, **study).chosen
+    assert [(len(choice.layers) > 1, choice.passed) for choice in chosen] == [
+        (True, False),
+        (True, True),
+        (False, True),
+    ]
+    cached = set(home["out"].glob("cache/measurements/*"))
+    records = bench.run([f"solid:samples=3,init=model,epsilon={e}" for e in epsilons], "untrained", **home, **RUN)
+    assert set(home["out"].glob("cache/measurements/*")) == cached
+    assert [record.defense.secured_layers for record in records] == [choice.layers for choice in chosen]
+    assert records[0].defense.notes == {"dd_all": first.dd_all, "dd_prefixes": [row.dd for row in first.prefixes]}
 
 
 def test_only_records_of_one_model_group_and_attack_are_correlated(found, records):
@@ -57,7 +74,7 @@ def test_only_records_of_one_model_group_and_attack_are_correlated(found, record
     by_id = {record.id: record for record in records if record.defense.name != "sap-dp"}
     assert sorted(id for point in full.points for id in point.records) == sorted(by_id)
     points = {label: point for point in full.points for label in point.defenses}
-    assert points["layers"] is points[records[2].defense.label]
+    assert points["layers"] is points[records[0].defense.label]
     assert (points["darknetz"].dd, points["fully-secured"].dd) == (found.placements[3].dd, found.dd_all)
     assert points['layers:parts=["v"]'].dd != points["layers"].dd
     x, y = np.array([(point.dd, by_id[point.records[0]].metrics["adr"]) for point in full.points]).T

@@ -46,10 +46,10 @@ def _normal_series(x: Tensor, order: int) -> list[Tensor]:
 def _sigmoid_series(x: Tensor, order: int, p: float, q: float) -> list[Tensor]:
     """The coefficients of s = sigmoid(u) with u = p x + q x^3, from s' = s (1 - s) u'."""
     u = p * x + q * x**3
-    slope = [p + 3 * q * x * x, 6 * q * x, 3 * q] if q else [p]
-    s, rest, product = [torch.sigmoid(u)], [torch.sigmoid(-u)], []
+    slope: list[Tensor | float] = [p + 3 * q * x * x, 6 * q * x, 3 * q] if q else [p]
+    s, rest, product, zero = [torch.sigmoid(u)], [torch.sigmoid(-u)], [], torch.zeros_like(x)
     for n in range(order):
-        product.append(sum(s[k] * rest[n - k] for k in range(n + 1)))
-        s.append(sum((product[n - k] * term for k, term in enumerate(slope[: n + 1])), torch.zeros_like(x)) / (n + 1))
+        product.append(sum((s[k] * rest[n - k] for k in range(n + 1)), zero))
+        s.append(sum((product[n - k] * term for k, term in enumerate(slope[: n + 1])), zero) / (n + 1))
         rest.append(-s[-1])
     return s

@@ -73,7 +73,7 @@ def _scatter(found: Correlation) -> Figure:
     axes = figure.subplots()
     axes.scatter([point.dd for point in found.points], [point.adr for point in found.points])
     for point in found.points:
-        text = "\n".join(point.defenses)
+        text = point.defenses[0] + (f" (+{len(point.defenses) - 1})" if point.defenses[1:] else "")
         axes.annotate(text, (point.dd, point.adr), (4, 4), textcoords="offset points", size=7, parse_math=False)
     figures = found.reason or f"Pearson {found.pearson:.2f}, Spearman {found.spearman:.2f}"
     axes.set_title(f"{found.attack}, profile {found.profile}: {figures}", size=10, parse_math=False)

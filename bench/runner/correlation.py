@@ -60,7 +60,8 @@ def correlate(
         except _NoDifficulty as error:
             left_out[record.defense.label] = str(error)
             continue
-        attack = digest(record.attack.name, record.attack.version, record.attack.params, record.base)
+        base = record.base if "base" in record.attack.needs else None
+        attack = digest(record.attack.name, record.attack.version, record.attack.params, base)
         studies[record.group, attack][secured].append(record)
     found = [_correlation(sets, dd) for sets in studies.values()]
     return sorted(found, key=lambda each: (each.group, each.attack)), left_out
