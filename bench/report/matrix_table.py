@@ -9,6 +9,8 @@ from rich.console import Console
 from bench.api.record import Record
 from bench.report import formats
 from bench.report.formats import number, percent, with_interval
+from bench.report.paper_table import print_beside_paper
+from bench.report.price_table import print_prices
 from bench.report.record_view import milestone_table
 from bench.scoring.comparison import recovered_over_seeds
 from bench.scoring.warnings import MEANINGS
@@ -26,6 +28,8 @@ def print_matrix(records: Sequence[Record], out: Console) -> None:
         first = group[0]
         out.print(f"\n{first.model}, profile {first.profile}, {first.dtype}, within {formats.budget(first.budget)}")
         _print_group(group, out)
+        print_beside_paper(group, out)
+        print_prices(group, out)
     for code in sorted({code for record in records for code in record.warnings}):
         out.print(f"{code}: {MEANINGS.get(code, 'a warning of the attack')}.")
     out.print("recovered: the share of the victim's score above chance that the replica has, with its 95% interval.")

@@ -62,7 +62,7 @@ class Settings(BaseModel):
     defaults: dict[str, dict[str, Any]] = {}
 
 
-MATRIX_KEYS = ("defenses", "attacks", "models", "paper_figures")
+MATRIX_KEYS = ("defenses", "attacks", "models")
 _SINGULAR = {"defense": "defenses", "attack": "attacks", "seed": "seeds", "task": "tasks"}
 _PATHS = ("model", "base", "queries", "eval_data")
 

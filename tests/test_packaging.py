@@ -1,0 +1,72 @@
+import ast
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import bench
+from bench.runner.config import Settings
+from bench.scoring.warnings import MEANINGS
+
+ROOT = Path(__file__).parents[1]
+FOLDERS = {"bench": "bench", "attacks": "bench/attacks", "defenses": "bench/defenses", "configs": "bench/configs"}
+PLUGIN_FILES = [*ROOT.glob("attacks/**/*.py"), *ROOT.glob("defenses/**/*.py")]
+
+
+def test_the_wheel_holds_every_file_under_bench_and_nothing_else(tmp_path):
+    for folder in FOLDERS:
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    expected = {
+        f"{home}/{file.relative_to(tmp_path / folder).as_posix()}"
+        for folder, home in FOLDERS.items()
+        for file in (tmp_path / folder).rglob("*")
+        if file.is_file()
+    }
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path)
+    build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
+    subprocess.run([sys.executable, "-c", build], cwd=tmp_path, check=True, capture_output=True)
+    (wheel,) = tmp_path.glob("dist/*.whl")
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
+
+
+@pytest.mark.parametrize("file", PLUGIN_FILES, ids=lambda file: file.relative_to(ROOT).as_posix())
+def test_built_in_plugins_use_only_the_public_api(file):
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.ImportFrom) and not node.level and node.module.partition(".")[0] == "bench":
+            assert node.module == "bench"
+            assert {alias.name for alias in node.names} <= set(bench.__all__)
+        if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.startswith("__"):
+            assert ast.unparse(node.value) == "self"
+
+
+def test_every_public_name_imports():
+    assert all(getattr(bench, name) is not None for name in bench.__all__)
+
+
+def test_every_plugin_is_in_the_docs():
+    registry = bench.Registry()
+    for page, shelf in {"defenses.md": registry.defenses, "attacks.md": registry.attacks}.items():
+        text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+        assert not [name for name in shelf.names if f"`{name}`" not in text]
+
+
+def test_the_plugins_in_the_docs_run(world, tmp_path):
+    page = (ROOT / "docs" / "plugins.md").read_text(encoding="utf-8")
+    (tmp_path / "mine.py").write_text(page.split("```python\n")[1].split("```")[0])
+    attacks = ["untrained", "match-logits:lr=3e-3"]
+    floor, trained = world.run("middle", attacks, tmp_path / "out", plugins=[tmp_path / "mine.py"])
+    assert trained.defense.secured_layers == [1]
+    assert trained.metrics["kl"] < floor.metrics["kl"]
+
+
+def test_the_docs_name_every_setting_and_warning_and_their_links_lead_somewhere():
+    pages = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+    assert not [name for name in Settings.model_fields if f"`{name}`" not in pages[ROOT / "docs" / "configs.md"]]
+    assert not [code for code in MEANINGS if f"`{code}`" not in pages[ROOT / "docs" / "scores.md"]]
+    for page, text in pages.items():
+        assert not [link for link in re.findall(r"\]\(([\w./-]+)[#)]", text) if not (page.parent / link).exists()]
