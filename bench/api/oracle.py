@@ -149,7 +149,8 @@ class Oracle:
     def _tensors(self, made: _Pass) -> list[Tensor]:
         if made.tensors is None:
             if self._latest is not None:
-                self._latest.tensors = self._latest = None
+                self._latest.tensors = None
+                self._latest = None
             made.tensors = made.compute()
             size = sum(tensor.nbytes for tensor in made.tensors)
             if self._kept + size <= KEPT_BYTES:

@@ -65,10 +65,11 @@ class Shelf(Generic[P]):
 
     def survey(self) -> tuple[list[type[P]], list[str]]:
         """Every plugin that imports, once whatever its aliases, and the error of each that doesn't."""
-        found, problems = {}, []
+        found: set[type[P]] = set()
+        problems = []
         for name in sorted(self.names):
             try:
-                found[self.get(name)] = None
+                found.add(self.get(name))
             except InputError as error:
                 problems.append(str(error))
         return sorted(found, key=lambda plugin: plugin.name), problems

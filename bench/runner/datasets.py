@@ -71,7 +71,6 @@ def _look_up(data: DataFolder, name: str, split: str, download: bool) -> NeededD
         state = "cached"
     else:
         state = "partial" if data.partial(name, split) else "present"
-    known = CATALOG.get(name)
-    return NeededData(
-        name, split, state, *((known.hub, known.licence, known.credit) if known else (None, "", "")), problem
-    )
+    if known := CATALOG.get(name):
+        return NeededData(name, split, state, known.hub, known.licence, known.credit, problem)
+    return NeededData(name, split, state, None, "", "", problem)
