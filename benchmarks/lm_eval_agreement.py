@@ -154,7 +154,7 @@ def load(model: str, dtype: str, device: str) -> Predictor:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data-dir", type=Path, required=True)
-    parser.add_argument("--model", default="EleutherAI/pythia-70m")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--tasks", default=",".join(BENCHMARKS))
     parser.add_argument("--items", type=int, default=20)
     parser.add_argument("--long-items", type=int, default=5, help=f"for {', '.join(LONG)}")
