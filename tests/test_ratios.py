@@ -42,6 +42,7 @@ def test_recovered_is_a_ratio_of_sums_and_is_not_clipped():
     assert ratios.recovered([first, Paired("b", 0, [1, 0], [0, 0])]) == 0.25
     assert ratios.recovered([Paired("a", 0.5, [1, 1], [0, 0])]) == -1
     assert ratios.recovered([Paired("a", 0, [1, 0], [1, 1])]) == 2
+    assert ratios.recovered([Paired("a", 0, [1, 1], [1, 0], weights=[3, 1])]) == 0.75
     assert ratios.recovered([]) is ratios.recovered_interval([]) is None
 
 

@@ -50,12 +50,15 @@ class Paired:
     model: Sequence[float]
     baseline: Sequence[float] | None = None
     """Another model's scores, to measure `model` from. Chance if there are none."""
+    weights: Sequence[float] | None = None
+    """Where the row's score is a weighted mean, as in a group whose tasks count equally."""
 
     @property
     def gains(self) -> np.ndarray:
         """Each item's share of the numerator and of the denominator."""
         floor = self.chance if self.baseline is None else np.array(self.baseline)
-        return np.stack([np.array(self.model) - floor, np.array(self.victim) - self.chance])
+        shares = 1.0 if self.weights is None else np.array(self.weights) / fmean(self.weights)
+        return np.stack([np.array(self.model) - floor, np.array(self.victim) - self.chance]) * shares
 
 
 def recovered(rows: Sequence[Paired]) -> float | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from statistics import fmean
 from typing import Literal
 
 from bench.api.record import Items, Score
@@ -53,6 +54,7 @@ def paired(
             items[row].victim,
             getattr(items[row], model),
             None if baseline is None else baseline[row].replica,
+            items[row].weight,
         )
         for row, score in scores.items()
         if score.above_chance
@@ -73,7 +75,8 @@ def on_subset(victim: Outcomes, replica: Outcomes) -> tuple[dict[str, float | No
         by_index = {item.index: item.score for item in known.items}
         index = [item.index for item in copied.items]
         theirs, ours = [by_index[i] for i in index], [item.score for item in copied.items]
-        ratios[row] = ratio(sum(ours), sum(theirs))
+        weights = [item.weight for item in copied.items]
+        ratios[row] = ratio(fmean(ours, weights), fmean(theirs, weights))
         if above_chance(known.score, known.chance, known.n):
-            rows.append(Paired(sample_name(row, index), copied.chance, theirs, ours))
+            rows.append(Paired(sample_name(row, index), copied.chance, theirs, ours, weights=weights))
     return ratios, rows
