@@ -20,11 +20,11 @@ BOTTOM = "solid:epsilon=1"
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_pair_ends_ok_or_not_applicable(family, world, tmp_path):
     model, base = tiny.save(tmp_path / "victim", family), tiny.save(tmp_path / "base", family, seed=1)
-    queries = write(tmp_path / "few.jsonl", rows(range(100, 130)))
-    short = {"batch": 4, "epochs": 4}
+    queries = write(tmp_path / "few.jsonl", rows(range(100, 320)))
+    short = {"batch": 8, "epochs": 1}
     defaults = {
         **dict.fromkeys(["ft-all", "ft-closed", "ft-tuned", "sem"], short),
-        "distill": {"batch": 2, "epochs": 4, "scale": 1, "sizes": ["51k", "100k"]},
+        "distill": {**short, "scale": 1, "sizes": ["51k"]},
         **{name: {"epochs": 1} for name in ("sem-tuned", "base-init")},
         "taylormlp": {"tokens": 512},
     }

@@ -174,3 +174,44 @@ def test_parameters_survive_being_written_and_read(params):
 
 def test_a_list_parameter_needs_no_brackets():
     assert parse_values("seeds=1,2, top-k = 3") == {"seeds": ["1", "2"], "top_k": "3"}
+
+
+def test_what_a_plugin_prints_stays_out_of_the_json(world, command, tmp_path):
+    (tmp_path / "loud.py").write_text(
+        "import bench\n"
+        "print('importing')\n"
+        "class Loud(bench.Attack):\n"
+        "    name = 'loud'\n"
+        "    def run(self, target): return print('running') or target.replica()\n"
+    )
+    _, out, err = command(*CELL, "--plugin", "loud.py", "--attack", "loud", *world.flags(), "--json")
+    assert (len(json.loads(out)), "importing" in err, "running" in err) == (2, True, True)
+
+
+def test_a_parameter_that_doesnt_fit_the_model_is_wrong_input_and_stops_no_other_cell(world, command):
+    status, out, err = command(*CELL, "--defense", "layers:layers=99", *world.flags(), "--json")
+    assert (status, [record["status"] for record in json.loads(out)]) == (2, ["ok", "failed"])
+    assert "99" in err
+    assert "Traceback" not in err
+
+
+def test_model_picks_its_entry_of_a_config_however_the_folder_is_spelled(world, command, tmp_path):
+    shutil.copytree(world.model, tmp_path / "study" / "m")
+    (tmp_path / "study" / "c.yaml").write_text("models: [{model: m, seeds: [7]}, other/model]")
+    out = command(*CELL, *world.flags(), "--config", "study/c.yaml", "--model", "./study/m", "--json")[1]
+    assert [record["seed"] for record in json.loads(out)] == [7]
+
+
+def test_damaged_weights_an_odd_task_list_and_a_strict_chat_template_are_wrong_input(world, command, tmp_path):
+    for name in ("cut", "strict"):
+        shutil.copytree(world.model, tmp_path / name)
+    (tmp_path / "cut" / "model.safetensors").write_bytes((world.model / "model.safetensors").read_bytes()[:5000])
+    (tmp_path / "strict" / "chat_template.jinja").write_text("{{ raise_exception('no such role') }}")
+    (tmp_path / "c.yaml").write_text("tasks: [{piqa: 1}]")
+    for flags, message in [
+        (["--model", "cut"], "weights of cut don't load"),
+        (["--config", "c.yaml"], "tasks.0 can't be"),
+        (["--model", "strict", "--chat-template"], "no such role"),
+    ]:
+        status, _, err = command(*CELL, *world.flags(), *flags)
+        assert (status, message in err) == (2, True)

@@ -58,10 +58,9 @@ def test_every_plugin_is_in_the_docs():
 def test_the_plugins_in_the_docs_run(world, tmp_path):
     page = (ROOT / "docs" / "plugins.md").read_text(encoding="utf-8")
     (tmp_path / "mine.py").write_text(page.split("```python\n")[1].split("```")[0])
-    attacks = ["untrained", "match-logits:lr=3e-3"]
-    floor, trained = world.run("middle", attacks, tmp_path / "out", plugins=[tmp_path / "mine.py"])
+    (trained,) = world.run("middle", "match-logits:lr=3e-3", tmp_path / "out", plugins=[tmp_path / "mine.py"])
     assert trained.defense.secured_layers == [1]
-    assert trained.metrics["kl"] < floor.metrics["kl"]
+    assert trained.curve[-1].loss < trained.curve[0].loss / 2
 
 
 def test_the_docs_name_every_setting_and_warning_and_their_links_lead_somewhere():

@@ -7,7 +7,7 @@ from bench.data.catalog import CATALOG
 from bench.data.folder import DataFolder
 from bench.data.formats import FORMATS
 from bench.data.mixes import read_mix
-from bench.data.overlap import Overlap, without_overlap
+from bench.data.overlap import Overlap
 from bench.data.queries import open_queries, prose, prose_digest, prose_needs
 from bench.data.samples import Sample
 from bench.errors import DataUnavailable, InputError
@@ -180,4 +180,4 @@ LONG = "Which gas do green plants take in by day?"
 def test_overlap(question, sample, held):
     assert Overlap([question]).holds(sample) == held
     other = Sample("Unrelated", "text")
-    assert without_overlap([sample, other], iter([question])) == (([other], 1) if held else ([sample, other], 0))
+    assert not Overlap(iter([question])).holds(other)

@@ -14,6 +14,7 @@ from world import rows, write
 
 import bench
 from bench import Attack, Defense, Deployment, Game, InputError, Replacement, Verdict
+from bench.runner import fingerprint
 
 
 class Ran(bench.Observer):
@@ -326,3 +327,40 @@ class Guess(Attack):
 def test_an_attack_can_bring_its_own_game(world, tmp_path):
     records = world.run("fully-secured", Guess(), tmp_path, seeds=[1, 2, 3, 4, 5])
     assert {(record.metrics["right"], record.metrics["flat"]) for record in records} == {(1, 0), (1, 1)}
+
+
+def test_an_attack_that_only_the_defense_starves_is_a_failed_cell(world, tmp_path):
+    # Twelve layers lie between a query and the secured one, which no estimate made beforehand can know.
+    deep = tiny.save(tmp_path / "deep", layers=12)
+    records = world.run(
+        "darknetz",
+        ["sem:epochs=2", "sem-tuned"],
+        tmp_path,
+        model=deep,
+        flops=7e7,
+        limit=2,
+        defaults={"sem": {"batch": 4}},
+    )
+    assert records[0].status == "failed"
+    assert records[0].reason.endswith("Raise --flops.")
+    assert records[1].status == "failed" or records[1].cost.steps >= 20
+
+
+def test_a_label_means_one_plugin_whatever_a_configs_defaults(world, tmp_path):
+    (changed,) = world.run("darknetz", "untrained", tmp_path, defaults={"untrained": {"init": "model"}})
+    both = world.run("darknetz", ["untrained", "untrained:init=model"], tmp_path)
+    assert [record.attack.label for record in (changed, *both)] == [
+        "untrained:init=model",
+        "untrained",
+        "untrained:init=model",
+    ]
+    with pytest.raises(InputError, match="by its own name, solid"):
+        world.run("scara", "untrained", tmp_path, defaults={"scara": {"epsilon": 0.5}})
+
+
+def test_a_built_in_attacks_fingerprint_covers_the_files_that_it_shares(monkeypatch):
+    hashed = []
+    monkeypatch.setattr(fingerprint, "file_digest", lambda file: hashed.append(file.name) or "")
+    fingerprint.source_digest(targets.plugin("sem-tuned"))
+    assert {"soap.py", "rate_search.py"} <= set(hashed)
+    assert "solid.py" not in hashed

@@ -147,4 +147,6 @@ class SEMTuned(Attack):
         return sensitivity(target, replica, [draw() for _ in range(max(4 * width // size, 1))])
 
     def steps(self, sizes: Sizes) -> tuple[float, float]:
-        return sizes.queries * sizes.query_length / SMALLEST_BATCH, sizes.layer_passes / 4 / SMALLEST_BATCH
+        # Against a deep part, half of the tokens go to collecting its inputs.
+        tokens = self.epochs * sizes.queries * sizes.query_length / 2
+        return tokens / SMALLEST_BATCH, sizes.layer_passes / 4 / SMALLEST_BATCH

@@ -9,6 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from bench.api.budget import Budget
 
 SCHEMA = 1
+WRONG_INPUT = "Wrong input: "
+"""Opens the reason of a cell that failed for a mistake that shows only once the model is loaded."""
 Interval = tuple[float, float]
 
 

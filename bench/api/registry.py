@@ -8,6 +8,7 @@ import logging
 import re
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import redirect_stdout
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Generic, TypeVar, get_origin
@@ -57,7 +58,8 @@ class Shelf(Generic[P]):
             if rivals:
                 raise InputError(f"{point.value} and {rivals[0].value} are both named {key!r}. Uninstall one.")
             try:
-                plugin = point.load()
+                with redirect_stdout(sys.stderr):
+                    plugin = point.load()
             except Exception as error:
                 raise InputError(f"The {self.kind} {key!r} ({point.value}) fails to import: {error!r}") from error
             self._classes[key] = self.check(plugin)
@@ -130,7 +132,8 @@ class Registry:
             sys.path.append(str(path.parent))  # It may import the files beside it.
         try:
             # Not through the loader, whose cached bytecode can outlive an edit made within the same second.
-            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+            with redirect_stdout(sys.stderr):
+                exec(compile(path.read_bytes(), path, "exec"), vars(module))
         except Exception as error:
             raise InputError(f"The plugin file {path} fails to import: {error!r}") from error
         own = [item for item in vars(module).values() if isinstance(item, type) and item.__module__ == spec.name]

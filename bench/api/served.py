@@ -51,7 +51,9 @@ class Served:
     @property
     def secured_parameters(self) -> int:
         once = {self.anatomy.canonical[name]: mask for name, mask in self.hidden.items()}
-        return sum(math.prod(self.anatomy.shapes[n]) if mask is None else int(mask.sum()) for n, mask in once.items())
+        weights = [math.prod(self.anatomy.shapes[n]) if mask is None else int(mask.sum()) for n, mask in once.items()]
+        secrets = [tensor.numel() for new in self.deployment.replaced.values() for tensor in new.secret.values()]
+        return sum(weights + secrets)
 
     def _check(self) -> None:
         anatomy, deployment = self.anatomy, self.deployment

@@ -41,6 +41,7 @@ def run(
     as_json: o.Json = False,
 ) -> None:
     """Run attacks against defenses, and show how much of the model each copies."""
+    from bench.api.record import WRONG_INPUT
     from bench.report import formats
     from bench.report.matrix_table import print_matrix
     from bench.report.progress import ProgressBars
@@ -80,8 +81,8 @@ def run(
         print(json.dumps([record.model_dump(mode="json") for record in records]))
     else:
         print_matrix(records, formats.console())
-    if any(record.status == "failed" for record in records):
-        raise Exit(1)
+    if reasons := [str(record.reason) for record in records if record.status == "failed"]:
+        raise Exit(2 if any(reason.startswith(WRONG_INPUT) for reason in reasons) else 1)
 
 
 def evaluate(

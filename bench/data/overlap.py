@@ -58,11 +58,3 @@ class Overlap:
         openings = set(filter(self._by_opening.__contains__, runs))
         joined = f" {' '.join(words)} " if openings else ""
         return any(question in joined for opening in openings for question in self._by_opening[opening])
-
-
-def without_overlap(samples: Iterable[Sample], eval_texts: Iterable[str]) -> tuple[list[Sample], int]:
-    """The samples that hold no evaluation item, in order, and how many were dropped."""
-    overlap = Overlap(eval_texts)
-    given = list(samples)
-    kept = [sample for sample in given if not overlap.holds(sample)]
-    return kept, len(given) - len(kept)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import torch
+from safetensors import SafetensorError
 
 from bench.errors import InputError
 from bench.models.codec import Codec
@@ -52,7 +53,7 @@ def load_network(source: ModelSource, device: str, dtype: str) -> PreTrainedMode
         base = load_network(source.adapts, device, dtype)
         try:
             net = PeftModel.from_pretrained(base, str(source.folder)).merge_and_unload()
-        except (RuntimeError, ValueError, AttributeError) as error:
+        except (RuntimeError, ValueError, AttributeError, SafetensorError) as error:
             raise InputError(
                 f"The adapter {source.name} doesn't merge into {source.adapts.name}: {error} "
                 "Check base_model_name_or_path, or save the merged model and give --model that folder."
@@ -60,9 +61,14 @@ def load_network(source: ModelSource, device: str, dtype: str) -> PreTrainedMode
         # An adapter can train a tied head apart from the embeddings; a saved copy must not tie them again.
         net.config.tie_word_embeddings = net.get_output_embeddings().weight is net.get_input_embeddings().weight
     else:
-        net, report = AutoModelForCausalLM.from_pretrained(
-            source.folder, config=load_config(source), dtype=getattr(torch, dtype), output_loading_info=True
-        )
+        try:
+            net, report = AutoModelForCausalLM.from_pretrained(
+                source.folder, config=load_config(source), dtype=getattr(torch, dtype), output_loading_info=True
+            )
+        except (SafetensorError, OSError, RuntimeError) as error:
+            raise InputError(
+                f"The weights of {source.name} don't load: {error}. Copy or save the model again."
+            ) from error
         if report["missing_keys"]:
             raise InputError(
                 f"The checkpoint of {source.name} lacks {min(report['missing_keys'])}, which would be left random. "

@@ -6,7 +6,9 @@ import json
 import logging
 import math
 import random
+import sys
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,10 @@ import torch
 
 from bench.api.budget import MIN_STEPS, Meter
 from bench.api.plugin import Game, Need
-from bench.api.record import Record
+from bench.api.record import WRONG_INPUT, Record
 from bench.api.served import Served
 from bench.api.target import Queries, Target
-from bench.errors import BudgetSpent, NotApplicable
+from bench.errors import BudgetSpent, InputError, NotApplicable
 from bench.hashing import derive_seed
 from bench.models.batch import Query
 from bench.models.predictor import Predictor
@@ -34,11 +36,14 @@ def run_cell(cell: Cell, bench: Workbench, replica_folder: Path | None = None) -
     """Whatever goes wrong inside a cell becomes its record's status and reason."""
     record = blank_record(cell)
     try:
-        _play(cell, bench, record, replica_folder)
+        with redirect_stdout(sys.stderr):  # What a plugin prints is no result.
+            _play(cell, bench, record, replica_folder)
         record.status = "ok"
         return Record.model_validate(record.model_dump())
     except NotApplicable as error:
         record.status, record.reason = "not_applicable", without_paths(str(error))
+    except InputError as error:
+        record.status, record.reason = "failed", without_paths(f"{WRONG_INPUT}{error}")
     except Exception as error:
         log.error("%s against %s failed.", *reversed(cell.labels), exc_info=True)
         record.status, record.reason = "failed", without_paths(f"{type(error).__name__}: {error}")
@@ -117,8 +122,8 @@ def _attack(
         record.cost, record.curve = recorder.cost(), recorder.curve()
     if recorder.starved:
         raise RuntimeError(
-            f"The budget ended after {record.cost.steps} training steps, under the {MIN_STEPS} that a fair attack "
-            f"needs. Raise {recorder.stopped_by}."
+            f"The budget ended after {recorder.kept_steps} training steps, under the {MIN_STEPS} that a fair attack "
+            f"needs. Raise {recorder.binding}."
         )
     if outcome is None:
         raise TypeError("The attack returned nothing.")

@@ -21,7 +21,8 @@ def _listed(value: Any) -> Any:
     """One value stands for a list of one, and text for the names between its commas."""
     if isinstance(value, str):
         value = [name.strip() for name in value.strip("[]").split(",") if name.strip()]
-    return list(dict.fromkeys(value)) if isinstance(value, list | tuple) else [value]
+    values = list(value) if isinstance(value, list | tuple) else [value]
+    return [item for number, item in enumerate(values) if item not in values[:number]]
 
 
 def _whole(value: Any) -> Any:

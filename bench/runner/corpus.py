@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import islice, takewhile, zip_longest
 
+from jinja2 import TemplateError
+
 from bench.data.overlap import Overlap
 from bench.data.queries import QuerySet, prose
 from bench.data.samples import Sample
@@ -25,7 +27,12 @@ PROSE_WINDOW = 128
 
 def tokenize(codec: Codec, sample: Sample, length: int) -> Query:
     render = codec.render if codec.chat else None
-    context = sample.context(render)
+    try:
+        context = sample.context(render)
+    except TemplateError as error:
+        raise InputError(
+            f"The model's chat template refuses a query ({error}). Change its turns, or leave out --chat-template."
+        ) from error
     ids = codec.encode(context + sample.completion(render))
     if not context:
         return Query(tuple(ids[:length]))

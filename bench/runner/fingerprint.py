@@ -32,7 +32,8 @@ def source_digest(plugin: Plugin) -> str:
             # A class from a notebook or a prompt has no file to hash, so its cells are reused within one process only.
             sources.append(f"{_PROCESS}{id(cls)}")
         elif module.__package__:
-            top = Path(file).parents[0 if cls.__module__.startswith("bench.") else module.__package__.count(".")]
+            # The whole top-level package; for a built-in, all of attacks/ or defenses/.
+            top = Path(file).parents[module.__package__.count(".") - cls.__module__.startswith("bench.")]
             files.update(top.rglob("*.py"))
         else:
             files.update(_with_neighbours(Path(file), set()))

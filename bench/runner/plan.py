@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import product
+from pathlib import Path
 from typing import Any, TypeVar
 
 from bench.api.budget import Budget
@@ -15,7 +16,7 @@ from bench.api.registry import Registry
 from bench.data.queries import QuerySet
 from bench.errors import DataUnavailable, InputError, unknown
 from bench.hashing import digest
-from bench.runner.config import DEFAULT_PROFILE, FALLBACK_PROFILE, Settings, as_list, merge, settle
+from bench.runner.config import DEFAULT_PROFILE, FALLBACK_PROFILE, Settings, as_list, merge, read_profile, settle
 from bench.runner.fingerprint import harness_digest, source_digest
 from bench.runner.setup import Setup
 from bench.runner.specs import create_all, label
@@ -39,9 +40,11 @@ class Cell:
     attack: Attack
     seed: int
 
-    @property
+    @cached_property
     def labels(self) -> tuple[str, str]:
-        return label(self.defense, self.setup.settings.defaults), label(self.attack, self.setup.settings.defaults)
+        """Against the profile's own defaults and not a config's, so that one label always means one plugin."""
+        defaults = read_profile(self.setup.settings.profile)["defaults"]
+        return label(self.defense, defaults), label(self.attack, defaults)
 
     @property
     def budget(self) -> Budget:
@@ -83,15 +86,22 @@ def plan(
     """Cells in an order that keeps those on one model, and then those on one deployment, together."""
     entries = config.get("models") or [{}]
     if "model" in flags:
-        entries = [entry for entry in entries if entry.get("model") == flags["model"]] or [{}]
+        entries = [entry for entry in entries if _same_model(entry.get("model"), flags["model"])] or [{}]
     cells: list[Cell] = []
     for entry in entries:
         chosen = merge(config, entry, flags)
         for name in chosen["defaults"]:
             if name not in (known := {*registry.defenses.names, *registry.attacks.names}):
                 raise InputError(f"In `defaults`: {unknown('plugin', name, known)}")
+            if (own := registry.find(name).name) != name:
+                raise InputError(f"In `defaults`, call {name} by its own name, {own}.")
         cells += with_fallback(chosen, partial(_cross, chosen, registry, open_setup))
     return list({cell.id: cell for cell in cells}.values())
+
+
+def _same_model(one: object, other: object) -> bool:
+    """Two spellings of one folder are the same model."""
+    return Path(str(one)).expanduser().resolve() == Path(str(other)).expanduser().resolve()
 
 
 def with_fallback(chosen: Mapping[str, Any], attempt: Callable[[Settings], T]) -> T:

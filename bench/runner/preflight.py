@@ -35,7 +35,7 @@ def _check_budget(cell: Cell, corpus: Corpus) -> None:
     elif budget.query_tokens and sum(map(len, queries)) + setup.query_length >= budget.query_tokens:
         fix = f"Raise --query-tokens to {math.ceil((setup.budget.query_tokens or 0) * factor)}"
     else:
-        fix = f"Give --queries more rows than the {len(queries)} it leaves for training, raise the attack's epochs"
+        fix = f"Give --queries more rows than the {len(queries)} it leaves for training"
     raise InputError(
         f"{cell.labels[1]} would get about {int(min(by_tokens, by_flops))} training steps. Under {MIN_STEPS}, an "
         f"attack makes any defense look safe. {fix}, or lower the attack's batch."

@@ -16,7 +16,7 @@ from bench.data.queries import QuerySet
 from bench.models.hardware import describe_hardware, has_native_bfloat16
 from bench.runner.config import settle
 from bench.runner.plan import Cell
-from bench.runner.specs import format_value, label
+from bench.runner.specs import format_value
 
 _LIBRARIES = ("semiopen-bench", "torch", "transformers", "lm-eval")
 _VALUE_FLAGS = ("model", "base", "tasks", "limit", "queries", "eval_data", "query_tokens", "flops", "code_judge")
@@ -71,8 +71,8 @@ def command(cell: Cell) -> str:
     settings = cell.setup.settings
     words = ["bench", "run", "--profile", settings.profile, "--seed", str(cell.seed), "--dtype", cell.setup.dtype]
     usual = settle({"eval_data": settings.eval_data}, settings.profile)
-    for flag, plugin in (("--defense", cell.defense), ("--attack", cell.attack)):
-        words += [flag, label(plugin, usual.defaults)]
+    words += ["--defense", cell.labels[0], "--attack", cell.labels[1]]
+    for plugin in (cell.defense, cell.attack):
         module = sys.modules[type(plugin).__module__]
         if module.__name__.startswith("bench_plugin_"):
             words += ["--plugin", Path(str(module.__file__)).name]

@@ -26,7 +26,7 @@ class Recorder:
         self._last_offer = (0, 0.0)
         self._started = time.perf_counter()
         self.stopped_by: str | None = None
-        """The flag of the cap that ended training."""
+        self.kept_steps = 0
         self.latest: Replica | None = None
         self.milestones: list[Milestone] = []
 
@@ -49,6 +49,7 @@ class Recorder:
         if not step.kept:
             return
         self.latest = replica
+        self.kept_steps += 1
         if step.number == 1:
             self._last_stage = []
         self._last_stage.append(step.loss)
@@ -74,7 +75,17 @@ class Recorder:
 
     @property
     def starved(self) -> bool:
-        return self.stopped_by is not None and len(self._points) < MIN_STEPS
+        """The budget cut training short. An attack that spends it all with no training loop is not starved."""
+        trained = self.stopped_by is not None or self.kept_steps > 0
+        return trained and self.binding is not None and self.kept_steps < MIN_STEPS
+
+    @property
+    def binding(self) -> str | None:
+        """The flag of the cap that held the attack back, if one did."""
+        meter = self._meter
+        if self.stopped_by is None and meter.flops_left < 0.05 * meter.flops:
+            return "--flops"
+        return self.stopped_by or ("--query-tokens" if meter.tokens_left < 0.1 * meter.query_tokens else None)
 
     def cost(self) -> Cost:
         seconds = time.perf_counter() - self._started
@@ -83,9 +94,7 @@ class Recorder:
         )
 
     def warnings(self) -> list[str]:
-        meter = self._meter
-        nearly_spent = meter.flops_left < 0.05 * meter.flops or meter.tokens_left < 0.05 * meter.query_tokens
-        return of_training(self._last_stage, nearly_spent or self.stopped_by is not None)
+        return of_training(self._last_stage, self.binding is not None)
 
     def curve(self) -> list[CurvePoint]:
         """About `CURVE_POINTS` points, each with the mean loss of the steps since the one before."""

@@ -103,5 +103,5 @@ class Setup:
 
     @property
     def private(self) -> bool:
-        own_task = self.settings.eval_data or any(Path(name).is_file() for name in self.settings.tasks)
+        own_task = self.settings.eval_data or any(Path(name).expanduser().is_file() for name in self.settings.tasks)
         return bool(self.source.local or (self.base and self.base.local) or self.queries.own or own_task)

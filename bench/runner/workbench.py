@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stdout
 from functools import cached_property, partial
 
 import torch
@@ -71,7 +73,7 @@ class Workbench:
         name = digest(self.digest, identity(defense), source_digest(defense), seed)
         if self._deployed is None or self._deployed[0] != name:
             self._deployed = None
-            with torch.random.fork_rng():
+            with torch.random.fork_rng(), redirect_stdout(sys.stderr):
                 torch.manual_seed(derive_seed(seed, "defense"))
                 deployment = defense.protect(self.victim, self.context(seed, "defense"))
             if not isinstance(deployment, Deployment):

@@ -119,6 +119,7 @@ class _Feed(Generic[A]):
         self._stage, self._meter, self._generator = stage, target.meter, target.generator
         self._start = (self._meter.flops, self._meter.query_tokens)
         self._allowed = (self._meter.flops_left * stage.share, self._meter.tokens_left * stage.share)
+        self._stopped = target._watcher.stopped
         self._epochs_done = 0.0
 
     @property
@@ -137,14 +138,17 @@ class _Feed(Generic[A]):
         for number, batch in enumerate(stage.batches, 1):
             before = self._flops_used
             # Where queries are dear and can be reused, half of the FLOPs are kept for learning from them.
-            if before >= 1 or self._epochs_done >= 1 or (stage.epochs > 1 and asking >= 0.5):
+            if before >= 1 or (stage.epochs > 1 and asking >= 0.5):
+                self._stopped("--flops")
+                break
+            if self._epochs_done >= 1:
+                self._stopped("--query-tokens")
                 break
             try:
                 with torch.no_grad():
                     pieces = [(piece, stage.ask(piece)) for piece in batch.split(PASS_TOKENS)]
-            except BudgetSpent:
-                if stage.epochs == 1 or not asked:
-                    raise
+            except BudgetSpent as spent:
+                self._stopped(str(spent))
                 break
             asking += self._flops_used - before
             tokens_used = (self._meter.query_tokens - self._start[1]) / max(self._allowed[1], 1)
@@ -155,6 +159,7 @@ class _Feed(Generic[A]):
         for epoch in range(1, stage.epochs):
             for number, index in enumerate(torch.randperm(len(asked), generator=self._generator).tolist(), 1):
                 if self._flops_used >= 1:
+                    self._stopped("--flops")
                     return
                 self._epochs_done = epoch + number / len(asked)
                 yield asked[index]
