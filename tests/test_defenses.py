@@ -57,3 +57,11 @@ def test_solid_stops_at_the_first_prefix_that_passes(epsilon, chosen, monkeypatc
 
 def test_scara_is_solid():
     assert targets.plugin("scara") == targets.plugin("solid")
+
+
+def test_only_what_trusted_hardware_holds_counts_as_its_load():
+    last, taylor = targets.serve("darknetz"), targets.serve("taylormlp")
+    layer, head = 2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 64, 32 * tiny.VOCAB
+    assert last.enclave_parameters == last.secured_parameters
+    assert last.enclave_flops_share == layer / (3 * layer + head)
+    assert (taylor.secured_parameters, taylor.enclave_parameters, taylor.enclave_flops_share) == (3 * 32 * 32, 0, 0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 import torch
@@ -50,10 +50,29 @@ class Served:
 
     @property
     def secured_parameters(self) -> int:
-        once = {self.anatomy.canonical[name]: mask for name, mask in self.hidden.items()}
+        return self._count(self.hidden)
+
+    @property
+    def enclave_parameters(self) -> int:
+        """What trusted hardware must hold. The original weights of a replaced module are shipped nowhere."""
+        return self._count([name for name in self.hidden if not self._is_replaced(name)])
+
+    @property
+    def enclave_flops_share(self) -> float:
+        """A replaced module with no secret can run in the open."""
+        open_modules = [name for name, new in self.deployment.replaced.items() if not new.secret]
+        parts = [part for part in self.parts if part.module not in open_modules]
+        flops = self.anatomy.matrix_flops
+        return sum(flops.get(name, 0) for part in parts for name in self.anatomy.weights(part)) / sum(flops.values())
+
+    def _count(self, names: Iterable[str]) -> int:
+        once = {self.anatomy.canonical[name]: self.hidden[name] for name in names}
         weights = [math.prod(self.anatomy.shapes[n]) if mask is None else int(mask.sum()) for n, mask in once.items()]
         secrets = [tensor.numel() for new in self.deployment.replaced.values() for tensor in new.secret.values()]
         return sum(weights + secrets)
+
+    def _is_replaced(self, name: str) -> bool:
+        return any(within(name, module) for module in self.deployment.replaced)
 
     def _check(self) -> None:
         anatomy, deployment = self.anatomy, self.deployment
@@ -81,7 +100,7 @@ class Served:
         """Each maximal run of whole blocks that is inside, and in other layers each maximal module."""
         anatomy = self.anatomy
         inside = {*self.hidden, *self.deployment.enclosed}
-        inside |= {name for name in anatomy.shapes if any(within(name, module) for module in self.deployment.replaced)}
+        inside |= set(filter(self._is_replaced, anatomy.shapes))
         pieces = {block: self._pieces(block, inside) for block in range(EMBED, anatomy.num_layers + 1)}
         for whole, run in groupby(pieces, key=lambda block: pieces[block] is None):
             blocks = list(run)

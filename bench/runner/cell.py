@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import logging
-import math
 import random
 import sys
 from collections.abc import Mapping
@@ -76,15 +75,14 @@ def _play(cell: Cell, bench: Workbench, record: Record, replica_folder: Path | N
 
 
 def _describe(served: Served, bench: Workbench, record: Record) -> None:
-    anatomy, secured = served.anatomy, served.secured_parameters
+    secured = served.secured_parameters
     record.defense.secured_layers = served.secured_layers
     record.defense.secured_fraction = secured / record.parameters
     record.defense.notes = json.loads(json.dumps(dict(served.deployment.notes), allow_nan=False))
-    inside = sum(anatomy.matrix_flops.get(name, 0) for part in served.parts for name in anatomy.weights(part))
     record.price = {
         "secured_parameters": secured,
-        "secured_megabytes": secured * getattr(torch, bench.setup.checkpoint_dtype).itemsize / 1e6,
-        "secured_flops_share": inside / math.fsum(anatomy.matrix_flops.values()),
+        "secured_megabytes": served.enclave_parameters * getattr(torch, bench.setup.checkpoint_dtype).itemsize / 1e6,
+        "secured_flops_share": served.enclave_flops_share,
     }
 
 

@@ -35,6 +35,8 @@ def source_digest(plugin: Plugin) -> str:
             # The whole top-level package; for a built-in, all of attacks/ or defenses/.
             top = Path(file).parents[module.__package__.count(".") - cls.__module__.startswith("bench.")]
             files.update(top.rglob("*.py"))
+        elif Path(file).parent.name in ("site-packages", "dist-packages"):  # Its neighbours are other libraries.
+            files.add(Path(file))
         else:
             files.update(_with_neighbours(Path(file), set()))
     return digest(sorted(map(file_digest, files)), sources)

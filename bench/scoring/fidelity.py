@@ -53,7 +53,7 @@ class Fidelity:
             raise FloatingPointError("The model's logits are not finite.")
         return {
             "agreement": agreement,
-            "kl": kl,
+            "kl": max(kl, 0.0),  # Rounding can leave it just below.
             "perplexity": math.exp(min(loss, 700)),  # Beyond that, a float overflows.
             "victim_perplexity": math.exp(min(victim_loss, 700)),
         }
