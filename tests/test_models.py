@@ -47,8 +47,22 @@ def test_a_module_alone_gives_what_it_gave_inside_the_model(family):
         torch.testing.assert_close(network.run(Part(1, 1, name), batch, entered), left, atol=1e-5, rtol=1e-5)
 
 
-def test_llama_rows_are_packed():
-    assert examine(tiny.network()).anatomy.packs
+def test_packed_queries_attend_only_to_themselves_and_at_their_own_cost():
+    network = examine(tiny.network())
+    batch = Batch(Query(tuple(range(3, 3 + length))) for length in (200, 100, 5, 1))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        network.run(Part(EMBED, 0), batch)
+    calls = [event for event in profile.events() if event.name.endswith("flash_attention_for_cpu")]
+    assert [event.input_shapes[0][2] for event in calls] == [200, 100, 6]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_several_packed_rows_equal_one_by_one(family, monkeypatch):
+    monkeypatch.setattr("bench.models.batch.LONGEST_ROW", 0)
+    net, batch = tiny.network(family), mixed_batch()
+    network = examine(net)
+    assert network.anatomy.packs
+    torch.testing.assert_close(network.run(network.anatomy.whole, batch), one_by_one(net, batch), atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

@@ -11,6 +11,9 @@ from itertools import accumulate, groupby
 import torch
 from torch import Tensor
 
+LONGEST_ROW = 2048
+"""A row's mask grows with the square of its length."""
+
 
 @dataclass(frozen=True)
 class Query:
@@ -72,6 +75,7 @@ class Layout:
     def __init__(self, batch: Batch, rows: list[list[int]], device: torch.device) -> None:
         starts = [0, *accumulate(map(len, batch.queries))]
         filled = [[token for query in row for token in range(starts[query], starts[query + 1])] for row in rows]
+        self.lengths = [[len(batch.queries[query]) for query in row] for row in rows]
         self.shape = (len(rows), max(map(len, filled)))
         tokens = torch.tensor([token for row in filled for token in row])
         slots = [number * self.shape[1] + column for number, row in enumerate(filled) for column in range(len(row))]
@@ -95,6 +99,9 @@ def lay_out(batch: Batch, pack: bool, hidden_size: int, device: torch.device) ->
     if not pack:
         groups = groupby(longest_first, key=lambda query: (lengths[query] ** 2).bit_length())
         return [Layout(batch, [[query] for query in group], device) for _, group in groups]
+
+    if device.type == "cpu" and batch.tokens <= LONGEST_ROW:  # There, attention skips what lies between queries.
+        return [Layout(batch, [longest_first], device)]
 
     def fill(count: int) -> list[list[int]]:
         rows: list[tuple[int, int, list[int]]] = [(0, number, []) for number in range(count)]

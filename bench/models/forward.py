@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from bench.errors import InputError
 from bench.models.anatomy import EMBED, Anatomy, Part, first_tensor
 from bench.models.batch import Batch, Layout, Query, lay_out
+from bench.models.segments import segmented
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -48,6 +49,19 @@ def _input_of(call: Call) -> Tensor:
 def _with_input(call: Call, hidden: Tensor) -> Call:
     args, kwargs = call
     return ((hidden, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": hidden})
+
+
+def _with_segmented_masks(calls: list[Call], lengths: list[int]) -> list[Call]:
+    made: dict[int, Tensor] = {}  # Layers share one mask, or one for each type of attention.
+
+    def convert(value: Any) -> Any:
+        if not (isinstance(value, Tensor) and value.dtype == torch.bool and value.ndim == 4):
+            return value
+        if id(value) not in made:
+            made[id(value)] = segmented(value, lengths)
+        return made[id(value)]
+
+    return [(tuple(map(convert, args)), {key: convert(v) for key, v in kwargs.items()}) for args, kwargs in calls]
 
 
 class Network:
@@ -106,6 +120,8 @@ class Network:
         positions = {} if layout.positions is None else {"position_ids": layout.positions}
         with self._standing_in(note), suppress(_Done):
             self.net(layout.ids, use_cache=False, **positions)
+        if len(layout.lengths) == 1:
+            calls = _with_segmented_masks(calls, layout.lengths[0])
         if part.module and inputs is not None:
             return self._run_module(part.module, self._layers[part.first], calls[part.first], inputs)
         hidden = _input_of(calls[0]) if inputs is None else inputs

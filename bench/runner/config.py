@@ -55,7 +55,7 @@ class Settings(BaseModel):
     prose: Literal["wikitext", "python-text"] = "wikitext"
     fidelity_tokens: Count = 4096
     milestones: Annotated[list[Annotated[float, Field(gt=0, lt=1)]], Listed] = []
-    milestone_limit: Count = 25
+    milestone_limit: Count = 20
     device: str | None = None
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     autocast: bool = True

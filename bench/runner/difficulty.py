@@ -31,7 +31,7 @@ class Study(BaseModel):
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
-    samples: PositiveInt = 24
+    samples: PositiveInt = 16
     seeds: list[int] = Field(default=[20, 42, 1234], min_length=1)
     init: Init = "xavier"
     epsilons: list[Annotated[float, Field(ge=0, le=1)]] = [0.01, 0.05, 0.1, 0.2]

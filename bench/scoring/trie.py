@@ -12,6 +12,7 @@ from torch import Tensor
 
 from bench.models.generation import common_length
 from bench.scoring.block_mask import additive_mask
+from bench.scoring.shortcuts import reading_only
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -61,16 +62,18 @@ class Trie:
         for nodes in torch.arange(len(self)).tensor_split(-(-len(self) // pass_tokens)):
             first, end = int(nodes[0]), int(nodes[-1]) + 1
             low, high = torch.searchsorted(read, torch.tensor([first, end])).tolist()
+            positions = (read[low:high] - first).to(net.device)
             visible = torch.cat([cached, nodes])
             # Through the network's own forward, which knows its soft cap, scale or projection around the head.
-            logits = net(
-                self.tokens[None, first:end].to(net.device),
-                position_ids=self.depths[None, first:end].to(net.device),
-                attention_mask=self._masks(net, nodes, visible),
-                cache=cache,
-                use_cache=True,
-                logits_to_keep=(read[low:high] - first).to(net.device),
-            ).logits[0]
+            with reading_only(net, positions, len(nodes)):
+                logits = net(
+                    self.tokens[None, first:end].to(net.device),
+                    position_ids=self.depths[None, first:end].to(net.device),
+                    attention_mask=self._masks(net, nodes, visible),
+                    cache=cache,
+                    use_cache=True,
+                    logits_to_keep=positions,
+                ).logits[0]
             ancestors = (self.ends[visible] > end).nonzero()[:, 0]
             cached = visible[ancestors]
             if len(cached) < len(visible):

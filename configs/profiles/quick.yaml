@@ -5,9 +5,9 @@ limit: 100
 queries: solid-51k
 query_tokens: 400_000
 flops_per_parameter: 150_000  # 2e13 FLOPs for this model
-milestones: [0.1, 0.25, 0.5]
+milestones: [0.1, 0.4]
 defaults:
-  solid: {samples: 24}
+  solid: {samples: 16}
   ft-all: {batch: 2}
   ft-closed: {batch: 2}
   sem: {batch: 4}

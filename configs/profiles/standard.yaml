@@ -1,3 +1,5 @@
 # For leaderboards: quick's budget, with narrower intervals.
 extends: quick
 limit: 300
+milestones: [0.1, 0.25, 0.5]
+milestone_limit: 50
