@@ -16,7 +16,7 @@ from bench.scoring.task import Advance
 from bench.scoring.trie import Trie
 
 # A pass is only as long as the matrix products need to run at full speed: its logits and its mask grow with it.
-CPU_PASS_TOKENS = 768
+CPU_PASS_TOKENS = 512
 GPU_PASS_TOKENS = 2048
 PLAIN_BATCH_SIZE = 8
 SOFTMAX_ROWS = 32

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bench.models.generation import common_length
 from bench.scoring.block_mask import additive_mask
-from bench.scoring.shortcuts import reading_only
+from bench.scoring.last_mlp import reading_only
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

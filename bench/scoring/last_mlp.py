@@ -1,0 +1,29 @@
+"""No later attention looks at the last MLP's output, so it need run only where the head is applied."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from bench.models.anatomy import layers_name
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+@contextmanager
+def reading_only(net: PreTrainedModel, positions: Tensor, length: int) -> Iterator[None]:
+    """For one pass over a row of `length` tokens, of which only `positions` are read."""
+    mlp = getattr(net.get_submodule(layers_name(net))[-1], "mlp", None)
+    if mlp is None or not len(positions):
+        yield
+        return
+
+    def spread(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        return output.new_zeros(1, length, output.shape[-1]).index_copy_(1, positions, output)
+
+    with mlp.register_forward_pre_hook(lambda _, args: args[0][:, positions]), mlp.register_forward_hook(spread):
+        yield
