@@ -10,7 +10,7 @@ run: .venv/installed
 	$(BIN)/bench run $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check

@@ -24,7 +24,8 @@ class Probes:
         self._random_share, self._first_share = random_share, 0.0 if self._start else first_share
         self._longest = max(map(len, target.queries))
         self._text = _Cycle(_without_templates(target.queries, self._start, self._generator))
-        self._vocabulary = _Cycle(torch.randperm(len(target.codec.tokenizer), generator=self._generator))
+        known = min(len(target.codec.tokenizer), target.anatomy.config.vocab_size)
+        self._vocabulary = _Cycle(torch.randperm(known, generator=self._generator))
 
     def batch(self, tokens: int) -> Batch:
         firsts = self._mixed(self._text.sample(int(tokens * self._first_share), self._generator), 0.5)
