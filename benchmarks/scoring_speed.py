@@ -1,15 +1,20 @@
-"""Times scoring beside stock lm-eval's HFLM at its best batch size, in one process, on one model in one dtype.
+"""Times scoring beside stock lm-eval's HFLM at its best batch size, on one model in one dtype.
 
     python benchmarks/scoring_speed.py --data-dir DIR [--model ID] [--items N] [--subjects a,b]
 
 Both sides answer the same requests, from text to log-probabilities; loading data and writing prompts are left out.
-HFLM's batch size is first chosen for each workload on a few items, and then it runs the whole workload at that size.
+HFLM's batch size is first chosen for each workload on a few items. A shared machine's speed drifts within a minute,
+so the two sides then take turns on shares of the workload. Ours runs in a process of its own, since the harness
+changes the allocator's settings and HFLM should run as it does for its users.
 """
 
 import argparse
+import multiprocessing
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,43 +32,78 @@ from bench.scoring.options import TaskOptions
 from bench.scoring.questions import ask
 
 QUICK = ("piqa", "arc_easy", "lambada_openai", "hellaswag")
+QUICK_TURNS = 5
 T = TypeVar("T")
+Pair = tuple[str, str]
+Model = tuple[str, str, str]
+Items = list[list[Any]]
+Timed = tuple[float, dict[Pair, float]]
+
+loaded = cache(load)
 
 
-def timed(work: Callable[[], T]) -> tuple[float, T]:
+def timed(pairs: list[Pair], work: Callable[[], Sequence[Any]]) -> Timed:
     """Both sides return Python floats, so a GPU has finished when they return."""
     start = time.perf_counter()
-    result = work()
-    return time.perf_counter() - start, result
+    results = work()
+    return time.perf_counter() - start, {pair: result[0] for pair, result in zip(pairs, results, strict=True)}
 
 
-def items_of(name: str, options: TaskOptions) -> list[list[Any]]:
+def items_of(name: str, options: TaskOptions) -> Items:
     found = find_benchmark(name)
     if found is None:
         sys.exit(f"There is no benchmark {name!r}. Give --subjects as MMLU names them, such as anatomy.")
     return [question.requests for question in ask(BuiltinTask(name, *found, options).parts, None)]
 
 
-def stock(predictor: Predictor, items: list[list[Any]], batch_size: int) -> tuple[float, list[Any]]:
+def pairs_of(items: Items) -> list[Pair]:
+    return [request.args for item in items for request in item]
+
+
+def stock(predictor: Predictor, items: Items, batch_size: int) -> Timed:
     lm = HFLM(predictor.net, tokenizer=predictor.codec.tokenizer, batch_size=batch_size)
-    return timed(lambda: lm.loglikelihood([request for item in items for request in item], disable_tqdm=True))
+    requests = [request for item in items for request in item]
+    return timed(pairs_of(items), lambda: lm.loglikelihood(requests, disable_tqdm=True))
 
 
-def ours(predictor: Predictor, items: list[list[Any]]) -> tuple[float, list[Any]]:
-    pairs = [request.args for item in items for request in item]
-    return timed(lambda: likelihoods(predictor, [encode_pair(predictor.codec, *pair) for pair in pairs]))
+def ours(model: Model, pairs: list[Pair]) -> Timed:
+    predictor = loaded(*model)
+    return timed(pairs, lambda: likelihoods(predictor, [encode_pair(predictor.codec, *pair) for pair in pairs]))
 
 
-def best_batch_size(predictor: Predictor, items: list[list[Any]], sizes: list[int], count: int) -> int:
-    """Tried on requests of middling length, which pad each other as little as neighbours do in a whole run."""
-    # HFLM runs one sequence for all the one-token choices of an item.
-    single = all(len(encode_pair(predictor.codec, *request.args).continuation) == 1 for request in items[0])
+def sequences(predictor: Predictor, items: Items) -> Items:
+    """The requests by the sequence that HFLM runs for them, in its order: longest first."""
+    # It runs one sequence for all the one-token choices of an item.
+    single = all(len(encode_pair(predictor.codec, *pair).continuation) == 1 for pair in pairs_of(items))
     units = items if single else [[request] for item in items for request in item]
-    units = sorted(units, key=lambda unit: len(predictor.codec.encode("".join(unit[0].args))))
-    trial = units[max(len(units) - count, 0) // 2 :][:count]
+    return sorted(units, key=lambda unit: -len(predictor.codec.encode("".join(unit[0].args))))
+
+
+def best_batch_size(predictor: Predictor, units: Items, sizes: list[int]) -> int:
+    """Tried on requests of middling length, which pad each other as little as neighbours do in a whole run."""
+    trial = units[max(len(units) - max(sizes), 0) // 2 :][: max(sizes)]
     seconds = {size: stock(predictor, trial, size)[0] for size in sizes}
     print(f"  seconds by batch size: { {size: round(s, 2) for size, s in seconds.items()} }", file=sys.stderr)
     return min(seconds, key=seconds.__getitem__)
+
+
+def shares(values: list[T], count: int, multiple: int = 1) -> list[list[T]]:
+    cuts = [-(-len(values) * turn // count // multiple) * multiple for turn in range(count + 1)]
+    return [values[cuts[turn] : cuts[turn + 1]] for turn in range(count)]
+
+
+def race(model: Model, other: Executor, items: Items, sizes: list[int], turns: int) -> tuple[int, float, float, float]:
+    """HFLM's batch size, its seconds, ours, and the largest gap. Its shares hold the batches of an unbroken run."""
+    predictor = loaded(*model)
+    units = sequences(predictor, items)
+    size = best_batch_size(predictor, units, sizes)
+    slow, fast = [], []
+    for their_share, our_share in zip(shares(units, turns, size), shares(items, turns), strict=True):
+        slow.append(stock(predictor, their_share, size) if their_share else (0.0, {}))
+        fast.append(other.submit(ours, model, pairs_of(our_share)).result())
+    theirs, found = ({pair: value for _, some in side for pair, value in some.items()} for side in (slow, fast))
+    gap = max(abs(theirs[pair] - found[pair]) for pair in pairs_of(items))
+    return size, sum(seconds for seconds, _ in slow), sum(seconds for seconds, _ in fast), gap
 
 
 def main() -> None:
@@ -85,35 +125,30 @@ def main() -> None:
 
     if args.same_allocator:
         keep_freed_memory()
-    predictor, data = load(args.model, args.dtype, args.device), DataFolder(args.data_dir)
+    model, data = (args.model, args.dtype, args.device), DataFolder(args.data_dir)
     quick = {name: items_of(name, TaskOptions(data, args.items)) for name in QUICK}
     subjects = [f"mmlu_{subject}" for subject in args.subjects.split(",")]
     mmlu = {name: items_of(name, TaskOptions(data, args.subject_items)) for name in subjects}
-    # Neither side should pay for the first touch of the weights.
-    stock(predictor, quick["piqa"][:2], 2)
-    ours(predictor, quick["piqa"][:2])
+    # A subject runs in one turn, since its items share their shots.
+    groups = (("quick tasks", quick, args.batch_sizes, QUICK_TURNS), ("5-shot MMLU", mmlu, args.mmlu_batch_sizes, 1))
 
-    print(f"{args.model}, {args.dtype}, {describe_hardware(args.device)}, torch {torch.__version__}\n")
-    print("| workload | items | HFLM's batch size | HFLM, s | ours, s | times faster | largest log-probability gap |")
-    print("| --- | --- | --- | --- | --- | --- | --- |")
-    groups = (("quick tasks", quick, args.batch_sizes), ("5-shot MMLU", mmlu, args.mmlu_batch_sizes))
-    # HFLM goes first, since the allocator setting that the harness makes can't be undone.
-    baseline = {}
-    for _, workloads, sizes in groups:
-        for name, items in workloads.items():
-            size = best_batch_size(predictor, items, sizes, max(sizes))
-            baseline[name] = (size, *stock(predictor, items, size))
-    keep_freed_memory()
-    for title, workloads, _ in groups:
-        rows = []
-        for name, items in workloads.items():
-            (size, slow, theirs), (fast, found) = baseline[name], ours(predictor, items)
-            gap = max(abs(a[0] - b[0]) for a, b in zip(theirs, found, strict=True))
-            rows.append((len(items), slow, fast, gap))
-            print(f"| `{name}` | {len(items)} | {size} | {slow:.1f} | {fast:.1f} | {slow / fast:.2f} | {gap:.1e} |")
-        count, slow, fast, _ = map(sum, zip(*rows, strict=True))
-        gap = max(row[3] for row in rows)
-        print(f"| **{title}** | {count} | | {slow:.1f} | {fast:.1f} | **{slow / fast:.2f}** | {gap:.1e} |", flush=True)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), keep_freed_memory) as other:
+        # Neither side should pay for the first touch of the weights.
+        warming = other.submit(ours, model, pairs_of(quick["piqa"][:2]))
+        stock(loaded(*model), quick["piqa"][:2], 2)
+        warming.result()
+        print(f"{args.model}, {args.dtype}, {describe_hardware(args.device)}, torch {torch.__version__}\n")
+        print("| workload | items | HFLM's batch size | HFLM, s | ours, s | times faster | largest gap |")
+        print("| --- | --- | --- | --- | --- | --- | --- |")
+        for title, workloads, sizes, turns in groups:
+            rows = []
+            for name, items in workloads.items():
+                size, slow, fast, gap = race(model, other, items, sizes, turns)
+                rows.append((len(items), slow, fast, gap))
+                print(f"| `{name}` | {len(items)} | {size} | {slow:.1f} | {fast:.1f} | {slow / fast:.2f} | {gap:.1e} |")
+            count, slow, fast, _ = map(sum, zip(*rows, strict=True))
+            figures = f"{slow:.1f} | {fast:.1f} | **{slow / fast:.2f}** | {max(row[3] for row in rows):.1e}"
+            print(f"| **{title}** | {count} | | {figures} |", flush=True)
 
 
 if __name__ == "__main__":
