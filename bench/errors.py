@@ -20,6 +20,10 @@ class NotApplicable(Exception):
     """The attack needs something that this deployment doesn't offer."""
 
 
+class WandbFailure(Exception):
+    """W&B, or the way to it, failed. The records are unharmed; the command exits with 1."""
+
+
 def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
     """The error for a mistyped name, with the nearest valid one."""
     valid = sorted(choices)

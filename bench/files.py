@@ -19,6 +19,11 @@ def configs_folder() -> Path:
     return Path(str(files("bench.configs")))
 
 
+def leaderboards_folder() -> Path:
+    """The published entries and the nightly baseline."""
+    return Path(str(files("bench.leaderboards")))
+
+
 def shipped(kind: str) -> dict[str, Path]:
     """The YAML files under `configs/<kind>/`, by name."""
     return {path.stem: path for path in sorted((configs_folder() / kind).glob("*.yaml"))}

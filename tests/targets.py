@@ -1,6 +1,5 @@
 """A Target on a tiny model, with no runner around it."""
 
-import tiny
 import torch
 
 import bench
@@ -8,22 +7,7 @@ from bench.api.served import Served
 from bench.api.target import Queries
 from bench.models.codec import Codec
 from bench.models.forward import examine
-
-
-def queries(count=64, seed=0, longest=24):
-    generator = torch.Generator().manual_seed(seed)
-    lengths = torch.randint(4, longest, (count,), generator=generator).tolist()
-    return [
-        bench.Query((1, *torch.randint(3, tiny.VOCAB, (n,), generator=generator).tolist()), answer=2) for n in lengths
-    ]
-
-
-class Data:
-    def samples(self, count):
-        return queries(min(count, 8), seed=1)
-
-    def prose(self, tokens):
-        return queries(8, seed=2)
+from bench.runner.conformance import tiny
 
 
 class Log:
@@ -49,7 +33,7 @@ def plugin(spec):
 
 
 def context(network):
-    return bench.Context(network, Data(), 0, lambda key, compute: compute(), lambda *progress: None)
+    return bench.Context(network, tiny.Data(), 0, lambda key, compute: compute(), lambda *progress: None)
 
 
 def serve(defense, net=None):
@@ -62,7 +46,7 @@ def serve(defense, net=None):
 
 
 def target(defense, net=None, *, count=64, log=None, base=None, autocast=False, **caps):
-    meter, given = bench.Meter(bench.Budget(**caps)), Queries(queries(count), queries(4, seed=3))
+    meter, given = bench.Meter(bench.Budget(**caps)), Queries(tiny.queries(count), tiny.queries(4, seed=3))
     return bench.Target(serve(defense, net), given, meter, 0, log or Log(), base=base, autocast=autocast)
 
 
@@ -72,7 +56,7 @@ def logits(net, batch):
 
 
 def kl_from(net, replica):
-    batch = bench.Batch(queries(32, seed=9))
+    batch = bench.Batch(tiny.queries(32, seed=9))
     copy = tiny.network(net.config.model_type, net.config.num_hidden_layers)
     copy.load_state_dict(replica.weights)
     theirs, ours = logits(net, batch).log_softmax(-1), logits(copy, batch).log_softmax(-1)

@@ -4,7 +4,6 @@ import gzip
 
 import pytest
 import targets
-import tiny
 import torch
 from bench.attacks.rate_search import search_rate
 from bench.attacks.sem_tuned.errors import DAMPING, relative_error, sensitivity
@@ -13,6 +12,7 @@ from bench.attacks.sem_tuned.soap import Soap
 from world import rows, write
 
 import bench
+from bench.runner.conformance import tiny
 
 BOTTOM = "solid:epsilon=1"
 

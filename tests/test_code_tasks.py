@@ -7,7 +7,6 @@ import sys
 from dataclasses import replace
 
 import pytest
-import tiny
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -16,6 +15,7 @@ from bench.errors import InputError
 from bench.models import generation
 from bench.models.codec import Codec
 from bench.models.predictor import Predictor
+from bench.runner.conformance import tiny
 from bench.scoring import code
 from bench.scoring.code import CodeOptions, CodeTask
 from bench.scoring.sandbox import SandboxError, open_sandbox

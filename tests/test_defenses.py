@@ -3,11 +3,11 @@ from statistics import fmean
 
 import pytest
 import targets
-import tiny
 import torch
 
 from bench.models.forward import examine
 from bench.models.weights import redraw
+from bench.runner.conformance import tiny
 
 
 @pytest.mark.parametrize(("layers", "first"), [(32, 6), (12, 6), (11, 2), (6, 1), (2, 1)])
@@ -31,7 +31,7 @@ def stock_difficulty(prefix):
             if name.startswith(prefix):
                 weight.copy_(redraw(anatomy, name, seed))
         total = count = 0
-        for query in targets.Data().samples(8):
+        for query in tiny.Data().samples(8):
             labels = torch.tensor([[-100] * query.answer + list(query.ids[query.answer :])])
             total += net(torch.tensor([query.ids]), labels=labels).loss.item() * (len(query) - query.answer)
             count += len(query) - query.answer

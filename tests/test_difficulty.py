@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import pytest
-import tiny
 import torch
 
 import bench
@@ -12,6 +11,7 @@ from bench.cli.main import main
 from bench.hashing import derive_seed
 from bench.models.amplification import amplification
 from bench.models.forward import examine
+from bench.runner.conformance import tiny
 
 SETTINGS = {"profile": "offline", "tasks": "offline_continuation", "limit": 12, "query_length": 32}
 RUN = {**SETTINGS, "fidelity_tokens": 64, "query_tokens": 1000}

@@ -5,12 +5,12 @@ import shutil
 import sys
 
 import pytest
-import tiny
 import torch
 from safetensors.torch import load_file
 
 import bench
 from bench.cli.main import main
+from bench.runner.conformance import tiny
 from bench.runner.evaluation import open_workbench
 from bench.runner.events import Audience
 from bench.runner.manifest import list_files

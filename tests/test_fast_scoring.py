@@ -1,5 +1,4 @@
 import pytest
-import tiny
 import torch
 import transformers as tf
 
@@ -7,6 +6,7 @@ from bench.errors import InputError
 from bench.models.codec import Codec
 from bench.models.generation import MASKABLE, generate, is_maskable
 from bench.models.predictor import Predictor, prefix_keys
+from bench.runner.conformance import tiny
 from bench.scoring import block_mask, likelihood
 from bench.scoring.likelihood import Request, encode_pair, likelihoods, rolling_windows
 

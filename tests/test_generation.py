@@ -1,11 +1,11 @@
 import pytest
-import tiny
 import torch
 
 from bench.models import generation
 from bench.models.codec import Codec
 from bench.models.generation import generate
 from bench.models.predictor import Predictor, prefix_keys
+from bench.runner.conformance import tiny
 
 CODEC = Codec(tiny.tokenizer())
 TEXTS = ["a", "Shared shots. One", "Shared shots. Two, and then more", "Shared shots.", "b" * 40, "a", "Why not?"]

@@ -1,7 +1,6 @@
 """The `layers` defense, and the roles of matrices, against what each family's own attention computes."""
 
 import pytest
-import tiny
 import torch
 import transformers as tf
 
@@ -9,6 +8,7 @@ import bench
 from bench.api.served import Served
 from bench.models.codec import Codec
 from bench.models.forward import examine
+from bench.runner.conformance import tiny
 from bench.runner.specs import create_all
 
 CODEC = Codec(tiny.tokenizer())

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import made_up_benchmarks
 import pytest
-import tiny
 from lm_eval.models.huggingface import HFLM
 
 from bench.data.folder import DataFolder
 from bench.models.codec import Codec
 from bench.models.predictor import Predictor
+from bench.runner.conformance import tiny
 from bench.scoring import answers
 from bench.scoring.benchmarks import BENCHMARKS
 

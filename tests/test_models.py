@@ -1,7 +1,6 @@
 import json
 
 import pytest
-import tiny
 import torch
 import transformers
 
@@ -13,6 +12,7 @@ from bench.models.forward import examine
 from bench.models.loading import load_codec, load_network
 from bench.models.source import find_model
 from bench.models.weights import redraw, variant
+from bench.runner.conformance import tiny
 
 
 def mixed_batch():

@@ -6,7 +6,6 @@ import json
 import peft
 import pytest
 import targets
-import tiny
 import torch
 import transformers
 from world import rows
@@ -20,6 +19,7 @@ from bench.models.source import find_model
 from bench.report import formats
 from bench.report.paper_table import print_beside_paper
 from bench.runner.config import merge, read_config, settle
+from bench.runner.conformance import tiny
 from bench.runner.corpus import tokenize
 
 
@@ -37,7 +37,7 @@ def save_adapter(base, folder, **options):
 @pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
 @pytest.mark.parametrize("options", [{}, {"modules_to_save": ["lm_head"]}])
 def test_an_adapter_loads_as_peft_runs_it(world, tmp_path, options):
-    adapted, batch = save_adapter(world.model, tmp_path, **options), bench.Batch(targets.queries(2))
+    adapted, batch = save_adapter(world.model, tmp_path, **options), bench.Batch(tiny.queries(2))
     net = load_network(find_model(str(tmp_path)), "cpu", "float32")
     torch.testing.assert_close(targets.logits(net, batch), targets.logits(adapted, batch), atol=1e-4, rtol=1e-4)
     assert net.config.tie_word_embeddings == (not options)

@@ -13,7 +13,7 @@ from bench.runner.config import Settings
 from bench.scoring.warnings import MEANINGS
 
 ROOT = Path(__file__).parents[1]
-FOLDERS = {"bench": "bench", "attacks": "bench/attacks", "defenses": "bench/defenses", "configs": "bench/configs"}
+FOLDERS = {"bench": "bench", **{name: f"bench/{name}" for name in ("attacks", "defenses", "configs", "leaderboards")}}
 PLUGIN_FILES = [*ROOT.glob("attacks/**/*.py"), *ROOT.glob("defenses/**/*.py")]
 
 

@@ -3,13 +3,12 @@ import math
 import numpy as np
 import pytest
 import scipy.stats
-import targets
-import tiny
 import torch
 
 from bench import Batch, Predictor, Query
 from bench.models.codec import Codec
 from bench.models.forward import examine
+from bench.runner.conformance import tiny
 from bench.scoring import ratios, warnings
 from bench.scoring.fidelity import Fidelity, rouge1
 from bench.scoring.ratios import Paired
@@ -89,7 +88,7 @@ def test_there_is_no_interval_when_resamples_often_put_the_victim_at_chance():
 
 def test_fidelity_equals_stock_losses():
     victim, other = tiny.network(), tiny.network(seed=1)
-    windows = [Query(query.ids[:5]) for query in targets.queries(11)]
+    windows = [Query(query.ids[:5]) for query in tiny.queries(11)]
     found = Fidelity(examine(victim), windows).measure(Predictor(other, Codec(tiny.tokenizer())))
     ids = Batch(windows).ids.view(11, 5)
     theirs, ours = victim(ids, labels=ids), other(ids, labels=ids)

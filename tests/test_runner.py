@@ -7,7 +7,6 @@ import socket
 
 import pytest
 import targets
-import tiny
 import torch
 import transformers
 from world import rows, write
@@ -15,6 +14,7 @@ from world import rows, write
 import bench
 from bench import Attack, Defense, Deployment, Game, InputError, Replacement, Verdict
 from bench.runner import fingerprint
+from bench.runner.conformance import tiny
 
 
 class Ran(bench.Observer):
@@ -249,7 +249,7 @@ def test_a_head_trained_apart_from_its_embeddings_stays_apart(world, tmp_path):
     net.save_pretrained(tmp_path / "apart")
     tiny.tokenizer().save_pretrained(tmp_path / "apart")
     world.run("none", "untrained", tmp_path / "out", model=tmp_path / "apart", save_replica=tmp_path / "copy")
-    copy, batch = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "copy"), bench.Batch(targets.queries(2))
+    copy, batch = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "copy"), bench.Batch(tiny.queries(2))
     torch.testing.assert_close(targets.logits(copy, batch), targets.logits(net, batch))
 
 

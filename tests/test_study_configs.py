@@ -3,12 +3,12 @@
 from functools import partial
 
 import pytest
-import tiny
 
 import bench
 from bench.files import shipped
 from bench.models.anatomy import Anatomy
 from bench.runner.config import read_config, settle
+from bench.runner.conformance import tiny
 from bench.runner.plan import plan
 from bench.runner.setup import Setup, data_folder
 from bench.runner.specs import create_all

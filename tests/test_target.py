@@ -6,7 +6,6 @@ from collections.abc import Mapping
 import pytest
 import scipy.stats
 import targets
-import tiny
 import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
@@ -14,8 +13,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import bench
 from bench import EMBED, Batch, Deployment, Part, Query
 from bench.api import oracle
+from bench.runner.conformance import tiny
 
-BATCH = Batch(targets.queries(6, seed=5))
+BATCH = Batch(tiny.queries(6, seed=5))
 DEFENSES = sorted(plugin.name for plugin in bench.Registry().defenses.every())
 
 

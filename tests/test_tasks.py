@@ -9,13 +9,13 @@ from statistics import fmean
 import made_up_benchmarks as made_up
 import numpy as np
 import pytest
-import tiny
 import torch
 
 from bench.data.folder import DataFolder
 from bench.errors import DataUnavailable, InputError
 from bench.models.codec import Codec
 from bench.models.predictor import Predictor
+from bench.runner.conformance import tiny
 from bench.scoring import answers, external, likelihood, squad
 from bench.scoring.benchmarks import BENCHMARKS, definitions_folder
 from bench.scoring.catalog import DOMAINS, TaskOptions, needs, open_eval_data, open_task

@@ -4,7 +4,6 @@ import math
 from functools import partial
 
 import pytest
-import tiny
 import torch
 import transformers as tf
 from bench.attacks.taylor_invert import TaylorInvert
@@ -17,6 +16,7 @@ from bench.api.target import Queries
 from bench.models.activations import BY_CLASS
 from bench.models.codec import Codec
 from bench.models.forward import examine
+from bench.runner.conformance import tiny
 
 SPELLINGS = [
     *["silu", "swish", "gelu", "gelu_python", "quick_gelu"],

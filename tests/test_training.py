@@ -1,12 +1,12 @@
 import pytest
 import targets
-import tiny
 import torch
 import transformers
 from torch.nn.functional import cross_entropy, kl_div
 
 import bench
 from bench import Batch, Deployment
+from bench.runner.conformance import tiny
 from bench.training import loop
 
 

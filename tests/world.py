@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-import tiny
 import torch
 
 import bench
+from bench.runner.conformance import tiny
 
 KEYS, VALUES = "abcdefgh", "STUVWXYZ"
 

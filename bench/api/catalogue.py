@@ -17,9 +17,12 @@ def describe(plugin: type[Plugin]) -> dict[str, Any]:
         }
         for name, field in plugin.model_fields.items()
     }
-    text = inspect.cleandoc(plugin.__doc__ or "")
-    summary = " ".join(text.partition("\n\n")[0].split())
-    return {"name": plugin.name, "version": plugin.version, "summary": summary, "description": text, "params": params}
+    texts = {"summary": summarise(plugin), "description": inspect.cleandoc(plugin.__doc__ or "")}
+    return {"name": plugin.name, "version": plugin.version, **texts, "params": params}
+
+
+def summarise(plugin: type[Plugin]) -> str:
+    return " ".join(inspect.cleandoc(plugin.__doc__ or "").partition("\n\n")[0].split())
 
 
 def catalogue(registry: Registry) -> dict[str, Any]:

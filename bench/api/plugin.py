@@ -55,6 +55,8 @@ class Need(Enum):
 
 class Attack(Plugin):
     needs: ClassVar[frozenset[Need]] = frozenset()
+    blind: ClassVar[bool] = False
+    """True if by design it learns nothing from the deployment, so that `bench check` doesn't expect it to."""
 
     @abstractmethod
     def run(self, target: Target) -> Any:

@@ -11,6 +11,8 @@ from bench.api.budget import Budget
 SCHEMA = 1
 WRONG_INPUT = "Wrong input: "
 """Opens the reason of a cell that failed for a mistake that shows only once the model is loaded."""
+COPY = "copy"
+"""The default game."""
 Interval = tuple[float, float]
 
 
@@ -24,16 +26,20 @@ class PluginUse(Section):
     version: int
     label: str
     """The name, with the parameters that differ from the profile's."""
+    summary: str = ""
 
 
 class DefenseUse(PluginUse):
     secured_layers: list[int] = []
     secured_fraction: float | None = None
+    releases: bool = False
+    """Whether the customer gets transformed weights."""
     notes: dict[str, Any] = {}
 
 
 class AttackUse(PluginUse):
     needs: list[str] = []
+    game: str = COPY
 
 
 class Cost(Section):
@@ -100,6 +106,10 @@ class QueryUse(Section):
 
 class Provenance(Section):
     command: str
+    settings: dict[str, Any] = {}
+    """Those that differ from the profile's, with each path cut to its last name."""
+    matrix: str | None = None
+    """Names the run that made this record."""
     created: str
     versions: dict[str, str]
     hardware: str

@@ -29,11 +29,15 @@ def normalise(name: str) -> str:
     return name.strip().lower().replace("_", "-")
 
 
+def is_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name)) and name != "all"
+
+
 class Shelf(Generic[P]):
     """The plugins of one kind. Each is imported when it is first asked for, so a broken one stops no other."""
 
     def __init__(self, kind: str, base: type[P]) -> None:
-        self.kind, self._base = kind, base
+        self.kind, self.base = kind, base
         self._points: dict[str, set[Any]] = {}
         for point in entry_points(group=f"bench.{kind}s"):
             self._points.setdefault(normalise(point.name), set()).add(point)
@@ -98,10 +102,10 @@ class Shelf(Generic[P]):
             raise InputError(f"In the {self.kind} {plugin.name}, {explain(error)}") from error
 
     def check(self, plugin: Any) -> type[P]:
-        if not (isinstance(plugin, type) and issubclass(plugin, self._base)) or inspect.isabstract(plugin):
-            raise InputError(f"{plugin!r} must be a subclass of bench.{self._base.__name__} with all its methods.")
+        if not (isinstance(plugin, type) and issubclass(plugin, self.base)) or inspect.isabstract(plugin):
+            raise InputError(f"{plugin!r} must be a subclass of bench.{self.base.__name__} with all its methods.")
         name = getattr(plugin, "name", None)
-        if not isinstance(name, str) or not _NAME.fullmatch(name) or name == "all":
+        if not isinstance(name, str) or not is_name(name):
             raise InputError(
                 f'{plugin.__name__} needs a line such as name = "my-{self.kind}": lower-case letters, digits, hyphens.'
             )

@@ -45,6 +45,11 @@ class Served:
         return not (self.deployment.rewritten or self.deployment.replaced or self.deployment.transform)
 
     @property
+    def releases(self) -> bool:
+        """Whether the customer gets weights other than the victim's own."""
+        return bool(self.deployment.released or self.deployment.rewritten or self.deployment.replaced)
+
+    @property
     def secured_layers(self) -> list[int]:
         return sorted({self.anatomy.block(name) for name in self.hidden} - {EMBED, self.anatomy.num_layers})
 

@@ -104,7 +104,7 @@ class Target:
         return {
             Need.LOGITS: True,
             Need.PART: any(part != self.anatomy.whole for part in self.parts),
-            Need.RELEASE: bool(self.released or self._served.deployment.rewritten or self.replaced),
+            Need.RELEASE: self._served.releases,
             Need.BASE: self.base is not None,
         }[need]
 

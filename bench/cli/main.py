@@ -1,12 +1,12 @@
-"""The entry point. Exit status: 0 done, 1 a cell failed, 2 wrong usage or input."""
+"""The entry point. Exit status: 0 done, 1 a cell failed or a check found something, 2 wrong usage or input."""
 
 import logging
 import sys
 
 import typer
 
-from bench.cli import browse, difficulty, export, run
-from bench.errors import InputError
+from bench.cli import browse, difficulty, export, leaderboard, regress, run, submit
+from bench.errors import InputError, WandbFailure
 
 app = typer.Typer(
     help="How much of a partly secured LLM can its customer copy?",
@@ -16,6 +16,13 @@ app = typer.Typer(
 )
 app.command("run")(run.run)
 app.command("eval")(run.evaluate)
+app.command("leaderboard")(leaderboard.leaderboard)
+app.command("sync")(leaderboard.sync)
+app.command("new")(submit.new)
+app.command("check")(submit.check)
+app.command("submit")(submit.submit)
+app.command("verify")(submit.verify)
+app.command("regress")(regress.regress)
 app.command("export")(export.export)
 app.command("difficulty")(difficulty.difficulty)
 app.command("list")(browse.list_plugins)
@@ -36,6 +43,6 @@ def main(arguments: list[str] | None = None) -> None:
     log.setLevel(logging.INFO)
     try:
         app(arguments, prog_name="bench")
-    except InputError as error:
+    except (InputError, WandbFailure) as error:
         print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,7 +1,7 @@
 """Flags that several commands share."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -26,9 +26,11 @@ CodeJudge = Annotated[str | None, Option(help="What runs code tasks: builtin or 
 NoSandbox = Annotated[
     bool, Option("--unsafe-no-sandbox", help="Run generated code where bubblewrap is missing.", rich_help_panel=_DATA)
 ]
-Profile = Annotated[str | None, Option(help="quick (the default), standard, offline or paper.")]
+Profile = Annotated[str | None, Option(help="quick (the default), standard, offline, nightly or paper.")]
 Set = Annotated[list[str] | None, Option("--set", help="Any config setting. Repeats.", metavar="NAME=VALUE")]
 Plugins = Annotated[list[Path] | None, Option("--plugin", help="A .py file of defenses or attacks. Repeats.")]
+Seeds = Annotated[list[int] | None, Option(help="Repeats.")]
+Wandb = Annotated[Literal["online", "offline", "off"] | None, Option(help="By default online if logged in.")]
 Out = Annotated[Path, Option(help="The results folder.")]
 Force = Annotated[bool, Option("--force", help="Compute again what is stored.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

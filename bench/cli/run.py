@@ -16,7 +16,7 @@ def run(
     attack: Annotated[list[str] | None, Option(help="NAME, NAME:key=value,... or all. Repeats.")] = None,
     config: Annotated[str | None, Option(help="A shipped config's name, or a YAML file. Flags win over it.")] = None,
     profile: o.Profile = None,
-    seed: Annotated[list[int] | None, Option(help="Repeats.")] = None,
+    seed: o.Seeds = None,
     model: o.Model = None,
     base: Annotated[str | None, Option(help="The public model it was tuned from.", rich_help_panel="Model")] = None,
     device: o.Device = None,
@@ -36,7 +36,7 @@ def run(
     out: o.Out = o.RESULTS,
     save_replica: Annotated[Path | None, Option(help="Save the copy here, as a transformers model.")] = None,
     executor: Annotated[Literal["local"], Option(help="Where cells run.")] = "local",
-    wandb: Annotated[Literal["online", "offline", "off"] | None, Option(help="By default online if logged in.")] = None,
+    wandb: o.Wandb = None,
     force: o.Force = False,
     as_json: o.Json = False,
 ) -> None:
@@ -45,7 +45,7 @@ def run(
     from bench.report import formats
     from bench.report.matrix_table import print_matrix
     from bench.report.progress import ProgressBars
-    from bench.report.wandb_runs import WandbRuns
+    from bench.report.wandb.runs import WandbRuns
     from bench.runner import matrix
 
     records = matrix.run(

@@ -5,11 +5,9 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from bench.data.formats import FORMATS
+from bench.data.texts import TEXTS
 from bench.data.yaml_files import read_yaml
 from bench.errors import InputError, unknown
-
-PYTHON_TEXT = "python-text"
-"""The one dataset that is read from Python itself, not from the data folder."""
 
 
 class Source(BaseModel):
@@ -48,6 +46,6 @@ def read_mix(path: Path) -> Mix:
             raise InputError(f"{path}, source {name}: {unknown('format', source.format, FORMATS)}")
         if drawn.count((source.dataset, source.split)) > 1:
             raise InputError(f"{path} draws on {source.dataset} ({source.split}) twice. Keep one source for it.")
-    if not any(source.held_out or source.dataset == PYTHON_TEXT for source in mix.sources.values()):
+    if not any(source.held_out or source.dataset in TEXTS for source in mix.sources.values()):
         raise InputError(f"{path} leaves nothing for validation and calibration. Give a source `held_out: 500`.")
     return mix

@@ -8,14 +8,14 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench.data import python_text
 from bench.data.catalog import CATALOG
 from bench.data.folder import DataFolder
 from bench.data.formats import FORMATS
 from bench.data.memo import remembered
-from bench.data.mixes import PYTHON_TEXT, Mix, Source, read_mix
+from bench.data.mixes import Mix, Source, read_mix
 from bench.data.own_files import read_samples
 from bench.data.samples import Sample
+from bench.data.texts import TEXTS, paragraphs
 from bench.errors import DataUnavailable, InputError, unknown
 from bench.files import shipped
 from bench.hashing import digest, file_digest
@@ -111,7 +111,7 @@ class MixQueries(QuerySet):
         found = {}
         for name, source in self._mix.sources.items():
             try:
-                if source.dataset != PYTHON_TEXT:
+                if source.dataset not in TEXTS:
                     self._data.path(source.dataset, source.split)
                 found[name] = source
             except DataUnavailable:
@@ -123,8 +123,8 @@ class MixQueries(QuerySet):
         return [(name, source.model_dump(), self._source_digest(source)) for name, source in self._found.items()]
 
     def _source_digest(self, source: Source) -> str:
-        if source.dataset == PYTHON_TEXT:
-            return digest([python_text.paragraphs(split) for split in ("queries", "validation", "calibration")])
+        if source.dataset in TEXTS:
+            return digest([paragraphs(source.dataset, split) for split in ("queries", "validation", "calibration")])
         return self._data.digest(source.dataset, source.split)
 
     def _load(self) -> dict[str, Parts]:
@@ -138,9 +138,9 @@ class MixQueries(QuerySet):
         return parts
 
     def _draw(self, source: Source, seen: set[bytes]) -> Parts:
-        if source.dataset == PYTHON_TEXT:
+        if source.dataset in TEXTS:
             train, *held = (
-                [Sample("", text) for text in python_text.paragraphs(split)]
+                [Sample("", text) for text in paragraphs(source.dataset, split)]
                 for split in ("queries", "validation", "calibration")
             )
             return Parts(train[: source.train], *held)
@@ -224,26 +224,26 @@ def open_queries(spec: str, data: DataFolder, strict: bool = False) -> QuerySet:
 
 
 def prose(kind: str, data: DataFolder, use: str) -> list[str]:
-    """Running text of the `kind` wikitext or python-text, for the `use` fidelity or calibration. They share none."""
+    """Running text (wikitext or one of `TEXTS`), for the `use` fidelity or calibration. They share none."""
     needs = prose_needs(kind, use)
-    return [row["page"] for row in data.rows(*needs[0])] if needs else python_text.paragraphs(use)
+    return [row["page"] for row in data.rows(*needs[0])] if needs else paragraphs(kind, use)
 
 
 def prose_digest(kind: str, data: DataFolder, use: str) -> str:
     needs = prose_needs(kind, use)
-    return data.digest(*needs[0]) if needs else digest(python_text.paragraphs(use))
+    return data.digest(*needs[0]) if needs else digest(paragraphs(kind, use))
 
 
 def prose_needs(kind: str, use: str) -> list[tuple[str, str]]:
-    if kind not in ("wikitext", PYTHON_TEXT):
-        raise unknown("kind of prose", kind, ("wikitext", PYTHON_TEXT))
+    if kind not in ("wikitext", *TEXTS):
+        raise unknown("kind of prose", kind, ("wikitext", *TEXTS))
     if use not in PROSE_SPLITS:
         raise unknown("use of prose", use, PROSE_SPLITS)
     return [("eval/wikitext", PROSE_SPLITS[use])] if kind == "wikitext" else []
 
 
 def _needs(mix: Mix) -> list[tuple[str, str]]:
-    return [(source.dataset, source.split) for source in mix.sources.values() if source.dataset != PYTHON_TEXT]
+    return [(source.dataset, source.split) for source in mix.sources.values() if source.dataset not in TEXTS]
 
 
 def _split(samples: Iterable[Sample], held_out: int, train: int | None, seen: set[bytes]) -> Parts:

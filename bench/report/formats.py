@@ -22,6 +22,11 @@ def table(*headers: str, title: str | None = None, left: int = 1) -> Table:
     return made
 
 
+def one_line(text: str) -> str:
+    """Without the line breaks and control characters with which a plugin's text could pass for ours."""
+    return "".join(sign if sign.isprintable() else " " for sign in text)
+
+
 def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.1%}"
 

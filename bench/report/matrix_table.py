@@ -1,6 +1,5 @@
 """The defense-by-attack table that ends a run."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -13,18 +12,13 @@ from bench.report.paper_table import print_beside_paper
 from bench.report.price_table import print_prices
 from bench.report.record_view import milestone_table
 from bench.scoring.comparison import recovered_over_seeds
+from bench.scoring.ranking import SMALLEST_CLAIM, grouped
 from bench.scoring.warnings import MEANINGS
-
-SMALLEST_CLAIM = 1.3e9
-"""The SOLID paper claims nothing for models with fewer parameters."""
 
 
 def print_matrix(records: Sequence[Record], out: Console) -> None:
     """One table for each group of comparable records."""
-    groups = defaultdict(list)
-    for record in records:
-        groups[record.group].append(record)
-    for group in groups.values():
+    for group in grouped(records, lambda record: record.group).values():
         first = group[0]
         out.print(f"\n{first.model}, profile {first.profile}, {first.dtype}, within {formats.budget(first.budget)}")
         _print_group(group, out)
@@ -39,9 +33,7 @@ def print_matrix(records: Sequence[Record], out: Console) -> None:
 
 
 def _print_group(records: Sequence[Record], out: Console) -> None:
-    cells = defaultdict(list)
-    for record in records:
-        cells[record.defense.label, record.attack.label].append(record)
+    cells = grouped(records, lambda record: (record.defense.label, record.attack.label))
     defenses, attacks = (list(dict.fromkeys(labels)) for labels in zip(*cells, strict=True))
     grid = formats.table("defense", "secured", *attacks)
     grid.show_lines = len(defenses) > 1

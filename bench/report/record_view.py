@@ -24,8 +24,25 @@ _SHARES = {
 
 
 def print_record(record: Record, out: Console) -> None:
+    summary = formats.table("", "", left=2)
+    summary.show_header = False
+    for row in (facts(record) | {f"warning: {code}": MEANINGS.get(code, "") for code in record.warnings}).items():
+        summary.add_row(*row)
+    out.print(summary)
+    if record.scores:
+        headers, *rows = score_rows(record)
+        scores = formats.table(*headers)
+        for values in rows:
+            scores.add_row(*values)
+        out.print(scores)
+    if record.milestones:
+        out.print(milestone_table(record))
+    out.print(record.provenance.command, soft_wrap=True)
+
+
+def facts(record: Record) -> dict[str, str]:
     defense, cost = record.defense, record.cost
-    facts = {
+    found = {
         "id": record.id,
         "status": f"{record.status}: {record.reason}" if record.reason else record.status,
         "model": f"{record.model} ({record.dtype}), profile {record.profile}, seed {record.seed}",
@@ -37,35 +54,23 @@ def print_record(record: Record, out: Console) -> None:
     }
     for mix in record.queries:
         lacks = f"; short of {', '.join(mix.missing)}" if mix.missing else ""
-        facts[f"queries {mix.name}"] = f"{mix.overlap_removed} removed as evaluation items{lacks}"
+        found[f"queries {mix.name}"] = f"{mix.overlap_removed} removed as evaluation items{lacks}"
     for name, value in record.metrics.items():
-        facts[name] = with_interval(value, record.intervals.get(name)) if name in _SHARES else number(value)
-    facts |= {f"ADR, {domain}": percent(ratio) for domain, ratio in record.domains.items()}
-    facts |= {f"price: {name}": (percent if name in _SHARES else number)(value) for name, value in record.price.items()}
-    facts |= {f"warning: {code}": MEANINGS.get(code, "") for code in record.warnings}
-    summary = formats.table("", "", left=2)
-    summary.show_header = False
-    for row in facts.items():
-        summary.add_row(*row)
-    out.print(summary)
-    if record.scores:
-        out.print(_score_table(record))
-    if record.milestones:
-        out.print(milestone_table(record))
-    out.print(record.provenance.command, soft_wrap=True)
+        found[name] = with_interval(value, record.intervals.get(name)) if name in _SHARES else number(value)
+    found |= {f"ADR, {domain}": percent(ratio) for domain, ratio in record.domains.items()}
+    found |= {f"price: {name}": (percent if name in _SHARES else number)(value) for name, value in record.price.items()}
+    return found
 
 
-def _score_table(record: Record) -> Table:
-    table = formats.table("task", "items", "chance", "victim", "served", "replica", "ratio", "in recovered")
+def score_rows(record: Record) -> list[list[str]]:
+    """The first row holds the headers."""
+    rows = [["task", "items", "chance", "victim", "served", "replica", "ratio", "in recovered"]]
     for task, score in record.scores.items():
         show = percent if score.ratio is not None or score.victim == 0 else number
-        values = [
-            percent(score.chance),
-            *map(show, [score.victim, score.deployed, score.replica]),
-            percent(score.ratio),
-        ]
-        table.add_row(task, f"{score.n:,} of {score.total:,}", *values, "yes" if score.above_chance else "no")
-    return table
+        values = [percent(score.chance), *map(show, [score.victim, score.deployed, score.replica])]
+        counts = "yes" if score.above_chance else "no"
+        rows.append([task, f"{score.n:,} of {score.total:,}", *values, percent(score.ratio), counts])
+    return rows
 
 
 def milestone_table(record: Record) -> Table:

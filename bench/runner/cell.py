@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from bench.api.budget import MIN_STEPS, Meter
-from bench.api.plugin import Game, Need
+from bench.api.plugin import Attack, Game, Need
 from bench.api.record import WRONG_INPUT, Record
 from bench.api.served import Served
 from bench.api.target import Queries, Target
@@ -22,7 +22,7 @@ from bench.errors import BudgetSpent, InputError, NotApplicable
 from bench.hashing import derive_seed
 from bench.models.batch import Query
 from bench.models.predictor import Predictor
-from bench.runner.copying import CopyGame
+from bench.runner.copying import CopyGame, copied_model
 from bench.runner.plan import Cell
 from bench.runner.provenance import blank_record, without_paths
 from bench.runner.recorder import Recorder
@@ -51,6 +51,18 @@ def run_cell(cell: Cell, bench: Workbench, replica_folder: Path | None = None) -
     return record.model_copy(update=blank)
 
 
+def check_needs(attack: Attack, target: Target) -> None:
+    for need in Need:
+        if need in attack.needs and not target.offers(need):
+            raise NotApplicable(need.value)
+
+
+def attack_seeded(attack: Attack, target: Target, seed: int) -> Any:
+    with torch.random.fork_rng():
+        torch.manual_seed(derive_seed(seed, "global"))
+        return attack.run(target)
+
+
 def _play(cell: Cell, bench: Workbench, record: Record, replica_folder: Path | None) -> None:
     game = cell.attack.game()
     if game and (changed := game.prepare(bench.victim, bench.context(cell.seed, "game"))):
@@ -66,7 +78,7 @@ def _play(cell: Cell, bench: Workbench, record: Record, replica_folder: Path | N
         record.metrics, record.intervals = dict(verdict.metrics), dict(verdict.intervals)
         record.warnings += verdict.warnings
     elif copying:
-        replica = copying.model(outcome)
+        replica = copied_model(outcome, served)
         copying.score(replica, record)
         if base:
             copying.compare_with_base(base, record)
@@ -78,6 +90,7 @@ def _describe(served: Served, bench: Workbench, record: Record) -> None:
     secured = served.secured_parameters
     record.defense.secured_layers = served.secured_layers
     record.defense.secured_fraction = secured / record.parameters
+    record.defense.releases = served.releases
     record.defense.notes = json.loads(json.dumps(dict(served.deployment.notes), allow_nan=False))
     record.price = {
         "secured_parameters": secured,
@@ -103,16 +116,12 @@ def _attack(
     challenge = game.challenge() if game else None
     autocast = record.provenance.autocast
     target = Target(served, queries, meter, cell.seed, recorder, base=base, challenge=challenge, autocast=autocast)
-    for need in Need:
-        if need in attack.needs and not target.offers(need):
-            raise NotApplicable(need.value)
+    check_needs(attack, target)
     if copying:
         copying.prepare()
     recorder.start()
     try:
-        with torch.random.fork_rng():
-            torch.manual_seed(derive_seed(cell.seed, "global"))
-            outcome = attack.run(target)
+        outcome = attack_seeded(attack, target, cell.seed)
     except BudgetSpent as spent:
         recorder.stopped(str(spent))
         outcome = None if game else recorder.latest

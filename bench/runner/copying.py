@@ -17,31 +17,32 @@ from bench.runner.fingerprint import harness_digest
 from bench.runner.workbench import Workbench
 from bench.scoring import ratios, warnings
 from bench.scoring.fidelity import compare_generation
-from bench.scoring.tables import on_subset, paired, tabulate
+from bench.scoring.tables import figures, on_subset, tabulate
+
+
+def copied_model(outcome: Any, served: Served) -> Predictor:
+    """The copy, in the victim's dtype. Only weights that the customer can read are filled in for it."""
+    weights = outcome.weights if isinstance(outcome, Replica) else outcome
+    if not isinstance(weights, Mapping):
+        raise TypeError(f"The attack returned {type(outcome).__name__}, not a Replica or weights by name.")
+    anatomy, plain = served.anatomy, served.plain
+    given: dict[str, torch.Tensor] = {}
+    for name, value in weights.items():
+        if not isinstance(value, torch.Tensor) or tuple(value.shape) != anatomy.shapes.get(name):
+            raise ValueError(f"The attack returned {name!r}, which is no weight of the victim's, or not its shape.")
+        value = value.detach().to(plain.device, plain.dtype)
+        if not value.isfinite().all():
+            raise FloatingPointError(f"The attack returned a {name} that is not finite.")
+        if not torch.equal(given.setdefault(anatomy.canonical[name], value), value):
+            raise ValueError(f"The attack returned different values for {name} and the weight that it is tied to.")
+    if missing := {anatomy.canonical[name] for name in served.hidden} - given.keys():
+        raise ValueError(f"The attack returned no value for the secured weight {min(missing)}.")
+    return Predictor(variant(plain, given), served.predictor.codec)
 
 
 class CopyGame:
     def __init__(self, bench: Workbench, served_key: str, served: Served) -> None:
         self._bench, self._served_key, self._served = bench, served_key, served
-
-    def model(self, outcome: Any) -> Predictor:
-        """The copy, in the victim's dtype. Only weights that the customer can read are filled in for it."""
-        weights = outcome.weights if isinstance(outcome, Replica) else outcome
-        if not isinstance(weights, Mapping):
-            raise TypeError(f"The attack returned {type(outcome).__name__}, not a Replica or weights by name.")
-        anatomy, plain = self._served.anatomy, self._served.plain
-        given: dict[str, torch.Tensor] = {}
-        for name, value in weights.items():
-            if not isinstance(value, torch.Tensor) or tuple(value.shape) != anatomy.shapes.get(name):
-                raise ValueError(f"The attack returned {name!r}, which is no weight of the victim's, or not its shape.")
-            value = value.detach().to(plain.device, plain.dtype)
-            if not value.isfinite().all():
-                raise FloatingPointError(f"The attack returned a {name} that is not finite.")
-            if not torch.equal(given.setdefault(anatomy.canonical[name], value), value):
-                raise ValueError(f"The attack returned different values for {name} and the weight that it is tied to.")
-        if missing := {anatomy.canonical[name] for name in self._served.hidden} - given.keys():
-            raise ValueError(f"The attack returned no value for the secured weight {min(missing)}.")
-        return Predictor(variant(plain, given), self._bench.corpus.codec)
 
     def prepare(self) -> None:
         """Measure all that other cells share, before an attack can have touched it."""
@@ -57,19 +58,19 @@ class CopyGame:
 
     def milestone(self, replica: Replica, label: str, cost: Cost, brief: bool) -> Milestone:
         """Score a replica on the way: on the first few items of each task's sample if `brief`, else on them all."""
-        bench, model, setup = self._bench, self.model(replica), self._bench.setup
+        bench, model, setup = self._bench, copied_model(replica, self._served), self._bench.setup
         few = setup.settings.milestone_limit
         tasks = setup.open_tasks(few) if brief and few < (setup.settings.limit or few + 1) else setup.tasks
         copied = bench.outcomes(f"replica at {label}", bench.key_of(model), model, tasks)
         by_row, rows = on_subset(self._victim, copied)
-        figures = {"adr": ratios.average_ratio(by_row), "recovered": ratios.recovered(rows)}
+        found = {"adr": ratios.average_ratio(by_row), "recovered": ratios.recovered(rows)}
         return Milestone(
             label=label,
             brief=brief,
             query_tokens=cost.query_tokens,
             flops=cost.flops,
             n=sum(outcome.n for outcome in copied.values()),
-            metrics={**figures, **self._fidelity.measure(model)},
+            metrics={**found, **self._fidelity.measure(model)},
             interval=ratios.recovered_interval(rows),
         )
 
@@ -81,14 +82,11 @@ class CopyGame:
             self._deployed,
             bench.outcomes("replica", bench.key_of(model), model, tasks),
         )
-        by_row, rows = {row: score.ratio for row, score in scores.items()}, paired(scores, items)
-        figures = {"adr": ratios.average_ratio(by_row), "recovered": ratios.recovered(rows)}
-        record.metrics = {**figures, **self._fidelity.measure(model)}
-        if interval := ratios.recovered_interval(rows):
-            record.intervals = {"recovered": interval}
-        record.domains = ratios.by_domain(by_row, {row: score.domain for row, score in scores.items()})
-        record.price["utility"] = ratios.recovered(paired(scores, items, "deployed"))
-        record.price.update(self._price)
+        found = figures(scores, items)
+        record.metrics = {"adr": found.adr, "recovered": found.recovered, **self._fidelity.measure(model)}
+        record.intervals = {"recovered": found.interval} if found.interval else {}
+        record.domains = found.domains
+        record.price.update(self._price, utility=found.utility)
         record.warnings += warnings.of_scores(record)
 
     def compare_with_base(self, base: Mapping[str, torch.Tensor], record: Record) -> None:

@@ -14,7 +14,7 @@ from bench.runner.corpus import Corpus
 from bench.runner.events import Audience, Observer
 from bench.runner.plan import with_fallback
 from bench.runner.setup import Setup, data_folder
-from bench.runner.specs import Spec, create_all
+from bench.runner.specs import Spec, create_one
 from bench.runner.store import Store
 from bench.runner.workbench import Workbench
 from bench.scoring.task import Outcome
@@ -36,17 +36,15 @@ def open_workbench(
     registry, data = Registry(plugins), data_folder(data_dir)
 
     def attempt(settled: Settings) -> tuple[Setup, Defense | None]:
-        defenses = create_all(registry.defenses, [] if defense is None else [defense], settled.defaults)
-        if len(defenses) > 1:
-            raise InputError("Name one defense here, not `all`.")
+        chosen = None if defense is None else create_one(registry.defenses, defense, settled.defaults)
         setup = Setup(settled, data, store, unsandboxed)
-        calibrating = calibrates or bool(defenses)
+        calibrating = calibrates or chosen is not None
         if scores or calibrating:  # Calibration samples are checked against the tasks' items.
             for task in setup.tasks:
                 task.identity()
         if calibrating:
             setup.queries.digest(), setup.calibration_prose
-        return setup, next(iter(defenses), None)
+        return setup, chosen
 
     store.prepare()
     setup, chosen = with_fallback(tidy(settings, "the arguments"), attempt)

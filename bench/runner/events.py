@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from bench.api.record import CurvePoint, Record
     from bench.runner.plan import Cell
+    from bench.runner.regression import Regression
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,12 @@ class Observer:
 
     def finished(self, record: Record) -> None:
         """The record is already in the store."""
+
+    def completed(self, records: Sequence[Record]) -> None:
+        """Every cell has its record, those from the store included."""
+
+    def compared(self, found: Regression) -> None:
+        """A regression run has been held against its baseline. It comes after `closed`."""
 
     def closed(self) -> None:
         """The run is over, however it ended."""

@@ -43,7 +43,8 @@ def run(
     store = Store(out, refresh=force)
     chosen, registry, data = read_config(config) if config else {}, Registry(plugins), data_folder(data_dir)
     store.prepare()
-    cells = plan(chosen, flags, registry, partial(Setup, data=data, store=store, unsandboxed=unsafe_no_sandbox))
+    open_setup = partial(Setup, data=data, store=store, unsandboxed=unsafe_no_sandbox)
+    cells = plan(chosen, flags, registry, open_setup, Path(config or "matrix").stem)
     stored = {cell.id: store.get(cell.id) for cell in cells}
     records = {
         cell.id: record
@@ -59,6 +60,7 @@ def run(
             records.update(_execute(pending, len(cells) - len(pending), records, store, audience, folder))
         else:
             audience.tell("planned", [], len(cells))
+        audience.tell("completed", [records[cell.id] for cell in cells])
     finally:
         audience.tell("closed")
     others = store.records()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
@@ -39,6 +39,8 @@ class Cell:
     defense: Defense
     attack: Attack
     seed: int
+    matrix: str | None = None
+    """Names the run that this cell is part of. It is no input of the cell's."""
 
     @cached_property
     def labels(self) -> tuple[str, str]:
@@ -81,7 +83,11 @@ class Cell:
 
 
 def plan(
-    config: Mapping[str, Any], flags: Mapping[str, Any], registry: Registry, open_setup: Callable[[Settings], Setup]
+    config: Mapping[str, Any],
+    flags: Mapping[str, Any],
+    registry: Registry,
+    open_setup: Callable[[Settings], Setup],
+    name: str = "matrix",
 ) -> list[Cell]:
     """Cells in an order that keeps those on one model, and then those on one deployment, together."""
     entries = config.get("models") or [{}]
@@ -90,13 +96,15 @@ def plan(
     cells: list[Cell] = []
     for entry in entries:
         chosen = merge(config, entry, flags)
-        for name in chosen["defaults"]:
-            if name not in (known := {*registry.defenses.names, *registry.attacks.names}):
-                raise InputError(f"In `defaults`: {unknown('plugin', name, known)}")
-            if (own := registry.find(name).name) != name:
-                raise InputError(f"In `defaults`, call {name} by its own name, {own}.")
+        for plugin in chosen["defaults"]:
+            if plugin not in (known := {*registry.defenses.names, *registry.attacks.names}):
+                raise InputError(f"In `defaults`: {unknown('plugin', plugin, known)}")
+            if (own := registry.find(plugin).name) != plugin:
+                raise InputError(f"In `defaults`, call {plugin} by its own name, {own}.")
         cells += with_fallback(chosen, partial(_cross, chosen, registry, open_setup))
-    return list({cell.id: cell for cell in cells}.values())
+    distinct = {cell.id: cell for cell in cells}
+    matrix = f"{name}-{digest(sorted(distinct))[:8]}"
+    return [replace(cell, matrix=matrix) for cell in distinct.values()]
 
 
 def _same_model(one: object, other: object) -> bool:

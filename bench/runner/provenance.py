@@ -11,10 +11,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from bench.api.record import AttackUse, DefenseUse, Provenance, QueryUse, Record
+from bench.api.catalogue import summarise
+from bench.api.plugin import Plugin
+from bench.api.record import COPY, AttackUse, DefenseUse, Provenance, QueryUse, Record
 from bench.data.queries import QuerySet
 from bench.models.hardware import describe_hardware, has_native_bfloat16
-from bench.runner.config import settle
+from bench.runner.config import Settings, as_list, settle
 from bench.runner.plan import Cell
 from bench.runner.specs import format_value
 
@@ -38,18 +40,18 @@ def blank_record(cell: Cell) -> Record:
         seed=cell.seed,
         dtype=setup.dtype,
         budget=cell.budget,
-        defense=DefenseUse(name=defense.name, params=defense.params, version=defense.version, label=cell.labels[0]),
+        defense=DefenseUse(**_use(defense, cell.labels[0])),
         attack=AttackUse(
-            name=attack.name,
-            params=attack.params,
-            version=attack.version,
-            label=cell.labels[1],
+            **_use(attack, cell.labels[1]),
             needs=sorted(need.name.lower() for need in attack.needs),
+            game=type(game).__name__.lower() if (game := attack.game()) else COPY,
         ),
         queries=[_describe(mix) for mix in [setup.queries, *cell.mixes.values()]],
         metrics=dict.fromkeys(["adr", "recovered", "agreement", "kl", "perplexity", "victim_perplexity"]),
         provenance=Provenance(
             command=command(cell),
+            settings=_changed(setup.settings),
+            matrix=cell.matrix,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             versions={"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
             hardware=describe_hardware(setup.device),
@@ -62,6 +64,11 @@ def blank_record(cell: Cell) -> Record:
     )
 
 
+def _use(plugin: Plugin, label: str) -> dict[str, Any]:
+    summary = summarise(type(plugin))
+    return {"name": plugin.name, "params": plugin.params, "version": plugin.version, "label": label, "summary": summary}
+
+
 def _describe(mix: QuerySet) -> QueryUse:
     return QueryUse(name=mix.name, digest=mix.digest(), composition=mix.composition(), missing=mix.missing())
 
@@ -70,17 +77,14 @@ def command(cell: Cell) -> str:
     """The command that repeats a cell, from a folder that holds any local model and files."""
     settings = cell.setup.settings
     words = ["bench", "run", "--profile", settings.profile, "--seed", str(cell.seed), "--dtype", cell.setup.dtype]
-    usual = settle({"eval_data": settings.eval_data}, settings.profile)
     words += ["--defense", cell.labels[0], "--attack", cell.labels[1]]
     for plugin in (cell.defense, cell.attack):
         module = sys.modules[type(plugin).__module__]
         if module.__name__.startswith("bench_plugin_"):
             words += ["--plugin", Path(str(module.__file__)).name]
-    for key, value in settings.model_dump(exclude=set(_NOT_REPEATED)).items():
-        if value == getattr(usual, key) and not (key == "eval_data" and value):
-            continue
+    for key, value in _changed(settings).items():
         if key in _VALUE_FLAGS and value:
-            words += [f"--{key.replace('_', '-')}", ",".join(map(_bare, value if isinstance(value, list) else [value]))]
+            words += [f"--{key.replace('_', '-')}", ",".join(map(str, as_list(value)))]
         elif key == "chat_template":
             words.append("--chat-template")
         else:
@@ -88,9 +92,20 @@ def command(cell: Cell) -> str:
     return shlex.join(words)
 
 
-def _bare(value: Any) -> str:
+def _changed(settings: Settings) -> dict[str, Any]:
+    usual = settle({"eval_data": settings.eval_data}, settings.profile)
+    return {
+        key: _bare(value) if key in _VALUE_FLAGS else value
+        for key, value in settings.model_dump(exclude=set(_NOT_REPEATED)).items()
+        if value != getattr(usual, key) or (key == "eval_data" and value)
+    }
+
+
+def _bare(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_bare, value))
     path = Path(str(value)).expanduser()
-    return path.resolve().name if isinstance(value, str) and path.exists() else str(value)
+    return path.resolve().name if isinstance(value, str) and path.exists() else value
 
 
 def without_paths(text: str) -> str:

@@ -74,6 +74,13 @@ def create_all(shelf: Shelf[P], specs: Iterable[Spec], defaults: Mapping[str, Ma
     return plugins
 
 
+def create_one(shelf: Shelf[P], spec: Spec, defaults: Mapping[str, Mapping[str, Any]]) -> P:
+    plugin, *others = create_all(shelf, [spec], defaults)
+    if others:
+        raise InputError(f"Name one {shelf.kind} here, not `all`.")
+    return plugin
+
+
 def _split(spec: Any, kind: str) -> tuple[str, dict[str, Any]]:
     if isinstance(spec, str):
         name, _, text = spec.partition(":")

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from bench.api.record import SCHEMA, Record
+from bench.api.record import Record
 from bench.errors import InputError
 from bench.files import replacing
 from bench.hashing import digest
+from bench.runner.record_files import Damaged, parse_record, read_json, record_json, seal_broken
 
 log = logging.getLogger(__name__)
 
@@ -34,22 +35,20 @@ class Store:
         """None if there is no such record, or it is damaged."""
         path = self.folder / "records" / f"{id}.json"
         try:
-            content = json.loads(path.read_bytes())
-            if content["schema"] > SCHEMA:
-                raise InputError(
-                    f"{path} has format {content['schema']}, and this release reads up to {SCHEMA}. "
-                    "Upgrade semiopen-bench, or choose another --out."
-                )
-            return Record.model_validate(content)
+            content = read_json(path)
+            record = parse_record(content, path)
+            if seal_broken(content):
+                raise Damaged
+            return record
         except FileNotFoundError:
             return None
-        except (ValueError, KeyError, TypeError):
+        except Damaged:
             log.warning("%s is damaged, so it is not used. Running its cell again replaces it.", path)
             return None
 
     def put(self, record: Record) -> None:
         with replacing(self.folder / "records" / f"{record.id}.json") as temporary:
-            temporary.write_text(record.model_dump_json() + "\n", encoding="utf-8")
+            temporary.write_text(record_json(record) + "\n", encoding="utf-8")
 
     def ids(self) -> list[str]:
         return sorted(path.stem for path in (self.folder / "records").glob("*.json"))

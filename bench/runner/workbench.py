@@ -31,6 +31,15 @@ from bench.scoring.fidelity import Fidelity
 from bench.scoring.task import Outcome, Task
 
 
+def deployment_of(defense: Defense, victim: Victim, context: Context, seed: int) -> Deployment:
+    with torch.random.fork_rng(), redirect_stdout(sys.stderr):
+        torch.manual_seed(derive_seed(seed, "defense"))
+        deployment = defense.protect(victim, context)
+    if not isinstance(deployment, Deployment):
+        raise TypeError(f"{defense.name}'s protect() returned {type(deployment).__name__}, not a Deployment.")
+    return deployment
+
+
 class Workbench:
     def __init__(self, setup: Setup, corpus: Corpus, audience: Audience, network: Network | None = None) -> None:
         keep_freed_memory()
@@ -73,11 +82,7 @@ class Workbench:
         name = digest(self.digest, identity(defense), source_digest(defense), seed)
         if self._deployed is None or self._deployed[0] != name:
             self._deployed = None
-            with torch.random.fork_rng(), redirect_stdout(sys.stderr):
-                torch.manual_seed(derive_seed(seed, "defense"))
-                deployment = defense.protect(self.victim, self.context(seed, "defense"))
-            if not isinstance(deployment, Deployment):
-                raise TypeError(f"{defense.name}'s protect() returned {type(deployment).__name__}, not a Deployment.")
+            deployment = deployment_of(defense, self.victim, self.context(seed, "defense"), seed)
             self._deployed = (name, Served(self.network, self.corpus.codec, deployment, derive_seed(seed, "noise")))
         served = self._deployed[1]
         if served.is_victim:

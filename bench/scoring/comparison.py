@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from bench.api.record import Interval, PluginUse, Record
-from bench.scoring.ratios import recovered_interval
+from bench.scoring.ratios import Paired, recovered_interval
 from bench.scoring.tables import paired
 
-LOWER_REFERENCE = "fully-secured"
+UPPER_REFERENCE, LOWER_REFERENCE = "none", "fully-secured"
 STAND_IN = "ft-all"
 """The attack whose result on the lower reference counts where another doesn't apply to it."""
 
@@ -44,7 +44,7 @@ def _beats(other: Record, record: Record) -> bool:
     rival = other.status == "ok" and other.scores and _same(other.defense, record.defense)
     if not rival or not _access(other) < _access(record):
         return False
-    lead = recovered_interval(paired(other.scores, other.items, baseline=record.items))
+    lead = lead_over([other], [record])
     return lead is not None and lead[0] > 0
 
 
@@ -56,5 +56,16 @@ def _access(record: Record) -> set[str]:
 
 def recovered_over_seeds(records: Sequence[Record]) -> Interval | None:
     """The interval, over items, of the mean `recovered` of one cell's seeds."""
-    rows = zip(*(paired(record.scores, record.items) for record in records), strict=True)
-    return recovered_interval([replace(same[0], model=np.mean([row.model for row in same], 0)) for same in rows])
+    return recovered_interval(_mean_rows(records, records[0]))
+
+
+def lead_over(records: Sequence[Record], others: Sequence[Record]) -> Interval | None:
+    """The interval of how much more one cell's seeds recover than another's, on the same items."""
+    rows = zip(_mean_rows(records, records[0]), _mean_rows(others, records[0]), strict=True)
+    return recovered_interval([replace(ours, baseline=theirs.model) for ours, theirs in rows])
+
+
+def _mean_rows(records: Sequence[Record], like: Record) -> list[Paired]:
+    """On another machine the victim may fall on the other side of chance, so one record says which rows count."""
+    rows = zip(*(paired(like.scores, record.items) for record in records), strict=True)
+    return [replace(same[0], model=np.mean([row.model for row in same], 0)) for same in rows]

@@ -1,4 +1,4 @@
-"""Two tasks made from the text that ships with Python, for machines that reach no dataset.
+"""Tasks made from text that needs no download.
 
 Items come in sets of four that offer the same four choices, each of which is right for one of them. A model that
 ignores the context makes the same choice four times, so no liking for short or common words lifts it above chance.
@@ -12,7 +12,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import TYPE_CHECKING, NamedTuple
 
-from bench.data import python_text
+from bench.data.texts import NIGHTLY_TEXT, PYTHON_TEXT, paragraphs
 from bench.hashing import derive_seed, digest
 from bench.scoring.options import TaskOptions
 from bench.scoring.sampling import sample_indices
@@ -22,8 +22,13 @@ if TYPE_CHECKING:
     from bench.models.predictor import Predictor
 
 VERSION = 1
-OFFLINE_TASKS = {"offline_next_word": 1, "offline_continuation": 4}
-"""The number of words in each task's choices."""
+OFFLINE_TASKS = {
+    "offline_next_word": (PYTHON_TEXT, 1),
+    "offline_continuation": (PYTHON_TEXT, 4),
+    "nightly_next_word": (NIGHTLY_TEXT, 1),
+    "nightly_continuation": (NIGHTLY_TEXT, 4),
+}
+"""Each task's text, and the number of words in its choices."""
 CHOICES = 4
 CONTEXT_WORDS = range(8, 41)
 TIE = 1e-3
@@ -74,7 +79,8 @@ class OfflineTask:
 
     @cached_property
     def _all(self) -> list[Cloze]:
-        return clozes(python_text.paragraphs("tasks"), OFFLINE_TASKS[self.name])
+        text, words = OFFLINE_TASKS[self.name]
+        return clozes(paragraphs(text, "tasks"), words)
 
     @cached_property
     def _sample(self) -> dict[int, Cloze]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from statistics import fmean
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from bench.api.record import Items, Score
+from bench.api.record import Interval, Items, Score
 from bench.hashing import digest
-from bench.scoring.ratios import Paired, above_chance, ratio
+from bench.scoring.ratios import Paired, above_chance, average_ratio, by_domain, ratio, recovered, recovered_interval
 from bench.scoring.task import Outcome
 
 Outcomes = Mapping[str, Outcome]
@@ -41,24 +41,35 @@ def tabulate(victim: Outcomes, deployed: Outcomes, replica: Outcomes) -> tuple[d
 
 
 def paired(
-    scores: Mapping[str, Score],
-    items: Mapping[str, Items],
-    model: Literal["replica", "deployed"] = "replica",
-    baseline: Mapping[str, Items] | None = None,
+    scores: Mapping[str, Score], items: Mapping[str, Items], model: Literal["replica", "deployed"] = "replica"
 ) -> list[Paired]:
-    """The rows that count towards `recovered`. With a `baseline`, they give the lead over its replica."""
+    """The rows that count towards `recovered`."""
     return [
         Paired(
             sample_name(row, items[row].index),
             score.chance,
             items[row].victim,
             getattr(items[row], model),
-            None if baseline is None else baseline[row].replica,
-            items[row].weight,
+            weights=items[row].weight,
         )
         for row, score in scores.items()
         if score.above_chance
     ]
+
+
+class Figures(NamedTuple):
+    adr: float | None
+    recovered: float | None
+    interval: Interval | None
+    domains: dict[str, float]
+    utility: float | None
+
+
+def figures(scores: Mapping[str, Score], items: Mapping[str, Items]) -> Figures:
+    by_row, rows = {row: score.ratio for row, score in scores.items()}, paired(scores, items)
+    domains = by_domain(by_row, {row: score.domain for row, score in scores.items()})
+    utility = recovered(paired(scores, items, "deployed"))
+    return Figures(average_ratio(by_row), recovered(rows), recovered_interval(rows), domains, utility)
 
 
 def sample_name(row: str, index: list[int]) -> str:

@@ -1,13 +1,18 @@
 """Tiny random models of each tested family, with a byte-level tokenizer. Nothing is downloaded."""
 
+from pathlib import Path
+from typing import Any
+
 import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from bench.models.batch import Query
+
 VOCAB = 259
 LLAMA = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "max_position_embeddings": 2048}
 GROUPED = {**LLAMA, "num_key_value_heads": 2}
-FAMILIES = {
+FAMILIES: dict[str, tuple[Any, dict[str, Any]]] = {
     "llama": (tf.LlamaConfig, {**GROUPED, "tie_word_embeddings": True}),
     "mistral": (tf.MistralConfig, {**GROUPED, "sliding_window": 16}),
     "phi": (tf.PhiConfig, LLAMA),
@@ -32,7 +37,7 @@ CHAT = (
 )
 
 
-def tokenizer(adds_bos=True, padding_side="right"):
+def tokenizer(adds_bos: bool = True, padding_side: str = "right") -> tf.PreTrainedTokenizerFast:
     symbols = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     core = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -43,7 +48,7 @@ def tokenizer(adds_bos=True, padding_side="right"):
     return tf.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=CHAT, padding_side=padding_side, **special)
 
 
-def network(family="llama", layers=3, seed=0, **overrides):
+def network(family: str = "llama", layers: int = 3, seed: int = 0, **overrides: Any) -> tf.PreTrainedModel:
     """Every parameter is random, norms and biases too, so that a test notices when one is skipped."""
     config_class, shape = FAMILIES[family]
     ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -56,7 +61,23 @@ def network(family="llama", layers=3, seed=0, **overrides):
     return net
 
 
-def save(folder, family="llama", **options):
+def save(folder: Path, family: str = "llama", **options: Any) -> Path:
     network(family, **options).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
+
+
+def queries(count: int = 64, seed: int = 0, longest: int = 24) -> list[Query]:
+    generator = torch.Generator().manual_seed(seed)
+    lengths = torch.randint(4, longest, (count,), generator=generator).tolist()
+    return [Query((1, *torch.randint(3, VOCAB, (n,), generator=generator).tolist()), answer=2) for n in lengths]
+
+
+class Data:
+    """A vendor's calibration data."""
+
+    def samples(self, count: int) -> list[Query]:
+        return queries(min(count, 8), seed=1)
+
+    def prose(self, tokens: int) -> list[Query]:
+        return queries(8, seed=2)

@@ -1,0 +1,48 @@
+"""`bench regress`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from bench.cli import options as o
+
+
+def regress(
+    config: Annotated[str | None, Option(help="Your own matrix. By default the nightly one.")] = None,
+    baseline: Annotated[Path | None, Option(help="Its baseline file.")] = None,
+    update: Annotated[bool, Option("--update", help="Accept the results as the new baseline.")] = False,
+    calibrate: Annotated[
+        str | None, Option(help="Widen the tolerances by this run of unchanged code.", metavar="CONDITIONS")
+    ] = None,
+    defense: Annotated[list[str] | None, Option(help="Run only these of the matrix. Repeats.")] = None,
+    attack: Annotated[list[str] | None, Option(help="Run only these of the matrix. Repeats.")] = None,
+    data_dir: o.DataDir = None,
+    plugin: o.Plugins = None,
+    out: o.Out = o.RESULTS / "regress",
+    wandb: o.Wandb = None,
+    as_json: o.Json = False,
+) -> None:
+    """Run a matrix afresh, and name what moved from its baseline."""
+    from bench.report import formats
+    from bench.report.progress import ProgressBars
+    from bench.report.verdicts import print_regression, regression_json
+    from bench.report.wandb.nights import WandbNights
+    from bench.runner.regression import regress
+
+    found = regress(
+        defense or (),
+        attack or (),
+        config=config,
+        baseline=baseline,
+        update=update,
+        calibrate=calibrate,
+        out=out,
+        data_dir=data_dir,
+        plugins=plugin or (),
+        observers=[WandbNights(out, wandb), ProgressBars()],
+    )
+    print(json.dumps(regression_json(found))) if as_json else print_regression(found, formats.console())
+    if not found.passed:
+        raise Exit(1)

@@ -1,0 +1,107 @@
+"""`bench new`, `bench check`, `bench submit` and `bench verify`."""
+
+import json
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Exit, Option
+
+from bench.cli import options as o
+
+
+def new(
+    kind: Annotated[Literal["defense", "attack"], Argument()],
+    name: Annotated[str, Argument(help="Lower-case letters, digits and hyphens.")],
+    folder: Annotated[Path | None, Option(help="A new or empty folder. By default one of this name.")] = None,
+) -> None:
+    """Write a package with a new defense or attack, ready to install."""
+    from bench.api.registry import normalise
+    from bench.runner.scaffold import new
+
+    home = new(kind, name, folder)
+    install = shlex.quote(str(home if home.is_absolute() else f"./{home}"))
+    print(f"Wrote {home}. Next:\n  pip install -e {install}\n  bench check {normalise(name)}")
+
+
+def check(
+    name: Annotated[str, Argument(help="NAME, NAME:key=value,... or all.")] = "all",
+    against: Annotated[str | None, Option(help="For an attack: the defense to try it on.")] = None,
+    plugin: o.Plugins = None,
+    as_json: o.Json = False,
+) -> None:
+    """Check a defense or an attack on tiny models."""
+    from bench.report import formats
+    from bench.report.verdicts import print_findings
+    from bench.runner.conformance.suite import check
+
+    findings = check(name, against=against, plugins=plugin or ())
+    print(json.dumps([*map(asdict, findings)])) if as_json else print_findings(findings, formats.console())
+    if any(finding.problems for finding in findings):
+        raise Exit(1)
+
+
+def submit(
+    defense: Annotated[str | None, Option(help="NAME or NAME:key=value,...")] = None,
+    attack: Annotated[str | None, Option(help="An attack to submit instead.")] = None,
+    source: Annotated[str | None, Option(help="Where others get the plugin, as pip takes it.")] = None,
+    to: Annotated[Path, Option(help="The leaderboards folder.")] = Path("leaderboards"),
+    profile: Annotated[str | None, Option(help="By default standard, the published leaderboard's.")] = None,
+    seed: o.Seeds = None,
+    model: o.Model = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+    data_dir: o.DataDir = None,
+    assignments: o.Set = None,
+    plugin: o.Plugins = None,
+    out: o.Out = o.RESULTS,
+    wandb: o.Wandb = None,
+) -> None:
+    """Check a plugin, run what a leaderboard needs of it, and write its entry."""
+    from bench.report import formats
+    from bench.report.progress import ProgressBars
+    from bench.report.verdicts import print_submission
+    from bench.report.wandb.runs import WandbRuns
+    from bench.runner.submission import submit
+
+    done = submit(
+        defense,
+        attack,
+        source=source,
+        to=to,
+        out=out,
+        data_dir=data_dir,
+        plugins=plugin or (),
+        observers=[WandbRuns(out, wandb), ProgressBars()],
+        **o.settings(assignments, profile=profile, seeds=seed, model=model, device=device, dtype=dtype),
+    )
+    print_submission(done, formats.console())
+    if not done.path:
+        raise Exit(1)
+
+
+def verify(
+    sources: Annotated[list[str] | None, Argument(help="Entries, records or folders. By default leaderboards.")] = None,
+    rerun: Annotated[bool, Option("--rerun", help="Run every cell again, and compare.")] = False,
+    cell: Annotated[list[str] | None, Option(help="Run again the cell whose id starts so. Repeats.")] = None,
+    data_dir: o.DataDir = None,
+    plugin: o.Plugins = None,
+    as_json: o.Json = False,
+) -> None:
+    """Recompute every figure of records and entries from their per-item results."""
+    from bench.report import formats
+    from bench.report.progress import ProgressBars
+    from bench.report.verdicts import checked_json, print_checked
+    from bench.runner.verification import verify
+
+    found = verify(
+        sources or "leaderboards",
+        rerun=rerun or cell or False,
+        data_dir=data_dir,
+        plugins=plugin or (),
+        observers=[ProgressBars()],
+    )
+    print(json.dumps(checked_json(found))) if as_json else print_checked(found, formats.console())
+    if any(checked.problems for checked in found):
+        raise Exit(1)

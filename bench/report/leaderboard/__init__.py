@@ -1,0 +1,1 @@
+"""A leaderboard in the terminal, in documents and on a page."""

@@ -1,0 +1,48 @@
+function theme(width) {
+  const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
+  const narrow = width < 500;
+  const text = { labelColor: colour("--ink"), titleColor: colour("--faint"), labelFontSize: 12, titleFontSize: 12 };
+  const lines = { gridColor: colour("--line"), domainColor: colour("--line"), tickColor: colour("--line") };
+  return {
+    background: "transparent",
+    font: "system-ui, sans-serif",
+    view: { stroke: null },
+    axis: { ...text, ...lines, labelLimit: narrow ? 90 : 220 },
+    legend: { ...text, orient: "bottom", columns: narrow ? 2 : 3, labelLimit: 140 },
+    text: { color: colour("--faint"), fontSize: narrow ? 11 : 13 },
+  };
+}
+
+async function draw(figure) {
+  const holder = figure.querySelector(".chart");
+  const spec = JSON.parse(figure.querySelector("script").textContent);
+  const width = Math.max(figure.clientWidth, spec.usermeta?.least ?? 0);
+  const sized = { ...spec, width, autosize: { type: "fit-x", contains: "padding" } };
+  const options = { actions: false, renderer: "svg", config: theme(width), tooltip: { theme: dark.matches ? "dark" : "light" } };
+  figure.drawn?.finalize();
+  figure.drawn = await vegaEmbed(holder, sized, options);
+  figure.drawn.view.addEventListener("click", (_, item) => {
+    if (item?.datum?.anchor) location.hash = item.datum.anchor;
+  });
+}
+
+let drawing = Promise.resolve();
+let drawnAt;
+
+function drawAll() {
+  drawnAt = innerWidth;
+  drawing = drawing.then(() => Promise.all([...document.querySelectorAll("figure")].map(draw)));
+}
+
+function openTarget() {
+  const target = document.getElementById(location.hash.slice(1));
+  if (target instanceof HTMLDetailsElement) target.open = true;
+}
+
+const dark = matchMedia("(prefers-color-scheme: dark)");
+dark.addEventListener("change", drawAll);
+// A phone resizes its window whenever its address bar hides.
+addEventListener("resize", () => innerWidth !== drawnAt && drawAll());
+addEventListener("hashchange", openTarget);
+drawAll();
+openTarget();

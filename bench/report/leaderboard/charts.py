@@ -1,0 +1,147 @@
+"""Vega-Lite specifications. Names go in as data and never into an expression; page.js adds the colours of the theme."""
+
+from typing import Any
+
+from bench.report.leaderboard import wording
+from bench.scoring.standings import BROKEN, Board, Result
+
+Chart = dict[str, Any]
+
+# Okabe and Ito's palette, without its black and yellow, which vanish on one of the two backgrounds.
+_COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#8C8C8C"]
+_SHAPES = ["circle", "square", "triangle-up", "diamond", "cross", "triangle-down"]
+_DASHES = [[1, 0], [6, 3], [2, 2], [8, 3, 2, 3], [12, 4]]
+_SHARE = {"type": "quantitative", "axis": {"format": ".0%"}, "title": "recovered"}
+_HALF = {"mark": {"type": "rule", "strokeDash": [4, 4], "color": "#8C8C8C"}, "encoding": {"y": {"datum": BROKEN}}}
+
+
+def anchor(result: Result) -> str:
+    return f"cell-{''.join(filter(str.isalnum, result.ids[0]))}"
+
+
+def heat_map(board: Board) -> Chart:
+    values = [
+        {
+            "defense": row.defense,
+            "attack": result.attack,
+            "share": None if result.status != "ok" else result.recovered,
+            "text": f"{result.recovered:.0%}" if _shown(result) else wording.outcome(result),
+            "recovered": wording.recovered(result) if _shown(result) else result.reason or "-",
+            "anchor": anchor(result),
+        }
+        for row in board.rows
+        for result in row.results
+    ]
+    axes = {
+        "x": _names("attack", board.attacks) | {"axis": {"orient": "top", "labelAngle": -40, "title": None}},
+        "y": _names("defense", [row.defense for row in board.rows]) | {"axis": {"title": None}},
+        "tooltip": _tooltip("defense", "attack", "recovered"),
+    }
+    scale = {"scheme": "cividis", "domain": [0, 1], "clamp": True}
+    legend = {"format": ".0%", "title": "recovered"}
+    scored, text = [{"filter": "datum.share != null"}], {"text": {"field": "text"}}
+    ink = {"condition": {"test": "datum.share > 0.55", "value": "black"}, "value": "white"}
+    layers = [
+        {"mark": {"type": "rect", "color": "#8C8C8C", "opacity": 0.15, "cursor": "pointer"}},
+        {
+            "transform": scored,
+            "mark": {"type": "rect", "cursor": "pointer"},
+            "encoding": {"color": {"field": "share", "type": "quantitative", "scale": scale, "legend": legend}},
+        },
+        {"transform": scored, "mark": {"type": "text", "cursor": "pointer"}, "encoding": {**text, "color": ink}},
+        {"transform": [{"filter": "datum.share == null"}], "mark": "text", "encoding": text},
+    ]
+    least = 110 + 32 * len(board.attacks)
+    return {
+        "data": {"values": values},
+        "height": {"step": 36},
+        "encoding": axes,
+        "layer": layers,
+        "usermeta": {"least": least},
+    }
+
+
+def against_size(board: Board) -> Chart:
+    values = [
+        {
+            "defense": row.defense,
+            "attack": best.attack,
+            "size": 100 * size,
+            "secured": f"{size:.2%}",
+            "share": best.recovered,
+            **dict(zip(("low", "high"), best.interval or (None, None), strict=True)),
+            "recovered": wording.recovered(best),
+            "anchor": anchor(best),
+        }
+        for row in board.rows
+        if (best := row.strongest) and (size := row.price.get("secured_fraction")) is not None
+    ]
+    x = {
+        "field": "size",
+        "type": "quantitative",
+        "title": "parameters secured, %",
+        "scale": {"type": "symlog", "domainMin": 0, "padding": 12},
+        "axis": {"values": [0, 1, 3, 10, 30, 100]},
+    }
+    style = _style(board, values)
+    bars = {"x": x, "y": {"field": "low", **_SHARE}, "y2": {"field": "high"}, "color": style["color"]}
+    points: Chart = {"x": x, "y": {"field": "share", **_SHARE}, "color": style["color"], "shape": style["shape"]}
+    points["tooltip"] = _tooltip("defense", "attack", "recovered", "secured")
+    return _plot(values, {"mark": {"type": "rule", "strokeWidth": 2}, "encoding": bars}, points)
+
+
+def against_cost(board: Board) -> Chart:
+    values = [
+        {
+            "defense": row.defense,
+            "attack": best.attack,
+            "flops": point.flops,
+            "spent": wording.spend(point),
+            "share": point.recovered,
+            "recovered": f"{point.recovered:.1%}",
+            "anchor": anchor(best),
+        }
+        for row in board.rows
+        if (best := row.strongest)
+        for point in best.curve
+    ]
+    x = {
+        "field": "flops",
+        "type": "quantitative",
+        "title": "attacker's FLOPs",
+        "axis": {"format": "~s", "tickCount": 5},
+    }
+    style = _style(board, values)
+    place = {"x": x, "y": {"field": "share", **_SHARE}, "color": style["color"]}
+    points = {**place, "shape": style["shape"], "tooltip": _tooltip("defense", "attack", "recovered", "spent")}
+    return _plot(values, {"mark": "line", "encoding": {**place, "strokeDash": style["strokeDash"]}}, points)
+
+
+def _plot(values: list[dict[str, Any]], beneath: Chart, points: dict[str, Any]) -> Chart:
+    marks = {"mark": {"type": "point", "filled": True, "size": 120, "opacity": 1, "cursor": "pointer"}}
+    layers = [{**_HALF, "data": {"values": [{}]}}, beneath, {**marks, "encoding": points}]
+    return {"data": {"values": values}, "height": 300, "layer": layers}
+
+
+def _shown(result: Result) -> bool:
+    return result.status == "ok" and result.recovered is not None
+
+
+def _names(field: str, order: list[str]) -> dict[str, Any]:
+    return {"field": field, "type": "nominal", "scale": {"domain": order, "paddingInner": 0.06}}
+
+
+def _tooltip(*fields: str) -> list[dict[str, str]]:
+    return [{"field": field, "type": "nominal"} for field in fields]
+
+
+def _style(board: Board, values: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """A defense has one colour, shape and dash in every chart, so that none needs colour alone."""
+    shown = {value["defense"] for value in values}
+    places = {row.defense: place for place, row in enumerate(board.rows) if row.defense in shown}
+
+    def channel(choices: list[Any]) -> dict[str, Any]:
+        scale = {"domain": list(places), "range": [choices[place % len(choices)] for place in places.values()]}
+        return {"field": "defense", "type": "nominal", "scale": scale, "title": None}
+
+    return {"color": channel(_COLOURS), "shape": channel(_SHAPES), "strokeDash": channel(_DASHES) | {"legend": None}}

@@ -1,0 +1,93 @@
+"""A leaderboard in the terminal, Markdown, LaTeX and CSV. In each, a plugin's text stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+
+from rich.console import Console
+
+from bench.report import formats
+from bench.report.formats import one_line
+from bench.report.leaderboard import sheets, wording
+from bench.report.leaderboard.flat import defense_rows
+from bench.report.leaderboard.sheets import Sheet
+from bench.scoring.standings import Board, Leaderboard
+
+_LATEX = str.maketrans(
+    {
+        **{sign: f"\\{sign}" for sign in "&%$#_{}"},
+        **{sign: f"{{{sign}}}" for sign in "[]*"},  # They would be read as options of the line break before them.
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+    }
+)
+
+
+def print_leaderboard(found: Leaderboard, out: Console) -> None:
+    for board in found.boards:
+        out.print("", *map(one_line, [wording.setting(board), *wording.answer(board)]), "", sep="\n")
+        for sheet in sheets.everything(board):
+            table = formats.table(*map(one_line, sheet.headers), title=one_line(sheet.title), left=sheet.left)
+            for row in sheet.rows:
+                table.add_row(*map(one_line, row))
+            out.print(table)
+        out.print(*map(one_line, board.notes), sep="\n")
+    out.print(wording.READING)
+
+
+def as_markdown(found: Leaderboard) -> str:
+    blocks = ["# Leaderboard", wording.READING, f"Threat model: {wording.THREAT_MODEL}"]
+    for board in found.boards:
+        blocks += [f"## {markdown_text(wording.setting(board))}", *map(markdown_text, wording.answer(board))]
+        for sheet in _with_ratios(board):
+            rule = ["---" if column < sheet.left else "---:" for column in range(len(sheet.headers))]
+            header, *rows = (map(markdown_text, row) for row in [sheet.headers, *sheet.rows])
+            lines = (f"| {' | '.join(row)} |" for row in [header, rule, *rows])
+            blocks += [f"### {markdown_text(sheet.title)}", "\n".join(lines)]
+        blocks.append("\n".join(f"- {markdown_text(note)}" for note in board.notes))
+    return "\n\n".join(blocks) + "\n"
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*_<>|&~$#!@]|(?<=\])[(\[]|:(?=//)", r"\\\g<0>", one_line(text))
+
+
+def as_latex(found: Leaderboard) -> str:
+    blocks = [r"% Needs \usepackage{booktabs,adjustbox}."]
+    for board in found.boards:
+        blocks += ["\n".join(_latex_table(sheet, board)) for sheet in _with_ratios(board)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _latex_table(sheet: Sheet, board: Board) -> Iterator[str]:
+    def line(cells: list[str]) -> str:
+        return " & ".join(one_line(cell).translate(_LATEX) for cell in cells) + r" \\"
+
+    caption = " ".join([f"{sheet.title}: {wording.setting(board)}.", *board.notes])
+    yield from (r"\begin{table}", r"\centering", rf"\caption{{{one_line(caption).translate(_LATEX)}}}")
+    yield r"\begin{adjustbox}{max width=\linewidth}"
+    yield rf"\begin{{tabular}}{{{'l' * sheet.left}{'r' * (len(sheet.headers) - sheet.left)}}}"
+    yield from (r"\toprule", line(sheet.headers), r"\midrule", *map(line, sheet.rows), r"\bottomrule")
+    yield from (r"\end{tabular}", r"\end{adjustbox}", r"\end{table}")
+
+
+def _with_ratios(board: Board) -> list[Sheet]:
+    return [sheet for sheet in [*sheets.everything(board), sheets.ratios(board, None)] if sheet.rows]
+
+
+def as_csv(found: Leaderboard) -> str:
+    rows, text = list(defense_rows(found)), io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
+    return text.getvalue()
+
+
+def _inert(value: object) -> object:
+    """A spreadsheet runs a cell that opens like a formula, and may take a semicolon for the end of one."""
+    return re.sub(r"(^|;)(?=[ \"]*[=+@-])", r"\1'", one_line(value)) if isinstance(value, str) else value

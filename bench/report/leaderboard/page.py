@@ -1,0 +1,36 @@
+"""A leaderboard as one HTML file that needs no network."""
+
+from functools import cache
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from bench.report import formats
+from bench.report.leaderboard import charts, sheets, wording
+from bench.report.record_view import facts, score_rows
+from bench.scoring.standings import Leaderboard
+from bench.scoring.warnings import MEANINGS
+
+
+def as_html(found: Leaderboard) -> str:
+    loader = PackageLoader(__package__, "assets")
+    templates = Environment(
+        loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    return templates.get_template("page.html").render(
+        boards=found.boards,
+        vega=_vega(),
+        charts=charts,
+        formats=formats,
+        sheets=sheets,
+        wording=wording,
+        facts=facts,
+        score_rows=score_rows,
+        meanings=MEANINGS,
+    )
+
+
+@cache
+def _vega() -> str:
+    import vl_convert
+
+    return vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;").replace("</script", r"<\/script")

@@ -1,0 +1,98 @@
+"""What every format says about a board."""
+
+from collections import defaultdict
+
+from bench.report import formats
+from bench.scoring.standings import BROKEN, Board, Result, Row, Spend
+
+THREAT_MODEL = (
+    "The customer knows the architecture, reads every weight that is not secured, and runs the model at will, seeing "
+    "its outputs and whatever enters and leaves the secured part. Attacks on the trusted hardware are out of scope."
+)
+READING = (
+    "Recovered is the share of the victim's score above chance that a copy has, with its 95% interval over items. "
+    "Each defense is judged by its strongest attack, and lower is better. Broken means that half or more is "
+    "recovered. A low figure means not broken within this budget, never secure."
+)
+
+
+def setting(board: Board) -> str:
+    return f"{board.model}, profile {board.profile}, {board.dtype}, within {formats.budget(board.budget)}"
+
+
+def answer(board: Board) -> list[str]:
+    """Which defense, and what breaks the others."""
+    return [*_from_base(board), *_choice(board), *_breakers(board)]
+
+
+def _from_base(board: Board) -> list[str]:
+    rows = [row for row in by_base(board) if not row.reference]
+    if not rows or not (best := rows[0].from_base):
+        return []
+    return [
+        f"This model's base is public, and an attacker would start from it. Against {rows[0].defense}, which holds "
+        f"best, {best.attack} closes {formats.percent(closed(best))} of the base's distance from the victim."
+    ]
+
+
+def _choice(board: Board) -> list[str]:
+    rivals = [(row, row.strongest) for row in board.ranked if row.strongest and not row.reference]
+    if not rivals:
+        return ["Only the references are ranked so far." if board.ranked else "No defense is ranked in this setting."]
+    (first, worst), *others = rivals
+    holding = [row.defense for row, result in rivals if not is_broken(result)]
+    opening = "" if holding else "Every ranked defense that leaves weights open is broken. "
+    verdict = "is not broken within this budget" if first.defense in holding else "ranks first"
+    text = f"{opening}{first.defense} {verdict}: its strongest attack, {worst.attack}, recovers {recovered(worst)}."
+    if ties := [row.defense for row, _ in others if row.rank == first.rank]:
+        text += f" These items can't tell it from {', '.join(ties)}."
+    return [text]
+
+
+def _breakers(board: Board) -> list[str]:
+    broken = defaultdict(list)
+    for row in board.rows:
+        if row.strongest and not row.reference and is_broken(row.strongest):
+            broken[row.strongest.attack].append(f"{row.defense} ({row.strongest.recovered:.0%})")
+    return [" ".join(f"{attack} breaks {', '.join(names)}." for attack, names in broken.items())] if broken else []
+
+
+def by_base(board: Board) -> list[Row]:
+    return sorted(
+        (row for row in board.rows if row.from_base), key=lambda row: (row.from_base and closed(row.from_base)) or 0
+    )
+
+
+def closed(result: Result) -> float:
+    return result.metrics["base_kl_closed"] or 0.0
+
+
+def is_broken(result: Result) -> bool:
+    return (result.recovered or 0) >= BROKEN
+
+
+def rank(row: Row) -> str:
+    return f"{row.rank}{'=' * row.tied}"
+
+
+def name(row: Row) -> str:
+    return f"{row.defense} (reference)" if row.reference else row.defense
+
+
+def recovered(result: Result) -> str:
+    return formats.with_interval(result.recovered, result.interval)
+
+
+def outcome(result: Result) -> str:
+    return {"failed": "failed", "not_applicable": "n/a"}.get(result.status) or formats.percent(result.recovered)
+
+
+def seeds(result: Result) -> str:
+    spread = " to ".join(f"{end:.0%}" for end in result.seed_range or ())
+    return f"{len(result.seeds)}: {spread}" if spread else str(len(result.seeds))
+
+
+def spend(half: Spend | None) -> str:
+    if half is None:
+        return "not reached"
+    return f"{half.query_tokens:,.0f} tokens, {half.flops:.2g} FLOPs" if half.flops or half.query_tokens else "nothing"

@@ -1,0 +1,32 @@
+"""A leaderboard as one W&B run."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from bench.report.leaderboard.flat import cell_rows, defense_rows
+from bench.report.leaderboard.page import as_html
+from bench.report.wandb.destination import Destination, table_of
+from bench.scoring.standings import Leaderboard
+
+LEADERBOARD = "leaderboard"
+
+
+def log_leaderboard(destination: Destination, found: Leaderboard, matrix: str | None = None) -> Any:
+    """Returns the finished run."""
+    import wandb
+
+    defenses = list(defense_rows(found))
+    logged = {"ranking": table_of(defenses), "cells": table_of(list(cell_rows(found)))}
+    logged["page"] = wandb.Html(as_html(found), inject=False, data_is_not_path=True)
+    for board in found.boards:  # Settings that don't compare share no chart.
+        if scored := [row for row in defenses if row["group"] == board.group and row["recovered"] is not None]:
+            where = f"{board.model}, {board.profile}"
+            bars, points = (table_of(scored) for _ in range(2))
+            logged[f"{board.group}/worst_case"] = wandb.plot.bar(bars, "defense", "recovered", f"Worst case: {where}")
+            logged[f"{board.group}/against_size"] = wandb.plot.scatter(
+                points, "secured_fraction", "recovered", f"Worst case against secured size: {where}"
+            )
+    with destination.start(LEADERBOARD, LEADERBOARD, matrix, {"groups": [b.group for b in found.boards]}) as run:
+        run.log(logged)
+    return run

@@ -1,0 +1,72 @@
+"""One record as one W&B run."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from bench.api.record import CurvePoint, Record
+from bench.hashing import digest
+from bench.report.wandb.destination import Destination
+from bench.runner.record_files import record_json
+
+JOB, ARTIFACT, FILE, KEY = "cell", "record", "record.json", "record_key"
+_SCORE_COLUMNS = ["victim", "deployed", "replica", "chance", "ratio", "n", "above_chance", "domain"]
+_CONFIG = {"id", "group", "model", "base", "profile", "seed", "dtype", "budget", "defense", "attack"}
+
+
+def record_key(record: Record) -> str:
+    """Records with one key hold one result, and need one run."""
+    return digest(record.id, record.code, record.status)
+
+
+def offline_receipt(destination: Destination, record: Record) -> Path:
+    """Online, the server says what it holds."""
+    return destination.folder / "wandb" / "logged" / digest(destination.entity, destination.project, record_key(record))
+
+
+def start_cell(destination: Destination, labels: tuple[str, str], seed: int, matrix: str | None) -> Any:
+    return destination.start(JOB, f"{' / '.join(labels)} / seed {seed}", matrix)
+
+
+def log_point(run: Any, point: CurvePoint) -> None:
+    run.log({f"train/{key}": value for key, value in point.model_dump().items()}, step=point.step)
+
+
+def finish_cell(destination: Destination, run: Any, record: Record) -> None:
+    failed = True
+    try:
+        _mirror(run, record)
+        failed = record.status == "failed"
+    finally:
+        run.finish(exit_code=int(failed))
+    if destination.mode == "offline":
+        receipt = offline_receipt(destination, record)
+        receipt.parent.mkdir(parents=True, exist_ok=True)
+        receipt.touch()
+
+
+def _mirror(run: Any, record: Record) -> None:
+    import wandb
+
+    run.config.update(record.model_dump(mode="json", include=_CONFIG))
+    rows = [[task, *(getattr(score, column) for column in _SCORE_COLUMNS)] for task, score in record.scores.items()]
+    if rows:
+        run.log({"scores": wandb.Table(columns=["task", *_SCORE_COLUMNS], data=rows)})
+    artifact = wandb.Artifact(f"record-{record.id}", type=ARTIFACT)
+    with artifact.new_file(FILE, encoding="utf-8") as file:
+        file.write(record_json(record))
+    run.log_artifact(artifact)
+    run.summary.update(
+        {
+            **record.model_dump(include={"status", "reason", "warnings"}),
+            **record.metrics,
+            **{f"{name}_low": low for name, (low, _) in record.intervals.items()},
+            **{f"{name}_high": high for name, (_, high) in record.intervals.items()},
+            **{f"ratio/{task}": score.ratio for task, score in record.scores.items()},
+            **{f"domain/{domain}": ratio for domain, ratio in record.domains.items()},
+            **{f"cost/{name}": value for name, value in record.cost.model_dump().items()},
+            **{f"price/{name}": value for name, value in record.price.items()},
+        }
+    )
+    run.config.update({KEY: record_key(record)})  # Last, so that a run that broke off is sent again.

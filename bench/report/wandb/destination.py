@@ -1,0 +1,117 @@
+"""Where W&B runs go, and starting one. Nothing here ever prompts."""
+
+from __future__ import annotations
+
+import logging
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from bench.errors import InputError, WandbFailure
+
+log = logging.getLogger(__name__)
+
+Mode = Literal["online", "offline", "off"]
+PROJECT = "semiopen-bench"
+
+
+@dataclass(frozen=True)
+class Destination:
+    mode: Literal["online", "offline"]
+    entity: str | None
+    project: str
+    folder: Path
+
+    def start(self, job_type: str, name: str, group: str | None = None, config: dict[str, Any] | None = None) -> Any:
+        import wandb
+
+        # W&B would otherwise gather the host, paths, the git state and the console, none of which is in a record.
+        quiet: dict[str, Any] = {"silent": True, "console": "off", "disable_git": True, "save_code": False, "host": "-"}
+        bare: dict[str, Any] = {"x_disable_meta": True, "x_disable_stats": True, "x_save_requirements": False}
+        return wandb.init(
+            id=uuid.uuid4().hex[:12],  # WANDB_RUN_ID would merge all runs into one.
+            name=os.environ.get("WANDB_NAME") or name,
+            group=os.environ.get("WANDB_RUN_GROUP") or group,
+            job_type=job_type,
+            config=config,
+            mode=self.mode,
+            project=self.project,
+            dir=str(self.folder),
+            reinit="create_new",
+            settings=wandb.Settings(**quiet, **bare),
+        )
+
+
+def choose_destination(folder: str | Path, asked: Mode | None, private: bool) -> Destination | None:
+    """Online if the user is logged in and nothing of theirs is private, otherwise offline. None if W&B is off."""
+    if asked == "off":
+        log.info("W&B: off.")
+        return None
+    settings = _user_settings()
+    mode, why = _mode(settings, asked, private)
+    if mode == "off":
+        log.info("W&B: off (%s).", why)
+        return None
+    home = Path(os.environ.get("WANDB_DIR") or folder).expanduser()
+    found = Destination(mode, settings.entity, settings.project or PROJECT, home)
+    if mode == "online":
+        log.info(
+            "W&B: online, to %s/%s at %s.", found.entity or "your default entity", found.project, settings.base_url
+        )
+    else:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        log.info("W&B: offline, in %s (%s).", home / "wandb", why)
+    return found
+
+
+def table_of(rows: Sequence[dict[str, Any]]) -> Any:
+    import wandb
+
+    return wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
+
+
+def need_login(what: str) -> None:
+    if not _logged_in(_user_settings()):
+        raise InputError(f"{what} needs a login. Run `wandb login`, or set WANDB_API_KEY.")
+
+
+@contextmanager
+def reaching(purpose: str) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, WandbFailure):
+        raise
+    except Exception as error:  # W&B raises the errors of its transport as well as its own.
+        raise WandbFailure(f"W&B failed to {purpose} ({type(error).__name__}: {error}). Try again later.") from error
+
+
+def _mode(settings: Any, asked: Mode | None, private: bool) -> tuple[Mode, str]:
+    if asked:
+        return asked, "as asked"
+    if settings.mode in ("disabled", "offline", "dryrun"):
+        return ("off" if settings.mode == "disabled" else "offline"), "by W&B's own setting"
+    if not _logged_in(settings):
+        return "offline", "not logged in"
+    if private and "WANDB_MODE" not in os.environ:
+        return "offline", "the model or the data is your own; --wandb online uploads"
+    return "online", ""
+
+
+def _user_settings() -> Any:
+    """What W&B's settings files and environment variables say, read without starting its service."""
+    import wandb
+
+    settings = wandb.Settings()
+    settings.update_from_system_settings()
+    settings.update_from_env_vars(dict(os.environ))
+    return settings
+
+
+def _logged_in(settings: Any) -> bool:
+    from wandb.sdk.lib.wbauth import read_netrc_auth
+
+    return bool(settings.api_key or settings.identity_token_file or read_netrc_auth(host=settings.base_url))

@@ -1,0 +1,1 @@
+"""What every plugin must do, checked on tiny models."""

@@ -1,0 +1,111 @@
+"""The checks of an attack."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from bench.api.deployment import Deployment
+from bench.api.plugin import Attack, Defense, Need
+from bench.api.served import Served
+from bench.api.victim import Context, Victim
+from bench.errors import BudgetSpent, InputError, NotApplicable
+from bench.models.predictor import Predictor
+from bench.models.weights import variant, weights_digest
+from bench.runner.cell import attack_seeded, check_needs
+from bench.runner.conformance import tiny
+from bench.runner.conformance.findings import Findings
+from bench.runner.conformance.rig import Onlooker, Rig, target_of
+from bench.runner.copying import copied_model
+from bench.scoring.fidelity import Fidelity
+
+LEAST_GAIN = 0.01
+
+
+class EasyTarget(Defense):
+    name = "one secured layer of two"
+
+    def protect(self, victim: Victim, context: Context) -> Deployment:
+        return Deployment(secured=victim.anatomy.layer_weights([1]))
+
+
+def check_attack(attack: Attack, defenses: Sequence[Defense], findings: Findings) -> None:
+    """Against the first of the defenses to which the attack applies."""
+    reason = None
+    for defense in defenses:
+        try:
+            return (_check_game if attack.game() else _check_copying)(attack, defense, findings)
+        except (NotApplicable, InputError) as error:
+            reason = reason or error
+    with findings.checking("runs") as problems:
+        problems.append(f"it applies to no tiny target ({reason}). Name a defense that it aims at with --against")
+    return None
+
+
+def _check_copying(attack: Attack, defense: Defense, findings: Findings) -> None:
+    rig, where, copy = Rig(tiny.network(layers=2)), f"against {defense.name}", None
+    served, before = rig.serve(defense), weights_digest(rig.net.named_parameters())
+    with findings.checking("runs", where):
+        copy = _copy(attack, rig, served)
+    with findings.checking("leaves the victim alone", where) as problems:
+        if weights_digest(rig.net.named_parameters()) != before:
+            problems.append("the victim's weights have changed")
+    if copy is None:
+        return
+    with findings.checking("is repeatable", where) as problems:
+        digests = {weights_digest(model.net.named_parameters()) for model in (copy, _copy(attack, rig, served))}
+        if len(digests) > 1:
+            problems.append("one seed gave two replicas. Draw all randomness from target.generator")
+    if attack.blind:
+        return
+    with findings.checking("learns from the target", where) as problems:
+        # Merely shrinking the random weights brings a replica closer, so the yardstick is the copy of another secret.
+        other = _with_another_secret(rig, served)
+        fidelity = Fidelity(rig.network, tiny.queries(32, seed=9))
+        ours, theirs = (fidelity.measure(model)["kl"] for model in (copy, _copy(attack, other, other.serve(defense))))
+        if not ours < (1 - LEAST_GAIN) * theirs:
+            problems.append(
+                f"its replica (KL {ours:.3g}) is no closer to the victim than its replica of a model with other "
+                f"secured weights (KL {theirs:.3g})"
+            )
+
+
+def _check_game(attack: Attack, defense: Defense, findings: Findings) -> None:
+    where, verdict = f"against {defense.name}", None
+    with findings.checking("runs", where):
+        verdict = _play(attack, defense)
+    if verdict:
+        with findings.checking("is repeatable", where) as problems:
+            if _play(attack, defense) != verdict:
+                problems.append("one seed gave two results. Draw all randomness from the generators passed in")
+
+
+def _play(attack: Attack, defense: Defense) -> Any:
+    rig, game = Rig(tiny.network(layers=2)), attack.game()
+    assert game
+    rig = Rig(variant(rig.net, game.prepare(rig.victim, rig.context())))
+    served = rig.serve(defense)
+    return game.score(_outcome(attack, rig, served, game.challenge()), served.predictor)
+
+
+def _copy(attack: Attack, rig: Rig, served: Served) -> Predictor:
+    return copied_model(_outcome(attack, rig, served), served)
+
+
+def _outcome(attack: Attack, rig: Rig, served: Served, challenge: Any = None) -> Any:
+    onlooker, base = Onlooker(), rig.near() if Need.BASE in attack.needs else None
+    target = target_of(served, onlooker, attack.mixes(), base=base, challenge=challenge)
+    check_needs(attack, target)
+    try:
+        return attack_seeded(attack, target, 0)
+    except BudgetSpent:
+        return onlooker.latest
+
+
+def _with_another_secret(rig: Rig, served: Served) -> Rig:
+    other = tiny.network(layers=2, seed=1)
+    changed = {}
+    for name, mask in served.hidden.items():
+        new = other.get_parameter(name)
+        changed[name] = new if mask is None else torch.where(mask, new, rig.net.get_parameter(name))
+    return Rig(variant(rig.net, changed) if changed else other)

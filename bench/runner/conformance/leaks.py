@@ -1,0 +1,65 @@
+"""Looking for secured values among all that the customer can read.
+
+A transformed release, such as a permuted one, is no leak: judging that is the attacks' job.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bench.api.served import Served
+from bench.api.target import Target
+
+FEWEST_VALUES = 8
+"""Fewer may match by chance."""
+SAME = 0.999
+"""A cast, a scaling or 8-bit rounding leaves a correlation above this."""
+
+
+def leaks(served: Served, target: Target, victim: Mapping[str, Tensor]) -> Iterator[str]:
+    visible = {where: tensor.detach().float() for where, tensor in _visible(target)}
+    for name, tensor, mask in _secrets(served, victim):
+        views = [(tensor.detach().float(), torch.ones(tensor.shape, dtype=torch.bool) if mask is None else mask)]
+        views += [(values.T, hidden.T) for values, hidden in views if values.ndim == 2]
+        found = (where for where, seen in visible.items() if any(_shows(seen, *view) for view in views))
+        if where := next(found, None):
+            yield f"{name} is called secured, but the customer can read it in {where}"
+
+
+def _secrets(served: Served, victim: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor, Tensor | None]]:
+    for name, mask in served.hidden.items():
+        yield name, victim[name], mask
+        if name in served.deployment.rewritten:
+            yield f"the rewritten {name}", served.deployment.rewritten[name], mask
+    for module, new in served.deployment.replaced.items():
+        yield from ((f"the secret {key} of {module}", tensor, None) for key, tensor in new.secret.items())
+
+
+def _visible(target: Target) -> Iterator[tuple[str, Tensor]]:
+    yield from ((f"the public weight {name}", tensor) for name, tensor in target.public.items())
+    yield from ((f"the released tensor {name}", tensor) for name, tensor in target.released.items())
+    for module, new in target.replaced.items():
+        yield from ((f"the public tensor {key} of {module}", tensor) for key, tensor in new.public.items())
+        yield f"the options of {module}", torch.tensor(list(_numbers(dict(new.options))), dtype=torch.float32)
+
+
+def _numbers(value: Any) -> Iterator[float]:
+    if isinstance(value, int | float):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _numbers(item)
+
+
+def _shows(seen: Tensor, values: Tensor, hidden: Tensor) -> bool:
+    """Whether `seen` is the secured values or their weight, but for rounding and scale, or holds them in a run."""
+    secret, flat = values[hidden], seen.flatten()
+    if len(secret) < FEWEST_VALUES or len(flat) < len(secret) or secret.std() == 0:
+        return False
+    if len(flat) in (len(secret), values.numel()):
+        candidate = flat if len(flat) == len(secret) else flat[hidden.flatten()]
+        return bool(torch.corrcoef(torch.stack([candidate, secret]))[0, 1].abs() > SAME)
+    runs = (secret, values.flatten())
+    return any(torch.equal(flat[start : start + len(run)], run) for run in runs for start in (flat == run[0]).nonzero())

@@ -1,0 +1,61 @@
+"""A tiny victim, to be deployed and attacked as in a cell, with no files and no scoring."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from bench.api.budget import Budget, Meter
+from bench.api.plugin import Defense
+from bench.api.replica import Replica
+from bench.api.served import Served
+from bench.api.target import Queries, Step, Target
+from bench.api.victim import Context, Victim
+from bench.models.codec import Codec
+from bench.models.forward import examine
+from bench.runner.conformance import tiny
+from bench.runner.workbench import deployment_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+BUDGET = Budget(query_tokens=8000, flops=1.2e9)
+
+
+class Onlooker:
+    def __init__(self) -> None:
+        self.latest: Replica | None = None
+
+    def step(self, step: Step, replica: Replica) -> None:
+        self.latest = replica
+
+    def stopped(self, flag: str) -> None: ...
+
+    def offer(self, replica: Replica, label: str, alone: bool) -> None: ...
+
+
+class Rig:
+    def __init__(self, net: PreTrainedModel) -> None:
+        self.net, self.network, self.codec = net, examine(net), Codec(tiny.tokenizer())
+        self.victim = Victim(self.network, self.codec)
+
+    def context(self) -> Context:
+        return Context(self.network, tiny.Data(), 0, lambda _, compute: compute(), lambda *_: None)
+
+    def serve(self, defense: Defense) -> Served:
+        return Served(self.network, self.codec, deployment_of(defense, self.victim, self.context(), 0), stream=7)
+
+    def near(self) -> dict[str, Tensor]:
+        """The weights of a base that the victim could have been tuned from."""
+        generator = torch.Generator().manual_seed(0)
+        moved = {n: w + 0.02 * torch.randn(w.shape, generator=generator) for n, w in self.net.named_parameters()}
+        return {name: moved[first] for name, first in self.network.anatomy.canonical.items()}
+
+
+def target_of(served: Served, onlooker: Onlooker, mixes: Mapping[str, float] = {}, **extras: Any) -> Target:
+    train = tiny.queries(500)
+    queries = Queries(train, tiny.queries(16, seed=3), dict.fromkeys(mixes, train))
+    return Target(served, queries, Meter(BUDGET), 0, onlooker, **extras)

@@ -1,0 +1,74 @@
+"""From sources of records to a leaderboard."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from bench.api.record import Record
+from bench.api.registry import normalise
+from bench.errors import InputError, unknown
+from bench.runner.config import as_list
+from bench.runner.entries import standard_matrix
+from bench.runner.sources import check_file, files_of
+from bench.scoring.comparison import compared
+from bench.scoring.ranking import boards, grouped
+from bench.scoring.standings import Leaderboard
+
+log = logging.getLogger(__name__)
+
+Source = str | Path | Record
+Names = str | Sequence[str]
+
+
+def leaderboard(
+    sources: Source | Iterable[Source] = "results", *, models: Names = (), defenses: Names = (), attacks: Names = ()
+) -> Leaderboard:
+    """Rank the records of results folders, entries and `published`. A file that fails its checks is left out.
+
+    A filter takes a name, which covers all its parameters, or a whole label such as `solid:epsilon=0.1`.
+    """
+    given = [sources] if isinstance(sources, str | Path | Record) else list(sources)
+    everything = _distinct(_read(given))
+    if not everything:
+        where = ", ".join(str(source) for source in given if not isinstance(source, Record)) or "the sources"
+        raise InputError(f"There are no records in {where}. Run `bench run` first, or name a folder with --from.")
+    records = _only(everything, "model", as_list(models), lambda r: (r.model, r.model.rpartition("/")[2]))
+    records = _only(records, "defense", as_list(defenses), lambda r: (r.defense.name, r.defense.label))
+    records = _only(records, "attack", as_list(attacks), lambda r: (r.attack.name, r.attack.label))
+    standard, notes = standard_matrix()[1], []
+    if attacks:
+        standard = [name for name in standard if name in map(normalise, as_list(attacks))]
+        notes.append(f"Only {', '.join(as_list(attacks))} counted, so this is not each defense's worst case.")
+    peers = grouped(everything, lambda record: record.group)
+    return Leaderboard(boards=boards([compared(record, peers[record.group]) for record in records], standard, notes))
+
+
+def _read(sources: Iterable[Source]) -> Iterator[Record]:
+    for source in sources:
+        if isinstance(source, Record):
+            yield source
+            continue
+        for checked in map(check_file, files_of(source)):
+            if checked.problems:
+                log.warning("%s is left out: %s. `bench verify` says more.", checked.path, checked.problems[0])
+            else:
+                yield from checked.records
+
+
+def _distinct(records: Iterable[Record]) -> list[Record]:
+    """Of several records of one cell, a result wins over a failure, and then the newest."""
+    copies = grouped(records, lambda record: record.id)
+    return [max(copies[id], key=lambda r: (r.status != "failed", r.provenance.created)) for id in sorted(copies)]
+
+
+def _only(
+    records: list[Record], kind: str, wanted: Sequence[str], names: Callable[[Record], tuple[str, str]]
+) -> list[Record]:
+    known = {name for record in records for name in names(record)}
+    for name in wanted:
+        if normalise(name) not in map(normalise, known):
+            raise unknown(f"record of the {kind}", name, known)
+    keys = set(map(normalise, wanted))
+    return [record for record in records if not keys or keys & set(map(normalise, names(record)))]

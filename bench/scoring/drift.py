@@ -1,0 +1,60 @@
+"""How far one run of a cell lies from another."""
+
+import math
+from collections.abc import Iterator, Mapping
+from statistics import fmean
+
+from bench.api.record import Record
+
+Figures = Mapping[str, float | None]
+
+_EXACT = "price.secured_"
+_SHARES = ("recovered", "adr", "utility", "auc", "agreement", "rouge1", "closed")
+_SCORES = "scores."
+
+
+def figures_of(record: Record) -> dict[str, float | None]:
+    """All that should repeat, by name. Times don't."""
+    found = {**record.metrics, **{f"price.{name}": value for name, value in record.price.items()}}
+    found.pop("price.latency_ratio", None)
+    found.pop("delta_adr", None)
+    found.update({f"cost.{name}": value for name, value in record.cost if name != "seconds"})
+    for row, score in record.scores.items():
+        found.update({f"{_SCORES}{row}.{model}": getattr(score, model) for model in ("victim", "deployed", "replica")})
+    if record.curve:
+        found["final_loss"] = fmean(point.loss for point in record.curve[len(record.curve) * 3 // 4 :])
+    return found
+
+
+def is_exact(name: str) -> bool:
+    return name.startswith(_EXACT)
+
+
+def is_share(name: str) -> bool:
+    """Whether the figure counts items or tokens, so that it moves in steps."""
+    return name.startswith(_SCORES) or name.endswith(_SHARES)
+
+
+def distance(name: str, one: float | None, other: float | None) -> float:
+    """The difference of two shares, and for all else about the relative difference."""
+    if one is None or other is None:
+        return 0.0 if one is other else math.inf
+    scale = max(abs(one), abs(other))
+    return abs(one - other) / (max(scale, 1) if is_share(name) else scale + 0.01)
+
+
+def disagreements(record: Record, again: Record) -> Iterator[str]:
+    """What a rerun on other hardware, which may train in another precision, can't explain."""
+    if again.id != record.id:
+        yield f"here this cell has the id {again.id}, so its model, data, settings or a plugin's version differ"
+    elif again.status != record.status:
+        yield f"it is {again.status} ({again.reason}), not {record.status}"
+    elif again.defense.secured_layers != record.defense.secured_layers:
+        yield f"it secures the layers {again.defense.secured_layers}, not {record.defense.secured_layers}"
+    else:
+        stated, found = figures_of(record), figures_of(again)
+        low, high = record.intervals.get("recovered", (0, 0))
+        for name in stated:
+            tolerance = 0 if is_exact(name) else max((high - low) / 2, 0.05) if is_share(name) else 0.25
+            if distance(name, stated[name], found.get(name)) > tolerance:
+                yield f"{name} is {found.get(name)}, not {stated[name]}"

@@ -1,0 +1,216 @@
+"""Ranking defenses by their worst case."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from itertools import takewhile
+from statistics import fmean
+from typing import TypeVar
+
+from bench.api.record import COPY, PluginUse, Record
+from bench.hashing import digest
+from bench.scoring.comparison import LOWER_REFERENCE, UPPER_REFERENCE, lead_over, recovered_over_seeds
+from bench.scoring.standings import BROKEN, Board, Result, Row, Spend
+from bench.scoring.warnings import MIN_UTILITY
+
+K = TypeVar("K", bound=Hashable)
+
+SMALLEST_CLAIM = 1.3e9
+"""The SOLID paper claims nothing for models with fewer parameters."""
+
+
+def boards(records: Sequence[Record], standard: Sequence[str], notes: Sequence[str] = ()) -> list[Board]:
+    """One for each setting, the fullest first. A defense needs a result of each `standard` attack to be ranked."""
+    settings = grouped(records, lambda r: (r.group, r.provenance.model_digest, r.profile, r.dtype, r.budget))
+    found = [_board(same, standard, notes) for group in settings.values() for same in _by_items(group)]
+    return sorted(found, key=lambda board: (-len(board.ranked), -len(board.rows), board.model, board.group))
+
+
+def grouped(records: Iterable[Record], key: Callable[[Record], K]) -> dict[K, list[Record]]:
+    groups = defaultdict(list)
+    for record in records:
+        groups[key(record)].append(record)
+    return groups
+
+
+def _by_items(records: list[Record]) -> list[list[Record]]:
+    """A record's `group` is only its word, and paired intervals need the very same items."""
+    scored = grouped((r for r in records if r.scores), lambda r: digest({row: i.index for row, i in r.items.items()}))
+    most, *others = sorted(scored.values(), key=len, reverse=True) or [[]]
+    return [most + [record for record in records if not record.scores], *others]
+
+
+def _board(records: list[Record], standard: Sequence[str], notes: Sequence[str]) -> Board:
+    records = sorted(records, key=lambda record: (record.seed, record.id))
+    defenses, attacks = _names([r.defense for r in records]), _names([r.attack for r in records])
+    rows = []
+    for key, own in grouped(records, lambda record: _identity(record.defense)).items():
+        # Copies that start from different public bases are different attacks.
+        by_attack = grouped(own, lambda r: (_identity(r.attack), r.base if "base" in r.attack.needs else None))
+        results = [_result(attacks[attack], seeds, standard) for (attack, _), seeds in by_attack.items()]
+        rows.append(_row(defenses[key], results, standard))
+    order = {name: place for place, name in enumerate(standard)}
+    columns = sorted(attacks.values(), key=lambda name: (order.get(name.partition(":")[0], len(order)), name))
+    for row in rows:
+        row.results.sort(key=lambda result: columns.index(result.attack))
+    first = max(records, key=lambda record: bool(record.scores))
+    base = next((record.base for record in records if record.base), None)
+    return Board(
+        **first.model_dump(include={"group", "model", "parameters", "profile", "dtype", "budget"}),
+        base=base,
+        items={row: score.n for row, score in first.scores.items()},
+        attacks=columns,
+        notes=[*notes, *_notes(records, rows, base)],
+        rows=_ranked(rows),
+    )
+
+
+def _identity(plugin: PluginUse) -> tuple[str, int, str]:
+    return plugin.label, plugin.version, digest(plugin.name, plugin.params)
+
+
+def _names(plugins: Sequence[PluginUse]) -> dict[tuple[str, int, str], str]:
+    """Labels, told apart where versions or a profile's defaults have changed."""
+    distinct = sorted(set(map(_identity, plugins)))
+    names = {}
+    for label, version, params in distinct:
+        twins = [other[1] for other in distinct if other[0] == label]
+        detail = f"v{version}" if twins.count(version) == 1 else f"v{version}, {params[:6]}"
+        names[label, version, params] = f"{label} ({detail})" if len(twins) > 1 else label
+    return names
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return fmean(present) if present and len(present) == len(values) else None
+
+
+def _means(tables: Sequence[Mapping[str, float | None]]) -> dict[str, float | None]:
+    return {name: _mean([table.get(name) for table in tables]) for name in (tables[0] if tables else ())}
+
+
+def _result(name: str, records: list[Record], standard: Sequence[str]) -> Result:
+    # A seed that ran twice, as on two copies of the queries, counts once and at its strongest.
+    seeds = [
+        max(same, key=lambda record: (record.status == "ok", record.metrics.get("recovered") or 0))
+        for same in grouped(records, lambda record: record.seed).values()
+    ]
+    done, attack = [record for record in seeds if record.status == "ok"], seeds[0].attack
+    telling = min(seeds, key=lambda record: ("failed", "ok", "not_applicable").index(record.status))
+    metrics = _means([record.metrics for record in done])
+    recovered = metrics.pop("recovered", None) if attack.game == COPY else None
+    values = [record.metrics["recovered"] or 0.0 for record in done] if recovered is not None else []
+    curve = _curve(done) if values else []
+    past_half = list(takewhile(lambda point: point.recovered >= BROKEN, reversed(curve)))
+    return Result(
+        attack=name,
+        standard=attack.label in standard,
+        uses_base="base" in attack.needs,
+        status=telling.status,
+        reason=telling.reason,
+        seeds=[record.seed for record in done],
+        recovered=recovered,
+        interval=recovered_over_seeds(done) if values else None,
+        seed_range=(min(values), max(values)) if len(values) > 1 else None,
+        metrics=metrics,
+        ratios=_means([{row: score.ratio for row, score in record.scores.items()} for record in done]),
+        domains=_means([record.domains for record in done]),
+        curve=curve,
+        half=past_half[-1] if past_half else None,
+        warnings=sorted({code for record in done for code in record.warnings}),
+        ids=[record.id for record in seeds],
+        records=seeds,
+    )
+
+
+def _curve(seeds: Sequence[Record]) -> list[Spend]:
+    """The milestones that every seed has, and then the end, unless the attack offered that itself."""
+    ways = []
+    for record in seeds:
+        points = {m.label: (m.flops, m.query_tokens, m.metrics.get("recovered")) for m in record.milestones}
+        end = (record.cost.flops, record.cost.query_tokens, record.metrics["recovered"])
+        offered = any(not m.brief and m.metrics.get("kl") == record.metrics.get("kl") for m in record.milestones)
+        ways.append({label: p for label, p in (points if offered else {**points, "": end}).items() if None not in p})
+    shared = [[way[label] for way in ways] for label in ways[0] if all(label in way for way in ways)]
+    means = ([_mean(column) for column in zip(*points, strict=True)] for points in shared)
+    return [Spend(flops=flops, query_tokens=tokens, recovered=recovered) for flops, tokens, recovered in means]
+
+
+def _row(name: str, results: list[Result], standard: Sequence[str]) -> Row:
+    records = [record for result in results for record in result.records]
+    done = [record for record in records if record.status == "ok" and record.scores]
+    counted = [result for result in results if result.recovered is not None and not result.uses_base]
+    based = [result for result in results if result.metrics.get("base_kl_closed") is not None]
+    # All attacks on one deployment hold the same price, so each seed counts once.
+    served = list({record.seed: record for record in done}.values())
+    price = _means([{"secured_fraction": r.defense.secured_fraction, **r.price} for r in served])
+    # Of attacks that recover the same, the cheapest is named.
+    by_cost = sorted(counted, key=lambda result: (result.curve[-1].flops if result.curve else 0, result.attack))
+    return Row(
+        defense=name,
+        summary=records[0].defense.summary,
+        reference=records[0].defense.name in (UPPER_REFERENCE, LOWER_REFERENCE),
+        unranked=_objections(results, counted, standard, price.get("utility")),
+        strongest=max(by_cost, key=lambda result: result.recovered or 0.0, default=None),
+        from_base=max(based, key=lambda result: result.metrics["base_kl_closed"] or 0.0, default=None),
+        half=min((result.half for result in counted if result.half), key=_dearness, default=None),
+        secured_layers=sorted({layer for record in records for layer in record.defense.secured_layers}),
+        price=price,
+        results=results,
+    )
+
+
+def _objections(
+    results: list[Result], counted: list[Result], standard: Sequence[str], utility: float | None
+) -> list[str]:
+    records = [record for result in results for record in result.records]
+    tried = {record.attack.label for record in records}
+    objections = []
+    if missing := [name for name in standard if name not in tried]:
+        objections.append(f"not run: {', '.join(missing)}")
+    if failed := [result.attack for result in results if result.standard and result.status == "failed"]:
+        objections.append(f"failed: {', '.join(failed)}")
+    if not counted and not objections:
+        scored = any(record.status == "ok" for record in records)
+        objections.append("the victim is above chance on no task" if scored else f"n/a: {results[0].reason}")
+    if utility is not None and utility < MIN_UTILITY:
+        objections.append(f"its served model keeps only {utility:.0%} of the victim's score above chance")
+    aimed = any("release" in record.attack.needs and record.status == "ok" for record in records)
+    if any(record.defense.releases for record in records) and not aimed:
+        objections.append("it releases transformed weights that no attack here aims at")
+    return objections
+
+
+def _dearness(half: Spend | None) -> tuple[float, float]:
+    return (half.flops, half.query_tokens) if half else (math.inf, math.inf)
+
+
+def _ranked(rows: list[Row]) -> list[Row]:
+    """A row's rank is 1 plus the number of rows that give up significantly less on the same items."""
+    rivals = [(row, row.strongest.finished) for row in rows if row.strongest and not row.unranked]
+    for row, ours in rivals:
+        leads = (lead_over(ours, theirs) for other, theirs in rivals if other is not row)
+        row.rank = 1 + sum(lead is not None and lead[0] > 0 for lead in leads)
+    for row, _ in rivals:
+        row.tied = any(other is not row and other.rank == row.rank for other, _ in rivals)
+
+    def place(row: Row) -> tuple[float, float, float, float, str]:
+        flops, tokens = _dearness(row.half) if row.rank else (0, 0)
+        recovered = (row.strongest.recovered or 0.0) if row.strongest else math.inf
+        return row.rank or math.inf, -flops, -tokens, recovered if row.rank else 0, row.defense
+
+    return sorted(rows, key=place)
+
+
+def _notes(records: Sequence[Record], rows: Sequence[Row], base: str | None) -> list[str]:
+    notes = []
+    if base and not any(row.from_base for row in rows):
+        notes.append(f"This model was tuned from {base}, and no attack here starts from that. Run one with --base.")
+    notes.append("The ranking assumes that the attacker has no public base of this model.")
+    if len({record.queries[0].digest for record in records if record.queries}) > 1:
+        notes.append("These records were made with slightly different copies of the query mix.")
+    if records[0].parameters < SMALLEST_CLAIM:
+        notes.append("SOLID's claims start at 1.3B parameters; a smaller model says nothing about 7B or 70B ones.")
+    return notes

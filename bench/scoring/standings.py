@@ -1,0 +1,95 @@
+"""What a leaderboard holds. docs/leaderboard.md describes each field."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from bench.api.budget import Budget
+from bench.api.record import Interval, Record
+
+BROKEN = 0.5
+"""A defense is called broken once this much is recovered."""
+
+
+class Spend(BaseModel):
+    """A point on the way of an attack, averaged over seeds."""
+
+    flops: float
+    query_tokens: float
+    recovered: float
+
+
+class Result(BaseModel):
+    """One attack against one defense. Figures are means over the seeds that finished."""
+
+    attack: str
+    standard: bool
+    uses_base: bool
+    status: Literal["ok", "failed", "not_applicable"]
+    reason: str | None
+    seeds: list[int]
+    recovered: float | None
+    interval: Interval | None
+    seed_range: Interval | None
+    metrics: dict[str, float | None]
+    ratios: dict[str, float | None]
+    domains: dict[str, float | None]
+    curve: list[Spend]
+    half: Spend | None
+    """The first point from which at least half stays recovered."""
+    warnings: list[str]
+    ids: list[str]
+    records: list[Record] = Field(exclude=True, repr=False)
+
+    @property
+    def finished(self) -> list[Record]:
+        return [record for record in self.records if record.status == "ok"]
+
+
+class Row(BaseModel):
+    defense: str
+    summary: str
+    reference: bool
+    rank: int | None = None
+    tied: bool = False
+    unranked: list[str]
+    """Why it has no rank."""
+    strongest: Result | None
+    from_base: Result | None
+    """The strongest of the attacks that start from a public base."""
+    half: Spend | None
+    """The cheapest way to recover half, by any attack."""
+    secured_layers: list[int]
+    price: dict[str, float | None]
+    results: list[Result]
+
+
+class Board(BaseModel):
+    """The records that can be compared with each other."""
+
+    group: str
+    model: str
+    parameters: int
+    base: str | None
+    profile: str
+    dtype: str
+    budget: Budget
+    items: dict[str, int]
+    attacks: list[str]
+    notes: list[str]
+    rows: list[Row]
+
+    @property
+    def ranked(self) -> list[Row]:
+        return [row for row in self.rows if row.rank]
+
+
+class Leaderboard(BaseModel):
+    boards: list[Board]
+
+    @property
+    def records(self) -> list[Record]:
+        results = (result for board in self.boards for row in board.rows for result in row.results)
+        return [record for result in results for record in result.records]

@@ -1,0 +1,3 @@
+description: Model-written prose that ships with the project, for regression runs
+sources:
+  nightly-text: {dataset: nightly-text}

@@ -1,0 +1,1 @@
+"""The published entries and the nightly baseline, installed as `bench.leaderboards`."""
