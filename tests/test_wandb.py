@@ -4,8 +4,10 @@ import json
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest.mock import create_autospec
 
 import pytest
+from made_up_records import record, row
 
 import bench
 from bench import InputError, WandbRuns
@@ -25,13 +27,23 @@ def read_back(kind, folder, *flags):
     return json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
 
 
-def test_a_matrix_with_one_crash_gives_four_runs(world, tmp_path, monkeypatch):
+def offline_runs(home):
+    return [(folder, read_back("summary", folder)) for folder in sorted(home.glob("wandb/offline-run-*"))]
+
+
+def table(folder, name):
+    (file,) = folder.glob(f"files/media/table/{name}_*.json")
+    content = json.loads(file.read_text())
+    return [dict(zip(content["columns"], row, strict=True)) for row in content["data"]]
+
+
+def test_a_matrix_with_one_crash_gives_four_runs_and_a_table_of_four_rows(world, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_RUN_ID", "shared")
     records = world.run(
         ["none", "darknetz"], ["ft-closed", CrashOnDarknetz()], tmp_path, observers=[WandbRuns(tmp_path)]
     )
-    folders = list((tmp_path / "wandb").glob("offline-run-*"))
-    runs = {run["config"]["id"]: (folder, run) for folder in folders for run in [read_back("summary", folder)]}
+    runs = {run["config"].get("id"): (folder, run) for folder, run in offline_runs(tmp_path)}
+    assert len(runs) == 5
     assert [runs[record.id][1]["exit_code"] for record in records] == [0, 0, 0, 1]
     trained = records[2]
     folder, run = runs[trained.id]
@@ -39,8 +51,78 @@ def test_a_matrix_with_one_crash_gives_four_runs(world, tmp_path, monkeypatch):
     assert run["summary"]["ratio/eval-data"] == pytest.approx(trained.scores["eval-data"].ratio)
     history = read_back("history", folder, "--keys", "train/loss")
     assert [row["train/loss"] for row in history["rows"]] == pytest.approx([point.loss for point in trained.curve])
-    (table,) = folder.glob("files/media/table/*.json")
-    assert json.loads(table.read_text())["data"][0][:2] == ["eval-data", trained.scores["eval-data"].victim]
+    assert table(folder, "scores")[0]["replica"] == trained.scores["eval-data"].replica
+    assert (run["config"]["defense"]["name"], run["config"]["attack"]["name"]) == ("darknetz", "ft-closed")
+    assert len({run["group"] for _, run in runs.values()}) == 1
+    cells = table(runs[None][0], "cells")
+    assert sorted((row["ids"], row["status"]) for row in cells) == sorted((r.id, r.status) for r in records)
+    assert bench.sync(tmp_path, mode="offline") == []
+
+
+def test_sync_makes_one_run_of_each_stored_record_with_the_record_as_its_artifact(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_DATA_DIR", str(tmp_path / "staging"))
+    first, second = record("a", "sem", 0.5), record("b", "sem", 0.1)
+    for stored in (first, second):
+        bench.Store().put(stored)
+        assert command("sync", "--wandb", "offline")[:2] == (0, "New W&B runs: 1.\n")
+    assert sorted(run["config"]["id"] for _, run in offline_runs(tmp_path / "results")) == sorted([first.id, second.id])
+    staged = [file for file in (tmp_path / "staging").rglob("*") if file.is_file()]
+    assert bench.leaderboard(staged).records == bench.leaderboard([first, second]).records
+
+
+@pytest.fixture
+def server(logged_out, monkeypatch, tmp_path):
+    """Stands in for a project. Its calls are held to the signatures in wandb's source."""
+    import wandb
+    from wandb.sdk.artifacts.artifact_manifest_entry import ArtifactManifestEntry
+
+    def start(**settings):
+        run = create_autospec(wandb.Run, instance=True, config={}, summary={}, logged_artifacts=None)
+        run.logged_artifacts = lambda: [as_served(call.args[0]) for call in run.log_artifact.call_args_list]
+        runs.append(run)
+        return run
+
+    def as_served(artifact):
+        entry = create_autospec(ArtifactManifestEntry, instance=True)
+        entry.download.return_value = artifact.manifest.entries["record.json"].local_path
+        return SimpleNamespace(type=artifact.type, digest=artifact.digest, get_entry={"record.json": entry}.get)
+
+    runs, api = [], create_autospec(wandb.Api)
+    api.return_value.runs.return_value = runs
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    monkeypatch.setenv("WANDB_DATA_DIR", str(tmp_path / "staging"))
+    monkeypatch.setattr(wandb, "Api", api)
+    monkeypatch.setattr(wandb, "init", create_autospec(wandb.init, side_effect=start))
+    return api.return_value
+
+
+def test_sync_skips_what_the_project_holds_or_is_private_and_the_project_is_a_source(server, command):
+    public, private = record("a", "sem", 0.5), record("b", "sem", 0.1)
+    private.provenance.private = True
+    for stored in (public, private):
+        bench.Store().put(stored)
+    assert [bench.sync(), bench.sync(), bench.sync(private=True)] == [[public], [], [private]]
+    assert command("leaderboard", "--from", "wandb:team/p", "--json")[1] == command("leaderboard", "--json")[1]
+    server.runs.side_effect = ConnectionError("down")
+    status, _, err = command("sync")
+    assert (status, "W&B failed to list" in err, len(bench.Store().records())) == (1, True, 2)
+
+
+def test_the_report_is_valid_and_shows_the_leaderboards_run():
+    from bench.report.wandb.publishing import build_report
+
+    report = build_report(bench.leaderboard(row("a", "sem", 0.5)), "team", "p", "run123")
+    text = report._to_model().model_dump_json(by_alias=True)
+    assert "run123" in text
+    assert "sem breaks a (50%)" in text
+
+
+def test_each_regression_run_is_one_run_with_the_same_keys(world, tmp_path):
+    (tmp_path / "m.yaml").write_text(json.dumps({**world.settings(), "defenses": "darknetz", "attacks": "untrained"}))
+    files = {"config": tmp_path / "m.yaml", "baseline": tmp_path / "m.json", "out": tmp_path}
+    found = [bench.regress(**files, update=first, observers=[bench.WandbNights(tmp_path)]) for first in (True, False)]
+    figures = [run["summary"]["kl/darknetz untrained 42"] for _, run in offline_runs(tmp_path)]
+    assert figures == pytest.approx([night.records[0].metrics["kl"] for night in found])
 
 
 @pytest.mark.parametrize(
@@ -84,6 +166,6 @@ def test_asking_for_online_without_a_login_is_an_error_and_not_a_prompt(logged_o
 
 def test_a_wandb_failure_costs_no_result(world, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("wandb.init", lambda **_: 1 / 0)
-    (record,) = world.run("none", "untrained", tmp_path, observers=[WandbRuns(tmp_path)])
-    assert record.status == "ok"
+    (found,) = world.run("none", "untrained", tmp_path, observers=[WandbRuns(tmp_path)])
+    assert found.status == "ok"
     assert "WandbRuns failed" in caplog.text

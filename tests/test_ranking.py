@@ -1,0 +1,106 @@
+"""The ranking rule, on records with known figures."""
+
+import pytest
+from made_up_records import record, row
+
+import bench
+
+
+def board(*rows, **filters):
+    (found,) = bench.leaderboard([record for records in rows for record in records], **filters).boards
+    return found
+
+
+def test_a_defense_is_judged_by_its_strongest_attack_and_any_variant_counts():
+    variants = [record("a", "ft-all:lr=1", 0.7), record("a", "ft-all:lr=2", 0.1)]
+    found = board(row("a", "sem", 0.3), variants, row("b", "sem-tuned", 0.5))
+    assert [(r.rank, r.defense, r.strongest.attack) for r in found.rows] == [
+        (1, "b", "sem-tuned"),
+        (2, "a", "ft-all:lr=1"),
+    ]
+    assert [r.strongest.recovered for r in found.rows] == pytest.approx([0.5, 0.7])
+
+
+def test_a_rank_counts_the_significantly_better_and_ties_go_by_the_cost_of_half():
+    cheap, dear = row("cheap", "sem", 0.8, half_at=1e12), row("dear", "sem", 0.8 + 1 / 300, half_at=5e12)
+    found = board(cheap, dear, row("good", "sem", 0.1), row("open", "sem", 1))
+    assert [(r.defense, r.rank, r.tied) for r in found.rows] == [
+        ("good", 1, False),
+        ("dear", 2, True),
+        ("cheap", 2, True),
+        ("open", 4, False),
+    ]
+    assert [r.half and r.half.flops for r in found.rows] == [None, 5e12, 1e12, 2e13]
+
+
+def test_seeds_are_averaged_before_the_strongest_attack_is_chosen():
+    lucky = [record("a", "ft-all", value, seed=seed) for seed, value in [(1, 0.9), (2, 0.0)]]
+    steady = [record("a", "sem", value, seed=seed) for seed, value in [(1, 0.4), (2, 0.6)]]
+    best = board(row("a", "sem", 0.5), lucky, steady).rows[0].strongest
+    assert (best.attack, best.seeds) == ("sem", [1, 2, 42])
+    assert (best.recovered, *best.seed_range) == pytest.approx((0.5, 0.4, 0.6))
+    assert best.interval[0] < 0.5 < best.interval[1]
+
+
+@pytest.mark.parametrize(
+    ("records", "why"),
+    [
+        (row("x", "sem", 0, without=["sem-tuned"]), "not run: sem-tuned"),
+        ([*row("x", "sem", 0, without=["ft-all"]), record("x", "ft-all:lr=0")], "not run: ft-all"),
+        ([*row("x", "sem", 0), record("x", "sem", status="failed", seed=1)], "failed: sem"),
+        (row("x", "sem", 0, utility=0.7), "keeps only 70%"),
+        (row("x", "sem", 0, releases=True), "no attack here aims at"),
+    ],
+)
+def test_a_doubtful_row_is_shown_apart_and_pushes_no_other_down(records, why):
+    ranked, apart = board(records, row("a", "sem", 0.9)).rows
+    assert (ranked.rank, apart.rank) == (1, None)
+    assert why in "; ".join(apart.unranked)
+
+
+def test_a_release_that_an_attack_aims_at_is_ranked():
+    assert board(row("x", "taylor-invert", 1, releases=True)).rows[0].rank == 1
+
+
+def test_a_public_base_leads_and_stays_out_of_the_ranking():
+    based = record("a", "base-init", 1, base="some/base", metrics={"base_kl": 4.0, "base_kl_closed": 0.75})
+    found = bench.leaderboard([*row("a", "sem", 0.2), based])
+    assert found.boards[0].rows[0].strongest.attack == "sem"
+    text = bench.render_leaderboard(found, "md")
+    assert text.index("closes 75.0%") < text.index("not broken within this budget:")
+    assert text.index("### Starting from the public base") < text.index("### Ranking")
+
+
+def test_other_settings_or_items_never_share_a_table():
+    fewer = record("b", "sem", 0.1)
+    for items in fewer.items.values():
+        items.index = [index + 1 for index in items.index]
+    others = [fewer, record("c", "sem", group="other"), record("d", "sem", budget={"flops": 1e14})]
+    boards = bench.leaderboard([*row("a", "sem", 0.5), *others]).boards
+    assert sorted([r.defense for r in found.rows] for found in boards) == [["a"], ["b"], ["c"], ["d"]]
+
+
+def test_filters_take_names_and_labels_and_an_attack_filter_is_said():
+    rows = [row("a", "sem", 0.5), row("a:k=2", "sem", 0.2), row("b", "ft-all", 0.1)]
+    assert [r.defense for r in board(*rows, defenses="A").rows] == ["a:k=2", "a"]
+    assert [r.defense for r in board(*rows, defenses="a:k=2", models="model").rows] == ["a:k=2"]
+    only = board(*rows, attacks="ft_all")
+    assert (only.attacks, only.rows[-1].defense) == (["ft-all"], "b")
+    assert "not each defense's worst case" in only.notes[0]
+    with pytest.raises(bench.InputError, match="Did you mean 'sem'"):
+        board(*rows, attacks="sam")
+
+
+def test_folders_merge_with_each_cell_once_and_an_edited_record_is_left_out(tmp_path, caplog):
+    first, second = bench.Store(tmp_path / "first"), bench.Store(tmp_path / "second")
+    records = row("a", "sem", 0.5)
+    for found in [*records[1:], record("a", "untrained", status="failed"), edited := record("b", "sem", 0.9)]:
+        first.put(found)
+    for found in records[:3]:
+        second.put(found)
+    path = first.folder / "records" / f"{edited.id}.json"
+    path.write_text(path.read_text().replace('"kl":1.0', '"kl":9.0'))
+    merged = bench.leaderboard([first.folder, second.folder])
+    assert sorted(found.id for found in merged.records) == sorted(found.id for found in records)
+    assert merged.boards[0].rows[0].rank == 1
+    assert f"{path} is left out" in caplog.text
