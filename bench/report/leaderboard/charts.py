@@ -54,7 +54,7 @@ def heat_map(board: Board) -> Chart:
     least = 110 + 32 * len(board.attacks)
     return {
         "data": {"values": values},
-        "height": {"step": 36},
+        "height": 36 * len(board.rows),
         "encoding": axes,
         "layer": layers,
         "usermeta": {"least": least},
