@@ -7,6 +7,7 @@ import targets
 import torch
 from bench.attacks.rate_search import search_rate
 from bench.attacks.sem_tuned.errors import DAMPING, relative_error, sensitivity
+from bench.attacks.sem_tuned.neighbours import borrow_from_neighbours
 from bench.attacks.sem_tuned.probes import Pool, Probes
 from bench.attacks.sem_tuned.soap import Soap
 from world import rows, write
@@ -170,10 +171,28 @@ def test_probes_cover_the_vocabulary_and_try_first_tokens_only_where_there_is_no
     assert [len(query) for query in Probes(target, 0.25, 0.25).batch(2000).queries].count(1) in (500, 501)
 
 
+def test_a_deep_layer_starts_from_the_nearest_public_one_and_keeps_its_own_public_entries():
+    net = tiny.network("gpt_neox", layers=6)
+    target = targets.target("layers:layers=4-5,parts=q", net)
+    replica, name = target.replica(), "gpt_neox.layers.5.attention.query_key_value.weight"
+    sizes = borrow_from_neighbours(target, replica)
+    expected = net.get_parameter(name.replace("5", "3")).where(target.masks[name], net.get_parameter(name))
+    assert torch.equal(replica.weights[name], expected)
+    assert set(sizes) == set(target.secured)
+
+
+def test_noise_adds_the_same_variance_in_every_direction():
+    target = targets.target("darknetz", count=400)
+    batch = bench.Batch(target.queries)
+    real, noisy = target.observe(batch)[0].entered.read(), Pool(target, [batch], 0, 3).ask(batch)[0].entered.read()
+    variance = 3**2 / 3 * real.var(0).median()  # A uniform share of 3 deviations.
+    torch.testing.assert_close((noisy - real).T.cov() / variance, torch.eye(32), atol=0.15, rtol=0)
+
+
 def test_blended_inputs_keep_the_real_ones_mean_and_covariance():
     target = targets.target("darknetz", count=400)
     batch = bench.Batch(target.queries)
-    real, blended = target.observe(batch)[0].entered.read(), Pool(target, [batch], 0.8).ask(batch)[0].entered.read()
+    real, blended = target.observe(batch)[0].entered.read(), Pool(target, [batch], 0.8, 0).ask(batch)[0].entered.read()
     assert (blended - real).norm() > 0.3 * (real - real.mean(0)).norm()
     assert (blended.mean(0) - real.mean(0)).norm() < 0.05 * real.std(0).norm()
     assert (blended.T.cov() - real.T.cov()).norm() < 0.1 * real.T.cov().norm()

@@ -1,10 +1,10 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from bench import (
@@ -25,6 +25,7 @@ from bench import (
 
 from ..rate_search import search_rate
 from .errors import relative_error, sensitivity
+from .neighbours import borrow_from_neighbours
 from .probes import Pool, Probes
 from .soap import Soap
 
@@ -42,6 +43,8 @@ class Prices:
     """Of a pass from the tokens through the last secured part."""
     parts: float
     rest: float
+    deep: bool
+    """Whether reaching the secured parts costs far more than running them."""
 
     @classmethod
     def of(cls, target: Target) -> "Prices":
@@ -49,7 +52,8 @@ class Prices:
         reach = target.flops(Part(EMBED, target.parts[-1].last), batch)
         parts = sum(target.flops(part, batch) for part in target.parts)
         rest = target.flops(target.anatomy.whole, batch) - reach
-        return cls(max(reach / batch.tokens, 1), max(parts / batch.tokens, 1), rest / batch.tokens)
+        deep = reach > 4 * parts and target.parts[0].first != EMBED
+        return cls(max(reach / batch.tokens, 1), max(parts / batch.tokens, 1), rest / batch.tokens, deep)
 
 
 class SEMTuned(Attack):
@@ -59,6 +63,7 @@ class SEMTuned(Attack):
     """
 
     name = "sem-tuned"
+    version = 2
     needs = frozenset({Need.PART})
 
     lr: PositiveFloat | None = None
@@ -69,6 +74,8 @@ class SEMTuned(Attack):
     """The share of tokens spent on one-token queries, where the budget can cover the vocabulary."""
     blend: float = Field(default=0.8, ge=0, le=1)
     """For a part deep in the model: how far a real input may be turned towards another to make a new one."""
+    noise: NonNegativeFloat = 2.5
+    """For a deep part: the most noise that is added to an input, in units of a typical coordinate's deviation."""
     weighted: bool = True
     """Weigh errors by what the later layers are sensitive to, where the budget can measure that."""
     epochs: PositiveInt = 4
@@ -78,17 +85,20 @@ class SEMTuned(Attack):
     """Where the search starts, in units of a random matrix's entries."""
 
     def run(self, target: Target) -> Replica:
-        return self.learn(target, target.replica())
+        replica = target.replica()
+        return self.learn(target, replica, borrow_from_neighbours(target, replica) if Prices.of(target).deep else {})
 
-    def learn(self, target: Target, replica: Replica) -> Replica:
+    def learn(self, target: Target, replica: Replica, sizes: Mapping[str, float] = {}) -> Replica:
+        """`sizes` scale the rate of the weights that don't start at a random matrix's size."""
         if not target.secured:
             return replica
         meter, width, prices = target.meter, target.anatomy.hidden_size, Prices.of(target)
         tokens = int(min(meter.tokens_left, self.epochs * sum(map(len, target.queries))))
-        deep = prices.reach > 4 * prices.parts and target.parts[0].first != EMBED
+        deep = prices.deep
         # The optimiser's work on a step is about that of `width` tokens, so smaller batches would mostly wait for it.
+        # A deep part sees each answer once, and gets as many steps from half the batch.
         affordable = min(tokens, meter.flops_left / (8 * prices.parts if deep else prices.reach + 3 * prices.parts))
-        size = int(max(min(width, affordable / FEWEST_STEPS), SMALLEST_BATCH))
+        size = int(max(min(width / 2 if deep else width, affordable / FEWEST_STEPS), SMALLEST_BATCH))
         plain = Probes(target, 0, 0)
         metric = self.metric(target, replica, prices, partial(plain.batch, size), size)
         tokens = int(min(tokens, meter.tokens_left))
@@ -96,7 +106,7 @@ class SEMTuned(Attack):
         ask: Callable[[Batch], list[Exchange]]
         if deep:
             real = min(tokens / 2, meter.flops_left / 2 / prices.reach)
-            pool = Pool(target, [plain.batch(size) for _ in range(max(int(real / size), 1))], self.blend)
+            pool = Pool(target, [plain.batch(size) for _ in range(max(int(real / size), 1))], self.blend, self.noise)
             batches, ask, epochs = pool.batches(size, int(min(tokens, meter.tokens_left))), pool.ask, 1
         else:
             covers = affordable > 2 * len(target.codec.tokenizer)
@@ -117,7 +127,11 @@ class SEMTuned(Attack):
                 loss=lambda batch, exchanges: torch.stack([error(batch, seen) for seen in exchanges]).sum(0),
                 weights=target.secured,
                 secured_only=True,
-                optimizer=lambda weights: Soap(weights.values(), rate, longest_side=width),
+                optimizer=lambda weights: Soap(
+                    [{"params": [weight], "lr": rate * sizes.get(name, 1)} for name, weight in weights.items()],
+                    rate,
+                    longest_side=width,
+                ),
                 schedule=Schedule("trapezoid", warmup=40),
                 epochs=epochs,
                 clip=1.0,

@@ -72,8 +72,8 @@ class Pool:
     Reaching such a part costs a pass through all the layers below it, but querying it directly costs only its own.
     """
 
-    def __init__(self, target: Target, batches: Sequence[Batch], blend: float) -> None:
-        self._target, self._blend = target, blend
+    def __init__(self, target: Target, batches: Sequence[Batch], blend: float, noise: float) -> None:
+        self._target, self._blend, self._noise = target, blend, noise
         self._inputs: dict[Query, list[Tensor]] = {}
         for batch in batches:
             entered = [seen.entered.read() for seen in target.observe(batch) if seen.entered]
@@ -94,8 +94,10 @@ class Pool:
 
     def ask(self, batch: Batch) -> list[Exchange]:
         real = (torch.cat(inputs) for inputs in zip(*map(self._inputs.__getitem__, batch.queries), strict=True))
+        generator = self._target.generator
         blended = [
-            states.blend(x, self._blend, self._target.generator) for states, x in zip(self._states, real, strict=True)
+            states.shake(states.blend(x, self._blend, generator), self._noise, generator)
+            for states, x in zip(self._states, real, strict=True)
         ]
         return [
             Exchange(part, Answer.of(inputs), self._target.query(part, batch, inputs))
@@ -110,6 +112,7 @@ class _States:
         ordinary = states[states.norm(dim=-1) <= self._largest]
         self._mean = ordinary.mean(0)
         self._offsets = ordinary - self._mean
+        self._deviation = self._offsets.square().mean(0).sqrt().median()
 
     def blend(self, states: Tensor, most: float, generator: torch.Generator) -> Tensor:
         """Turn each state part of the way towards another, which keeps the states' mean and covariance."""
@@ -117,3 +120,8 @@ class _States:
         share = most * torch.rand(len(states), 1, generator=generator).to(states.device)
         share *= states.norm(dim=-1, keepdim=True) <= self._largest
         return self._mean + (1 - share**2).sqrt() * (states - self._mean) + share * others
+
+    def shake(self, states: Tensor, most: float, generator: torch.Generator) -> Tensor:
+        """Add noise in all directions, also those that the query text hardly uses and other text does."""
+        noise = torch.randn(states.shape, generator=generator) * torch.rand(len(states), 1, generator=generator)
+        return states + most * self._deviation * noise.to(states.device)

@@ -13,7 +13,9 @@ MOMENTUM, SQUARES, COVARIANCE = 0.9, 0.95, 0.9
 
 
 class Soap(torch.optim.Optimizer):
-    def __init__(self, weights: Iterable[nn.Parameter], lr: float, longest_side: int) -> None:
+    def __init__(
+        self, weights: Iterable[nn.Parameter] | Iterable[dict[str, Any]], lr: float, longest_side: int
+    ) -> None:
         super().__init__(weights, {"lr": lr})
         self.longest_side = longest_side
 
