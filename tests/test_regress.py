@@ -17,7 +17,7 @@ from bench.runner.config import read_config
 def made(world, tmp_path_factory):
     folder = tmp_path_factory.mktemp("regress")
     matrix = {"defenses": ["sap-dp"], "attacks": ["untrained", "ft-closed:lr=1e-2"]}
-    (folder / "mine.yaml").write_text(yaml.safe_dump({**world.settings(flops=2.5e8), **matrix}))
+    (folder / "mine.yaml").write_text(yaml.safe_dump({**world.settings(), **matrix}))
     assert bench.regress(
         config=folder / "mine.yaml", baseline=folder / "mine.json", update=True, out=folder / "out"
     ).passed

@@ -13,7 +13,6 @@ import bench
 from bench.runner.record_files import sealed
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "magnitude"
-SMALL = {"flops": 2.5e8, "fidelity_tokens": 64}
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +31,7 @@ def installed(tmp_path_factory):
 @pytest.fixture(scope="module")
 def entry(installed, world):
     home, _ = installed
-    done = bench.submit("my-ends", to=home / "leaderboards", out=home / "results", **world.settings(**SMALL))
+    done = bench.submit("my-ends", to=home / "leaderboards", out=home / "results", **world.settings())
     return done.path
 
 
@@ -109,7 +108,7 @@ def test_any_edited_number_fails_verify_but_reformatting_does_not(entry, command
         (("records", 3, "metrics", "recovered"), lambda value: value - 0.1, "metrics.recovered is"),
         (("records", 3, "intervals", "recovered", 1), lambda value: value + 0.1, "intervals.recovered is"),
         (("records", 3, "scores", "eval-data", "replica"), lambda value: value + 0.1, "scores.eval-data.replica is"),
-        (("records", 3, "items", "eval-data", "replica", 0), lambda value: 1 - value, "scores.eval-data.replica is"),
+        (("records", 3, "items", "eval-data", "replica", 0), lambda value: float(value < 0.5), "scores.eval-data.replica is"),
         (("records", 3, "cost", "flops"), lambda value: value * 9, "over its budget"),
         (("records", 4, "attack", "params", "lr"), lambda value: 0, "sem was run as sem:lr=0"),
         (("records",), lambda records: records[1:], "it lacks untrained"),

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import create_autospec
 
@@ -53,7 +54,7 @@ def test_a_matrix_with_one_crash_gives_four_runs_and_a_table_of_four_rows(world,
     assert [row["train/loss"] for row in history["rows"]] == pytest.approx([point.loss for point in trained.curve])
     assert table(folder, "scores")[0]["replica"] == trained.scores["eval-data"].replica
     assert (run["config"]["defense"]["name"], run["config"]["attack"]["name"]) == ("darknetz", "ft-closed")
-    assert len({run["group"] for _, run in runs.values()}) == 1
+    assert all(trained.provenance.matrix.encode() in Path(run["file"]).read_bytes() for _, run in runs.values())
     cells = table(runs[None][0], "cells")
     assert sorted((row["ids"], row["status"]) for row in cells) == sorted((r.id, r.status) for r in records)
     assert bench.sync(tmp_path, mode="offline") == []
@@ -66,7 +67,7 @@ def test_sync_makes_one_run_of_each_stored_record_with_the_record_as_its_artifac
         bench.Store().put(stored)
         assert command("sync", "--wandb", "offline")[:2] == (0, "New W&B runs: 1.\n")
     assert sorted(run["config"]["id"] for _, run in offline_runs(tmp_path / "results")) == sorted([first.id, second.id])
-    staged = [file for file in (tmp_path / "staging").rglob("*") if file.is_file()]
+    staged = [file for file in (tmp_path / "staging").rglob("*") if file.is_file() and b'"seal"' in file.read_bytes()]
     assert bench.leaderboard(staged).records == bench.leaderboard([first, second]).records
 
 
@@ -108,9 +109,14 @@ def test_sync_skips_what_the_project_holds_or_is_private_and_the_project_is_a_so
     assert (status, "W&B failed to list" in err, len(bench.Store().records())) == (1, True, 2)
 
 
-def test_the_report_is_valid_and_shows_the_leaderboards_run():
+@pytest.mark.filterwarnings("ignore:Pydantic V1 style")
+def test_the_report_is_valid_and_shows_the_leaderboards_run(monkeypatch):
+    from wandb_workspaces.reports.v2 import interface
+
     from bench.report.wandb.publishing import build_report
 
+    monkeypatch.setattr(interface, "_get_api", lambda: None)
+    monkeypatch.setattr(interface, "execute_graphql", lambda *_: {"project": {"internalId": "id"}})
     report = build_report(bench.leaderboard(row("a", "sem", 0.5)), "team", "p", "run123")
     text = report._to_model().model_dump_json(by_alias=True)
     assert "run123" in text

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from statistics import NormalDist, fmean
 
 import numpy as np
@@ -14,6 +15,7 @@ from bench.api.record import Interval
 from bench.hashing import derive_seed
 
 RESAMPLES = 4000
+_BLOCK = 200
 
 
 def ratio(replica: float, victim: float) -> float | None:
@@ -71,12 +73,18 @@ def recovered_interval(rows: Sequence[Paired]) -> Interval | None:
     """A 95% paired bootstrap interval over items. None where too many resamples put the victim at chance."""
     sums = np.zeros((2, RESAMPLES))
     for row in rows:
-        generator, gains = np.random.default_rng(derive_seed(row.sample)), row.gains
-        for start in range(0, RESAMPLES, 200):
-            drawn = generator.integers(len(row.victim), size=(200, len(row.victim)))
-            sums[:, start : start + 200] += gains[:, drawn].mean(-1)
+        shares = row.gains / len(row.victim)
+        sums += np.hstack([shares @ counts.T for counts in _resamples(row.sample, len(row.victim))])
     defined = sums[1] > 1e-12
     if defined.mean() < 0.975:
         return None
     low, high = np.quantile(sums[0, defined] / sums[1, defined], [0.025, 0.975])
     return float(low), float(high)
+
+
+@lru_cache(maxsize=8)
+def _resamples(sample: str, n: int) -> list[np.ndarray]:
+    """How often each resample draws each item, in blocks. All the cells of a leaderboard share them."""
+    generator, offsets = np.random.default_rng(derive_seed(sample)), n * np.arange(_BLOCK)[:, None]
+    blocks = (generator.integers(n, size=(_BLOCK, n)) + offsets for _ in range(RESAMPLES // _BLOCK))
+    return [np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).astype(np.uint8) for drawn in blocks]

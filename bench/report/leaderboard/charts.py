@@ -120,7 +120,12 @@ def against_cost(board: Board) -> Chart:
 def _plot(values: list[dict[str, Any]], beneath: Chart, points: dict[str, Any]) -> Chart:
     marks = {"mark": {"type": "point", "filled": True, "size": 120, "opacity": 1, "cursor": "pointer"}}
     layers = [{**_HALF, "data": {"values": [{}]}}, beneath, {**marks, "encoding": points}]
-    return {"data": {"values": values}, "height": 300, "layer": layers}
+    return {
+        "data": {"values": values},
+        "height": 300,
+        "layer": layers,
+        "resolve": {"legend": {"strokeDash": "independent"}},
+    }
 
 
 def _shown(result: Result) -> bool:

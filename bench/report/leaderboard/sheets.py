@@ -8,6 +8,8 @@ from bench.report.formats import number, percent
 from bench.report.leaderboard import wording
 from bench.scoring.standings import Board, Result, Row
 
+_PRICE = ("secured", "utility")
+
 
 @dataclass(frozen=True)
 class Sheet:
@@ -20,13 +22,9 @@ class Sheet:
     """The rows that sum others up."""
 
 
-def summary(board: Board) -> list[Sheet]:
-    """Where the base is public, what it gives away comes first."""
-    return [sheet for sheet in (from_base(board), ranking(board), unranked(board)) if sheet.rows]
-
-
 def everything(board: Board) -> list[Sheet]:
-    return [*summary(board), grid(board)]
+    """Where the base is public, what it gives away comes first."""
+    return [sheet for make in (from_base, ranking, unranked, costs, grid) if (sheet := make(board)).rows]
 
 
 def from_base(board: Board) -> Sheet:
@@ -45,8 +43,13 @@ def ranking(board: Board) -> Sheet:
         for row in board.ranked
         if (best := row.strongest)
     ]
-    headers = ["rank", "defense", "strongest attack", "recovered", "seeds", "half takes at most"]
-    return Sheet("Ranking", [*headers, "secured", "enclave MB", "enclave FLOPs", "utility", "latency"], rows, left=3)
+    return Sheet("Ranking", ["rank", "defense", "strongest attack", "recovered", "seeds", *_PRICE], rows, left=3)
+
+
+def costs(board: Board) -> Sheet:
+    rows = [[row.defense, *_price(row), *_load(row), wording.spend(row.half)] for row in board.rows if row.price]
+    headers = ["defense", *_PRICE, "enclave MB", "enclave FLOPs", "latency", "copying half takes at most"]
+    return Sheet("What each defense costs", headers, rows)
 
 
 def unranked(board: Board) -> Sheet:
@@ -97,12 +100,13 @@ def _secured(row: Row) -> float | None:
 
 
 def _price(row: Row) -> list[str]:
+    return [percent(_secured(row)), percent(row.price.get("utility"))]
+
+
+def _load(row: Row) -> list[str]:
     megabytes, latency = row.price.get("secured_megabytes"), row.price.get("latency_ratio")
     return [
-        wording.spend(row.half),
-        percent(_secured(row)),
         "-" if megabytes is None else f"{megabytes:,.1f}",
         percent(row.price.get("secured_flops_share")),
-        percent(row.price.get("utility")),
         "same" if latency is None else f"{latency:.2f}x",
     ]

@@ -40,7 +40,7 @@ class Destination:
             config=config,
             mode=self.mode,
             project=self.project,
-            dir=str(self.folder),
+            dir=str(self.folder.resolve()),  # W&B's service keeps the working folder that it started in.
             reinit="create_new",
             settings=wandb.Settings(**quiet, **bare),
         )

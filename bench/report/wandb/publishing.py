@@ -34,7 +34,7 @@ def build_report(found: Leaderboard, entity: str, project: str, run_id: str) -> 
     from wandb_workspaces import expr
 
     def grid(name: str, filters: list[Any], panels: list[Any]) -> Any:
-        return wr.PanelGrid(runsets=[wr.Runset(entity, project, name, filters=filters)], panels=panels)
+        return wr.PanelGrid(runsets=[wr.Runset(entity, project, name, filters=expr.And(*filters))], panels=panels)
 
     def row(number: int, height: int = 8) -> Any:
         return wr.Layout(x=0, y=number * height, w=24, h=height)

@@ -9,7 +9,7 @@ function theme(width) {
     view: { stroke: null },
     axis: { ...text, ...lines, labelLimit: narrow ? 90 : 220 },
     legend: { ...text, orient: "bottom", columns: narrow ? 2 : 3, labelLimit: 140 },
-    text: { color: colour("--faint"), fontSize: narrow ? 11 : 13 },
+    text: { color: colour("--faint"), fontSize: narrow ? 10 : 13 },
   };
 }
 
