@@ -49,7 +49,7 @@ def standard_matrix() -> tuple[list[str], list[str]]:
 def claims_of(records: Sequence[Record]) -> list[Claim]:
     found = [
         Claim(defense=row.defense, attack=best.attack, recovered=best.recovered, interval=best.interval)
-        for board in boards(records, ())
+        for board in boards(records, standard_matrix()[1])
         for row in board.rows
         if (best := row.strongest)
     ]

@@ -45,16 +45,15 @@ def _by_items(records: list[Record]) -> list[list[Record]]:
 def _board(records: list[Record], standard: Sequence[str], notes: Sequence[str]) -> Board:
     records = sorted(records, key=lambda record: (record.seed, record.id))
     defenses, attacks = _names([r.defense for r in records]), _names([r.attack for r in records])
+    order = {name: place for place, name in enumerate(standard)}
+    columns = sorted(attacks.values(), key=lambda name: (order.get(name.partition(":")[0], len(order)), name))
     rows = []
     for key, own in grouped(records, lambda record: _identity(record.defense)).items():
         # Copies that start from different public bases are different attacks.
         by_attack = grouped(own, lambda r: (_identity(r.attack), r.base if "base" in r.attack.needs else None))
         results = [_result(attacks[attack], seeds, standard) for (attack, _), seeds in by_attack.items()]
+        results.sort(key=lambda result: columns.index(result.attack))
         rows.append(_row(defenses[key], results, standard))
-    order = {name: place for place, name in enumerate(standard)}
-    columns = sorted(attacks.values(), key=lambda name: (order.get(name.partition(":")[0], len(order)), name))
-    for row in rows:
-        row.results.sort(key=lambda result: columns.index(result.attack))
     first = max(records, key=lambda record: bool(record.scores))
     base = next((record.base for record in records if record.base), None)
     return Board(
@@ -147,7 +146,7 @@ def _row(name: str, results: list[Result], standard: Sequence[str]) -> Row:
     served = list({record.seed: record for record in done}.values())
     price = _means([{"secured_fraction": r.defense.secured_fraction, **r.price} for r in served])
     # Of attacks that recover the same, the cheapest is named.
-    by_cost = sorted(counted, key=lambda result: (result.curve[-1].flops if result.curve else 0, result.attack))
+    by_cost = sorted(counted, key=lambda result: result.curve[-1].flops if result.curve else 0)
     return Row(
         defense=name,
         summary=records[0].defense.summary,
