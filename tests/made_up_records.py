@@ -37,7 +37,7 @@ def record(defense, attack, recovered=0.0, *, status="ok", seed=42, utility=1.0,
             "dtype": "float32",
             "budget": {"query_tokens": 400_000, "flops": 2e13},
             "defense": {**_use(defense), **own},
-            "attack": {**_use(attack), "needs": NEEDS.get(attack.partition(":")[0], ["logits"])},
+            "attack": {**_use(attack), "game": "copy", "needs": NEEDS.get(attack.partition(":")[0], ["logits"])},
             "queries": [{"name": "mix", "digest": "d", "composition": {}, "missing": []}],
             "cost": {"query_tokens": 400_000, "flops": 2e13},
             "provenance": {

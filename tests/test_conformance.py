@@ -23,8 +23,8 @@ def defense(protect):
     return type("Planted", (bench.Defense,), {"name": "planted", "protect": run, "__module__": __name__})()
 
 
-def attack(run):
-    members = {"name": "planted", "run": lambda self, target: run(target), "__module__": __name__}
+def attack(run, **members):
+    members |= {"name": "planted", "run": lambda self, target: run(target), "__module__": __name__}
     return type("Planted", (bench.Attack,), members)()
 
 
@@ -44,6 +44,10 @@ def test_a_secured_head_that_is_tied_to_public_embeddings_is_caught():
         lambda weight: weight.bfloat16(),
         lambda weight: -3 * weight.T + 1,
         lambda weight: torch.cat([torch.ones(5), weight.flatten()]),
+        lambda weight: (127 * weight / weight.abs().amax(1, keepdim=True)).round().to(torch.int8),
+        lambda weight: torch.cat([weight, torch.ones(len(weight), 1)], 1),
+        lambda weight: torch.stack([weight, weight]).half(),
+        lambda weight: weight.chunk(2)[1],
     ],
 )
 def test_a_secured_weight_in_a_released_tensor_is_caught(disguise):
@@ -57,7 +61,9 @@ def test_a_masked_weight_that_is_released_whole_is_caught_but_a_permuted_one_is_
     def protect(victim, context, name, permute):
         weight = victim.weights[name]
         order = torch.randperm(len(weight), generator=context.generator) if permute else slice(None)
-        return bench.Deployment(masks={name: weight > 0.2}, released={name: weight[order]})
+        return bench.Deployment(
+            **({"secured": [name]} if permute else {"masks": {name: weight > 0.2}}), released={name: weight[order]}
+        )
 
     assert list(failed(defense(lambda *given: protect(*given, False)))) == ["leaks nothing"]
     assert failed(defense(lambda *given: protect(*given, True))) == {}
@@ -103,6 +109,7 @@ def test_a_defense_that_fits_no_model_doesnt_pass():
     [
         "ft-closed:lr=0",
         attack(lambda target: target.replica()),
+        attack(lambda target: target.replica(), needs=frozenset({bench.Need.RELEASE})),
         attack(lambda target: {name: torch.zeros(target.anatomy.shapes[name]) for name in target.secured}),
     ],
 )

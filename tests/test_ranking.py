@@ -1,5 +1,7 @@
 """The ranking rule, on records with known figures."""
 
+import json
+
 import pytest
 from made_up_records import record, row
 
@@ -58,6 +60,31 @@ def test_a_doubtful_row_is_shown_apart_and_pushes_no_other_down(records, why):
     assert why in "; ".join(apart.unranked)
 
 
+def test_only_the_newest_version_of_an_attack_is_the_standard_one():
+    newer, failed = record("new", "sem", 0.8), record("new", "sem", status="failed", seed=1)
+    newer.attack.version = 2
+    new, old = board(row("old", "sem", 0.1), row("new", "ft-all", 0.1, without=["sem"]), [newer, failed]).rows
+    assert (new.defense, new.rank, old.unranked) == ("new", 1, ["not run: sem"])
+
+
+def test_a_later_record_of_a_cell_cant_push_out_a_stronger_result():
+    later = [record("a", "sem", status="not_applicable"), record("a", "sem", 0.1)]
+    for found in later:
+        found.provenance.created = "2099"
+    assert board(row("a", "sem", 0.9), later).rows[0].strongest.recovered == pytest.approx(0.9)
+
+
+def test_records_without_the_newer_fields_open_and_rank(tmp_path):
+    records = [found.model_dump(mode="json") for found in row("a", "sem", 0.5)]
+    records.append({**record("a", "guess").model_dump(mode="json"), "scores": {}, "items": {}, "metrics": {"right": 1}})
+    for found in records:
+        del found["defense"]["releases"], found["attack"]["game"], found["provenance"]["settings"]
+    (path := tmp_path / "saved.json").write_text(json.dumps(records))
+    (checked,) = bench.verify(path)
+    assert (checked.problems, len(checked.records), "no seal" in checked.remarks[0]) == ([], 8, True)
+    assert "no attack here aims at" in bench.leaderboard(path).boards[0].rows[0].unranked[0]
+
+
 def test_a_release_that_an_attack_aims_at_is_ranked():
     assert board(row("x", "taylor-invert", 1, releases=True)).rows[0].rank == 1
 
@@ -86,7 +113,9 @@ def test_filters_take_names_and_labels_and_an_attack_filter_is_said():
     assert [r.defense for r in board(*rows, defenses="a:k=2", models="model").rows] == ["a:k=2"]
     only = board(*rows, attacks="ft_all")
     assert (only.attacks, only.rows[-1].defense) == (["ft-all"], "b")
-    assert "not each defense's worst case" in only.notes[0]
+    for format in ("md", "latex", "html"):
+        text = bench.render_leaderboard(bench.leaderboard(rows[0], attacks="ft-all"), format)
+        assert text.index("Only ft-all counted") < text.index("is not broken within")
     with pytest.raises(bench.InputError, match="Did you mean 'sem'"):
         board(*rows, attacks="sam")
 

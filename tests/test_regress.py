@@ -57,7 +57,7 @@ def test_a_secured_layer_left_public_fails_and_no_calibration_excuses_it(regress
 
 def test_a_learning_rate_of_zero_fails(regress, monkeypatch):
     monkeypatch.setattr(bench.Schedule, "factor", lambda *_: 0.0)
-    status, moved = regress()
+    status, moved = regress("--calibrate", "too far off to be rounding")
     assert (status, {"kl", "final_loss"} <= moved) == (1, True)
 
 

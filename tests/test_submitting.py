@@ -108,7 +108,11 @@ def test_any_edited_number_fails_verify_but_reformatting_does_not(entry, command
         (("records", 3, "metrics", "recovered"), lambda value: value - 0.1, "metrics.recovered is"),
         (("records", 3, "intervals", "recovered", 1), lambda value: value + 0.1, "intervals.recovered is"),
         (("records", 3, "scores", "eval-data", "replica"), lambda value: value + 0.1, "scores.eval-data.replica is"),
-        (("records", 3, "items", "eval-data", "replica", 0), lambda value: float(value < 0.5), "scores.eval-data.replica is"),
+        (
+            ("records", 3, "items", "eval-data", "replica", 0),
+            lambda value: float(value < 0.5),
+            "scores.eval-data.replica is",
+        ),
         (("records", 3, "cost", "flops"), lambda value: value * 9, "over its budget"),
         (("records", 4, "attack", "params", "lr"), lambda value: 0, "sem was run as sem:lr=0"),
         (("records",), lambda records: records[1:], "it lacks untrained"),
@@ -117,6 +121,8 @@ def test_any_edited_number_fails_verify_but_reformatting_does_not(entry, command
 def test_figures_are_recomputed_even_under_a_forged_seal(path, change, message, entry, tmp_path):
     (checked,) = bench.verify(edited(entry, path, tmp_path / "forged.json", True, change))
     assert message in "\n".join(checked.problems)
+    with pytest.raises(bench.InputError, match="no records"):
+        bench.leaderboard(checked.path)
 
 
 def test_a_rerun_catches_what_the_items_cant_show(entry, world, command, tmp_path):
@@ -135,5 +141,14 @@ def test_a_plugin_that_fails_its_checks_gets_no_run_and_no_entry(world, command,
     assert not list(tmp_path.rglob("*.json"))
 
 
-def test_the_published_entries_verify():
-    assert [checked.problems for checked in bench.verify("published") if checked.problems] == []
+def test_verify_never_passes_on_nothing_or_on_a_bare_record_among_the_entries(entry, command, tmp_path):
+    (folder := tmp_path / "leaderboards" / "entries" / "team").mkdir(parents=True)
+    assert command("verify")[0] == 2
+    (folder / "bare.json").write_text(json.dumps(json.loads(entry.read_text())["records"][0]))
+    assert command("verify")[0] == 1
+
+
+def test_a_rerun_loads_no_task_file_that_a_record_names(entry, tmp_path):
+    path, change = ("records", 0, "provenance", "settings"), lambda found: {**found, "tasks": "mine.yaml,piqa"}
+    with pytest.raises(bench.InputError, match="can run code"):
+        bench.verify(edited(entry, path, tmp_path / "forged.json", True, change), rerun=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from bench.api.budget import Budget
 
@@ -32,8 +32,8 @@ class PluginUse(Section):
 class DefenseUse(PluginUse):
     secured_layers: list[int] = []
     secured_fraction: float | None = None
-    releases: bool = False
-    """Whether the customer gets transformed weights."""
+    releases: bool | None = None
+    """Whether the customer gets transformed weights; None where the record doesn't say."""
     notes: dict[str, Any] = {}
 
 
@@ -150,3 +150,10 @@ class Record(Section):
     curve: list[CurvePoint] = []
     milestones: list[Milestone] = []
     provenance: Provenance
+
+    @model_validator(mode="after")
+    def _name_the_game(self) -> Record:
+        """Where a record doesn't name its game, it shows: only copying has scores."""
+        if "game" not in self.attack.model_fields_set and self.status == "ok" and not self.scores:
+            self.attack.game = "other"
+        return self

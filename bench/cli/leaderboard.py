@@ -23,7 +23,7 @@ def leaderboard(
     format: Annotated[str | None, Option(help="terminal, markdown, csv, json, latex or html.")] = None,
     output: Annotated[list[Path] | None, Option(help="A file, in the format that its ending says. Repeats.")] = None,
     out: Annotated[Path, Option(help="The results folder, which is read unless --from is given.")] = o.RESULTS,
-    wandb: Annotated[Literal["online", "offline"] | None, Option(help="Log it as a W&B run too.")] = None,
+    wandb: Annotated[Literal["online", "offline", "off"] | None, Option(help="Log it as a W&B run too.")] = None,
     publish: Annotated[bool, Option("--publish", help="Log it to W&B, and make a Report of it there.")] = False,
     as_json: o.Json = False,
 ) -> None:
@@ -50,7 +50,7 @@ def leaderboard(
         print(render_leaderboard(found, chosen), end="") if chosen else print_leaderboard(found, formats.console())
     if publish:
         print(f"Published {publishing.publish(found, out)}", file=sys.stderr)
-    elif wandb:
+    elif wandb and wandb != "off":
         publishing.log_leaderboard_run(found, out, wandb)
 
 

@@ -39,13 +39,16 @@ def print_submission(done: Submission, out: Console) -> None:
 
 def print_checked(found: Sequence[Checked], out: Console) -> None:
     for checked in found:
-        _print_verdict(str(checked.path), checked.problems, out)
+        _print_verdict(" ".join([str(checked.path), *(f"({text})" for text in checked.remarks)]), checked.problems, out)
     failed, records = sum(bool(checked.problems) for checked in found), sum(len(c.records) for c in found)
     out.print(f"Files: {len(found) - failed} passed, {failed} failed. Records: {records}.")
 
 
 def checked_json(found: Sequence[Checked]) -> list[dict[str, Any]]:
-    return [{"path": str(c.path), "ids": [record.id for record in c.records], "problems": c.problems} for c in found]
+    return [
+        {"path": str(c.path), "ids": [record.id for record in c.records], "problems": c.problems, "remarks": c.remarks}
+        for c in found
+    ]
 
 
 def print_regression(found: Regression, out: Console) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
@@ -18,6 +17,8 @@ from bench.scoring.drift import distance, figures_of, is_exact, is_share
 FORMAT = 1
 MARGIN = 3
 """A figure may move this many times as far as it has been seen to."""
+MOST_VARIATION = 0.25
+"""A run that lies further off is a change, and can't calibrate."""
 LEAST_RELATIVE = 0.01
 LEAST_ITEMS = 2
 
@@ -53,6 +54,13 @@ class Move(BaseModel):
     before: float | str | None = None
     now: float | str | None = None
     tolerance: float | None = None
+
+    @property
+    def could_be_rounding(self) -> bool:
+        """Rounding changes no id, status or secured size, and no figure by much."""
+        if not self.tolerance or isinstance(self.before, str) or isinstance(self.now, str):
+            return False
+        return distance(self.what, self.before, self.now) <= MOST_VARIATION
 
 
 class Baseline(BaseModel):
@@ -110,7 +118,7 @@ class Baseline(BaseModel):
             known = self.variation.setdefault(now.attack, {})
             for name, value in by_id[now.id].figures.items():
                 gap = distance(name, value, now.figures.get(name))
-                if not is_exact(name) and known.get(name, 1e-6) < gap < math.inf:
+                if not is_exact(name) and known.get(name, 1e-6) < gap <= MOST_VARIATION:
                     known[name] = gap
         self.measured_on = list(dict.fromkeys([*self.measured_on, conditions]))
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from bench.api.record import Record
-from bench.api.registry import normalise
+from bench.api.registry import Registry, normalise
 from bench.errors import InputError, unknown
 from bench.runner.config import as_list
 from bench.runner.entries import standard_matrix
-from bench.runner.sources import check_file, files_of
+from bench.runner.sources import check_source
 from bench.scoring.comparison import compared
 from bench.scoring.ranking import boards, grouped
 from bench.scoring.standings import Leaderboard
@@ -37,30 +37,34 @@ def leaderboard(
     records = _only(everything, "model", as_list(models), lambda r: (r.model, r.model.rpartition("/")[2]))
     records = _only(records, "defense", as_list(defenses), lambda r: (r.defense.name, r.defense.label))
     records = _only(records, "attack", as_list(attacks), lambda r: (r.attack.name, r.attack.label))
-    standard, notes = standard_matrix()[1], []
-    if attacks:
-        standard = [name for name in standard if name in map(normalise, as_list(attacks))]
-        notes.append(f"Only {', '.join(as_list(attacks))} counted, so this is not each defense's worst case.")
+    only = as_list(attacks)
+    standard = [name for name in standard_matrix()[1] if not only or name in map(normalise, only)]
     peers = grouped(everything, lambda record: record.group)
-    return Leaderboard(boards=boards([compared(record, peers[record.group]) for record in records], standard, notes))
+    return Leaderboard(boards=boards([compared(record, peers[record.group]) for record in records], standard, only))
 
 
 def _read(sources: Iterable[Source]) -> Iterator[Record]:
+    registry = Registry()
     for source in sources:
         if isinstance(source, Record):
             yield source
             continue
-        for checked in map(check_file, files_of(source)):
+        for checked in check_source(source, registry):
             if checked.problems:
-                log.warning("%s is left out: %s. `bench verify` says more.", checked.path, checked.problems[0])
+                log.warning("%s is left out: %r. `bench verify` says more.", checked.path, checked.problems[0])
             else:
                 yield from checked.records
 
 
 def _distinct(records: Iterable[Record]) -> list[Record]:
-    """Of several records of one cell, a result wins over a failure, and then the newest."""
+    """Of several records of one cell, a result wins, and then the one that recovers most: the safe side."""
     copies = grouped(records, lambda record: record.id)
-    return [max(copies[id], key=lambda r: (r.status != "failed", r.provenance.created)) for id in sorted(copies)]
+
+    def weight(record: Record) -> tuple[bool, bool, float, str]:
+        status = record.status
+        return status == "ok", status != "failed", record.metrics.get("recovered") or 0, record.provenance.created
+
+    return [max(copies[id], key=weight) for id in sorted(copies)]
 
 
 def _only(

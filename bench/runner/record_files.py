@@ -20,14 +20,14 @@ class Damaged(ValueError):
     """Not what the harness wrote."""
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, kind: Any = dict) -> Any:
     if path.stat().st_size > MAX_BYTES:
         raise Damaged(f"it is over the limit of {MAX_BYTES:,} bytes")
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise Damaged("it is not JSON") from error
-    if not isinstance(content, dict):
+    if not isinstance(content, kind):
         raise Damaged("it is not a JSON object")
     return content
 

@@ -73,7 +73,7 @@ def _settle(
     moves, failed = known.moves(records, whole), any(record.status == "failed" for record in records)
     if update and not failed:
         known.accept(records, whole)
-    elif calibrate and all(move.tolerance for move in moves):  # Rounding changes no id, status or secured size.
+    elif calibrate and all(move.could_be_rounding for move in moves):
         known.widen(records, calibrate)
     else:
         return Regression(records, moves, not moves, None)

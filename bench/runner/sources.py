@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from bench.api.record import Record
+from bench.api.registry import Registry
 from bench.errors import InputError
 from bench.files import leaderboards_folder
 from bench.runner.entries import Header, claims_of, parse_header
+from bench.runner.entry_rules import breaches
 from bench.runner.record_files import Damaged, parse_record, read_json, seal_broken
 from bench.scoring.audit import Claim, audit, mismatches
 
-PUBLISHED = "published"
+PUBLISHED, ENTRIES = "published", "entries"
+_UNSEALED = "it has no seal, so only the figures that follow from its items were checked"
 
 
 @dataclass
@@ -25,29 +28,34 @@ class Checked:
     records: list[Record] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     header: Header | None = None
+    remarks: list[str] = field(default_factory=list)
+    """What is no fault, and yet limits what the checks show."""
 
 
-def files_of(source: str | Path) -> list[Path]:
+def check_source(source: str | Path, registry: Registry) -> list[Checked]:
     """The records and entries in a file, a results folder, a leaderboards folder, or `published`."""
     path = leaderboards_folder() if source == PUBLISHED else Path(source).expanduser()
     if path.is_file():
-        return [path]
+        return [_check_file(path, registry, False)]
     if not path.is_dir():
         raise InputError(f"There is no file or folder {path}. Give a results folder, an entry, or `{PUBLISHED}`.")
-    inner = [folder for folder in (path / "records", path / "entries") if folder.is_dir()]
-    if not inner and not any((path / sign).exists() for sign in ("cache", "nightly.json")):
-        inner = [path]
-    return sorted(file for folder in inner for file in folder.glob("*.json"))
+    laid_out = any((path / sign).exists() for sign in ("records", "cache", ENTRIES, "nightly.json"))
+    records = sorted((path / "records" if laid_out else path).glob("*.json"))
+    entries = sorted(file for file in (path / ENTRIES).rglob("[!.]*") if file.is_file())
+    return [_check_file(file, registry, file in entries) for file in [*records, *entries]]
 
 
-def check_file(path: Path) -> Checked:
+def _check_file(path: Path, registry: Registry, among_entries: bool) -> Checked:
     checked = Checked(path)
     try:
-        content = read_json(path)
-        if isinstance(content.get("records"), list):
-            _check_entry(checked, content)
+        content = read_json(path, dict | list)
+        if isinstance(content, dict) and isinstance(content.get("records"), list):
+            _check_entry(checked, content, registry)
+        elif among_entries:
+            raise Damaged("it lies among the entries, and is not one that `bench submit` wrote")
         else:
-            _check_record(checked, content, "")
+            for record in content if isinstance(content, list) and content else [content]:
+                _check_record(checked, record, "")
     except (Damaged, InputError) as error:
         checked.problems.append(str(error))
     except OSError as error:
@@ -60,17 +68,20 @@ def _check_record(checked: Checked, content: Any, prefix: str) -> None:
     problems = audit(record)
     if seal_broken(content) or (checked.header and "seal" not in content):
         problems.append("it was changed after it was written: its seal doesn't match")
+    elif "seal" not in content and _UNSEALED not in checked.remarks:
+        checked.remarks.append(_UNSEALED)
     checked.records.append(record)
     checked.problems += [f"{prefix.format(record)}{problem}" for problem in problems]
 
 
-def _check_entry(checked: Checked, content: dict[str, Any]) -> None:
+def _check_entry(checked: Checked, content: dict[str, Any], registry: Registry) -> None:
     records = content.pop("records")
     header = checked.header = parse_header(content, "it")
     for record in records:
         _check_record(checked, record, "record {0.id} ({0.attack.label} against {0.defense.label}): ")
     if not checked.problems:
         checked.problems += mismatches(_claims(header, checked.records))
+    checked.problems += breaches(header, checked.records, registry)
     if "seal" not in content or seal_broken(content):
         checked.problems.append("its header was changed after it was written: its seal doesn't match")
 

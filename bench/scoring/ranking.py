@@ -9,6 +9,7 @@ from itertools import takewhile
 from statistics import fmean
 from typing import TypeVar
 
+from bench.api.plugin import Need
 from bench.api.record import COPY, PluginUse, Record
 from bench.hashing import digest
 from bench.scoring.comparison import LOWER_REFERENCE, UPPER_REFERENCE, lead_over, recovered_over_seeds
@@ -21,10 +22,10 @@ SMALLEST_CLAIM = 1.3e9
 """The SOLID paper claims nothing for models with fewer parameters."""
 
 
-def boards(records: Sequence[Record], standard: Sequence[str], notes: Sequence[str] = ()) -> list[Board]:
+def boards(records: Sequence[Record], standard: Sequence[str], only: Sequence[str] = ()) -> list[Board]:
     """One for each setting, the fullest first. A defense needs a result of each `standard` attack to be ranked."""
     settings = grouped(records, lambda r: (r.group, r.provenance.model_digest, r.profile, r.dtype, r.budget))
-    found = [_board(same, standard, notes) for group in settings.values() for same in _by_items(group)]
+    found = [_board(same, standard, only) for group in settings.values() for same in _by_items(group)]
     return sorted(found, key=lambda board: (-len(board.ranked), -len(board.rows), board.model, board.group))
 
 
@@ -42,16 +43,21 @@ def _by_items(records: list[Record]) -> list[list[Record]]:
     return [most + [record for record in records if not record.scores], *others]
 
 
-def _board(records: list[Record], standard: Sequence[str], notes: Sequence[str]) -> Board:
+def _board(records: list[Record], standard: Sequence[str], only: Sequence[str]) -> Board:
     records = sorted(records, key=lambda record: (record.seed, record.id))
     defenses, attacks = _names([r.defense for r in records]), _names([r.attack for r in records])
     order = {name: place for place, name in enumerate(standard)}
     columns = sorted(attacks.values(), key=lambda name: (order.get(name.partition(":")[0], len(order)), name))
+    # Only the newest version of an attack is the standard one, or an old weak one could stand in for it.
+    newest = {use.label: use.version for use in sorted((r.attack for r in records), key=lambda use: use.version)}
     rows = []
     for key, own in grouped(records, lambda record: _identity(record.defense)).items():
         # Copies that start from different public bases are different attacks.
         by_attack = grouped(own, lambda r: (_identity(r.attack), r.base if "base" in r.attack.needs else None))
-        results = [_result(attacks[attack], seeds, standard) for (attack, _), seeds in by_attack.items()]
+        results = [
+            _result(attacks[attack], seeds, attack[0] in standard and attack[1] == newest[attack[0]])
+            for (attack, _), seeds in by_attack.items()
+        ]
         results.sort(key=lambda result: columns.index(result.attack))
         rows.append(_row(defenses[key], results, standard))
     first = max(records, key=lambda record: bool(record.scores))
@@ -61,7 +67,8 @@ def _board(records: list[Record], standard: Sequence[str], notes: Sequence[str])
         base=base,
         items={row: score.n for row, score in first.scores.items()},
         attacks=columns,
-        notes=[*notes, *_notes(records, rows, base)],
+        only=list(only),
+        notes=_notes(records, rows, base),
         rows=_ranked(rows),
     )
 
@@ -90,7 +97,7 @@ def _means(tables: Sequence[Mapping[str, float | None]]) -> dict[str, float | No
     return {name: _mean([table.get(name) for table in tables]) for name in (tables[0] if tables else ())}
 
 
-def _result(name: str, records: list[Record], standard: Sequence[str]) -> Result:
+def _result(name: str, records: list[Record], standard: bool) -> Result:
     # A seed that ran twice, as on two copies of the queries, counts once and at its strongest.
     seeds = [
         max(same, key=lambda record: (record.status == "ok", record.metrics.get("recovered") or 0))
@@ -105,7 +112,7 @@ def _result(name: str, records: list[Record], standard: Sequence[str]) -> Result
     past_half = list(takewhile(lambda point: point.recovered >= BROKEN, reversed(curve)))
     return Result(
         attack=name,
-        standard=attack.label in standard,
+        standard=standard,
         uses_base="base" in attack.needs,
         status=telling.status,
         reason=telling.reason,
@@ -165,7 +172,7 @@ def _objections(
     results: list[Result], counted: list[Result], standard: Sequence[str], utility: float | None
 ) -> list[str]:
     records = [record for result in results for record in result.records]
-    tried = {record.attack.label for record in records}
+    tried = {result.records[0].attack.label for result in results if result.standard}
     objections = []
     if missing := [name for name in standard if name not in tried]:
         objections.append(f"not run: {', '.join(missing)}")
@@ -176,8 +183,11 @@ def _objections(
         objections.append("the victim is above chance on no task" if scored else f"n/a: {results[0].reason}")
     if utility is not None and utility < MIN_UTILITY:
         objections.append(f"its served model keeps only {utility:.0%} of the victim's score above chance")
-    aimed = any("release" in record.attack.needs and record.status == "ok" for record in records)
-    if any(record.defense.releases for record in records) and not aimed:
+    aiming = [record for record in records if "release" in record.attack.needs]
+    # For a record without the field, any other reason for not applying shows that there was a release.
+    declined = any(record.status == "not_applicable" and record.reason != Need.RELEASE.value for record in aiming)
+    releases = any(record.defense.releases or (record.defense.releases is None and declined) for record in records)
+    if releases and not any(record.status == "ok" for record in aiming):
         objections.append("it releases transformed weights that no attack here aims at")
     return objections
 

@@ -78,6 +78,8 @@ class Board(BaseModel):
     budget: Budget
     items: dict[str, int]
     attacks: list[str]
+    only: list[str]
+    """The attacks to which a filter has cut it, if any."""
     notes: list[str]
     rows: list[Row]
 

@@ -68,7 +68,7 @@ def _latex_table(sheet: Sheet, board: Board) -> Iterator[str]:
     def line(cells: list[str]) -> str:
         return " & ".join(one_line(cell).translate(_LATEX) for cell in cells) + r" \\"
 
-    caption = " ".join([f"{sheet.title}: {wording.setting(board)}.", *board.notes])
+    caption = " ".join([f"{sheet.title}: {wording.setting(board)}.", *wording.answer(board), *board.notes])
     yield from (r"\begin{table}", r"\centering", rf"\caption{{{one_line(caption).translate(_LATEX)}}}")
     yield r"\begin{adjustbox}{max width=\linewidth}"
     yield rf"\begin{{tabular}}{{{'l' * sheet.left}{'r' * (len(sheet.headers) - sheet.left)}}}"

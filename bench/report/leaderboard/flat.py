@@ -17,6 +17,7 @@ def defense_rows(found: Leaderboard) -> Iterator[dict[str, Any]]:
                 "tied": row.tied,
                 "defense": row.defense,
                 "unranked": "; ".join(row.unranked),
+                "only_attacks": "; ".join(board.only),
                 "strongest_attack": row.strongest and row.strongest.attack,
                 **_figures(row.strongest),
                 "half_query_tokens": row.half and row.half.query_tokens,

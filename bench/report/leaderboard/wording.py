@@ -17,12 +17,14 @@ READING = (
 
 
 def setting(board: Board) -> str:
-    return f"{board.model}, profile {board.profile}, {board.dtype}, within {formats.budget(board.budget)}"
+    items = f", on {sum(board.items.values()):,} items" if board.items else ""
+    return f"{board.model}, profile {board.profile}, {board.dtype}{items}, within {formats.budget(board.budget)}"
 
 
 def answer(board: Board) -> list[str]:
     """Which defense, and what breaks the others."""
-    return [*_from_base(board), *_choice(board), *_breakers(board)]
+    caveat = [f"Only {', '.join(board.only)} counted, so this is not each defense's worst case."] if board.only else []
+    return [*caveat, *_from_base(board), *_choice(board), *_breakers(board)]
 
 
 def _from_base(board: Board) -> list[str]:

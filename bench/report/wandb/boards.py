@@ -21,11 +21,12 @@ def log_leaderboard(destination: Destination, found: Leaderboard, matrix: str | 
     logged["page"] = wandb.Html(as_html(found), inject=False, data_is_not_path=True)
     for board in found.boards:  # Settings that don't compare share no chart.
         if scored := [row for row in defenses if row["group"] == board.group and row["recovered"] is not None]:
+            what = f"Under {', '.join(board.only)} only" if board.only else "Worst case"
             where = f"{board.model}, {board.profile}"
             bars, points = (table_of(scored) for _ in range(2))
-            logged[f"{board.group}/worst_case"] = wandb.plot.bar(bars, "defense", "recovered", f"Worst case: {where}")
+            logged[f"{board.group}/worst_case"] = wandb.plot.bar(bars, "defense", "recovered", f"{what}: {where}")
             logged[f"{board.group}/against_size"] = wandb.plot.scatter(
-                points, "secured_fraction", "recovered", f"Worst case against secured size: {where}"
+                points, "secured_fraction", "recovered", f"{what}, against secured size: {where}"
             )
     with destination.start(LEADERBOARD, LEADERBOARD, matrix, {"groups": [b.group for b in found.boards]}) as run:
         run.log(logged)

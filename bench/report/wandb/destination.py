@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 Mode = Literal["online", "offline", "off"]
 PROJECT = "semiopen-bench"
+UPLOAD_SECONDS = 120
+"""With no limit, an outage would hold up every later cell."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Destination:
             project=self.project,
             dir=str(self.folder.resolve()),  # W&B's service keeps the working folder that it started in.
             reinit="create_new",
-            settings=wandb.Settings(**quiet, **bare),
+            settings=wandb.Settings(**quiet, **bare, finish_timeout=UPLOAD_SECONDS, finish_timeout_raises=True),
         )
 
 

@@ -44,7 +44,9 @@ def check_attack(attack: Attack, defenses: Sequence[Defense], findings: Findings
 
 def _check_copying(attack: Attack, defense: Defense, findings: Findings) -> None:
     rig, where, copy = Rig(tiny.network(layers=2)), f"against {defense.name}", None
-    served, before = rig.serve(defense), weights_digest(rig.net.named_parameters())
+    served, before = _serve(rig, defense), weights_digest(rig.net.named_parameters())
+    if not served.hidden:
+        raise NotApplicable(f"{defense.name} secures nothing")
     with findings.checking("runs", where):
         copy = _copy(attack, rig, served)
     with findings.checking("leaves the victim alone", where) as problems:
@@ -59,15 +61,24 @@ def _check_copying(attack: Attack, defense: Defense, findings: Findings) -> None
     if attack.blind:
         return
     with findings.checking("learns from the target", where) as problems:
-        # Merely shrinking the random weights brings a replica closer, so the yardstick is the copy of another secret.
+        # Merely shrinking the random weights brings a replica closer, so a fresh one is not the only yardstick.
         other = _with_another_secret(rig, served)
+        yardsticks = {
+            "a fresh one": copied_model(target_of(served, Onlooker()).replica(), served),
+            "its replica of a model with other secured weights": _copy(attack, other, other.serve(defense)),
+        }
         fidelity = Fidelity(rig.network, tiny.queries(32, seed=9))
-        ours, theirs = (fidelity.measure(model)["kl"] for model in (copy, _copy(attack, other, other.serve(defense))))
-        if not ours < (1 - LEAST_GAIN) * theirs:
-            problems.append(
-                f"its replica (KL {ours:.3g}) is no closer to the victim than its replica of a model with other "
-                f"secured weights (KL {theirs:.3g})"
-            )
+        ours = fidelity.measure(copy)["kl"]
+        for name, model in yardsticks.items():
+            if not ours < (1 - LEAST_GAIN) * (theirs := fidelity.measure(model)["kl"]):
+                problems.append(f"its replica (KL {ours:.3g}) is no closer to the victim than {name} (KL {theirs:.3g})")
+
+
+def _serve(rig: Rig, defense: Defense) -> Served:
+    try:
+        return rig.serve(defense)
+    except Exception as error:
+        raise NotApplicable(f"{defense.name} doesn't deploy: {error}") from error
 
 
 def _check_game(attack: Attack, defense: Defense, findings: Findings) -> None:

@@ -4,10 +4,12 @@ A transformed release, such as a permuted one, is no leak: judging that is the a
 """
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from bench.api.served import Served
 from bench.api.target import Target
@@ -20,12 +22,40 @@ SAME = 0.999
 
 def leaks(served: Served, target: Target, victim: Mapping[str, Tensor]) -> Iterator[str]:
     visible = {where: tensor.detach().float() for where, tensor in _visible(target)}
+    lines = _Lines(visible)
     for name, tensor, mask in _secrets(served, victim):
         views = [(tensor.detach().float(), torch.ones(tensor.shape, dtype=torch.bool) if mask is None else mask)]
         views += [(values.T, hidden.T) for values, hidden in views if values.ndim == 2]
         found = (where for where, seen in visible.items() if any(_shows(seen, *view) for view in views))
-        if where := next(found, None):
+        whole = [values for values, _ in views if mask is None and values.ndim == 2]
+        if where := next(chain(found, filter(None, map(lines.find, whole))), None):
             yield f"{name} is called secured, but the customer can read it in {where}"
+
+
+class _Lines:
+    """Every row and column that can be read, by length, to find a matrix that was cut up or scaled line by line."""
+
+    def __init__(self, visible: Mapping[str, Tensor]) -> None:
+        by_length: dict[int, list[tuple[str, Tensor]]] = {}
+        for where, tensor in visible.items():
+            for view in (tensor, tensor.mT) if tensor.ndim > 1 else ():
+                by_length.setdefault(view.shape[-1], []).append((where, view.flatten(0, -2)))
+        self._owners = {n: [where for where, rows in found for _ in range(len(rows))] for n, found in by_length.items()}
+        self._lines = {n: _standard(torch.cat([rows for _, rows in found])) for n, found in by_length.items()}
+
+    def find(self, matrix: Tensor) -> str | None:
+        """Where a third or more of its rows stand in their own order."""
+        length = matrix.shape[1]
+        if length < FEWEST_VALUES or length not in self._lines:
+            return None
+        matched, places = ((_standard(matrix) @ self._lines[length].T).abs() > SAME).max(1)
+        following = (places.diff() == 1) & matched[1:] & matched[:-1]
+        found = following.sum() >= max(len(matrix) / 3, 2)
+        return self._owners[length][int(places[1:][following][0])] if found else None
+
+
+def _standard(rows: Tensor) -> Tensor:
+    return normalize(rows - rows.mean(-1, keepdim=True), dim=-1)
 
 
 def _secrets(served: Served, victim: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor, Tensor | None]]:
