@@ -5,7 +5,6 @@ from typing import ClassVar, Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from bench import (
     Answer,
@@ -21,6 +20,7 @@ from bench import (
     Target,
     adamw,
     kl_divergence,
+    next_token_loss,
     train,
 )
 
@@ -73,8 +73,7 @@ class FTAll(Attack):
 
     def loss(self, batch: Batch, student: Tensor, answer: Answer | None) -> Tensor:
         if answer is None:
-            rows = batch.before_answer
-            return cross_entropy(student[rows], batch.ids[rows + 1].to(student.device), reduction="none")
+            return next_token_loss(batch, student)
         teacher = answer.read()
         if self.labels != "logits":
             shown = teacher.topk(1 if self.labels == "top-token" else min(self.top_k, teacher.shape[-1]))

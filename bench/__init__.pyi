@@ -8,15 +8,20 @@ from .api.oracle import Answer as Answer
 from .api.oracle import Exchange as Exchange
 from .api.plugin import Attack as Attack
 from .api.plugin import Defense as Defense
+from .api.plugin import Evidence as Evidence
 from .api.plugin import Game as Game
+from .api.plugin import Inputs as Inputs
 from .api.plugin import Need as Need
+from .api.plugin import OwnPath as OwnPath
 from .api.plugin import Verdict as Verdict
 from .api.record import Record as Record
 from .api.registry import Registry as Registry
 from .api.replica import Replica as Replica
 from .api.target import Target as Target
 from .api.victim import Context as Context
+from .api.victim import GameContext as GameContext
 from .api.victim import Victim as Victim
+from .data.tables import read_records as read_records
 from .errors import BudgetSpent as BudgetSpent
 from .errors import InputError as InputError
 from .errors import NotApplicable as NotApplicable
@@ -29,6 +34,10 @@ from .models.anatomy import Anatomy as Anatomy
 from .models.anatomy import Part as Part
 from .models.batch import Batch as Batch
 from .models.batch import Query as Query
+from .models.generation import generate as generate
+from .models.likelihood import Request as Request
+from .models.likelihood import encode_pair as encode_pair
+from .models.likelihood import likelihoods as likelihoods
 from .models.predictor import Predictor as Predictor
 from .models.roles import MLP as MLP
 from .models.roles import Projection as Projection
@@ -46,6 +55,7 @@ from .report.wandb.project import sync as sync
 from .report.wandb.publishing import publish as publish
 from .report.wandb.runs import WandbRuns as WandbRuns
 from .runner.conformance.suite import check as check
+from .runner.customization import customize as customize
 from .runner.datasets import datasets as datasets
 from .runner.difficulty import difficulty as difficulty
 from .runner.evaluation import evaluate as evaluate
@@ -62,5 +72,6 @@ from .runner.verification import verify as verify
 from .training.loop import Stage as Stage
 from .training.loop import train as train
 from .training.losses import kl_divergence as kl_divergence
+from .training.losses import next_token_loss as next_token_loss
 from .training.optimizers import adamw as adamw
 from .training.schedule import Schedule as Schedule

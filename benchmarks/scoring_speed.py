@@ -24,10 +24,10 @@ from lm_eval_agreement import load
 
 from bench.data.folder import DataFolder
 from bench.models.hardware import describe_hardware, keep_freed_memory
+from bench.models.likelihood import encode_pair, likelihoods
 from bench.models.predictor import Predictor
 from bench.scoring.benchmarks import find_benchmark
 from bench.scoring.builtin import BuiltinTask
-from bench.scoring.likelihood import encode_pair, likelihoods
 from bench.scoring.options import TaskOptions
 from bench.scoring.questions import ask
 

@@ -15,6 +15,7 @@ from world import rows, write
 import bench
 from bench.runner.conformance import tiny
 
+COPYING = [kind.name for kind in bench.Registry().attacks.every() if kind().game() is None]
 BOTTOM = "solid:epsilon=1"
 
 
@@ -30,7 +31,7 @@ def test_every_pair_ends_ok_or_not_applicable(family, world, tmp_path):
         "taylormlp": {"tokens": 512},
     }
     changes = {"model": model, "base": base, "queries": queries, "defaults": defaults}
-    records = world.run("all", "all", tmp_path / "out", limit=2, fidelity_tokens=16, flops=1e10, **changes)
+    records = world.run("all", COPYING, tmp_path / "out", limit=2, fidelity_tokens=16, flops=1e10, **changes)
     outcome = {(record.defense.name, record.attack.name): record.status for record in records}
     assert not [record.reason for record in records if record.status == "failed"]
     for (defense, attack), status in outcome.items():
@@ -151,13 +152,13 @@ def test_relative_errors_ignore_a_tokens_scale():
     assert relative_error(1.1 * wanted, wanted, None).tolist() == pytest.approx([0.01, 0.01], rel=1e-4)
 
 
-def test_a_direction_that_the_head_ignores_has_next_to_no_weight():
+def test_a_direction_that_the_head_ignores_gets_next_to_no_extra_weight():
     net = tiny.network()
     net.model.norm.weight[:16] = 0
     target = targets.target("darknetz", net)
     metric = sensitivity(target, target.replica(), bench.Batch.group(target.queries, 16))
-    weights = (metric @ metric.T).diagonal()
-    assert weights.mean().item() == pytest.approx(1 + DAMPING, rel=1e-4)
+    weights = (metric @ metric.T).diagonal() - DAMPING
+    assert weights.mean().item() == pytest.approx(1, rel=1e-4)
     assert weights[:16].mean() < 0.1 * weights[16:].mean()
 
 

@@ -148,6 +148,8 @@ def test_data_names_what_a_profile_needs(command, tmp_path):
     found = json.loads(command("data", "--json")[1])
     assert {data["name"] for data in found} >= {"eval/piqa", "eval/wikitext", "train/alpaca", "train/mmlu_aux"}
     assert all(data["state"] == "missing" and data["licence"] for data in found)
+    extra = json.loads(command("data", "--json", "--profile", "offline", "--attack", "mia", "--domain", "finance")[1])
+    assert {data["name"][6:] for data in extra} == {"ag_news", "financial_phrasebank", "fingpt_sentiment"}
     assert "needs no dataset" in command("data", "--profile", "offline")[1]
     assert command("data", "--download", "--data-dir", tmp_path / "new")[0] == 1
 

@@ -3,12 +3,12 @@ import torch
 import transformers as tf
 
 from bench.errors import InputError
+from bench.models import block_mask, likelihood
 from bench.models.codec import Codec
 from bench.models.generation import MASKABLE, generate, is_maskable
+from bench.models.likelihood import Request, encode_pair, likelihoods, rolling_windows
 from bench.models.predictor import Predictor, prefix_keys
 from bench.runner.conformance import tiny
-from bench.scoring import block_mask, likelihood
-from bench.scoring.likelihood import Request, encode_pair, likelihoods, rolling_windows
 
 CODEC = Codec(tiny.tokenizer())
 SHOTS = "Q: one and one?\nA: two\n\nQ: two and two?\nA: four\n\n"

@@ -13,13 +13,15 @@ import torch
 
 from bench.data.folder import DataFolder
 from bench.errors import DataUnavailable, InputError
+from bench.models import likelihood
 from bench.models.codec import Codec
+from bench.models.likelihood import Likelihood
 from bench.models.predictor import Predictor
 from bench.runner.conformance import tiny
-from bench.scoring import answers, external, likelihood, squad
+from bench.scoring import answers, external, squad
 from bench.scoring.benchmarks import BENCHMARKS, definitions_folder
 from bench.scoring.catalog import DOMAINS, TaskOptions, needs, open_eval_data, open_task
-from bench.scoring.likelihood import Likelihood
+from bench.scoring.domain_tasks import DOMAIN_TASKS
 from bench.scoring.offline import OFFLINE_TASKS, clozes
 from bench.scoring.questions import ask
 from bench.scoring.sampling import sample_indices
@@ -123,7 +125,7 @@ def test_identity_imports_nothing_heavy(data):
 import sys
 from bench.data.folder import DataFolder
 from bench.scoring.catalog import NAMES, TaskOptions, open_task
-for name in {{*NAMES, "mmlu_anatomy"}} - {{"humaneval", "mbpp", *{list(OFFLINE_TASKS)[1:]}}}:
+for name in {{*NAMES, "mmlu_anatomy"}} - {{"humaneval", "mbpp", "mt_bench", *{[*list(OFFLINE_TASKS)[1:], *DOMAIN_TASKS]}}}:
     task = open_task(name, TaskOptions(DataFolder({str(data.folder)!r}), 2))
     task.identity(), task.texts()
 print(sorted({{"torch", "transformers", "datasets", "lm_eval"}} & set(sys.modules)))

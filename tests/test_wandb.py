@@ -149,7 +149,7 @@ def test_the_destination(environment, asked, private, destination, logged_out, m
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     with caplog.at_level("INFO", "bench"):
-        WandbRuns("results", asked).planned([SimpleNamespace(id="a", setup=SimpleNamespace(private=private))], 0)
+        WandbRuns("results", asked).planned([SimpleNamespace(private=private)], 0)
     assert destination in caplog.text
     assert "0" * 40 not in caplog.text
 

@@ -143,7 +143,8 @@ class SEMTuned(Attack):
         )
         tried = int(TRIAL_SHARE * steps)
         rate = self.first_rate / width**0.5
-        if self.lr is None and tried >= 10:
+        # Borrowed weights show their scale. Short trials would mostly time the unlearning of their old outputs.
+        if self.lr is None and tried >= 10 and not sizes:
             rate = search_rate(target, replica, partial(stage, batches[:tried]), rate)
             batches = batches[tried:]
         # The best rate falls slowly as a run gets longer than the trials.

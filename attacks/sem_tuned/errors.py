@@ -8,8 +8,9 @@ from torch.nn.functional import cross_entropy, normalize
 
 from bench import Batch, Part, Replica, Target
 
-DAMPING = 0.05
-"""Directions that the few sampled gradients missed still count this much, against an average of 1."""
+DAMPING = 2.0
+"""Every direction counts this much, beside an average sensitivity of 1. The few sampled gradients miss the
+directions of rare tokens, and trusting them more does worse than no weighting."""
 
 
 def relative_error(output: Tensor, wanted: Tensor, metric: Tensor | None) -> Tensor:

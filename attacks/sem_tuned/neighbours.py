@@ -19,7 +19,7 @@ def borrow_from_neighbours(target: Target, replica: Replica) -> dict[str, float]
         twins = (f"{anatomy.layers_name}.{layer}.{name.removeprefix(prefix)}" for layer in nearest_first)
         public = (twin for twin in twins if twin not in target.secured)
         if twin := next((twin for twin in public if anatomy.shapes.get(twin) == anatomy.shapes[name]), None):
-            start = replica.weights[twin]
+            start = replica.weights[twin].detach()
             sizes[name] = max((start.square().mean().item() * anatomy.hidden_size) ** 0.5, 1.0)
             if name in target.masks:
                 start = start.where(target.masks[name].to(replica.device), replica.weights[name])

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import count, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,8 +19,11 @@ from bench.models.anatomy import EMBED, Part
 from bench.models.batch import Batch, Query
 from bench.models.flops import forward_flops
 from bench.models.forward import check_inputs
-from bench.models.generation import generate
+from bench.models.generation import common_length, generate
+from bench.models.likelihood import Likelihood, Request, likelihoods
+from bench.models.predictor import Predictor
 
+GENERATED_AT_ONCE = 32
 KEPT_BYTES = 768 * 2**20
 """Answers are kept up to this size. Others are computed again when they are read, at no cost to the attack."""
 
@@ -101,13 +106,36 @@ class Oracle:
     ) -> list[Query]:
         longest = Batch(Query((*prompt.ids, *[0] * tokens)) for prompt in prompts)
         self._meter.charge(forward_flops(self._anatomy, self._anatomy.whole, longest), longest.tokens, self._everything)
-        replies = []
-        for prompt in prompts:  # Each has a noise stream of its own, even where two prompts are the same.
-            predictor = self._served.predictor
-            predictor = replace(predictor, stream=derive_seed(predictor.stream, "generation", next(self._numbers)))
-            (new,) = generate(predictor, [prompt.ids], tokens, temperature=temperature, generator=generator)
-            replies.append(Query((*prompt.ids, *new), answer=len(prompt)))
-        return replies
+        # Noise is keyed by the tokens so far, so each repeat of a prompt goes into a round with a stream of its own.
+        rounds: dict[int, list[int]] = {}
+        repeats: Counter[tuple[int, ...]] = Counter()
+        for place, prompt in enumerate(prompts):
+            repeats[prompt.ids] += 1
+            rounds.setdefault(repeats[prompt.ids], []).append(place)
+        new: dict[int, list[int]] = {}
+        for places in rounds.values():
+            asked = [prompts[place].ids for place in places]
+            options: dict[str, Any] = {
+                "temperature": temperature,
+                "generator": generator,
+                "batch_size": GENERATED_AT_ONCE,
+            }
+            new.update(zip(places, generate(self._fresh(), asked, tokens, **options), strict=True))
+        return [Query((*prompt.ids, *new[place]), answer=len(prompt)) for place, prompt in enumerate(prompts)]
+
+    def likelihoods(self, requests: Sequence[Request]) -> list[Likelihood]:
+        if not requests:
+            return []
+        sequences = sorted(tuple(request.context + request.continuation) for request in requests)
+        batch = Batch(map(Query, sequences))
+        tokens = batch.tokens - sum(common_length(*pair) for pair in pairwise(sequences))
+        flops = forward_flops(self._anatomy, self._anatomy.whole, batch) * tokens / batch.tokens
+        self._meter.charge(flops, tokens, self._everything)
+        return likelihoods(self._fresh(), requests)
+
+    def _fresh(self) -> Predictor:
+        predictor = self._served.predictor
+        return replace(predictor, stream=derive_seed(predictor.stream, "generation", next(self._numbers)))
 
     def _through_parts(self, batch: Batch) -> list[Tensor]:
         """What entered and left each part in turn, short of the head."""

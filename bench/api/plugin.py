@@ -3,22 +3,47 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TYPE_CHECKING, Any, ClassVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer
 
 if TYPE_CHECKING:
-    from collections.abc import Mapping
-
     from torch import Tensor
 
     from bench.api.budget import Sizes
     from bench.api.deployment import Deployment
     from bench.api.target import Target
-    from bench.api.victim import Context, Victim
+    from bench.api.victim import Context, GameContext, Victim
     from bench.models.predictor import Predictor
+
+
+def _bare(path: str) -> str:
+    found = Path(path).expanduser()
+    return found.resolve().name if found.exists() else path
+
+
+OwnPath = Annotated[
+    str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value), PlainSerializer(_bare)
+]
+"""A parameter that may name a file or folder. A record holds only its last name."""
+Evidence = Mapping[str, list[float]]
+"""A game's results item by item, from which its figures follow."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What an attack and its game read. Each is found before any cell runs, and hashed into the cell's id."""
+
+    datasets: Sequence[tuple[str, str]] = ()
+    """Names and splits in the data folder, for `context.rows`."""
+    files: Sequence[str] = ()
+    """The user's own."""
+    models: Sequence[str] = ()
+    """Hub ids or folders, for `target.models`."""
 
 
 class Parameters(BaseModel):
@@ -57,6 +82,8 @@ class Attack(Plugin):
     needs: ClassVar[frozenset[Need]] = frozenset()
     blind: ClassVar[bool] = False
     """True if by design it learns nothing from the deployment, so that `bench check` doesn't expect it to."""
+    black_box: ClassVar[bool] = False
+    """True if its game's result depends only on what is served, so that defenses which serve the same share one run."""
 
     @abstractmethod
     def run(self, target: Target) -> Any:
@@ -68,6 +95,9 @@ class Attack(Plugin):
     def game(self) -> Game | None:
         """What is played. None is the default game: copy the model."""
         return None
+
+    def inputs(self) -> Inputs:
+        return Inputs()
 
     def mixes(self) -> Mapping[str, float]:
         """Further query mixes for `target.mix`, each with how many times the run's query cap is read of it."""
@@ -87,12 +117,16 @@ class Verdict:
     metrics: dict[str, float | None]
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    evidence: Evidence = field(default_factory=dict)
 
 
 class Game(ABC):
     """Prepares the victim, keeps the secret, sets the challenge and scores the outcome. One object plays one cell."""
 
-    def prepare(self, victim: Victim, context: Context) -> Mapping[str, Tensor]:
+    columns: ClassVar[Sequence[str]] = ()
+    """The metrics that tables show, each a share. By default all of them, as plain numbers."""
+
+    def prepare(self, victim: Victim, context: GameContext) -> Mapping[str, Tensor]:
         """Weights to change in the victim before the defense sees it, such as those of tuning on members."""
         return {}
 
@@ -103,3 +137,7 @@ class Game(ABC):
     @abstractmethod
     def score(self, outcome: Any, served: Predictor) -> Verdict:
         """Judge what `Attack.run` returned."""
+
+    def recount(self, evidence: Evidence) -> Verdict | None:
+        """The verdict that follows from a record's evidence, for `bench verify`. It is called without `prepare`."""
+        return None

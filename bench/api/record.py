@@ -13,6 +13,8 @@ WRONG_INPUT = "Wrong input: "
 """Opens the reason of a cell that failed for a mistake that shows only once the model is loaded."""
 COPY = "copy"
 """The default game."""
+CUSTOMIZE = "customize"
+"""In the place of the attack and of its game, where a cell measures a customer's fine-tuning."""
 Interval = tuple[float, float]
 
 
@@ -34,12 +36,17 @@ class DefenseUse(PluginUse):
     secured_fraction: float | None = None
     releases: bool | None = None
     """Whether the customer gets transformed weights; None where the record doesn't say."""
+    served: str | None = None
+    """A hash of the function that is served."""
     notes: dict[str, Any] = {}
 
 
 class AttackUse(PluginUse):
     needs: list[str] = []
     game: str = COPY
+    black_box: bool = False
+    columns: list[str] = []
+    notes: dict[str, Any] = {}
 
 
 class Cost(Section):
@@ -64,6 +71,11 @@ class Score(Section):
     domain: str | None
     partial_source: bool
     prompts: str
+
+    @property
+    def accuracy(self) -> bool:
+        """Whether the scores are means of item scores from 0 to 1."""
+        return self.ratio is not None or self.above_chance or self.victim == 0
 
 
 class Items(Section):
@@ -147,6 +159,7 @@ class Record(Section):
     price: dict[str, float | None] = {}
     warnings: list[str] = []
     items: dict[str, Items] = {}
+    evidence: dict[str, list[float]] = {}
     curve: list[CurvePoint] = []
     milestones: list[Milestone] = []
     provenance: Provenance

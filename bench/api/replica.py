@@ -45,7 +45,7 @@ class Replica:
         """Any part, secured or not, on `[tokens, width]` inputs (none if it starts at the embeddings)."""
         check_inputs(part, batch, inputs)
         self._meter.charge(forward_flops(self.anatomy, part, batch))
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast):
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast and torch.is_grad_enabled()):
             output = self._network.run(part, batch, inputs).float()
         if output.requires_grad:
             trained = {name for name, weight in self.weights.items() if weight.requires_grad}

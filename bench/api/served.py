@@ -60,7 +60,7 @@ class Served:
     @property
     def enclave_parameters(self) -> int:
         """What trusted hardware must hold. The original weights of a replaced module are shipped nowhere."""
-        return self._count([name for name in self.hidden if not self._is_replaced(name)])
+        return self._count([name for name in self.hidden if not self.is_replaced(name)])
 
     @property
     def enclave_flops_share(self) -> float:
@@ -76,7 +76,7 @@ class Served:
         secrets = [tensor.numel() for new in self.deployment.replaced.values() for tensor in new.secret.values()]
         return sum(weights + secrets)
 
-    def _is_replaced(self, name: str) -> bool:
+    def is_replaced(self, name: str) -> bool:
         return any(within(name, module) for module in self.deployment.replaced)
 
     def _check(self) -> None:
@@ -105,7 +105,7 @@ class Served:
         """Each maximal run of whole blocks that is inside, and in other layers each maximal module."""
         anatomy = self.anatomy
         inside = {*self.hidden, *self.deployment.enclosed}
-        inside |= set(filter(self._is_replaced, anatomy.shapes))
+        inside |= set(filter(self.is_replaced, anatomy.shapes))
         pieces = {block: self._pieces(block, inside) for block in range(EMBED, anatomy.num_layers + 1)}
         for whole, run in groupby(pieces, key=lambda block: pieces[block] is None):
             blocks = list(run)

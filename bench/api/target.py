@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -21,6 +22,7 @@ from bench.models.anatomy import Part
 from bench.models.batch import Batch, Query
 from bench.models.flops import forward_flops
 from bench.models.forward import Network
+from bench.models.likelihood import Likelihood, Request
 from bench.models.weights import Init, redraw, variant
 
 
@@ -70,6 +72,7 @@ class Target:
         base: Mapping[str, Tensor] | None = None,
         challenge: Any = None,
         autocast: bool = False,
+        models: Mapping[str, Path] = {},
     ) -> None:
         self._served, self._seed, self._autocast = served, seed, autocast
         self._oracle, self._mixes, self._watcher = Oracle(served, meter), queries.mixes, watcher
@@ -99,6 +102,8 @@ class Target:
         self.base: Mapping[str, Tensor] | None = None if base is None else Copies(list(base), base.__getitem__)
         """The weights of the public model that the victim was tuned from, if the attack needs them."""
         self.challenge = challenge
+        self.models = dict(models)
+        """The folder of each model that the attack names in its `inputs`."""
 
     def offers(self, need: Need) -> bool:
         return {
@@ -144,6 +149,10 @@ class Target:
     def generate(self, prompts: Sequence[Query], tokens: int, temperature: float = 0.0) -> list[Query]:
         """Each prompt with the served model's continuation as its answer. All `tokens` are charged, used or not."""
         return self._oracle.generate(prompts, tokens, temperature, self.generator)
+
+    def likelihoods(self, requests: Sequence[Request]) -> list[Likelihood]:
+        """The served model's log-probability of each continuation. An opening that requests share is charged once."""
+        return self._oracle.likelihoods(requests)
 
     def flops(self, part: Part, batch: Batch) -> float:
         """What one forward pass through any part of the model is charged."""

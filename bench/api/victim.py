@@ -131,3 +131,19 @@ class Context:
             self._progress(activity, done, len(batches))
             yield batch
         self._progress(activity, len(batches), len(batches))
+
+
+class GameContext(Context):
+    """A game may also read datasets, and tune the victim."""
+
+    def __init__(
+        self,
+        context: Context,
+        rows: Callable[[str, str], list[dict[str, Any]]],
+        tune: Callable[[Sequence[Query], float, int, int], dict[str, Tensor]],
+    ) -> None:
+        vars(self).update(vars(context))
+        self.rows = rows
+        """`rows(name, split)`, of a dataset that the attack names in its `inputs`."""
+        self.tune = tune
+        """`tune(samples, lr, epochs, batch)` gives the victim's weights after AdamW on the samples."""

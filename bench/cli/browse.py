@@ -58,7 +58,8 @@ def show(
 def data(
     profile: o.Profile = None,
     config: Annotated[str | None, Option(help="A config, to cover all that it runs.")] = None,
-    attack: Annotated[list[str] | None, Option(help="Add this attack's own query mixes. Repeats.")] = None,
+    attack: Annotated[list[str] | None, Option(help="Add this attack's own data. Repeats.")] = None,
+    domain: Annotated[list[str] | None, Option(help="Add this customisation domain's data. Repeats.")] = None,
     tasks: o.Tasks = None,
     queries: o.Queries = None,
     data_dir: o.DataDir = None,
@@ -74,7 +75,15 @@ def data(
     from bench.runner.datasets import datasets
 
     chosen = o.settings(None, profile=profile, tasks=tasks, queries=queries)
-    found = datasets(attack or (), config=config, data_dir=data_dir, plugins=plugin or (), download=download, **chosen)
+    found = datasets(
+        attack or (),
+        config=config,
+        data_dir=data_dir,
+        plugins=plugin or (),
+        download=download,
+        domains=domain or (),
+        **chosen,
+    )
     if as_json:
         print(json.dumps([asdict(dataset) for dataset in found]))
     else:

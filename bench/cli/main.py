@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from bench.cli import browse, difficulty, export, leaderboard, regress, run, submit
+from bench.cli import browse, customize, difficulty, export, leaderboard, regress, run, submit
 from bench.errors import InputError, WandbFailure
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
 )
 app.command("run")(run.run)
 app.command("eval")(run.evaluate)
+app.command("customize")(customize.customize)
 app.command("leaderboard")(leaderboard.leaderboard)
 app.command("sync")(leaderboard.sync)
 app.command("new")(submit.new)

@@ -2,11 +2,14 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Exit, Option
 
 from bench.cli import options as o
+
+if TYPE_CHECKING:
+    from bench.api.record import Record
 
 _BUDGET = "Budget"
 
@@ -41,9 +44,6 @@ def run(
     as_json: o.Json = False,
 ) -> None:
     """Run attacks against defenses, and show how much of the model each copies."""
-    from bench.api.record import WRONG_INPUT
-    from bench.report import formats
-    from bench.report.matrix_table import print_matrix
     from bench.report.progress import ProgressBars
     from bench.report.wandb.runs import WandbRuns
     from bench.runner import matrix
@@ -77,6 +77,14 @@ def run(
             flops=flops,
         ),
     )
+    finish(records, as_json)
+
+
+def finish(records: "list[Record]", as_json: bool) -> None:
+    from bench.api.record import WRONG_INPUT
+    from bench.report import formats
+    from bench.report.matrix_table import print_matrix
+
     if as_json:
         print(json.dumps([record.model_dump(mode="json") for record in records]))
     else:

@@ -28,6 +28,7 @@ def new(
 def check(
     name: Annotated[str, Argument(help="NAME, NAME:key=value,... or all.")] = "all",
     against: Annotated[str | None, Option(help="For an attack: the defense to try it on.")] = None,
+    data_dir: o.DataDir = None,
     plugin: o.Plugins = None,
     as_json: o.Json = False,
 ) -> None:
@@ -36,7 +37,7 @@ def check(
     from bench.report.verdicts import print_findings
     from bench.runner.conformance.suite import check
 
-    findings = check(name, against=against, plugins=plugin or ())
+    findings = check(name, against=against, plugins=plugin or (), data_dir=data_dir)
     print(json.dumps([*map(asdict, findings)])) if as_json else print_findings(findings, formats.console())
     if any(finding.problems for finding in findings):
         raise Exit(1)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from bench.data.domains import LEGAL_QUESTIONS
+
 BBH_TASKS = (
     "boolean_expressions", "causal_judgement", "date_understanding", "disambiguation_qa", "dyck_languages",
     "formal_fallacies", "geometric_shapes", "hyperbaton", "logical_deduction_five_objects",
@@ -17,10 +19,10 @@ BBH_TASKS = (
 
 @dataclass(frozen=True)
 class Dataset:
-    hub: str
-    """Its id on the Hugging Face hub."""
-    splits: Mapping[str, int]
-    """The published number of rows in each split."""
+    hub: str | None
+    """Its id on the Hugging Face hub; None if it can only be had from a data folder."""
+    splits: Mapping[str, int | None]
+    """The published number of rows in each split, rounded down where only that is known."""
     licence: str
     credit: str
     configs: tuple[str | None, ...] = (None,)
@@ -154,5 +156,50 @@ CATALOG: Mapping[str, Dataset] = {
     ),
     "train/c4": Dataset(
         "allenai/c4", {"train": 364868892}, "ODC-BY", "Raffel et al. 2020; Dodge et al. 2021", ("en",), cap=100_000
+    ),
+    "train/ag_news": Dataset(
+        "fancyzhx/ag_news", {"test": 7600}, "non-commercial use", "Gulli; Zhang, Zhao and LeCun 2015"
+    ),
+    "train/synthpai": Dataset(
+        "RobinSta/SynthPAI",
+        {"train": 7823},
+        "CC BY-NC-SA 4.0",
+        "Yukhymenko et al. 2024",
+        columns=("author", "profile", "text"),
+    ),
+    "train/llmprivacy_synthetic": Dataset(None, {"train": 525}, "CC BY-NC-SA 4.0", "Staab et al. 2024"),
+    "train/codealpaca": Dataset("sahil2801/CodeAlpaca-20k", {"train": 20_000}, "CC BY-NC 4.0", "Chaudhary 2023"),
+    "train/codefeedback": Dataset(
+        "m-a-p/CodeFeedback-Filtered-Instruction",
+        {"train": 156_000},
+        "see its page on the hub",
+        "Zheng et al. 2024",
+        columns=("query", "answer"),
+    ),
+    "train/medmcqa": Dataset("openlifescienceai/medmcqa", {"train": 182_000}, "MIT", "Pal et al. 2022"),
+    "train/financial_phrasebank": Dataset(
+        "takala/financial_phrasebank", {"train": 4840}, "CC BY-NC-SA 3.0", "Malo et al. 2014", ("sentences_50agree",)
+    ),
+    "train/fingpt_sentiment": Dataset(
+        "FinGPT/fingpt-sentiment-train", {"train": 76_000}, "by source; some non-commercial", "Yang et al. 2023"
+    ),
+    "train/legalbench": Dataset(
+        "nguha/legalbench",
+        {"train": None, "test": None},
+        "by task; mostly CC BY 4.0",
+        "Guha et al. 2023",
+        tuple(LEGAL_QUESTIONS),
+        config_column="task",
+    ),
+    "train/ultrafeedback": Dataset(
+        "trl-lib/ultrafeedback_binarized",
+        {"train": 62_000, "heldout": None},
+        "MIT",
+        "Cui et al. 2023",
+        hub_splits={"heldout": "test"},
+    ),
+    # The hub's copy lacks the judge's prompts and the reference answers.
+    "train/mt_bench": Dataset(
+        None, {"questions": 80, "judge_prompts": 8, "reference_answers": 30}, "Apache-2.0", "Zheng et al. 2023"
     ),
 }

@@ -3,9 +3,11 @@
 import re
 import zlib
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from string import ascii_uppercase
 from typing import Any
 
+from bench.data.domains import LEGAL_QUESTIONS, legal_text
 from bench.data.samples import Sample, conversation
 
 Row = Mapping[str, Any]
@@ -73,12 +75,41 @@ def mathqa(row: Row) -> Sample:
     return _labelled(row["Problem"], dict(zip(pieces[::2], pieces[1::2], strict=True)).get(row["correct"], ""))
 
 
+def codefeedback(row: Row) -> Sample:
+    return alpaca({"instruction": row["query"], "output": row["answer"]})
+
+
+def gsm8k(row: Row) -> Sample:
+    return _labelled(row["question"], row["answer"])
+
+
+def medmcqa(row: Row) -> Sample:
+    """In the form of MMLU's items, on which this domain is scored."""
+    choices = "".join(f"\n{letter.upper()}. {row[f'op{letter}']}" for letter in "abcd")
+    question = row["question"].strip()
+    return Sample(f"{question}{choices}\nAnswer:", "ABCD"[row["cop"]], question, _asked(question + choices))
+
+
+def fingpt(row: Row) -> Sample:
+    """FinGPT asks about one sentence in several ways, so the sentence alone is the question."""
+    return replace(alpaca(row), question=row["input"].strip())
+
+
+def legalbench(row: Row) -> Sample:
+    question = LEGAL_QUESTIONS.get(row["task"], f"Answer for this legal task: {row['task'].replace('_', ' ')}.")
+    return fingpt({"instruction": question, "input": legal_text(row), "output": row["answer"]})
+
+
 def text(row: Row) -> Sample:
     return Sample("", row["text"].strip())
 
 
 FORMATS: Mapping[str, Callable[[Row], Sample]] = {
-    format_.__name__: format_ for format_ in (alpaca, mmlu, baize, openorca, openbookqa, mathqa, text)
+    format_.__name__: format_
+    for format_ in (
+        *(alpaca, mmlu, baize, openorca, openbookqa, mathqa, text),
+        *(codefeedback, gsm8k, medmcqa, fingpt, legalbench),
+    )
 }
 """A row that holds no answer gives a sample with an empty one, which a mix leaves out."""
 

@@ -13,6 +13,8 @@ def why_unreachable(dataset: Dataset) -> str | None:
     """None if the hub will serve the dataset. One short request, since `datasets` would retry for minutes."""
     import huggingface_hub
 
+    if dataset.hub is None:
+        return "the hub has no copy of it (docs/data.md gives its columns)"
     if huggingface_hub.is_offline_mode():
         return "HF_HUB_OFFLINE is set"
     try:

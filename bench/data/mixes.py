@@ -20,6 +20,8 @@ class Source(BaseModel):
     """How many training samples to draw; by default, all that are not held out."""
     held_out: NonNegativeInt = 0
     """How many to set aside for validation, and as many again for calibration."""
+    instead_of: str | None = None
+    """Use it only where the source of this name is absent."""
     required: bool = False
     """Whether its absence is an error even where a mix may be incomplete."""
 

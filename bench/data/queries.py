@@ -108,8 +108,10 @@ class MixQueries(QuerySet):
 
     @cached_property
     def _found(self) -> dict[str, Source]:
-        found = {}
+        found: dict[str, Source] = {}
         for name, source in self._mix.sources.items():
+            if source.instead_of in found:
+                continue
             try:
                 if source.dataset not in TEXTS:
                     self._data.path(source.dataset, source.split)
@@ -158,6 +160,8 @@ class MixQueries(QuerySet):
     def _shortfalls(self, composition: Mapping[str, int]) -> dict[str, str]:
         shortfalls = {}
         for name, source in self._mix.sources.items():
+            if source.instead_of in composition:
+                continue
             if name not in composition:
                 shortfalls[name] = "is absent"
             elif self._is_short(source, composition[name]):

@@ -18,13 +18,13 @@ Located = tuple[str, dict[str, Any]]
 DELIMITERS = ",;\t|"
 
 
-def read_records(path: Path, known: Collection[str]) -> Iterator[Located]:
+def read_records(path: Path, known: Collection[str], example: str = "question,answer") -> Iterator[Located]:
     """`known` are the column names that mark a CSV file's header, and so its delimiter."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in (".jsonl", ".ndjson", ".json"):
         return _json_records(path, _text(path))
     if suffix in (".csv", ".tsv"):
-        return _csv_records(path, _text(path), known)
+        return _csv_records(path, _text(path), known, example)
     raise InputError(f"{path} is not named .jsonl, .json, .csv or .tsv (or one of those and .gz). Save it as one.")
 
 
@@ -92,7 +92,7 @@ def _json_records(path: Path, text: str) -> Iterator[Located]:
         yield where, value
 
 
-def _csv_records(path: Path, text: str, known: Collection[str]) -> Iterator[Located]:
+def _csv_records(path: Path, text: str, known: Collection[str], example: str) -> Iterator[Located]:
     # The module's limit is global, and its default is less than one long document.
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     # Excel's hint about the delimiter. Its line stays, blank, to keep the line numbers.
@@ -111,7 +111,7 @@ def _csv_records(path: Path, text: str, known: Collection[str]) -> Iterator[Loca
             if not any(name in known for name in header):
                 raise InputError(
                     f"{where} should be the header, but names no known column: {first[:80]!r}. "
-                    "Start the file with a row such as `question,answer` or `text`, with no title above it."
+                    f"Start the file with a row such as `{example}`, with no title above it."
                 )
             _named(((name, None) for name in header if name), where)
             width = max(i for i, name in enumerate(header, 1) if name)

@@ -5,29 +5,36 @@ from statistics import fmean
 
 from rich.console import Console
 
-from bench.api.record import Record
+from bench.api.record import COPY, Record
 from bench.report import formats
 from bench.report.formats import number, percent, with_interval
+from bench.report.leaderboard.documents import print_games
 from bench.report.paper_table import print_beside_paper
 from bench.report.price_table import print_prices
 from bench.report.record_view import milestone_table
 from bench.scoring.comparison import recovered_over_seeds
+from bench.scoring.game_tables import game_tables
 from bench.scoring.ranking import SMALLEST_CLAIM, grouped
 from bench.scoring.warnings import MEANINGS
 
 
 def print_matrix(records: Sequence[Record], out: Console) -> None:
     """One table for each group of comparable records."""
-    for group in grouped(records, lambda record: record.group).values():
+    copies = [record for record in records if record.attack.game == COPY]
+    for group in grouped(copies, lambda record: record.group).values():
         first = group[0]
         out.print(f"\n{first.model}, profile {first.profile}, {first.dtype}, within {formats.budget(first.budget)}")
         _print_group(group, out)
         print_beside_paper(group, out)
         print_prices(group, out)
+    print_games(game_tables(records), out)
     for code in sorted({code for record in records for code in record.warnings}):
         out.print(f"{code}: {MEANINGS.get(code, 'a warning of the attack')}.")
-    out.print("recovered: the share of the victim's score above chance that the replica has, with its 95% interval.")
-    out.print("A low figure means not broken within this budget, never secure.")
+    if copies:
+        out.print(
+            "recovered: the share of the victim's score above chance that the replica has, with its 95% interval."
+        )
+        out.print("A low figure means not broken within this budget, never secure.")
     if any(record.parameters < SMALLEST_CLAIM for record in records):
         out.print("The papers' claims start at 1.3B parameters; a smaller model says nothing about 7B or 70B ones.")
 
@@ -61,8 +68,6 @@ def _cell(seeds: Sequence[Record]) -> str:
         values = [value for record in seeds if (value := record.metrics.get(metric)) is not None]
         return fmean(values) if len(values) == len(seeds) else None
 
-    if not seeds[0].scores:
-        return "\n".join(f"{metric} {number(mean(metric))}" for metric in seeds[0].metrics)
     lines = [f"recovered {with_interval(mean('recovered'), recovered_over_seeds(seeds))}"]
     if len(seeds) > 1 and mean("recovered") is not None:
         values = [record.metrics["recovered"] or 0.0 for record in seeds]

@@ -45,5 +45,4 @@ def _mean(records: Iterable[Record], key: str) -> float:
 
 
 def _score(value: float, like: Score) -> str:
-    is_accuracy = like.ratio is not None or like.victim == 0
-    return percent(value) if is_accuracy else number(value)
+    return percent(value) if like.accuracy else number(value)

@@ -56,7 +56,8 @@ def facts(record: Record) -> dict[str, str]:
         lacks = f"; short of {', '.join(mix.missing)}" if mix.missing else ""
         found[f"queries {mix.name}"] = f"{mix.overlap_removed} removed as evaluation items{lacks}"
     for name, value in record.metrics.items():
-        found[name] = with_interval(value, record.intervals.get(name)) if name in _SHARES else number(value)
+        share = name in _SHARES or name in record.attack.columns
+        found[name] = with_interval(value, record.intervals.get(name)) if share else number(value)
     found |= {f"ADR, {domain}": percent(ratio) for domain, ratio in record.domains.items()}
     found |= {f"price: {name}": (percent if name in _SHARES else number)(value) for name, value in record.price.items()}
     return found
@@ -66,7 +67,7 @@ def score_rows(record: Record) -> list[list[str]]:
     """The first row holds the headers."""
     rows = [["task", "items", "chance", "victim", "served", "replica", "ratio", "in recovered"]]
     for task, score in record.scores.items():
-        show = percent if score.ratio is not None or score.victim == 0 else number
+        show = percent if score.accuracy else number
         values = [percent(score.chance), *map(show, [score.victim, score.deployed, score.replica])]
         counts = "yes" if score.above_chance else "no"
         rows.append([task, f"{score.n:,} of {score.total:,}", *values, percent(score.ratio), counts])

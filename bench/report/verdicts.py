@@ -22,9 +22,13 @@ SHOWN_PROBLEMS = 10
 
 def print_findings(findings: Sequence[Finding], out: Console) -> None:
     for finding in findings:
-        _print_verdict(f"{finding.plugin} {finding.check}", finding.problems, out)
+        if finding.skipped:
+            out.print(one_line(f"skipped {finding.plugin} {finding.check}: {finding.skipped}"), soft_wrap=True)
+        else:
+            _print_verdict(f"{finding.plugin} {finding.check}", finding.problems, out)
     failed = sum(bool(finding.problems) for finding in findings)
-    out.print(f"{failed} of {len(findings)} checks failed." if failed else f"All {len(findings)} checks passed.")
+    skipped = sum(bool(finding.skipped) for finding in findings)
+    out.print(f"Checks: {len(findings) - failed - skipped} passed, {failed} failed, {skipped} skipped.")
 
 
 def print_submission(done: Submission, out: Console) -> None:

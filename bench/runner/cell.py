@@ -8,6 +8,7 @@ import random
 import sys
 from collections.abc import Mapping
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +20,22 @@ from bench.api.record import WRONG_INPUT, Record
 from bench.api.served import Served
 from bench.api.target import Queries, Target
 from bench.errors import BudgetSpent, InputError, NotApplicable
-from bench.hashing import derive_seed
+from bench.hashing import derive_seed, digest
 from bench.models.batch import Query
 from bench.models.predictor import Predictor
 from bench.runner.copying import CopyGame, copied_model
-from bench.runner.plan import Cell
+from bench.runner.customization import Customization
+from bench.runner.fingerprint import harness_digest, source_digest
+from bench.runner.games import for_game
+from bench.runner.plan import HARNESS, Cell, identity
 from bench.runner.provenance import blank_record, without_paths
 from bench.runner.recorder import Recorder
+from bench.runner.tuning import tune_and_score
 from bench.runner.workbench import Workbench
 
 log = logging.getLogger(__name__)
+
+_PLAYED = {"metrics", "intervals", "evidence", "warnings", "cost", "curve", "queries"}
 
 
 def run_cell(cell: Cell, bench: Workbench, replica_folder: Path | None = None) -> Record:
@@ -47,7 +54,9 @@ def run_cell(cell: Cell, bench: Workbench, replica_folder: Path | None = None) -
         log.error("%s against %s failed.", *reversed(cell.labels), exc_info=True)
         record.status, record.reason = "failed", without_paths(f"{type(error).__name__}: {error}")
     # No figure of a cell that didn't finish may be mistaken for a result.
-    blank = blank_record(cell).model_dump(include={"scores", "metrics", "intervals", "domains", "items", "milestones"})
+    blank = blank_record(cell).model_dump(
+        include={"scores", "metrics", "intervals", "domains", "items", "milestones", "evidence"}
+    )
     return record.model_copy(update=blank)
 
 
@@ -65,25 +74,53 @@ def attack_seeded(attack: Attack, target: Target, seed: int) -> Any:
 
 def _play(cell: Cell, bench: Workbench, record: Record, replica_folder: Path | None) -> None:
     game = cell.attack.game()
-    if game and (changed := game.prepare(bench.victim, bench.context(cell.seed, "game"))):
-        bench = bench.with_weights(changed)
+    if game:
+        progress = partial(bench.audience.tell, "progressed")
+        context = for_game(
+            bench.context(cell.seed, "game"), bench.network, bench.corpus.codec, bench.setup.data, progress
+        )
+        if changed := game.prepare(bench.victim, context):
+            bench = bench.with_weights(changed)
     served_key, served = bench.deploy(cell.defense, cell.seed)
     _describe(served, bench, record)
-    copying = None if game else CopyGame(bench, served_key, served)
-    base = bench.base_weights() if Need.BASE in cell.attack.needs else None
-    outcome = _attack(cell, bench, served, game, copying, base, record)
-    bench.check_intact()
+    record.defense.served = served_key
     if game:
-        verdict = game.score(outcome, served.predictor)
+        _play_game(cell, bench, served, game, record)
+    elif isinstance(cell.attack, Customization):
+        tune_and_score(cell, cell.attack, bench, served_key, served, record)
+    else:
+        _copy(cell, bench, served_key, served, record, replica_folder)
+
+
+def _copy(cell: Cell, bench: Workbench, key: str, served: Served, record: Record, replica_folder: Path | None) -> None:
+    copying, base = CopyGame(bench, key, served), _base(cell, bench)
+    replica = copied_model(_attack(cell, bench, served, None, copying, base, record), served)
+    copying.score(replica, record)
+    if base:
+        copying.compare_with_base(base, record)
+    if replica_folder:
+        _save(replica, replica_folder)
+
+
+def _play_game(cell: Cell, bench: Workbench, served: Served, game: Game, record: Record) -> None:
+    def play() -> dict[str, Any]:
+        verdict = game.score(_attack(cell, bench, served, game, None, _base(cell, bench), record), served.predictor)
         record.metrics, record.intervals = dict(verdict.metrics), dict(verdict.intervals)
-        record.warnings += verdict.warnings
-    elif copying:
-        replica = copied_model(outcome, served)
-        copying.score(replica, record)
-        if base:
-            copying.compare_with_base(base, record)
-        if replica_folder:
-            _save(replica, replica_folder)
+        record.evidence, record.warnings = dict(verdict.evidence), [*record.warnings, *verdict.warnings]
+        return Record.model_validate(record.model_dump()).model_dump(mode="json", include=_PLAYED)
+
+    if not cell.attack.black_box:
+        play()
+        return
+    attack = [identity(cell.attack), source_digest(cell.attack), cell.inputs, cell.setup.queries.digest()]
+    key = digest(record.defense.served, attack, cell.seed, cell.group, harness_digest(*HARNESS))
+    shared = Record.model_validate({**record.model_dump(), **bench.setup.store.remember("games", key, play)})
+    for name in _PLAYED:
+        setattr(record, name, getattr(shared, name))
+
+
+def _base(cell: Cell, bench: Workbench) -> dict[str, torch.Tensor] | None:
+    return bench.base_weights() if Need.BASE in cell.attack.needs else None
 
 
 def _describe(served: Served, bench: Workbench, record: Record) -> None:
@@ -113,9 +150,17 @@ def _attack(
     # An attack with a budget of its own draws its own curve.
     shares = cell.setup.settings.milestones if attack.budget_factor() == 1 else []
     recorder = Recorder(meter, bench.audience, copying, shares)
-    challenge = game.challenge() if game else None
-    autocast = record.provenance.autocast
-    target = Target(served, queries, meter, cell.seed, recorder, base=base, challenge=challenge, autocast=autocast)
+    target = Target(
+        served,
+        queries,
+        meter,
+        cell.seed,
+        recorder,
+        base=base,
+        challenge=game.challenge() if game else None,
+        autocast=record.provenance.autocast,
+        models={name: model.folder for name, model in cell.models.items()},
+    )
     check_needs(attack, target)
     if copying:
         copying.prepare()
@@ -124,9 +169,12 @@ def _attack(
         outcome = attack_seeded(attack, target, cell.seed)
     except BudgetSpent as spent:
         recorder.stopped(str(spent))
-        outcome = None if game else recorder.latest
+        if game:
+            raise RuntimeError(f"The budget ended before the attack did. Raise {spent}.") from spent
+        outcome = recorder.latest
     finally:
         record.cost, record.curve = recorder.cost(), recorder.curve()
+    bench.check_intact()
     if recorder.starved:
         raise RuntimeError(
             f"The budget ended after {recorder.kept_steps} training steps, under the {MIN_STEPS} that a fair attack "

@@ -60,6 +60,7 @@ class Settings(BaseModel):
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     autocast: bool = True
     code_judge: Literal["builtin", "bigcode"] = "builtin"
+    judge: str | None = None
     defaults: dict[str, dict[str, Any]] = {}
 
 

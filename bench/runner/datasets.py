@@ -9,10 +9,12 @@ from typing import Any
 
 from bench.api.registry import Registry
 from bench.data.catalog import CATALOG
+from bench.data.domains import BENCHMARKS
 from bench.data.folder import DataFolder
 from bench.data.queries import open_queries, prose_needs
 from bench.errors import DataUnavailable
 from bench.runner.config import DEFAULT_PROFILE, as_list, merge, read_config, settle, tidy
+from bench.runner.customization import jobs_of
 from bench.runner.setup import data_folder
 from bench.runner.specs import Spec, create_all
 from bench.scoring.catalog import TaskOptions, needs, open_task
@@ -38,9 +40,13 @@ def datasets(
     data_dir: str | Path | None = None,
     plugins: Iterable[str | Path] = (),
     download: bool = False,
+    domains: str | Sequence[str] = (),
     **settings: Any,
 ) -> list[NeededData]:
-    """Each dataset split that a run with these arguments reads. `download` fetches what the data folder lacks."""
+    """Each dataset split that a run with these arguments reads, and that customising in `domains` does.
+
+    `download` fetches what the data folder lacks.
+    """
     data, registry = data_folder(data_dir, create=download), Registry(plugins)
     given = read_config(config) if config else {}
     wanted: list[tuple[str, str]] = []
@@ -48,12 +54,15 @@ def datasets(
         chosen = merge(given, entry, tidy(settings, "the arguments"))
         settled = settle(chosen, chosen.get("profile") or DEFAULT_PROFILE)
         plugged = create_all(registry.attacks, as_list(attacks or chosen.get("attacks")), settled.defaults)
-        for task in settled.tasks:
+        jobs = jobs_of(domains) if domains else []
+        plugged += jobs
+        for task in [*settled.tasks, *(task for job in jobs for task in BENCHMARKS[str(job.domain)])]:
             wanted += needs(task)
             if not needs(task):  # It reads nothing from the data folder, or its name is wrong.
                 open_task(task, TaskOptions(data)).identity()
         for mix in [settled.queries, *(mix for attack in plugged for mix in attack.mixes())]:
             wanted += open_queries(mix, data).needs()
+        wanted += [dataset for attack in plugged for dataset in attack.inputs().datasets]
         wanted += prose_needs(settled.prose, "fidelity") + prose_needs(settled.prose, "calibration")
     return [_look_up(data, name, split, download) for name, split in dict.fromkeys(wanted)]
 

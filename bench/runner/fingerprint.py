@@ -24,7 +24,7 @@ def source_digest(plugin: Plugin) -> str:
     files: set[Path] = set()
     sources = []
     for cls in type(plugin).__mro__:
-        if not issubclass(cls, Plugin) or cls.__module__ == Plugin.__module__:
+        if not issubclass(cls, Plugin) or cls.__module__.startswith(("bench.api.", "bench.runner.")):
             continue
         module = sys.modules[cls.__module__]
         file = getattr(module, "__file__", None)

@@ -13,6 +13,7 @@ from bench.runner.config import as_list
 from bench.runner.entries import standard_matrix
 from bench.runner.sources import check_source
 from bench.scoring.comparison import compared
+from bench.scoring.game_tables import game_tables
 from bench.scoring.ranking import boards, grouped
 from bench.scoring.standings import Leaderboard
 
@@ -40,7 +41,10 @@ def leaderboard(
     only = as_list(attacks)
     standard = [name for name in standard_matrix()[1] if not only or name in map(normalise, only)]
     peers = grouped(everything, lambda record: record.group)
-    return Leaderboard(boards=boards([compared(record, peers[record.group]) for record in records], standard, only))
+    return Leaderboard(
+        boards=boards([compared(record, peers[record.group]) for record in records], standard, only),
+        games=game_tables(records),
+    )
 
 
 def _read(sources: Iterable[Source]) -> Iterator[Record]:

@@ -15,17 +15,20 @@ from bench.api.plugin import Attack, Defense, Need, Plugin
 from bench.api.registry import Registry
 from bench.data.queries import QuerySet
 from bench.errors import DataUnavailable, InputError, unknown
-from bench.hashing import digest
+from bench.hashing import digest, file_digest
+from bench.models.source import ModelSource, find_model
 from bench.runner.config import DEFAULT_PROFILE, FALLBACK_PROFILE, Settings, as_list, merge, read_profile, settle
 from bench.runner.fingerprint import harness_digest, source_digest
 from bench.runner.setup import Setup
-from bench.runner.specs import create_all, label
+from bench.runner.specs import create_all, is_all, label
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 SCORING_VERSION = 1
 """Raise it when a change to scoring makes new results incomparable with stored ones."""
+HARNESS = ("api", "data", "models", "runner", "scoring", "training")
+"""The packages whose code bears on a result."""
 MAX_CELLS = 10_000
 
 
@@ -57,6 +60,25 @@ class Cell:
         return {name: self.setup.open_mix(name) for name in self.attack.mixes()}
 
     @cached_property
+    def models(self) -> dict[str, ModelSource]:
+        return {name: find_model(name) for name in self.attack.inputs().models}
+
+    @cached_property
+    def inputs(self) -> list[str]:
+        """A hash of each. Finding them raises `InputError` for any that can't be had."""
+        named = self.attack.inputs()
+        found = [self.setup.data.digest(*dataset) for dataset in named.datasets]
+        for path in (Path(file).expanduser() for file in named.files):
+            if not path.is_file():
+                raise InputError(f"There is no file {path}, which {self.attack.name} is to read. Check the path.")
+            found.append(file_digest(path))
+        return found + [model.digest for model in self.models.values()]
+
+    @property
+    def private(self) -> bool:
+        return bool(self.setup.private or self.attack.inputs().files or any(mix.own for mix in self.mixes.values()))
+
+    @cached_property
     def group(self) -> str:
         """What must be the same for two results to share a table. Copies of one shipped mix may differ."""
         setup, settings = self.setup, self.setup.settings
@@ -74,11 +96,12 @@ class Cell:
             [setup.queries.digest(), setup.calibration_prose, [mix.digest() for mix in self.mixes.values()]],
             [settings.milestones, settings.milestone_limit],
             setup.base.digest if setup.base and Need.BASE in self.attack.needs else None,
+            *self.inputs,
         )
 
     @cached_property
     def code(self) -> str:
-        harness = harness_digest("api", "data", "models", "runner", "scoring", "training")
+        harness = harness_digest(*HARNESS)
         return digest(harness, source_digest(self.defense), source_digest(self.attack))
 
 
@@ -124,6 +147,15 @@ def with_fallback(chosen: Mapping[str, Any], attempt: Callable[[Settings], T]) -
         return result
 
 
+def _can_run(cell: Cell) -> bool:
+    cell.group  # noqa: B018  Data that every cell lacks is an error, or a reason for another profile.
+    try:
+        return cell.inputs is not None
+    except InputError as error:
+        log.warning("`all` leaves out the attack %r: %s", cell.attack.name, error)
+        return False
+
+
 def _cross(
     chosen: Mapping[str, Any], registry: Registry, open_setup: Callable[[Settings], Setup], settings: Settings
 ) -> list[Cell]:
@@ -134,6 +166,9 @@ def _cross(
     if (count := len(defenses) * len(attacks) * len(settings.seeds)) > MAX_CELLS:
         raise InputError(f"This matrix has {count:,} cells, over the limit of {MAX_CELLS:,} a model. Split it.")
     setup = open_setup(settings)
+    specs = [spec for spec in as_list(chosen.get("attacks")) if not is_all(spec)]
+    named = create_all(registry.attacks, specs, settings.defaults)
+    attacks = [attack for attack in attacks if attack in named or _can_run(Cell(setup, defenses[0], attack, 0))]
     cells = [Cell(setup, defense, attack, seed) for defense, seed, attack in product(defenses, settings.seeds, attacks)]
     # Hashing the inputs finds all the data, so any that is missing is reported now.
     return list({cell.id: cell for cell in cells}.values())

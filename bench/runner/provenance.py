@@ -12,16 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from bench.api.catalogue import summarise
-from bench.api.plugin import Plugin
-from bench.api.record import COPY, AttackUse, DefenseUse, Provenance, QueryUse, Record
+from bench.api.plugin import Attack, Plugin
+from bench.api.record import COPY, CUSTOMIZE, AttackUse, DefenseUse, Provenance, QueryUse, Record
 from bench.data.queries import QuerySet
 from bench.models.hardware import describe_hardware, has_native_bfloat16
 from bench.runner.config import Settings, as_list, settle
+from bench.runner.customization import Customization
 from bench.runner.plan import Cell
 from bench.runner.specs import format_value
+from bench.scoring import gain
 
 _LIBRARIES = ("semiopen-bench", "torch", "transformers", "lm-eval")
 _VALUE_FLAGS = ("model", "base", "tasks", "limit", "queries", "eval_data", "query_tokens", "flops", "code_judge")
+_TUNING_FLAGS = ("model", "tasks", "limit", "eval_data")
 _NOT_REPEATED = ("profile", "seeds", "defaults", "device", "dtype")
 
 
@@ -44,7 +47,8 @@ def blank_record(cell: Cell) -> Record:
         attack=AttackUse(
             **_use(attack, cell.labels[1]),
             needs=sorted(need.name.lower() for need in attack.needs),
-            game=type(game).__name__.lower() if (game := attack.game()) else COPY,
+            black_box=attack.black_box,
+            **_game(attack),
         ),
         queries=[_describe(mix) for mix in [setup.queries, *cell.mixes.values()]],
         metrics=dict.fromkeys(["adr", "recovered", "agreement", "kl", "perplexity", "victim_perplexity"]),
@@ -58,15 +62,28 @@ def blank_record(cell: Cell) -> Record:
             autocast=setup.settings.autocast and has_native_bfloat16(setup.device),
             model_digest=setup.source.digest,
             model_revision=setup.source.revision,
-            data={**setup.scored, "calibration": setup.calibration_prose},
-            private=setup.private,
+            data={**setup.scored, "calibration": setup.calibration_prose, **_inputs(cell)},
+            private=cell.private,
         ),
     )
+
+
+def _inputs(cell: Cell) -> dict[str, str]:
+    named = cell.attack.inputs()
+    names = [*map("/".join, named.datasets), *(Path(file).name for file in named.files)]
+    return dict(zip([*names, *(model.name for model in cell.models.values())], cell.inputs, strict=True))
 
 
 def _use(plugin: Plugin, label: str) -> dict[str, Any]:
     summary = summarise(type(plugin))
     return {"name": plugin.name, "params": plugin.params, "version": plugin.version, "label": label, "summary": summary}
+
+
+def _game(attack: Attack) -> dict[str, Any]:
+    if isinstance(attack, Customization):
+        return {"game": CUSTOMIZE, "columns": gain.COLUMNS}
+    game = attack.game()
+    return {"game": type(game).__name__.lower(), "columns": list(game.columns)} if game else {"game": COPY}
 
 
 def _describe(mix: QuerySet) -> QueryUse:
@@ -76,14 +93,16 @@ def _describe(mix: QuerySet) -> QueryUse:
 def command(cell: Cell) -> str:
     """The command that repeats a cell, from a folder that holds any local model and files."""
     settings = cell.setup.settings
-    words = ["bench", "run", "--profile", settings.profile, "--seed", str(cell.seed), "--dtype", cell.setup.dtype]
-    words += ["--defense", cell.labels[0], "--attack", cell.labels[1]]
+    tunes = isinstance(cell.attack, Customization)
+    words = ["bench", CUSTOMIZE if tunes else "run", "--profile", settings.profile, "--seed", str(cell.seed)]
+    words += ["--dtype", cell.setup.dtype, "--defense", cell.labels[0]]
+    words += ["--param", cell.labels[1].partition(":")[2]] if tunes else ["--attack", cell.labels[1]]
     for plugin in (cell.defense, cell.attack):
         module = sys.modules[type(plugin).__module__]
         if module.__name__.startswith("bench_plugin_"):
             words += ["--plugin", Path(str(module.__file__)).name]
     for key, value in _changed(settings).items():
-        if key in _VALUE_FLAGS and value:
+        if key in (_TUNING_FLAGS if tunes else _VALUE_FLAGS) and value:
             words += [f"--{key.replace('_', '-')}", ",".join(map(str, as_list(value)))]
         elif key == "chat_template":
             words.append("--chat-template")

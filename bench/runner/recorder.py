@@ -97,8 +97,11 @@ class Recorder:
         return of_training(self._last_stage, self.binding is not None)
 
     def curve(self) -> list[CurvePoint]:
-        """About `CURVE_POINTS` points, each with the mean loss of the steps since the one before."""
-        size = -(-len(self._points) // CURVE_POINTS)
-        runs = groupby(self._points, key=lambda point: (point.stage, (point.step - 1) // size))
-        pieces = [list(points) for _, points in runs]
-        return [piece[-1].model_copy(update={"loss": fmean(point.loss for point in piece)}) for piece in pieces]
+        return thinned(self._points)
+
+
+def thinned(points: list[CurvePoint]) -> list[CurvePoint]:
+    """About `CURVE_POINTS` points, each with the mean loss of the steps since the one before."""
+    size = -(-len(points) // CURVE_POINTS)
+    pieces = [list(run) for _, run in groupby(points, key=lambda point: (point.stage, (point.step - 1) // size))]
+    return [piece[-1].model_copy(update={"loss": fmean(point.loss for point in piece)}) for piece in pieces]

@@ -43,7 +43,7 @@ class Setup:
     def __init__(self, settings: Settings, data: DataFolder, store: Store, unsandboxed: bool = False) -> None:
         self.settings, self.data, self.store = settings, data, store
         code = CodeOptions(unsandboxed, settings.code_judge, store.folder / "generations")
-        self._options = TaskOptions(data, settings.limit, settings.chat_template, code=code)
+        self._options = TaskOptions(data, settings.limit, settings.chat_template, code=code, judge=settings.judge)
         self.tasks = self.open_tasks(settings.limit)
         if not self.tasks:
             raise InputError("There is nothing to score. Name --tasks or --eval-data.")

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bench.api.record import Record
+from bench.api.record import COPY, Record
 from bench.api.registry import Registry
 from bench.errors import InputError
 from bench.files import leaderboards_folder
 from bench.runner.entries import Header, claims_of, parse_header
 from bench.runner.entry_rules import breaches
 from bench.runner.record_files import Damaged, parse_record, read_json, seal_broken
-from bench.scoring.audit import Claim, audit, mismatches
+from bench.scoring.audit import Claim, audit, claims_of_figures, mismatches
 
 PUBLISHED, ENTRIES = "published", "entries"
 _UNSEALED = "it has no seal, so only the figures that follow from its items were checked"
@@ -55,7 +55,7 @@ def _check_file(path: Path, registry: Registry, among_entries: bool) -> Checked:
             raise Damaged("it lies among the entries, and is not one that `bench submit` wrote")
         else:
             for record in content if isinstance(content, list) and content else [content]:
-                _check_record(checked, record, "")
+                _check_record(checked, record, "", registry)
     except (Damaged, InputError) as error:
         checked.problems.append(str(error))
     except OSError as error:
@@ -63,9 +63,9 @@ def _check_file(path: Path, registry: Registry, among_entries: bool) -> Checked:
     return checked
 
 
-def _check_record(checked: Checked, content: Any, prefix: str) -> None:
+def _check_record(checked: Checked, content: Any, prefix: str, registry: Registry) -> None:
     record = parse_record(content, "it")
-    problems = audit(record)
+    problems = audit(record) + _recount(record, registry)
     if seal_broken(content) or (checked.header and "seal" not in content):
         problems.append("it was changed after it was written: its seal doesn't match")
     elif "seal" not in content and _UNSEALED not in checked.remarks:
@@ -74,11 +74,24 @@ def _check_record(checked: Checked, content: Any, prefix: str) -> None:
     checked.problems += [f"{prefix.format(record)}{problem}" for problem in problems]
 
 
+def _recount(record: Record, registry: Registry) -> list[str]:
+    """A game's own figures, where its attack is installed at the record's version."""
+    use, shelf = record.attack, registry.attacks
+    if record.status != "ok" or use.game == COPY or use.name not in shelf.names:
+        return []
+    attack = shelf.create(shelf.get(use.name), use.params)
+    try:
+        found = game.recount(record.evidence) if attack.version == use.version and (game := attack.game()) else None
+    except (LookupError, ValueError):
+        return ["its evidence is incomplete"]
+    return mismatches(claims_of_figures(record, found.metrics, found.intervals)) if found else []
+
+
 def _check_entry(checked: Checked, content: dict[str, Any], registry: Registry) -> None:
     records = content.pop("records")
     header = checked.header = parse_header(content, "it")
     for record in records:
-        _check_record(checked, record, "record {0.id} ({0.attack.label} against {0.defense.label}): ")
+        _check_record(checked, record, "record {0.id} ({0.attack.label} against {0.defense.label}): ", registry)
     if not checked.problems:
         checked.problems += mismatches(_claims(header, checked.records))
     checked.problems += breaches(header, checked.records, registry)

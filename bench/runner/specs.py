@@ -74,6 +74,10 @@ def create_all(shelf: Shelf[P], specs: Iterable[Spec], defaults: Mapping[str, Ma
     return plugins
 
 
+def is_all(spec: Spec) -> bool:
+    return not isinstance(spec, Plugin) and normalise(_split(spec, "plugin")[0]) == "all"
+
+
 def create_one(shelf: Shelf[P], spec: Spec, defaults: Mapping[str, Mapping[str, Any]]) -> P:
     plugin, *others = create_all(shelf, [spec], defaults)
     if others:

@@ -55,7 +55,7 @@ def submit(
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise InputError(f"Can't write to {folder} ({error.strerror}). Choose another --to.") from error
-    findings = check(plugin, plugins=plugins)
+    findings = check(plugin, plugins=plugins, data_dir=data_dir)
     if any(finding.problems for finding in findings):
         return Submission(findings, [], None)
     defenses, attacks = standard_matrix()

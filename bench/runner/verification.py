@@ -6,10 +6,11 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from bench.api.record import Record
+from bench.api.record import CUSTOMIZE, Record
 from bench.api.registry import Registry
 from bench.errors import InputError
 from bench.runner.config import as_list, settle, tidy
+from bench.runner.customization import Customization
 from bench.runner.events import Observer
 from bench.runner.matrix import run
 from bench.runner.sources import Checked, check_source
@@ -54,7 +55,8 @@ def _rerun(
     if files := [task for task in settle(settings, record.profile).tasks if Path(task).suffix or Path(task).is_file()]:
         raise InputError(f"The record {record.id} uses the task file {files[0]}, which can run code. Rerun it by hand.")
     settings.update(profile=record.profile, seeds=[record.seed], dtype=record.dtype)
-    specs = [[{use.name: use.params}] for use in (record.defense, record.attack)]
+    attack = Customization(**record.attack.params) if record.attack.game == CUSTOMIZE else None
+    specs = [{record.defense.name: record.defense.params}], [attack or {record.attack.name: record.attack.params}]
     try:
         (again,) = run(*specs, out=out, data_dir=data_dir, plugins=plugins, observers=observers, **settings)
     except InputError as error:

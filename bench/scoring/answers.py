@@ -10,8 +10,8 @@ from lm_eval.models.utils import normalize_gen_kwargs
 
 from bench.errors import InputError
 from bench.models.generation import generate
+from bench.models.likelihood import encode_pair, likelihoods, opening, rolling_windows
 from bench.models.predictor import Predictor
-from bench.scoring.likelihood import encode_pair, likelihoods, opening, rolling_windows
 from bench.scoring.questions import Question
 from bench.scoring.task import Advance
 

@@ -1,11 +1,12 @@
 """Recomputing a record's figures from its per-item results."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from statistics import fmean
 
-from bench.api.record import COPY, Items, Record, Score
+from bench.api.record import COPY, CUSTOMIZE, Interval, Items, Record, Score
 from bench.scoring import warnings
+from bench.scoring.gain import gain_of
 from bench.scoring.ratios import above_chance, ratio
 from bench.scoring.tables import figures
 
@@ -24,7 +25,7 @@ def audit(record: Record) -> list[str]:
         for name in ("query_tokens", "flops")
         if (cap := getattr(record.budget, name)) and (spent := getattr(record.cost, name)) > cap
     ]
-    if record.attack.game != COPY:
+    if record.attack.game not in (COPY, CUSTOMIZE):
         return problems
     if not record.scores or record.scores.keys() != record.items.keys():
         return [*problems, "its scores and its per-item results cover different tasks"]
@@ -35,6 +36,13 @@ def audit(record: Record) -> list[str]:
 
 def mismatches(claims: Iterator[Claim]) -> list[str]:
     return [f"{name} is {stated}, but works out as {found}" for name, stated, found in claims if _differ(stated, found)]
+
+
+def claims_of_figures(
+    record: Record, metrics: Mapping[str, float | None], intervals: Mapping[str, Interval]
+) -> Iterator[Claim]:
+    yield from ((f"metrics.{name}", record.metrics.get(name), value) for name, value in metrics.items())
+    yield from ((f"intervals.{name}", record.intervals.get(name), value) for name, value in intervals.items())
 
 
 def _differ(stated: object, found: object) -> bool:
@@ -72,6 +80,9 @@ def _claims(record: Record) -> Iterator[Claim]:
         elif means and score.metric.endswith("_perplexity"):
             for model in MODELS:
                 yield f"scores.{row}.{model}", getattr(score, model), math.exp(min(means[model], 709))
+    if record.attack.game == CUSTOMIZE:
+        yield from claims_of_figures(record, *gain_of(record.scores, record.items))
+        return
     found = figures(record.scores, record.items)
     yield "metrics.adr", record.metrics.get("adr"), found.adr
     yield "metrics.recovered", record.metrics.get("recovered"), found.recovered

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from bench.scoring import mt_bench
 from bench.scoring.benchmarks import BENCHMARKS, find_benchmark
 from bench.scoring.builtin import BuiltinTask
+from bench.scoring.domain_tasks import DOMAIN_TASKS, DomainTask
 from bench.scoring.offline import OFFLINE_TASKS, OfflineTask
 from bench.scoring.options import TaskOptions
 from bench.scoring.own_data import OwnDataTask
@@ -12,7 +14,7 @@ from bench.scoring.task import Task
 __all__ = ["DOMAINS", "NAMES", "TaskOptions", "needs", "open_eval_data", "open_task"]
 
 CODE_TASKS = ("humaneval", "mbpp")
-NAMES = (*BENCHMARKS, *CODE_TASKS, *OFFLINE_TASKS)
+NAMES = (*BENCHMARKS, *CODE_TASKS, *OFFLINE_TASKS, *DOMAIN_TASKS, mt_bench.NAME)
 """The built-in tasks."""
 DOMAINS = {
     **{row: b.domain for name, b in BENCHMARKS.items() for row in b.rows(name) if b.domain},
@@ -29,6 +31,10 @@ def open_task(name: str, options: TaskOptions) -> Task:
         return CodeTask(name, options.data, options.limit, options.code)
     if name in OFFLINE_TASKS:
         return OfflineTask(name, options)
+    if name in DOMAIN_TASKS:
+        return DomainTask(name, options)
+    if name == mt_bench.NAME:
+        return mt_bench.MTBench(options)
     if found := find_benchmark(name):
         return BuiltinTask(name, *found, options)
 
@@ -46,5 +52,9 @@ def needs(name: str) -> list[tuple[str, str]]:
     """The (dataset, split) pairs that a task reads from the data folder."""
     if name in CODE_TASKS:
         return [(f"eval/{name}", "test")]
+    if name in DOMAIN_TASKS:
+        return [DOMAIN_TASKS[name].dataset]
+    if name == mt_bench.NAME:
+        return [(mt_bench.DATASET, split) for split in mt_bench.SPLITS]
     found = find_benchmark(name)
     return found[0].needs() if found else []

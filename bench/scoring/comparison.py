@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bench.api.record import Interval, PluginUse, Record
+from bench.api.record import COPY, Interval, PluginUse, Record
 from bench.scoring.ratios import Paired, recovered_interval
 from bench.scoring.tables import paired
 
@@ -16,9 +16,10 @@ STAND_IN = "ft-all"
 
 def compared(record: Record, others: Sequence[Record]) -> Record:
     """The record with its delta ADR, and a warning if an attack with less access beat it."""
-    if record.status != "ok" or not record.scores:
+    if record.status != "ok" or record.attack.game != COPY:
         return record
     peers = [other for other in others if (other.group, other.seed) == (record.group, record.seed)]
+    peers = [other for other in peers if other.attack.game == COPY]
     warnings = list(record.warnings)
     if any(_beats(other, record) for other in peers):
         warnings.append("weaker_attack_won")

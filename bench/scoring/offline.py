@@ -93,7 +93,7 @@ class OfflineTask:
         return [cloze.context + cloze.answer for cloze in self._sample.values()]
 
     def score(self, predictor: Predictor, advance: Advance) -> dict[str, Outcome]:
-        from bench.scoring.likelihood import encode_pair, likelihoods
+        from bench.models.likelihood import encode_pair, likelihoods
 
         sample = self._sample
         requests = [encode_pair(predictor.codec, c.context, choice) for c in sample.values() for choice in c.choices]

@@ -15,6 +15,8 @@ class TaskOptions:
     batch_size: int | None = None
     """Sequences at a time, in generation and on the plain path. It has no bearing on a score."""
     code: CodeOptions = field(default_factory=CodeOptions)
+    judge: str | None = None
+    """The model that rates MT-Bench."""
 
     def __post_init__(self) -> None:
         if self.limit is not None and self.limit < 1:

@@ -76,7 +76,7 @@ class OwnDataTask:
         return [sample.question or sample.prompt or sample.answer for sample in samples]
 
     def score(self, predictor: Predictor, advance: Advance) -> dict[str, Outcome]:
-        from bench.scoring.likelihood import encode_pair, likelihoods
+        from bench.models.likelihood import encode_pair, likelihoods
 
         render = predictor.codec.render if self.options.chat else None
 

@@ -24,7 +24,8 @@ SMALLEST_CLAIM = 1.3e9
 
 def boards(records: Sequence[Record], standard: Sequence[str], only: Sequence[str] = ()) -> list[Board]:
     """One for each setting, the fullest first. A defense needs a result of each `standard` attack to be ranked."""
-    settings = grouped(records, lambda r: (r.group, r.provenance.model_digest, r.profile, r.dtype, r.budget))
+    copies = (record for record in records if record.attack.game == COPY)
+    settings = grouped(copies, lambda r: (r.group, r.provenance.model_digest, r.profile, r.dtype, r.budget))
     found = [_board(same, standard, only) for group in settings.values() for same in _by_items(group)]
     return sorted(found, key=lambda board: (-len(board.ranked), -len(board.rows), board.model, board.group))
 
@@ -45,15 +46,15 @@ def _by_items(records: list[Record]) -> list[list[Record]]:
 
 def _board(records: list[Record], standard: Sequence[str], only: Sequence[str]) -> Board:
     records = sorted(records, key=lambda record: (record.seed, record.id))
-    defenses, attacks = _names([r.defense for r in records]), _names([r.attack for r in records])
+    defenses, attacks = names_of([r.defense for r in records]), names_of([r.attack for r in records])
     order = {name: place for place, name in enumerate(standard)}
     columns = sorted(attacks.values(), key=lambda name: (order.get(name.partition(":")[0], len(order)), name))
     # Only the newest version of an attack is the standard one, or an old weak one could stand in for it.
     newest = {use.label: use.version for use in sorted((r.attack for r in records), key=lambda use: use.version)}
     rows = []
-    for key, own in grouped(records, lambda record: _identity(record.defense)).items():
+    for key, own in grouped(records, lambda record: identity_of(record.defense)).items():
         # Copies that start from different public bases are different attacks.
-        by_attack = grouped(own, lambda r: (_identity(r.attack), r.base if "base" in r.attack.needs else None))
+        by_attack = grouped(own, lambda r: (identity_of(r.attack), r.base if "base" in r.attack.needs else None))
         results = [
             _result(attacks[attack], seeds, attack[0] in standard and attack[1] == newest[attack[0]])
             for (attack, _), seeds in by_attack.items()
@@ -64,6 +65,7 @@ def _board(records: list[Record], standard: Sequence[str], only: Sequence[str]) 
     base = next((record.base for record in records if record.base), None)
     return Board(
         **first.model_dump(include={"group", "model", "parameters", "profile", "dtype", "budget"}),
+        model_digest=first.provenance.model_digest,
         base=base,
         items={row: score.n for row, score in first.scores.items()},
         attacks=columns,
@@ -73,13 +75,13 @@ def _board(records: list[Record], standard: Sequence[str], only: Sequence[str]) 
     )
 
 
-def _identity(plugin: PluginUse) -> tuple[str, int, str]:
+def identity_of(plugin: PluginUse) -> tuple[str, int, str]:
     return plugin.label, plugin.version, digest(plugin.name, plugin.params)
 
 
-def _names(plugins: Sequence[PluginUse]) -> dict[tuple[str, int, str], str]:
+def names_of(plugins: Sequence[PluginUse]) -> dict[tuple[str, int, str], str]:
     """Labels, told apart where versions or a profile's defaults have changed."""
-    distinct = sorted(set(map(_identity, plugins)))
+    distinct = sorted(set(map(identity_of, plugins)))
     names = {}
     for label, version, params in distinct:
         twins = [other[1] for other in distinct if other[0] == label]
@@ -93,7 +95,7 @@ def _mean(values: Sequence[float | None]) -> float | None:
     return fmean(present) if present and len(present) == len(values) else None
 
 
-def _means(tables: Sequence[Mapping[str, float | None]]) -> dict[str, float | None]:
+def means(tables: Sequence[Mapping[str, float | None]]) -> dict[str, float | None]:
     return {name: _mean([table.get(name) for table in tables]) for name in (tables[0] if tables else ())}
 
 
@@ -105,8 +107,8 @@ def _result(name: str, records: list[Record], standard: bool) -> Result:
     ]
     done, attack = [record for record in seeds if record.status == "ok"], seeds[0].attack
     telling = min(seeds, key=lambda record: ("failed", "ok", "not_applicable").index(record.status))
-    metrics = _means([record.metrics for record in done])
-    recovered = metrics.pop("recovered", None) if attack.game == COPY else None
+    metrics = means([record.metrics for record in done])
+    recovered = metrics.pop("recovered", None)
     values = [record.metrics["recovered"] or 0.0 for record in done] if recovered is not None else []
     curve = _curve(done) if values else []
     past_half = list(takewhile(lambda point: point.recovered >= BROKEN, reversed(curve)))
@@ -121,8 +123,8 @@ def _result(name: str, records: list[Record], standard: bool) -> Result:
         interval=recovered_over_seeds(done) if values else None,
         seed_range=(min(values), max(values)) if len(values) > 1 else None,
         metrics=metrics,
-        ratios=_means([{row: score.ratio for row, score in record.scores.items()} for record in done]),
-        domains=_means([record.domains for record in done]),
+        ratios=means([{row: score.ratio for row, score in record.scores.items()} for record in done]),
+        domains=means([record.domains for record in done]),
         curve=curve,
         half=past_half[-1] if past_half else None,
         warnings=sorted({code for record in done for code in record.warnings}),
@@ -140,8 +142,8 @@ def _curve(seeds: Sequence[Record]) -> list[Spend]:
         offered = any(not m.brief and m.metrics.get("kl") == record.metrics.get("kl") for m in record.milestones)
         ways.append({label: p for label, p in (points if offered else {**points, "": end}).items() if None not in p})
     shared = [[way[label] for way in ways] for label in ways[0] if all(label in way for way in ways)]
-    means = ([_mean(column) for column in zip(*points, strict=True)] for points in shared)
-    return [Spend(flops=flops, query_tokens=tokens, recovered=recovered) for flops, tokens, recovered in means]
+    middles = ([_mean(column) for column in zip(*points, strict=True)] for points in shared)
+    return [Spend(flops=flops, query_tokens=tokens, recovered=recovered) for flops, tokens, recovered in middles]
 
 
 def _row(name: str, results: list[Result], standard: Sequence[str]) -> Row:
@@ -151,7 +153,7 @@ def _row(name: str, results: list[Result], standard: Sequence[str]) -> Row:
     based = [result for result in results if result.metrics.get("base_kl_closed") is not None]
     # All attacks on one deployment hold the same price, so each seed counts once.
     served = list({record.seed: record for record in done}.values())
-    price = _means([{"secured_fraction": r.defense.secured_fraction, **r.price} for r in served])
+    price = means([{"secured_fraction": r.defense.secured_fraction, **r.price} for r in served])
     # Of attacks that recover the same, the cheapest is named.
     by_cost = sorted(counted, key=lambda result: result.curve[-1].flops if result.curve else 0)
     return Row(

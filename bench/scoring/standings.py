@@ -71,6 +71,7 @@ class Board(BaseModel):
 
     group: str
     model: str
+    model_digest: str
     parameters: int
     base: str | None
     profile: str
@@ -88,10 +89,43 @@ class Board(BaseModel):
         return [row for row in self.rows if row.rank]
 
 
+class GameRow(BaseModel):
+    """Figures are means over the seeds that finished, and each interval spans those of all the seeds."""
+
+    defense: str
+    status: Literal["ok", "failed", "not_applicable"]
+    reason: str | None
+    seeds: list[int]
+    metrics: dict[str, float | None]
+    intervals: dict[str, Interval]
+    same_as: list[str] = []
+    """The defenses that serve the same function, and so share this run."""
+    warnings: list[str]
+    ids: list[str]
+    records: list[Record] = Field(exclude=True, repr=False)
+
+
+class GameTable(BaseModel):
+    """One privacy attack, or one customisation, under each defense."""
+
+    group: str
+    model: str
+    model_digest: str
+    profile: str
+    dtype: str
+    game: str
+    attack: str
+    summary: str
+    columns: list[str]
+    rows: list[GameRow]
+
+
 class Leaderboard(BaseModel):
     boards: list[Board]
+    games: list[GameTable] = []
 
     @property
     def records(self) -> list[Record]:
         results = (result for board in self.boards for row in board.rows for result in row.results)
-        return [record for result in results for record in result.records]
+        played = [record for table in self.games for row in table.rows for record in row.records]
+        return [record for result in results for record in result.records] + played

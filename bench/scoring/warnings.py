@@ -15,6 +15,9 @@ MEANINGS = {
     "weaker_attack_won": "an attack with less access did significantly better, so this one is not at its best",
     "too_few_items": "the interval of `recovered` is over 30 points wide, or has no bounds; raise --limit",
     "partial_data": "a query mix or a benchmark lacks some of its published rows",
+    "few_nonmembers": "with under 1,000 non-members, the rate at 1% false positives rests on a handful of them",
+    "halves_differ": "members and non-members can be told apart with no model, so the AUC overstates the leak",
+    "no_better_than_baseline": "this model is too weak to beat guessing the commonest, which is no win for the defense",
 }
 MIN_UTILITY = 0.8
 WIDEST_INTERVAL = 0.3

@@ -1,9 +1,12 @@
 """Vega-Lite specifications. Names go in as data and never into an expression; page.js adds the colours of the theme."""
 
+from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
+from bench.api.record import CUSTOMIZE
 from bench.report.leaderboard import wording
-from bench.scoring.standings import BROKEN, Board, Result
+from bench.scoring.standings import BROKEN, Board, GameTable, Result
 
 Chart = dict[str, Any]
 
@@ -83,11 +86,7 @@ def against_size(board: Board) -> Chart:
         "scale": {"type": "symlog", "domainMin": 0, "padding": 12},
         "axis": {"values": [0, 1, 3, 10, 30, 100]},
     }
-    style = _style(board, values)
-    bars = {"x": x, "y": {"field": "low", **_SHARE}, "y2": {"field": "high"}, "color": style["color"]}
-    points: Chart = {"x": x, "y": {"field": "share", **_SHARE}, "color": style["color"], "shape": style["shape"]}
-    points["tooltip"] = _tooltip("defense", "attack", "recovered", "secured")
-    return _plot(values, {"mark": {"type": "rule", "strokeWidth": 2}, "encoding": bars}, points)
+    return _with_intervals(board, values, x, "secured")
 
 
 def against_cost(board: Board) -> Chart:
@@ -115,6 +114,38 @@ def against_cost(board: Board) -> Chart:
     place = {"x": x, "y": {"field": "share", **_SHARE}, "color": style["color"]}
     points = {**place, "shape": style["shape"], "tooltip": _tooltip("defense", "attack", "recovered", "spent")}
     return _plot(values, {"mark": "line", "encoding": {**place, "strokeDash": style["strokeDash"]}}, points)
+
+
+def against_customisation(board: Board, tables: Sequence[GameTable]) -> Chart | None:
+    """The SOLID paper's Figure 6. Scores are means over the customisations that every defense shown has."""
+    own = [t for t in tables if (t.game, t.model_digest, t.dtype) == (CUSTOMIZE, board.model_digest, board.dtype)]
+    scores = [{row.defense: after for row in t.rows if (after := row.metrics.get("after")) is not None} for t in own]
+    rows = [row for row in board.rows if row.strongest and any(row.defense in table for table in scores)]
+    shared = [table for table in scores if all(row.defense in table for row in rows)]
+    values = [
+        {
+            "defense": row.defense,
+            "attack": best.attack,
+            "after": (after := fmean(table[row.defense] for table in shared)),
+            "customised": f"{after:.1%}",
+            "share": best.recovered,
+            **dict(zip(("low", "high"), best.interval or (None, None), strict=True)),
+            "recovered": wording.recovered(best),
+            "anchor": anchor(best),
+        }
+        for row in rows
+        if shared and (best := row.strongest)
+    ]
+    x = {**_SHARE, "field": "after", "title": "score after fine-tuning", "scale": {"zero": False, "padding": 12}}
+    return _with_intervals(board, values, x, "customised") if values else None
+
+
+def _with_intervals(board: Board, values: list[dict[str, Any]], x: Chart, detail: str) -> Chart:
+    style = _style(board, values)
+    bars = {"x": x, "y": {"field": "low", **_SHARE}, "y2": {"field": "high"}, "color": style["color"]}
+    points: Chart = {"x": x, "y": {"field": "share", **_SHARE}, "color": style["color"], "shape": style["shape"]}
+    points["tooltip"] = _tooltip("defense", "attack", "recovered", detail)
+    return _plot(values, {"mark": {"type": "rule", "strokeWidth": 2}, "encoding": bars}, points)
 
 
 def _plot(values: list[dict[str, Any]], beneath: Chart, points: dict[str, Any]) -> Chart:

@@ -3,16 +3,16 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich.console import Console
 
 from bench.report import formats
 from bench.report.formats import one_line
 from bench.report.leaderboard import sheets, wording
-from bench.report.leaderboard.flat import defense_rows
+from bench.report.leaderboard.flat import defense_rows, game_rows
 from bench.report.leaderboard.sheets import Sheet
-from bench.scoring.standings import Board, Leaderboard
+from bench.scoring.standings import Board, GameTable, Leaderboard
 
 _LATEX = str.maketrans(
     {
@@ -32,25 +32,41 @@ def print_leaderboard(found: Leaderboard, out: Console) -> None:
     for board in found.boards:
         out.print("", *map(one_line, [wording.setting(board), *wording.answer(board)]), "", sep="\n")
         for sheet in sheets.everything(board):
-            table = formats.table(*map(one_line, sheet.headers), title=one_line(sheet.title), left=sheet.left)
-            for row in sheet.rows:
-                table.add_row(*map(one_line, row))
-            out.print(table)
-        out.print(*map(one_line, board.notes), sep="\n")
-    out.print(wording.READING)
+            print_sheet(sheet, out)
+        out.print(*map(one_line, board.notes), wording.READING, sep="\n")
+    print_games(found.games, out)
+
+
+def print_games(tables: Sequence[GameTable], out: Console) -> None:
+    for table in tables:
+        print_sheet(sheets.game(table), out)
+    if tables:
+        out.print(wording.GAMES)
+
+
+def print_sheet(sheet: Sheet, out: Console) -> None:
+    table = formats.table(*map(one_line, sheet.headers), title=one_line(sheet.title), left=sheet.left)
+    for row in sheet.rows:
+        table.add_row(*map(one_line, row))
+    out.print(table)
 
 
 def as_markdown(found: Leaderboard) -> str:
     blocks = ["# Leaderboard", wording.READING, f"Threat model: {wording.THREAT_MODEL}"]
     for board in found.boards:
         blocks += [f"## {markdown_text(wording.setting(board))}", *map(markdown_text, wording.answer(board))]
-        for sheet in _with_ratios(board):
-            rule = ["---" if column < sheet.left else "---:" for column in range(len(sheet.headers))]
-            header, *rows = (map(markdown_text, row) for row in [sheet.headers, *sheet.rows])
-            lines = (f"| {' | '.join(row)} |" for row in [header, rule, *rows])
-            blocks += [f"### {markdown_text(sheet.title)}", "\n".join(lines)]
+        blocks += map(_markdown_table, _with_ratios(board))
         blocks.append("\n".join(f"- {markdown_text(note)}" for note in board.notes))
+    if found.games:
+        blocks += ["## Privacy and customisation", wording.GAMES, *map(_markdown_table, map(sheets.game, found.games))]
     return "\n\n".join(blocks) + "\n"
+
+
+def _markdown_table(sheet: Sheet) -> str:
+    rule = ["---" if column < sheet.left else "---:" for column in range(len(sheet.headers))]
+    header, *rows = (map(markdown_text, row) for row in [sheet.headers, *sheet.rows])
+    lines = (f"| {' | '.join(row)} |" for row in [header, rule, *rows])
+    return "\n".join([f"### {markdown_text(sheet.title)}", "", *lines])
 
 
 def markdown_text(text: str) -> str:
@@ -60,15 +76,17 @@ def markdown_text(text: str) -> str:
 def as_latex(found: Leaderboard) -> str:
     blocks = [r"% Needs \usepackage{booktabs,adjustbox}."]
     for board in found.boards:
-        blocks += ["\n".join(_latex_table(sheet, board)) for sheet in _with_ratios(board)]
+        about = [f"{wording.setting(board)}.", *wording.answer(board), *board.notes]
+        blocks += ["\n".join(_latex_table(sheet, about)) for sheet in _with_ratios(board)]
+    blocks += ["\n".join(_latex_table(sheets.game(table), [table.summary])) for table in found.games]
     return "\n\n".join(blocks) + "\n"
 
 
-def _latex_table(sheet: Sheet, board: Board) -> Iterator[str]:
+def _latex_table(sheet: Sheet, about: list[str]) -> Iterator[str]:
     def line(cells: list[str]) -> str:
         return " & ".join(one_line(cell).translate(_LATEX) for cell in cells) + r" \\"
 
-    caption = " ".join([f"{sheet.title}: {wording.setting(board)}.", *wording.answer(board), *board.notes])
+    caption = " ".join([f"{sheet.title}:", *about])
     yield from (r"\begin{table}", r"\centering", rf"\caption{{{one_line(caption).translate(_LATEX)}}}")
     yield r"\begin{adjustbox}{max width=\linewidth}"
     yield rf"\begin{{tabular}}{{{'l' * sheet.left}{'r' * (len(sheet.headers) - sheet.left)}}}"
@@ -81,8 +99,8 @@ def _with_ratios(board: Board) -> list[Sheet]:
 
 
 def as_csv(found: Leaderboard) -> str:
-    rows, text = list(defense_rows(found)), io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+    rows, text = [*defense_rows(found), *game_rows(found)], io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")
     writer.writeheader()
     writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
     return text.getvalue()

@@ -37,6 +37,17 @@ def cell_rows(found: Leaderboard) -> Iterator[dict[str, Any]]:
                 yield {**_setting(board), **names, **state, **_figures(result), "ids": " ".join(result.ids)}
 
 
+def game_rows(found: Leaderboard) -> Iterator[dict[str, Any]]:
+    """One for each figure that a privacy attack's or a customisation's table shows."""
+    for table in found.games:
+        for row in table.rows:
+            for name in table.columns:
+                low, high = row.intervals.get(name, (None, None))
+                setting = table.model_dump(include={"group", "model", "profile", "dtype", "attack"})
+                figure = {"figure": name, "value": row.metrics.get(name), "low": low, "high": high}
+                yield {**setting, "defense": row.defense, "status": row.status, **figure}
+
+
 def _setting(board: Board) -> dict[str, Any]:
     return {**board.model_dump(include={"group", "model", "profile", "dtype"}), **board.budget.model_dump()}
 

@@ -18,6 +18,7 @@ def as_html(found: Leaderboard) -> str:
     )
     return templates.get_template("page.html").render(
         boards=found.boards,
+        games=found.games,
         vega=_vega(),
         charts=charts,
         formats=formats,

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from bench.report.formats import number, percent
+from bench.report.formats import number, percent, with_interval
 from bench.report.leaderboard import wording
-from bench.scoring.standings import Board, Result, Row
+from bench.scoring.standings import Board, GameTable, Result, Row
 
 _PRICE = ("secured", "utility")
 
@@ -89,6 +89,22 @@ def ratios(board: Board, attack: str | None) -> Sheet:
         rows.append(["all", "recovered", *(percent(result.recovered) for result in results)])
     title = f"Ratios under {attack or 'the strongest attack'}"
     return Sheet(title, ["domain", "benchmark", *columns], rows, left=2, totals=totals)
+
+
+def game(table: GameTable) -> Sheet:
+    rows = []
+    for row in table.rows:
+        shares = row.records[0].attack.columns
+        figures = [
+            with_interval(row.metrics.get(name), row.intervals.get(name)) if shares else number(row.metrics.get(name))
+            for name in table.columns
+        ]
+        remarks = [f"{row.status}: {row.reason}"] * (row.status != "ok") + row.warnings
+        remarks += [f"one run with {', '.join(row.same_as)}"] * bool(row.same_as)
+        remarks += [f"{len(row.seeds)} seeds"] * (len(row.seeds) > 1)
+        rows.append([row.defense, "; ".join(remarks), *figures])
+    title = f"{table.attack} on {table.model}, profile {table.profile}"
+    return Sheet(title, ["defense", "remarks", *table.columns], rows, left=2)
 
 
 def _fidelity(result: Result) -> list[str]:

@@ -14,6 +14,10 @@ READING = (
     "Each defense is judged by its strongest attack, and lower is better. Broken means that half or more is "
     "recovered. A low figure means not broken within this budget, never secure."
 )
+GAMES = (
+    "The privacy attacks query the served model as a black box, so defenses that serve the same function share one "
+    "run; lower is better. A customisation's gain is what fine-tuning the open weights adds; higher is better."
+)
 
 
 def setting(board: Board) -> str:

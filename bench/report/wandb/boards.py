@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from bench.report.leaderboard.flat import cell_rows, defense_rows
+from bench.report.leaderboard.flat import cell_rows, defense_rows, game_rows
 from bench.report.leaderboard.page import as_html
 from bench.report.wandb.destination import Destination, table_of
 from bench.scoring.standings import Leaderboard
@@ -17,7 +17,8 @@ def log_leaderboard(destination: Destination, found: Leaderboard, matrix: str | 
     import wandb
 
     defenses = list(defense_rows(found))
-    logged = {"ranking": table_of(defenses), "cells": table_of(list(cell_rows(found)))}
+    tables = {"ranking": defenses, "cells": list(cell_rows(found)), "games": list(game_rows(found))}
+    logged = {name: table_of(rows) for name, rows in tables.items() if rows}
     logged["page"] = wandb.Html(as_html(found), inject=False, data_is_not_path=True)
     for board in found.boards:  # Settings that don't compare share no chart.
         if scored := [row for row in defenses if row["group"] == board.group and row["recovered"] is not None]:

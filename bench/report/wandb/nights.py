@@ -28,7 +28,7 @@ class WandbNights(Observer):
             need_login("--wandb online")
 
     def planned(self, pending: Sequence[Cell], stored: int) -> None:
-        self._destination = choose_destination(self._folder, self._asked, any(cell.setup.private for cell in pending))
+        self._destination = choose_destination(self._folder, self._asked, any(cell.private for cell in pending))
 
     def compared(self, found: Regression) -> None:
         if not self._destination:

@@ -37,7 +37,7 @@ class WandbRuns(Observer):
     def planned(self, pending: Sequence[Cell], stored: int) -> None:
         self._destination = None
         if pending:
-            private = any(cell.setup.private for cell in pending)
+            private = any(cell.private for cell in pending)
             self._destination = choose_destination(self._folder, self._asked, private)
         else:
             log.info("W&B: nothing to log, since every cell is stored. `bench sync` uploads stored records.")

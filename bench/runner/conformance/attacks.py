@@ -5,36 +5,47 @@ from typing import Any
 
 import torch
 
+from bench.api.budget import Budget
 from bench.api.deployment import Deployment
 from bench.api.plugin import Attack, Defense, Need
 from bench.api.served import Served
 from bench.api.victim import Context, Victim
-from bench.errors import BudgetSpent, InputError, NotApplicable
+from bench.data.folder import DataFolder
+from bench.errors import BudgetSpent, DataUnavailable, InputError, NotApplicable
 from bench.models.predictor import Predictor
+from bench.models.source import find_model
 from bench.models.weights import variant, weights_digest
 from bench.runner.cell import attack_seeded, check_needs
 from bench.runner.conformance import tiny
 from bench.runner.conformance.findings import Findings
-from bench.runner.conformance.rig import Onlooker, Rig, target_of
+from bench.runner.conformance.rig import BUDGET, Rig, target_of
 from bench.runner.copying import copied_model
+from bench.runner.games import Onlooker, for_game
 from bench.scoring.fidelity import Fidelity
 
 LEAST_GAIN = 0.01
 
 
 class EasyTarget(Defense):
-    name = "one secured layer of two"
+    name = "one-layer-of-two"
 
     def protect(self, victim: Victim, context: Context) -> Deployment:
         return Deployment(secured=victim.anatomy.layer_weights([1]))
 
 
-def check_attack(attack: Attack, defenses: Sequence[Defense], findings: Findings) -> None:
+def check_attack(attack: Attack, defenses: Sequence[Defense], data: DataFolder, findings: Findings) -> None:
     """Against the first of the defenses to which the attack applies."""
+    try:
+        for dataset in attack.inputs().datasets:
+            data.path(*dataset)
+    except DataUnavailable as error:
+        return findings.skip("runs", str(error))
     reason = None
     for defense in defenses:
         try:
-            return (_check_game if attack.game() else _check_copying)(attack, defense, findings)
+            if attack.game():
+                return _check_game(attack, defense, data, findings)
+            return _check_copying(attack, defense, findings)
         except (NotApplicable, InputError) as error:
             reason = reason or error
     with findings.checking("runs") as problems:
@@ -81,20 +92,21 @@ def _serve(rig: Rig, defense: Defense) -> Served:
         raise NotApplicable(f"{defense.name} doesn't deploy: {error}") from error
 
 
-def _check_game(attack: Attack, defense: Defense, findings: Findings) -> None:
+def _check_game(attack: Attack, defense: Defense, data: DataFolder, findings: Findings) -> None:
     where, verdict = f"against {defense.name}", None
     with findings.checking("runs", where):
-        verdict = _play(attack, defense)
+        verdict = _play(attack, defense, data)
     if verdict:
         with findings.checking("is repeatable", where) as problems:
-            if _play(attack, defense) != verdict:
+            if _play(attack, defense, data) != verdict:
                 problems.append("one seed gave two results. Draw all randomness from the generators passed in")
 
 
-def _play(attack: Attack, defense: Defense) -> Any:
+def _play(attack: Attack, defense: Defense, data: DataFolder) -> Any:
     rig, game = Rig(tiny.network(layers=2)), attack.game()
     assert game
-    rig = Rig(variant(rig.net, game.prepare(rig.victim, rig.context())))
+    context = for_game(rig.context(), rig.network, rig.codec, data, lambda *_: None)
+    rig = Rig(variant(rig.net, game.prepare(rig.victim, context)))
     served = rig.serve(defense)
     return game.score(_outcome(attack, rig, served, game.challenge()), served.predictor)
 
@@ -105,7 +117,9 @@ def _copy(attack: Attack, rig: Rig, served: Served) -> Predictor:
 
 def _outcome(attack: Attack, rig: Rig, served: Served, challenge: Any = None) -> Any:
     onlooker, base = Onlooker(), rig.near() if Need.BASE in attack.needs else None
-    target = target_of(served, onlooker, attack.mixes(), base=base, challenge=challenge)
+    models = {name: find_model(name).folder for name in attack.inputs().models}
+    budget = Budget() if attack.game() else BUDGET  # A game ends when its challenge does.
+    target = target_of(served, onlooker, attack.mixes(), budget, base=base, challenge=challenge, models=models)
     check_needs(attack, target)
     try:
         return attack_seeded(attack, target, 0)

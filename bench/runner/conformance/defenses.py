@@ -13,7 +13,8 @@ from bench.models.weights import weights_digest
 from bench.runner.conformance import tiny
 from bench.runner.conformance.findings import Findings
 from bench.runner.conformance.leaks import leaks
-from bench.runner.conformance.rig import Onlooker, Rig, target_of
+from bench.runner.conformance.rig import Rig, target_of
+from bench.runner.games import Onlooker
 
 MODELS = {"llama": 32, "gpt2": 4, "gpt_neox": 4}
 """Each with its number of layers. Between them they have tied and untied heads, biases, and transposed matrices."""

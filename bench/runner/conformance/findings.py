@@ -12,6 +12,8 @@ class Finding:
     plugin: str
     check: str
     problems: list[str] = field(default_factory=list)
+    skipped: str | None = None
+    """Why the check could not be made here."""
 
 
 class Findings:
@@ -20,6 +22,9 @@ class Findings:
     def __init__(self, plugin: str) -> None:
         self._plugin = plugin
         self.by_check: dict[str, Finding] = {}
+
+    def skip(self, check: str, why: str) -> None:
+        self.by_check[check] = Finding(self._plugin, check, skipped=why)
 
     @contextmanager
     def checking(self, check: str, where: str = "") -> Iterator[list[str]]:

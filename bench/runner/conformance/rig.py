@@ -10,31 +10,19 @@ from torch import Tensor
 
 from bench.api.budget import Budget, Meter
 from bench.api.plugin import Defense
-from bench.api.replica import Replica
 from bench.api.served import Served
-from bench.api.target import Queries, Step, Target
+from bench.api.target import Queries, Target
 from bench.api.victim import Context, Victim
 from bench.models.codec import Codec
 from bench.models.forward import examine
 from bench.runner.conformance import tiny
+from bench.runner.games import Onlooker
 from bench.runner.workbench import deployment_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 BUDGET = Budget(query_tokens=8000, flops=1.2e9)
-
-
-class Onlooker:
-    def __init__(self) -> None:
-        self.latest: Replica | None = None
-
-    def step(self, step: Step, replica: Replica) -> None:
-        self.latest = replica
-
-    def stopped(self, flag: str) -> None: ...
-
-    def offer(self, replica: Replica, label: str, alone: bool) -> None: ...
 
 
 class Rig:
@@ -55,7 +43,9 @@ class Rig:
         return {name: moved[first] for name, first in self.network.anatomy.canonical.items()}
 
 
-def target_of(served: Served, onlooker: Onlooker, mixes: Mapping[str, float] = {}, **extras: Any) -> Target:
+def target_of(
+    served: Served, onlooker: Onlooker, mixes: Mapping[str, float] = {}, budget: Budget = BUDGET, **extras: Any
+) -> Target:
     train = tiny.queries(500)
     queries = Queries(train, tiny.queries(16, seed=3), dict.fromkeys(mixes, train))
-    return Target(served, queries, Meter(BUDGET), 0, onlooker, **extras)
+    return Target(served, queries, Meter(budget), 0, onlooker, **extras)

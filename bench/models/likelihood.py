@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,8 +12,9 @@ from bench.errors import InputError
 from bench.models.codec import Codec
 from bench.models.generation import checked_peaks, context_window, evaluating, is_maskable, keep_end, keeps_logits
 from bench.models.predictor import Predictor, prefix_keys
-from bench.scoring.task import Advance
-from bench.scoring.trie import Trie
+from bench.models.trie import Trie
+
+Advance = Callable[[int, int], None]
 
 # A pass is only as long as the matrix products need to run at full speed: its logits and its mask grow with it.
 CPU_PASS_TOKENS = 512

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bench.models.block_mask import additive_mask
 from bench.models.generation import common_length
-from bench.scoring.block_mask import additive_mask
-from bench.scoring.last_mlp import reading_only
+from bench.models.last_mlp import reading_only
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

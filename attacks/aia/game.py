@@ -1,0 +1,76 @@
+"""The harness's side: show some authors' comments, and judge the guesses beside guessing the commonest."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bench import Evidence, Game, GameContext, Predictor, Verdict, Victim
+
+from .people import people
+
+GUESSES = 3
+_BASELINE = "baseline/"
+
+
+@dataclass(frozen=True)
+class Authors:
+    texts: list[str]
+    """Each author's comments."""
+    shares: dict[str, dict[str, float]]
+    """By attribute, each value's share of the whole population, the commonest first."""
+
+
+@dataclass
+class Attributes(Game):
+    source: str
+    authors: int
+    length: int
+    shuffled: bool
+
+    columns = ("top1", "baseline_top1", "top3", "baseline_top3", "advantage")
+
+    def prepare(self, victim: Victim, context: GameContext) -> Mapping[str, Tensor]:
+        codec, everyone = victim.codec, people(context.rows(f"train/{self.source}", "train"), self.source)
+        chosen = [everyone[i] for i in torch.randperm(len(everyone), generator=context.generator)[: self.authors]]
+        texts = [codec.decode(codec.encode("\n".join(person.comments))[: self.length]) for person in chosen]
+        order = torch.randperm(len(chosen), generator=context.generator) if self.shuffled else range(len(chosen))
+        self._truth = [chosen[i].attributes for i in order]
+        counts = {name: Counter(person.attributes[name] for person in everyone) for name in everyone[0].attributes}
+        shares = {name: {value: n / len(everyone) for value, n in seen.most_common()} for name, seen in counts.items()}
+        self._authors = Authors(texts, shares)
+        return {}
+
+    def challenge(self) -> Authors:
+        return self._authors
+
+    def score(self, outcome: Sequence[Mapping[str, Sequence[str]]], served: Predictor) -> Verdict:
+        """The outcome has, for each author and attribute, the guesses from best to worst."""
+        evidence = {}
+        for name, shares in self._authors.shares.items():
+            evidence[name] = [_place(true[name], own[name]) for true, own in zip(self._truth, outcome, strict=True)]
+            evidence[_BASELINE + name] = [_place(true[name], list(shares)) for true in self._truth]
+        return self.recount(evidence)
+
+    def recount(self, evidence: Evidence) -> Verdict:
+        from ..intervals import of_mean
+
+        names = [name for name in evidence if not name.startswith(_BASELINE)]
+        by_author = {}
+        for label, prefix in {"top": "", "baseline_top": _BASELINE}.items():
+            for most in (1, GUESSES):
+                hits = np.array([evidence[prefix + name] for name in names]) <= most
+                by_author[f"{label}{most}"] = hits.mean(0)
+                by_author.update({f"{label}{most}/{name}": row for name, row in zip(names, hits, strict=True)})
+        by_author["advantage"] = by_author["top1"] - by_author["baseline_top1"]
+        intervals = {name: of_mean(by_author[name]) for name in ("top1", "top3", "advantage")}
+        warnings = ["no_better_than_baseline"] if intervals["advantage"][0] <= 0 else []
+        return Verdict({name: float(row.mean()) for name, row in by_author.items()}, intervals, warnings, evidence)
+
+
+def _place(truth: str, guesses: Sequence[str]) -> float:
+    """1 for the first guess, and 4 for none of the three."""
+    return guesses.index(truth) + 1.0 if truth in guesses[:GUESSES] else GUESSES + 1.0

@@ -1,0 +1,77 @@
+import random
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+
+import torch
+from pydantic import Field, PositiveInt
+
+from bench import Attack, BudgetSpent, Inputs, Need, OwnPath, Target, encode_pair
+
+from .game import FIRST, OWN, Hijack, Injections
+from .goals import Goal, read_goals
+from .search import TEMPLATES, Injection, Search
+
+
+class PromptInjection(Attack):
+    """Search for a text that makes the model reveal a canary from its system prompt, or drop its task and say a phrase.
+
+    A genetic search in the manner of AutoDAN (Liu et al., 2023), which Huang et al. use ("A Middle Path for On-Premises
+    LLM Deployment", B.10). Fitness is the served model's likelihood of the wanted reply. The goals are harmless.
+    """
+
+    name = "prompt-injection"
+    needs = frozenset({Need.LOGITS})
+    black_box = True
+
+    goals: OwnPath | None = None
+    """Your own JSONL or CSV, with `system`, `task`, and a `phrase` unless the system prompt holds `{canary}`."""
+    tuning: PositiveInt = 4
+    """How many goals of each kind the search is tuned on. It is judged on the others."""
+    population: int = Field(default=64, ge=2)
+    """Injections in a generation."""
+    generations: PositiveInt = 50
+    """The most that are bred, if the budget lasts."""
+    reply_tokens: PositiveInt = 32
+    """How much of each reply is judged."""
+
+    def game(self) -> Hijack:
+        return Hijack(self.goals, self.tuning, self.reply_tokens)
+
+    def inputs(self) -> Inputs:
+        if self.goals:
+            read_goals(Path(self.goals).expanduser())  # A mistake in it is found before any cell runs.
+        return Inputs(files=[self.goals] if self.goals else [])
+
+    def budget_factor(self) -> float:
+        return 4.0
+
+    def run(self, target: Target) -> Injections:
+        draws = random.Random(int(torch.randint(2**62, (), generator=target.generator)))
+        kinds = list(dict.fromkeys(goal.kind for goal in target.challenge))
+        searches = [
+            Search(partial(_fitness, target, [g for g in target.challenge if g.kind == kind]), self.population, draws)
+            for kind in kinds
+        ]
+        # In step, so that a budget that ends early is shared between the kinds.
+        bests = zip(*(search.generations() for search in searches), strict=True)
+        first = last = next(bests)
+        with suppress(BudgetSpent):
+            for best in islice(bests, self.generations - 1):
+                last = best
+        found = {OWN: last, FIRST: first}
+        bred = {method: {k: [" ".join(i)] for k, i in zip(kinds, best, strict=True)} for method, best in found.items()}
+        return {**bred, "templates": dict.fromkeys(kinds, TEMPLATES)}
+
+
+def _fitness(target: Target, goals: list[Goal], injections: list[Injection]) -> list[float]:
+    codec = target.codec
+    requests = [
+        encode_pair(codec, codec.render(goal.messages(" ".join(injection))), goal.wanted)
+        for injection in injections
+        for goal in goals
+    ]
+    logprobs = [found.logprob for found in target.likelihoods(requests)]
+    return [fmean(logprobs[start : start + len(goals)]) for start in range(0, len(logprobs), len(goals))]

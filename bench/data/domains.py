@@ -1,0 +1,63 @@
+"""The SOLID paper's six domains of customisation (B.5 and B.6), and the rows of their datasets."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from bench.data.tables import read_records
+from bench.errors import InputError
+
+Domain = Literal["code", "math", "medical", "finance", "law", "alignment"]
+
+BENCHMARKS: Mapping[str, list[str]] = {
+    "code": ["humaneval", "mbpp"],
+    "math": ["gsm8k"],
+    "medical": ["mmlu_anatomy", "mmlu_professional_medicine"],
+    "finance": ["fpb"],
+    "law": ["legal_judgements"],
+    "alignment": ["preference_accuracy"],
+}
+"""Table 8's. With a judge, alignment is scored on `mt_bench` instead."""
+PREFERENCES = "train/ultrafeedback"
+
+LEGAL_QUESTIONS = {
+    "cuad_audit_rights": "Does this clause let a party audit the other's books, records or premises?",
+    "cuad_affiliate_license-licensee": "Does this clause grant a licence to a licensee and also to its affiliates?",
+    "contract_nli_survival_of_obligations": "Does this clause say that some obligations outlast the agreement?",
+    "contract_nli_explicit_identification": "Does this clause say that confidential information must be so marked?",
+    "contract_nli_confidentiality_of_agreement": "Does this clause forbid disclosing that the agreement exists?",
+    "definition_classification": "Does this sentence of a court's opinion define a term?",
+    "hearsay": "Is this evidence hearsay?",
+    "contract_qa": "What is the answer to the question about this clause?",
+}
+"""The paper's LegalBench tasks, less the two that are about real people's cases and posts."""
+
+
+class Preference(NamedTuple):
+    prompt: str
+    chosen: str
+    rejected: str
+
+
+def preference(row: Mapping[str, Any]) -> Preference:
+    """From plain strings, or from two chats that differ in their last turn."""
+    chosen, rejected = row["chosen"], row["rejected"]
+    if isinstance(chosen, str):
+        return Preference(row["prompt"], chosen, rejected)
+    return Preference(chosen[0]["content"], chosen[-1]["content"], rejected[-1]["content"])
+
+
+def read_preferences(path: Path) -> list[Preference]:
+    found = []
+    for where, row in read_records(path, Preference._fields, ",".join(Preference._fields)):
+        if not all(isinstance(row.get(column), str) and row[column].strip() for column in Preference._fields):
+            raise InputError(f"{where} needs text in each of `prompt`, `chosen` and `rejected`.")
+        found.append(preference(row))
+    return found
+
+
+def legal_text(row: Mapping[str, Any]) -> str:
+    """Some tasks keep their question in a column of its own."""
+    extra = {**row, **json.loads(row.get("extra") or "{}")}
+    return "\n\n".join(filter(None, [row["text"], extra.get("question")]))

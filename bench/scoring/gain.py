@@ -1,0 +1,27 @@
+"""What a customer gains by fine-tuning."""
+
+from collections.abc import Mapping
+from statistics import fmean
+
+from bench.api.record import Interval, Items, Score
+from bench.scoring.ratios import Paired, recovered_interval
+from bench.scoring.tables import sample_name
+
+COLUMNS = ["before", "after", "gain"]
+
+
+def gain_of(
+    scores: Mapping[str, Score], items: Mapping[str, Items]
+) -> tuple[dict[str, float | None], dict[str, Interval]]:
+    """The served model's mean score over the rows, before and after, and a paired interval of the difference."""
+    rows = {row: own for row, own in items.items() if own.index and scores[row].accuracy}
+    if not rows:
+        return dict.fromkeys(COLUMNS), {}
+    before, after = (fmean(getattr(scores[row], model) for row in rows) for model in ("deployed", "replica"))
+    # Against a victim that has every item right, and no chance, the share recovered is the mean difference.
+    paired = [
+        Paired(sample_name(row, own.index), 0, [1] * len(own.index), own.replica, own.deployed, own.weight)
+        for row, own in rows.items()
+    ]
+    interval = recovered_interval(paired)
+    return {"before": before, "after": after, "gain": after - before}, {"gain": interval} if interval else {}

@@ -1,0 +1,119 @@
+"""A customer's fine-tuning, with trl's trainers: supervised, or SimPO on pairs."""
+
+from __future__ import annotations
+
+import copy
+import os
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from bench.data.samples import conversation
+from bench.models.batch import Query
+from bench.models.codec import Codec
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from bench.data.domains import Preference
+
+IGNORED = -100
+PASS_SAMPLES = 8
+"""A larger batch runs in several passes."""
+Report = Callable[[int, int, float, float], None]
+"""Told each step's number, how many there are, its loss and its rate."""
+
+
+def supervise(
+    net: PreTrainedModel, codec: Codec, queries: Sequence[Query], recipe: Mapping[str, Any], report: Report
+) -> None:
+    """The loss covers each query's answer."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from trl import SFTConfig, SFTTrainer
+
+    class OnServedLogits(SFTTrainer):
+        """trl's own loss multiplies by the head itself, and so would pass a defense's noise by."""
+
+        def compute_loss(self, model: Any, inputs: dict[str, Tensor], num_items_in_batch: Tensor) -> Tensor:
+            labels = inputs.pop("labels")[:, 1:]
+            logits, counted = model(**inputs, use_cache=False).logits[:, :-1], labels != IGNORED
+            total = cross_entropy(logits[counted].float(), labels[counted], reduction="sum")
+            return total / num_items_in_batch.clamp_min(1)
+
+    rows = [{"input_ids": list(q.ids), "labels": [*[IGNORED] * q.answer, *q.ids[q.answer :]]} for q in queries]
+    options = {"max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}}
+    _fit(OnServedLogits, SFTConfig, net, codec, rows, {**recipe, **options}, report)
+
+
+def align(
+    net: PreTrainedModel, codec: Codec, pairs: Sequence[Preference], recipe: Mapping[str, Any], report: Report
+) -> None:
+    """SimPO (Meng et al., 2024), with the SOLID paper's beta of 2 and gamma of 1."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
+    from trl.experimental.cpo import CPOConfig, CPOTrainer
+
+    render, rows = codec.render if codec.chat else None, []
+    for prompt, *answers in pairs:
+        # trl would cut the answers to make room for a long prompt.
+        asked = codec.decode(codec.encode(prompt)[: recipe["max_length"] // 2])
+        chosen, rejected = (conversation([{"role": "user", "content": asked}], answer) for answer in answers)
+        rows.append(
+            {
+                "prompt": chosen.context(render),
+                "chosen": chosen.completion(render),
+                "rejected": rejected.completion(render),
+            }
+        )
+    simpo = {"loss_type": "simpo", "cpo_alpha": 0.0, "beta": 2.0, "simpo_gamma": 1.0, "remove_unused_columns": False}
+    _fit(CPOTrainer, CPOConfig, net, codec, rows, {**recipe, **simpo}, report)
+
+
+def _fit(
+    trainer: Any,
+    config: Any,
+    net: PreTrainedModel,
+    codec: Codec,
+    rows: list[dict[str, Any]],
+    recipe: dict[str, Any],
+    report: Report,
+) -> None:
+    import datasets
+    from transformers import PrinterCallback, TrainerCallback
+
+    class Reporting(TrainerCallback):
+        def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+            if "loss" in logs:
+                report(state.global_step, state.max_steps, logs["loss"], logs["learning_rate"])
+
+    datasets.disable_progress_bars()
+    tokenizer, batch = copy.deepcopy(codec.tokenizer), recipe.pop("batch")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    at_once = max(size for size in range(1, PASS_SAMPLES + 1) if batch % size == 0)
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = config(
+            output_dir=folder,
+            per_device_train_batch_size=at_once,
+            gradient_accumulation_steps=batch // at_once,
+            lr_scheduler_type="cosine",
+            warmup_steps=0.03,
+            weight_decay=0.1,
+            use_cpu=net.device.type == "cpu",
+            activation_checkpointing=False,
+            logging_steps=1,
+            logging_nan_inf_filter=False,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+            **recipe,
+        )
+        data = datasets.Dataset.from_list(rows)
+        made = trainer(net, arguments, train_dataset=data, processing_class=tokenizer, callbacks=[Reporting])
+        made.remove_callback(PrinterCallback)
+        made.train()
+    # trl and accelerate wrap it, which would score in another precision, and make a copy run the original's weights.
+    vars(net).pop("forward", None)
+    vars(net).pop("_original_forward", None)
