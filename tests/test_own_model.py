@@ -2,6 +2,7 @@
 
 import csv
 import json
+from functools import partial
 
 import peft
 import pytest
@@ -21,6 +22,7 @@ from bench.report.paper_table import print_beside_paper
 from bench.runner.config import merge, read_config, settle
 from bench.runner.conformance import tiny
 from bench.runner.corpus import tokenize
+from bench.runner.customization import Customization
 
 
 def save_adapter(base, folder, **options):
@@ -83,7 +85,8 @@ def test_solid_table1_has_the_papers_epochs_and_seeds_and_no_cap():
 @pytest.mark.parametrize("name", shipped("profiles"))
 def test_each_profiles_defaults_are_valid(name):
     for plugin, params in settle({}, name).defaults.items():
-        assert bench.Registry().find(plugin)(**params).params.items() >= params.items()
+        kind = partial(Customization, domain="code") if plugin == "customize" else bench.Registry().find(plugin)
+        assert kind(**params).params.items() >= params.items()
 
 
 def test_the_papers_figures_stand_beside_ours(world, tmp_path, capsys):

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+from bench.data import texts
 from bench.data.folder import DataFolder
 from bench.errors import DataUnavailable, InputError
 from bench.models import likelihood
@@ -121,11 +122,12 @@ def test_each_benchmark_scores_two_items(name, data, predictor, monkeypatch):
 
 
 def test_identity_imports_nothing_heavy(data):
+    others = {"humaneval", "mbpp", "mt_bench", *list(OFFLINE_TASKS)[1:], *DOMAIN_TASKS}
     code = f"""
 import sys
 from bench.data.folder import DataFolder
 from bench.scoring.catalog import NAMES, TaskOptions, open_task
-for name in {{*NAMES, "mmlu_anatomy"}} - {{"humaneval", "mbpp", "mt_bench", *{[*list(OFFLINE_TASKS)[1:], *DOMAIN_TASKS]}}}:
+for name in {{*NAMES, "mmlu_anatomy"}} - {others}:
     task = open_task(name, TaskOptions(DataFolder({str(data.folder)!r}), 2))
     task.identity(), task.texts()
 print(sorted({{"torch", "transformers", "datasets", "lm_eval"}} & set(sys.modules)))
@@ -370,7 +372,9 @@ def paragraphs(monkeypatch):
 @pytest.mark.parametrize("name", OFFLINE_TASKS)
 def test_offline_tasks_are_won_by_context_alone(name, paragraphs, data, predictor, monkeypatch):
     task = open_task(name, TaskOptions(data))
-    assert len(clozes(paragraphs, OFFLINE_TASKS[name])) == len(task.texts()) > 50
+    text, words = OFFLINE_TASKS[name]
+    paragraphs = texts.paragraphs(text, "tasks")
+    assert len(clozes(paragraphs, words)) == len(task.texts()) > 50
     for blind in (lambda _, a: -len(a), lambda _, a: -1 / " ".join(paragraphs).count(a), lambda *_: -1.0):
         believing(monkeypatch, blind)
         outcome = score(task, predictor)[name]

@@ -12,7 +12,7 @@ from bench.api.record import Record
 from bench.errors import InputError
 from bench.files import replacing
 from bench.runner.record_files import Damaged, read_json, refuse_later
-from bench.scoring.drift import distance, figures_of, is_exact, is_share
+from bench.scoring.drift import distance, figures_of, is_exact, is_share, kind_of
 
 FORMAT = 1
 MARGIN = 3
@@ -67,14 +67,14 @@ class Baseline(BaseModel):
     format: Literal[1] = 1
     cells: list[Expected] = []
     variation: dict[str, dict[str, float]] = {}
-    """By attack and figure, the largest distance between runs of unchanged code. An attack's cells share it."""
+    """By attack and kind of figure, the largest distance between runs of unchanged code."""
     measured_on: list[str] = []
 
     def tolerance(self, cell: Expected, name: str) -> float:
         if is_exact(name):
             return 0.0
         least = LEAST_ITEMS * cell.step + 1e-9 if is_share(name) else LEAST_RELATIVE
-        return max(least, MARGIN * self.variation.get(cell.attack, {}).get(name, 0))
+        return max(least, MARGIN * self.variation.get(cell.attack, {}).get(kind_of(name), 0))
 
     def moves(self, records: Sequence[Record], whole: bool) -> list[Move]:
         """`whole` says that the records are the whole matrix, so that none of the baseline's may be left over."""
@@ -118,8 +118,8 @@ class Baseline(BaseModel):
             known = self.variation.setdefault(now.attack, {})
             for name, value in by_id[now.id].figures.items():
                 gap = distance(name, value, now.figures.get(name))
-                if not is_exact(name) and known.get(name, 1e-6) < gap <= MOST_VARIATION:
-                    known[name] = gap
+                if not is_exact(name) and known.get(kind_of(name), 1e-6) < gap <= MOST_VARIATION:
+                    known[kind_of(name)] = gap
         self.measured_on = list(dict.fromkeys([*self.measured_on, conditions]))
 
 

@@ -35,6 +35,12 @@ def is_share(name: str) -> bool:
     return name.startswith(_SCORES) or name.endswith(_SHARES)
 
 
+def kind_of(name: str) -> str:
+    """Figures of one kind vary alike, so a few runs give many measurements of how much."""
+    served = name.startswith(("price.", "victim_")) or name.endswith((".victim", ".deployed"))
+    return f"{'served model' if served else 'replica'}, {'share' if is_share(name) else 'other'}"
+
+
 def distance(name: str, one: float | None, other: float | None) -> float:
     """The difference of two shares, and for all else about the relative difference."""
     if one is None or other is None:
