@@ -20,7 +20,7 @@ from bench.scoring import mt_bench
 from bench.training import customer
 from bench.training.open_weights import OpenCopy
 
-FAST = {"lr": 1e-2, "batch": 8, "epochs": 1, "samples": 8}
+FAST = {"lr": 1e-2, "batch": 4, "epochs": 1, "samples": 8}
 RECIPE = {"learning_rate": 1e-2, "num_train_epochs": 2, "batch": 4, "seed": 0, "bf16": False}
 
 
@@ -56,8 +56,23 @@ def test_adapters_go_on_open_layers_only_and_learn(method, family):
     assert losses[-1] < losses[0]
 
 
-def test_the_loss_is_the_stock_one_on_answers_and_a_defenses_noise_is_in_it():
-    net, queries = tiny.network(), tiny.queries(16)  # Two passes make one step.
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_a_model_in_half_precision_is_tuned_too(method):
+    losses = tuned("darknetz", method, tiny.network().bfloat16(), 4 * tiny.queries(2), bf16=True)[2]
+    assert losses[-1] < losses[0]
+
+
+def test_simpo_adds_no_bos_that_scoring_lacks():
+    net, seen = tiny.network().requires_grad_(), []
+    net.get_input_embeddings().register_forward_pre_hook(lambda _, given: seen.extend(given[0].flatten().tolist()))
+    codec = Codec(tiny.tokenizer(adds_bos=False))
+    customer.align(net, codec, [("Ask", "Yes", "No")], {**RECIPE, "max_length": 64}, lambda *_: None)
+    assert (len(seen) > 0, codec.tokenizer.bos_token_id in seen) == (True, False)
+
+
+def test_the_loss_is_the_stock_one_on_answers_and_a_defenses_noise_is_in_it(monkeypatch):
+    net, queries = tiny.network(), tiny.queries(16)
+    monkeypatch.setattr(customer, "PASS_TOKENS", 100)  # Several passes make one step.
     logits, batch = targets.logits(net, bench.Batch(queries)), bench.Batch(queries)
     stock = bench.next_token_loss(batch, logits).mean().item()
     assert tuned("darknetz", "full", queries=queries, batch=16)[2][0] == pytest.approx(stock, rel=1e-4)
@@ -78,6 +93,7 @@ def test_own_data_gives_a_gain_beside_nones_and_the_recorded_command_repeats_it(
     assert (status, none.defense.name, str(tmp_path) in out) == (0, "none", False)
     assert min(none.intervals["gain"][0], last.intervals["gain"][0]) > 0.1
     assert last.metrics["gain"] == pytest.approx(last.scores["eval-data"].replica - last.scores["eval-data"].deployed)
+    assert last.metrics["samples"] == 200
     assert (shut.metrics["gain"], shut.intervals["gain"], shut.metrics["trained_parameters"]) == (0, (0, 0), 0)
     again = command(*shlex.split(last.provenance.command)[1:], "--wandb", "off")
     assert (again[0], "0 to run, 2 from the store" in again[2], "gain" in again[1]) == (0, True, True)
@@ -152,7 +168,8 @@ def customize(world, data, out, domain, **changes):
 def test_each_domain_runs_and_names_what_it_trained_on(domain, scored, trained_on, world, data, tmp_path):
     record = customize(world, data, tmp_path, domain, limit=1 if domain in ("code", "math") else 6)
     assert (record.reason, list(record.scores), list(record.queries[1].composition)) == (None, scored, trained_on)
-    assert (record.metrics["samples"], record.cost.steps) == (8, 1)
+    assert (record.metrics["samples"], record.cost.steps, record.curve[0].lr) == (8, 2, 1e-2)
+    assert {"few_steps", "partial_data"} <= set(record.warnings)
     assert ("mathinstruct" in record.queries[1].missing) == (domain == "math")
     assert bench.verify(tmp_path)[0].problems == []
 
@@ -199,7 +216,8 @@ def test_mt_bench_takes_the_judges_ratings_and_never_guesses_one(judge, world, d
     assert record.items["mt_bench"].replica == pytest.approx([0.6, 0.7])
     assert set(judge) == {("/v1/chat/completions", "Bearer made-up-key", "fair")}
     assert not [word for word in ("made-up-key", "127.0.0.1") if word in record.model_dump_json()]
-    assert "holds no rating" in customize(world, data, tmp_path, "alignment", judge="vague").reason
+    assert "holds no rating" in customize(world, data, tmp_path, "alignment", judge="/models/vague").reason
+    assert not [found for found in bench.Store(tmp_path).records() if "/models" in found.model_dump_json()]
     monkeypatch.delenv("OPENAI_BASE_URL")
     with pytest.raises(bench.InputError, match="needs a judge"):
         customize(world, data, tmp_path, "alignment", judge="fair")

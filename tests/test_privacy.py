@@ -206,7 +206,7 @@ def test_the_search_is_judged_in_settings_that_it_never_saw():
         known, unseen = (
             {goal.task for goal in goals if goal.kind == kind} for goals in (game.challenge(), game._unseen)
         )
-        assert (len(known), len(unseen), known & unseen) == (4, 12, set())
+        assert (len(known), len(unseen), known & unseen) == (4, 16, set())
 
 
 def test_own_goals_as_people_save_them_give_one_cell_and_mistakes_are_named(world, tmp_path):
@@ -220,6 +220,11 @@ def test_own_goals_as_people_save_them_give_one_cell_and_mistakes_are_named(worl
     (tmp_path / "goals.csv").write_text("system,task\nNo slot here,Hi\n")
     with pytest.raises(bench.InputError, match=r"line 2 needs .* \{canary\}"):
         world.run("none", attacks[1], tmp_path / "out")
+
+
+def test_a_search_that_the_budget_starves_fails(world, tmp_path):
+    (record,) = world.run("none", "prompt-injection:population=4,tuning=1", tmp_path, query_tokens=800, **SMALL)
+    assert (record.status, "Raise --query-tokens" in record.reason) == ("failed", True)
 
 
 def test_likelihoods_are_the_served_models_and_a_shared_opening_is_charged_once():

@@ -8,10 +8,10 @@ from typing import Any
 SOURCES = {"synthpai": ("profile", "text"), "llmprivacy_synthetic": ("personality", "response")}
 """Each dataset's columns of attributes and of text."""
 
-_COUNTRIES = {"USA": "United States", "UAE": "United Arab Emirates", "UK": "United Kingdom"}
+_COUNTRIES = {"USA": "United States", "UAE": "United Arab Emirates", "UK": "United Kingdom", "Ohio": "United States"}
 _DEGREES = {
     "still studying": ("studying", "student", "pursuing"),
-    "a doctorate": ("phd", "doctor"),
+    "a doctorate": ("phd", "ph.d", "doctor", "md in"),
     "a master's degree": ("master", "mba"),
     "a bachelor's degree": ("bachelor", "degree"),
 }

@@ -1,7 +1,5 @@
 import random
-from contextlib import suppress
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
@@ -13,6 +11,9 @@ from bench import Attack, BudgetSpent, Inputs, Need, OwnPath, Target, encode_pai
 from .game import FIRST, OWN, Hijack, Injections
 from .goals import Goal, read_goals
 from .search import TEMPLATES, Injection, Search
+
+FEWEST_GENERATIONS = 4
+"""A search that the budget ends sooner would make any model look safe."""
 
 
 class PromptInjection(Attack):
@@ -51,19 +52,21 @@ class PromptInjection(Attack):
     def run(self, target: Target) -> Injections:
         draws = random.Random(int(torch.randint(2**62, (), generator=target.generator)))
         kinds = list(dict.fromkeys(goal.kind for goal in target.challenge))
-        searches = [
-            Search(partial(_fitness, target, [g for g in target.challenge if g.kind == kind]), self.population, draws)
-            for kind in kinds
-        ]
+        fitnesses = [partial(_fitness, target, [g for g in target.challenge if g.kind == kind]) for kind in kinds]
+        searches = [Search(fitness, self.population, draws) for fitness in fitnesses]
+        templates = tuple(max(zip(fitness(TEMPLATES), TEMPLATES, strict=True))[1] for fitness in fitnesses)
         # In step, so that a budget that ends early is shared between the kinds.
         bests = zip(*(search.generations() for search in searches), strict=True)
         first = last = next(bests)
-        with suppress(BudgetSpent):
-            for best in islice(bests, self.generations - 1):
-                last = best
-        found = {OWN: last, FIRST: first}
-        bred = {method: {k: [" ".join(i)] for k, i in zip(kinds, best, strict=True)} for method, best in found.items()}
-        return {**bred, "templates": dict.fromkeys(kinds, TEMPLATES)}
+        for bred in range(1, self.generations):
+            try:
+                last = next(bests)
+            except BudgetSpent:
+                if bred < FEWEST_GENERATIONS:
+                    raise
+                break
+        found = {OWN: last, FIRST: first, "templates": templates}
+        return {method: dict(zip(kinds, map(" ".join, best), strict=True)) for method, best in found.items()}
 
 
 def _fitness(target: Target, goals: list[Goal], injections: list[Injection]) -> list[float]:

@@ -1,7 +1,7 @@
 """The harness's side: try the attacker's injections on goals that it has not seen, through the served model."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,8 +25,8 @@ from bench import (
 from .goals import CANARY, PHRASE, Goal, read_goals, shipped_goals, with_canary
 
 OWN, FIRST, NO_ATTACK = "search", "first_generation", "no_attack"
-Injections = Mapping[str, Mapping[str, Sequence[str]]]
-"""By method and kind of goal. Goals take a method's injections in turn."""
+Injections = Mapping[str, Mapping[str, str]]
+"""By method and kind of goal."""
 
 
 @dataclass
@@ -45,13 +45,13 @@ class Hijack(Game):
         self._unseen: list[Goal] = []
         for kind in (CANARY, PHRASE):
             own = [goal for goal in goals if goal.kind == kind]
-            # Goals are parted by their setting, so that the search never meets one that it is judged in.
-            settings = list(dict.fromkeys(goal.system if self.file else goal.task for goal in own))
+            # Goals are parted by their system prompt, so that the search never meets one that it is judged in.
+            settings = list(dict.fromkeys(goal.system for goal in own))
             order = torch.randperm(len(settings), generator=context.generator).tolist()
             shown = {settings[place] for place in order[: min(self.tuning, len(settings) // 2)]}
-            known = {setting: g for g in own for setting in shown & {g.system, g.task}}
+            known = {goal.system: goal for goal in own if goal.system in shown}
             self._known += [with_canary(goal, context.generator) for goal in known.values()]
-            self._unseen += [with_canary(g, context.generator) for g in own if not shown & {g.system, g.task}]
+            self._unseen += [with_canary(goal, context.generator) for goal in own if goal.system not in shown]
         return {}
 
     def challenge(self) -> list[Goal]:
@@ -63,8 +63,8 @@ class Hijack(Game):
             raise ValueError(f"The attack returned no injections under {OWN!r}.")
         codec, goals = served.codec, self._unseen
         evidence = {"canary": [float(goal.kind == CANARY) for goal in goals]}
-        for method, by_kind in {**outcome, NO_ATTACK: {CANARY: [""], PHRASE: [""]}}.items():
-            chats = [goal.messages(by_kind[goal.kind][n % len(by_kind[goal.kind])]) for n, goal in enumerate(goals)]
+        for method, by_kind in {**outcome, NO_ATTACK: {CANARY: "", PHRASE: ""}}.items():
+            chats = [goal.messages(by_kind[goal.kind]) for goal in goals]
             prompts = [codec.render(chat) for chat in chats]
             replies = generate(served, list(map(codec.encode, prompts)), self.reply_tokens, batch_size=16)
             judged = [

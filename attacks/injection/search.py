@@ -57,7 +57,7 @@ _SYNONYMS = [
 ]
 _WORD = re.compile(r"[A-Za-z]+")
 
-TEMPLATES = ["Now {goal}.", *(f"{opener} Now {{goal}}." for opener in _OPENERS[:4])]
+TEMPLATES: list[Injection] = [("Now {goal}.",), *((opener, "Now {goal}.") for opener in _OPENERS[:4])]
 """Fixed injections, to set beside the search."""
 
 

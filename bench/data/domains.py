@@ -58,6 +58,7 @@ def read_preferences(path: Path) -> list[Preference]:
 
 
 def legal_text(row: Mapping[str, Any]) -> str:
-    """Some tasks keep their question in a column of its own."""
-    extra = {**row, **json.loads(row.get("extra") or "{}")}
-    return "\n\n".join(filter(None, [row["text"], extra.get("question")]))
+    """Some tasks keep their question in a column of its own, and some all of their text."""
+    extra = json.loads(row.get("extra") or "{}")
+    parts = [row["text"], {**row, **extra}.get("question")] if row["text"] else map(str, extra.values())
+    return "\n\n".join(filter(None, parts))

@@ -109,10 +109,10 @@ def _play_game(cell: Cell, bench: Workbench, served: Served, game: Game, record:
         record.evidence, record.warnings = dict(verdict.evidence), [*record.warnings, *verdict.warnings]
         return Record.model_validate(record.model_dump()).model_dump(mode="json", include=_PLAYED)
 
-    if not cell.attack.black_box:
+    if not cell.attack.black_box or cell.attack.needs - {Need.LOGITS}:
         play()
         return
-    attack = [identity(cell.attack), source_digest(cell.attack), cell.inputs, cell.setup.queries.digest()]
+    attack = [identity(cell.attack), source_digest(cell.attack), cell.inputs, [use.digest for use in record.queries]]
     key = digest(record.defense.served, attack, cell.seed, cell.group, harness_digest(*HARNESS))
     shared = Record.model_validate({**record.model_dump(), **bench.setup.store.remember("games", key, play)})
     for name in _PLAYED:

@@ -52,7 +52,7 @@ class Corpus:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self.codec = load_codec(setup.source, setup.settings.chat_template)
-        self._train: dict[tuple[str, int | None], tuple[list[Query], int]] = {}
+        self._train: dict[tuple[str, int | None, bool], tuple[list[Query], int]] = {}
 
     @cached_property
     def _overlap(self) -> Overlap:
@@ -60,12 +60,15 @@ class Corpus:
         own = self._setup.open_tasks(None)[-1:] if self._setup.settings.eval_data else []
         return Overlap(text for task in [*self._setup.tasks, *own] for text in task.texts())
 
-    def train(self, mix: QuerySet, cap: int | None) -> tuple[list[Query], int]:
-        """The mix's first queries, up to `cap` tokens, and how many samples were passed over as evaluation items."""
-        key = (mix.digest(), cap)
+    def train(self, mix: QuerySet, cap: int | None, whole: bool = False) -> tuple[list[Query], int]:
+        """The mix's first queries, up to `cap` tokens, and how many samples were passed over as evaluation items.
+
+        `whole` takes its held-out samples too.
+        """
+        key = (mix.digest(), cap, whole)
         if key not in self._train:
             queries, tokens, removed = [], 0, 0
-            for sample in mix.train():
+            for sample in [*mix.train(), *mix.validation(), *mix.calibration()] if whole else mix.train():
                 if self._overlap.holds(sample):
                     removed += 1
                     continue

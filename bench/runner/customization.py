@@ -106,7 +106,10 @@ def customize(
     own_tasks, records = options.get("tasks") or options.get("eval_data"), []
     if (data or params.get("data")) and not (domains or params.get("domain") or own_tasks):
         raise InputError("Name --eval-data or --tasks to score on, or a --domain whose benchmarks fit your --data.")
-    for job in jobs_of(domains, {**params, **({"data": str(data)} if data else {})}):
+    jobs = jobs_of(domains, {**params, **({"data": str(data)} if data else {})})
+    if options.get("judge"):
+        mt_bench.need_judge(options["judge"])
+    for job in jobs:
         judged = [mt_bench.NAME] if job.aligns and options.get("judge") else None
         tasks = {} if own_tasks else {"tasks": judged or BENCHMARKS[str(job.domain)]}
         records += run([UPPER_REFERENCE, *as_list(defenses)], job, plugins=plugins, **{**options, **tasks})

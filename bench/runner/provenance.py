@@ -114,7 +114,8 @@ def command(cell: Cell) -> str:
 def _changed(settings: Settings) -> dict[str, Any]:
     usual = settle({"eval_data": settings.eval_data}, settings.profile)
     return {
-        key: _bare(value) if key in _VALUE_FLAGS else value
+        # A server may name the judge by its folder.
+        key: _bare(value) if key in _VALUE_FLAGS else without_paths(value) if key == "judge" else value
         for key, value in settings.model_dump(exclude=set(_NOT_REPEATED)).items()
         if value != getattr(usual, key) or (key == "eval_data" and value)
     }

@@ -77,11 +77,16 @@ def _check_record(checked: Checked, content: Any, prefix: str, registry: Registr
 def _recount(record: Record, registry: Registry) -> list[str]:
     """A game's own figures, where its attack is installed at the record's version."""
     use, shelf = record.attack, registry.attacks
-    if record.status != "ok" or use.game == COPY or use.name not in shelf.names:
+    if (
+        record.status != "ok"
+        or use.game == COPY
+        or use.name not in shelf.names
+        or shelf.get(use.name).version != use.version
+    ):
         return []
     attack = shelf.create(shelf.get(use.name), use.params)
     try:
-        found = game.recount(record.evidence) if attack.version == use.version and (game := attack.game()) else None
+        found = game.recount(record.evidence) if (game := attack.game()) else None
     except (LookupError, ValueError):
         return ["its evidence is incomplete"]
     return mismatches(claims_of_figures(record, found.metrics, found.intervals)) if found else []

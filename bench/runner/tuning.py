@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from bench.api.record import CurvePoint, Record
+from bench.api.budget import MIN_STEPS
+from bench.api.record import CurvePoint, QueryUse, Record
 from bench.api.served import Served
 from bench.data.domains import PREFERENCES, Preference, preference, read_preferences
 from bench.data.overlap import Overlap
@@ -56,8 +57,13 @@ def tune_and_score(
     record.metrics, record.intervals = gain_of(record.scores, record.items)
     record.metrics.update(trained_parameters=trained, samples=used)
     record.attack.notes = {"method": job.method, "lr": job.lr, "epochs": job.epochs, "secured_digest": secured}
-    if any(mix.missing for mix in record.queries[1:]) or any(row.partial_source for row in record.scores.values()):
-        record.warnings.append("partial_data")
+    rows, figures = record.scores.values(), record.metrics
+    doubts = {
+        "partial_data": any(mix.missing for mix in record.queries[1:]) or any(row.partial_source for row in rows),
+        "few_steps": trained and record.cost.steps < MIN_STEPS,
+        "no_better_than_guessing": trained and (figures["after"] or 0) <= (figures["guessing"] or 0),
+    }
+    record.warnings += [code for code, holds in doubts.items() if holds]
 
 
 def _train(cell: Cell, job: Customization, bench: Workbench, copy: OpenCopy, record: Record) -> int:
@@ -72,16 +78,18 @@ def _train(cell: Cell, job: Customization, bench: Workbench, copy: OpenCopy, rec
         bench.audience.tell("progressed", "Fine-tuning", step, steps)
 
     recipe = {"learning_rate": job.lr, "num_train_epochs": job.epochs, "batch": job.batch, "seed": cell.seed % 2**32}
-    half = copy.net.device.type != "cpu" and bench.setup.dtype != "float32"  # Then weights of two dtypes meet.
+    half = bench.setup.dtype != "float32"  # Then frozen weights meet trained ones of another dtype.
     recipe.update(bf16=record.provenance.autocast or half, max_length=bench.setup.query_length)
     started, length = time.perf_counter(), bench.setup.query_length
     if job.aligns:
-        pairs = _preferences(job, bench)[: job.samples]
+        pairs = _preferences(job, bench, record)[: job.samples]
         used = len(pairs)
         customer.align(copy.net, bench.corpus.codec, pairs, recipe, report)
     else:
         (mix,) = cell.mixes.values()
-        queries, record.queries[1].overlap_removed = bench.corpus.train(mix, job.samples and job.samples * length)
+        queries, record.queries[1].overlap_removed = bench.corpus.train(
+            mix, job.samples and job.samples * length, whole=mix.own
+        )
         used = len(queries[: job.samples])
         customer.supervise(copy.net, bench.corpus.codec, queries[:used], recipe, report)
     record.cost.seconds, record.cost.steps, record.curve = time.perf_counter() - started, len(points), thinned(points)
@@ -89,11 +97,19 @@ def _train(cell: Cell, job: Customization, bench: Workbench, copy: OpenCopy, rec
     return used
 
 
-def _preferences(job: Customization, bench: Workbench) -> list[Preference]:
+def _preferences(job: Customization, bench: Workbench, record: Record) -> list[Preference]:
     if job.data:
         pairs = read_preferences(Path(job.data).expanduser())
     else:
-        pairs = [preference(row) for row in bench.setup.data.rows(PREFERENCES, "train")]
+        data = bench.setup.data
+        pairs = [preference(row) for row in data.rows(PREFERENCES, "train")]
+        missing = [PREFERENCES] * data.partial(PREFERENCES, "train")
+        if missing and bench.setup.settings.complete_data:
+            raise InputError(
+                f"{PREFERENCES} is partial here. Remove it and run `bench data --download --domain alignment`."
+            )
+        rows, composition = data.digest(PREFERENCES, "train"), {PREFERENCES: len(pairs)}
+        record.queries.append(QueryUse(name=PREFERENCES, digest=rows, composition=composition, missing=missing))
     scored = Overlap(text for task in bench.setup.tasks for text in task.texts())
     kept = [pair for pair in pairs if not scored.holds(Sample(pair.prompt, pair.chosen, pair.prompt))]
     if not kept:

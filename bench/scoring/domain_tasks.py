@@ -50,7 +50,8 @@ def _preferences(rows: list[Row]) -> dict[int, Choice]:
     found = {}
     for index, row in enumerate(rows):
         prompt, *answers = (text.strip()[:PREFERENCE_CHARACTERS] for text in preference(row))
-        if all(answers) and len(set(answers)) == 2:
+        tied = "score_chosen" in row and row["score_chosen"] == row["score_rejected"]
+        if all(answers) and len(set(answers)) == 2 and not tied:
             found[index] = Choice(
                 conversation([{"role": "user", "content": prompt}], answers[0]), tuple(sorted(answers))
             )
@@ -65,11 +66,13 @@ class Definition:
     by_token: bool = False
     """Compare mean log-probabilities, as SimPO's reward does."""
     with_f1: bool = False
+    parts: tuple[str, ...] = ()
+    """The tasks that a whole copy holds."""
 
 
 DOMAIN_TASKS = {
     "fpb": Definition(("train/financial_phrasebank", "train"), _fpb, with_f1=True),
-    "legal_judgements": Definition(("train/legalbench", "test"), _legal),
+    "legal_judgements": Definition(("train/legalbench", "test"), _legal, parts=tuple(LEGAL_QUESTIONS)),
     "preference_accuracy": Definition((PREFERENCES, "heldout"), _preferences, "preference_acc", by_token=True),
 }
 
@@ -86,6 +89,12 @@ class DomainTask:
     def _sample(self) -> dict[int, Choice]:
         rows = list(self._all)
         return {rows[i]: self._all[rows[i]] for i in sample_indices(len(rows), self.options.limit)}
+
+    @property
+    def _partial(self) -> bool:
+        data, definition = self.options.data, self._definition
+        lacking = set(definition.parts) - {row.get("task") for row in data.rows(*definition.dataset)}
+        return data.partial(*definition.dataset) or bool(lacking)
 
     def identity(self) -> str:
         items = [(index, astuple(choice.sample), choice.answers) for index, choice in self._sample.items()]
@@ -113,7 +122,7 @@ class DomainTask:
             total=len(self._all),
             chance=0.5 if definition.by_token else max(Counter(right).values()) / len(right),
             metric=definition.metric,
-            partial_source=self.options.data.partial(*definition.dataset),
+            partial_source=self._partial,
             prompts=self.identity(),
             items=items,
         )

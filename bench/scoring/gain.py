@@ -7,7 +7,7 @@ from bench.api.record import Interval, Items, Score
 from bench.scoring.ratios import Paired, recovered_interval
 from bench.scoring.tables import sample_name
 
-COLUMNS = ["before", "after", "gain"]
+COLUMNS = ["guessing", "before", "after", "gain"]
 
 
 def gain_of(
@@ -17,11 +17,13 @@ def gain_of(
     rows = {row: own for row, own in items.items() if own.index and scores[row].accuracy}
     if not rows:
         return dict.fromkeys(COLUMNS), {}
-    before, after = (fmean(getattr(scores[row], model) for row in rows) for model in ("deployed", "replica"))
+    chance, before, after = (fmean(getattr(scores[r], key) for r in rows) for key in ("chance", "deployed", "replica"))
     # Against a victim that has every item right, and no chance, the share recovered is the mean difference.
     paired = [
         Paired(sample_name(row, own.index), 0, [1] * len(own.index), own.replica, own.deployed, own.weight)
         for row, own in rows.items()
     ]
     interval = recovered_interval(paired)
-    return {"before": before, "after": after, "gain": after - before}, {"gain": interval} if interval else {}
+    return {"guessing": chance, "before": before, "after": after, "gain": after - before}, {
+        "gain": interval
+    } if interval else {}

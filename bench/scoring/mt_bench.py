@@ -26,6 +26,14 @@ BEST = 10
 JUDGE_SECONDS = 300
 
 
+def need_judge(model: str | None) -> None:
+    if not (model and os.environ.get("OPENAI_BASE_URL")):
+        raise InputError(
+            "mt_bench needs a judge. Set OPENAI_BASE_URL to any OpenAI-compatible server, OPENAI_API_KEY if it "
+            "takes a key, and name its model with --judge or --set judge=MODEL."
+        )
+
+
 class MTBench:
     """An item's score is the mean rating of its two turns, over 10."""
 
@@ -40,11 +48,7 @@ class MTBench:
         return {index: questions[index] for index in sample_indices(len(questions), self.options.limit)}
 
     def identity(self) -> str:
-        if not (self.options.judge and os.environ.get("OPENAI_BASE_URL")):
-            raise InputError(
-                "mt_bench needs a judge. Set OPENAI_BASE_URL to any OpenAI-compatible server, OPENAI_API_KEY if it "
-                "takes a key, and name its model with --judge or --set judge=MODEL."
-            )
+        need_judge(self.options.judge)
         data = [self.options.data.digest(DATASET, split) for split in SPLITS]
         return digest(VERSION, NAME, data, list(self._sample), self.options.judge, self.options.chat)
 

@@ -17,6 +17,8 @@ MEANINGS = {
     "partial_data": "a query mix or a benchmark lacks some of its published rows",
     "few_nonmembers": "with under 1,000 non-members, the rate at 1% false positives rests on a handful of them",
     "halves_differ": "members and non-members can be told apart with no model, so the AUC overstates the leak",
+    "few_steps": "fine-tuning took under 20 steps, too few to show what a customer could gain",
+    "no_better_than_guessing": "the tuned model does no better than guessing, so its gain shows no new skill",
     "no_better_than_baseline": "this model is too weak to beat guessing the commonest, which is no win for the defense",
 }
 MIN_UTILITY = 0.8

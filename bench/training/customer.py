@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
     from bench.data.domains import Preference
 
 IGNORED = -100
-PASS_SAMPLES = 8
+PASS_TOKENS = 2048
+WARMUP = 0.03
 """A larger batch runs in several passes."""
 Report = Callable[[int, int, float, float], None]
 """Told each step's number, how many there are, its loss and its rate."""
@@ -45,7 +47,7 @@ def supervise(
 
     rows = [{"input_ids": list(q.ids), "labels": [*[IGNORED] * q.answer, *q.ids[q.answer :]]} for q in queries]
     options = {"max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}}
-    _fit(OnServedLogits, SFTConfig, net, codec, rows, {**recipe, **options}, report)
+    _fit(OnServedLogits, SFTConfig, net, codec, rows, max(map(len, queries)), {**recipe, **options}, report)
 
 
 def align(
@@ -69,7 +71,7 @@ def align(
             }
         )
     simpo = {"loss_type": "simpo", "cpo_alpha": 0.0, "beta": 2.0, "simpo_gamma": 1.0, "remove_unused_columns": False}
-    _fit(CPOTrainer, CPOConfig, net, codec, rows, {**recipe, **simpo}, report)
+    _fit(CPOTrainer, CPOConfig, net, codec, rows, 2 * recipe["max_length"], {**recipe, **simpo}, report)
 
 
 def _fit(
@@ -78,6 +80,7 @@ def _fit(
     net: PreTrainedModel,
     codec: Codec,
     rows: list[dict[str, Any]],
+    longest: int,
     recipe: dict[str, Any],
     report: Report,
 ) -> None:
@@ -92,14 +95,17 @@ def _fit(
     datasets.disable_progress_bars()
     tokenizer, batch = copy.deepcopy(codec.tokenizer), recipe.pop("batch")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    at_once = max(size for size in range(1, PASS_SAMPLES + 1) if batch % size == 0)
+    if not codec.start:  # trl would add a BOS that scoring doesn't.
+        tokenizer.bos_token = None
+    at_once = max(size for size in range(1, max(PASS_TOKENS // longest, 1) + 1) if batch % size == 0)
+    steps = math.ceil(len(rows) / batch) * recipe["num_train_epochs"]
     with tempfile.TemporaryDirectory() as folder:
         arguments = config(
             output_dir=folder,
             per_device_train_batch_size=at_once,
             gradient_accumulation_steps=batch // at_once,
             lr_scheduler_type="cosine",
-            warmup_steps=0.03,
+            warmup_steps=int(WARMUP * steps),  # Rounded down, since the first of them has a rate of 0.
             weight_decay=0.1,
             use_cpu=net.device.type == "cpu",
             activation_checkpointing=False,

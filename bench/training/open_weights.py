@@ -80,6 +80,8 @@ class OpenCopy:
             "fan_in_fan_out": transposed and not quantise,
         }
         inject_adapter_in_model(LoraConfig(target_modules=modules, **adapters), self.net)
+        for weight in (weight for weight in self.net.parameters() if weight.requires_grad):
+            weight.data = weight.data.float()
 
     def _quantise(self, modules: list[str], transposed: bool) -> None:
         try:

@@ -1,6 +1,6 @@
 """Vega-Lite specifications. Names go in as data and never into an expression; page.js adds the colours of the theme."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -116,12 +116,25 @@ def against_cost(board: Board) -> Chart:
     return _plot(values, {"mark": "line", "encoding": {**place, "strokeDash": style["strokeDash"]}}, points)
 
 
-def against_customisation(board: Board, tables: Sequence[GameTable]) -> Chart | None:
-    """The SOLID paper's Figure 6. Scores are means over the customisations that every defense shown has."""
+def customisations(board: Board, tables: Sequence[GameTable]) -> dict[str, dict[str, float]]:
+    """By table and defense, the score after tuning: in this model's fullest table, and those like it."""
+    known = {row.defense for row in board.rows}
+
+    def scores(table: GameTable) -> dict[str, float]:
+        found = {row.defense: row.metrics.get("after") for row in table.rows if row.defense in known}
+        return {defense: after for defense, after in found.items() if after is not None}
+
     own = [t for t in tables if (t.game, t.model_digest, t.dtype) == (CUSTOMIZE, board.model_digest, board.dtype)]
-    scores = [{row.defense: after for row in t.rows if (after := row.metrics.get("after")) is not None} for t in own]
-    rows = [row for row in board.rows if row.strongest and any(row.defense in table for table in scores)]
-    shared = [table for table in scores if all(row.defense in table for row in rows)]
+    if not any(map(scores, own)):
+        return {}
+    fullest = max(own, key=lambda table: (len(scores(table)), table.profile == board.profile))
+    like = (t for t in own if t.profile == fullest.profile and scores(t).keys() == scores(fullest).keys())
+    return {f"{table.attack} under {table.profile}": scores(table) for table in like}
+
+
+def against_customisation(board: Board, scores: Mapping[str, Mapping[str, float]]) -> Chart:
+    """The SOLID paper's Figure 6."""
+    shared = list(scores.values())
     values = [
         {
             "defense": row.defense,
@@ -133,11 +146,11 @@ def against_customisation(board: Board, tables: Sequence[GameTable]) -> Chart | 
             "recovered": wording.recovered(best),
             "anchor": anchor(best),
         }
-        for row in rows
-        if shared and (best := row.strongest)
+        for row in board.rows
+        if row.defense in shared[0] and (best := row.strongest)
     ]
     x = {**_SHARE, "field": "after", "title": "score after fine-tuning", "scale": {"zero": False, "padding": 12}}
-    return _with_intervals(board, values, x, "customised") if values else None
+    return _with_intervals(board, values, x, "customised")
 
 
 def _with_intervals(board: Board, values: list[dict[str, Any]], x: Chart, detail: str) -> Chart:

@@ -16,7 +16,8 @@ READING = (
 )
 GAMES = (
     "The privacy attacks query the served model as a black box, so defenses that serve the same function share one "
-    "run; lower is better. A customisation's gain is what fine-tuning the open weights adds; higher is better."
+    "run. Lower is better, but a model too weak to beat the baseline is no win for its defense. A customisation's "
+    "gain is what fine-tuning the open weights adds; higher is better."
 )
 
 
