@@ -53,17 +53,18 @@ def _differ(stated: object, found: object) -> bool:
     return stated != found
 
 
-def _is_accuracy(score: Score) -> bool:
+def _counts(score: Score) -> bool:
+    """Whether the row enters the ADR or `recovered`."""
     return score.ratio is not None or score.above_chance
 
 
 def _well_formed(score: Score, items: Items) -> bool:
     columns = [getattr(items, model) for model in MODELS]
-    if not _is_accuracy(score) and not items.index:  # A metric such as BLEU has no items.
+    if not _counts(score) and not items.index:  # A metric such as BLEU has no items.
         return True
     weights = items.weight or [1.0] * len(items.index)
     lengths = {len(set(items.index)), len(items.index), len(weights), *map(len, columns)}
-    shares = [score.chance, *(value for column in columns for value in column)] if _is_accuracy(score) else []
+    shares = [score.chance, *(value for column in columns for value in column)] if _counts(score) else []
     in_range = all(-1e-9 <= share <= 1 + 1e-9 for share in shares) and min(weights, default=0) >= 0 < sum(weights)
     return lengths == {score.n} and score.n <= score.total and in_range
 
@@ -72,7 +73,7 @@ def _claims(record: Record) -> Iterator[Claim]:
     for row, score in record.scores.items():
         items = record.items[row]
         means = {model: fmean(getattr(items, model), items.weight) for model in MODELS if items.index}
-        if _is_accuracy(score):
+        if _counts(score):
             yield from ((f"scores.{row}.{model}", getattr(score, model), means[model]) for model in MODELS)
             yield f"scores.{row}.ratio", score.ratio, ratio(score.replica, score.victim)
             chance = min(max(score.chance, 0), 1)
