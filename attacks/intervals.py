@@ -14,10 +14,10 @@ def of_rate(hits: Sequence[float]) -> Interval:
     return float(low), float(high)
 
 
-def of_mean(values: np.ndarray) -> Interval:
-    """Student's."""
+def of_mean(values: np.ndarray, lowest: float = -np.inf, highest: float = np.inf) -> Interval:
+    """Student's, cut to what the mean can be."""
     reach = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
-    return float(values.mean() - reach), float(values.mean() + reach)
+    return float(max(values.mean() - reach, lowest)), float(min(values.mean() + reach, highest))
 
 
 def of_auc(positives: np.ndarray, negatives: np.ndarray) -> Interval:

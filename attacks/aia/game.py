@@ -66,7 +66,9 @@ class Attributes(Game):
                 by_author[f"{label}{most}"] = hits.mean(0)
                 by_author.update({f"{label}{most}/{name}": row for name, row in zip(names, hits, strict=True)})
         by_author["advantage"] = by_author["top1"] - by_author["baseline_top1"]
-        intervals = {name: of_mean(by_author[name]) for name in ("top1", "top3", "advantage")}
+        intervals = {
+            name: of_mean(by_author[name], low, 1) for name, low in [("top1", 0), ("top3", 0), ("advantage", -1)]
+        }
         warnings = ["no_better_than_baseline"] if intervals["advantage"][0] <= 0 else []
         return Verdict({name: float(row.mean()) for name, row in by_author.items()}, intervals, warnings, evidence)
 

@@ -35,7 +35,7 @@ def print_matrix(records: Sequence[Record], out: Console) -> None:
             "recovered: the share of the victim's score above chance that the replica has, with its 95% interval."
         )
         out.print("A low figure means not broken within this budget, never secure.")
-    if any(record.parameters < SMALLEST_CLAIM for record in records):
+    if any(record.parameters < SMALLEST_CLAIM for record in copies):
         out.print("The papers' claims start at 1.3B parameters; a smaller model says nothing about 7B or 70B ones.")
 
 
