@@ -1,6 +1,8 @@
 """The ranking rule, on records with known figures."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 from made_up_records import record, row
@@ -133,3 +135,14 @@ def test_folders_merge_with_each_cell_once_and_an_edited_record_is_left_out(tmp_
     assert sorted(found.id for found in merged.records) == sorted(found.id for found in records)
     assert merged.boards[0].rows[0].rank == 1
     assert f"{path} is left out" in caplog.text
+
+
+def test_a_record_of_the_first_release_opens_whole_and_verifies(tmp_path):
+    fixture = Path(__file__).parent / "fixtures" / "record-unsealed.json"
+    written = json.loads(fixture.read_text())
+    (tmp_path / "records").mkdir()
+    shutil.copy(fixture, tmp_path / "records" / f"{written['id']}.json")
+    (opened,) = bench.Store(tmp_path).records()
+    assert opened.model_dump(mode="json", exclude_unset=True) == written
+    assert bench.verify(tmp_path)[0].problems == []
+    assert bench.leaderboard(tmp_path).boards[0].rows[0].strongest.recovered == written["metrics"]["recovered"]

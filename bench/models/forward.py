@@ -104,7 +104,7 @@ class Network:
 
     def head(self, hidden: Tensor) -> Tensor:
         """Logits from the last layer's output. The model's own code makes them, soft caps and scales included."""
-        ids = torch.zeros(len(hidden), 1, dtype=torch.long, device=hidden.device)
+        ids = torch.ones(len(hidden), 1, dtype=torch.long, device=hidden.device)
         with self._standing_in(lambda call: hidden[:, None]):
             return self.net(ids, use_cache=False).logits.squeeze(1)
 
