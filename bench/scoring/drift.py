@@ -1,12 +1,10 @@
 """How far one run of a cell lies from another."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from statistics import fmean
 
 from bench.api.record import Record
-
-Figures = Mapping[str, float | None]
 
 _EXACT = "price.secured_"
 _SHARES = ("recovered", "adr", "utility", "auc", "agreement", "rouge1", "closed")

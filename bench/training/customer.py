@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 IGNORED = -100
 PASS_TOKENS = 2048
-WARMUP = 0.03
 """A larger batch runs in several passes."""
+WARMUP = 0.03
 Report = Callable[[int, int, float, float], None]
 """Told each step's number, how many there are, its loss and its rate."""
 

@@ -29,7 +29,7 @@ def publish(found: Leaderboard, out: str | Path = "results") -> str:
 
 
 def build_report(found: Leaderboard, entity: str, project: str, run_id: str) -> Any:
-    """Its text stands alone. Its panels show the leaderboard's run, and whatever cells and nights the project has."""
+    """Its text stands alone. Its panels show the leaderboard's run, and whatever cells the project has."""
     import wandb_workspaces.reports.v2 as wr
     from wandb_workspaces import expr
 

@@ -133,4 +133,4 @@ def _with_another_secret(rig: Rig, served: Served) -> Rig:
     for name, mask in served.hidden.items():
         new = other.get_parameter(name)
         changed[name] = new if mask is None else torch.where(mask, new, rig.net.get_parameter(name))
-    return Rig(variant(rig.net, changed) if changed else other)
+    return Rig(variant(rig.net, changed))
