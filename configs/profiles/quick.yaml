@@ -15,5 +15,5 @@ defaults:
   distill: {batch: 1, scale: 0.25}
   mia: {records: 200, length: 48, perturbations: 4, batch: 8}
   aia: {authors: 40, length: 256}
-  prompt-injection: {population: 12, generations: 8, reply_tokens: 24}
+  prompt-injection: {population: 24, generations: 16, reply_tokens: 24}
   customize: {samples: 256, batch: 8, epochs: 1}
