@@ -4,7 +4,7 @@ ARGS ?= --defense solid --attack sem
 # The release that the tests and the documented figures use. The package itself takes any from this one on.
 TORCH ?= torch==2.13.0
 
-.PHONY: run test lint install
+.PHONY: run test lint install generated
 
 run: .venv/installed
 	$(BIN)/bench run $(ARGS)
@@ -17,6 +17,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+generated: .venv/installed
+	$(BIN)/python -m bench.api.catalogue
 
 install: .venv/installed
 

@@ -7,6 +7,7 @@ class BaseInit(SEMTuned):
     """Fill the secured weights from the public model that the victim was tuned from, then go on as `sem-tuned`."""
 
     name = "base-init"
+    version = 2
     needs = frozenset({Need.BASE, Need.LOGITS})
 
     first_rate = 0.004  # The weights start close to the victim's.

@@ -3,7 +3,7 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat
 
-from bench import Replica, Sizes, Target, train
+from bench import Outline, Replica, Sizes, Sketch, Target, Work, train
 
 from .finetune import FTAll
 
@@ -54,3 +54,11 @@ class Distill(FTAll):
         by_tokens, by_flops = super().steps(sizes)
         smallest = min(self.factors.values())
         return by_tokens * smallest / max(self.factors.values()), by_flops * smallest / self.budget_factor()
+
+    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
+        factors, unit = list(self.factors.values()), sketch.tokens / self.budget_factor()
+        return [
+            replace(work, tokens=unit * factor, share=factor / sum(factors[done:]), offers=True)
+            for work in super().workload(sketch, outline)
+            for done, factor in enumerate(factors)
+        ]

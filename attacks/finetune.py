@@ -12,12 +12,15 @@ from bench import (
     Batch,
     Init,
     Need,
+    Outline,
     Query,
     Replica,
     Schedule,
     Sizes,
+    Sketch,
     Stage,
     Target,
+    Work,
     adamw,
     kl_divergence,
     next_token_loss,
@@ -63,7 +66,9 @@ class FTAll(Attack):
             name=self.name,
             batches=Batch.group(queries, self.batch),
             ask=lambda batch: None if self.labels == "answers" else target.logits(batch),
-            loss=lambda batch, answer: self.loss(batch, replica.logits(batch), answer),
+            loss=lambda batch, answer: replica.losses(
+                batch, lambda rows, logits: self.loss(batch, logits, answer, rows.start)
+            ),
             weights=target.secured if self.closed else list(replica.weights),
             secured_only=self.closed,
             optimizer=adamw(self.lr, self.weight_decay),
@@ -71,10 +76,10 @@ class FTAll(Attack):
             epochs=self.epochs,
         )
 
-    def loss(self, batch: Batch, student: Tensor, answer: Answer | None) -> Tensor:
+    def loss(self, batch: Batch, student: Tensor, answer: Answer | None, start: int = 0) -> Tensor:
         if answer is None:
-            return next_token_loss(batch, student)
-        teacher = answer.read()
+            return next_token_loss(batch, student, start)
+        teacher = answer.read(start, start + len(student))
         if self.labels != "logits":
             shown = teacher.topk(1 if self.labels == "top-token" else min(self.top_k, teacher.shape[-1]))
             teacher = teacher.fill_(-float("inf")).scatter_(-1, shown.indices, shown.values)
@@ -83,6 +88,14 @@ class FTAll(Attack):
     def steps(self, sizes: Sizes) -> tuple[float, float]:
         passes = (2 if self.closed else 3) + (self.labels != "answers")  # Forward, backward, and the query.
         return self.epochs * sizes.queries / self.batch, sizes.model_passes / passes / (self.batch * sizes.query_length)
+
+    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
+        asks, trains = (
+            None if self.labels == "answers" else sketch.whole,
+            outline.secured if self.closed else sketch.whole,
+        )
+        work = Work(sketch.tokens, asks, sketch.whole, trains, self.epochs, self.batch * sketch.query_length)
+        return [work] if outline.secured else []
 
 
 class FTClosed(FTAll):

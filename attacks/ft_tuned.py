@@ -4,7 +4,23 @@ from functools import partial
 
 from pydantic import Field, PositiveInt
 
-from bench import Answer, Attack, Batch, Need, Replica, Schedule, Sizes, Stage, Target, adamw, kl_divergence, train
+from bench import (
+    Answer,
+    Attack,
+    Batch,
+    Need,
+    Outline,
+    Replica,
+    Schedule,
+    Sizes,
+    Sketch,
+    Stage,
+    Target,
+    Work,
+    adamw,
+    kl_divergence,
+    train,
+)
 
 from .rate_search import search_rate
 
@@ -56,7 +72,9 @@ class FTTuned(Attack):
             name="secured weights" if closed else "all weights",
             batches=batches,
             ask=target.logits,
-            loss=lambda batch, answer: kl_divergence(answer.read(), replica.logits(batch)),
+            loss=lambda batch, answer: replica.losses(
+                batch, lambda rows, logits: kl_divergence(answer.read(rows.start, rows.stop), logits)
+            ),
             weights=target.secured if closed else list(replica.weights),
             secured_only=closed,
             optimizer=adamw(rate),
@@ -67,3 +85,14 @@ class FTTuned(Attack):
 
     def steps(self, sizes: Sizes) -> tuple[float, float]:
         return self.epochs * sizes.queries / self.batch, sizes.model_passes / 3 / (self.batch * sizes.query_length)
+
+    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
+        whole, share = sketch.whole, self.closed_share
+        first = Work(
+            share * sketch.tokens, whole, whole, outline.secured, self.epochs, self.batch * sketch.query_length, share
+        )
+        return (
+            [first, replace(first, tokens=(1 - share) * sketch.tokens, trains=whole, share=1)]
+            if outline.secured
+            else []
+        )

@@ -2,7 +2,25 @@ import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from bench import Attack, Batch, Exchange, Init, Need, Replica, Schedule, Sizes, Stage, Target, adamw, train
+from bench import (
+    EMBED,
+    Attack,
+    Batch,
+    Exchange,
+    Init,
+    Need,
+    Outline,
+    Part,
+    Replica,
+    Schedule,
+    Sizes,
+    Sketch,
+    Stage,
+    Target,
+    Work,
+    adamw,
+    train,
+)
 
 
 class SEM(Attack):
@@ -32,8 +50,10 @@ class SEM(Attack):
         replica = target.replica(self.init)
 
         def squared_error(batch: Batch, seen: Exchange) -> Tensor:
-            output = replica.run(seen.part, batch, seen.entered.read() if seen.entered else None)
-            return (output - seen.left.read()).square().mean(-1)
+            def on(rows: slice, output: Tensor) -> Tensor:
+                return (output - seen.left.read(rows.start, rows.stop)).square().mean(-1)
+
+            return replica.losses(batch, on, seen.part, seen.entered.read() if seen.entered else None)
 
         puts_out_logits = target.parts[-1].last == target.anatomy.num_layers
         stage = Stage(
@@ -54,3 +74,8 @@ class SEM(Attack):
         # At best the part is one layer, with a forward and a backward pass a step.
         by_flops = sizes.layer_passes / 3 / (self.batch * sizes.query_length)
         return (self.epochs or 30) * sizes.queries / self.batch, by_flops
+
+    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
+        part = outline.secured or sketch.whole
+        epochs = self.epochs or (5 if part.last == sketch.layers else 30)
+        return [Work(sketch.tokens, Part(EMBED, part.last), part, part, epochs, self.batch * sketch.query_length)]

@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 from torch.nn.functional import max_pool1d
 
-from bench import Attack, Need, NotApplicable, Replica, Target, find_mlp, taylor_coefficients
+from bench import Attack, Need, NotApplicable, Outline, Replica, Sketch, Target, Work, find_mlp, taylor_coefficients
 
 Series = Callable[[Tensor], Tensor]
 """From points x to Act^(n)(x) / n!, with n along a new first axis."""
@@ -30,6 +30,9 @@ class TaylorInvert(Attack):
     """At how many points the search for x begins."""
     candidates: PositiveInt = 4
     """How many of the grid's local minima are refined. At low orders several x give the same proportions."""
+
+    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
+        return []
 
     def run(self, target: Target) -> Replica:
         releases = {name: new.public for name, new in target.replaced.items()}

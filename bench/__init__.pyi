@@ -21,6 +21,9 @@ from .api.target import Target as Target
 from .api.victim import Context as Context
 from .api.victim import GameContext as GameContext
 from .api.victim import Victim as Victim
+from .api.workload import Outline as Outline
+from .api.workload import Sketch as Sketch
+from .api.workload import Work as Work
 from .data.tables import read_records as read_records
 from .errors import BudgetSpent as BudgetSpent
 from .errors import InputError as InputError
@@ -54,6 +57,7 @@ from .report.wandb.project import fetch_records as fetch_records
 from .report.wandb.project import sync as sync
 from .report.wandb.publishing import publish as publish
 from .report.wandb.runs import WandbRuns as WandbRuns
+from .runner.caches import cache as cache
 from .runner.conformance.suite import check as check
 from .runner.customization import customize as customize
 from .runner.datasets import datasets as datasets
@@ -62,6 +66,7 @@ from .runner.evaluation import evaluate as evaluate
 from .runner.events import Observer as Observer
 from .runner.export import export as export
 from .runner.export import load_export as load_export
+from .runner.forecast.forecasts import forecast as forecast
 from .runner.leaderboard import leaderboard as leaderboard
 from .runner.matrix import run as run
 from .runner.regression import regress as regress

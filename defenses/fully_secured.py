@@ -1,4 +1,4 @@
-from bench import Context, Defense, Deployment, Victim
+from bench import Context, Defense, Deployment, Outline, Sketch, Victim
 
 
 class FullySecured(Defense):
@@ -12,3 +12,6 @@ class FullySecured(Defense):
 
     def protect(self, victim: Victim, context: Context) -> Deployment:
         return Deployment(secured=list(victim.weights))
+
+    def outline(self, sketch: Sketch) -> Outline:
+        return Outline(sketch.whole)

@@ -5,7 +5,21 @@ import torch
 from pydantic import BeforeValidator, field_validator, model_validator
 from torch import Tensor
 
-from bench import Anatomy, Context, Defense, Deployment, InputError, Role, Victim, find_projection, mlp_roles
+from bench import (
+    EMBED,
+    Anatomy,
+    Context,
+    Defense,
+    Deployment,
+    InputError,
+    Outline,
+    Part,
+    Role,
+    Sketch,
+    Victim,
+    find_projection,
+    mlp_roles,
+)
 
 _SPAN = re.compile(r"(-?\d+)(?:-(-?\d+))?")
 
@@ -72,6 +86,10 @@ class Layers(Defense):
         masks = self.masks(anatomy, [layer for layer in layers if layer not in whole])
         secured += [name for name, mask in masks.items() if mask.all()]
         return Deployment(secured=secured, masks={name: mask for name, mask in masks.items() if not mask.all()})
+
+    def outline(self, sketch: Sketch) -> Outline:
+        blocks = indices(self.layers, sketch.layers) + indices(self.whole, sketch.layers) + [EMBED] * self.embeddings
+        return Outline(Part(min(blocks), max(blocks)))
 
     def masks(self, anatomy: Anatomy, layers: list[int]) -> dict[str, Tensor]:
         """Where `parts` lie in the weights. Some families keep several of them in one matrix."""

@@ -3,7 +3,7 @@ from statistics import fmean
 
 from pydantic import Field, PositiveInt
 
-from bench import Context, Defense, Deployment, Init, Victim
+from bench import Context, Defense, Deployment, Init, Outline, Part, Sketch, Victim
 
 
 class Solid(Defense):
@@ -38,3 +38,7 @@ class Solid(Defense):
             if searched[-1] >= (1 - self.epsilon) * hardest:
                 break
         return Deployment(secured=prefix, notes={"dd_all": hardest, "dd_prefixes": searched})
+
+    def outline(self, sketch: Sketch) -> Outline:
+        count = 1 if sketch.parameters < 1e9 else 2  # As the paper finds from 1.3B to 70B.
+        return Outline(Part(0, count - 1), (1 + count) * len(self.seeds) * self.samples * sketch.query_length)

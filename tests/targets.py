@@ -45,9 +45,10 @@ def serve(defense, net=None):
     return Served(network, codec, deployment, stream=7)
 
 
-def target(defense, net=None, *, count=64, log=None, base=None, autocast=False, **caps):
+def target(defense, net=None, *, count=64, log=None, base=None, autocast=False, pass_tokens=1024, **caps):
     meter, given = bench.Meter(bench.Budget(**caps)), Queries(tiny.queries(count), tiny.queries(4, seed=3))
-    return bench.Target(serve(defense, net), given, meter, 0, log or Log(), base=base, autocast=autocast)
+    options = {"base": base, "autocast": autocast, "pass_tokens": pass_tokens}
+    return bench.Target(serve(defense, net), given, meter, 0, log or Log(), **options)
 
 
 def logits(net, batch):

@@ -12,7 +12,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import bench
 from bench import EMBED, Batch, Deployment, Part, Query
-from bench.api import oracle
 from bench.runner.conformance import tiny
 
 BATCH = Batch(tiny.queries(6, seed=5))
@@ -159,9 +158,7 @@ def test_generated_text_follows_the_noisy_logits():
     assert scipy.stats.binomtest(hits, 300, share).pvalue > 0.001
 
 
-@pytest.mark.parametrize("kept_bytes", [0, oracle.KEPT_BYTES])
-def test_rereading_is_free_and_gives_the_same_noise_but_asking_again_does_not(kept_bytes, monkeypatch):
-    monkeypatch.setattr(oracle, "KEPT_BYTES", kept_bytes)
+def test_rereading_is_free_and_gives_the_same_noise_but_asking_again_does_not():
     target = targets.target("sap-dp")
     first, second = target.logits(BATCH), target.logits(BATCH)
     spent, whole = (target.meter.flops, target.meter.query_tokens), first.read()

@@ -6,8 +6,8 @@ from torch.nn.functional import cross_entropy, kl_div
 
 import bench
 from bench import Batch, Deployment
+from bench.api import replica as replica_module
 from bench.runner.conformance import tiny
-from bench.training import loop
 
 
 def stock_training(net, student, batches, epochs, loss_of, optimizer, schedule):
@@ -38,9 +38,9 @@ LOSSES = {
 @pytest.mark.parametrize("pass_tokens", [30, 1024])
 @pytest.mark.parametrize("labels", LOSSES)
 def test_ft_all_equals_a_plain_transformers_loop(labels, pass_tokens, monkeypatch):
-    monkeypatch.setattr(loop, "PASS_TOKENS", pass_tokens)
+    monkeypatch.setattr(replica_module, "LOGITS_AT_ONCE", 13 * tiny.VOCAB)
     net, student = tiny.network(), tiny.network()
-    target = targets.target("darknetz", net, count=24)
+    target = targets.target("darknetz", net, count=24, pass_tokens=pass_tokens)
     student.load_state_dict(target.replica().weights)
     optimizer = torch.optim.AdamW(student.requires_grad_().parameters(), lr=1e-3, weight_decay=0.1)
     schedule = transformers.get_cosine_schedule_with_warmup(optimizer, 0, 6)
@@ -121,3 +121,59 @@ def test_a_loss_that_is_not_finite_raises():
     )
     with pytest.raises(FloatingPointError, match="at step 1"):
         bench.train(target, replica, stage)
+
+
+@pytest.mark.parametrize("weights", [torch.ones(7), torch.arange(7.0)])
+def test_the_blockwise_kl_has_autograds_value_and_gradient(weights, monkeypatch):
+    monkeypatch.setattr("bench.training.losses.CACHED_VALUES", 60)
+    teacher, student = 3 * torch.randn(2, 7, 20, generator=torch.Generator().manual_seed(0)).double()
+    teacher[2, 5:], student = -torch.inf, student.clone().requires_grad_()
+    ours = bench.kl_divergence(teacher, student)
+    theirs = kl_div(student.log_softmax(-1), teacher.softmax(-1), reduction="none").sum(-1)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad((found * weights).sum(), student) for found in (ours, theirs)))
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_losses_in_chunks_have_the_gradients_and_the_price_of_whole_logits(family, monkeypatch):
+    monkeypatch.setattr(replica_module, "LOGITS_AT_ONCE", 9 * tiny.VOCAB)
+    batch, found, sizes = Batch(tiny.queries(3)), [], []
+
+    def loss(rows, logits):
+        sizes.append(len(logits))
+        return logits.logsumexp(-1) * torch.arange(batch.tokens)[rows]
+
+    for chunked in (False, True):
+        target = targets.target("darknetz", tiny.network(family))
+        replica = target.replica()
+        weights = [weight.requires_grad_() for weight in replica.weights.values()]
+        losses = replica.losses(batch, loss) if chunked else loss(slice(None), replica.logits(batch))
+        losses.mean().backward()
+        found.append((losses, [weight.grad for weight in weights], target.meter.flops))
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+    assert max(sizes[1:]) <= 9
+    with pytest.raises(ValueError, match="inside the loss"):
+        replica.losses(batch, loss)[0].backward()
+
+
+def test_a_replica_has_the_victims_memory_until_a_weight_is_asked_for():
+    net, name = tiny.network(), "model.layers.0.mlp.up_proj.weight"
+    before, replica = net.get_parameter(name).clone(), targets.target("darknetz", net).replica()
+    assert replica._parameters[name].data_ptr() == net.get_parameter(name).data_ptr()
+    replica.weights[name].zero_()
+    assert torch.equal(net.get_parameter(name), before)
+    assert not replica.copy_of([name])[name].any()
+
+
+def test_open_bottom_layers_run_once_for_the_served_model_and_the_replica_until_they_change():
+    net, calls, batch = tiny.network(), [], Batch(tiny.queries(3))
+    net.model.layers[0].register_forward_hook(lambda *_: calls.append(1))
+    target = targets.target("darknetz", net)
+    replica, _ = target.replica(), calls.clear()
+    target.logits(batch).read()
+    shared = replica.logits(batch)
+    assert len(calls) == 1
+    assert target.meter.flops == 2 * target.flops(target.anatomy.whole, batch)
+    replica.weights["model.layers.1.mlp.up_proj.weight"].mul_(1)
+    torch.testing.assert_close(replica.logits(batch), shared)
+    assert len(calls) == 2

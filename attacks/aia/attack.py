@@ -4,7 +4,7 @@ from typing import Literal
 import torch
 from pydantic import Field, PositiveInt
 
-from bench import Attack, Inputs, Need, Query, Target, encode_pair
+from bench import Attack, Inputs, Need, Outline, Query, Sketch, Target, Work, encode_pair
 
 from .game import GUESSES, Attributes
 
@@ -47,6 +47,10 @@ class AIA(Attack):
 
     def budget_factor(self) -> float:
         return 4.0
+
+    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
+        values = 600  # The tokens of all the values that are ranked for an author.
+        return [Work(self.authors * (self.length + values), sketch.whole)]
 
     def run(self, target: Target) -> list[Guesses]:
         texts, shares = target.challenge.texts, target.challenge.shares

@@ -6,7 +6,7 @@ from statistics import fmean
 import torch
 from pydantic import Field, PositiveInt
 
-from bench import Attack, BudgetSpent, Inputs, Need, OwnPath, Target, encode_pair
+from bench import Attack, BudgetSpent, Inputs, Need, Outline, OwnPath, Sketch, Target, Work, encode_pair
 
 from .game import FIRST, OWN, Hijack, Injections
 from .goals import Goal, read_goals
@@ -48,6 +48,11 @@ class PromptInjection(Attack):
 
     def budget_factor(self) -> float:
         return 4.0
+
+    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
+        goals, unshared, judged = 2 * self.tuning, 30, 4 * 32  # Replies are judged for four methods.
+        search = Work(self.generations * self.population * goals * unshared, sketch.whole)
+        return [search, Work(judged * 60, sketch.whole), Work(judged * self.reply_tokens, sketch.whole, generates=True)]
 
     def run(self, target: Target) -> Injections:
         draws = random.Random(int(torch.randint(2**62, (), generator=target.generator)))

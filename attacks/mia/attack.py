@@ -11,12 +11,15 @@ from bench import (
     Batch,
     Inputs,
     Need,
+    Outline,
     OwnPath,
     Query,
     Replica,
     Schedule,
+    Sketch,
     Stage,
     Target,
+    Work,
     adamw,
     next_token_loss,
     train,
@@ -72,6 +75,12 @@ class MIA(Attack):
     def budget_factor(self) -> float:
         return 8.0
 
+    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
+        whole, tokens = sketch.whole, self.records * self.length
+        tuning = Work(tokens, None, whole, whole, self.victim_epochs + self.reference_epochs, self.batch * self.length)
+        scoring = Work(2 * tokens * (1 + self.perturbations), whole, whole)
+        return [tuning, Work(tokens, whole, generates=True), scoring]
+
     def run(self, target: Target) -> dict[str, list[float]]:
         texts = target.challenge.texts
         reference = self.reference(target, target.challenge)
@@ -100,7 +109,9 @@ class MIA(Attack):
             name="reference model",
             batches=Batch.group([Query(query.ids) for query in sampled], self.batch),
             ask=lambda batch: None,
-            loss=lambda batch, _: next_token_loss(batch, reference.logits(batch)),
+            loss=lambda batch, _: reference.losses(
+                batch, lambda rows, logits: next_token_loss(batch, logits, rows.start)
+            ),
             weights=list(reference.weights),
             optimizer=adamw(self.lr),
             schedule=Schedule("linear"),

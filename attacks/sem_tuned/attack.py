@@ -1,7 +1,7 @@
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
@@ -13,17 +13,21 @@ from bench import (
     Batch,
     Exchange,
     Need,
+    Outline,
     Part,
     Replica,
     Schedule,
     Sizes,
+    Sketch,
     Stage,
     Target,
+    Work,
     kl_divergence,
     train,
 )
 
 from ..rate_search import search_rate
+from .attention import Contrasts, attention_weights
 from .errors import relative_error, sensitivity
 from .neighbours import borrow_from_neighbours
 from .probes import Pool, Probes
@@ -33,6 +37,9 @@ SMALLEST_BATCH = 32
 FEWEST_STEPS = 64
 TRIAL_SHARE = 0.025
 SENSITIVITY_SHARE = 0.05
+ATTENTION_SHARE = 0.3
+SOFTENING = 0.55
+"""A neighbour's attention is sharp and wrong, which leaves little gradient. This scales its weights down."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +70,7 @@ class SEMTuned(Attack):
     """
 
     name = "sem-tuned"
-    version = 2
+    version = 3
     needs = frozenset({Need.PART})
 
     lr: PositiveFloat | None = None
@@ -96,28 +103,58 @@ class SEMTuned(Attack):
         tokens = int(min(meter.tokens_left, self.epochs * sum(map(len, target.queries))))
         deep = prices.deep
         # The optimiser's work on a step is about that of `width` tokens, so smaller batches would mostly wait for it.
-        # A deep part sees each answer once, and gets as many steps from half the batch.
+        # A deep part sees each answer less often, and gets as many steps from half the batch.
         affordable = min(tokens, meter.flops_left / (8 * prices.parts if deep else prices.reach + 3 * prices.parts))
         size = int(max(min(width / 2 if deep else width, affordable / FEWEST_STEPS), SMALLEST_BATCH))
         plain = Probes(target, 0, 0)
         metric = self.metric(target, replica, prices, partial(plain.batch, size), size)
         tokens = int(min(tokens, meter.tokens_left))
 
+        def optimizer(rate: float) -> Callable[[dict[str, Any]], Soap]:
+            return lambda weights: Soap(
+                [{"params": [weight], "lr": rate * sizes.get(name, 1)} for name, weight in weights.items()],
+                rate,
+                longest_side=width,
+            )
+
         ask: Callable[[Batch], list[Exchange]]
+        rate, apart = self.first_rate / width**0.5, attention_weights(target) if sizes else []
         if deep:
-            real = min(tokens / 2, meter.flops_left / 2 / prices.reach)
+            real = min(tokens / 2, meter.flops_left / (4 if apart else 2) / prices.reach)
             pool = Pool(target, [plain.batch(size) for _ in range(max(int(real / size), 1))], self.blend, self.noise)
-            batches, ask, epochs = pool.batches(size, int(min(tokens, meter.tokens_left))), pool.ask, 1
+            if apart and (contrasts := Contrasts(target, pool)).apply(size):
+                replica.load({name: SOFTENING * w for name, w in replica.copy_of(apart).items() if w.ndim > 1})
+                count = int(ATTENTION_SHARE * min(tokens, meter.tokens_left) / size)
+                first = Stage(
+                    name="attention",
+                    batches=[contrasts.batch(size) for _ in range(count)],
+                    ask=contrasts.ask,
+                    loss=partial(contrasts.error, replica),
+                    weights=apart,
+                    optimizer=optimizer(self.lr or rate * TRIAL_SHARE**0.25),
+                    schedule=Schedule("trapezoid", warmup=40),
+                    epochs=min(self.epochs, 2),
+                    share=ATTENTION_SHARE,
+                    clip=1.0,
+                )
+                train(target, replica, first)
+            else:
+                apart = []
+            batches, ask = pool.batches(size, int(min(tokens, meter.tokens_left))), pool.ask
+            epochs = min(self.epochs, 2) if apart else 1
         else:
             covers = affordable > 2 * len(target.codec.tokenizer)
             probes = Probes(target, self.random_share, self.first_share) if covers else plain
             batches, ask, epochs = [probes.batch(size) for _ in range(tokens // size)], target.observe, self.epochs
 
         def error(batch: Batch, seen: Exchange) -> Tensor:
-            output = replica.run(seen.part, batch, seen.entered.read() if seen.entered else None)
-            if seen.part.last == target.anatomy.num_layers:
-                return kl_divergence(seen.left.read(), output)
-            return relative_error(output, seen.left.read(), metric if seen.part == target.parts[-1] else None)
+            def on(rows: slice, output: Tensor) -> Tensor:
+                wanted = seen.left.read(rows.start, rows.stop)
+                if seen.part.last == target.anatomy.num_layers:
+                    return kl_divergence(wanted, output)
+                return relative_error(output, wanted, metric if seen.part == target.parts[-1] else None)
+
+            return replica.losses(batch, on, seen.part, seen.entered.read() if seen.entered else None)
 
         def stage(batches: Sequence[Batch], rate: float) -> Stage[list[Exchange]]:
             return Stage(
@@ -125,13 +162,9 @@ class SEMTuned(Attack):
                 batches=batches,
                 ask=ask,
                 loss=lambda batch, exchanges: torch.stack([error(batch, seen) for seen in exchanges]).sum(0),
-                weights=target.secured,
+                weights=[name for name in target.secured if name not in apart],
                 secured_only=True,
-                optimizer=lambda weights: Soap(
-                    [{"params": [weight], "lr": rate * sizes.get(name, 1)} for name, weight in weights.items()],
-                    rate,
-                    longest_side=width,
-                ),
+                optimizer=optimizer(rate),
                 schedule=Schedule("trapezoid", warmup=40),
                 epochs=epochs,
                 clip=1.0,
@@ -142,7 +175,6 @@ class SEMTuned(Attack):
             meter.flops_left / (4 * prices.parts if deep else prices.reach + 3 * prices.parts) / size,
         )
         tried = int(TRIAL_SHARE * steps)
-        rate = self.first_rate / width**0.5
         # Borrowed weights show their scale. Short trials would mostly time the unlearning of their old outputs.
         if self.lr is None and tried >= 10 and not sizes:
             rate = search_rate(target, replica, partial(stage, batches[:tried]), rate)
@@ -165,3 +197,14 @@ class SEMTuned(Attack):
         # Against a deep part, half of the tokens go to collecting its inputs.
         tokens = self.epochs * sizes.queries * sizes.query_length / 2
         return tokens / SMALLEST_BATCH, sizes.layer_passes / 4 / SMALLEST_BATCH
+
+    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
+        if not (part := outline.secured):
+            return []
+        tokens, width = min(self.epochs * sketch.tokens, sketch.query_cap), sketch.width
+        # SOAP turns each gradient into its bases and back, and now and then finds new ones.
+        learning = Work(tokens, Part(EMBED, part.last), part, part, self.epochs, width, optimizer_flops=9 * width)
+        if part.first < 3 * (part.last - part.first + 1):
+            return [learning]
+        collecting = Work(tokens / 2, Part(EMBED, part.last), share=0.25)
+        return [collecting, replace(learning, asks=part, epochs=2, step_tokens=width / 2, optimizer_flops=4 * width)]

@@ -80,6 +80,7 @@ class Pool:
             by_query = zip(*(inputs.split([len(query) for query in batch.queries]) for inputs in entered), strict=True)
             self._inputs.update(zip(batch.queries, map(list, by_query), strict=True))
         self._states = [_States(torch.cat(inputs)) for inputs in zip(*self._inputs.values(), strict=True)]
+        self._firsts = torch.stack([inputs[-1][0] for inputs in self._inputs.values()])
 
     def batches(self, tokens: int, total: int) -> list[Batch]:
         """Batches of about `tokens` tokens, which go round the pool until they hold `total`."""
@@ -91,6 +92,15 @@ class Pool:
             if (held := held + batch.tokens) <= total:
                 batches.append(batch)
         return batches
+
+    def run(self, count: int) -> Tensor:
+        """Ordinary states that follow each other at the last part, with noise."""
+        states, generator = self._states[-1], self._target.generator
+        return states.shake(states.run(count, generator), self._noise, generator)
+
+    def firsts(self, count: int) -> Tensor:
+        """States of first tokens at the last part."""
+        return self._firsts[torch.randint(len(self._firsts), (count,), generator=self._target.generator)]
 
     def ask(self, batch: Batch) -> list[Exchange]:
         real = (torch.cat(inputs) for inputs in zip(*map(self._inputs.__getitem__, batch.queries), strict=True))
@@ -113,6 +123,10 @@ class _States:
         self._mean = ordinary.mean(0)
         self._offsets = ordinary - self._mean
         self._deviation = self._offsets.square().mean(0).sqrt().median()
+
+    def run(self, count: int, generator: torch.Generator) -> Tensor:
+        start = torch.randint(len(self._offsets), (), generator=generator)
+        return self._mean + self._offsets[(start + torch.arange(count)) % len(self._offsets)]
 
     def blend(self, states: Tensor, most: float, generator: torch.Generator) -> Tensor:
         """Turn each state part of the way towards another, which keeps the states' mean and covariance."""

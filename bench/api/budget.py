@@ -49,7 +49,7 @@ class Meter:
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
         self._flops = 0.0
-        self._tokens: Counter[Hashable] = Counter()
+        self._tokens: Counter[str] = Counter()
 
     @property
     def flops(self) -> float:
@@ -75,7 +75,7 @@ class Meter:
         if flops > self.flops_left:
             raise BudgetSpent("--flops")
         cap = self.budget.query_tokens
-        if cap is not None and any(self._tokens[part] + tokens > cap for part in parts):
+        if cap is not None and any(self._tokens[repr(part)] + tokens > cap for part in parts):
             raise BudgetSpent("--query-tokens")
         self._flops += flops
-        self._tokens.update(dict.fromkeys(parts, tokens))
+        self._tokens.update(dict.fromkeys(map(repr, parts), tokens))

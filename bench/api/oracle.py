@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count, pairwise
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from bench.api.budget import Meter
+from bench.api.passes import Passes
 from bench.api.served import Served
-from bench.hashing import derive_seed
+from bench.hashing import derive_seed, digest
 from bench.models.anatomy import EMBED, Part
 from bench.models.batch import Batch, Query
 from bench.models.flops import forward_flops
@@ -22,10 +23,10 @@ from bench.models.forward import check_inputs
 from bench.models.generation import common_length, generate
 from bench.models.likelihood import Likelihood, Request, likelihoods
 from bench.models.predictor import Predictor
+from bench.models.tensor_files import checksum
 
 GENERATED_AT_ONCE = 32
-KEPT_BYTES = 768 * 2**20
-"""Answers are kept up to this size. Others are computed again when they are read, at no cost to the attack."""
+Pass = Callable[[], list[Tensor]]
 
 
 class Answer:
@@ -56,27 +57,32 @@ class Exchange:
     left: Answer
 
 
-class _Pass:
-    """The tensors of one pass through the served model, made when they are first read."""
-
-    def __init__(self, compute: Callable[[], list[Tensor]]) -> None:
-        self.compute = compute
-        self.tensors: list[Tensor] | None = None
-
-
 class Oracle:
-    def __init__(self, served: Served, meter: Meter) -> None:
+    def __init__(self, served: Served, meter: Meter, folder: Path | None = None) -> None:
         self._served, self._meter = served, meter
         self._anatomy, self._network = served.anatomy, served.network
         self._everything = served.parts or (served.anatomy.whole,)
-        self._numbers = count()
-        self._kept = 0
-        self._latest: _Pass | None = None
+        self._passes = Passes(served.plain.device, folder)
+        self.asked = 0
+        """Each query draws its noise by its number."""
+        self.open_layers = max(served.parts[0].first, 0) if served.parts else 0
+
+    def below(self, batch: Batch) -> Tensor:
+        """What leaves the `open_layers`. A replica that hasn't changed them needs it too, so it is computed once."""
+        with torch.no_grad():
+            made = self._pass(batch, "below", lambda: [self._network.body(Part(EMBED, self.open_layers - 1), batch)])
+            return made()[0]
 
     def logits(self, batch: Batch) -> Answer:
         whole = self._anatomy.whole
         self._meter.charge(forward_flops(self._anatomy, whole, batch), batch.tokens, self._everything)
-        return self._answer(_Pass(lambda: [self._network.body(whole, batch)]), 0, batch, whole)
+
+        def compute() -> list[Tensor]:
+            if self.open_layers:
+                return [self._network.body(Part(self.open_layers, whole.last), batch, self.below(batch))]
+            return [self._network.body(whole, batch)]
+
+        return self._answer(self._pass(batch, "logits", compute), 0, batch, whole)
 
     def query(self, part: Part, batch: Batch, inputs: Tensor | None) -> Answer:
         if part not in self._served.parts:
@@ -84,14 +90,15 @@ class Oracle:
         check_inputs(part, batch, inputs)
         self._meter.charge(forward_flops(self._anatomy, part, batch), batch.tokens, [part])
         held = None if inputs is None else inputs.detach().clone()
-        return self._answer(_Pass(lambda: [self._network.body(part, batch, held)]), 0, batch, part)
+        name = f"{part} {'' if held is None else checksum(held)}"
+        return self._answer(self._pass(batch, name, lambda: [self._network.body(part, batch, held)]), 0, batch, part)
 
     def observe(self, batch: Batch) -> list[Exchange]:
         parts = self._served.parts
         if not parts:
             return []
         self._meter.charge(forward_flops(self._anatomy, Part(EMBED, parts[-1].last), batch), batch.tokens, parts)
-        made = _Pass(lambda: self._through_parts(batch))
+        made = self._pass(batch, "observe", lambda: self._through_parts(batch))
         return [
             Exchange(
                 part,
@@ -135,7 +142,7 @@ class Oracle:
 
     def _fresh(self) -> Predictor:
         predictor = self._served.predictor
-        return replace(predictor, stream=derive_seed(predictor.stream, "generation", next(self._numbers)))
+        return replace(predictor, stream=derive_seed(predictor.stream, "generation", self._number()))
 
     def _through_parts(self, batch: Batch) -> list[Tensor]:
         """What entered and left each part in turn, short of the head."""
@@ -160,12 +167,12 @@ class Oracle:
             run_open(done + 1, parts[-1].last)
         return [tensor for part in parts for tensor in found[part]]
 
-    def _answer(self, made: _Pass, index: int, batch: Batch, output_of: Part | None) -> Answer:
-        number = next(self._numbers)
+    def _answer(self, made: Pass, index: int, batch: Batch, output_of: Part | None) -> Answer:
+        number = self._number()
 
         @torch.no_grad()
         def read(rows: range) -> Tensor:
-            tensor = self._tensors(made)[index][rows.start : rows.stop]
+            tensor = made()[index][rows.start : rows.stop]
             if output_of is None or output_of.last < self._anatomy.num_layers:
                 return tensor.to(torch.float32, copy=True)
             # Logits are too large to keep, so they are made from the last hidden state at each reading.
@@ -174,21 +181,11 @@ class Oracle:
 
         return Answer(batch.tokens, read)
 
-    def _tensors(self, made: _Pass) -> list[Tensor]:
-        if made.tensors is None:
-            if self._latest is not None:
-                self._latest.tensors = None
-                self._latest = None
-            made.tensors = made.compute()
-            size = sum(tensor.nbytes for tensor in made.tensors)
-            if self._kept + size <= KEPT_BYTES:
-                self._kept += size
-                weakref.finalize(made, _release, weakref.ref(self), size)
-            else:
-                self._latest = made
-        return made.tensors
+    def _pass(self, batch: Batch, name: str, compute: Pass) -> Pass:
+        """Nothing is computed until it is read."""
+        key = digest(name, [query.ids for query in batch.queries])
+        return lambda: self._passes.get(key, compute)
 
-
-def _release(reference: weakref.ref[Oracle], size: int) -> None:
-    if oracle := reference():
-        oracle._kept -= size
+    def _number(self) -> int:
+        self.asked += 1
+        return self.asked - 1

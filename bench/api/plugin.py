@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from bench.api.deployment import Deployment
     from bench.api.target import Target
     from bench.api.victim import Context, GameContext, Victim
+    from bench.api.workload import Outline, Sketch, Work
     from bench.models.predictor import Predictor
 
 
@@ -68,6 +69,10 @@ class Defense(Plugin):
     def protect(self, victim: Victim, context: Context) -> Deployment:
         """Decide what the customer gets. Raise `NotApplicable` if this defense can't protect this model."""
 
+    def outline(self, sketch: Sketch) -> Outline | None:
+        """What it will probably secure, for `bench plan`."""
+        return None
+
 
 class Need(Enum):
     """What an attack can't do without. The value is the reason given for a cell that lacks it."""
@@ -84,6 +89,8 @@ class Attack(Plugin):
     """True if by design it learns nothing from the deployment, so that `bench check` doesn't expect it to."""
     black_box: ClassVar[bool] = False
     """True if its game's result depends only on what is served, so that defenses which serve the same share one run."""
+    resumable: ClassVar[bool] = True
+    """False if a stage's loss keeps state of its own, which a run that resumes would skip. It then starts afresh."""
 
     @abstractmethod
     def run(self, target: Target) -> Any:
@@ -109,6 +116,10 @@ class Attack(Plugin):
 
     def steps(self, sizes: Sizes) -> tuple[float, float] | None:
         """About how many steps the query cap and the FLOP cap each allow, so that a starved run is refused early."""
+        return None
+
+    def workload(self, sketch: Sketch, outline: Outline) -> Sequence[Work] | None:
+        """What it will probably compute, for `bench plan`."""
         return None
 
 

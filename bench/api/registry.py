@@ -69,11 +69,11 @@ class Shelf(Generic[P]):
             self._classes[key] = self.check(plugin)
         return self._classes[key]
 
-    def survey(self) -> tuple[list[type[P]], list[str]]:
+    def survey(self, names: Iterable[str] | None = None) -> tuple[list[type[P]], list[str]]:
         """Every plugin that imports, once whatever its aliases, and the error of each that doesn't."""
         found: set[type[P]] = set()
         problems = []
-        for name in sorted(self.names):
+        for name in sorted(self.names if names is None else set(map(normalise, names))):
             try:
                 found.add(self.get(name))
             except InputError as error:

@@ -2,40 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from types import MappingProxyType
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from bench.api.budget import Meter
-from bench.models.anatomy import Part
+from bench.models.anatomy import EMBED, Part
 from bench.models.batch import Batch
+from bench.models.chunked_loss import RowLoss, chunked_loss
 from bench.models.flops import backward_flops, forward_flops
 from bench.models.forward import Network, check_inputs
+from bench.models.shards import is_shard, local, matching, whole
+from bench.models.weights import ByName
+
+LOGITS_AT_ONCE = 2**24
+
+
+@dataclass(frozen=True)
+class Lender:
+    """What a replica has in common with the served model, until it changes a weight."""
+
+    weights: Collection[str] = ()
+    """Those that start as the served model's, and may be in its memory."""
+    blocks: int = 0
+    """How many of the served model's layers come before any secured part."""
+    below: Callable[[Batch], Tensor] | None = None
+    """What leaves them."""
 
 
 class Replica:
     """The victim's architecture, in float32. Each forward and backward pass is charged to the budget."""
 
-    def __init__(self, network: Network, meter: Meter, autocast: bool) -> None:
+    def __init__(self, network: Network, meter: Meter, autocast: bool, lender: Lender | None = None) -> None:
         self._network, self._meter, self._autocast = network, meter, autocast
         self.anatomy = network.anatomy
         self.device: torch.device = network.net.device
-        self.weights: Mapping[str, nn.Parameter] = MappingProxyType(
-            dict(network.net.named_parameters(remove_duplicate=False))
-        )
-        """Every weight by name. They are frozen outside training."""
+        self._parameters: dict[str, nn.Parameter] = dict(network.net.named_parameters(remove_duplicate=False))
+        self._lender = lender or Lender()
+        self._lent = set(self._lender.weights)
+        self._bottom = {self.anatomy.canonical[n] for n in self.anatomy.weights(Part(EMBED, self._lender.blocks - 1))}
+
+    @property
+    def weights(self) -> Mapping[str, nn.Parameter]:
+        """Every weight by name. They are frozen outside training. In a sharded cell, write to them with `load`."""
+        return cast("Mapping[str, nn.Parameter]", ByName(self._parameters, self._shown))
 
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:
         for name, value in weights.items():
-            if value.shape != self.weights[name].shape:
+            weight = self._own(name)
+            if value.shape != weight.shape:
                 raise ValueError(f"{name} has shape {self.anatomy.shapes[name]}, not {tuple(value.shape)}.")
-            self.weights[name].copy_(value)
+            local(weight).copy_(matching(value, weight))
 
     def copy_of(self, names: Collection[str]) -> dict[str, Tensor]:
-        return {name: self.weights[name].detach().clone() for name in names}
+        return {name: self._read(name).clone() for name in names}
 
     def logits(self, batch: Batch) -> Tensor:
         """`[tokens, vocabulary]`."""
@@ -43,12 +67,65 @@ class Replica:
 
     def run(self, part: Part, batch: Batch, inputs: Tensor | None = None) -> Tensor:
         """Any part, secured or not, on `[tokens, width]` inputs (none if it starts at the embeddings)."""
+        hidden = self._body(part, batch, inputs)
+        output = self._head(hidden) if part.last == self.anatomy.num_layers else hidden.float()
+        return self._charging(output, part, batch, inputs)
+
+    def losses(self, batch: Batch, loss: RowLoss, part: Part | None = None, inputs: Tensor | None = None) -> Tensor:
+        """`loss(rows, logits)` for a few rows at a time, joined, so that the batch's logits are never held whole.
+
+        Only the logits carry gradients out of `loss`. Given a `part` that ends short of the head, it gets that part's
+        output instead, all at once.
+        """
+        part, head = part or self.anatomy.whole, self.anatomy.head_weights
+        if part.last != self.anatomy.num_layers:
+            return loss(slice(0, batch.tokens), self.run(part, batch, inputs))
+        trained = list(dict.fromkeys(self._parameters[name] for name in head if self._parameters[name].requires_grad))
+        rows = max(LOGITS_AT_ONCE // self.anatomy.config.vocab_size >> self._network.thrift // 2, 1)
+        losses = chunked_loss(self._body(part, batch, inputs), self._head, trained, loss, rows)
+        return self._charging(losses, part, batch, inputs)
+
+    def _body(self, part: Part, batch: Batch, inputs: Tensor | None) -> Tensor:
         check_inputs(part, batch, inputs)
         self._meter.charge(forward_flops(self.anatomy, part, batch))
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast and torch.is_grad_enabled()):
-            output = self._network.run(part, batch, inputs).float()
+        lender = self._lender
+        if lender.below and part.first == EMBED and part.last >= lender.blocks and self._bottom <= self._lent:
+            part, inputs = Part(lender.blocks, part.last), lender.below(batch)
+        with self._precision():
+            return self._network.body(part, batch, inputs)
+
+    def _head(self, hidden: Tensor) -> Tensor:
+        with self._precision():
+            return self._network.head(hidden).float()
+
+    def _precision(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast and torch.is_grad_enabled())
+
+    def _charging(self, output: Tensor, part: Part, batch: Batch, inputs: Tensor | None) -> Tensor:
         if output.requires_grad:
-            trained = {name for name, weight in self.weights.items() if weight.requires_grad}
+            trained = {name for name, weight in self._parameters.items() if weight.requires_grad}
             cost = backward_flops(self.anatomy, part, batch, trained, inputs is not None and inputs.requires_grad)
             output.register_hook(lambda _: self._meter.charge(cost))
         return output
+
+    def _read(self, name: str) -> Tensor:
+        return whole(self._parameters[name].detach())
+
+    def _own(self, name: str) -> nn.Parameter:
+        """The parameter, with memory of its own, so that it can be written to."""
+        weight = self._parameters[name]
+        if (first := self.anatomy.canonical[name]) in self._lent:
+            self._lent.remove(first)
+            if not is_shard(weight):
+                weight.data = weight.data.clone()
+        return weight
+
+    def _shown(self, name: str) -> Tensor:
+        weight = self._parameters[name]
+        if not is_shard(weight):
+            return self._own(name)
+        if weight.requires_grad:
+            return whole(weight)
+        gathered = whole(weight)
+        with torch.inference_mode():  # A write to the gathered copy would be lost, and this makes it an error.
+            return gathered.clone()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from bench.api.budget import Meter
 from bench.api.deployment import Replacement
 from bench.api.oracle import Answer, Exchange, Oracle
 from bench.api.plugin import Need
-from bench.api.replica import Replica
+from bench.api.replica import Lender, Replica
 from bench.api.served import Served
 from bench.api.victim import Copies
 from bench.hashing import derive_seed
@@ -23,7 +24,11 @@ from bench.models.batch import Batch, Query
 from bench.models.flops import forward_flops
 from bench.models.forward import Network
 from bench.models.likelihood import Likelihood, Request
-from bench.models.weights import Init, redraw, variant
+from bench.models.shards import whole
+from bench.models.weights import ByName, Init, redraw, variant
+
+if TYPE_CHECKING:
+    from bench.training.journal import Journal
 
 
 @dataclass(frozen=True)
@@ -73,9 +78,13 @@ class Target:
         challenge: Any = None,
         autocast: bool = False,
         models: Mapping[str, Path] = {},
+        pass_tokens: int | None = None,
+        journal: Journal | None = None,
+        answers: Path | None = None,
     ) -> None:
         self._served, self._seed, self._autocast = served, seed, autocast
-        self._oracle, self._mixes, self._watcher = Oracle(served, meter), queries.mixes, watcher
+        self._oracle, self._mixes, self._watcher = Oracle(served, meter, answers), queries.mixes, watcher
+        self._pass_tokens, self._journal = pass_tokens, journal
         deployment = served.deployment
         self.anatomy = served.anatomy
         self.codec = served.predictor.codec
@@ -119,20 +128,23 @@ class Target:
 
     def replica(self, init: Init = "xavier") -> Replica:
         """A fresh replica: public weights as they are, secured ones drawn at random. Each call gives the same."""
-        deployment, plain = self._served.deployment, self._served.plain
-        weights = {}
-        for name, _ in plain.named_parameters():
-            if name not in self._served.hidden:
-                start = self.public[name]
+        deployment, plain, hidden = self._served.deployment, self._served.plain, self._served.hidden
+
+        def start(name: str) -> Tensor:
+            if name not in hidden:
+                value = whole(plain.get_parameter(name))
             elif deployment.start_from_released and name in self.released:
-                start = self.released[name]
+                value = self.released[name]
             else:
-                start = redraw(self.anatomy, name, derive_seed(self._seed, "replica"), init)
-            start = start.to(plain.device, torch.float32)
-            if name in self.masks:
-                start = start.where(self.masks[name].to(plain.device), self.public[name])
-            weights[name] = start
-        return Replica(Network(variant(plain, weights), self.anatomy), self.meter, self._autocast)
+                value = redraw(self.anatomy, name, derive_seed(self._seed, "replica"), init)
+            value = value.to(plain.device, torch.float32)
+            return value.where(self.masks[name].to(plain.device), self.public[name]) if name in self.masks else value
+
+        names = [name for name, _ in plain.named_parameters()]
+        network, layers = Network(variant(plain, ByName(names, start)), self.anatomy), self._oracle.open_layers
+        # The served model's own arithmetic is no coarser than the replica's would be.
+        below = self._oracle.below if layers and (plain.dtype == torch.float32 or self._autocast) else None
+        return Replica(network, self.meter, self._autocast, Lender(set(names) - set(hidden), layers, below))
 
     def logits(self, batch: Batch) -> Answer:
         """Query the served model."""
@@ -165,7 +177,24 @@ class Target:
         """
         self._watcher.offer(replica, label, alone)
 
+    def _generators(self) -> dict[str, torch.Generator]:
+        device = self._served.plain.device
+        on_device = {"cuda": torch.cuda.default_generators[device.index]} if device.type == "cuda" else {}
+        return {"own": self.generator, "global": torch.default_generator, **on_device}
+
+    def _state(self) -> dict[str, Any]:
+        """All that a training step can move on, besides the weights, as JSON values."""
+        drawn = {name: generator.get_state().numpy().tobytes().hex() for name, generator in self._generators().items()}
+        return {"flops": self.meter._flops, "tokens": dict(self.meter._tokens), "asked": self._oracle.asked, **drawn}
+
+    def _restore(self, some: Mapping[str, Any]) -> None:
+        state = {**self._state(), **some}
+        self.meter._flops, self.meter._tokens = state["flops"], Counter(state["tokens"])
+        self._oracle.asked = state["asked"]
+        for name, generator in self._generators().items():
+            generator.set_state(torch.frombuffer(bytearray.fromhex(state[name]), dtype=torch.uint8))
+
     def _public(self, name: str) -> Tensor:
-        weight = self._served.plain.get_parameter(name)
+        weight = whole(self._served.plain.get_parameter(name))
         mask = self._served.hidden.get(name)
         return weight if mask is None else weight.masked_fill(mask.to(weight.device), 0)

@@ -15,30 +15,17 @@ from bench.models.anatomy import EMBED, Part
 from bench.models.batch import Batch, Query
 from bench.models.codec import Codec
 from bench.models.forward import Network
-from bench.models.weights import Init, redraw, variant
+from bench.models.shards import whole
+from bench.models.weights import ByName, Init, redraw, variant
 
 _PASS_TOKENS = 1024
 
 
-class Copies(Mapping[str, Tensor]):
-    """Tensors by name. Each look-up gives a copy of its own, so nothing can be changed through it."""
-
-    def __init__(self, names: Collection[str], read: Callable[[str], Tensor]) -> None:
-        self._names, self._read = names, read
+class Copies(ByName):
+    """Each look-up gives a whole copy of its own, so nothing can be changed through it."""
 
     def __getitem__(self, name: str) -> Tensor:
-        if name not in self._names:
-            raise KeyError(name)
-        return self._read(name).detach().clone()
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
+        return whole(super().__getitem__(name).detach()).clone()
 
 
 class Victim:
@@ -111,7 +98,7 @@ class Context:
     @torch.no_grad()
     def _loss(self, samples: Sequence[Query], redrawn: Collection[str], seed: int, init: Init) -> float:
         net, anatomy = self._network.net, self._network.anatomy
-        drawn = {name: redraw(anatomy, name, seed, init).to(net.device, net.dtype) for name in redrawn}
+        drawn = ByName(set(redrawn), lambda name: redraw(anatomy, name, seed, init).to(net.device, net.dtype))
         network = Network(variant(net, drawn), anatomy)
         total, count = 0.0, 0
         for batch in self._passes(f"Loss with {len(drawn)} weights redrawn, seed {seed}", samples, _PASS_TOKENS):

@@ -16,12 +16,15 @@ def list_plugins(
 ) -> None:
     """List the defenses, attacks, profiles, configs and query mixes."""
     from bench.api.catalogue import catalogue, describe
-    from bench.api.registry import Registry
     from bench.report import formats
     from bench.report.listing import print_catalogue, print_plugin
 
-    registry = Registry(plugin or ())
-    found = describe(registry.find(name)) if name else catalogue(registry)
+    if name:
+        from bench.api.registry import Registry
+
+        found = describe(Registry(plugin or ()).find(name))
+    else:
+        found = catalogue(plugin or ())
     for problem in found.get("problems", ()):
         print(problem, file=sys.stderr)
     if as_json:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
-_MODEL, _DATA = "Model", "Data"
+_MODEL, _DATA, SCALE = "Model", "Data", "Scale"
 
 Model = Annotated[str | None, Option(help="A hub id, a folder, or a PEFT adapter.", rich_help_panel=_MODEL)]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. By default a GPU, if any.", rich_help_panel=_MODEL)]
@@ -31,6 +31,8 @@ Set = Annotated[list[str] | None, Option("--set", help="Any config setting. Repe
 Plugins = Annotated[list[Path] | None, Option("--plugin", help="A .py file of defenses or attacks. Repeats.")]
 Seeds = Annotated[list[int] | None, Option(help="Repeats.")]
 Wandb = Annotated[Literal["online", "offline", "off"] | None, Option(help="By default online if logged in.")]
+Executor = Annotated[Literal["local", "ray"], Option(help="Where cells run.", rich_help_panel=SCALE)]
+Shards = Annotated[int, Option(help="Spread each cell over this many devices.", metavar="N", rich_help_panel=SCALE)]
 Out = Annotated[Path, Option(help="The results folder.")]
 Force = Annotated[bool, Option("--force", help="Compute again what is stored.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

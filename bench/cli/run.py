@@ -1,10 +1,11 @@
-"""`bench run` and `bench eval`."""
+"""`bench run`, `bench plan` and `bench eval`."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Exit, Option
+from typer import Context, Exit, Option
 
 from bench.cli import options as o
 
@@ -15,6 +16,7 @@ _BUDGET = "Budget"
 
 
 def run(
+    context: Context,
     defense: Annotated[list[str] | None, Option(help="NAME, NAME:key=value,... or all. Repeats.")] = None,
     attack: Annotated[list[str] | None, Option(help="NAME, NAME:key=value,... or all. Repeats.")] = None,
     config: Annotated[str | None, Option(help="A shipped config's name, or a YAML file. Flags win over it.")] = None,
@@ -38,27 +40,24 @@ def run(
     plugin: o.Plugins = None,
     out: o.Out = o.RESULTS,
     save_replica: Annotated[Path | None, Option(help="Save the copy here, as a transformers model.")] = None,
-    executor: Annotated[Literal["local"], Option(help="Where cells run.")] = "local",
+    executor: o.Executor = "local",
+    shards: o.Shards = 1,
+    check_fit: Annotated[bool, Option(help="Refuse a cell that can't fit.", rich_help_panel=o.SCALE)] = True,
     wandb: o.Wandb = None,
     force: o.Force = False,
     as_json: o.Json = False,
 ) -> None:
-    """Run attacks against defenses, and show how much of the model each copies."""
-    from bench.report.progress import ProgressBars
-    from bench.report.wandb.runs import WandbRuns
-    from bench.runner import matrix
-
-    records = matrix.run(
-        defense or (),
-        attack or (),
+    """`bench plan` takes the same flags, so that one word turns a command into its forecast."""
+    shared = dict(
+        defenses=defense or (),
+        attacks=attack or (),
         config=config,
         out=out,
         data_dir=data_dir,
         plugins=plugin or (),
         force=force,
-        save_replica=save_replica,
         unsafe_no_sandbox=unsafe_no_sandbox,
-        observers=[WandbRuns(out, wandb), ProgressBars()],
+        shards=shards,
         **o.settings(
             assignments,
             profile=profile,
@@ -77,7 +76,28 @@ def run(
             flops=flops,
         ),
     )
-    finish(records, as_json)
+    if context.info_name == "plan":
+        _plan(shared, as_json)
+        return
+    from bench.report.progress import ProgressBars
+    from bench.report.wandb.runs import WandbRuns
+    from bench.runner import matrix
+
+    observers = [WandbRuns(out, wandb), ProgressBars()]
+    records = matrix.run(
+        **shared, save_replica=save_replica, observers=observers, executor=executor, check_fit=check_fit
+    )
+    if records:  # Under torchrun, only the first rank has any.
+        finish(records, as_json)
+
+
+def _plan(arguments: dict[str, Any], as_json: bool) -> None:
+    from bench.report import formats
+    from bench.report.forecast_table import print_forecasts
+    from bench.runner.forecast.forecasts import forecast
+
+    found = forecast(**arguments)
+    print(json.dumps(list(map(asdict, found)))) if as_json else print_forecasts(found, formats.console())
 
 
 def finish(records: "list[Record]", as_json: bool) -> None:

@@ -29,6 +29,8 @@ class DataFolder:
     def __init__(self, folder: Path | None = None, create: bool = False) -> None:
         self.folder = None if folder is None else Path(folder).expanduser()
         self._unreachable: dict[str, str | None] = {}
+        self.used: dict[str, Path] = {}
+        """Each file that has been found, by its place in a data folder."""
         if self.folder is not None and not self.folder.is_dir() and (self.folder.exists() or not create):
             raise InputError(
                 f"The data folder {self.folder} {'is a file' if self.folder.exists() else 'does not exist'}. "
@@ -41,7 +43,9 @@ class DataFolder:
 
     def path(self, name: str, split: str) -> Path:
         """The split's file, downloaded into the cache if need be. Raises `DataUnavailable` if it can't be had."""
-        return self._local(name, split) or self._fetch(name, split, _cached(name, split))
+        found = self._local(name, split) or self._fetch(name, split, _cached(name, split))
+        self.used[_file(Path(), name, split).as_posix()] = found
+        return found
 
     def rows(self, name: str, split: str) -> list[Row]:
         return list(_read(self.path(name, split)))

@@ -157,7 +157,8 @@ def _neutral_values(net: PreTrainedModel) -> dict[str, float]:
                 continue
             neutral = float(name == "weight")
             if neutral and "RMSNorm" in type(module).__name__ and "Gated" not in type(module).__name__:
-                zeroed = torch.func.functional_call(module, {name: torch.zeros_like(weight)}, torch.ones_like(weight))
+                zeros = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
+                zeroed = torch.func.functional_call(module, {name: zeros}, zeros + 1)
                 neutral = float(not zeroed.any())
             values[f"{owner}.{name}"] = neutral
     return values

@@ -92,12 +92,12 @@ class Layout:
         return rows.reshape(self.shape[0] * self.shape[1], -1).index_select(0, self._slots)
 
 
-def lay_out(batch: Batch, pack: bool, hidden_size: int, device: torch.device) -> list[Layout]:
-    """Packed rows where the model keeps packed queries apart, and otherwise groups of like length."""
+def lay_out(batch: Batch, pack: bool, hidden_size: int, device: torch.device, single: bool = False) -> list[Layout]:
+    """Packed rows where the model keeps packed queries apart, and otherwise groups of like length, or just one."""
     lengths = [len(query) for query in batch.queries]
     longest_first = sorted(range(len(lengths)), key=lambda query: -lengths[query])
     if not pack:
-        groups = groupby(longest_first, key=lambda query: (lengths[query] ** 2).bit_length())
+        groups = groupby(longest_first, key=lambda query: single or (lengths[query] ** 2).bit_length())
         return [Layout(batch, [[query] for query in group], device) for _, group in groups]
 
     if device.type == "cpu" and batch.tokens <= LONGEST_ROW:  # There, attention skips what lies between queries.

@@ -8,20 +8,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from bench.errors import InputError
 from bench.models.anatomy import EMBED, Anatomy, Part, first_tensor
 from bench.models.batch import Batch, Layout, Query, lay_out
 from bench.models.segments import segmented
+from bench.models.shards import Share, is_sharded
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+Tapped = tuple[Tensor, dict[str, tuple[Tensor, Tensor]]]
 
 
 class _Done(Exception):
@@ -51,6 +55,20 @@ def _with_input(call: Call, hidden: Tensor) -> Call:
     return ((hidden, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": hidden})
 
 
+def _run_layer(layer: nn.Module, call: Call, hidden: Tensor) -> Tensor:
+    args, kwargs = _with_input(call, hidden)
+    return first_tensor(layer(*args, **kwargs))
+
+
+def _inside(layer: nn.Module, work: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    """Run `work` in place of the layer's own pass, so that a sharded layer gathers its weights for it."""
+    vars(layer)["forward"] = work
+    try:
+        return layer(inputs)
+    finally:
+        del vars(layer)["forward"]
+
+
 def _with_segmented_masks(calls: list[Call], lengths: list[int]) -> list[Call]:
     made: dict[int, Tensor] = {}  # Layers share one mask, or one for each type of attention.
 
@@ -71,6 +89,9 @@ class Network:
         self.net = net
         self.anatomy = anatomy
         self._layers = net.get_submodule(anatomy.layers_name)
+        self._sharded = is_sharded(net)
+        self.thrift = int(self._sharded)
+        """At 1, a layer's activations are made again in the backward pass. Each 1 more halves a pass's queries."""
 
     def run(self, part: Part, batch: Batch, inputs: Tensor | None = None) -> Tensor:
         """The part's output. It takes `inputs`, unless it starts at the embeddings and so takes the batch's tokens."""
@@ -81,26 +102,46 @@ class Network:
         """As `run`, but stopping short of the head, so that logits can be made a few rows at a time."""
         return self.tap(part, batch, inputs, ())[0]
 
-    def tap(
-        self, part: Part, batch: Batch, inputs: Tensor | None, modules: Sequence[str]
-    ) -> tuple[Tensor, dict[str, tuple[Tensor, Tensor]]]:
+    def tap(self, part: Part, batch: Batch, inputs: Tensor | None, modules: Sequence[str]) -> Tapped:
         """As `body`, and also what entered and left each of `modules`."""
         check_inputs(part, batch, inputs)
         if inputs is not None:
             inputs = inputs.to(self.net.device, self.net.dtype)
             if part.first == self.anatomy.num_layers:
                 return inputs, {}
-            if part.module and self.anatomy.cuttable.get(part.module):
-                return self.net.get_submodule(part.module)(inputs[None])[0], {}
-        layouts = lay_out(batch, self.anatomy.packs, self.anatomy.hidden_size, self.net.device)
+        if self._sharded and part.last > EMBED:
+            if inputs is None:
+                part, inputs = Part(0, part.last), self.body(Part(EMBED, EMBED), batch)
+            share = Share(batch)
+            found = list(map(share.join, self._through(part, share.batch, share.take(inputs), modules)))
+        elif self.thrift > 1:
+            pieces = Batch.group(batch.queries, max(len(batch.queries) >> self.thrift - 1, 1))
+            rows = [None] * len(pieces) if inputs is None else inputs.split([piece.tokens for piece in pieces])
+            each = [self._through(part, piece, own, modules) for piece, own in zip(pieces, rows, strict=True)]
+            found = list(map(torch.cat, zip(*each, strict=True)))
+        else:
+            found = self._through(part, batch, inputs, modules)
+        return found[0], {name: (found[2 * i + 1], found[2 * i + 2]) for i, name in enumerate(modules)}
+
+    def economise(self, queries: int) -> bool:
+        """Hold less of a batch of this many queries at once, if that can be done. Ranks can't decide so apart."""
+        if self._sharded or (self.thrift and queries >> self.thrift - 1 <= 1):
+            return False
+        self.thrift += 1
+        return True
+
+    def _through(self, part: Part, batch: Batch, inputs: Tensor | None, modules: Sequence[str]) -> list[Tensor]:
+        """The output, and then what entered and left each module."""
+        if inputs is not None and part.module and self.anatomy.cuttable.get(part.module):
+            return [_inside(self._layers[part.first], self.net.get_submodule(part.module), inputs[None])[0]]
+        layouts = lay_out(batch, self.anatomy.packs, self.anatomy.hidden_size, self.net.device, self._sharded)
         results = []
         for layout in layouts:
             with self._watching(modules) as seen:
                 output = self._run_rows(part, layout, None if inputs is None else layout.spread(inputs))
             results.append([layout.gather(rows) for rows in (output, *(t for name in modules for t in seen[name]))])
         order = torch.cat([layout.tokens for layout in layouts]).argsort()
-        output, *tapped = (torch.cat(pieces).index_select(0, order) for pieces in zip(*results, strict=True))
-        return output, {name: (tapped[2 * i], tapped[2 * i + 1]) for i, name in enumerate(modules)}
+        return [torch.cat(pieces).index_select(0, order) for pieces in zip(*results, strict=True)]
 
     def head(self, hidden: Tensor) -> Tensor:
         """Logits from the last layer's output. The model's own code makes them, soft caps and scales included."""
@@ -123,11 +164,14 @@ class Network:
         if len(layout.lengths) == 1:
             calls = _with_segmented_masks(calls, layout.lengths[0])
         if part.module and inputs is not None:
-            return self._run_module(part.module, self._layers[part.first], calls[part.first], inputs)
+            layer = self._layers[part.first]
+            return _inside(layer, partial(self._run_module, part.module, layer, calls[part.first]), inputs)
         hidden = _input_of(calls[0]) if inputs is None else inputs
         for index in range(max(part.first, 0), min(part.last + 1, self.anatomy.num_layers)):
-            args, kwargs = _with_input(calls[index], hidden)
-            hidden = first_tensor(self._layers[index](*args, **kwargs))
+            run = partial(_run_layer, self._layers[index], calls[index])
+            hidden = (
+                checkpoint(run, hidden, use_reentrant=False) if self.thrift and torch.is_grad_enabled() else run(hidden)
+            )
         return hidden
 
     def _run_module(self, name: str, layer: nn.Module, call: Call, inputs: Tensor) -> Tensor:
@@ -143,7 +187,7 @@ class Network:
             module.register_forward_hook(stop),
             suppress(_Done),
         ):
-            layer(*call[0], **call[1])
+            type(layer).forward(layer, *call[0], **call[1])
         return seen[name][1]
 
     @contextmanager

@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 
 from bench.errors import InputError
 from bench.models.codec import Codec
+from bench.models.shards import shard
 from bench.models.source import ModelSource
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ def load_config(source: ModelSource) -> PreTrainedConfig:
 
     transformers.logging.disable_progress_bar()
     try:
-        config = transformers.AutoConfig.from_pretrained((source.adapts or source).folder, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(source.described, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise InputError(f"transformers can't read the configuration of {source.name}: {error}") from error
     # BERT and its kin have a causal class too, but their checkpoints were trained to look both ways.
@@ -36,9 +37,12 @@ def load_config(source: ModelSource) -> PreTrainedConfig:
 
 def load_skeleton(source: ModelSource) -> PreTrainedModel:
     """The model's modules and shapes, with no weights."""
+    return skeleton_of(load_config(source))
+
+
+def skeleton_of(config: PreTrainedConfig) -> PreTrainedModel:
     from transformers import AutoModelForCausalLM
 
-    config = load_config(source)
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
 
@@ -63,7 +67,7 @@ def load_network(source: ModelSource, device: str, dtype: str) -> PreTrainedMode
     else:
         try:
             net, report = AutoModelForCausalLM.from_pretrained(
-                source.folder, config=load_config(source), dtype=getattr(torch, dtype), output_loading_info=True
+                source.folder, config=load_config(source), dtype=dtype, output_loading_info=True
             )
         except (SafetensorError, OSError, RuntimeError) as error:
             raise InputError(
@@ -75,6 +79,12 @@ def load_network(source: ModelSource, device: str, dtype: str) -> PreTrainedMode
                 "Save the whole causal language model, head included."
             )
     return net.to(device).eval().requires_grad_(False)
+
+
+def load_sharded(source: ModelSource, device: str, dtype: str) -> PreTrainedModel:
+    """In the checkpoint's own dtype the weights are only mapped from their files, and each rank copies its rows."""
+    net = load_network(source, "cpu", dtype if source.adapts else "auto")
+    return shard(net, device, getattr(torch, dtype))
 
 
 def load_codec(source: ModelSource, chat: bool) -> Codec:

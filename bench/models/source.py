@@ -30,11 +30,20 @@ class ModelSource:
     def local(self) -> bool:
         return self.revision is None
 
+    @property
+    def described(self) -> Path:
+        """The folder that holds the architecture."""
+        return (self.adapts or self).folder
+
+    @property
+    def files(self) -> list[Path]:
+        """The weights, the configuration and the tokenizer."""
+        patterns = _FILES if any(self.folder.glob("*.safetensors")) else _FILES + _PICKLED
+        return [path for pattern in patterns for path in self.folder.glob(pattern)]
+
     @cached_property
     def digest(self) -> str:
-        """A hash of the weights, the configuration and the tokenizer, by content."""
-        patterns = _FILES if any(self.folder.glob("*.safetensors")) else _FILES + _PICKLED
-        files = {path.name: _remembered_digest(path) for pattern in patterns for path in self.folder.glob(pattern)}
+        files = {path.name: remembered_digest(path) for path in self.files}
         return digest(files, self.adapts and self.adapts.digest)
 
 
@@ -55,6 +64,12 @@ def find_model(name: str) -> ModelSource:
     return ModelSource(name, folder, revision)
 
 
+def is_downloaded(name: str) -> bool:
+    """Whether `find_model` would find weights with no download."""
+    folder = Path(name).expanduser()
+    return _has_weights(folder) if folder.exists() else _cached(name) is not None
+
+
 def _base_of(adapter: Path) -> ModelSource:
     config = adapter / "adapter_config.json"
     try:
@@ -70,19 +85,26 @@ def _has_weights(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in ["*.safetensors", *_PICKLED])
 
 
-def _download(name: str) -> Path:
-    from huggingface_hub import errors, snapshot_download
+def _fetch(name: str, patterns: list[str], cached: bool = False) -> Path:
+    from huggingface_hub import snapshot_download
 
-    def fetch(patterns: list[str], cached: bool = False) -> Path:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"], local_files_only=cached))
+    return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"], local_files_only=cached))
 
+
+def _cached(name: str) -> Path | None:
     with suppress(OSError, ValueError):
-        folder = fetch(_FILES, cached=True)
+        folder = _fetch(name, _FILES, cached=True)
         if _has_weights(folder) and any(folder.glob("tokenizer*")):
             return folder
+    return None
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import errors
+
     try:
-        folder = fetch(_FILES)
-        return folder if _has_weights(folder) else fetch(_PICKLED)
+        folder = _cached(name) or _fetch(name, _FILES)
+        return folder if _has_weights(folder) else _fetch(name, _PICKLED)
     except errors.GatedRepoError as error:
         raise InputError(f"{name} is gated. Accept its licence on huggingface.co, then run `hf auth login`.") from error
     except Exception as error:  # The hub's client raises its HTTP library's errors as well as its own.
@@ -92,7 +114,7 @@ def _download(name: str) -> Path:
         ) from error
 
 
-def _remembered_digest(path: Path) -> str:
+def remembered_digest(path: Path) -> str:
     """Hashing gigabytes on every look-up would be slow, so the hash of a large file is kept until it is touched."""
     stat = path.stat()
     if stat.st_size < 2**24:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import hashlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Literal
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from bench.hashing import derive_seed
 from bench.models.anatomy import Anatomy
+from bench.models.shards import is_sharded, sharded_variant, whole
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -21,8 +22,31 @@ Init = Literal["xavier", "model"]
 """How matrices are drawn: Xavier-uniform, or normal with the model's own `initializer_range`."""
 
 
+class ByName(Mapping[str, Tensor]):
+    """Tensors that are made only when they are looked up."""
+
+    def __init__(self, names: Collection[str], read: Callable[[str], Tensor]) -> None:
+        self._names, self._read = names, read
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
 def variant(net: PreTrainedModel, weights: Mapping[str, Tensor]) -> PreTrainedModel:
     """A model with these weights, which shares all others with `net`. Tied weights stay tied."""
+    if is_sharded(net):
+        return sharded_variant(net, weights.items())
     memo: dict[int, nn.Parameter] = {id(weight): weight for weight in net.parameters()}
     for name, value in weights.items():
         memo[id(net.get_parameter(name))] = nn.Parameter(value.detach(), requires_grad=False)
@@ -46,5 +70,5 @@ def weights_digest(weights: Iterable[tuple[str, Tensor]]) -> str:
     hasher = hashlib.sha256()
     for name, weight in weights:
         hasher.update(f"{name} {weight.dtype} {tuple(weight.shape)}".encode())
-        hasher.update(weight.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        hasher.update(whole(weight.detach()).cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return hasher.hexdigest()[:16]

@@ -1,10 +1,15 @@
 """Numbers as people read them, and a console on which users' text stays text."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from bench.api.budget import Budget
+if TYPE_CHECKING:
+    from bench.api.budget import Budget
 
 
 def console() -> Console:

@@ -9,7 +9,6 @@ from rich.console import Console
 from rich.table import Table
 
 from bench.report import formats
-from bench.runner.specs import format_value
 
 if TYPE_CHECKING:
     from bench.runner.datasets import NeededData
@@ -27,6 +26,8 @@ def print_catalogue(catalogue: Mapping[str, Any], out: Console) -> None:
 
 
 def print_plugin(plugin: Mapping[str, Any], out: Console) -> None:
+    from bench.runner.specs import format_value  # It imports the plugin API, which the catalogue does without.
+
     out.print(f"{plugin['name']} (version {plugin['version']})\n\n{plugin['description']}")
     if plugin["params"]:
         table = formats.table("parameter", "default", "", left=3)

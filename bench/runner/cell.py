@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from bench import ranks
 from bench.api.budget import MIN_STEPS, Meter
 from bench.api.plugin import Attack, Game, Need
 from bench.api.record import WRONG_INPUT, Record
@@ -23,6 +24,7 @@ from bench.errors import BudgetSpent, InputError, NotApplicable
 from bench.hashing import derive_seed, digest
 from bench.models.batch import Query
 from bench.models.predictor import Predictor
+from bench.models.shards import on_first_rank
 from bench.runner.copying import CopyGame, copied_model
 from bench.runner.customization import Customization
 from bench.runner.fingerprint import harness_digest, source_digest
@@ -30,8 +32,10 @@ from bench.runner.games import for_game
 from bench.runner.plan import HARNESS, Cell, identity
 from bench.runner.provenance import blank_record, without_paths
 from bench.runner.recorder import Recorder
+from bench.runner.store import ANSWERS
 from bench.runner.tuning import tune_and_score
 from bench.runner.workbench import Workbench
+from bench.training.journal import Journal, NotReplayable
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +48,8 @@ def run_cell(cell: Cell, bench: Workbench, replica_folder: Path | None = None) -
     try:
         with redirect_stdout(sys.stderr):  # What a plugin prints is no result.
             _play(cell, bench, record, replica_folder)
+        if len(set(map(digest, ranks.everyones([record.metrics, record.cost.flops])))) > 1:
+            raise RuntimeError("The ranks' results differ. Draw all randomness from the generators that are given.")
         record.status = "ok"
         return Record.model_validate(record.model_dump())
     except NotApplicable as error:
@@ -145,11 +151,35 @@ def _attack(
     base: Mapping[str, torch.Tensor] | None,
     record: Record,
 ) -> Any:
+    """From the cell's checkpoints, if it has any that hold."""
+    # They fit only the code, the precision and the sharding that wrote them.
+    folder = bench.setup.store.checkpoints(cell.id) / digest(cell.code, record.provenance.autocast, ranks.count())
+    attempt = partial(_attempt, cell, bench, served, game, copying, base, record, folder)
+    try:
+        return attempt()
+    except NotReplayable:
+        log.warning("The attack doesn't repeat what it did before it was stopped, so it starts afresh.")
+        for file in folder.glob(f"*.{ranks.number()}.safetensors"):
+            file.unlink()
+        return attempt()
+
+
+def _attempt(
+    cell: Cell,
+    bench: Workbench,
+    served: Served,
+    game: Game | None,
+    copying: CopyGame | None,
+    base: Mapping[str, torch.Tensor] | None,
+    record: Record,
+    folder: Path,
+) -> Any:
     attack, meter = cell.attack, Meter(cell.budget)
     queries = _queries(cell, bench, record)
     # An attack with a budget of its own draws its own curve.
     shares = cell.setup.settings.milestones if attack.budget_factor() == 1 else []
     recorder = Recorder(meter, bench.audience, copying, shares)
+    journal = Journal(folder if attack.resumable else None, recorder.notes)
     target = Target(
         served,
         queries,
@@ -160,11 +190,14 @@ def _attack(
         challenge=game.challenge() if game else None,
         autocast=record.provenance.autocast,
         models={name: model.folder for name, model in cell.models.items()},
+        pass_tokens=cell.setup.settings.pass_tokens,
+        journal=journal,
+        answers=folder / f"{ANSWERS}-{ranks.number()}",
     )
     check_needs(attack, target)
     if copying:
         copying.prepare()
-    recorder.start()
+    recorder.start(journal.earlier_notes())
     try:
         outcome = attack_seeded(attack, target, cell.seed)
     except BudgetSpent as spent:
@@ -196,8 +229,10 @@ def _queries(cell: Cell, bench: Workbench, record: Record) -> Queries:
 
 
 def _save(replica: Predictor, folder: Path) -> None:
+    net = on_first_rank(replica.net)
     try:
-        replica.net.save_pretrained(folder)
-        replica.codec.tokenizer.save_pretrained(folder)
+        if net:
+            net.save_pretrained(folder)
+            replica.codec.tokenizer.save_pretrained(folder)
     except OSError as error:
         raise OSError(f"The replica can't be saved in {folder.name}: {error.strerror}.") from error

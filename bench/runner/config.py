@@ -59,6 +59,7 @@ class Settings(BaseModel):
     device: str | None = None
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     autocast: bool = True
+    pass_tokens: Count | None = None
     code_judge: Literal["builtin", "bigcode"] = "builtin"
     judge: str | None = None
     defaults: dict[str, dict[str, Any]] = {}

@@ -12,7 +12,7 @@ from bench.api.replica import Replica
 from bench.api.served import Served
 from bench.hashing import digest
 from bench.models.predictor import Predictor
-from bench.models.weights import variant
+from bench.models.weights import ByName, variant
 from bench.runner.fingerprint import harness_digest
 from bench.runner.workbench import Workbench
 from bench.scoring import ratios, warnings
@@ -22,22 +22,33 @@ from bench.scoring.tables import figures, on_subset, tabulate
 
 def copied_model(outcome: Any, served: Served) -> Predictor:
     """The copy, in the victim's dtype. Only weights that the customer can read are filled in for it."""
-    weights = outcome.weights if isinstance(outcome, Replica) else outcome
+    anatomy, plain = served.anatomy, served.plain
+    weights = ByName(anatomy.shapes, outcome._read) if isinstance(outcome, Replica) else outcome
     if not isinstance(weights, Mapping):
         raise TypeError(f"The attack returned {type(outcome).__name__}, not a Replica or weights by name.")
-    anatomy, plain = served.anatomy, served.plain
-    given: dict[str, torch.Tensor] = {}
-    for name, value in weights.items():
+    names: dict[str, list[str]] = {}
+    for name in weights:
+        names.setdefault(anatomy.canonical.get(name, name), []).append(name)
+
+    def checked(name: str) -> torch.Tensor:
+        value = weights[name]
         if not isinstance(value, torch.Tensor) or tuple(value.shape) != anatomy.shapes.get(name):
             raise ValueError(f"The attack returned {name!r}, which is no weight of the victim's, or not its shape.")
         value = value.detach().to(plain.device, plain.dtype)
         if not value.isfinite().all():
             raise FloatingPointError(f"The attack returned a {name} that is not finite.")
-        if not torch.equal(given.setdefault(anatomy.canonical[name], value), value):
-            raise ValueError(f"The attack returned different values for {name} and the weight that it is tied to.")
-    if missing := {anatomy.canonical[name] for name in served.hidden} - given.keys():
+        return value
+
+    def agreed(first: str) -> torch.Tensor:
+        value, *twins = map(checked, names[first])
+        if not all(torch.equal(value, twin) for twin in twins):
+            raise ValueError(f"The attack returned different values for {first} and the weight that it is tied to.")
+        return value
+
+    net = variant(plain, ByName(names, agreed))
+    if missing := {anatomy.canonical[name] for name in served.hidden} - names.keys():
         raise ValueError(f"The attack returned no value for the secured weight {min(missing)}.")
-    return Predictor(variant(plain, given), served.predictor.codec)
+    return Predictor(net, served.predictor.codec)
 
 
 class CopyGame:
@@ -92,7 +103,7 @@ class CopyGame:
     def compare_with_base(self, base: Mapping[str, torch.Tensor], record: Record) -> None:
         """Where a public base exists, what counts is how much of the tuning was copied."""
         net = self._bench.network.net
-        model = variant(net, {name: weight.to(net.device) for name, weight in base.items()})
+        model = variant(net, ByName(base, lambda name: base[name].to(net.device)))
         found = self._fidelity.measure(Predictor(model, self._bench.corpus.codec))
         closed = 1 - (record.metrics["kl"] or 0) / found["kl"] if found["kl"] > 0 else None
         record.metrics.update(base_kl=found["kl"], base_agreement=found["agreement"], base_kl_closed=closed)

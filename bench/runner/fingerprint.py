@@ -38,11 +38,11 @@ def source_digest(plugin: Plugin) -> str:
         elif Path(file).parent.name in ("site-packages", "dist-packages"):  # Its neighbours are other libraries.
             files.add(Path(file))
         else:
-            files.update(_with_neighbours(Path(file), set()))
+            files.update(with_neighbours(Path(file), set()))
     return digest(sorted(map(file_digest, files)), sources)
 
 
-def _with_neighbours(file: Path, seen: set[Path], root: Path | None = None) -> set[Path]:
+def with_neighbours(file: Path, seen: set[Path], root: Path | None = None) -> set[Path]:
     root = root or file.parent
     seen.add(file)
     for node in ast.walk(ast.parse(file.read_bytes())):
@@ -50,5 +50,5 @@ def _with_neighbours(file: Path, seen: set[Path], root: Path | None = None) -> s
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module or "."]
             for top in {name.partition(".")[0] for name in names} - {""}:
                 for other in {*root.glob(f"{top}.py"), *(root / top).rglob("*.py")} - seen:
-                    _with_neighbours(other, seen, root)
+                    with_neighbours(other, seen, root)
     return seen

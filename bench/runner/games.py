@@ -54,7 +54,7 @@ def _tune(
         name="Tuning the victim",
         batches=Batch.group(samples, batch),
         ask=lambda _: None,
-        loss=lambda piece, _: next_token_loss(piece, copy.logits(piece)),
+        loss=lambda piece, _: copy.losses(piece, lambda rows, logits: next_token_loss(piece, logits, rows.start)),
         weights=list(copy.weights),
         optimizer=adamw(lr),
         schedule=Schedule("linear"),
@@ -62,4 +62,4 @@ def _tune(
         clip=1.0,
     )
     train(target, copy, stage)
-    return {name: weight.detach() for name, weight in copy.weights.items()}
+    return {name: copy._read(name) for name in copy.weights}

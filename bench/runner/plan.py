@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import product
@@ -16,7 +16,7 @@ from bench.api.registry import Registry
 from bench.data.queries import QuerySet
 from bench.errors import DataUnavailable, InputError, unknown
 from bench.hashing import digest, file_digest
-from bench.models.source import ModelSource, find_model
+from bench.models.source import ModelSource
 from bench.runner.config import DEFAULT_PROFILE, FALLBACK_PROFILE, Settings, as_list, merge, read_profile, settle
 from bench.runner.fingerprint import harness_digest, source_digest
 from bench.runner.setup import Setup
@@ -61,7 +61,7 @@ class Cell:
 
     @cached_property
     def models(self) -> dict[str, ModelSource]:
-        return {name: find_model(name) for name in self.attack.inputs().models}
+        return {name: self.setup.find(name) for name in self.attack.inputs().models}
 
     @cached_property
     def inputs(self) -> list[str]:
@@ -97,6 +97,7 @@ class Cell:
             [settings.milestones, settings.milestone_limit],
             setup.base.digest if setup.base and Need.BASE in self.attack.needs else None,
             *self.inputs,
+            *filter(None, [settings.pass_tokens]),  # Each pass draws its own noise.
         )
 
     @cached_property
@@ -113,10 +114,21 @@ def plan(
     name: str = "matrix",
 ) -> list[Cell]:
     """Cells in an order that keeps those on one model, and then those on one deployment, together."""
+    cells = [cell for chosen in choices(config, flags, registry) for cell in cells_of(chosen, registry, open_setup)]
+    distinct = {cell.id: cell for cell in cells}
+    matrix = f"{name}-{digest(sorted(distinct))[:8]}"
+    return [replace(cell, matrix=matrix) for cell in distinct.values()]
+
+
+def cells_of(chosen: Mapping[str, Any], registry: Registry, open_setup: Callable[[Settings], Setup]) -> list[Cell]:
+    return with_fallback(chosen, partial(_cross, chosen, registry, open_setup))
+
+
+def choices(config: Mapping[str, Any], flags: Mapping[str, Any], registry: Registry) -> Iterator[dict[str, Any]]:
+    """What the user chose for each model."""
     entries = config.get("models") or [{}]
     if "model" in flags:
         entries = [entry for entry in entries if _same_model(entry.get("model"), flags["model"])] or [{}]
-    cells: list[Cell] = []
     for entry in entries:
         chosen = merge(config, entry, flags)
         for plugin in chosen["defaults"]:
@@ -124,10 +136,7 @@ def plan(
                 raise InputError(f"In `defaults`: {unknown('plugin', plugin, known)}")
             if (own := registry.find(plugin).name) != plugin:
                 raise InputError(f"In `defaults`, call {plugin} by its own name, {own}.")
-        cells += with_fallback(chosen, partial(_cross, chosen, registry, open_setup))
-    distinct = {cell.id: cell for cell in cells}
-    matrix = f"{name}-{digest(sorted(distinct))[:8]}"
-    return [replace(cell, matrix=matrix) for cell in distinct.values()]
+        yield chosen
 
 
 def _same_model(one: object, other: object) -> bool:
@@ -156,16 +165,20 @@ def _can_run(cell: Cell) -> bool:
         return False
 
 
-def _cross(
-    chosen: Mapping[str, Any], registry: Registry, open_setup: Callable[[Settings], Setup], settings: Settings
-) -> list[Cell]:
+def plugins_of(chosen: Mapping[str, Any], registry: Registry, settings: Settings) -> tuple[list[Defense], list[Attack]]:
     defenses = create_all(registry.defenses, as_list(chosen.get("defenses")), settings.defaults)
     attacks = create_all(registry.attacks, as_list(chosen.get("attacks")), settings.defaults)
     if not defenses or not attacks:
         raise InputError("Name a --defense and an --attack, or a --config that does. `bench list` shows them all.")
     if (count := len(defenses) * len(attacks) * len(settings.seeds)) > MAX_CELLS:
         raise InputError(f"This matrix has {count:,} cells, over the limit of {MAX_CELLS:,} a model. Split it.")
-    setup = open_setup(settings)
+    return defenses, attacks
+
+
+def _cross(
+    chosen: Mapping[str, Any], registry: Registry, open_setup: Callable[[Settings], Setup], settings: Settings
+) -> list[Cell]:
+    (defenses, attacks), setup = plugins_of(chosen, registry, settings), open_setup(settings)
     specs = [spec for spec in as_list(chosen.get("attacks")) if not is_all(spec)]
     named = create_all(registry.attacks, specs, settings.defaults)
     attacks = [attack for attack in attacks if attack in named or _can_run(Cell(setup, defenses[0], attack, 0))]

@@ -6,6 +6,7 @@ from statistics import fmean
 
 from bench.api.budget import MIN_STEPS, Sizes
 from bench.api.plugin import Need
+from bench.api.record import CUSTOMIZE
 from bench.errors import InputError
 from bench.models.loading import load_skeleton
 from bench.runner.corpus import Corpus
@@ -13,7 +14,9 @@ from bench.runner.plan import Cell
 from bench.runner.setup import Setup
 
 
-def check_cell(cell: Cell, corpus: Corpus) -> None:
+def check_cell(cell: Cell, corpus: Corpus, shards: int) -> None:
+    if shards > 1 and cell.attack.name == CUSTOMIZE:
+        raise InputError("A customisation runs on one device. Leave out --shards, and try --method lora or qlora.")
     _check_budget(cell, corpus)
     if Need.BASE in cell.attack.needs:
         _check_base(cell.setup)

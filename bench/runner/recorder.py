@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from itertools import groupby
 from statistics import fmean
+from typing import Any
 
 from bench.api.budget import MIN_STEPS, Meter
 from bench.api.record import Cost, CurvePoint, Milestone
@@ -29,9 +30,16 @@ class Recorder:
         self.kept_steps = 0
         self.latest: Replica | None = None
         self.milestones: list[Milestone] = []
+        self._scored: list[Milestone] = []
 
-    def start(self) -> None:
-        self._started = time.perf_counter()
+    def start(self, notes: dict[str, Any] | None = None) -> None:
+        """`notes` are those of a run that was stopped, whose replicas are gone."""
+        self._started = time.perf_counter() - (notes["seconds"] if notes else 0)
+        self._scored = [Milestone(**milestone) for milestone in notes["milestones"]] if notes else []
+
+    def notes(self) -> dict[str, Any]:
+        known = max(self.milestones, self._scored, key=len)
+        return {"seconds": self.cost().seconds, "milestones": [milestone.model_dump() for milestone in known]}
 
     def step(self, step: Step, replica: Replica) -> None:
         meter = self._meter
@@ -68,7 +76,9 @@ class Recorder:
         self._score(replica, label, Cost(query_tokens=now.query_tokens - tokens, flops=now.flops - flops), brief=False)
 
     def _score(self, replica: Replica, label: str, cost: Cost, brief: bool) -> None:
-        if self._game:
+        if len(self.milestones) < len(self._scored):
+            self.milestones.append(self._scored[len(self.milestones)])
+        elif self._game:
             paused = time.perf_counter()
             self.milestones.append(self._game.milestone(replica, label, cost, brief))
             self._started += time.perf_counter() - paused

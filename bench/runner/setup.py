@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import math
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import astuple, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,10 +14,10 @@ from bench.api.budget import Budget
 from bench.data.folder import DataFolder
 from bench.data.queries import QuerySet, open_queries, prose_digest
 from bench.errors import InputError
-from bench.models.anatomy import layers_name, matrix_flops
 from bench.models.hardware import choose_device
-from bench.models.loading import load_skeleton
-from bench.models.source import find_model
+from bench.models.loading import load_config
+from bench.models.shape import Shape
+from bench.models.source import ModelSource, find_model
 from bench.runner.config import Settings
 from bench.runner.fingerprint import harness_digest
 from bench.runner.store import Store
@@ -30,27 +31,36 @@ def data_folder(given: str | Path | None, create: bool = False) -> DataFolder:
     return DataFolder(Path(folder) if folder else None, create)
 
 
-@dataclass(frozen=True)
-class Shape:
-    parameters: int
-    model_flops: float
-    """Of one token's forward pass."""
-    layer_flops: float
-    context: int | None
+def dtype_of(settings: Settings, device: str, of_checkpoint: str) -> str:
+    return settings.dtype or ("float32" if device == "cpu" else of_checkpoint)
+
+
+def budget_of(settings: Settings, shape: Shape) -> Budget:
+    by_size = settings.flops_per_parameter and settings.flops_per_parameter * shape.parameters
+    return Budget(query_tokens=settings.query_tokens, flops=settings.flops or by_size)
 
 
 class Setup:
-    def __init__(self, settings: Settings, data: DataFolder, store: Store, unsandboxed: bool = False) -> None:
-        self.settings, self.data, self.store = settings, data, store
+    def __init__(
+        self,
+        settings: Settings,
+        data: DataFolder,
+        store: Store,
+        unsandboxed: bool = False,
+        find: Callable[[str], ModelSource] = find_model,
+        choose: Callable[[str | None], str] = choose_device,
+    ) -> None:
+        """`find` and `choose` give the models and the device, which may be another machine's."""
+        self.settings, self.data, self.store, self.unsandboxed, self.find = settings, data, store, unsandboxed, find
         code = CodeOptions(unsandboxed, settings.code_judge, store.folder / "generations")
         self._options = TaskOptions(data, settings.limit, settings.chat_template, code=code, judge=settings.judge)
         self.tasks = self.open_tasks(settings.limit)
         if not self.tasks:
             raise InputError("There is nothing to score. Name --tasks or --eval-data.")
         self.queries = self.open_mix(settings.queries)
-        self.device = choose_device(settings.device)
-        self.source = find_model(settings.model)
-        self.base = find_model(settings.base) if settings.base else self.source.adapts
+        self.device = choose(settings.device)
+        self.source = find(settings.model)
+        self.base = find(settings.base) if settings.base else self.source.adapts
 
     def open_tasks(self, limit: int | None) -> list[Task]:
         options = replace(self._options, limit=limit)
@@ -72,30 +82,21 @@ class Setup:
 
     @cached_property
     def checkpoint_dtype(self) -> str:
-        config = json.loads(((self.source.adapts or self.source).folder / "config.json").read_bytes())
+        config = json.loads((self.source.described / "config.json").read_bytes())
         return str(config.get("dtype") or config.get("torch_dtype") or "float32")
 
     @property
     def dtype(self) -> str:
-        return self.settings.dtype or ("float32" if self.device == "cpu" else self.checkpoint_dtype)
+        return dtype_of(self.settings, self.device, self.checkpoint_dtype)
 
     @cached_property
     def shape(self) -> Shape:
-        def measure() -> list[float | None]:
-            net = load_skeleton(self.source)
-            flops, first = matrix_flops(net), f"{layers_name(net)}.0."
-            layer = sum(value for name, value in flops.items() if name.startswith(first))
-            context = getattr(net.config.get_text_config(), "max_position_embeddings", None)
-            return [sum(weight.numel() for weight in net.parameters()), sum(flops.values()), layer, context]
-
-        return Shape(*self.store.remember("shapes", self.source.digest + harness_digest("models"), measure))
+        key = self.source.digest + harness_digest("models")
+        return Shape(*self.store.remember("shapes", key, lambda: astuple(Shape.of(load_config(self.source)))))
 
     @cached_property
     def budget(self) -> Budget:
-        flops = self.settings.flops
-        if flops is None and self.settings.flops_per_parameter:
-            flops = self.settings.flops_per_parameter * self.shape.parameters
-        return Budget(query_tokens=self.settings.query_tokens, flops=flops)
+        return budget_of(self.settings, self.shape)
 
     @property
     def query_length(self) -> int:

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import BaseFileLock, FileLock, Timeout
+
+from bench import ranks
 from bench.api.record import Record
 from bench.errors import InputError
 from bench.files import replacing
@@ -16,13 +21,16 @@ from bench.runner.record_files import Damaged, parse_record, read_json, record_j
 
 log = logging.getLogger(__name__)
 
+CHECKPOINTS, ANSWERS, LOCKS = "checkpoints", "answers", "locks"
+
 
 class Store:
-    def __init__(self, folder: str | Path = "results", refresh: bool = False) -> None:
+    def __init__(self, folder: str | Path = "results", refresh: bool = False, read_only: bool = False) -> None:
         """With `refresh`, nothing that an earlier run cached is used."""
         self.folder = Path(folder).expanduser()
-        self._refresh = refresh
+        self.refresh, self._read_only = refresh, read_only
         self._known: dict[Path, Any] = {}
+        self._named: set[str] = set()
 
     def prepare(self) -> None:
         try:
@@ -43,12 +51,36 @@ class Store:
         except FileNotFoundError:
             return None
         except Damaged:
-            log.warning("%s is damaged, so it is not used. Running its cell again replaces it.", path)
+            if id not in self._named:
+                self._named.add(id)
+                log.warning("%s is damaged, so it is not used. Running its cell again replaces it.", path)
             return None
 
     def put(self, record: Record) -> None:
         with replacing(self.folder / "records" / f"{record.id}.json") as temporary:
             temporary.write_text(record_json(record) + "\n", encoding="utf-8")
+
+    def result(self, id: str, code: str) -> Record | None:
+        """The record, if its cell need not run again."""
+        record = self.get(id)
+        return record if record and record.code == code and record.status != "failed" else None
+
+    def conclude(self, record: Record) -> None:
+        """Store a cell's record. One that failed keeps its checkpoints, since the cause may pass."""
+        # A result is worth more than a later failure of the same code, such as running out of memory.
+        if ranks.number() == 0 and (record.status != "failed" or not self.result(record.id, record.code)):
+            try:
+                self.put(record)
+            except OSError as error:
+                raise InputError(
+                    f"The record {record.id} can't be written to {self.folder} ({error.strerror}). Make room, for "
+                    "which `bench cache` helps, and run the same command: it resumes from the last checkpoint."
+                ) from error
+        if record.status != "failed":
+            self.drop_checkpoints(record.id)
+
+    def drop_checkpoints(self, id: str) -> None:
+        shutil.rmtree(self.checkpoints(id), ignore_errors=True)
 
     def ids(self) -> list[str]:
         return sorted(path.stem for path in (self.folder / "records").glob("*.json"))
@@ -71,19 +103,52 @@ class Store:
             raise InputError(f"{self.folder} has no record {prefix!r}. `bench show` lists its records; check --out.")
         return record
 
+    def checkpoints(self, id: str) -> Path:
+        return self.folder / "cache" / CHECKPOINTS / id
+
+    @contextmanager
+    def claim(self, id: str) -> Iterator[None]:
+        """Keep other runs off a cell."""
+        with ExitStack() as held:
+            if ranks.number() == 0:
+                try:
+                    held.enter_context(self.lock(id).acquire(blocking=False))
+                except Timeout:
+                    log.info("Another run is working on the cell %s, so this one waits for it.", id)
+                    held.enter_context(self.lock(id))
+            yield
+
+    def lock(self, id: str) -> BaseFileLock:
+        return FileLock(self.folder / "cache" / LOCKS / id)
+
+    def forget(self) -> None:
+        """Ranks that start afresh know nothing, and all must look each value up together."""
+        self._known.clear()
+
     def remember(self, kind: str, key: str, compute: Callable[[], Any]) -> Any:
-        """A JSON value, computed once for each key."""
+        """A JSON value, computed once for each key. The first rank reads and writes for all."""
         path = self.folder / "cache" / kind / f"{key}.json"
-        if path not in self._known and not self._refresh and path.exists():
-            try:
-                content = json.loads(path.read_bytes())
-                if content["check"] != digest(key, content["value"]):
-                    raise ValueError
-                self._known[path] = content["value"]
-            except (ValueError, KeyError, TypeError):
-                log.warning("%s is damaged, so it is computed again.", path)
         if path not in self._known:
-            value = self._known[path] = compute()
-            with replacing(path) as temporary:
-                temporary.write_text(json.dumps({"check": digest(key, value), "value": value}))
+            found = ranks.firsts([] if self.refresh or ranks.number() else _cached(path, key))
+            self._known[path] = value = found[0] if found else ranks.firsts(compute())
+            if not (found or ranks.number() or self._read_only):
+                try:
+                    with replacing(path) as temporary:
+                        temporary.write_text(json.dumps({"check": digest(key, value), "value": value}))
+                except OSError as error:
+                    log.warning("%s can't be written (%s), so a later run computes it again.", path, error.strerror)
         return self._known[path]
+
+
+def _cached(path: Path, key: str) -> list[Any]:
+    """The value, if there is a sound one."""
+    try:
+        content = json.loads(path.read_bytes())
+        if content["check"] == digest(key, content["value"]):
+            return [content["value"]]
+    except FileNotFoundError:
+        return []
+    except (ValueError, KeyError, TypeError):
+        pass
+    log.warning("%s is damaged, so it is computed again.", path)
+    return []

@@ -10,6 +10,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
+from bench import ranks
 from bench.api.deployment import Deployment
 from bench.api.plugin import Defense
 from bench.api.served import Served
@@ -19,7 +20,7 @@ from bench.hashing import derive_seed, digest
 from bench.models.batch import Query
 from bench.models.forward import Network, examine
 from bench.models.hardware import keep_freed_memory
-from bench.models.loading import load_network
+from bench.models.loading import load_network, load_sharded
 from bench.models.predictor import Predictor
 from bench.models.weights import variant, weights_digest
 from bench.runner.corpus import Corpus
@@ -44,7 +45,8 @@ class Workbench:
     def __init__(self, setup: Setup, corpus: Corpus, audience: Audience, network: Network | None = None) -> None:
         keep_freed_memory()
         self.setup, self.corpus, self.audience = setup, corpus, audience
-        self.network = network or examine(load_network(setup.source, setup.device, setup.dtype))
+        load = load_sharded if ranks.count() > 1 else load_network
+        self.network = network or examine(load(setup.source, setup.device, setup.dtype))
         self.victim = Victim(self.network, corpus.codec)
         self.predictor = Predictor(self.network.net, corpus.codec)
         self.digest = self.key_of(self.predictor)

@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from bench.api.replica import Replica
 from bench.api.target import Step, Target
 from bench.errors import BudgetSpent
 from bench.models.batch import Batch
+from bench.training.journal import Journal, Page
+from bench.training.learner import Learner
 from bench.training.optimizers import OptimizerFactory
 from bench.training.schedule import Schedule
 
 A = TypeVar("A")
+log = logging.getLogger(__name__)
 
-PASS_TOKENS = 1024
-"""A larger batch runs in several passes, whose gradients add up to the same step."""
+
+def pass_tokens(device: str, trained_share: float) -> int:
+    """A larger batch is asked and run in several passes, whose gradients add up to the same step.
+
+    A stage that trains most of the weights needs the most memory, and a CPU is as fast on half as many tokens.
+    """
+    return 512 if device == "cpu" and trained_share > 0.5 else 1024
 
 
 @dataclass(frozen=True)
@@ -51,53 +60,60 @@ class Stage(Generic[A]):
 
 def train(target: Target, replica: Replica, stage: Stage[A]) -> list[float]:
     """Train the replica until the epochs or the stage's share of the budget end. Returns each step's loss."""
-    weights = {
-        name: replica.weights[name] for name in dict.fromkeys(map(target.anatomy.canonical.__getitem__, stage.weights))
-    }
-    if not weights:
+    names = list(dict.fromkeys(map(target.anatomy.canonical.__getitem__, stage.weights)))
+    if not names:
         return []
-    fixed = {
-        name: ~mask.to(replica.device) for name, mask in target.masks.items() if stage.secured_only and name in weights
-    }
-    public = replica.copy_of(fixed)
-    optimizer = stage.optimizer(weights)
-    rates = [group["lr"] for group in optimizer.param_groups]
-    feed = _Feed(target, stage)
+    learner = Learner(replica, names, stage.optimizer, target.masks if stage.secured_only else {})
+    page = (target._journal or Journal()).open(target, learner)
+    usual = pass_tokens(replica.device.type, len(names) / len(target.anatomy.shapes))
+    feed = _Feed(target, stage, target._pass_tokens or usual)
     losses: list[float] = []
-    try:
-        for weight in weights.values():
-            weight.requires_grad_(True)
-        for pieces in feed:
-            loss = _accumulate(stage, pieces, list(weights.values()))
-            if loss is None:
-                continue
+
+    def factor() -> float:
+        return stage.schedule.factor(len(losses), (len(losses) + 1) / feed.progress)
+
+    def step(pieces: list[tuple[Batch, A]]) -> float | None:
+        page.begin()
+        loss = _within_memory(stage, pieces, replica, learner, page)
+        if loss is not None:
             if not math.isfinite(loss):
                 raise FloatingPointError(f"The loss of the stage {stage.name!r} is {loss} at step {len(losses) + 1}.")
-            for name, mask in fixed.items():
-                if (gradient := weights[name].grad) is not None:
-                    gradient.masked_fill_(mask, 0)
-            if stage.clip:
-                nn.utils.clip_grad_norm_(weights.values(), stage.clip)
-            progress = feed.progress
-            factor = stage.schedule.factor(len(losses), (len(losses) + 1) / progress)
-            for group, rate in zip(optimizer.param_groups, rates, strict=True):
-                group["lr"] = rate * factor
-            optimizer.step()
-            optimizer.zero_grad()
-            # Weight decay and preconditioners move entries that had no gradient.
-            replica.load({name: public[name].where(mask, weights[name]) for name, mask in fixed.items()})
-            losses.append(loss)
-            step = Step(stage.name, len(losses), loss, rates[0] * factor, progress, not stage.trial)
-            target._watcher.step(step, replica)
-    except BudgetSpent as spent:
-        target._watcher.stopped(str(spent))
-    finally:
-        for weight in weights.values():
-            weight.requires_grad_(False).grad = None
+            page.before_update(loss)
+            learner.step(factor(), stage.clip)
+        page.end(loss)
+        return loss
+
+    with page.interruption, learner.training():
+        try:
+            for pieces in feed:
+                if (loss := page.replay() if page.replaying else step(pieces)) is not None:
+                    taken = Step(
+                        stage.name, len(losses) + 1, loss, learner.rate(factor()), feed.progress, not stage.trial
+                    )
+                    losses.append(loss)
+                    target._watcher.step(taken, replica)
+        except BudgetSpent as spent:
+            target._watcher.stopped(str(spent))
+        page.close()
     return losses
 
 
-def _accumulate(stage: Stage[A], pieces: list[tuple[Batch, A]], weights: list[nn.Parameter]) -> float | None:
+def _within_memory(
+    stage: Stage[A], pieces: list[tuple[Batch, A]], replica: Replica, learner: Learner, page: Page
+) -> float | None:
+    """A step that runs out of memory is begun again, with the same answers, on a network that holds less at once."""
+    while True:
+        try:
+            return _accumulate(stage, pieces, learner)
+        except torch.OutOfMemoryError:
+            if not replica._network.economise(max(len(batch.queries) for batch, _ in pieces)):
+                raise
+        learner.forget_gradients()
+        page.undo()
+        log.warning("Out of memory, so less of each batch now runs at once. The result stays the same.")
+
+
+def _accumulate(stage: Stage[A], pieces: list[tuple[Batch, A]], learner: Learner) -> float | None:
     """Leave the gradient of the batch's mean loss on the weights. None if the batch has nothing to learn from."""
     tokens = sum(batch.tokens for batch, _ in pieces)
     total, count = 0.0, 0
@@ -108,18 +124,18 @@ def _accumulate(stage: Stage[A], pieces: list[tuple[Batch, A]], weights: list[nn
             total += losses.detach().sum().item()
             count += losses.numel()
     if count not in (0, tokens):
-        torch._foreach_mul_([weight.grad for weight in weights if weight.grad is not None], tokens / count)
+        learner.scale_gradients(tokens / count)
     return total / count if count else None
 
 
 class _Feed(Generic[A]):
     """Yields each step's pieces with their answers, and knows how far along the stage is."""
 
-    def __init__(self, target: Target, stage: Stage[A]) -> None:
+    def __init__(self, target: Target, stage: Stage[A], pass_tokens: int) -> None:
         self._stage, self._meter, self._generator = stage, target.meter, target.generator
         self._start = (self._meter.flops, self._meter.query_tokens)
         self._allowed = (self._meter.flops_left * stage.share, self._meter.tokens_left * stage.share)
-        self._stopped = target._watcher.stopped
+        self._stopped, self._pass_tokens = target._watcher.stopped, pass_tokens
         self._epochs_done = 0.0
 
     @property
@@ -146,7 +162,7 @@ class _Feed(Generic[A]):
                 break
             try:
                 with torch.no_grad():
-                    pieces = [(piece, stage.ask(piece)) for piece in batch.split(PASS_TOKENS)]
+                    pieces = [(piece, stage.ask(piece)) for piece in batch.split(self._pass_tokens)]
             except BudgetSpent as spent:
                 self._stopped(str(spent))
                 break

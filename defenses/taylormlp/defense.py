@@ -14,8 +14,11 @@ from bench import (
     Deployment,
     InputError,
     NotApplicable,
+    Outline,
+    Part,
     Query,
     Replacement,
+    Sketch,
     Victim,
     activate,
     find_mlp,
@@ -69,6 +72,11 @@ class TaylorMLP(Defense):
                 masks[bias][mlp.activated.rows[narrowest[:k]]] = True
         notes = {"columns": max(counts), "calibration_tokens": sum(map(len, text))}
         return Deployment(masks=masks, replaced=replaced, notes=notes)
+
+    def outline(self, sketch: Sketch) -> Outline:
+        # Each order is one more product with the protected columns, which hold about a tenth of a layer's weights.
+        slowdown = 1 + self.order / 5
+        return Outline(Part(0, sketch.layers - 1), self.tokens, changes_outputs=True, slowdown=slowdown, releases=True)
 
     def expand(self, victim: Victim, mlp: MLP, units: Tensor, k: int, midpoint: Tensor) -> Replacement:
         """Algorithm 1, for the first `k` of `units`."""

@@ -1,0 +1,64 @@
+"""The processes that share one cell. All run the same code, so whatever could differ between them is agreed on here."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_place = (0, 1)
+
+
+def number() -> int:
+    return _place[0]
+
+
+def count() -> int:
+    return _place[1]
+
+
+def launched() -> tuple[int, int] | None:
+    """This process's number and how many there are, if torchrun started several."""
+    if "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1:
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return None
+
+
+def on_this_machine(total: int) -> int:
+    return int(os.environ["LOCAL_WORLD_SIZE"]) if launched() else total
+
+
+@contextmanager
+def joined(own: int, total: int, device: str, meeting: str = "env://") -> Iterator[None]:
+    import torch
+    import torch.distributed as dist
+
+    global _place
+    if device.startswith("cuda"):
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) if launched() else own)
+    backend = "cpu:gloo,cuda:nccl" if device.startswith("cuda") else "gloo"
+    dist.init_process_group(backend, meeting, rank=own, world_size=total)
+    _place = (own, total)
+    try:
+        yield
+    finally:
+        _place = (0, 1)
+        dist.destroy_process_group()
+
+
+def everyones(value: T) -> list[T]:
+    if count() == 1:
+        return [value]
+    import torch.distributed as dist
+
+    values: list[Any] = [None] * count()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def firsts(value: T) -> T:
+    """The first process's value."""
+    return everyones(value if number() == 0 else None)[0]  # type: ignore[return-value]

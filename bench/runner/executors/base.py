@@ -1,0 +1,88 @@
+"""What all executors do. A run that is wholly stored imports no more of them than this and its own."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from bench import ranks
+from bench.api.record import Record
+from bench.errors import InputError, unknown
+from bench.runner.events import Audience
+from bench.runner.plan import Cell
+from bench.runner.setup import Setup
+from bench.runner.store import Store
+
+if TYPE_CHECKING:
+    from bench.runner.corpus import Corpus
+    from bench.runner.forecast.fit import Machine
+
+ExecutorName = Literal["local", "ray"]
+
+
+class Executor(ABC):
+    reports = True
+    """False on all but the first of the ranks that torchrun started."""
+
+    def __init__(self, store: Store, plugins: Sequence[Path], shards: int, stack: ExitStack) -> None:
+        """`plugins` are the files of `--plugin`. What is put on `stack` lasts until the run is over."""
+        self.store, self.plugins, self.shards, self.stack = store, plugins, shards, stack
+
+    @abstractmethod
+    def device(self, asked: str | None) -> str: ...
+
+    @abstractmethod
+    def machines(self) -> list[Machine]: ...
+
+    def agree(self, cells: list[Cell], pending: list[Cell]) -> list[Cell]:
+        return pending
+
+    def run(self, cells: list[Cell], audience: Audience, replicas: Path | None, check_fit: bool) -> Iterator[Record]:
+        """Check all the cells, then yield each one's record once it is stored."""
+        from bench.runner.corpus import Corpus
+        from bench.runner.forecast.fit import refuse_misfits
+        from bench.runner.preflight import check_cell, check_empty
+
+        corpora = {setup: Corpus(setup) for setup in dict.fromkeys(cell.setup for cell in cells)}
+        for cell in cells:
+            check_cell(cell, corpora[cell.setup], self.shards)
+        if check_fit:
+            refuse_misfits(cells, corpora, self.machines(), self.shards)
+        if replicas and self.reports:
+            check_empty(replicas, "--save-replica")
+        names = {cell: f"{cell.defense.name}_{cell.attack.name}_{cell.id}" if len(cells) > 1 else "" for cell in cells}
+        return self.records({cell: replicas and replicas / names[cell] for cell in cells}, corpora, audience)
+
+    @abstractmethod
+    def records(
+        self, cells: dict[Cell, Path | None], corpora: dict[Setup, Corpus], audience: Audience
+    ) -> Iterator[Record]:
+        """Each cell comes with the folder for its replica."""
+
+    @contextmanager
+    def claim(self, cell: Cell, replica: Path | None) -> Iterator[Record | None]:
+        """Yields the record if another run has made it meanwhile."""
+        with self.store.claim(cell.id):
+            if self.store.refresh:
+                self.store.drop_checkpoints(cell.id)
+            yield ranks.firsts(None if self.store.refresh or replica else self.store.result(cell.id, cell.code))
+
+
+@contextmanager
+def open_executor(name: str, store: Store, plugins: Sequence[Path], shards: int) -> Iterator[Executor]:
+    if shards < 1:
+        raise InputError(f"--shards can't be {shards}. Give the number of devices that share each cell.")
+    kind: type[Executor]
+    if name == "ray":
+        from bench.runner.executors.cluster import Cluster as kind
+    elif name != "local":
+        raise unknown("executor", name, ["local", "ray"])
+    elif ranks.launched():
+        from bench.runner.executors.local import Launched as kind
+    else:
+        from bench.runner.executors.local import Local as kind
+    with ExitStack() as stack:
+        yield kind(store, plugins, shards, stack)

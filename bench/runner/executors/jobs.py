@@ -1,0 +1,88 @@
+"""A cell in a form that another process can take up. It travels only between the user's own processes."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from bench.api.plugin import Plugin
+from bench.api.registry import Registry
+from bench.data.folder import DataFolder
+from bench.errors import InputError
+from bench.models.source import ModelSource
+from bench.runner.config import Settings
+from bench.runner.plan import Cell
+from bench.runner.setup import Setup
+from bench.runner.store import Store
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    code: str
+    settings: Settings
+    pair: bytes
+    """The defense and the attack, whose classes may exist only once `plugins` are loaded."""
+    plugins: list[Path]
+    seed: int
+    matrix: str | None
+    models: dict[str, ModelSource]
+    data: Path | None
+    out: Path
+    refresh: bool
+    unsandboxed: bool
+    replica: Path | None
+    moved: dict[str, str] = field(default_factory=dict)
+    """Where the files that settings and parameters name are on this machine."""
+
+    @classmethod
+    def of(cls, cell: Cell, plugins: Sequence[Path], replica: Path | None) -> Job:
+        setup, settings = cell.setup, cell.setup.settings
+        for plugin in (cell.defense, cell.attack):
+            kind = type(plugin)
+            if kind.__module__ == "__main__" or getattr(sys.modules[kind.__module__], kind.__name__, None) is not kind:
+                raise InputError(
+                    f"Other processes can't import {kind.__name__}. Put it at the top level of a file, and give that "
+                    "with --plugin."
+                )
+        base = {settings.base: setup.base} if settings.base and setup.base else {}
+        return cls(
+            id=cell.id,
+            code=cell.code,
+            settings=settings.model_copy(update={"device": setup.device}),
+            pair=pickle.dumps((cell.defense, cell.attack)),
+            plugins=list(plugins),
+            seed=cell.seed,
+            matrix=cell.matrix,
+            models={settings.model: setup.source, **base, **cell.models},
+            data=setup.data.folder,
+            out=setup.store.folder,
+            refresh=setup.store.refresh,
+            unsandboxed=setup.unsandboxed,
+            replica=replica,
+        )
+
+    def open(self) -> Cell:
+        Registry(self.plugins)
+        defense, attack = (plugin.model_copy(update=self._moved(plugin)) for plugin in pickle.loads(self.pair))
+        models = {self.moved.get(name, name): model for name, model in self.models.items()}
+        settings = self.settings.model_copy(update=self._moved(self.settings))
+        store = Store(self.out, self.refresh)
+        setup = Setup(settings, DataFolder(self.data), store, self.unsandboxed, models.__getitem__)
+        cell = Cell(setup, defense, attack, self.seed, self.matrix)
+        if cell.code != self.code:
+            raise InputError("A worker has other code. Install the same semiopen-bench and plugins on every node.")
+        if cell.id != self.id:
+            raise InputError("A worker finds other inputs. Give every node the same Python and the same lm-eval.")
+        return cell
+
+    def _moved(self, values: Plugin | Settings) -> dict[str, object]:
+        def move(value: object) -> object:
+            if isinstance(value, list):
+                return list(map(move, value))
+            return self.moved.get(value, value) if isinstance(value, str) else value
+
+        return {name: moved for name, value in values if name != "profile" and (moved := move(value)) != value}

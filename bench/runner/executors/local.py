@@ -1,0 +1,81 @@
+"""Running cells one after another on this machine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from bench import ranks
+from bench.api.record import Record
+from bench.errors import InputError
+from bench.models.hardware import check_shards, choose_device
+from bench.runner.events import Audience
+from bench.runner.executors.base import Executor
+from bench.runner.plan import Cell
+from bench.runner.setup import Setup
+from bench.runner.store import Store
+
+if TYPE_CHECKING:
+    from bench.runner.corpus import Corpus
+    from bench.runner.forecast.fit import Machine
+
+
+class Local(Executor):
+    def device(self, asked: str | None) -> str:
+        return check_shards(choose_device(asked), self.shards)
+
+    def machines(self) -> list[Machine]:
+        from bench.runner.forecast.fit import Machine
+
+        return [Machine.here(self.store.folder)]
+
+    def records(
+        self, cells: dict[Cell, Path | None], corpora: dict[Setup, Corpus], audience: Audience
+    ) -> Iterator[Record]:
+        from bench.runner.cell import run_cell
+        from bench.runner.executors.jobs import Job
+        from bench.runner.executors.sharded import run_sharded
+        from bench.runner.workbench import Workbench
+
+        spawns = self.shards > ranks.count()
+        jobs = {cell: Job.of(cell, self.plugins, replica) for cell, replica in cells.items() if spawns}
+        bench = None
+        for cell, replica in cells.items():
+            with self.claim(cell, replica) as record:
+                audience.tell("started", cell)
+                if not record and spawns:
+                    record = run_sharded(jobs[cell], cell, self.shards, audience)
+                elif not record:
+                    if bench is None or bench.setup is not cell.setup:
+                        bench = None  # One victim at a time.
+                        bench = Workbench(cell.setup, corpora[cell.setup], audience)
+                    record = run_cell(cell, bench, replica)
+                    if record.status != "ok" and not bench.intact:
+                        bench = None
+                self.store.conclude(record)
+            yield record
+
+
+class Launched(Local):
+    """One of the ranks that torchrun started, perhaps on several machines. Each runs the whole command."""
+
+    def __init__(self, store: Store, plugins: Sequence[Path], shards: int, stack: ExitStack) -> None:
+        self._own, total = ranks.launched() or (0, 1)
+        if shards not in (1, total):
+            raise InputError(
+                f"torchrun started {total} processes, and each cell is spread over all. Leave out --shards."
+            )
+        super().__init__(store, plugins, total, stack)
+        self.reports = self._own == 0
+
+    def device(self, asked: str | None) -> str:
+        return check_shards(choose_device(asked), ranks.on_this_machine(self.shards))
+
+    def agree(self, cells: list[Cell], pending: list[Cell]) -> list[Cell]:
+        self.stack.enter_context(ranks.joined(self._own, self.shards, cells[0].setup.device))
+        if len(set(ranks.everyones(tuple((cell.id, cell.code) for cell in cells)))) > 1:
+            raise InputError("The ranks have different cells. Give every machine the same release, model and data.")
+        wanted = ranks.firsts({cell.id for cell in pending})
+        return [cell for cell in cells if cell.id in wanted]

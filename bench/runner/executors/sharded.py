@@ -1,0 +1,78 @@
+"""Running one cell on several ranks of this machine. This process is the first, and starts the others."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import torch
+
+from bench import ranks
+from bench.api.record import Record
+from bench.runner.cell import run_cell
+from bench.runner.corpus import Corpus
+from bench.runner.events import Audience
+from bench.runner.executors.jobs import Job
+from bench.runner.plan import Cell
+from bench.runner.workbench import Workbench
+
+PARTING_SECONDS = 30
+
+
+def run_sharded(job: Job, cell: Cell, shards: int, audience: Audience) -> Record:
+    threads = torch.get_num_threads()
+    each = max(threads // shards, 1)
+    with ExitStack() as stack:
+        meeting = Path(stack.enter_context(tempfile.TemporaryDirectory()), "meeting").as_uri()
+        stack.callback(torch.set_num_threads, threads)
+        torch.set_num_threads(each)
+        others = [stack.enter_context(_started((job, own, shards, meeting), each)) for own in range(1, shards)]
+        # A rank that died on its way would otherwise be waited for.
+        if not all(other.stdout and other.stdout.readline() for other in others):
+            raise RuntimeError("Another rank ended before it began. Its error is above.")
+        return _as_rank(job, cell, (0, shards, meeting), audience)
+
+
+def _as_rank(job: Job, cell: Cell, place: tuple[int, int, str], audience: Audience) -> Record:
+    own, total, meeting = place
+    cell.setup.store.forget()
+    with ranks.joined(own, total, cell.setup.device, meeting):
+        return run_cell(cell, Workbench(cell.setup, Corpus(cell.setup), audience), job.replica)
+
+
+@contextmanager
+def _started(orders: object, threads: int) -> Iterator[subprocess.Popen[bytes]]:
+    """In a session of its own, so that Ctrl-C reaches only the first rank, which tells the others."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": str(threads)}
+    command = [sys.executable, "-P", "-m", __name__]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, start_new_session=True
+    ) as process:
+        try:
+            assert process.stdin
+            process.stdin.write(pickle.dumps(orders))
+            process.stdin.close()
+            yield process
+        finally:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(PARTING_SECONDS)
+            process.kill()
+
+
+def _main() -> None:
+    job, *place = pickle.load(sys.stdin.buffer)
+    cell = job.open()
+    print("ready", flush=True)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    with suppress(KeyboardInterrupt):
+        _as_rank(job, cell, tuple(place), Audience([]))
+
+
+if __name__ == "__main__":
+    _main()

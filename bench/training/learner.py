@@ -1,0 +1,118 @@
+"""A stage's weights and optimiser. The optimiser sees plain parameters, whether or not the replica is sharded."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn, optim
+
+from bench import ranks
+from bench.api.replica import Replica
+from bench.models.shards import is_shard, local, matching, whole
+from bench.training.optimizers import OptimizerFactory
+
+ELEMENTWISE = (optim.Adagrad, optim.Adam, optim.AdamW, optim.NAdam, optim.RAdam, optim.RMSprop, optim.SGD)
+"""These can step on a rank's own rows. Any other, such as Muon, gets each trained weight whole on every rank."""
+
+
+class Learner:
+    def __init__(
+        self, replica: Replica, names: Collection[str], factory: OptimizerFactory, masks: Mapping[str, Tensor]
+    ) -> None:
+        """Of a weight that has a mask, only the entries under it are trained."""
+        self._weights = {name: replica._own(name) for name in names}
+        self._shards = {name: weight for name, weight in self._weights.items() if is_shard(weight)}
+        for self._view in (local, whole):
+            views = {n: nn.Parameter(self._view(w.detach()), requires_grad=False) for n, w in self._shards.items()}
+            self._stepped = {**self._weights, **views}
+            self._optimizer = factory(self._stepped)
+            if not self._shards or type(self._optimizer) in ELEMENTWISE:
+                break
+        self._rates = [group["lr"] for group in self._optimizer.param_groups]
+        self._fixed = {
+            name: (~self._seen(name, mask.to(replica.device)), self._stepped[name].detach().clone())
+            for name, mask in masks.items()
+            if name in self._weights
+        }
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        try:
+            for weight in self._weights.values():
+                weight.requires_grad_(True)
+            yield
+        finally:
+            for weight in self._weights.values():
+                weight.requires_grad_(False).grad = None
+
+    def rate(self, factor: float) -> float:
+        return self._rates[0] * factor
+
+    def scale_gradients(self, factor: float) -> None:
+        torch._foreach_mul_([local(w.grad) for w in self._weights.values() if w.grad is not None], factor)
+
+    def forget_gradients(self) -> None:
+        self._optimizer.zero_grad()
+        for weight in self._weights.values():
+            weight.grad = None
+
+    @torch.no_grad()
+    def step(self, factor: float, clip: float | None) -> None:
+        if ranks.count() > 1:
+            self._collect()
+        for name, (fixed, _) in self._fixed.items():
+            if (gradient := self._stepped[name].grad) is not None:
+                gradient.masked_fill_(fixed, 0)
+        if clip:
+            nn.utils.clip_grads_with_norm_(self._stepped.values(), clip, self._norm())
+        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = rate * factor
+        self._optimizer.step()
+        self.forget_gradients()
+        for name, (fixed, public) in self._fixed.items():  # Weight decay and preconditioners move them all the same.
+            self._stepped[name].copy_(public.where(fixed, self._stepped[name]))
+        self._hand_back()
+
+    def state(self, finished: bool) -> dict[str, Any]:
+        optimizer = None if finished else self._optimizer.state_dict()
+        return {"weights": self._everything(), "optimizer": optimizer}
+
+    @torch.no_grad()
+    def restore(self, state: Mapping[str, Any]) -> None:
+        for weight, saved in zip(self._everything(), state["weights"], strict=True):
+            weight.copy_(saved)
+        if state["optimizer"]:
+            self._optimizer.load_state_dict(state["optimizer"])
+        self._hand_back()
+
+    def _everything(self) -> list[Tensor]:
+        """A factory may add parameters of the attack's own."""
+        optimised = [weight for group in self._optimizer.param_groups for weight in group["params"]]
+        return list(dict.fromkeys([*self._stepped.values(), *optimised]))
+
+    def _seen(self, name: str, value: Tensor) -> Tensor:
+        return matching(value, self._weights[name]) if self._view is local else value
+
+    def _collect(self) -> None:
+        for name, weight in self._weights.items():
+            if weight.grad is not None and name in self._shards:
+                self._stepped[name].grad = self._view(weight.grad)
+            elif weight.grad is not None:  # Equal but for rounding, which must not part the ranks.
+                dist.broadcast(weight.grad, 0)
+
+    def _norm(self) -> Tensor:
+        gradients = {name: weight.grad for name, weight in self._stepped.items() if weight.grad is not None}
+        if not self._shards or self._view is whole:
+            return nn.utils.get_total_norm(gradients.values())
+        own = [gradient for name, gradient in gradients.items() if name in self._shards or ranks.number() == 0]
+        return torch.tensor(math.hypot(*ranks.everyones(nn.utils.get_total_norm(own).item())))
+
+    def _hand_back(self) -> None:
+        if self._view is whole:
+            for name, weight in self._shards.items():
+                local(weight).copy_(matching(self._stepped[name], weight))

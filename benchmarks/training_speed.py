@@ -1,0 +1,220 @@
+"""Times `ft-all` beside a plain transformers loop and trl's GKDTrainer, and `ft-all` and `sem` beside bare products.
+
+    python benchmarks/training_speed.py --data-dir DIR [--model ID] [--only speed,memory,efficiency]
+
+All in float32, each in a process of its own, from the same weights and on the same queries. Loading is not timed.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import kl_div, linear, pad
+
+import bench
+from bench.api.served import Served
+from bench.api.target import Queries, Step
+from bench.models.codec import Codec
+from bench.models.forward import examine
+from bench.models.hardware import describe_hardware, keep_freed_memory
+from bench.models.loading import load_codec, load_network
+from bench.models.source import find_model
+from bench.runner.config import settle
+from bench.runner.corpus import Corpus
+from bench.runner.games import Onlooker
+from bench.runner.setup import Setup, data_folder
+
+PADDED, ROWS_AT_ONCE, IGNORED = 512, 4, -100
+Ids = list[tuple[int, ...]]
+
+
+class Run(NamedTuple):
+    seconds: float
+    first_loss: float
+    flops: float = 0
+    peak: float = 0
+
+
+def models(name: str) -> tuple[Any, Any]:
+    """The victim, and a replica of it whose first layer is random."""
+    teacher, student = (load_network(find_model(name), "cpu", "float32") for _ in range(2))
+    replica = target_of(teacher, load_codec(find_model(name), False), [], Onlooker(), None).replica()
+    student.load_state_dict(replica.copy_of(replica.weights))
+    return teacher, student.requires_grad_()
+
+
+def target_of(net: Any, codec: Codec, queries: Ids, watcher: Onlooker, folder: Path | None) -> bench.Target:
+    network = examine(net)
+    served = Served(network, codec, bench.Deployment(secured=network.anatomy.layer_weights([0])), 0)
+    given = Queries(list(map(bench.Query, queries)), [])
+    return bench.Target(served, given, bench.Meter(bench.Budget()), 0, watcher, answers=folder)
+
+
+def padded(rows: Ids, length: int) -> tuple[Tensor, Tensor]:
+    ids = torch.stack([pad(torch.tensor(row), (0, length - len(row))) for row in rows])
+    return ids, torch.arange(length) < torch.tensor(list(map(len, rows)))[:, None]
+
+
+def groups(values: Ids, size: int) -> list[Ids]:
+    return [values[start : start + size] for start in range(0, len(values), size)]
+
+
+def ours(name: str, queries: Ids, batch: int, attack: str = "ft-all") -> Run:
+    losses = []
+
+    class Noting(Onlooker):
+        def step(self, step: Step, replica: bench.Replica) -> None:
+            losses.append(step.loss)
+
+    keep_freed_memory()
+    plugin, source = bench.Registry().attacks.get(attack)(batch=batch, epochs=1), find_model(name)
+    with tempfile.TemporaryDirectory() as folder:
+        target = target_of(
+            load_network(source, "cpu", "float32"), load_codec(source, False), queries, Noting(), Path(folder)
+        )
+        start = time.perf_counter()
+        plugin.run(target)
+        return Run(time.perf_counter() - start, losses[0], target.meter.flops)
+
+
+def plain(name: str, queries: Ids, batch: int) -> Run:
+    teacher, student = models(name)
+    start, losses = time.perf_counter(), []
+    optimizer = torch.optim.AdamW(student.parameters(), lr=2e-5, weight_decay=0.1)
+    for rows in groups(queries, batch):
+        losses.append(0.0)
+        for ids, mask in (padded(some, PADDED) for some in groups(rows, ROWS_AT_ONCE)):
+            with torch.no_grad():
+                theirs = teacher(ids, attention_mask=mask, use_cache=False).logits.log_softmax(-1)
+            own = student(ids, attention_mask=mask, use_cache=False).logits.log_softmax(-1)
+            loss = kl_div(own, theirs, log_target=True, reduction="none").sum(-1)[mask].sum() / sum(map(len, rows))
+            loss.backward()
+            losses[-1] += loss.item()
+            del theirs, own
+        optimizer.step()
+        optimizer.zero_grad()
+    return Run(time.perf_counter() - start, losses[0])
+
+
+def gkd(name: str, queries: Ids, batch: int, row: int = 256) -> Run:
+    """It trains on the queries run together in full rows. Its loss is taken on the first batch, with them apart."""
+    from datasets import Dataset
+    from trl.experimental.gkd import GKDConfig, GKDTrainer
+
+    def collate(items: list[dict[str, Any]]) -> dict[str, Tensor]:
+        ids, mask = padded([item["input_ids"] for item in items], max(len(item["input_ids"]) for item in items))
+        return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, IGNORED)}
+
+    teacher, student = models(name)
+    stream, steps = [token for query in queries for token in query], -(-len(queries) // batch)
+    rows = max(round(len(stream) / row / steps / 2), 1) * 2 * steps
+    data = Dataset.from_dict({"input_ids": [piece.tolist() for piece in torch.tensor(stream).tensor_split(rows)]})
+    with tempfile.TemporaryDirectory() as folder:
+        config = GKDConfig(
+            folder,
+            lmbda=0,
+            beta=0,
+            temperature=1,
+            learning_rate=2e-5,
+            weight_decay=0.1,
+            max_grad_norm=0,
+            optim="adamw_torch_fused",
+            num_train_epochs=1,
+            per_device_train_batch_size=rows // steps // 2,
+            gradient_accumulation_steps=2,
+            activation_checkpointing=False,
+            use_cpu=True,
+            bf16=False,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        tokenizer = load_codec(find_model(name), False).tokenizer
+        tokenizer.pad_token = tokenizer.eos_token
+        trainer = GKDTrainer(student, teacher, config, collate, data, processing_class=tokenizer)
+        with torch.no_grad():  # It leaves out each row's last position, so each gets one token more.
+            each = [len(q) * trainer.compute_loss(student, collate([{"input_ids": (*q, 0)}])) for q in queries[:batch]]
+        start = time.perf_counter()
+        trainer.train()
+        return Run(time.perf_counter() - start, float(sum(each)) / sum(map(len, queries[:batch])))
+
+
+def product_rate() -> float:
+    """The best of PyTorch's two CPU libraries, over several sizes."""
+    keep_freed_memory()
+    best = 0.0
+    for size in (1024, 2048, 3072):
+        matrix = torch.randn(size, size)
+        for operand in (matrix, matrix.to_mkldnn()):
+            for _ in range(4):
+                start = time.perf_counter()
+                linear(operand, operand)
+                best = max(best, 2 * size**3 / (time.perf_counter() - start))
+    return best
+
+
+def _with_peak(work: Callable[..., Any], *arguments: Any) -> Any:
+    found = work(*arguments)
+    return (
+        found._replace(peak=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+        if isinstance(found, Run)
+        else found
+    )
+
+
+def apart(work: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_with_peak, work, *arguments).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data-dir", type=Path, required=True)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--queries", type=int, default=24, help="in the epoch")
+    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--only", default="speed,memory,efficiency")
+    args = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as folder:
+        setup = Setup(settle({"model": args.model}, "quick"), data_folder(args.data_dir), bench.Store(folder))
+        pool = [query.ids for query in Corpus(setup).train(setup.queries, 200_000)[0]]
+    queries = pool[: args.queries]
+    tokens = sum(map(len, queries))
+    print(f"{args.model}, float32, {describe_hardware('cpu')}, torch {torch.__version__}\n", flush=True)
+    if "speed" in args.only:
+        runs = {work.__name__: apart(work, args.model, queries, args.batch) for work in (plain, ours, gkd)}
+        print(
+            f"| {tokens:,} real tokens | tokens a second | ours is faster by | first batch's loss |\n| --- | --- | --- | --- |"
+        )
+        for name, run in runs.items():
+            ratio = run.seconds / runs["ours"].seconds
+            print(f"| {name} | {tokens / run.seconds:.1f} | {ratio:.2f} | {run.first_loss:.6f} |", flush=True)
+    if "memory" in args.only:
+        full = [query for query in pool if len(query) == PADDED][: 2 * ROWS_AT_ONCE]
+        theirs, own = (apart(work, args.model, full, ROWS_AT_ONCE).peak / 1e9 for work in (plain, ours))
+        print(
+            f"\nPeak memory at 2,048 tokens a step: plain {theirs:.2f} GB, ours {own:.2f} GB, {own / theirs:.2f} of it."
+        )
+    if "efficiency" in args.only:
+        print(
+            "\n| attack | batch | GFLOP/s | bare products, before and after | share of the higher |\n| --- | --- | --- | --- | --- |"
+        )
+        after = apart(product_rate)
+        for attack, count in (("ft-all", args.queries), ("sem", 20 * args.queries)):
+            batch = setup.settings.defaults[attack]["batch"]
+            before, run, after = after, apart(ours, args.model, pool[:count], batch, attack), apart(product_rate)
+            rate, bare = run.flops / run.seconds, f"{before / 1e9:.0f}, {after / 1e9:.0f}"
+            print(f"| `{attack}` | {batch} | {rate / 1e9:.0f} | {bare} | {rate / max(before, after):.0%} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""A head with no CPU and some workers, all on the loopback address."""
+
+import os
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+
+@contextmanager
+def local_cluster(*workers, **environment):
+    with tempfile.TemporaryDirectory() as home:
+        # Without these, Ray asks the cloud providers' metadata addresses, finds its own through an outside one,
+        # and tells its makers that usage statistics are off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        quiet = {"HOME": home, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+        quiet["RAY_USAGE_STATS_REPORT_URL"] = ""
+        with mock.patch.dict(os.environ, {**quiet, "BENCH_CACHE_DIR": f"{home}/cache", **environment}):
+            import ray
+            from ray.cluster_utils import Cluster
+
+            small = {"object_store_memory": 2**27}
+            cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False, **small})
+            try:
+                nodes = [cluster.add_node(**small, **worker) for worker in workers]
+                ray.init(cluster.address, log_to_driver=False)
+                yield cluster, nodes
+            finally:
+                ray.shutdown()
+                cluster.shutdown()
