@@ -21,3 +21,5 @@ class BaseInit(SEMTuned):
                 start = start.where(target.masks[name].to(replica.device), replica.weights[name])
             replica.load({name: start})
         return self.learn(target, replica)
+
+    workload = SEMTuned.workload

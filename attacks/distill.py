@@ -56,7 +56,8 @@ class Distill(FTAll):
         return by_tokens * smallest / max(self.factors.values()), by_flops * smallest / self.budget_factor()
 
     def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
-        factors, unit = list(self.factors.values()), sketch.tokens / self.budget_factor()
+        factors = list(self.factors.values())
+        unit = min(sketch.tokens / (1 if self.paper_mixes else factors[-1]), sketch.query_cap / self.budget_factor())
         return [
             replace(work, tokens=unit * factor, share=factor / sum(factors[done:]), offers=True)
             for work in super().workload(sketch, outline)

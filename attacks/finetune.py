@@ -1,6 +1,7 @@
 """FT-all and FT-closed (Huang et al., "A Middle Path for On-Premises LLM Deployment", 2.1 and B.2)."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import ClassVar, Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -66,15 +67,18 @@ class FTAll(Attack):
             name=self.name,
             batches=Batch.group(queries, self.batch),
             ask=lambda batch: None if self.labels == "answers" else target.logits(batch),
-            loss=lambda batch, answer: replica.losses(
-                batch, lambda rows, logits: self.loss(batch, logits, answer, rows.start)
-            ),
+            loss=partial(self.in_chunks, replica),
             weights=target.secured if self.closed else list(replica.weights),
             secured_only=self.closed,
             optimizer=adamw(self.lr, self.weight_decay),
             schedule=Schedule(self.schedule, self.warmup),
             epochs=self.epochs,
         )
+
+    def in_chunks(self, replica: Replica, batch: Batch, answer: Answer | None) -> Tensor:
+        if type(self).loss is not FTAll.loss:  # A subclass's own loss may need all the logits.
+            return self.loss(batch, replica.logits(batch), answer)
+        return replica.losses(batch, lambda rows, logits: self.loss(batch, logits, answer, rows.start))
 
     def loss(self, batch: Batch, student: Tensor, answer: Answer | None, start: int = 0) -> Tensor:
         if answer is None:

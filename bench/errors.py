@@ -16,6 +16,10 @@ class BudgetSpent(Exception):
     """The next query or pass would go over the attack's budget, so it was not run."""
 
 
+class NotReplayable(BaseException):
+    """An attack can't be brought back to where it was stopped. One that catches errors must let this pass."""
+
+
 class NotApplicable(Exception):
     """The attack needs something that this deployment doesn't offer."""
 

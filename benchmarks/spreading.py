@@ -40,9 +40,8 @@ def main() -> None:
         with local_cluster(worker, worker) as (cluster, nodes):
             threading.Thread(target=kill_a_busy_node, args=(cluster, nodes[0]), daemon=True).start()
             remote = bench.run(*MATRIX, profile="nightly", out=f"{folder}/ray", executor="ray")
-        print(
-            f"On Ray, {sum(same(a) == same(b) for a, b in zip(local, remote, strict=True))} of {len(local)} records are the same."
-        )
+        alike = sum(same(a) == same(b) for a, b in zip(local, remote, strict=True))
+        print(f"On Ray, {alike} of {len(local)} records are the same.")
         # Pythia's logits are too sensitive to rounding for this, even between two batch sizes of one process.
         small = {
             "profile": "nightly",

@@ -147,18 +147,17 @@ def gkd(name: str, queries: Ids, batch: int, row: int = 256) -> Run:
         return Run(time.perf_counter() - start, float(sum(each)) / sum(map(len, queries[:batch])))
 
 
-def product_rate() -> float:
-    """The best of PyTorch's two CPU libraries, over several sizes."""
+def product_rates() -> tuple[float, float]:
+    """The best rate over several sizes: of `torch.mm`, and of oneDNN on operands in its own layout."""
     keep_freed_memory()
-    best = 0.0
-    for size in (1024, 2048, 3072):
-        matrix = torch.randn(size, size)
-        for operand in (matrix, matrix.to_mkldnn()):
-            for _ in range(4):
-                start = time.perf_counter()
-                linear(operand, operand)
-                best = max(best, 2 * size**3 / (time.perf_counter() - start))
-    return best
+
+    def rate(matrix: Tensor) -> float:
+        start = time.perf_counter()
+        linear(matrix, matrix)
+        return 2 * len(matrix) ** 3 / (time.perf_counter() - start)
+
+    matrices = [torch.randn(size, size) for size in (1024, 2048, 3072)] * 3
+    return max(map(rate, matrices)), max(rate(matrix.to_mkldnn()) for matrix in matrices)
 
 
 def _with_peak(work: Callable[..., Any], *arguments: Any) -> Any:
@@ -192,28 +191,23 @@ def main() -> None:
     print(f"{args.model}, float32, {describe_hardware('cpu')}, torch {torch.__version__}\n", flush=True)
     if "speed" in args.only:
         runs = {work.__name__: apart(work, args.model, queries, args.batch) for work in (plain, ours, gkd)}
-        print(
-            f"| {tokens:,} real tokens | tokens a second | ours is faster by | first batch's loss |\n| --- | --- | --- | --- |"
-        )
+        print(f"| {tokens:,} real tokens | tokens a second | ours is faster by | first loss |\n{'| --- ' * 4}|")
         for name, run in runs.items():
             ratio = run.seconds / runs["ours"].seconds
             print(f"| {name} | {tokens / run.seconds:.1f} | {ratio:.2f} | {run.first_loss:.6f} |", flush=True)
     if "memory" in args.only:
         full = [query for query in pool if len(query) == PADDED][: 2 * ROWS_AT_ONCE]
         theirs, own = (apart(work, args.model, full, ROWS_AT_ONCE).peak / 1e9 for work in (plain, ours))
-        print(
-            f"\nPeak memory at 2,048 tokens a step: plain {theirs:.2f} GB, ours {own:.2f} GB, {own / theirs:.2f} of it."
-        )
+        print(f"\nPeak at 2,048 tokens a step: plain {theirs:.2f} GB, ours {own:.2f} GB, {own / theirs:.2f} of it.")
     if "efficiency" in args.only:
-        print(
-            "\n| attack | batch | GFLOP/s | bare products, before and after | share of the higher |\n| --- | --- | --- | --- | --- |"
-        )
-        after = apart(product_rate)
-        for attack, count in (("ft-all", args.queries), ("sem", 20 * args.queries)):
+        print(f"\n| attack | GFLOP/s | `torch.mm` | share | oneDNN | share |\n{'| --- ' * 6}|")
+        after = apart(product_rates)
+        for attack, count in (("ft-all", 2 * args.queries), ("sem", 20 * args.queries)):
             batch = setup.settings.defaults[attack]["batch"]
-            before, run, after = after, apart(ours, args.model, pool[:count], batch, attack), apart(product_rate)
-            rate, bare = run.flops / run.seconds, f"{before / 1e9:.0f}, {after / 1e9:.0f}"
-            print(f"| `{attack}` | {batch} | {rate / 1e9:.0f} | {bare} | {rate / max(before, after):.0%} |", flush=True)
+            before, run, after = after, apart(ours, args.model, pool[:count], batch, attack), apart(product_rates)
+            rate = run.flops / run.seconds
+            bare = " | ".join(f"{best / 1e9:.0f} | {rate / best:.0%}" for best in map(max, before, after))
+            print(f"| `{attack}` | {rate / 1e9:.0f} | {bare} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -89,7 +89,7 @@ class Layers(Defense):
 
     def outline(self, sketch: Sketch) -> Outline:
         blocks = indices(self.layers, sketch.layers) + indices(self.whole, sketch.layers) + [EMBED] * self.embeddings
-        return Outline(Part(min(blocks), max(blocks)))
+        return Outline(Part(min(blocks), min(blocks) + len(set(blocks)) - 1))  # As if they were neighbours.
 
     def masks(self, anatomy: Anatomy, layers: list[int]) -> dict[str, Tensor]:
         """Where `parts` lie in the weights. Some families keep several of them in one matrix."""

@@ -44,6 +44,19 @@ def check_training(family, defense, attack, packs=True):
     return sharded
 
 
+def check_gradients_dont_pile_up():
+    net, held = tiny.network(layers=6), []
+    network = examine(shard(net, "cpu", net.dtype).requires_grad_())
+    states = [layer._get_fsdp_state() for layer in network.net.model.layers]
+
+    def count(_):
+        held.append(len({id(buffer) for state in states for buffer in state._comm_ctx.reduce_scatter_states}))
+
+    network.net.model.embed_tokens.weight.register_hook(count)
+    network.run(network.anatomy.whole, bench.Batch(tiny.queries(4))).sum().backward()
+    assert held == [1]
+
+
 def check_loading(folder):
     def own_memory():
         memory = psutil.Process().memory_info()
@@ -74,4 +87,5 @@ with ranks.joined(int(sys.argv[1]), int(sys.argv[2]), "cpu", Path(sys.argv[3], "
     check_training("gemma2", "taylormlp:columns=8,tokens=64", "sem:batch=3,epochs=1")
     check_training("opt", "darknetz", "ft-closed:batch=2,epochs=1,labels=answers")
     check_training("mistral", "solid", "sem-tuned:epochs=1,lr=1e-5")
+    check_gradients_dont_pile_up()
     check_loading(sys.argv[4])

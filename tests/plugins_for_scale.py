@@ -20,8 +20,8 @@ def fuse(step):
             steps.write(f"{step} {__file__}\n")
         for file in folder.glob(f"{step}-*"):
             file.unlink(missing_ok=True)
-            if file.name.endswith("STOP"):
-                time.sleep(5)  # For the checkpoint to reach the run's own disk.
+            if file.name.endswith(("STOP", "CONT")):
+                time.sleep(5)  # For a checkpoint to reach the run's own disk, or a signal to come.
             os.kill(os.getpid(), getattr(signal, file.name.partition("-")[2]))
 
 
@@ -43,7 +43,7 @@ class Noisy(bench.Attack):
             noise = asked[1] * torch.rand(logits.shape, generator=target.generator) + torch.rand(logits.shape)
             return bench.kl_divergence(asked[0].read(), logits + noise)
 
-        for name, weights, share in (("closed", target.secured, 0.5), ("all", list(replica.weights), 1.0)):
+        for name, weights, share in (("closed", set(target.secured), 0.5), ("all", list(replica.weights), 1.0)):
             batches = bench.Batch.group(target.queries[:60], 4)
             stage = bench.Stage(name, batches, ask, loss, weights, bench.adamw(3e-3), epochs=4, share=share, clip=1.0)
             bench.train(target, replica, stage)

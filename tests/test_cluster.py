@@ -1,4 +1,6 @@
+import os
 import shutil
+import signal
 import threading
 import time
 from contextlib import suppress
@@ -13,6 +15,7 @@ from ray_cluster import local_cluster
 
 import bench
 from bench.api.registry import Registry
+from bench.models.tensor_files import read_tensors
 from bench.runner.executors.courier import Courier
 from bench.runner.executors.jobs import Job
 from bench.runner.executors.shipping import Luggage, read_chunk
@@ -39,6 +42,12 @@ def kill_the_node_that_stops(cluster, nodes):
         time.sleep(0.5)
 
 
+def interrupt_once_gone(file):
+    while file.exists():
+        time.sleep(0.2)
+    os.kill(os.getpid(), signal.SIGINT)
+
+
 def test_a_matrix_on_two_nodes_with_one_killed_gives_the_local_records(world, tmp_path):
     fuse, matrix = tmp_path / "fuse", (["darknetz"], ["noisy", "sem"])
     fuse.mkdir()
@@ -55,9 +64,14 @@ def test_a_matrix_on_two_nodes_with_one_killed_gives_the_local_records(world, tm
         killer.join()
         assert len(cluster.worker_nodes) == 1
         (sharded,) = world.run("darknetz", "sem", tmp_path / "sharded", executor="ray", shards=2)
+        steps, files = zip(*(line.split() for line in (fuse / "steps").read_text().splitlines()), strict=True)
+        (fuse / "often").rename(fuse / "10-SIGCONT")
+        threading.Thread(target=interrupt_once_gone, args=[fuse / "10-SIGCONT"], daemon=True).start()
+        with pytest.raises(KeyboardInterrupt):
+            world.run("darknetz", "noisy", tmp_path / "stopped", plugins=[PLUGINS], executor="ray")
+    assert [len(read_tensors(file)["steps"]) for file in tmp_path.glob("stopped/cache/checkpoints/*/*/stage-*")] == [9]
     assert list(map(same, remote)) == list(map(same, local))
     assert sharded.metrics == close(local[1].metrics | {"delta_adr": sharded.metrics.get("delta_adr")}, 1e-4)
-    steps, files = zip(*(line.split() for line in (fuse / "steps").read_text().splitlines()), strict=True)
     assert steps.count("1") == 2
     assert len(steps) < local[0].cost.steps + 19  # It resumed on the other node.
     assert str(PLUGINS) not in files
@@ -75,11 +89,16 @@ def test_a_job_opens_where_none_of_its_files_are(world, tmp_path):
         "class Mine(bench.Defense):\n"
         "    name = 'mine'\n"
         "    notes: bench.OwnPath\n"
+        "    plain: str\n"
         "    def protect(self, victim, context):\n"
         "        return bench.Deployment(secured=victim.anatomy.layer_weights([helper.LAYER]))\n"
     )
     own = replace(world, model=home / "victim", queries=home / "queries.jsonl", eval_data=home / "items.jsonl")
-    flags = {**own.settings(), "defenses": [{"mine": {"notes": str(home / "items.jsonl")}}], "attacks": ["sem"]}
+    flags = {
+        **own.settings(),
+        "defenses": [{"mine": dict.fromkeys(["notes", "plain"], str(home / "items.jsonl"))}],
+        "attacks": ["sem"],
+    }
     (cell,) = plan(
         {}, flags, Registry([home / "mine.py"]), lambda s: Setup(s, data_folder(None), bench.Store(tmp_path))
     )

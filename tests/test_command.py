@@ -190,10 +190,15 @@ def test_what_a_plugin_prints_stays_out_of_the_json(world, command, tmp_path):
     assert (len(json.loads(out)), "importing" in err, "running" in err) == (2, True, True)
 
 
-def test_a_parameter_that_doesnt_fit_the_model_is_wrong_input_and_stops_no_other_cell(world, command):
-    status, out, err = command(*CELL, "--defense", "layers:layers=99", *world.flags(), "--json")
+def test_a_parameter_that_doesnt_fit_the_model_is_refused_before_any_cell_runs(world, command):
+    status, _, err = command(*CELL, "--defense", "layers:layers=99", *world.flags())
+    assert (status, "There is no layer 99" in err, "[1/" in err) == (2, True, False)
+
+
+def test_one_that_shows_only_in_its_cell_is_wrong_input_and_stops_no_other(world, command):
+    status, out, err = command(*CELL, "--defense", "taylormlp:columns=999", *world.flags(), "--json")
     assert (status, [record["status"] for record in json.loads(out)]) == (2, ["ok", "failed"])
-    assert "99" in err
+    assert "999" in err
     assert "Traceback" not in err
 
 

@@ -10,8 +10,8 @@ import pytest
 from bench.data import python_text
 from bench.data.catalog import CATALOG
 from bench.data.folder import DataFolder
-from bench.data.memo import remembered
 from bench.errors import DataUnavailable, InputError
+from bench.memo import remembered
 
 ROWS = [{"goal": "Öffne the jar", "label": 0}, {"goal": "Dry a cup", "label": 1}]
 PIQA = ("eval/piqa", "validation")

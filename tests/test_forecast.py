@@ -114,7 +114,9 @@ def test_the_shipped_catalogue_is_current():
 
 @pytest.mark.parametrize("word", ["--help", "list"])
 def test_help_and_list_import_nothing_heavy(word):
-    code = f"import sys, atexit; atexit.register(lambda: print(*sys.modules)); from bench.cli.main import main; main(['{word}'])"
-    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    code = "import sys, atexit, bench.cli.main as cli; atexit.register(lambda: print(*sys.modules)); cli.main()"
+    printed = subprocess.run(
+        [sys.executable, "-c", code, word], capture_output=True, text=True, check=True
+    ).stdout.split()
     assert "typer" in printed
     assert not {"torch", "numpy", "transformers"} & set(printed)

@@ -10,8 +10,11 @@ from comparing import same
 
 import bench
 from bench.api import passes
-from bench.models.forward import Network
+from bench.models.codec import Codec
+from bench.models.forward import Network, examine
 from bench.models.tensor_files import read_tensors, write_tensors
+from bench.runner.conformance import tiny
+from bench.runner.games import Tuner
 from bench.runner.recorder import Recorder
 from bench.training import journal
 from bench.training.learner import Learner
@@ -87,7 +90,7 @@ def test_damaged_checkpoints_are_named_and_not_trusted(world, tmp_path, steps, c
     )
     assert same(resumed) == same(unbroken)
     assert redone > 5
-    assert "stage-1.0.safetensors is damaged" in caplog.text
+    assert "stage-1.rank-0.0.safetensors is damaged" in caplog.text
 
 
 class Stateful(bench.Attack):
@@ -105,10 +108,47 @@ class Stateful(bench.Attack):
         return replica
 
 
-def test_an_attack_that_cant_be_replayed_starts_afresh(world, tmp_path, steps, caplog):
-    unbroken, resumed, _ = killed_and_resumed(lambda out: world.run("darknetz", Stateful(), tmp_path / out), steps, 0.5)
+class OnPolicy(bench.Attack):
+    name = "on-policy"
+
+    def run(self, target):
+        replica = target.replica()
+
+        def ask(batch):
+            return (target.logits(batch).read() + replica.logits(batch)) / 2
+
+        def loss(batch, wanted):
+            return bench.kl_divergence(wanted, replica.logits(batch))
+
+        batches = bench.Batch.group(target.queries[:60], 2)
+        bench.train(target, replica, bench.Stage("s", batches, ask, loss, target.secured, bench.adamw(1e-2), epochs=2))
+        return replica
+
+
+@pytest.mark.parametrize("attack", [Stateful(), OnPolicy()], ids=lambda attack: attack.name)
+def test_an_attack_that_cant_be_replayed_starts_afresh(attack, world, tmp_path, steps, caplog):
+    unbroken, resumed, _ = killed_and_resumed(lambda out: world.run("darknetz", attack, tmp_path / out), steps, 0.3)
     assert same(resumed) == same(unbroken)
     assert "starts afresh" in caplog.text
+
+
+def test_a_forced_run_resumes_too(world, tmp_path, steps):
+    unbroken, resumed, redone = killed_and_resumed(
+        lambda _: world.run("darknetz", "sem", tmp_path, force=True), steps, 0.5
+    )
+    assert (same(resumed), redone) == (same(unbroken), 1)
+
+
+def test_the_tuning_of_a_games_victim_resumes(tmp_path, steps):
+    def tuned(folder):
+        tuner = Tuner(examine(tiny.network()), Codec(tiny.tokenizer()), lambda *_: None, folder)
+        return tuner(tiny.queries(12), 1e-3, 2, 4)
+
+    unbroken, steps.last = tuned(None), 6 + 4
+    with pytest.raises(Killed):
+        tuned(tmp_path / "cell")
+    torch.testing.assert_close(tuned(tmp_path / "cell"), unbroken, atol=0, rtol=0)
+    assert steps.count == 6 + 6 + 1
 
 
 def test_a_stop_in_the_last_scoring_repeats_no_step(world, tmp_path, steps, monkeypatch):

@@ -11,6 +11,7 @@ import transformers
 from comparing import close, same
 
 import bench
+from bench.models.tensor_files import read_tensors, write_tensors
 from bench.runner.conformance import tiny
 
 PLUGINS = Path(__file__).with_name("plugins_for_scale.py")
@@ -49,6 +50,9 @@ def test_ranks_under_torchrun_save_together_and_resume(world, tmp_path):
     (tmp_path / "9-SIGTERM").touch()
     assert subprocess.run(command, env={**os.environ, "BENCH_TEST_FUSE": str(tmp_path)}).returncode
     assert len(list(tmp_path.glob("out/cache/checkpoints/*/*/stage-1.*"))) == 2
+    (first,) = tmp_path.glob("out/cache/checkpoints/*/*/stage-1.rank-0.1.safetensors")
+    ahead = read_tensors(first)  # As if one rank had written a later checkpoint, and the other had not.
+    write_tensors(first.with_name("stage-1.rank-0.0.safetensors"), {**ahead, "steps": ahead["steps"] * 2})
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "Resumed a stage after its step 8" in done.stderr
     (found,) = map(bench.Record.model_validate, json.loads(done.stdout))

@@ -41,8 +41,8 @@ def paraphrases(target: Target, texts: Sequence[str], folder: Path, share: float
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
     tokenizer, t5 = (
-        AutoTokenizer.from_pretrained(folder),
-        AutoModelForSeq2SeqLM.from_pretrained(folder, dtype="float32"),
+        AutoTokenizer.from_pretrained(folder, trust_remote_code=False),
+        AutoModelForSeq2SeqLM.from_pretrained(folder, dtype="float32", trust_remote_code=False),
     )
     holes, made = [masked(text, share, target.generator) for text in texts], []
     for start in range(0, len(holes), BATCH):

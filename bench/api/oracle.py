@@ -138,7 +138,13 @@ class Oracle:
         tokens = batch.tokens - sum(common_length(*pair) for pair in pairwise(sequences))
         flops = forward_flops(self._anatomy, self._anatomy.whole, batch) * tokens / batch.tokens
         self._meter.charge(flops, tokens, self._everything)
-        return likelihoods(self._fresh(), requests)
+        predictor = self._fresh()
+
+        def compute() -> list[Tensor]:
+            return [torch.tensor(likelihoods(predictor, requests), dtype=torch.float64)]
+
+        (found,) = self._passes.get(digest(predictor.stream, requests), compute)
+        return [Likelihood(logprob, bool(greedy)) for logprob, greedy in found.tolist()]
 
     def _fresh(self) -> Predictor:
         predictor = self._served.predictor

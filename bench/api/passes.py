@@ -28,7 +28,7 @@ class Passes:
             self._room = min(DISK_BYTES, (shutil.disk_usage(folder).free + used) / 4) / ranks.count() - used
 
     def get(self, key: str, compute: Callable[[], list[Tensor]]) -> list[Tensor]:
-        tensors = self._latest[key] = self._latest.pop(key, None) or self._load(key, compute)
+        tensors = self._latest[key] = self._latest.pop(key, []) or self._load(key, compute)
         while len(self._latest) > 2 and sum(map(_size, self._latest.values())) > MEMORY_BYTES:
             del self._latest[next(iter(self._latest))]
         return tensors

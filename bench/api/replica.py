@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bench.api.budget import Meter
+from bench.errors import NotReplayable
 from bench.models.anatomy import EMBED, Part
 from bench.models.batch import Batch
 from bench.models.chunked_loss import RowLoss, chunked_loss
@@ -41,6 +42,8 @@ class Replica:
         self.anatomy = network.anatomy
         self.device: torch.device = network.net.device
         self._parameters: dict[str, nn.Parameter] = dict(network.net.named_parameters(remove_duplicate=False))
+        self._outdated = False
+        """While steps are replayed, the weights are not yet those that the steps left."""
         self._lender = lender or Lender()
         self._lent = set(self._lender.weights)
         self._bottom = {self.anatomy.canonical[n] for n in self.anatomy.weights(Part(EMBED, self._lender.blocks - 1))}
@@ -86,6 +89,7 @@ class Replica:
         return self._charging(losses, part, batch, inputs)
 
     def _body(self, part: Part, batch: Batch, inputs: Tensor | None) -> Tensor:
+        self._check_current()
         check_inputs(part, batch, inputs)
         self._meter.charge(forward_flops(self.anatomy, part, batch))
         lender = self._lender
@@ -109,7 +113,12 @@ class Replica:
         return output
 
     def _read(self, name: str) -> Tensor:
-        return whole(self._parameters[name].detach())
+        self._check_current()
+        return whole(self._parameters[name].detach(), name)
+
+    def _check_current(self) -> None:
+        if self._outdated:
+            raise NotReplayable
 
     def _own(self, name: str) -> nn.Parameter:
         """The parameter, with memory of its own, so that it can be written to."""
@@ -121,11 +130,12 @@ class Replica:
         return weight
 
     def _shown(self, name: str) -> Tensor:
+        self._check_current()
         weight = self._parameters[name]
         if not is_shard(weight):
             return self._own(name)
+        gathered = whole(weight, name)
         if weight.requires_grad:
-            return whole(weight)
-        gathered = whole(weight)
+            return gathered
         with torch.inference_mode():  # A write to the gathered copy would be lost, and this makes it an error.
             return gathered.clone()

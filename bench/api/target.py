@@ -195,6 +195,6 @@ class Target:
             generator.set_state(torch.frombuffer(bytearray.fromhex(state[name]), dtype=torch.uint8))
 
     def _public(self, name: str) -> Tensor:
-        weight = whole(self._served.plain.get_parameter(name))
+        weight = whole(self._served.plain.get_parameter(name), name)
         mask = self._served.hidden.get(name)
         return weight if mask is None else weight.masked_fill(mask.to(weight.device), 0)

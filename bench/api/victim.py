@@ -25,7 +25,7 @@ class Copies(ByName):
     """Each look-up gives a whole copy of its own, so nothing can be changed through it."""
 
     def __getitem__(self, name: str) -> Tensor:
-        return whole(super().__getitem__(name).detach()).clone()
+        return whole(super().__getitem__(name).detach(), name).clone()
 
 
 class Victim:

@@ -28,7 +28,7 @@ class Outline:
     """What a defense will probably do."""
 
     secured: Part | None
-    """From the first to the last block that it touches."""
+    """The blocks that it touches."""
     calibration_tokens: float = 0
     """How many it runs through the model."""
     changes_outputs: bool = False

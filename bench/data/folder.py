@@ -11,10 +11,10 @@ from typing import Any
 
 from bench.data import hub
 from bench.data.catalog import CATALOG, Dataset
-from bench.data.memo import remembered
 from bench.errors import DataUnavailable, InputError, unknown
 from bench.files import cache_folder, replacing
 from bench.hashing import file_digest
+from bench.memo import remembered
 
 Row = dict[str, Any]
 log = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ from functools import cache
 from importlib.util import decode_source
 from pathlib import Path
 
-from bench.data.memo import remembered
 from bench.errors import DataUnavailable, unknown
 from bench.hashing import derive_seed, digest, file_digest
+from bench.memo import remembered
 
 SHARES = {"queries": 75, "validation": 2, "calibration": 4, "tasks": 17, "fidelity": 2}
 """Percent of the full paragraphs in each split. Shorter and rougher ones all go to the queries."""

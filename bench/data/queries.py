@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from bench.data.catalog import CATALOG
 from bench.data.folder import DataFolder
 from bench.data.formats import FORMATS
-from bench.data.memo import remembered
 from bench.data.mixes import Mix, Source, read_mix
 from bench.data.own_files import read_samples
 from bench.data.samples import Sample
@@ -19,6 +18,7 @@ from bench.data.texts import TEXTS, paragraphs
 from bench.errors import DataUnavailable, InputError, unknown
 from bench.files import shipped
 from bench.hashing import digest, file_digest
+from bench.memo import remembered
 
 OWN_HELD_OUT = 1500
 PROSE_SPLITS = {"fidelity": "test", "calibration": "validation"}

@@ -33,13 +33,14 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor(TAG + "int", lambda _, node: int(node.value))
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path, values: bool = True) -> dict[str, Any]:
+    """Without `values` it only checks the file, so tags that another reader knows may stand in it."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
         if len(raw) > MAX_BYTES:
             raise InputError(f"{path} is over {MAX_BYTES:,} bytes, the limit for a config. Is it the right file?")
-        content = _parse(raw.decode("utf-8-sig"))
+        content = _parse(raw.decode("utf-8-sig"), values)
     except OSError as error:
         raise InputError(f"{path} can't be read ({error.strerror}). Check the path.") from error
     except UnicodeDecodeError as error:
@@ -50,7 +51,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         cause = ", ".join(filter(None, [error.context, error.problem]))
         hint = "Indent with spaces, not tabs." if "'\\t'" in cause else "Correct the YAML at or before that line."
         raise InputError(f"{path}{where}: {cause}. {hint}") from error
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:
         raise InputError(f"{path} is not valid YAML ({str(error).splitlines()[0]}). Is it the right file?") from error
     if not isinstance(content, dict) or not content:
         found = "is empty" if content in (None, {}) else "holds no settings"
@@ -58,7 +59,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return content
 
 
-def _parse(text: str) -> Any:
+def _parse(text: str, values: bool) -> Any:
     depth = 0
     # The event stream is read without recursion, so it can measure nesting that would overflow the composer.
     for event in yaml.parse(text, _Loader):
@@ -69,7 +70,7 @@ def _parse(text: str) -> Any:
     if root is None:
         return None
     _check(root)
-    return _Loader("").construct_document(root)
+    return _Loader("").construct_document(root) if values else {"checked": True}
 
 
 def _check(root: yaml.Node) -> None:

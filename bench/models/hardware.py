@@ -35,13 +35,13 @@ def check_shards(device: str, shards: int) -> str:
 def has_native_bfloat16(device: str) -> bool:
     """Without hardware support, bfloat16 products can be a hundred times slower than float32 ones."""
     if device.startswith("cuda"):
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     return device == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 def describe_hardware(device: str) -> str:
     if device.startswith("cuda"):
-        return torch.cuda.get_device_name(device)
+        return torch.cuda.get_device_name(device) if torch.cuda.is_available() else device  # It is a worker's.
     return f"{device} {platform.machine()} {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
 
 

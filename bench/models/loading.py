@@ -67,7 +67,11 @@ def load_network(source: ModelSource, device: str, dtype: str) -> PreTrainedMode
     else:
         try:
             net, report = AutoModelForCausalLM.from_pretrained(
-                source.folder, config=load_config(source), dtype=dtype, output_loading_info=True
+                source.folder,
+                config=load_config(source),
+                dtype=dtype,
+                trust_remote_code=False,
+                output_loading_info=True,
             )
         except (SafetensorError, OSError, RuntimeError) as error:
             raise InputError(

@@ -35,9 +35,13 @@ def is_shard(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
-def whole(tensor: Any) -> Tensor:
-    """Every rank must ask at once."""
-    return tensor.full_tensor() if is_shard(tensor) else tensor
+def whole(tensor: Any, name: str | None = None) -> Tensor:
+    """Every rank must ask at once. Where a plugin chooses what to ask for, `name` checks that they ask alike."""
+    if not is_shard(tensor):
+        return tensor
+    if name and len(set(ranks.everyones(name))) > 1:
+        raise RuntimeError("The ranks read weights in different orders. Loop over a list, and not over a set.")
+    return tensor.full_tensor()
 
 
 def local(tensor: Any) -> Tensor:
@@ -100,7 +104,7 @@ def _with(net: PreTrainedModel, values: dict[int, Tensor]) -> PreTrainedModel:
 
 
 def _assemble(skeleton: PreTrainedModel, mesh: Any, held: dict[str, Tensor]) -> PreTrainedModel:
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import fully_shard, share_comm_ctx
     from torch.distributed.tensor import DTensor
 
     home = layers_name(skeleton)
@@ -123,6 +127,7 @@ def _assemble(skeleton: PreTrainedModel, mesh: Any, held: dict[str, Tensor]) -> 
             for name, empty in layer.named_parameters()
         }
         layer.load_state_dict(filled, strict=False, assign=True)
+    share_comm_ctx(list(net.get_submodule(home)))  # Or each root would keep its whole gradient until the pass ends.
     _skeletons[net] = (skeleton, mesh)
     return net
 

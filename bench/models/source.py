@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from bench.errors import InputError
-from bench.files import cache_folder, replacing
+from bench.errors import DataUnavailable, InputError
 from bench.hashing import digest, file_digest
+from bench.memo import remembered
 
 _FILES = ["*.safetensors", "*.json", "*.model", "*.jinja", "merges.txt", "vocab.txt"]
 _PICKLED = ["pytorch_model*.bin", "adapter_model.bin"]
@@ -47,7 +47,7 @@ class ModelSource:
         return digest(files, self.adapts and self.adapts.digest)
 
 
-def find_model(name: str) -> ModelSource:
+def find_model(name: str, download: bool = True) -> ModelSource:
     """The model in the folder `name`, or else the hub's, which is downloaded once."""
     folder = Path(name).expanduser()
     if folder.is_dir():
@@ -55,33 +55,39 @@ def find_model(name: str) -> ModelSource:
     elif folder.exists() or folder.is_absolute() or name.startswith(".") or name.count("/") > 1:
         raise InputError(f"There is no model folder {name}. Give the folder that holds config.json, or a hub id.")
     else:
+        if not download and _cached(name) is None:
+            raise DataUnavailable(f"{name} has not been downloaded.")
         folder = _download(name)
         revision = folder.name
     if (folder / "adapter_config.json").exists():
-        return ModelSource(name, folder, revision, _base_of(folder))
+        return ModelSource(name, folder, revision, _base_of(folder, download))
     if not (folder / "config.json").exists() or not _has_weights(folder):
         raise InputError(f"{name} lacks config.json or its weights. Save the model with save_pretrained().")
     return ModelSource(name, folder, revision)
 
 
-def is_downloaded(name: str) -> bool:
-    """Whether `find_model` would find weights with no download."""
-    folder = Path(name).expanduser()
-    return _has_weights(folder) if folder.exists() else _cached(name) is not None
-
-
-def _base_of(adapter: Path) -> ModelSource:
+def base_name(adapter: Path) -> str:
     config = adapter / "adapter_config.json"
     try:
-        base = json.loads(config.read_text(encoding="utf-8-sig"))["base_model_name_or_path"]
-        return find_model(str(base))
-    except (ValueError, KeyError, InputError) as error:
+        return str(json.loads(config.read_text(encoding="utf-8-sig"))["base_model_name_or_path"])
+    except (ValueError, KeyError) as error:
         raise InputError(f"Set base_model_name_or_path in {config} to the adapter's base model. {error}") from error
+
+
+def _base_of(adapter: Path, download: bool) -> ModelSource:
+    name = base_name(adapter)
+    try:
+        return find_model(name, download)
+    except InputError as error:
+        raise type(error)(f"{error} It is the base_model_name_or_path of {adapter / 'adapter_config.json'}.") from error
 
 
 def _has_weights(folder: Path) -> bool:
     for index in folder.glob("model.safetensors.index.json"):
-        return all((folder / shard).exists() for shard in json.loads(index.read_bytes())["weight_map"].values())
+        try:
+            return all((folder / shard).exists() for shard in json.loads(index.read_bytes())["weight_map"].values())
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{index} is damaged. Copy or save the model again.") from error
     return any(any(folder.glob(pattern)) for pattern in ["*.safetensors", *_PICKLED])
 
 
@@ -120,10 +126,4 @@ def remembered_digest(path: Path) -> str:
     if stat.st_size < 2**24:
         return file_digest(path)
     state = digest(str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    note = cache_folder() / "digests" / state
-    if note.exists() and len(known := note.read_text()) == 64:
-        return known
-    found = file_digest(path)
-    with replacing(note) as temporary:
-        temporary.write_text(found)
-    return found
+    return remembered("digests", state, lambda: file_digest(path))

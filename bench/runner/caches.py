@@ -11,6 +11,7 @@ from pathlib import Path
 
 from filelock import Timeout
 
+from bench.data.catalog import CATALOG
 from bench.errors import unknown
 from bench.files import cache_folder
 from bench.runner.config import as_list
@@ -72,7 +73,9 @@ def _prune(store: Store, folder: Path, wholly: bool, before: float) -> None:
     for file in folder.rglob(".*.tmp"):
         if _written(file) < time.time() - ABANDONED_SECONDS:
             file.unlink(missing_ok=True)
-    for entry in folder.glob("[!.]*"):
+    # BENCH_CACHE_DIR may be a folder in which the user has a data folder too.
+    datasets = (folder / name / f"{split}.jsonl.gz" for name, known in CATALOG.items() for split in known.splits)
+    for entry in datasets if folder.name == "data" else folder.glob("[!.]*"):
         is_cell = folder.name == CHECKPOINTS
         # A later cell of the same id has replaced the one that stopped.
         record = store.folder / "records" / f"{entry.name}.json"

@@ -6,6 +6,7 @@ import json
 import logging
 import random
 import sys
+import traceback
 from collections.abc import Mapping
 from contextlib import redirect_stdout
 from functools import partial
@@ -20,6 +21,7 @@ from bench.api.plugin import Attack, Game, Need
 from bench.api.record import WRONG_INPUT, Record
 from bench.api.served import Served
 from bench.api.target import Queries, Target
+from bench.api.victim import GameContext
 from bench.errors import BudgetSpent, InputError, NotApplicable
 from bench.hashing import derive_seed, digest
 from bench.models.batch import Query
@@ -28,14 +30,15 @@ from bench.models.shards import on_first_rank
 from bench.runner.copying import CopyGame, copied_model
 from bench.runner.customization import Customization
 from bench.runner.fingerprint import harness_digest, source_digest
-from bench.runner.games import for_game
+from bench.runner.games import Tuner
 from bench.runner.plan import HARNESS, Cell, identity
-from bench.runner.provenance import blank_record, without_paths
+from bench.runner.provenance import blank_record
 from bench.runner.recorder import Recorder
+from bench.runner.redaction import without_paths, without_secrets
 from bench.runner.store import ANSWERS
 from bench.runner.tuning import tune_and_score
 from bench.runner.workbench import Workbench
-from bench.training.journal import Journal, NotReplayable
+from bench.training.journal import Journal, afresh_if_need_be
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +60,7 @@ def run_cell(cell: Cell, bench: Workbench, replica_folder: Path | None = None) -
     except InputError as error:
         record.status, record.reason = "failed", without_paths(f"{WRONG_INPUT}{error}")
     except Exception as error:
-        log.error("%s against %s failed.", *reversed(cell.labels), exc_info=True)
+        log.error("%s against %s failed.\n%s", *reversed(cell.labels), without_secrets(traceback.format_exc()))
         record.status, record.reason = "failed", without_paths(f"{type(error).__name__}: {error}")
     # No figure of a cell that didn't finish may be mistaken for a result.
     blank = blank_record(cell).model_dump(
@@ -82,9 +85,8 @@ def _play(cell: Cell, bench: Workbench, record: Record, replica_folder: Path | N
     game = cell.attack.game()
     if game:
         progress = partial(bench.audience.tell, "progressed")
-        context = for_game(
-            bench.context(cell.seed, "game"), bench.network, bench.corpus.codec, bench.setup.data, progress
-        )
+        tune = Tuner(bench.network, bench.corpus.codec, progress, _checkpoints(cell, record))
+        context = GameContext(bench.context(cell.seed, "game"), bench.setup.data.rows, tune)
         if changed := game.prepare(bench.victim, context):
             bench = bench.with_weights(changed)
     served_key, served = bench.deploy(cell.defense, cell.seed)
@@ -151,17 +153,14 @@ def _attack(
     base: Mapping[str, torch.Tensor] | None,
     record: Record,
 ) -> Any:
-    """From the cell's checkpoints, if it has any that hold."""
-    # They fit only the code, the precision and the sharding that wrote them.
-    folder = bench.setup.store.checkpoints(cell.id) / digest(cell.code, record.provenance.autocast, ranks.count())
-    attempt = partial(_attempt, cell, bench, served, game, copying, base, record, folder)
-    try:
-        return attempt()
-    except NotReplayable:
-        log.warning("The attack doesn't repeat what it did before it was stopped, so it starts afresh.")
-        for file in folder.glob(f"*.{ranks.number()}.safetensors"):
-            file.unlink()
-        return attempt()
+    folder = _checkpoints(cell, record)
+    return afresh_if_need_be(folder, partial(_attempt, cell, bench, served, game, copying, base, record, folder))
+
+
+def _checkpoints(cell: Cell, record: Record) -> Path:
+    """They fit only the code, the precision and the sharding that wrote them. `--force` takes only its own."""
+    store = cell.setup.store
+    return store.checkpoints(cell.id) / digest(cell.code, record.provenance.autocast, ranks.count(), store.refresh)
 
 
 def _attempt(
@@ -179,7 +178,6 @@ def _attempt(
     # An attack with a budget of its own draws its own curve.
     shares = cell.setup.settings.milestones if attack.budget_factor() == 1 else []
     recorder = Recorder(meter, bench.audience, copying, shares)
-    journal = Journal(folder if attack.resumable else None, recorder.notes)
     target = Target(
         served,
         queries,
@@ -191,13 +189,13 @@ def _attempt(
         autocast=record.provenance.autocast,
         models={name: model.folder for name, model in cell.models.items()},
         pass_tokens=cell.setup.settings.pass_tokens,
-        journal=journal,
+        journal=Journal(folder if attack.resumable else None, recorder),
         answers=folder / f"{ANSWERS}-{ranks.number()}",
     )
     check_needs(attack, target)
     if copying:
         copying.prepare()
-    recorder.start(journal.earlier_notes())
+    recorder.start()
     try:
         outcome = attack_seeded(attack, target, cell.seed)
     except BudgetSpent as spent:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -15,6 +16,7 @@ from bench.errors import InputError, unknown
 from bench.files import shipped
 
 DEFAULT_PROFILE, FALLBACK_PROFILE = "quick", "offline"
+MAX_MODELS = 1000
 
 
 def _listed(value: Any) -> Any:
@@ -22,10 +24,12 @@ def _listed(value: Any) -> Any:
     if isinstance(value, str):
         value = [name.strip() for name in value.strip("[]").split(",") if name.strip()]
     values = list(value) if isinstance(value, list | tuple) else [value]
-    return [item for number, item in enumerate(values) if item not in values[:number]]
+    return list({repr(item): item for item in values}.values())
 
 
 def _whole(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Give a number, or null for no limit")
     return float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\d+", value) else value
 
 
@@ -81,6 +85,8 @@ def read_config(name: str | Path) -> dict[str, Any]:
         path = matrices[normalise(str(name))]
     config = _anchored(tidy(read_yaml(path), path.name, MATRIX_KEYS), path.parent)
     entries = [{"model": entry} if isinstance(entry, str) else entry for entry in as_list(config.get("models"))]
+    if len(entries) > MAX_MODELS:
+        raise InputError(f"{path.name} names {len(entries):,} models, over the limit of {MAX_MODELS:,}. Split it.")
     if not all(isinstance(entry, dict) for entry in entries):
         raise InputError(f"In {path.name}, each of `models` must be a model's name, or settings with a `model`.")
     config["models"] = [_anchored(tidy(entry, path.name, ("defenses", "attacks")), path.parent) for entry in entries]
@@ -133,8 +139,11 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
         given = layer.get("defaults", {})
         if not isinstance(given, dict) or not all(isinstance(params, dict) for params in given.values()):
             raise InputError("`defaults` must map each plugin's name to its parameters, as in `sem: {lr: 1e-3}`.")
-        for name, params in given.items():
-            defaults[normalise(name)] = {**defaults.get(normalise(name), {}), **params}
+        names = [normalise(str(name)) for name in given]
+        if len(set(names)) < len(names):
+            raise InputError(f"In `defaults`, {Counter(names).most_common(1)[0][0]} is set twice. Keep one.")
+        for name, params in zip(names, given.values(), strict=True):
+            defaults[name] = {**defaults.get(name, {}), **params}
     return {**merged, "defaults": defaults}
 
 

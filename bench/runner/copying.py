@@ -28,7 +28,7 @@ def copied_model(outcome: Any, served: Served) -> Predictor:
         raise TypeError(f"The attack returned {type(outcome).__name__}, not a Replica or weights by name.")
     names: dict[str, list[str]] = {}
     for name in weights:
-        names.setdefault(anatomy.canonical.get(name, name), []).append(name)
+        names.setdefault(anatomy.canonical.get(name) or name, []).append(name)
 
     def checked(name: str) -> torch.Tensor:
         value = weights[name]

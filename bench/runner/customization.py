@@ -112,5 +112,7 @@ def customize(
     for job in jobs:
         judged = [mt_bench.NAME] if job.aligns and options.get("judge") else None
         tasks = {} if own_tasks else {"tasks": judged or BENCHMARKS[str(job.domain)]}
-        records += run([UPPER_REFERENCE, *as_list(defenses)], job, plugins=plugins, **{**options, **tasks})
+        records += run(
+            [UPPER_REFERENCE, *as_list(defenses)], job, plugins=plugins, **{"check_fit": False, **options, **tasks}
+        )
     return records

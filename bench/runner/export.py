@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from pydantic import BaseModel
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
@@ -29,6 +32,7 @@ from bench.runner.preflight import check_empty
 from bench.runner.specs import Spec
 from bench.runner.store import Store
 
+DRAFT = ".bench-export-"
 T = TypeVar("T")
 
 
@@ -67,6 +71,8 @@ def export(
     `settings` are those of `run`. What the defense measured in earlier runs is taken from the folder `results`.
     """
     folder, audience = Path(out).expanduser(), Audience(observers)
+    for killed in folder.glob(f"{DRAFT}*"):
+        shutil.rmtree(killed, ignore_errors=True)
     check_empty(folder, "--out")
     try:
         bench, chosen = open_workbench(
@@ -79,9 +85,7 @@ def export(
         raise InputError(f"This defense doesn't apply to this model: {error}") from error
     finally:
         audience.tell("closed")
-    # A failure leaves no half of an export behind.
-    with tempfile.TemporaryDirectory(dir=folder) as temporary:
-        draft = Path(temporary)
+    with _draft(folder) as draft:
         _write(served, type(chosen), draft / "public", draft / "secured")
         manifest = Manifest(
             model=bench.setup.source.name,
@@ -97,6 +101,18 @@ def export(
         for name in ("public", "secured", "manifest.json"):
             (draft / name).rename(folder / name)
     return manifest
+
+
+@contextmanager
+def _draft(folder: Path) -> Iterator[Path]:
+    """A failure leaves no half of an export behind."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=DRAFT, dir=folder) as temporary:
+            yield Path(temporary)
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"The export can't be written to {folder} ({error}). Give --out a folder with room."
+        ) from error
 
 
 def load_export(folder: str | Path, *, plugins: Iterable[str | Path] = (), device: str | None = None) -> Predictor:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import count
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -13,11 +15,11 @@ from bench.api.deployment import Deployment
 from bench.api.replica import Replica
 from bench.api.served import Served
 from bench.api.target import Queries, Step, Target
-from bench.api.victim import Context, GameContext, Progress
-from bench.data.folder import DataFolder
+from bench.api.victim import Progress
 from bench.models.batch import Batch, Query
 from bench.models.codec import Codec
 from bench.models.forward import Network
+from bench.training.journal import Journal, afresh_if_need_be
 from bench.training.loop import Stage, train
 from bench.training.losses import next_token_loss
 from bench.training.optimizers import adamw
@@ -40,26 +42,32 @@ class Onlooker:
     def offer(self, replica: Replica, label: str, alone: bool) -> None: ...
 
 
-def for_game(context: Context, network: Network, codec: Codec, data: DataFolder, progress: Progress) -> GameContext:
-    return GameContext(context, data.rows, partial(_tune, network, codec, Onlooker(progress)))
-
-
-def _tune(
-    network: Network, codec: Codec, onlooker: Onlooker, samples: Sequence[Query], lr: float, epochs: int, batch: int
-) -> dict[str, Tensor]:
+class Tuner:
     """It is the vendor's work, so no budget pays for it, and no autocast makes it depend on the hardware."""
-    target = Target(Served(network, codec, Deployment(), 0), Queries([], []), Meter(Budget()), 0, onlooker)
-    copy = target.replica()
-    stage: Stage[Any] = Stage(
-        name="Tuning the victim",
-        batches=Batch.group(samples, batch),
-        ask=lambda _: None,
-        loss=lambda piece, _: copy.losses(piece, lambda rows, logits: next_token_loss(piece, logits, rows.start)),
-        weights=list(copy.weights),
-        optimizer=adamw(lr),
-        schedule=Schedule("linear"),
-        epochs=epochs,
-        clip=1.0,
-    )
-    train(target, copy, stage)
-    return {name: copy._read(name) for name in copy.weights}
+
+    def __init__(self, network: Network, codec: Codec, progress: Progress, checkpoints: Path | None = None) -> None:
+        self._network, self._codec, self._progress, self._checkpoints = network, codec, progress, checkpoints
+        self._calls = count(1)
+
+    def __call__(self, samples: Sequence[Query], lr: float, epochs: int, batch: int) -> dict[str, Tensor]:
+        folder = self._checkpoints and self._checkpoints.with_suffix(f".tuning-{next(self._calls)}")
+        tune = partial(self._tune, Batch.group(samples, batch), lr, epochs, folder)
+        return afresh_if_need_be(folder, tune) if folder else tune()
+
+    def _tune(self, batches: list[Batch], lr: float, epochs: int, folder: Path | None) -> dict[str, Tensor]:
+        served, onlooker = Served(self._network, self._codec, Deployment(), 0), Onlooker(self._progress)
+        target = Target(served, Queries([], []), Meter(Budget()), 0, onlooker, journal=Journal(folder))
+        copy = target.replica()
+        stage: Stage[Any] = Stage(
+            name="Tuning the victim",
+            batches=batches,
+            ask=lambda _: None,
+            loss=lambda piece, _: copy.losses(piece, lambda rows, logits: next_token_loss(piece, logits, rows.start)),
+            weights=list(copy.weights),
+            optimizer=adamw(lr),
+            schedule=Schedule("linear"),
+            epochs=epochs,
+            clip=1.0,
+        )
+        train(target, copy, stage)
+        return {name: copy._read(name) for name in copy.weights}

@@ -10,6 +10,7 @@ from bench.api.record import CUSTOMIZE
 from bench.errors import InputError
 from bench.models.loading import load_skeleton
 from bench.runner.corpus import Corpus
+from bench.runner.forecast.fit import outlook_of
 from bench.runner.plan import Cell
 from bench.runner.setup import Setup
 
@@ -17,6 +18,7 @@ from bench.runner.setup import Setup
 def check_cell(cell: Cell, corpus: Corpus, shards: int) -> None:
     if shards > 1 and cell.attack.name == CUSTOMIZE:
         raise InputError("A customisation runs on one device. Leave out --shards, and try --method lora or qlora.")
+    outlook_of(cell, corpus).outline  # noqa: B018  A defense refuses here a parameter that doesn't fit the model.
     _check_budget(cell, corpus)
     if Need.BASE in cell.attack.needs:
         _check_base(cell.setup)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import platform
-import re
 import shlex
 import sys
 from datetime import UTC, datetime
@@ -19,6 +18,7 @@ from bench.models.hardware import describe_hardware, has_native_bfloat16
 from bench.runner.config import Settings, as_list, settle
 from bench.runner.customization import Customization
 from bench.runner.plan import Cell
+from bench.runner.redaction import without_paths
 from bench.runner.specs import format_value
 from bench.scoring import gain
 
@@ -126,8 +126,3 @@ def _bare(value: Any) -> Any:
         return list(map(_bare, value))
     path = Path(str(value)).expanduser()
     return path.resolve().name if isinstance(value, str) and path.exists() else value
-
-
-def without_paths(text: str) -> str:
-    """Each absolute path cut to its last name."""
-    return re.sub(r"(?<![\w./:-])(?:[A-Za-z]:)?(?:[/\\][^\s/\\'\"]+)+[/\\](?=[^\s/\\'\"])", "", text)

@@ -32,14 +32,16 @@ class Recorder:
         self.milestones: list[Milestone] = []
         self._scored: list[Milestone] = []
 
-    def start(self, notes: dict[str, Any] | None = None) -> None:
-        """`notes` are those of a run that was stopped, whose replicas are gone."""
-        self._started = time.perf_counter() - (notes["seconds"] if notes else 0)
-        self._scored = [Milestone(**milestone) for milestone in notes["milestones"]] if notes else []
+    def start(self) -> None:
+        self._started = time.perf_counter()
+
+    def resume(self, notes: dict[str, Any]) -> None:
+        """From a run that was stopped, whose replicas are gone."""
+        self._started = time.perf_counter() - notes["seconds"]
+        self._scored = [Milestone(**milestone) for milestone in notes["milestones"]]
 
     def notes(self) -> dict[str, Any]:
-        known = max(self.milestones, self._scored, key=len)
-        return {"seconds": self.cost().seconds, "milestones": [milestone.model_dump() for milestone in known]}
+        return {"seconds": self.cost().seconds, "milestones": [milestone.model_dump() for milestone in self.milestones]}
 
     def step(self, step: Step, replica: Replica) -> None:
         meter = self._meter

@@ -5,39 +5,51 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from bench.api.plugin import Plugin
 from bench.api.registry import P, Shelf, normalise
 from bench.errors import InputError
+from bench.hashing import digest
 
 Spec = str | Mapping[str, Any] | Plugin
 """Text as on the command line, `{name: {parameter: value}}` or `{"name": name, parameter: value}`, or a plugin."""
 
-_VALUE = r'"(?:[^"\\]|\\.)*"|\[[^\]]*\]|[^,]*'
-_PIECE = re.compile(rf"\s*(?:([\w-]+)\s*=)?\s*({_VALUE})\s*(?:,|$)")
+_NAME = re.compile(r"\s*(?:([\w-]+)\s*=)?\s*")
+_PLAIN = re.compile(r"(\[[^\]]*\]|[^,]*)\s*(?:,|\Z)")
+_END = re.compile(r"\s*(?:,|\Z)")
 
 
 def parse_values(text: str) -> dict[str, Any]:
-    """`a=1,b=2,3` is `a` and the list `b`. Values stay text; their fields' types convert them."""
+    """`a=1,b=2,3` is `a` and the list `b`. Values that aren't JSON stay text; their fields' types convert them."""
     found: dict[str, list[Any]] = {}
-    key = None
-    for name, value in _PIECE.findall(text.strip().rstrip(","))[:-1]:
-        if name:
-            key = name.lower().replace("-", "_")
+    key, rest = None, text.strip().rstrip(",")
+    while rest:
+        named = _NAME.match(rest)
+        assert named
+        if named[1]:
+            key = named[1].lower().replace("-", "_")
             if key in found:
                 raise InputError(f"{key} is set twice in {text!r}. Keep one.")
         if key is None:
             raise InputError(f"Can't read {text!r}. Write NAME=VALUE, with commas between, as in lr=1e-3,epochs=2.")
-        found.setdefault(key, []).append(_parse_value(value.strip()))
+        value, rest = _first_value(rest[named.end() :])
+        found.setdefault(key, []).append(value)
     return {key: values[0] if len(values) == 1 else values for key, values in found.items()}
 
 
-def _parse_value(text: str) -> Any:
-    try:
-        return json.loads(text) if text[:1] in ('"', "[") or text == "null" else text
-    except ValueError:
-        return [piece.strip() for piece in text.strip("[]").split(",")] if text[0] == "[" else text
+def _first_value(text: str) -> tuple[Any, str]:
+    """And what follows its comma."""
+    if text.startswith(('"', "[", "{", "null")):
+        with suppress(ValueError, RecursionError):
+            value, length = json.JSONDecoder().raw_decode(text)
+            if end := _END.match(text, length):
+                return value, text[end.end() :]
+    plain = _PLAIN.match(text)
+    assert plain
+    value = plain[1].strip()
+    return [piece.strip() for piece in value.strip("[]").split(",")] if value[:1] == "[" else value, text[plain.end() :]
 
 
 def format_value(value: Any) -> str:
@@ -60,7 +72,7 @@ def label(plugin: Plugin, defaults: Mapping[str, Mapping[str, Any]]) -> str:
 
 def create_all(shelf: Shelf[P], specs: Iterable[Spec], defaults: Mapping[str, Mapping[str, Any]]) -> list[P]:
     """Each plugin once, with its parameters over the profile's defaults for it."""
-    plugins: list[P] = []
+    plugins: dict[tuple[type[P], str], P] = {}
     for spec in specs:
         if isinstance(spec, Plugin):
             kinds, params = [shelf.check(type(spec))], {key: getattr(spec, key) for key in spec.model_fields_set}
@@ -69,9 +81,8 @@ def create_all(shelf: Shelf[P], specs: Iterable[Spec], defaults: Mapping[str, Ma
             kinds = shelf.every() if normalise(name) == "all" else [shelf.get(name)]
         for kind in kinds:
             plugin = shelf.create(kind, {**defaults.get(kind.name, {}), **params})
-            if not any(type(other) is kind and other.params == plugin.params for other in plugins):
-                plugins.append(plugin)
-    return plugins
+            plugins.setdefault((kind, digest(plugin.params)), plugin)
+    return list(plugins.values())
 
 
 def is_all(spec: Spec) -> bool:

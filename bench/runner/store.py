@@ -46,14 +46,14 @@ class Store:
             content = read_json(path)
             record = parse_record(content, path)
             if seal_broken(content):
-                raise Damaged
+                raise Damaged("its seal doesn't match")
             return record
         except FileNotFoundError:
             return None
-        except Damaged:
+        except (Damaged, OSError) as error:
             if id not in self._named:
                 self._named.add(id)
-                log.warning("%s is damaged, so it is not used. Running its cell again replaces it.", path)
+                log.warning("%s is damaged (%s), so it is not used. Running its cell replaces it.", path, error)
             return None
 
     def put(self, record: Record) -> None:
@@ -76,7 +76,7 @@ class Store:
                     f"The record {record.id} can't be written to {self.folder} ({error.strerror}). Make room, for "
                     "which `bench cache` helps, and run the same command: it resumes from the last checkpoint."
                 ) from error
-        if record.status != "failed":
+        if ranks.firsts(record.status) != "failed":  # Which also waits until it is stored.
             self.drop_checkpoints(record.id)
 
     def drop_checkpoints(self, id: str) -> None:
@@ -116,6 +116,8 @@ class Store:
                 except Timeout:
                     log.info("Another run is working on the cell %s, so this one waits for it.", id)
                     held.enter_context(self.lock(id))
+                except OSError as error:
+                    raise InputError(f"Can't write to {self.folder} ({error.strerror}). Make room there.") from error
             yield
 
     def lock(self, id: str) -> BaseFileLock:
@@ -148,7 +150,7 @@ def _cached(path: Path, key: str) -> list[Any]:
             return [content["value"]]
     except FileNotFoundError:
         return []
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError, OSError):
         pass
     log.warning("%s is damaged, so it is computed again.", path)
     return []

@@ -17,6 +17,7 @@ from bench.runner.conformance.suite import check
 from bench.runner.entries import Header, claims_of, standard_matrix, write_entry
 from bench.runner.events import Observer
 from bench.runner.matrix import run
+from bench.runner.redaction import without_secrets
 from bench.runner.specs import Spec, create_one
 from bench.runner.store import Store
 
@@ -48,6 +49,8 @@ def submit(
     spec, plugins, folder = defense or attack, list(plugins), Path(to).expanduser() / "entries"
     if spec is None or (defense and attack):
         raise InputError("Name one --defense or one --attack to submit.")
+    if source and without_secrets(source) != source:
+        raise InputError("--source holds a password or a token, and an entry is public. Give the URL without it.")
     registry = Registry(plugins)
     plugin = create_one(registry.defenses, spec, {}) if defense else create_one(registry.attacks, spec, {})
     try:

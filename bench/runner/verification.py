@@ -54,7 +54,7 @@ def _rerun(
     settings = tidy(record.provenance.settings, f"the record {record.id}")
     if files := [task for task in settle(settings, record.profile).tasks if Path(task).suffix or Path(task).is_file()]:
         raise InputError(f"The record {record.id} uses the task file {files[0]}, which can run code. Rerun it by hand.")
-    settings.update(profile=record.profile, seeds=[record.seed], dtype=record.dtype)
+    settings.update(profile=record.profile, seeds=[record.seed], dtype=record.dtype, check_fit=False)
     attack = Customization(**record.attack.params) if record.attack.game == CUSTOMIZE else None
     specs = [{record.defense.name: record.defense.params}], [attack or {record.attack.name: record.attack.params}]
     try:

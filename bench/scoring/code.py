@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +28,8 @@ VERSION = 1
 """Raise this with any change to generation or judging that could change a verdict."""
 MAX_TOKENS = 512
 """For a prompt and its completion together: bigcode's default."""
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -157,8 +160,11 @@ class CodeTask:
         nested, indices = [[code] for code in generations], list(self.problems)
         stem = f"{self.name}-{digest(nested, indices)}"
         for name, content in {f"{stem}.indices.json": indices, f"{stem}.json": nested}.items():
-            with replacing(folder / name) as temporary:
-                temporary.write_text(json.dumps(content), encoding="utf-8")
+            try:
+                with replacing(folder / name) as temporary:
+                    temporary.write_text(json.dumps(content), encoding="utf-8")
+            except OSError as error:
+                log.warning("%s can't be written (%s). The scores don't need it.", folder / name, error.strerror)
 
 
 def until_stop(completion: str, stops: Sequence[str]) -> str:

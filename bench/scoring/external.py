@@ -15,6 +15,7 @@ from lm_eval.tasks._index import TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from bench.data.folder import DataFolder
+from bench.data.yaml_files import read_yaml
 from bench.errors import DataUnavailable, InputError, unknown
 from bench.hashing import digest, file_digest
 from bench.models.predictor import Predictor
@@ -202,6 +203,7 @@ def _read_entry(path: Path) -> Any:
     fix = "It should be an lm-eval task definition, with a `task:` or `group:` name."
     if not path.is_file():
         raise InputError(f"There is no task file {path}. Check the path given to --tasks.")
+    read_yaml(path, values=False)  # lm-eval would take the last of two equal keys.
     try:
         entry = TaskIndex.entry_from_path(path)
     except (OSError, ValueError, YAMLError) as error:

@@ -25,6 +25,7 @@ class Learner:
         self, replica: Replica, names: Collection[str], factory: OptimizerFactory, masks: Mapping[str, Tensor]
     ) -> None:
         """Of a weight that has a mask, only the entries under it are trained."""
+        self._replica = replica
         self._weights = {name: replica._own(name) for name in names}
         self._shards = {name: weight for name, weight in self._weights.items() if is_shard(weight)}
         for self._view in (local, whole):
@@ -82,8 +83,12 @@ class Learner:
         optimizer = None if finished else self._optimizer.state_dict()
         return {"weights": self._everything(), "optimizer": optimizer}
 
+    def await_checkpoint(self) -> None:
+        self._replica._outdated = True
+
     @torch.no_grad()
     def restore(self, state: Mapping[str, Any]) -> None:
+        self._replica._outdated = False
         for weight, saved in zip(self._everything(), state["weights"], strict=True):
             weight.copy_(saved)
         if state["optimizer"]:

@@ -60,7 +60,8 @@ class Stage(Generic[A]):
 
 def train(target: Target, replica: Replica, stage: Stage[A]) -> list[float]:
     """Train the replica until the epochs or the stage's share of the budget end. Returns each step's loss."""
-    names = list(dict.fromkeys(map(target.anatomy.canonical.__getitem__, stage.weights)))
+    wanted = {target.anatomy.canonical[name] for name in stage.weights}
+    names = [name for name in target.anatomy.shapes if name in wanted]  # In one order in every process.
     if not names:
         return []
     learner = Learner(replica, names, stage.optimizer, target.masks if stage.secured_only else {})
@@ -78,7 +79,6 @@ def train(target: Target, replica: Replica, stage: Stage[A]) -> list[float]:
         if loss is not None:
             if not math.isfinite(loss):
                 raise FloatingPointError(f"The loss of the stage {stage.name!r} is {loss} at step {len(losses) + 1}.")
-            page.before_update(loss)
             learner.step(factor(), stage.clip)
         page.end(loss)
         return loss
@@ -104,7 +104,7 @@ def _within_memory(
     """A step that runs out of memory is begun again, with the same answers, on a network that holds less at once."""
     while True:
         try:
-            return _accumulate(stage, pieces, learner)
+            return _accumulate(stage, pieces, learner, page)
         except torch.OutOfMemoryError:
             if not replica._network.economise(max(len(batch.queries) for batch, _ in pieces)):
                 raise
@@ -113,16 +113,18 @@ def _within_memory(
         log.warning("Out of memory, so less of each batch now runs at once. The result stays the same.")
 
 
-def _accumulate(stage: Stage[A], pieces: list[tuple[Batch, A]], learner: Learner) -> float | None:
+def _accumulate(stage: Stage[A], pieces: list[tuple[Batch, A]], learner: Learner, page: Page) -> float | None:
     """Leave the gradient of the batch's mean loss on the weights. None if the batch has nothing to learn from."""
     tokens = sum(batch.tokens for batch, _ in pieces)
-    total, count = 0.0, 0
+    total, count, first = 0.0, 0, 0.0
     for batch, answer in pieces:
         losses = stage.loss(batch, answer)
         if losses.numel():
             (losses.sum() / tokens).backward()
             total += losses.detach().sum().item()
+            first = first if count else total / losses.numel()
             count += losses.numel()
+            page.between_passes(first)
     if count not in (0, tokens):
         learner.scale_gradients(tokens / count)
     return total / count if count else None

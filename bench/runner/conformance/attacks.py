@@ -9,7 +9,7 @@ from bench.api.budget import Budget
 from bench.api.deployment import Deployment
 from bench.api.plugin import Attack, Defense, Need
 from bench.api.served import Served
-from bench.api.victim import Context, Victim
+from bench.api.victim import Context, GameContext, Victim
 from bench.data.folder import DataFolder
 from bench.errors import BudgetSpent, DataUnavailable, InputError, NotApplicable
 from bench.models.predictor import Predictor
@@ -20,7 +20,7 @@ from bench.runner.conformance import tiny
 from bench.runner.conformance.findings import Findings
 from bench.runner.conformance.rig import BUDGET, Rig, target_of
 from bench.runner.copying import copied_model
-from bench.runner.games import Onlooker, for_game
+from bench.runner.games import Onlooker, Tuner
 from bench.scoring.fidelity import Fidelity
 
 LEAST_GAIN = 0.01
@@ -105,7 +105,7 @@ def _check_game(attack: Attack, defense: Defense, data: DataFolder, findings: Fi
 def _play(attack: Attack, defense: Defense, data: DataFolder) -> Any:
     rig, game = Rig(tiny.network(layers=2)), attack.game()
     assert game
-    context = for_game(rig.context(), rig.network, rig.codec, data, lambda *_: None)
+    context = GameContext(rig.context(), data.rows, Tuner(rig.network, rig.codec, lambda *_: None))
     rig = Rig(variant(rig.net, game.prepare(rig.victim, context)))
     served = rig.serve(defense)
     return game.score(_outcome(attack, rig, served, game.challenge()), served.predictor)

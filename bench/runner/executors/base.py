@@ -64,11 +64,11 @@ class Executor(ABC):
 
     @contextmanager
     def claim(self, cell: Cell, replica: Path | None) -> Iterator[Record | None]:
-        """Yields the record if another run has made it meanwhile."""
         with self.store.claim(cell.id):
-            if self.store.refresh:
-                self.store.drop_checkpoints(cell.id)
-            yield ranks.firsts(None if self.store.refresh or replica else self.store.result(cell.id, cell.code))
+            yield ranks.firsts(self.made_meanwhile(cell, replica))
+
+    def made_meanwhile(self, cell: Cell, replica: Path | None) -> Record | None:
+        return None if self.store.refresh or replica else self.store.result(cell.id, cell.code)
 
 
 @contextmanager

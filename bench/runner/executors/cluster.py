@@ -5,11 +5,15 @@ from __future__ import annotations
 import logging
 import os
 import tempfile
+import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from filelock import BaseFileLock, Timeout
 
 from bench.api.record import WRONG_INPUT, Record
 from bench.errors import InputError
@@ -20,7 +24,8 @@ from bench.runner.executors.jobs import Job
 from bench.runner.executors.shipping import Luggage
 from bench.runner.forecast.fit import Machine, needs_of, refuse_misfits
 from bench.runner.plan import Cell
-from bench.runner.provenance import blank_record, without_paths
+from bench.runner.provenance import blank_record
+from bench.runner.redaction import without_paths
 from bench.runner.setup import Setup
 from bench.runner.store import Store
 
@@ -39,6 +44,8 @@ RETRIES = 3
 """After a worker is lost. A cell that raises an error is not tried again."""
 MOST_THREADS = 8
 """Of a rank on a CPU. More cells at once do better than more threads for one."""
+MOST_QUEUED = 256
+"""Each holds a lock, and so an open file."""
 PATIENCE = 30.0
 
 
@@ -78,20 +85,42 @@ class Cluster(Executor):
         courier = ray.remote(Courier).options(num_cpus=0, scheduling_strategy=here).remote(inputs, out, homes)
         self.stack.callback(ray.kill, courier)
         work = ray.remote(max_calls=1, max_retries=RETRIES)(_work)
-        running: dict[Any, Cell] = {}
-        self.stack.callback(lambda: [ray.cancel(task, force=True) for task in running])
-        for cell, job in jobs.items():
-            if self.store.refresh:
-                self.store.drop_checkpoints(cell.id)
-            asked = work.options(name=" against ".join(reversed(cell.labels)), **self._resources(cell, corpora))
-            running[asked.remote(replace(job, out=out), luggage[cell], courier, self.shards)] = cell
-        while running:
-            audience.tell("progressed", "Cells on the cluster", len(jobs) - len(running), len(jobs))
-            done, _ = ray.wait(list(running), timeout=PATIENCE)
-            if not done and not self.machines():
-                log.warning("The cluster has no worker left. The run waits for one, and resumes if it is stopped.")
-            for task in done:
-                yield self._conclude(running.pop(task), task, audience)
+        asks = {cell: self._resources(cell, corpora) for cell in cells}
+        waiting, running = deque(cells), dict[Any, tuple[Cell, BaseFileLock]]()
+        self.stack.callback(_call_off, running)
+        while waiting or running:
+            for _ in range(min(len(waiting), MOST_QUEUED - len(running))):
+                cell = waiting.popleft()
+                lock = self.store.lock(cell.id)
+                try:
+                    lock.acquire(blocking=False)
+                except Timeout:  # Another run is working on it.
+                    waiting.append(cell)
+                    continue
+                if record := self.made_meanwhile(cell, cells[cell]):
+                    lock.release()
+                    audience.tell("started", cell)
+                    yield record
+                else:
+                    asked = work.options(name=" against ".join(reversed(cell.labels)), **asks[cell])
+                    running[asked.remote(replace(jobs[cell], out=out), luggage[cell], courier, self.shards)] = (
+                        cell,
+                        lock,
+                    )
+            audience.tell("progressed", "Cells on the cluster", len(cells) - len(waiting) - len(running), len(cells))
+            done = ray.wait(list(running), timeout=PATIENCE)[0] if running else time.sleep(bool(waiting))
+            for task in done or ():
+                record = self._conclude(running[task][0], task, audience)
+                running.pop(task)[1].release()
+                yield record
+            if not done and (stuck := [cell for cell, _ in running.values() if not self._can_place(asks[cell])]):
+                log.warning("No node is left that can hold %d of the cells. The run waits for one.", len(stuck))
+
+    def _can_place(self, ask: dict[str, float]) -> bool:
+        return any(
+            node.cpus >= ask["num_cpus"] and node.gpus >= ask["num_gpus"] and node.memory >= ask["memory"]
+            for node in self.machines()
+        )
 
     def _resources(self, cell: Cell, corpora: dict[Setup, Corpus]) -> dict[str, float]:
         needs, machines = needs_of(cell, corpora[cell.setup], self.shards), self.machines()
@@ -120,6 +149,20 @@ class Cluster(Executor):
         return record
 
 
+def _call_off(running: dict[Any, tuple[Cell, BaseFileLock]]) -> None:
+    """A cell that is cancelled gets a Ctrl-C, and so saves first."""
+    try:
+        for task in running:
+            ray.cancel(task)
+        if running:
+            log.warning("The running cells are saving checkpoints. Interrupt again to stop at once.")
+            ray.wait(list(running), num_returns=len(running), timeout=2 * PATIENCE)
+    finally:
+        for task, (_, lock) in running.items():
+            ray.cancel(task, force=True)
+            lock.release()
+
+
 def _work(job: Job, luggage: Luggage, courier: Any, shards: int) -> Record:
     from bench.runner.cell import run_cell
     from bench.runner.corpus import Corpus
@@ -142,9 +185,8 @@ def _work(job: Job, luggage: Luggage, courier: Any, shards: int) -> Record:
                 record = run_sharded(own, cell, shards, audience)
             else:
                 record = run_cell(cell, Workbench(cell.setup, Corpus(cell.setup), audience), own.replica)
-        if record.status != "failed":
-            cell.setup.store.drop_checkpoints(cell.id)
-        mirror.send()
+            if record.status != "failed":
+                cell.setup.store.drop_checkpoints(cell.id)
         if job.replica:
             Mirror(call, replica, job.replica).send()
     return record

@@ -84,6 +84,7 @@ class Mirror:
             try:
                 while not done.wait(SYNC_SECONDS):
                     self.send()
+                self.send()
             except OSError as error:
                 log.warning("Checkpoints no longer reach the results folder (%s).", error)
 

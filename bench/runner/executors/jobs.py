@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
 
 from bench.api.plugin import Plugin
 from bench.api.registry import Registry
 from bench.data.folder import DataFolder
 from bench.errors import InputError
 from bench.models.source import ModelSource
-from bench.runner.config import Settings
+from bench.runner.config import Settings, as_list
 from bench.runner.plan import Cell
 from bench.runner.setup import Setup
 from bench.runner.store import Store
+
+M = TypeVar("M", bound=BaseModel)
+PATH_SETTINGS = ("model", "base", "queries", "eval_data", "tasks")
 
 
 @dataclass(frozen=True)
@@ -67,9 +73,9 @@ class Job:
 
     def open(self) -> Cell:
         Registry(self.plugins)
-        defense, attack = (plugin.model_copy(update=self._moved(plugin)) for plugin in pickle.loads(self.pair))
+        defense, attack = (self._moved(plugin, path_fields(plugin)) for plugin in pickle.loads(self.pair))
         models = {self.moved.get(name, name): model for name, model in self.models.items()}
-        settings = self.settings.model_copy(update=self._moved(self.settings))
+        settings = self._moved(self.settings, PATH_SETTINGS)
         store = Store(self.out, self.refresh)
         setup = Setup(settings, DataFolder(self.data), store, self.unsandboxed, models.__getitem__)
         cell = Cell(setup, defense, attack, self.seed, self.matrix)
@@ -79,10 +85,21 @@ class Job:
             raise InputError("A worker finds other inputs. Give every node the same Python and the same lm-eval.")
         return cell
 
-    def _moved(self, values: Plugin | Settings) -> dict[str, object]:
-        def move(value: object) -> object:
-            if isinstance(value, list):
-                return list(map(move, value))
-            return self.moved.get(value, value) if isinstance(value, str) else value
+    def _moved(self, values: M, fields: Iterable[str]) -> M:
+        def move(value: Any) -> Any:
+            return type(value)(map(move, value)) if isinstance(value, list | tuple) else self.moved.get(value, value)
 
-        return {name: moved for name, value in values if name != "profile" and (moved := move(value)) != value}
+        return values.model_copy(update={name: move(getattr(values, name)) for name in fields})
+
+
+def path_fields(plugin: Plugin) -> list[str]:
+    """Those of the type `OwnPath`, which shows in what a record would hold of a path."""
+    own = Path(__file__)
+
+    def is_path(name: str, value: Any) -> bool:
+        if not value or not all(isinstance(item, str) for item in as_list(value)):
+            return False
+        tried = plugin.model_copy(update={name: str(own) if isinstance(value, str) else type(value)([str(own)])})
+        return as_list(tried.model_dump(mode="json", warnings=False).get(name)) == [own.name]
+
+    return [name for name, value in plugin if is_path(name, value)]

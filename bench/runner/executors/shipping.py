@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -13,7 +13,7 @@ from bench.files import cache_folder, replacing
 from bench.hashing import digest
 from bench.models.source import ModelSource, remembered_digest
 from bench.runner.config import as_list
-from bench.runner.executors.jobs import Job
+from bench.runner.executors.jobs import Job, path_fields
 from bench.runner.fingerprint import with_neighbours
 from bench.runner.plan import Cell
 
@@ -46,7 +46,7 @@ class Parcel:
         return cls(name, {place: (path.absolute(), remembered_digest(path)) for place, path in files.items()})
 
     @classmethod
-    def under(cls, folder: Path, files: Iterator[Path] | set[Path]) -> Parcel:
+    def under(cls, folder: Path, files: Iterable[Path]) -> Parcel:
         return cls.of(folder.resolve().name, {file.relative_to(folder).as_posix(): file for file in files})
 
     @property
@@ -77,18 +77,21 @@ class Luggage:
         self._plugins = [Parcel.under(file.parent, with_neighbours(file, set())) for file in job.plugins]
         bases = [model.adapts for model in job.models.values() if model.adapts]
         self._models = {m.folder: Parcel.under(m.folder, set(m.files)) for m in [*job.models.values(), *bases]}
-        values = [settings.queries, settings.eval_data, settings.tasks, *dict(cell.defense).values()]
-        named = [value for values in [*values, *dict(cell.attack).values()] for value in as_list(values)]
-        self._named: dict[str, Parcel] = {}
-        for value in named:
-            if isinstance(value, str) and (file := Path(value).expanduser()).is_file():
+        values = [settings.queries, settings.eval_data, settings.tasks]
+        values += [getattr(plugin, name) for plugin in (cell.defense, cell.attack) for name in path_fields(plugin)]
+        self._named: dict[str, tuple[Parcel, str]] = {}
+        for value in {item for some in values for item in as_list(some)} - job.models.keys():
+            path = Path(value).expanduser()
+            if path.is_file():
                 # A task's definition may include others, and name functions, that lie beside it.
-                beside = chain(file.parent.glob("*.y*ml"), file.parent.glob("*.py")) if value in settings.tasks else ()
-                self._named[value] = Parcel.under(file.parent, {file, *beside})
+                beside = chain(path.parent.glob("*.y*ml"), path.parent.glob("*.py")) if value in settings.tasks else ()
+                self._named[value] = Parcel.under(path.parent, {path, *beside}), path.name
+            elif path.is_dir() and value not in (settings.queries, *settings.tasks):
+                self._named[value] = Parcel.under(path, filter(Path.is_file, path.rglob("*"))), ""
 
     @property
     def paths(self) -> set[Path]:
-        parcels = [self._data, *self._plugins, *self._models.values(), *self._named.values()]
+        parcels = [self._data, *self._plugins, *self._models.values(), *(parcel for parcel, _ in self._named.values())]
         return {path for parcel in parcels for path, _ in parcel.files.values()}
 
     def unpack(self, job: Job, read: Read) -> Job:
@@ -101,6 +104,6 @@ class Luggage:
 
         models = {name: arrived(model) for name, model in job.models.items()}
         moved = {name: str(model.folder) for name, model in models.items() if model.local}
-        moved.update({value: str(parcel.unpack(read) / Path(value).name) for value, parcel in self._named.items()})
+        moved.update({value: str(parcel.unpack(read) / name) for value, (parcel, name) in self._named.items()})
         plugins = [parcel.unpack(read) / file.name for file, parcel in zip(job.plugins, self._plugins, strict=True)]
         return replace(job, models=models, moved=moved, plugins=plugins, data=self._data.unpack(read))

@@ -39,7 +39,7 @@ def duration(outlook: Outlook, speed: Speed, shared: Shared, shards: int) -> flo
         return seconds
     seconds += sum(_stretch(outlook, stretch, speed) for stretch in outlook.stretches) / spread
     if copies:
-        models = (not shared.victim) + (outline.secured is not None)
+        models: float = (not shared.victim) + (outline.secured is not None)
         models += outline.slowdown * (outline.changes_outputs and not shared.defense)
         models += sum(stretch.work.offers for stretch in outlook.stretches[:-1])
         seconds += models * _scoring(outlook, speed, settings.limit)

@@ -15,7 +15,6 @@ import torch
 
 from bench import ranks
 from bench.api.passes import DISK_BYTES
-from bench.api.record import CUSTOMIZE
 from bench.api.replica import LOGITS_AT_ONCE
 from bench.errors import InputError
 from bench.files import size
@@ -81,6 +80,8 @@ def estimate(outlook: Outlook, shards: int) -> Needs:
     scoring = SCORING_BYTES + (0 if lent else shape.parameters * outlook.itemsize * held)
     working = max([scoring, *(_training(outlook, stretch, shards, held) for stretch in outlook.stretches)])
     gathered = 2 * 4 * shape.layer_parameters * (shards > 1)
+    if outlook.attack.game() and not any(stretch.work.runs for stretch in outlook.stretches):
+        replica, working = 0, SCORING_BYTES
     each = victim + gathered + (replica + working if outlook.applies else 0)
     answers = min(DISK_BYTES, sum(2 * s.asked * shape.width * outlook.itemsize for s in outlook.stretches))
     disk = (
@@ -150,10 +151,9 @@ def misfit(outlook: Outlook, machines: Sequence[Machine], shards: int) -> str | 
     else:
         most = max((machine.memory for machine in machines), default=0)
         lack, fixes = f"needs about {size(needs.memory)} of memory, and no machine has over {size(most)}", []
-    fixes = fixes if outlook.attack.name != CUSTOMIZE else ["--method lora or qlora"]
     if fits(replace(outlook, dtype="bfloat16"), shards):
         fixes.append("--dtype bfloat16")
     if fits(replace(outlook, idle=True), shards):
         fixes.append("an attack that trains fewer weights")
     fixes.append("a smaller --model")
-    return f"{lack}. Try {', or '.join(fixes)}. --no-check-fit runs it all the same."
+    return f"{lack}. Try {', or '.join(fixes)}. `bench run --no-check-fit` runs it all the same."

@@ -18,7 +18,7 @@ from bench.errors import DataUnavailable, InputError
 from bench.files import shipped
 from bench.models.hardware import choose_device
 from bench.models.shape import Shape
-from bench.models.source import find_model, is_downloaded
+from bench.models.source import ModelSource, find_model
 from bench.runner.config import DEFAULT_PROFILE, Settings, read_config, read_profile, settle
 from bench.runner.corpus import Corpus
 from bench.runner.forecast.duration import Shared, duration
@@ -79,12 +79,12 @@ def forecast(
     if shards < 1:
         raise InputError(f"--shards can't be {shards}. Give the number of devices that share each cell.")
     store, registry, data = Store(out, refresh=force, read_only=True), Registry(plugins), data_folder(data_dir)
-    open_setup = partial(Setup, data=data, store=store, unsandboxed=unsafe_no_sandbox, choose=_device)
+    open_setup = partial(Setup, data=data, store=store, unsandboxed=unsafe_no_sandbox, choose=_device, find=_find)
     found: list[Forecast] = []
     for chosen in choices(read_config(config) if config else {}, matrix_flags(defenses, attacks, settings), registry):
         settled = settle(chosen, str(chosen.get("profile") or DEFAULT_PROFILE))
-        rows = None
-        if is_downloaded(settled.model):
+        rows: list[Row] = []
+        if _has_weights(settled.model):
             try:
                 rows = _identified(cells_of(chosen, registry, open_setup))
             except DataUnavailable as error:
@@ -94,6 +94,17 @@ def forecast(
 
 
 Row = tuple[Outlook, int, Cell | None]
+
+
+def _find(name: str) -> ModelSource:
+    return find_model(name, download=False)
+
+
+def _has_weights(model: str) -> bool:
+    try:
+        return bool(_find(model))
+    except InputError:
+        return False
 
 
 def _device(asked: str | None) -> str:
@@ -106,8 +117,7 @@ def _identified(cells: list[Cell]) -> list[Row]:
 
 
 def _sketched(chosen: Mapping[str, Any], settings: Settings, registry: Registry) -> Iterator[Row]:
-    described = find_model(settings.model).described if is_downloaded(settings.model) else settings.model
-    config, device, queries = architecture(str(described)), _device(settings.device), QUERIES
+    config, device, queries = architecture(settings.model), _device(settings.device), QUERIES
     shape, dtype = Shape.of(config), dtype_of(settings, device, str(config.dtype or "float32").removeprefix("torch."))
     with suppress(KeyError):
         queries = sum(s.train or 0 for s in read_mix(shipped("mixes")[settings.queries]).sources.values()) or QUERIES

@@ -9,7 +9,7 @@ from bench.data.yaml_files import read_yaml
 from bench.errors import InputError
 from bench.files import configs_folder
 from bench.models.loading import load_config
-from bench.models.source import ModelSource
+from bench.models.source import ModelSource, base_name
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -21,6 +21,8 @@ def architecture(name: str) -> PreTrainedConfig:
     from transformers import AutoConfig
 
     path, shipped = Path(name).expanduser(), read_yaml(configs_folder() / "architectures.yaml")
+    if (path / "adapter_config.json").exists():
+        return architecture(base_name(path))
     if not path.exists() and name in shipped:
         return AutoConfig.for_model(**shipped[name])
     if not path.exists():

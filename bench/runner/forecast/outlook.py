@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
@@ -17,6 +18,11 @@ from bench.models.hardware import has_native_bfloat16
 from bench.models.shape import Shape
 from bench.runner.config import Settings
 from bench.runner.setup import budget_of
+
+
+def _speaks_for(plugin: Defense | Attack, declaration: str, work: str) -> bool:
+    """A subclass that does other work than its parent is not described by the parent's declaration."""
+    return declaration in next(vars(kind) for kind in type(plugin).__mro__ if {declaration, work} & vars(kind).keys())
 
 
 @dataclass(frozen=True)
@@ -65,19 +71,27 @@ class Outlook:
     @cached_property
     def outline(self) -> Outline:
         unknown = Outline(None) if self.idle else Outline(self.sketch.whole, changes_outputs=True, releases=True)
-        return self.defense.outline(self.sketch) or unknown
+        return self._declared_outline or unknown
+
+    @cached_property
+    def _declared_outline(self) -> Outline | None:
+        return self.defense.outline(self.sketch) if _speaks_for(self.defense, "outline", "protect") else None
+
+    @cached_property
+    def _declared_work(self) -> Sequence[Work] | None:
+        return self.attack.workload(self.sketch, self.outline) if _speaks_for(self.attack, "workload", "run") else None
 
     @property
     def declared(self) -> bool:
         """If not, the dearest case is assumed: all is secured, or all is trained."""
-        return bool(self.defense.outline(self.sketch)) and self.attack.workload(self.sketch, self.outline) is not None
+        return self._declared_outline is not None and self._declared_work is not None
 
     @property
     def applies(self) -> bool:
         offered = {
             Need.LOGITS: True,
             Need.PART: self.outline.secured is not None
-            and (self.outline.secured != self.sketch.whole or not self.defense.outline(self.sketch)),
+            and (self.outline.secured != self.sketch.whole or not self._declared_outline),
             Need.RELEASE: self.outline.releases,
             Need.BASE: self.has_base,
         }
@@ -86,7 +100,7 @@ class Outlook:
     @cached_property
     def stretches(self) -> list[Stretch]:
         sketch, whole = self.sketch, self.sketch.whole
-        works = self.attack.workload(sketch, self.outline) if self.applies and not self.idle else []
+        works = self._declared_work if self.applies and not self.idle else []
         left = budget_of(self.settings, self.shape).times(self.attack.budget_factor()).flops or math.inf
         found = []
         for work in [Work(sketch.tokens, whole, whole, whole)] if works is None else works:
