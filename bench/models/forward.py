@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from bench.errors import InputError
 from bench.models.anatomy import EMBED, Anatomy, Part, first_tensor
 from bench.models.batch import Batch, Layout, Query, lay_out
+from bench.models.products import equip, fast_products
 from bench.models.segments import segmented
 from bench.models.shards import Share, is_sharded
 
@@ -57,7 +58,8 @@ def _with_input(call: Call, hidden: Tensor) -> Call:
 
 def _run_layer(layer: nn.Module, call: Call, hidden: Tensor) -> Tensor:
     args, kwargs = _with_input(call, hidden)
-    return first_tensor(layer(*args, **kwargs))
+    with fast_products():
+        return first_tensor(layer(*args, **kwargs))
 
 
 def _inside(layer: nn.Module, work: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
@@ -90,6 +92,7 @@ class Network:
         self.anatomy = anatomy
         self._layers = net.get_submodule(anatomy.layers_name)
         self._sharded = is_sharded(net)
+        equip(net)
         self.thrift = int(self._sharded)
         """At 1, a layer's activations are made again in the backward pass. Each 1 more halves a pass's queries."""
 
@@ -146,7 +149,7 @@ class Network:
     def head(self, hidden: Tensor) -> Tensor:
         """Logits from the last layer's output. The model's own code makes them, soft caps and scales included."""
         ids = torch.ones(len(hidden), 1, dtype=torch.long, device=hidden.device)
-        with self._standing_in(lambda call: hidden[:, None]):
+        with self._standing_in(lambda call: hidden[:, None]), fast_products():
             return self.net(ids, use_cache=False).logits.squeeze(1)
 
     def _run_rows(self, part: Part, layout: Layout, inputs: Tensor | None) -> Tensor:
