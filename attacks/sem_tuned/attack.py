@@ -207,4 +207,5 @@ class SEMTuned(Attack):
         if part.first < 3 * (part.last - part.first + 1):
             return [learning]
         collecting = Work(tokens / 2, Part(EMBED, part.last), share=0.25)
-        return [collecting, replace(learning, asks=part, epochs=2, step_tokens=width / 2, optimizer_flops=4 * width)]
+        deep = replace(learning, asks=part, epochs=2, step_tokens=width / 2, optimizer_flops=4 * width)
+        return [collecting, replace(deep, kept_values=2 * width)]

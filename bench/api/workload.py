@@ -51,6 +51,8 @@ class Work:
     share: float = 1.0
     optimizer_flops: float = 0
     """Of a step, for each trained weight, beyond AdamW's."""
+    kept_values: float = 0
+    """How many numbers the attack itself holds for each token, until its end."""
     generates: bool = False
     """The tokens are written one at a time."""
     offers: bool = False

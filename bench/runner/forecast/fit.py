@@ -104,7 +104,7 @@ def _training(outlook: Outlook, stretch: Stretch, shards: int, held: float) -> f
     layers = outlook.layers(through)
     activations = layer * layers if shards == 1 else layer + layers * tokens * shape.width * 4
     logits = (4 * 4 * LOGITS_AT_ONCE + 2 * shape.head_flops * outlook.has_head(work.trains)) * outlook.has_head(through)
-    return 12 * held * outlook.parameters(work.trains) + activations + logits
+    return 12 * held * outlook.parameters(work.trains) + activations + logits + 4 * work.kept_values * stretch.asked
 
 
 def outlook_of(cell: Cell, corpus: Corpus) -> Outlook:
