@@ -147,6 +147,9 @@ class SEMTuned(Attack):
             probes = Probes(target, self.random_share, self.first_share) if covers else plain
             batches, ask, epochs = [probes.batch(size) for _ in range(tokens // size)], target.observe, self.epochs
 
+        # The contrasts are blind to what attention adds to every token alike, and biases make that large.
+        settled = [] if any(name.endswith(".bias") for name in apart) else apart
+
         def error(batch: Batch, seen: Exchange) -> Tensor:
             def on(rows: slice, output: Tensor) -> Tensor:
                 wanted = seen.left.read(rows.start, rows.stop)
@@ -162,7 +165,7 @@ class SEMTuned(Attack):
                 batches=batches,
                 ask=ask,
                 loss=lambda batch, exchanges: torch.stack([error(batch, seen) for seen in exchanges]).sum(0),
-                weights=[name for name in target.secured if name not in apart],
+                weights=[name for name in target.secured if name not in settled],
                 secured_only=True,
                 optimizer=optimizer(rate),
                 schedule=Schedule("trapezoid", warmup=40),
