@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 import platform
 from functools import cache
 
@@ -12,6 +13,8 @@ from bench.errors import InputError
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
 _HUGE_HEAP_BYTES = 8 * 2**30
+KEPT_KERNELS = 64
+"""oneDNN keeps one for each shape, and nearly every pass has new shapes. Its usual 1,024 fragment gigabytes of heap."""
 
 
 def choose_device(asked: str | None) -> str:
@@ -51,6 +54,8 @@ def keep_freed_memory() -> None:
 
     The heap's next stretch is also marked for huge pages, which takes up addresses and no memory.
     """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # Read at the first product.
+        os.environ.setdefault(name, str(KEPT_KERNELS))
     if platform.libc_ver()[0] != "glibc":
         return
     libc, size = ctypes.CDLL(None), min(psutil.virtual_memory().total // 2, _HUGE_HEAP_BYTES)
