@@ -3,15 +3,18 @@
     python benchmarks/training_speed.py --data-dir DIR [--model ID] [--only speed,memory,efficiency]
 
 All in float32, each in a process of its own, from the same weights and on the same queries. Loading is not timed.
+A shared machine's speed drifts by a quarter within minutes, so rivals take turns of a second or so on the cores.
 """
 
 import argparse
 import multiprocessing
+import os
 import resource
+import signal
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,10 +40,14 @@ Ids = list[tuple[int, ...]]
 
 
 class Run(NamedTuple):
-    seconds: float
-    first_loss: float
+    first_loss: float = 0
     flops: float = 0
     peak: float = 0
+    seconds: float = 0
+
+
+def wait_for_turn() -> None:
+    os.kill(os.getpid(), signal.SIGSTOP)
 
 
 def models(name: str) -> tuple[Any, Any]:
@@ -80,14 +87,15 @@ def ours(name: str, queries: Ids, batch: int, attack: str = "ft-all") -> Run:
         target = target_of(
             load_network(source, "cpu", "float32"), load_codec(source, False), queries, Noting(), Path(folder)
         )
-        start = time.perf_counter()
+        wait_for_turn()
         plugin.run(target)
-        return Run(time.perf_counter() - start, losses[0], target.meter.flops)
+        return Run(losses[0], target.meter.flops)
 
 
 def plain(name: str, queries: Ids, batch: int) -> Run:
     teacher, student = models(name)
-    start, losses = time.perf_counter(), []
+    losses = []
+    wait_for_turn()
     optimizer = torch.optim.AdamW(student.parameters(), lr=2e-5, weight_decay=0.1)
     for rows in groups(queries, batch):
         losses.append(0.0)
@@ -101,7 +109,7 @@ def plain(name: str, queries: Ids, batch: int) -> Run:
             del theirs, own
         optimizer.step()
         optimizer.zero_grad()
-    return Run(time.perf_counter() - start, losses[0])
+    return Run(losses[0])
 
 
 def gkd(name: str, queries: Ids, batch: int, row: int = 256) -> Run:
@@ -142,36 +150,49 @@ def gkd(name: str, queries: Ids, batch: int, row: int = 256) -> Run:
         trainer = GKDTrainer(student, teacher, config, collate, data, processing_class=tokenizer)
         with torch.no_grad():  # It leaves out each row's last position, so each gets one token more.
             each = [len(q) * trainer.compute_loss(student, collate([{"input_ids": (*q, 0)}])) for q in queries[:batch]]
-        start = time.perf_counter()
+        wait_for_turn()
         trainer.train()
-        return Run(time.perf_counter() - start, float(sum(each)) / sum(map(len, queries[:batch])))
+        return Run(float(sum(each)) / sum(map(len, queries[:batch])))
 
 
-def product_rates() -> tuple[float, float]:
-    """The best rate over several sizes: of `torch.mm`, and of oneDNN on operands in its own layout."""
+def products(count: int, one_dnn: bool) -> Run:
+    """Square ones of 2,048, by `torch.mm` or by oneDNN on operands in its own layout."""
     keep_freed_memory()
-
-    def rate(matrix: Tensor) -> float:
-        start = time.perf_counter()
+    matrix = torch.randn(2048, 2048).to_mkldnn() if one_dnn else torch.randn(2048, 2048)
+    for number in range(-2, count):
+        if number == 0:
+            wait_for_turn()
         linear(matrix, matrix)
-        return 2 * len(matrix) ** 3 / (time.perf_counter() - start)
-
-    matrices = [torch.randn(size, size) for size in (1024, 2048, 3072)] * 3
-    return max(map(rate, matrices)), max(rate(matrix.to_mkldnn()) for matrix in matrices)
+    return Run(flops=2.0 * 2048**3 * count)
 
 
-def _with_peak(work: Callable[..., Any], *arguments: Any) -> Any:
-    found = work(*arguments)
-    return (
-        found._replace(peak=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
-        if isinstance(found, Run)
-        else found
-    )
+def _report(pipe: Connection, work: Callable[..., Run], *arguments: Any) -> None:
+    pipe.send(work(*arguments)._replace(peak=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024))
 
 
-def apart(work: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(_with_peak, work, *arguments).result()
+def race(*rivals: tuple[Any, ...]) -> list[Run]:
+    """Each rival is the length of its turns in seconds, a function, and its arguments."""
+    context, started = multiprocessing.get_context("spawn"), []
+    for turn, *work in rivals:
+        ours, theirs = context.Pipe()
+        (process := context.Process(target=_report, args=(theirs, *work))).start()
+        theirs.close()
+        started.append((turn, process.pid, ours))
+    for _, pid, _ in started:
+        os.waitpid(pid, os.WUNTRACED)
+    seconds, runs = [0.0] * len(rivals), {}
+    while len(runs) < len(rivals):
+        for place, (turn, pid, pipe) in enumerate(started):
+            if place not in runs:
+                start = time.perf_counter()
+                os.kill(pid, signal.SIGCONT)
+                done = pipe.poll(turn)
+                os.kill(pid, signal.SIGKILL if done else signal.SIGSTOP)
+                seconds[place] += time.perf_counter() - start
+                os.waitpid(pid, os.WUNTRACED)
+                if done:
+                    runs[place] = pipe.recv()._replace(seconds=seconds[place])
+    return [runs[place] for place in range(len(rivals))]
 
 
 def main() -> None:
@@ -190,23 +211,26 @@ def main() -> None:
     tokens = sum(map(len, queries))
     print(f"{args.model}, float32, {describe_hardware('cpu')}, torch {torch.__version__}\n", flush=True)
     if "speed" in args.only:
-        runs = {work.__name__: apart(work, args.model, queries, args.batch) for work in (plain, ours, gkd)}
+        turns = {plain: 3.0, ours: 1.0, gkd: 1.4}  # So that they end at about the same time.
+        found = race(*((turn, work, args.model, queries, args.batch) for work, turn in turns.items()))
+        runs = {work.__name__: run for work, run in zip(turns, found, strict=True)}
         print(f"| {tokens:,} real tokens | tokens a second | ours is faster by | first loss |\n{'| --- ' * 4}|")
         for name, run in runs.items():
             ratio = run.seconds / runs["ours"].seconds
             print(f"| {name} | {tokens / run.seconds:.1f} | {ratio:.2f} | {run.first_loss:.6f} |", flush=True)
     if "memory" in args.only:
         full = [query for query in pool if len(query) == PADDED][: 2 * ROWS_AT_ONCE]
-        theirs, own = (apart(work, args.model, full, ROWS_AT_ONCE).peak / 1e9 for work in (plain, ours))
+        theirs, own = (
+            run.peak / 1e9 for run in race(*((2, work, args.model, full, ROWS_AT_ONCE) for work in (plain, ours)))
+        )
         print(f"\nPeak at 2,048 tokens a step: plain {theirs:.2f} GB, ours {own:.2f} GB, {own / theirs:.2f} of it.")
     if "efficiency" in args.only:
         print(f"\n| attack | GFLOP/s | `torch.mm` | share | oneDNN | share |\n{'| --- ' * 6}|")
-        after = apart(product_rates)
-        for attack, count in (("ft-all", 2 * args.queries), ("sem", 20 * args.queries)):
-            batch = setup.settings.defaults[attack]["batch"]
-            before, run, after = after, apart(ours, args.model, pool[:count], batch, attack), apart(product_rates)
-            rate = run.flops / run.seconds
-            bare = " | ".join(f"{best / 1e9:.0f} | {rate / best:.0%}" for best in map(max, before, after))
+        for attack, count, beside in (("ft-all", 2 * args.queries, 160), ("sem", 25 * args.queries, 50)):
+            training = (3.0, ours, args.model, pool[:count], setup.settings.defaults[attack]["batch"], attack)
+            found = race(training, (0.5, products, beside, False), (0.5, products, beside, True))
+            rate, *rates = (run.flops / run.seconds for run in found)
+            bare = " | ".join(f"{other / 1e9:.0f} | {rate / other:.0%}" for other in rates)
             print(f"| `{attack}` | {rate / 1e9:.0f} | {bare} |", flush=True)
 
 

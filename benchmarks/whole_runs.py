@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from bench.models.hardware import describe_hardware
 
 BENCH = str(Path(sys.executable).with_name("bench"))
-CELLS = "solid/sem,solid/ft-all,darknetz/ft-closed,solid/sem-tuned,sap-dp/untrained"
+CELLS = "solid/sem,solid/ft-all,darknetz/ft-closed,darknetz/sem-tuned,sap-dp/untrained"
 
 
 class Measured(NamedTuple):
