@@ -20,6 +20,7 @@ lint: .venv/installed
 
 generated: .venv/installed
 	$(BIN)/python -m bench.api.catalogue
+	$(BIN)/python docs/generate.py
 
 install: .venv/installed
 

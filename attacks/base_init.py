@@ -1,4 +1,4 @@
-from bench import Need, Replica, Target
+from bench import Need, Outline, Replica, Sketch, Target, Work
 
 from .sem_tuned.attack import SEMTuned
 
@@ -22,4 +22,6 @@ class BaseInit(SEMTuned):
             replica.load({name: start})
         return self.learn(target, replica)
 
-    workload = SEMTuned.workload
+    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
+        """A forecast is trusted only from the class that defines `run`."""
+        return super().workload(sketch, outline)

@@ -74,6 +74,7 @@ from .runner.scaffold import new as new
 from .runner.store import Store as Store
 from .runner.submission import submit as submit
 from .runner.verification import verify as verify
+from .training.language import language_stage as language_stage
 from .training.loop import Stage as Stage
 from .training.loop import train as train
 from .training.losses import kl_divergence as kl_divergence

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from bench.errors import InputError
+
 
 def cache_folder() -> Path:
     """Where downloads go that belong to no one results folder."""
@@ -20,13 +22,19 @@ def configs_folder() -> Path:
 
 
 def leaderboards_folder() -> Path:
-    """The published entries and the nightly baseline."""
+    """The published records and entries, and the nightly baseline."""
     return Path(str(files("bench.leaderboards")))
 
 
 def shipped(kind: str) -> dict[str, Path]:
     """The YAML files under `configs/<kind>/`, by name."""
     return {path.stem: path for path in sorted((configs_folder() / kind).glob("*.yaml"))}
+
+
+def bare(path: str) -> str:
+    """What a record says of text that may name a file or folder: its last name, and nothing of where it lies."""
+    found = Path(path).expanduser()
+    return found.resolve().name if found.exists() else path
 
 
 def size(count: float) -> str:
@@ -49,3 +57,12 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str, fix: str) -> None:
+    """For a file that the user asked for. `fix` says what to do if it can't be written."""
+    try:
+        with replacing(path) as temporary:
+            temporary.write_text(text, encoding="utf-8", newline="\n")
+    except OSError as error:
+        raise InputError(f"Can't write {path} ({error.strerror}). {fix}") from error

@@ -1,10 +1,11 @@
-"""Small JSON results that are slow to compute, kept in the cache folder."""
+"""Small JSON results that are slow to compute, each in a file with its checksum."""
 
 import json
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 from bench.files import cache_folder, replacing
 from bench.hashing import digest
@@ -16,17 +17,28 @@ log = logging.getLogger(__name__)
 def remembered(kind: str, key: str, compute: Callable[[], T]) -> T:
     """The value of `compute()`, which must be JSON and depend on nothing but `kind` and `key`."""
     path = cache_folder() / kind / f"{key}.json"
-    try:
-        check, value = json.loads(path.read_bytes())
-        if check != digest(key, value):
-            raise ValueError("its checksum is wrong")
-        return value
-    except OSError:
-        pass
-    except (ValueError, TypeError):
-        log.warning("The cache file %s is damaged; computing it again.", path)
+    if found := recall(path, key):
+        return found[0]
     value = compute()
-    # A cache that is full or read-only costs time, not the run.
-    with suppress(OSError), replacing(path) as temporary:
-        temporary.write_text(json.dumps([digest(key, value), value]), encoding="utf-8")
+    with suppress(OSError):  # A cache that is full or read-only costs time, not the run.
+        note(path, key, value)
     return value
+
+
+def recall(path: Path, key: str) -> list[Any]:
+    """The value, if there is a sound one."""
+    try:
+        content = json.loads(path.read_bytes())
+        if content["check"] == digest(key, content["value"]):
+            return [content["value"]]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except (ValueError, KeyError, TypeError, RecursionError, OSError):
+        pass
+    log.warning("%s is damaged, so it is computed again.", path)
+    return []
+
+
+def note(path: Path, key: str, value: Any) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(json.dumps({"check": digest(key, value), "value": value}), encoding="utf-8")

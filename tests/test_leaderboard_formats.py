@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import shutil
+from xml.etree import ElementTree
 
 import pytest
 from made_up_records import record, row
@@ -73,6 +74,19 @@ def test_latex_escapes_every_special_sign(render):
     for table in text.split(r"\begin{tabular}{")[1:]:
         lines = [line for line in table.splitlines() if line.endswith(r"\\")]
         assert {line.replace(r"\&", "").count("&") + 1 for line in lines} == {table.index("}")}
+
+
+def test_the_picture_holds_each_figure_and_the_text_stays_text(render):
+    picture = ElementTree.fromstring(render("--format", "svg"))
+    texts = [node.text for node in picture.iterfind(".//{*}text")]
+    assert {"2%", "20%", "60%", "90%", "failed", "n/a", "thin", "sem-tuned"} <= set(texts)
+    assert any(text.startswith(ODD[:20]) for text in texts)
+    assert picture.find(".//{*}script") is None
+
+
+def test_the_static_page_has_every_chart_and_no_script(render):
+    page = render("--format", "static")
+    assert (page.count('<img class="chart"'), page.count("<script")) == (3, 0)
 
 
 def test_files_take_their_format_from_their_ending(render, command, results, tmp_path):

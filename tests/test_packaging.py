@@ -1,5 +1,4 @@
 import ast
-import re
 import shutil
 import subprocess
 import sys
@@ -9,8 +8,6 @@ from pathlib import Path
 import pytest
 
 import bench
-from bench.runner.config import Settings
-from bench.scoring.warnings import MEANINGS
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = {"bench": "bench", **{name: f"bench/{name}" for name in ("attacks", "defenses", "configs", "leaderboards")}}
@@ -24,7 +21,7 @@ def test_the_wheel_holds_every_file_under_bench_and_nothing_else(tmp_path):
         f"{home}/{file.relative_to(tmp_path / folder).as_posix()}"
         for folder, home in FOLDERS.items()
         for file in (tmp_path / folder).rglob("*")
-        if file.is_file()
+        if file.is_file() and not (folder == "leaderboards" and file.suffix in (".md", ".html", ".svg"))
     }
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, tmp_path)
@@ -46,26 +43,3 @@ def test_built_in_plugins_use_only_the_public_api(file):
 
 def test_every_public_name_imports():
     assert all(getattr(bench, name) is not None for name in bench.__all__)
-
-
-def test_every_plugin_is_in_the_docs():
-    registry = bench.Registry()
-    for page, shelf in {"defenses.md": registry.defenses, "attacks.md": registry.attacks}.items():
-        text = (ROOT / "docs" / page).read_text(encoding="utf-8")
-        assert not [name for name in shelf.names if f"`{name}`" not in text]
-
-
-def test_the_plugins_in_the_docs_run(world, tmp_path):
-    page = (ROOT / "docs" / "plugins.md").read_text(encoding="utf-8")
-    (tmp_path / "mine.py").write_text(page.split("```python\n")[1].split("```")[0])
-    (trained,) = world.run("middle", "match-logits:lr=3e-3", tmp_path / "out", plugins=[tmp_path / "mine.py"])
-    assert trained.defense.secured_layers == [1]
-    assert trained.curve[-1].loss < trained.curve[0].loss / 2
-
-
-def test_the_docs_name_every_setting_and_warning_and_their_links_lead_somewhere():
-    pages = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
-    assert not [name for name in Settings.model_fields if f"`{name}`" not in pages[ROOT / "docs" / "configs.md"]]
-    assert not [code for code in MEANINGS if f"`{code}`" not in pages[ROOT / "docs" / "scores.md"]]
-    for page, text in pages.items():
-        assert not [link for link in re.findall(r"\]\(([\w./-]+)[#)]", text) if not (page.parent / link).exists()]

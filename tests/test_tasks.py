@@ -21,7 +21,7 @@ from bench.models.predictor import Predictor
 from bench.runner.conformance import tiny
 from bench.scoring import answers, external, squad
 from bench.scoring.benchmarks import BENCHMARKS, definitions_folder
-from bench.scoring.catalog import DOMAINS, TaskOptions, needs, open_eval_data, open_task
+from bench.scoring.catalog import TaskOptions, needs, open_eval_data, open_task
 from bench.scoring.domain_tasks import DOMAIN_TASKS
 from bench.scoring.offline import OFFLINE_TASKS, clozes
 from bench.scoring.questions import ask
@@ -92,14 +92,8 @@ def test_options_below_one_are_refused(data, options):
 
 
 def test_the_papers_rows_and_shots():
-    assert Counter(DOMAINS.values()) == {
-        "reasoning": 5,
-        "reading": 5,
-        "knowledge": 2,
-        "code": 2,
-        "math": 1,
-        "general": 2,
-    }
+    domains = Counter(b.domain for name, b in BENCHMARKS.items() for _ in b.rows(name) if b.domain)
+    assert domains == {"reasoning": 5, "reading": 5, "knowledge": 2, "math": 1, "general": 2}
     shots = {name: benchmark.shots for name, benchmark in BENCHMARKS.items() if benchmark.shots}
     assert shots == {"squadv2": 2, "nq_open": 5, "triviaqa": 5, "gsm8k": 8, "mmlu": 5, "bbh": 3}
     assert needs("mmlu_anatomy") == needs("mmlu") == [("eval/mmlu", "test"), ("eval/mmlu", "dev")]
@@ -112,9 +106,9 @@ def test_each_benchmark_scores_two_items(name, data, predictor, monkeypatch):
     task = open_task(name, TaskOptions(data, limit=2))
     outcomes = score(task, predictor)
     assert list(outcomes) == (["squadv2_em", "squadv2_f1"] if name == "squadv2" else [name])
-    for row, outcome in outcomes.items():
+    for outcome in outcomes.values():
         assert outcome.n == len(outcome.items) == len(task.texts()) == 2
-        assert (outcome.domain, outcome.shots) == (DOMAINS.get(row), BENCHMARKS[name].shots)
+        assert (outcome.domain, outcome.shots) == (BENCHMARKS[name].domain, BENCHMARKS[name].shots)
         assert outcome.partial_source
         mean = fmean([item.score for item in outcome.items], [item.weight for item in outcome.items])
         assert outcome.kind == ("other" if name == "wikitext" else "accuracy")
@@ -348,7 +342,7 @@ def test_faults_in_a_task_file_are_input_errors(data, tmp_path):
     with pytest.raises(InputError, match="no task file"):
         open_task(str(tmp_path / "absent.yaml"), options)
     (tmp_path / "broken.yaml").write_text("task: [")
-    with pytest.raises(InputError, match="can't be read"):
+    with pytest.raises(InputError, match=r"broken\.yaml, line 1: .* Correct the YAML"):
         open_task(str(tmp_path / "broken.yaml"), options)
     with pytest.raises(InputError, match="Rename it"):
         open_task(own_task(tmp_path, name="piqa"), options)

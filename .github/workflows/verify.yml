@@ -2,7 +2,7 @@ name: Verify entries
 
 on:
   pull_request:
-    paths: ["leaderboards/entries/**"]
+    paths: ["leaderboards/entries/**", "leaderboards/records/**"]
 
 permissions:
   contents: read

@@ -15,12 +15,10 @@ from bench import (
     OwnPath,
     Query,
     Replica,
-    Schedule,
     Sketch,
-    Stage,
     Target,
     Work,
-    adamw,
+    language_stage,
     next_token_loss,
     train,
 )
@@ -105,20 +103,8 @@ class MIA(Attack):
         sampled = target.generate(prompts, self.length - OPENING, temperature=1.0)
         reference = target.replica()
         reference.load(suspects.pretrained)
-        stage = Stage(
-            name="reference model",
-            batches=Batch.group([Query(query.ids) for query in sampled], self.batch),
-            ask=lambda batch: None,
-            loss=lambda batch, _: reference.losses(
-                batch, lambda rows, logits: next_token_loss(batch, logits, rows.start)
-            ),
-            weights=list(reference.weights),
-            optimizer=adamw(self.lr),
-            schedule=Schedule("linear"),
-            epochs=self.reference_epochs,
-            clip=1.0,
-        )
-        train(target, reference, stage)
+        batches = Batch.group([Query(query.ids) for query in sampled], self.batch)
+        train(target, reference, language_stage("reference model", reference, batches, self.lr, self.reference_epochs))
         return reference
 
 

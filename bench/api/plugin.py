@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer
 
+from bench.files import bare
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -22,13 +24,8 @@ if TYPE_CHECKING:
     from bench.models.predictor import Predictor
 
 
-def _bare(path: str) -> str:
-    found = Path(path).expanduser()
-    return found.resolve().name if found.exists() else path
-
-
 OwnPath = Annotated[
-    str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value), PlainSerializer(_bare)
+    str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value), PlainSerializer(bare)
 ]
 """A parameter that may name a file or folder. A record holds only its last name."""
 Evidence = Mapping[str, list[float]]

@@ -39,19 +39,16 @@ def show(
     as_json: o.Json = False,
 ) -> None:
     """Show a stored record."""
-    from bench.errors import InputError
     from bench.report import formats
     from bench.report.record_view import print_record, record_list
     from bench.runner.store import Store
     from bench.scoring.comparison import compared
 
     store = Store(out)
-    records = store.records()
+    records = store.records() if id else store.some_records()
     if id:
         record = compared(store.find(id), records)
         print(record.model_dump_json()) if as_json else print_record(record, formats.console())
-    elif not records:
-        raise InputError(f"{out} holds no records. Run `bench run` first, or give --out the results folder.")
     elif as_json:
         print(json.dumps([compared(record, records).model_dump(mode="json") for record in records]))
     else:

@@ -19,7 +19,7 @@ def cache(
 ) -> None:
     """Show what is cached, or prune it. Records stay."""
     from bench.report import formats
-    from bench.report.forecast_table import print_cache
+    from bench.report.cache_table import print_cache
     from bench.runner import caches
 
     if (kind or older_than) and not prune:

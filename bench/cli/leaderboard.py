@@ -20,7 +20,7 @@ def leaderboard(
     model: Annotated[list[str] | None, Option(help="Repeats.", rich_help_panel=_FILTERS)] = None,
     defense: Annotated[list[str] | None, Option(help="A name or a label. Repeats.", rich_help_panel=_FILTERS)] = None,
     attack: Annotated[list[str] | None, Option(help="A name or a label. Repeats.", rich_help_panel=_FILTERS)] = None,
-    format: Annotated[str | None, Option(help="terminal, markdown, csv, json, latex or html.")] = None,
+    format: Annotated[str | None, Option(help="terminal, markdown, csv, json, latex, html, static or svg.")] = None,
     output: Annotated[list[Path] | None, Option(help="A file, in the format that its ending says. Repeats.")] = None,
     out: Annotated[Path, Option(help="The results folder, which is read unless --from is given.")] = o.RESULTS,
     wandb: Annotated[Literal["online", "offline", "off"] | None, Option(help="Log it as a W&B run too.")] = None,
@@ -35,7 +35,7 @@ def leaderboard(
     from bench.report.wandb import project, publishing
     from bench.runner.leaderboard import leaderboard
 
-    if out.suffix in (".html", ".md", ".csv", ".tex") and not out.is_dir():
+    if out.suffix in (".html", ".md", ".csv", ".tex", ".svg") and not out.is_dir():
         raise InputError(f"--out names the results folder. To write {out}, give --output.")
     chosen = "json" if as_json else None if format in (None, "terminal") else format_of(str(format))
     files = {path: chosen or format_of(path.suffix) for path in output or ()}

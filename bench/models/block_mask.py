@@ -3,37 +3,24 @@
 A pass over a trie holds many unrelated items, so its mask is nearly empty, and the CPU kernel works through all of it.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+
+from bench.models.attention_mask import Piece, PiecewiseMask
 
 BLOCK_QUERIES = 64
 
 
-class BlockMask(Tensor):
-    """Behaves as the dense mask that it holds, but attention under it runs block by block, over the keys each sees."""
+class BlockMask(PiecewiseMask):
+    """Block by block, over the keys that each sees."""
 
     blocks: list[tuple[slice, Tensor, Tensor]]
 
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        options = dict(kwargs or {})
-        if func is not scaled_dot_product_attention or not isinstance(options.get("attn_mask"), cls):
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **options)
-        query, key, value = args
-        outputs = [
-            func(
-                query[:, :, rows], key.index_select(2, seen), value.index_select(2, seen), **options | {"attn_mask": m}
-            )
-            for rows, seen, m in options["attn_mask"].blocks
-        ]
-        return torch.cat([output.transpose(1, 2) for output in outputs], dim=1).transpose(1, 2)
+    def pieces(self, query: Tensor, key: Tensor, value: Tensor) -> Iterator[Piece]:
+        for rows, seen, mask in self.blocks:
+            yield query[:, :, rows], key.index_select(2, seen), value.index_select(2, seen), {"attn_mask": mask}
 
 
 def additive_mask(allowed: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:

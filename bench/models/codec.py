@@ -29,7 +29,7 @@ class Codec:
         return ids if ids[: len(self.start)] == self.start else self.start + ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(list(ids), skip_special_tokens=True))
+        return str(self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     def render(self, messages: Sequence[Mapping[str, str]]) -> str:
         """The chat template's text for `messages`, up to where the assistant's answer starts."""

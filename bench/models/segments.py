@@ -5,36 +5,28 @@ PyTorch's CPU attention works through everything that a mask hides, and a packed
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+
+from bench.models.attention_mask import Piece, PiecewiseMask
 
 SHORT_TOKENS = 64
 """Queries are attended to together up to this many tokens, since each call has a cost of its own."""
 
 
-class SegmentedMask(Tensor):
-    """Behaves as the `[1, 1, tokens, tokens]` mask that it holds, but attention under it runs segment by segment."""
+class SegmentedMask(PiecewiseMask):
+    """Of the shape `[1, 1, tokens, tokens]`."""
 
     sizes: list[int]
     options: list[dict[str, Any]]
 
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        given = kwargs or {}
-        mask = given.get("attn_mask")
-        if func is not scaled_dot_product_attention or not isinstance(mask, cls):
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **given)
-        pieces = zip(*(tensor.split(mask.sizes, dim=2) for tensor in args), mask.options, strict=True)
-        outputs = [func(query, key, value, **given | options).transpose(1, 2) for query, key, value, options in pieces]
-        return torch.cat(outputs, dim=1).transpose(1, 2)
+    def pieces(self, query: Tensor, key: Tensor, value: Tensor) -> Iterator[Piece]:
+        queries, keys, values = (tensor.split(self.sizes, dim=2) for tensor in (query, key, value))
+        return zip(queries, keys, values, self.options, strict=True)
 
 
 def segmented(mask: Tensor, lengths: Sequence[int]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Tables for `bench plan` and `bench cache`."""
+"""The table of `bench plan`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from bench.files import size
 from bench.report import formats
 
 if TYPE_CHECKING:
-    from bench.runner.caches import Cached
     from bench.runner.forecast.forecasts import Forecast
 
 
@@ -52,12 +51,3 @@ def print_forecasts(forecasts: Sequence[Forecast], out: Console) -> None:
         out.print(note)
     if first := next((cell for cell in left if cell.problem), None):
         out.print(f"Here, {first.attack} against {first.defense} on {first.model} {first.problem}")
-
-
-def print_cache(found: Sequence[Cached], pruned: bool, out: Console) -> None:
-    table = formats.table("kind", "holds", "folder", "files", "size", *["freed"] * pruned, left=3)
-    for kind in found:
-        table.add_row(
-            kind.kind, kind.holds, kind.folder, f"{kind.files:,}", size(kind.bytes), *[size(kind.freed)] * pruned
-        )
-    out.print(table if found else "Nothing is cached.")

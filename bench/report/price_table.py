@@ -1,6 +1,5 @@
 """What a defense costs its own user, where the served model is not the victim."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
@@ -10,15 +9,13 @@ from rich.table import Table
 from bench.api.record import Record, Score
 from bench.report import formats
 from bench.report.formats import number, percent
+from bench.scoring.ranking import grouped
 
 
 def print_prices(records: Sequence[Record], out: Console) -> None:
     """One table for each group of comparable records, or nothing if every defense serves the victim as it is."""
-    groups: defaultdict[str, list[Record]] = defaultdict(list)
-    for record in records:
-        if record.status == "ok" and "latency_ratio" in record.price:
-            groups[record.group].append(record)
-    for group in groups.values():
+    changed = (record for record in records if record.status == "ok" and "latency_ratio" in record.price)
+    for group in grouped(changed, lambda record: record.group).values():
         out.print(f"\nWhat each defense serves in place of {group[0].model}")
         out.print(_table(group))
 
@@ -29,11 +26,8 @@ def _table(records: Sequence[Record]) -> Table:
     scores = [_score(score.victim, score) for score in first.scores.values()]
     table.add_row("victim", *scores, number(first.price["victim_perplexity"]), "0", "1.00", "1.00x")
     # All attacks on one deployment hold the same figures, so each seed counts once.
-    served: defaultdict[str, dict[int, Record]] = defaultdict(dict)
-    for record in records:
-        served[record.defense.label][record.seed] = record
-    for label, by_seed in served.items():
-        seeds = by_seed.values()
+    for label, own in grouped(records, lambda record: record.defense.label).items():
+        seeds = {record.seed: record for record in own}.values()
         scores = [_score(fmean(r.scores[row].deployed for r in seeds), like) for row, like in first.scores.items()]
         perplexity, kl, rouge, latency = (_mean(seeds, key) for key in ("perplexity", "kl", "rouge1", "latency_ratio"))
         table.add_row(label, *scores, number(perplexity), number(kl), f"{rouge:.2f}", f"{latency:.2f}x")

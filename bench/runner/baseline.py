@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from bench.api.record import Record
 from bench.errors import InputError
-from bench.files import replacing
+from bench.files import write_text
 from bench.runner.record_files import Damaged, read_json, refuse_later
 from bench.scoring.drift import distance, figures_of, is_exact, is_share, kind_of
 
@@ -137,8 +137,4 @@ def read_baseline(path: Path) -> Baseline:
 
 
 def write_baseline(path: Path, baseline: Baseline) -> None:
-    try:
-        with replacing(path) as temporary:
-            temporary.write_text(baseline.model_dump_json(indent=1) + "\n", encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"Can't write {path} ({error.strerror}). Give --baseline another file.") from error
+    write_text(path, baseline.model_dump_json(indent=1) + "\n", "Give --baseline another file.")

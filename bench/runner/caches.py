@@ -31,6 +31,8 @@ IN_USERS_CACHE = {
     "digests": "hashes of large files",
     "row-digests": "hashes of datasets",
     "query-sets": "hashes of query mixes",
+    "python-text": "the prose that ships with Python",
+    "wandb": "records that were fetched from W&B",
 }
 ABANDONED_SECONDS = 3600
 

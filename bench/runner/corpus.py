@@ -6,7 +6,7 @@ import logging
 import math
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import islice, takewhile, zip_longest
+from itertools import islice, zip_longest
 
 from jinja2 import TemplateError
 
@@ -16,6 +16,7 @@ from bench.data.samples import Sample
 from bench.errors import InputError
 from bench.models.batch import Query
 from bench.models.codec import Codec
+from bench.models.generation import common_length
 from bench.models.loading import load_codec
 from bench.runner.setup import Setup
 
@@ -37,7 +38,7 @@ def tokenize(codec: Codec, sample: Sample, length: int) -> Query:
     if not context:
         return Query(tuple(ids[:length]))
     # A token that spans the boundary counts as the answer's.
-    shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(ids, codec.encode(context), strict=False)))
+    shared = common_length(ids, codec.encode(context))
     end = codec.tokenizer.eos_token_id
     answer = ids[shared:] if end is None else [*ids[shared:], end]
     if shared >= length:  # The prompt alone would fill the query, so its opening makes room for the answer.

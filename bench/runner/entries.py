@@ -10,8 +10,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from bench.api.record import Interval, Record
-from bench.errors import InputError
-from bench.files import replacing, shipped
+from bench.files import shipped, write_text
 from bench.runner.config import read_config
 from bench.runner.record_files import Damaged, record_json, refuse_later, sealed
 from bench.scoring.ranking import boards
@@ -60,11 +59,7 @@ def write_entry(path: Path, header: Header, records: Sequence[Record]) -> None:
     """The header is indented for a reviewer, and each record takes one line."""
     opening = json.dumps(sealed(header.model_dump(mode="json")), indent=2).removesuffix("\n}")
     lines = ",\n".join(f"    {record_json(record)}" for record in records)
-    try:
-        with replacing(path) as temporary:
-            temporary.write_text(f'{opening},\n  "records": [\n{lines}\n  ]\n}}\n', encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"Can't write {path} ({error.strerror}). Choose another --to; no cell is lost.") from error
+    write_text(path, f'{opening},\n  "records": [\n{lines}\n  ]\n}}\n', "Choose another --to; no cell is lost.")
 
 
 def parse_header(content: dict[str, Any], where: object) -> Header:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
@@ -20,10 +19,8 @@ from bench.models.batch import Batch, Query
 from bench.models.codec import Codec
 from bench.models.forward import Network
 from bench.training.journal import Journal, afresh_if_need_be
-from bench.training.loop import Stage, train
-from bench.training.losses import next_token_loss
-from bench.training.optimizers import adamw
-from bench.training.schedule import Schedule
+from bench.training.language import language_stage
+from bench.training.loop import train
 
 
 class Onlooker:
@@ -58,16 +55,5 @@ class Tuner:
         served, onlooker = Served(self._network, self._codec, Deployment(), 0), Onlooker(self._progress)
         target = Target(served, Queries([], []), Meter(Budget()), 0, onlooker, journal=Journal(folder))
         copy = target.replica()
-        stage: Stage[Any] = Stage(
-            name="Tuning the victim",
-            batches=batches,
-            ask=lambda _: None,
-            loss=lambda piece, _: copy.losses(piece, lambda rows, logits: next_token_loss(piece, logits, rows.start)),
-            weights=list(copy.weights),
-            optimizer=adamw(lr),
-            schedule=Schedule("linear"),
-            epochs=epochs,
-            clip=1.0,
-        )
-        train(target, copy, stage)
+        train(target, copy, language_stage("Tuning the victim", copy, batches, lr, epochs))
         return {name: copy._read(name) for name in copy.weights}

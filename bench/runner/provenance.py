@@ -14,6 +14,7 @@ from bench.api.catalogue import summarise
 from bench.api.plugin import Attack, Plugin
 from bench.api.record import COPY, CUSTOMIZE, AttackUse, DefenseUse, Provenance, QueryUse, Record
 from bench.data.queries import QuerySet
+from bench.files import bare
 from bench.models.hardware import describe_hardware, has_native_bfloat16
 from bench.runner.config import Settings, as_list, settle
 from bench.runner.customization import Customization
@@ -124,5 +125,4 @@ def _changed(settings: Settings) -> dict[str, Any]:
 def _bare(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_bare, value))
-    path = Path(str(value)).expanduser()
-    return path.resolve().name if isinstance(value, str) and path.exists() else value
+    return bare(value) if isinstance(value, str) else value

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import shutil
 from collections.abc import Callable, Iterator
@@ -16,7 +15,7 @@ from bench import ranks
 from bench.api.record import Record
 from bench.errors import InputError
 from bench.files import replacing
-from bench.hashing import digest
+from bench.memo import note, recall
 from bench.runner.record_files import Damaged, parse_record, read_json, record_json, seal_broken
 
 log = logging.getLogger(__name__)
@@ -95,6 +94,11 @@ class Store:
                 log.warning("%s", error)
         return [record for record in found if record]
 
+    def some_records(self) -> list[Record]:
+        if not (found := self.records()):
+            raise InputError(f"{self.folder} holds no records. Run `bench run` first, or name another --out.")
+        return found
+
     def find(self, prefix: str) -> Record:
         matches = [id for id in self.ids() if id.startswith(prefix.lower())]
         if len(matches) > 1:
@@ -131,26 +135,11 @@ class Store:
         """A JSON value, computed once for each key. The first rank reads and writes for all."""
         path = self.folder / "cache" / kind / f"{key}.json"
         if path not in self._known:
-            found = ranks.firsts([] if self.refresh or ranks.number() else _cached(path, key))
+            found = ranks.firsts([] if self.refresh or ranks.number() else recall(path, key))
             self._known[path] = value = found[0] if found else ranks.firsts(compute())
             if not (found or ranks.number() or self._read_only):
                 try:
-                    with replacing(path) as temporary:
-                        temporary.write_text(json.dumps({"check": digest(key, value), "value": value}))
+                    note(path, key, value)
                 except OSError as error:
                     log.warning("%s can't be written (%s), so a later run computes it again.", path, error.strerror)
         return self._known[path]
-
-
-def _cached(path: Path, key: str) -> list[Any]:
-    """The value, if there is a sound one."""
-    try:
-        content = json.loads(path.read_bytes())
-        if content["check"] == digest(key, content["value"]):
-            return [content["value"]]
-    except FileNotFoundError:
-        return []
-    except (ValueError, KeyError, TypeError, RecursionError, OSError):
-        pass
-    log.warning("%s is damaged, so it is computed again.", path)
-    return []

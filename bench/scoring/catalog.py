@@ -11,16 +11,11 @@ from bench.scoring.options import TaskOptions
 from bench.scoring.own_data import OwnDataTask
 from bench.scoring.task import Task
 
-__all__ = ["DOMAINS", "NAMES", "TaskOptions", "needs", "open_eval_data", "open_task"]
+__all__ = ["NAMES", "TaskOptions", "needs", "open_eval_data", "open_task"]
 
 CODE_TASKS = ("humaneval", "mbpp")
 NAMES = (*BENCHMARKS, *CODE_TASKS, *OFFLINE_TASKS, *DOMAIN_TASKS, mt_bench.NAME)
 """The built-in tasks."""
-DOMAINS = {
-    **{row: b.domain for name, b in BENCHMARKS.items() for row in b.rows(name) if b.domain},
-    **dict.fromkeys(CODE_TASKS, "code"),
-}
-"""The domain of each of the SOLID paper's 17 rows."""
 
 
 def open_task(name: str, options: TaskOptions) -> Task:

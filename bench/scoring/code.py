@@ -77,9 +77,6 @@ class CodeTask:
         self.name, self.data, self.limit, self.options = name, data, limit, options
         self._source = (f"eval/{name}", "test")
 
-    def needs(self) -> list[tuple[str, str]]:
-        return [self._source]
-
     def identity(self) -> str:
         judge = self._sandbox.judge
         return digest(self.name, VERSION, judge, self.data.digest(*self._source), list(self.problems), self._prompts())

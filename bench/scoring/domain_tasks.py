@@ -90,7 +90,7 @@ class DomainTask:
         rows = list(self._all)
         return {rows[i]: self._all[rows[i]] for i in sample_indices(len(rows), self.options.limit)}
 
-    @property
+    @cached_property
     def _partial(self) -> bool:
         data, definition = self.options.data, self._definition
         lacking = set(definition.parts) - {row.get("task") for row in data.rows(*definition.dataset)}

@@ -55,7 +55,7 @@ def disagreements(record: Record, again: Record) -> Iterator[str]:
         yield f"it is {again.status} ({again.reason}), not {record.status}"
     elif again.defense.secured_layers != record.defense.secured_layers:
         yield f"it secures the layers {again.defense.secured_layers}, not {record.defense.secured_layers}"
-    elif again.defense.releases != record.defense.releases:
+    elif record.defense.releases not in (None, again.defense.releases):  # Early records don't say.
         yield f"defense.releases is {again.defense.releases}, not {record.defense.releases}"
     elif [point.label for point in again.milestones] != [point.label for point in record.milestones]:
         yield "it has other milestones"

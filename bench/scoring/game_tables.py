@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from bench.api.record import COPY, CUSTOMIZE, Record
-from bench.scoring.ranking import grouped, identity_of, means, names_of
+from bench.scoring.ranking import grouped, identity_of, means, names_of, over_seeds
 from bench.scoring.standings import GameRow, GameTable
 
 
@@ -37,16 +37,10 @@ def _runs(row: GameRow) -> list[tuple[int, str | None]]:
 def _row(name: str, records: list[Record]) -> GameRow:
     seeds = list({record.seed: record for record in sorted(records, key=lambda r: r.status == "ok")}.values())
     done = [record for record in seeds if record.status == "ok"]
-    telling = min(seeds, key=lambda record: ("failed", "ok", "not_applicable").index(record.status))
     shared = [figure for figure in (done[0].intervals if done else ()) if all(figure in r.intervals for r in done)]
     return GameRow(
         defense=name,
-        status=telling.status,
-        reason=telling.reason,
-        seeds=[record.seed for record in done],
+        **over_seeds(seeds),
         metrics=means([record.metrics for record in done]),
         intervals={f: (min(r.intervals[f][0] for r in done), max(r.intervals[f][1] for r in done)) for f in shared},
-        warnings=sorted({code for record in done for code in record.warnings}),
-        ids=[record.id for record in seeds],
-        records=seeds,
     )

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import takewhile
 from statistics import fmean
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from bench.api.plugin import Need
 from bench.api.record import COPY, PluginUse, Record
@@ -99,6 +99,20 @@ def means(tables: Sequence[Mapping[str, float | None]]) -> dict[str, float | Non
     return {name: _mean([table.get(name) for table in tables]) for name in (tables[0] if tables else ())}
 
 
+def over_seeds(seeds: list[Record]) -> dict[str, Any]:
+    """What every row says of its records, one for each seed. A failure on any seed shows."""
+    done = [record for record in seeds if record.status == "ok"]
+    telling = min(seeds, key=lambda record: ("failed", "ok", "not_applicable").index(record.status))
+    return {
+        "status": telling.status,
+        "reason": telling.reason,
+        "seeds": [record.seed for record in done],
+        "warnings": sorted({code for record in done for code in record.warnings}),
+        "ids": [record.id for record in seeds],
+        "records": seeds,
+    }
+
+
 def _result(name: str, records: list[Record], standard: bool) -> Result:
     # A seed that ran twice, as on two copies of the queries, counts once and at its strongest.
     seeds = [
@@ -106,7 +120,6 @@ def _result(name: str, records: list[Record], standard: bool) -> Result:
         for same in grouped(records, lambda record: record.seed).values()
     ]
     done, attack = [record for record in seeds if record.status == "ok"], seeds[0].attack
-    telling = min(seeds, key=lambda record: ("failed", "ok", "not_applicable").index(record.status))
     metrics = means([record.metrics for record in done])
     recovered = metrics.pop("recovered", None)
     values = [record.metrics["recovered"] or 0.0 for record in done] if recovered is not None else []
@@ -116,9 +129,7 @@ def _result(name: str, records: list[Record], standard: bool) -> Result:
         attack=name,
         standard=standard,
         uses_base="base" in attack.needs,
-        status=telling.status,
-        reason=telling.reason,
-        seeds=[record.seed for record in done],
+        **over_seeds(seeds),
         recovered=recovered,
         interval=recovered_over_seeds(done) if values else None,
         seed_range=(min(values), max(values)) if len(values) > 1 else None,
@@ -127,9 +138,6 @@ def _result(name: str, records: list[Record], standard: bool) -> Result:
         domains=means([record.domains for record in done]),
         curve=curve,
         half=past_half[-1] if past_half else None,
-        warnings=sorted({code for record in done for code in record.warnings}),
-        ids=[record.id for record in seeds],
-        records=seeds,
     )
 
 

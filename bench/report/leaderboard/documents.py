@@ -55,18 +55,25 @@ def as_markdown(found: Leaderboard) -> str:
     blocks = ["# Leaderboard", wording.READING, f"Threat model: {wording.THREAT_MODEL}"]
     for board in found.boards:
         blocks += [f"## {markdown_text(wording.setting(board))}", *map(markdown_text, wording.answer(board))]
-        blocks += map(_markdown_table, _with_ratios(board))
+        blocks += map(_markdown_section, _with_ratios(board))
         blocks.append("\n".join(f"- {markdown_text(note)}" for note in board.notes))
     if found.games:
-        blocks += ["## Privacy and customisation", wording.GAMES, *map(_markdown_table, map(sheets.game, found.games))]
+        blocks += [
+            "## Privacy and customisation",
+            wording.GAMES,
+            *map(_markdown_section, map(sheets.game, found.games)),
+        ]
     return "\n\n".join(blocks) + "\n"
 
 
-def _markdown_table(sheet: Sheet) -> str:
+def _markdown_section(sheet: Sheet) -> str:
+    return f"### {markdown_text(sheet.title)}\n\n{markdown_table(sheet)}"
+
+
+def markdown_table(sheet: Sheet) -> str:
     rule = ["---" if column < sheet.left else "---:" for column in range(len(sheet.headers))]
     header, *rows = (map(markdown_text, row) for row in [sheet.headers, *sheet.rows])
-    lines = (f"| {' | '.join(row)} |" for row in [header, rule, *rows])
-    return "\n".join([f"### {markdown_text(sheet.title)}", "", *lines])
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
 
 
 def markdown_text(text: str) -> str:

@@ -1,12 +1,14 @@
 """Choosing a leaderboard's format, and writing it."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from bench.errors import InputError, unknown
-from bench.files import replacing
+from bench.errors import unknown
+from bench.files import write_text
 from bench.report.leaderboard.documents import as_csv, as_latex, as_markdown
 from bench.report.leaderboard.page import as_html
+from bench.report.leaderboard.picture import as_svg
 from bench.scoring.standings import Leaderboard
 
 FORMATS: dict[str, Callable[[Leaderboard], str]] = {
@@ -15,6 +17,8 @@ FORMATS: dict[str, Callable[[Leaderboard], str]] = {
     "json": lambda found: found.model_dump_json(indent=2) + "\n",
     "latex": as_latex,
     "html": as_html,
+    "static": partial(as_html, scripts=False),
+    "svg": as_svg,
 }
 _ENDINGS = {"md": "markdown", "tex": "latex", "htm": "html"}
 
@@ -28,14 +32,9 @@ def format_of(name: str) -> str:
 
 
 def render_leaderboard(found: Leaderboard, format: str) -> str:
-    """As markdown, csv, json, latex or html."""
+    """As markdown, csv, json, latex, html, static or svg."""
     return FORMATS[format_of(format)](found)
 
 
 def write_leaderboard(found: Leaderboard, path: Path, format: str) -> None:
-    text = render_leaderboard(found, format)
-    try:
-        with replacing(path) as temporary:
-            temporary.write_text(text, encoding="utf-8", newline="\n")
-    except OSError as error:
-        raise InputError(f"Can't write {path} ({error.strerror}). Choose another --output.") from error
+    write_text(path, render_leaderboard(found, format), "Choose another --output.")

@@ -1,17 +1,19 @@
 """A leaderboard as one HTML file that needs no network."""
 
+from base64 import b64encode
 from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from bench.report import formats
-from bench.report.leaderboard import charts, sheets, wording
+from bench.report.leaderboard import charts, picture, sheets, wording
 from bench.report.record_view import facts, score_rows
 from bench.scoring.standings import Leaderboard
 from bench.scoring.warnings import MEANINGS
 
 
-def as_html(found: Leaderboard) -> str:
+def as_html(found: Leaderboard, scripts: bool = True) -> str:
+    """With no `scripts`, the charts are pictures."""
     loader = PackageLoader(__package__, "assets")
     templates = Environment(
         loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -19,7 +21,8 @@ def as_html(found: Leaderboard) -> str:
     return templates.get_template("page.html").render(
         boards=found.boards,
         games=found.games,
-        vega=_vega(),
+        vega=_vega() if scripts else None,
+        picture=_picture,
         charts=charts,
         formats=formats,
         sheets=sheets,
@@ -28,6 +31,10 @@ def as_html(found: Leaderboard) -> str:
         score_rows=score_rows,
         meanings=MEANINGS,
     )
+
+
+def _picture(chart: charts.Chart, width: int) -> str:
+    return f"data:image/svg+xml;base64,{b64encode(picture.drawn(chart, width).encode()).decode()}"
 
 
 @cache

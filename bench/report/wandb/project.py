@@ -25,9 +25,7 @@ def sync(
 
     Records of a local model or the user's own data go online only with `private`.
     """
-    records = Store(out).records()
-    if not records:
-        raise InputError(f"{out} holds no records. Run `bench run` first, or give --out the results folder.")
+    records = Store(out).some_records()
     if mode == "online":
         need_login("Uploading")
     destination = choose_destination(out, mode, private)

@@ -71,10 +71,14 @@ class Executor(ABC):
         return None if self.store.refresh or replica else self.store.result(cell.id, cell.code)
 
 
-@contextmanager
-def open_executor(name: str, store: Store, plugins: Sequence[Path], shards: int) -> Iterator[Executor]:
+def check_count(shards: int) -> None:
     if shards < 1:
         raise InputError(f"--shards can't be {shards}. Give the number of devices that share each cell.")
+
+
+@contextmanager
+def open_executor(name: str, store: Store, plugins: Sequence[Path], shards: int) -> Iterator[Executor]:
+    check_count(shards)
     kind: type[Executor]
     if name == "ray":
         from bench.runner.executors.cluster import Cluster as kind

@@ -108,8 +108,10 @@ class Cluster(Executor):
                         lock,
                     )
             audience.tell("progressed", "Cells on the cluster", len(cells) - len(waiting) - len(running), len(cells))
-            done = ray.wait(list(running), timeout=PATIENCE)[0] if running else time.sleep(bool(waiting))
-            for task in done or ():
+            if waiting and not running:
+                time.sleep(1)
+            done = ray.wait(list(running), timeout=PATIENCE)[0] if running else []
+            for task in done:
                 record = self._conclude(running[task][0], task, audience)
                 running.pop(task)[1].release()
                 yield record

@@ -21,6 +21,7 @@ from bench.models.shape import Shape
 from bench.models.source import ModelSource, find_model
 from bench.runner.config import DEFAULT_PROFILE, Settings, read_config, read_profile, settle
 from bench.runner.corpus import Corpus
+from bench.runner.executors.base import check_count
 from bench.runner.forecast.duration import Shared, duration
 from bench.runner.forecast.fit import Machine, estimate, misfit, outlook_of
 from bench.runner.forecast.models import architecture
@@ -76,8 +77,7 @@ def forecast(
     **settings: Any,
 ) -> list[Forecast]:
     """What `run` would do with the same arguments. It downloads no weights, and `device` need not be here."""
-    if shards < 1:
-        raise InputError(f"--shards can't be {shards}. Give the number of devices that share each cell.")
+    check_count(shards)
     store, registry, data = Store(out, refresh=force, read_only=True), Registry(plugins), data_folder(data_dir)
     open_setup = partial(Setup, data=data, store=store, unsandboxed=unsafe_no_sandbox, choose=_device, find=_find)
     found: list[Forecast] = []
