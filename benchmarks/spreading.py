@@ -3,6 +3,7 @@
     python benchmarks/spreading.py
 
 It uses the `nightly` profile, which needs no dataset, with one thread to a process so that the arithmetic is the same.
+Beside each sharded cell stands a control, which adds the same gradients up in another order without sharding.
 """
 
 import os
@@ -23,6 +24,9 @@ from ray_cluster import local_cluster
 import bench
 
 MATRIX = (["solid", "darknetz"], ["ft-all", "sem"])
+SHARDED = [("darknetz", "ft-all:batch=2"), ("layers", "sem:batch=4,epochs=1"), ("layers", "ft-all:batch=2")]
+# Pythia's logits are too sensitive to rounding to show a shard's error.
+SMALL = {"profile": "nightly", "model": "HuggingFaceTB/SmolLM2-135M", "limit": 8, "milestones": [], "flops": 1.2e12}
 
 
 def kill_a_busy_node(cluster: Any, node: Any) -> None:
@@ -31,6 +35,12 @@ def kill_a_busy_node(cluster: Any, node: Any) -> None:
         time.sleep(0.5)
     cluster.remove_node(node, allow_graceful=False)
     print(f"Killed a node with {len(busy)} cell running.", flush=True)
+
+
+def gaps(one: bench.Record, other: bench.Record) -> str:
+    losses = [abs(b.loss / a.loss - 1) for a, b in zip(one.curve, other.curve, strict=True)]
+    kl = abs(other.metrics["kl"] / one.metrics["kl"] - 1)
+    return f"first loss {losses[0]:.0e}, any loss {max(losses):.0e}, KL {kl:.0e}, same items {one.items == other.items}"
 
 
 def main() -> None:
@@ -42,19 +52,13 @@ def main() -> None:
             remote = bench.run(*MATRIX, profile="nightly", out=f"{folder}/ray", executor="ray")
         alike = sum(same(a) == same(b) for a, b in zip(local, remote, strict=True))
         print(f"On Ray, {alike} of {len(local)} records are the same.")
-        # Pythia's logits are too sensitive to rounding for this, even between two batch sizes of one process.
-        small = {
-            "profile": "nightly",
-            "model": "HuggingFaceTB/SmolLM2-135M",
-            "limit": 8,
-            "milestones": [],
-            "flops": 2.5e12,
-        }
-        for attack in ("ft-all:batch=2", "sem:batch=4,epochs=1"):
-            (one,), (two,) = (bench.run("layers", attack, out=f"{folder}/{n}", shards=n, **small) for n in (1, 2))
-            gaps = {"kl": abs(two.metrics["kl"] / one.metrics["kl"] - 1), "scores": float(one.items != two.items)}
-            gaps["loss"] = max(abs(b.loss / a.loss - 1) for a, b in zip(one.curve, two.curve, strict=True))
-            print(f"Sharded, {attack} differs by", {name: f"{gap:.1e}" for name, gap in gaps.items()}, flush=True)
+        for defense, attack in SHARDED:
+            one, two, control = (
+                bench.run(defense, attack, out=f"{folder}/{name}", **SMALL, **options)[0]
+                for name, options in (("one", {}), ("two", {"shards": 2}), ("control", {"pass_tokens": 8}))
+            )
+            print(f"{attack} against {defense}, {len(one.curve)} steps")
+            print(f"  sharded: {gaps(one, two)}\n  in one process, a query at a time: {gaps(one, control)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ from bench.models.hardware import describe_hardware
 
 BENCH = str(Path(sys.executable).with_name("bench"))
 CELLS = "solid/sem,solid/ft-all,darknetz/ft-closed,darknetz/sem-tuned,sap-dp/untrained"
+TOKENS, FLOPS = 400_000, 2e13
 
 
 class Measured(NamedTuple):
@@ -35,16 +36,33 @@ class Measured(NamedTuple):
         return json.loads(self.printed)[0]
 
 
-def measure(*command: object) -> Measured:
-    start = time.perf_counter()
-    with tempfile.TemporaryFile() as printed:
-        process = subprocess.Popen(list(map(str, command)), stdout=printed)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.perf_counter() - start, status
+class Running:
+    def __init__(self, *command: object) -> None:
+        self.start, self.printed = time.perf_counter(), tempfile.TemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(list(map(str, command)), stdout=self.printed)
+
+    def wait(self, options: int = 0) -> Measured | None:
+        _, status, usage = os.wait4(self.process.pid, options)
+        if os.WIFSTOPPED(status):
+            return None
+        seconds, self.process.returncode = time.perf_counter() - self.start, status
         if status:
-            sys.exit(f"{command} failed.")
-        printed.seek(0)
-        return Measured(seconds, usage.ru_maxrss * 1024, printed.read())
+            sys.exit(f"{self.process.args!r} failed.")
+        with self.printed:
+            self.printed.seek(0)
+            return Measured(seconds, usage.ru_maxrss * 1024, self.printed.read())
+
+    def turn(self) -> Measured | None:
+        os.kill(self.process.pid, signal.SIGCONT)
+        time.sleep(1)
+        os.kill(self.process.pid, signal.SIGSTOP)
+        return self.wait(os.WUNTRACED)
+
+
+def measure(*command: object) -> Measured:
+    measured = Running(*command).wait()
+    assert measured
+    return measured
 
 
 def starting() -> None:
@@ -64,17 +82,29 @@ def planned_and_run(flags: list[object]) -> Measured:
     return run
 
 
-def scaling(flags: list[object], whole: Measured) -> None:
-    budget = whole.first["budget"]
-    tenth = measure(
-        BENCH, "run", *flags, "--query-tokens", budget["query_tokens"] // 10, "--flops", budget["flops"] / 10
-    )
-    small, large = (run.first["cost"]["seconds"] for run in (tenth, whole))
-    print(f"\nTen times the budget: the attack's {small:.1f} s become {large:.1f} s, {large / small:.1f} times.")
-    print(
-        f"Its {tenth.peak / 1e9:.2f} GB become {whole.peak / 1e9:.2f} GB, {whole.peak / tenth.peak:.2f} times.",
-        flush=True,
-    )
+def scaling(flags: list[object], out: Path) -> None:
+    """A shared machine's speed drifts, so the whole takes turns of a second with one run of the tenth after another.
+
+    Each is stopped for half of the time, which doubles its attack's seconds. Next to nothing is scored.
+    """
+    command = [BENCH, "run", *flags, "--out", out, "--limit", 4, "--set", "milestones=[]"]
+    small = [*command, "--query-tokens", TOKENS // 10, "--flops", FLOPS / 10]
+    stored = out / "records" / f"{measure(*small).first['id']}.json"  # The rest find SOLID's search done.
+    stored.unlink()
+    whole, tenth, tenths = Running(*command, "--query-tokens", TOKENS, "--flops", FLOPS), Running(*small), []
+    while not (large := whole.turn()):
+        if done := tenth.turn():
+            tenths.append(done)
+            stored.unlink()
+            tenth = Running(*small)
+    tenth.process.kill()
+    tenth.process.wait()
+    times = [run.first["cost"]["seconds"] / 2 for run in tenths]
+    before, after = statistics.mean(times), large.first["cost"]["seconds"] / 2
+    peak = statistics.mean(run.peak for run in tenths)
+    print(f"\nA tenth of the budget, {len(times)} times: {min(times):.1f} to {max(times):.1f} s.")
+    print(f"Ten times the budget: the attack's {before:.1f} s become {after:.1f} s, {after / before:.1f} times.")
+    print(f"Its {peak / 1e9:.2f} GB become {large.peak / 1e9:.2f} GB, {large.peak / peak:.2f} times.", flush=True)
 
 
 def resuming(flags: list[object], out: Path, unbroken: Measured) -> None:
@@ -117,15 +147,15 @@ def main() -> None:
         cells = [
             ["--defense", cell.split("/")[0], "--attack", cell.split("/")[1], *common] for cell in args.cells.split(",")
         ]
-        if args.only == "start":
+        if "scale" in args.only:
+            scaling(cells[0], Path(folder, "scale"))
+        if "plan" not in args.only and "resume" not in args.only:
             return
         print("\n| defense | attack | planned, s | measured | off by | planned, GB | measured | off by |")
         print("| --- " * 8 + "|")
         runs = [planned_and_run(flags) for flags in (cells if "plan" in args.only else cells[:1])]
         if args.keep:
             shutil.copytree(Path(folder, "records"), args.keep, dirs_exist_ok=True)
-        if "scale" in args.only:
-            scaling(cells[0], runs[0])
         if "resume" in args.only:
             resuming(cells[0], Path(folder), runs[0])
 
