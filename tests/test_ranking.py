@@ -37,6 +37,16 @@ def test_a_rank_counts_the_significantly_better_and_ties_go_by_the_cost_of_half(
     assert [r.half and r.half.flops for r in found.rows] == [None, 5e12, 1e12, 2e13]
 
 
+def test_the_headline_says_when_the_best_defense_is_no_better_than_none():
+    def headline(recovered):
+        rows = [*row("a", "sem", recovered), *row("none", "untrained", 1), *row("fully-secured", "sem", 0)]
+        return bench.render_leaderboard(bench.leaderboard(rows), "md")
+
+    assert "a holds best" in headline(0.6)
+    assert "can't tell it from" not in headline(0.6)
+    assert "can't tell it from none." in headline(1 - 1 / 300)
+
+
 def test_seeds_are_averaged_before_the_strongest_attack_is_chosen():
     lucky = [record("a", "ft-all", value, seed=seed) for seed, value in [(1, 0.9), (2, 0.0)]]
     steady = [record("a", "sem", value, seed=seed) for seed, value in [(1, 0.4), (2, 0.6)]]

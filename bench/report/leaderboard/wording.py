@@ -46,12 +46,12 @@ def _choice(board: Board) -> list[str]:
     rivals = [(row, row.strongest) for row in board.ranked if row.strongest and not row.reference]
     if not rivals:
         return ["Only the references are ranked so far." if board.ranked else "No defense is ranked in this setting."]
-    (first, worst), *others = rivals
+    first, worst = rivals[0]
     holding = [row.defense for row, result in rivals if not is_broken(result)]
     opening = "" if holding else "Every ranked defense that leaves weights open is broken. "
-    verdict = "is not broken within this budget" if first.defense in holding else "ranks first"
+    verdict = "is not broken within this budget" if first.defense in holding else "holds best"
     text = f"{opening}{first.defense} {verdict}: its strongest attack, {worst.attack}, recovers {recovered(worst)}."
-    if ties := [row.defense for row, _ in others if row.rank == first.rank]:
+    if ties := [row.defense for row in board.ranked if row is not first and row.rank == first.rank]:
         text += f" These items can't tell it from {', '.join(ties)}."
     return [text]
 
