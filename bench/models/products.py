@@ -53,6 +53,10 @@ def _times_transposed(rows: Tensor, matrix: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(rows, matrix, None, "none", [], "")
 
 
+def _weight_gradient(upstream: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
+    return torch.mkldnn_linear_backward_weights(upstream.to_mkldnn(), rows.to_mkldnn(), weight, False)[0]
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
@@ -62,7 +66,10 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor | None]:
         rows, weight = ctx.saved_tensors
-        of_rows = None
-        if ctx.needs_input_grad[0]:  # oneDNN's product has no derivative of its own, which a second order would need.
-            of_rows = upstream @ weight if torch.is_grad_enabled() else _times_transposed(upstream, weight.T)
-        return of_rows, upstream.T @ rows if ctx.needs_input_grad[1] else None
+        for_rows, for_weight = ctx.needs_input_grad
+        if torch.is_grad_enabled():  # oneDNN's products have no derivatives, which a second order would need.
+            return upstream @ weight if for_rows else None, upstream.T @ rows if for_weight else None
+        return (
+            _times_transposed(upstream, weight.T) if for_rows else None,
+            _weight_gradient(upstream, rows, weight) if for_weight else None,
+        )
