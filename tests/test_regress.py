@@ -86,6 +86,22 @@ def test_calibration_sets_a_tolerance_of_three_times_the_measured_variation(regr
     assert baseline.measured_on == ["another CPU"]
 
 
+def test_calibrating_per_cell_leaves_the_attack_tight_against_other_defenses(regress, tmp_path):
+    content = json.loads((tmp_path / "mine.json").read_text())
+    content["cells"][1]["figures"]["perplexity"] *= 0.9
+    (tmp_path / "mine.json").write_text(json.dumps(content))
+    assert regress("--attack", "untrained", "--calibrate", "another CPU", "--per-cell")[0] == 0
+    assert regress("--attack", "untrained") == (0, set())
+    baseline = read_baseline(tmp_path / "mine.json")
+    other = baseline.cells[1].model_copy(update={"name": "untrained against solid"})
+    assert baseline.tolerance(other, "perplexity") == 0.01
+
+
+def test_per_cell_needs_calibrate(command):
+    status, _, err = command("regress", "--per-cell")
+    assert (status, "Give --calibrate" in err) == (2, True)
+
+
 def test_the_committed_baseline_covers_the_nightly_matrix_and_rests_on_measured_variation():
     baseline, nightly = read_baseline(leaderboards_folder() / "nightly.json"), read_config("nightly")
     pairs = {f"{attack} against {defense}" for attack in nightly["attacks"] for defense in nightly["defenses"]}

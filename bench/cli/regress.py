@@ -23,6 +23,9 @@ def regress(
     out: o.Out = o.RESULTS / "regress",
     wandb: o.Wandb = None,
     as_json: o.Json = False,
+    per_cell: Annotated[
+        bool, Option("--per-cell", help="With --calibrate, widen only the cells that ran, not their attacks.")
+    ] = False,
 ) -> None:
     """Run a matrix afresh, and name what moved from its baseline."""
     from bench.report import formats
@@ -38,6 +41,7 @@ def regress(
         baseline=baseline,
         update=update,
         calibrate=calibrate,
+        per_cell=per_cell,
         out=out,
         data_dir=data_dir,
         plugins=plugin or (),

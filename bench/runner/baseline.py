@@ -67,14 +67,15 @@ class Baseline(BaseModel):
     format: Literal[1] = 1
     cells: list[Expected] = []
     variation: dict[str, dict[str, float]] = {}
-    """By attack and kind of figure, the largest distance between runs of unchanged code."""
+    """By attack or cell's name, and by kind of figure, the largest distance between runs of unchanged code."""
     measured_on: list[str] = []
 
     def tolerance(self, cell: Expected, name: str) -> float:
         if is_exact(name):
             return 0.0
         least = LEAST_ITEMS * cell.step + 1e-9 if is_share(name) else LEAST_RELATIVE
-        return max(least, MARGIN * self.variation.get(cell.attack, {}).get(kind_of(name), 0))
+        seen = max(self.variation.get(key, {}).get(kind_of(name), 0) for key in (cell.attack, cell.name))
+        return max(least, MARGIN * seen)
 
     def moves(self, records: Sequence[Record], whole: bool) -> list[Move]:
         """`whole` says that the records are the whole matrix, so that none of the baseline's may be left over."""
@@ -111,11 +112,11 @@ class Baseline(BaseModel):
         kept = [cell for cell in self.cells if not whole and not {cell.id, cell.name} & replaced]
         self.cells = sorted(kept + new, key=lambda cell: cell.name)
 
-    def widen(self, records: Sequence[Record], conditions: str) -> None:
+    def widen(self, records: Sequence[Record], conditions: str, per_cell: bool = False) -> None:
         """Take the records as a run of unchanged code, and note how far they lie from the baseline."""
         by_id = {cell.id: cell for cell in self.cells}
         for now in (Expected.of(record) for record in records if record.id in by_id):
-            known = self.variation.setdefault(now.attack, {})
+            known = self.variation.setdefault(now.name if per_cell else now.attack, {})
             for name, value in by_id[now.id].figures.items():
                 gap = distance(name, value, now.figures.get(name))
                 if not is_exact(name) and known.get(kind_of(name), 1e-6) < gap <= MOST_VARIATION:
