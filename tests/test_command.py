@@ -71,6 +71,16 @@ def test_with_no_dataset_the_default_profile_gives_way_to_offline_but_a_named_on
     assert "bench data --download" in err
 
 
+def test_a_figure_from_the_offline_tasks_says_that_it_is_no_verdict_wherever_it_is_shown(world, command):
+    small = ["--model", world.model, "--limit", 4, "--set", "fidelity_tokens=128", "--query-tokens", 2000]
+    caveat = "can overstate an attack"
+    assert caveat in " ".join(command(*CELL, *small)[1].split())
+    for format in ("terminal", "markdown", "latex", "json", "static"):
+        assert caveat in " ".join(command("leaderboard", "--format", format)[1].split())
+    status, out, _ = command(*CELL, *world.flags())
+    assert (status, caveat in " ".join(out.split())) == (0, False)
+
+
 def test_a_failed_cell_gives_status_1_and_users_text_stays_text(world, command, tmp_path):
     (tmp_path / "odd.py").write_text(
         "import bench\n"

@@ -14,7 +14,7 @@ from bench.report.price_table import print_prices
 from bench.report.record_view import milestone_table
 from bench.scoring.comparison import recovered_over_seeds
 from bench.scoring.game_tables import game_tables
-from bench.scoring.ranking import SMALLEST_CLAIM, grouped
+from bench.scoring.ranking import caveats, grouped
 from bench.scoring.warnings import MEANINGS
 
 
@@ -34,9 +34,7 @@ def print_matrix(records: Sequence[Record], out: Console) -> None:
         out.print(
             "recovered: the share of the victim's score above chance that the replica has, with its 95% interval."
         )
-        out.print("A low figure means not broken within this budget, never secure.")
-    if any(record.parameters < SMALLEST_CLAIM for record in copies):
-        out.print("The papers' claims start at 1.3B parameters; a smaller model says nothing about 7B or 70B ones.")
+        out.print("A low figure means not broken within this budget, never secure.", *caveats(copies), sep="\n")
 
 
 def _print_group(records: Sequence[Record], out: Console) -> None:

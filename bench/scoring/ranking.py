@@ -13,6 +13,7 @@ from bench.api.plugin import Need
 from bench.api.record import COPY, PluginUse, Record
 from bench.hashing import digest
 from bench.scoring.comparison import LOWER_REFERENCE, UPPER_REFERENCE, lead_over, recovered_over_seeds
+from bench.scoring.offline import OFFLINE_TASKS
 from bench.scoring.standings import BROKEN, Board, Result, Row, Spend
 from bench.scoring.warnings import MIN_UTILITY
 
@@ -230,6 +231,17 @@ def _notes(records: Sequence[Record], rows: Sequence[Row], base: str | None) -> 
     notes.append("The ranking assumes that the attacker has no public base of this model.")
     if len({record.queries[0].digest for record in records if record.queries}) > 1:
         notes.append("These records were made with slightly different copies of the query mix.")
-    if records[0].parameters < SMALLEST_CLAIM:
+    return notes + caveats(records)
+
+
+def caveats(records: Sequence[Record]) -> list[str]:
+    """What figures from these records' setting can't show."""
+    notes = []
+    if any(task in OFFLINE_TASKS for record in records for task in record.scores):
+        notes.append(
+            "The offline and nightly tasks are easy and can overstate an attack. Judge a defense on real benchmarks, "
+            "as under --profile quick."
+        )
+    if any(record.parameters < SMALLEST_CLAIM for record in records):
         notes.append("SOLID's claims start at 1.3B parameters; a smaller model says nothing about 7B or 70B ones.")
     return notes
