@@ -118,6 +118,12 @@ def test_a_gated_model(world, command, monkeypatch):
     assert "hf auth login" in refused(command, "run", *CELL, *world.flags(), "--model", "some/model")
 
 
+def test_a_submission_with_no_dataset_is_told_how_to_try_the_steps(world, command):
+    submit = ["submit", "--defense", "darknetz", "--model", world.model]
+    assert "add --profile nightly" in refused(command, *submit)
+    assert "nightly" not in refused(command, *submit, "--profile", "quick")
+
+
 def test_a_source_with_credentials_is_not_published(command):
     assert "without it" in refused(
         command, "submit", "--defense", "solid", "--source", "git+https://me:pw@example.com/x"

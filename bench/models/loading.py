@@ -100,13 +100,10 @@ def load_codec(source: ModelSource, chat: bool) -> Codec:
         tokenizer = AutoTokenizer.from_pretrained(owner.folder, trust_remote_code=False)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"{source.name} has no tokenizer that loads. {fix}") from error
-    rows = load_config(source).get_text_config().vocab_size
+    codec, rows = Codec(tokenizer, chat), load_config(source).get_text_config().vocab_size
     # Added tokens don't count: some published tokenizers have special ones that their text models lack.
-    if (
-        tokenizer.vocab_size > rows
-        or tokenizer.decode(tokenizer.encode("the", add_special_tokens=False)).strip() != "the"
-    ):
+    if tokenizer.vocab_size > rows or codec.decode(codec.encode("the")[len(codec.start) :]).strip() != "the":
         raise InputError(f"The tokenizer of {source.name} ({len(tokenizer)} tokens) doesn't fit it ({rows}). {fix}")
     if chat and not tokenizer.chat_template:
         raise InputError(f"{source.name} has no chat template. Leave out --chat-template, or use an instruct model.")
-    return Codec(tokenizer, chat)
+    return codec

@@ -21,7 +21,7 @@ def console() -> Console:
 
 def table(*headers: str, title: str | None = None, left: int = 1) -> Table:
     """The first `left` columns hold names, and the others numbers. Nothing is ever cut short."""
-    made = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD)
+    made = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, min_width=len(title or ""))
     for number, header in enumerate(headers):
         made.add_column(header, justify="left" if number < left else "right", overflow="fold")
     return made

@@ -10,7 +10,7 @@ from typing import Any
 
 from bench.api.record import Record
 from bench.api.registry import Registry
-from bench.errors import InputError
+from bench.errors import DataUnavailable, InputError
 from bench.hashing import digest
 from bench.runner.conformance.findings import Finding
 from bench.runner.conformance.suite import check
@@ -62,15 +62,20 @@ def submit(
     if any(finding.problems for finding in findings):
         return Submission(findings, [], None)
     defenses, attacks = standard_matrix()
-    ran = run(
-        [spec] if defense else defenses,
-        [spec] if attack else attacks,
-        out=out,
-        data_dir=data_dir,
-        plugins=plugins,
-        observers=observers,
-        **{"profile": "standard", **settings},
-    )
+    try:
+        ran = run(
+            [spec] if defense else defenses,
+            [spec] if attack else attacks,
+            out=out,
+            data_dir=data_dir,
+            plugins=plugins,
+            observers=observers,
+            **{"profile": "standard", **settings},
+        )
+    except DataUnavailable as error:
+        if "profile" in settings:
+            raise
+        raise DataUnavailable(f"{error} To try the steps without the benchmarks, add --profile nightly.") from error
     if any(record.status == "failed" for record in ran):
         return Submission(findings, ran, None)
     # As stored, without the figures that depend on whatever else the results folder holds.
