@@ -77,6 +77,8 @@ def test_a_figure_from_the_offline_tasks_says_that_it_is_no_verdict_wherever_it_
     assert caveat in " ".join(command(*CELL, *small)[1].split())
     for format in ("terminal", "markdown", "latex", "json", "static"):
         assert caveat in " ".join(command("leaderboard", "--format", format)[1].split())
+    (stored,) = bench.Store().records()
+    assert caveat in " ".join(command("show", stored.id)[1].split())
     status, out, _ = command(*CELL, *world.flags())
     assert (status, caveat in " ".join(out.split())) == (0, False)
 

@@ -50,6 +50,7 @@ def test_a_matrix_with_one_crash_gives_four_runs_and_a_table_of_four_rows(world,
     folder, run = runs[trained.id]
     assert run["summary"]["recovered"] == pytest.approx(trained.metrics["recovered"])
     assert run["summary"]["ratio/eval-data"] == pytest.approx(trained.scores["eval-data"].ratio)
+    assert "says nothing about 7B" in str(run["summary"]["caveats"])
     history = read_back("history", folder, "--keys", "train/loss")
     assert [row["train/loss"] for row in history["rows"]] == pytest.approx([point.loss for point in trained.curve])
     assert table(folder, "scores")[0]["replica"] == trained.scores["eval-data"].replica

@@ -9,6 +9,7 @@ from bench.api.record import Record
 from bench.report import formats
 from bench.report.formats import number, percent, with_interval
 from bench.runner.specs import format_spec
+from bench.scoring.ranking import caveats
 from bench.scoring.warnings import MEANINGS
 
 _SHARES = {
@@ -37,6 +38,8 @@ def print_record(record: Record, out: Console) -> None:
         out.print(scores)
     if record.milestones:
         out.print(milestone_table(record))
+    for caveat in caveats([record]):
+        out.print(caveat)
     out.print(record.provenance.command, soft_wrap=True)
 
 

@@ -9,6 +9,7 @@ from bench.api.record import CurvePoint, Record
 from bench.hashing import digest
 from bench.report.wandb.destination import Destination
 from bench.runner.record_files import record_json
+from bench.scoring.ranking import caveats
 
 JOB, ARTIFACT, FILE, KEY = "cell", "record", "record.json", "record_key"
 _SCORE_COLUMNS = ["victim", "deployed", "replica", "chance", "ratio", "n", "above_chance", "domain"]
@@ -60,6 +61,7 @@ def _mirror(run: Any, record: Record) -> None:
     run.summary.update(
         {
             **record.model_dump(include={"status", "reason", "warnings"}),
+            "caveats": caveats([record]),
             **record.metrics,
             **{f"{name}_low": low for name, (low, _) in record.intervals.items()},
             **{f"{name}_high": high for name, (_, high) in record.intervals.items()},
