@@ -11,6 +11,7 @@ from made_up_records import record, row
 from markdown_it import MarkdownIt
 
 import bench
+from bench.report import formats
 
 ODD = "odd:note=<script>window.ran=1</script>=cmd()|%_&[a](b)"
 SUMMARY = "=cmd() <img src=x onerror=window.ran=1> </script><script>window.ran=1</script> | %_& \x1b[31m"
@@ -47,6 +48,11 @@ def test_the_terminal_answers_first(render):
     assert out.index("strong is not broken within this budget") < out.index("sem-tuned breaks thin (90%)")
     assert ODD in out
     assert "\x1b" not in out
+
+
+def test_rounding_shows_no_negative_zero_and_no_budget_below_what_was_spent():
+    assert formats.with_interval(-0.0001, (-0.17, -0.004)) == "0.0% [-17, 0]"
+    assert formats.budget(bench.Budget(flops=2.0177e13)) == "2.02e+13 FLOPs"
 
 
 def test_json_and_csv_hold_the_raw_figures_and_no_formula(render):

@@ -33,7 +33,7 @@ def one_line(text: str) -> str:
 
 
 def percent(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1%}"
+    return "-" if value is None else f"{value:z.1%}"
 
 
 def number(value: float | None) -> str:
@@ -41,12 +41,12 @@ def number(value: float | None) -> str:
 
 
 def with_interval(value: float | None, interval: tuple[float, float] | None) -> str:
-    return percent(value) + (f" [{interval[0] * 100:.0f}, {interval[1] * 100:.0f}]" if interval else "")
+    return percent(value) + (f" [{interval[0] * 100:z.0f}, {interval[1] * 100:z.0f}]" if interval else "")
 
 
 def budget(caps: Budget) -> str:
     parts = [
         f"{caps.query_tokens:,} query tokens" if caps.query_tokens else "",
-        f"{caps.flops:.2g} FLOPs" if caps.flops else "",
+        f"{caps.flops:.3g} FLOPs" if caps.flops else "",
     ]
     return " and ".join(filter(None, parts)) or "the whole query mix"

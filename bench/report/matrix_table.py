@@ -72,7 +72,7 @@ def _cell(seeds: Sequence[Record]) -> str:
         lines.append(f"{len(seeds)} seeds: {percent(min(values))} to {percent(max(values))}")
     lines.append(f"ADR {percent(mean('adr'))}")
     if (delta := mean("delta_adr")) is not None:
-        lines.append(f"delta ADR {delta:+.1%}")
+        lines.append(f"delta ADR {delta:+z.1%}")
     lines += [f"agreement {percent(mean('agreement'))}", f"KL {number(mean('kl'))}"]
     if (closed := mean("base_kl_closed")) is not None:
         lines.append(f"base's KL closed {percent(closed)}")

@@ -28,7 +28,7 @@ def heat_map(board: Board) -> Chart:
             "defense": row.defense,
             "attack": result.attack,
             "share": None if result.status != "ok" else result.recovered,
-            "text": f"{result.recovered:.0%}" if _shown(result) else wording.outcome(result),
+            "text": f"{result.recovered:z.0%}" if _shown(result) else wording.outcome(result),
             "recovered": wording.recovered(result) if _shown(result) else result.reason or "-",
             "anchor": anchor(result),
         }
@@ -97,7 +97,7 @@ def against_cost(board: Board) -> Chart:
             "flops": point.flops,
             "spent": wording.spend(point),
             "share": point.recovered,
-            "recovered": f"{point.recovered:.1%}",
+            "recovered": f"{point.recovered:z.1%}",
             "anchor": anchor(best),
         }
         for row in board.rows

@@ -95,7 +95,7 @@ def outcome(result: Result) -> str:
 
 
 def seeds(result: Result) -> str:
-    spread = " to ".join(f"{end:.0%}" for end in result.seed_range or ())
+    spread = " to ".join(f"{end:z.0%}" for end in result.seed_range or ())
     return f"{len(result.seeds)}: {spread}" if spread else str(len(result.seeds))
 
 
