@@ -82,6 +82,26 @@ def test_the_interval_covers_the_truth_95_times_in_100(monkeypatch):
     assert 0.92 <= covered / 400 <= 0.98
 
 
+def test_a_lead_has_the_sign_that_whole_numbers_give_it():
+    generator, signs = np.random.default_rng(0), []
+    counts = np.vstack(ratios._resamples("a", 300)).astype(int)
+    for _ in range(100):
+        ours, theirs = np.zeros((2, 300), int)
+        items = generator.permutation(300)
+        ours[items[:20]], theirs[items[20:30]] = 1, 1
+        ours[items[30 : 30 + generator.integers(3)]] = 1
+        low, _ = ratios.recovered_interval([Paired("a", 0.25, [1] * 300, ours, theirs)])
+        signs.append(np.sign(np.quantile(counts @ (ours - theirs), 0.025)))
+        assert np.sign(low) == signs[-1]
+    assert {-1, 0, 1} == set(signs)
+
+
+def test_exactly_half_is_half():
+    for gained in range(1, 100):
+        victim, model = (np.arange(300.0) < 100 + share * gained for share in (2, 1))
+        assert ratios.recovered([Paired("a", 1 / 3, victim, model)]) == 0.5
+
+
 def test_there_is_no_interval_when_resamples_often_put_the_victim_at_chance():
     assert ratios.recovered_interval([Paired("a", 0, [1] + [0] * 9, [1] + [0] * 9)]) is None
 

@@ -66,7 +66,7 @@ class Paired:
 def recovered(rows: Sequence[Paired]) -> float | None:
     """sum(model - chance) / sum(victim - chance), never clipped."""
     gained, available = sum((row.gains.mean(-1) for row in rows), np.zeros(2))
-    return float(gained / available) if available > 0 else None
+    return _settled(gained / available) if available > 0 else None
 
 
 def recovered_interval(rows: Sequence[Paired]) -> Interval | None:
@@ -79,7 +79,12 @@ def recovered_interval(rows: Sequence[Paired]) -> Interval | None:
     if defined.mean() < 0.975:
         return None
     low, high = np.quantile(sums[0, defined] / sums[1, defined], [0.025, 0.975])
-    return float(low), float(high)
+    return _settled(low), _settled(high)
+
+
+def _settled(share: float) -> float:
+    """Shares often land exactly on 0 or a half. The order in which a processor adds must not tip them over."""
+    return round(float(share), 12) + 0.0
 
 
 @lru_cache(maxsize=8)
