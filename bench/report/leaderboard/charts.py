@@ -158,7 +158,8 @@ def _with_intervals(board: Board, values: list[dict[str, Any]], x: Chart, detail
     bars = {"x": x, "y": {"field": "low", **_SHARE}, "y2": {"field": "high"}, "color": style["color"]}
     points: Chart = {"x": x, "y": {"field": "share", **_SHARE}, "color": style["color"], "shape": style["shape"]}
     points["tooltip"] = _tooltip("defense", "attack", "recovered", detail)
-    return _plot(values, {"mark": {"type": "rule", "strokeWidth": 2}, "encoding": bars}, points)
+    # A screen reader would give a bar's lower end as the share recovered.
+    return _plot(values, {"mark": {"type": "rule", "strokeWidth": 2, "aria": False}, "encoding": bars}, points)
 
 
 def _plot(values: list[dict[str, Any]], beneath: Chart, points: dict[str, Any]) -> Chart:
