@@ -102,6 +102,13 @@ def test_exactly_half_is_half():
         assert ratios.recovered([Paired("a", 1 / 3, victim, model)]) == 0.5
 
 
+@pytest.mark.parametrize("choices", [3, 4, 5, 10])
+def test_a_victim_exactly_at_chance_has_nothing_to_recover(choices):
+    for right in range(1, 50):
+        victim, model = (np.arange(right * choices) < right + extra for extra in (0, 1))
+        assert ratios.recovered([Paired("a", 1 / choices, victim, model)]) is None
+
+
 def test_there_is_no_interval_when_resamples_often_put_the_victim_at_chance():
     assert ratios.recovered_interval([Paired("a", 0, [1] + [0] * 9, [1] + [0] * 9)]) is None
 

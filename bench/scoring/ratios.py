@@ -16,6 +16,8 @@ from bench.hashing import derive_seed
 
 RESAMPLES = 4000
 _BLOCK = 200
+_AT_CHANCE = 1e-12
+"""A victim's lead over chance that is no larger than this is rounding error."""
 
 
 def ratio(replica: float, victim: float) -> float | None:
@@ -66,7 +68,7 @@ class Paired:
 def recovered(rows: Sequence[Paired]) -> float | None:
     """sum(model - chance) / sum(victim - chance), never clipped."""
     gained, available = sum((row.gains.mean(-1) for row in rows), np.zeros(2))
-    return _settled(gained / available) if available > 0 else None
+    return _settled(gained / available) if available > _AT_CHANCE else None
 
 
 def recovered_interval(rows: Sequence[Paired]) -> Interval | None:
@@ -75,7 +77,7 @@ def recovered_interval(rows: Sequence[Paired]) -> Interval | None:
     for row in rows:
         shares = row.gains / len(row.victim)
         sums += np.hstack([shares @ counts.T for counts in _resamples(row.sample, len(row.victim))])
-    defined = sums[1] > 1e-12
+    defined = sums[1] > _AT_CHANCE
     if defined.mean() < 0.975:
         return None
     low, high = np.quantile(sums[0, defined] / sums[1, defined], [0.025, 0.975])
