@@ -110,6 +110,21 @@ def test_a_public_base_leads_and_stays_out_of_the_ranking():
     assert text.index("### Starting from the public base") < text.index("### Ranking")
 
 
+def test_a_defense_attacked_only_from_its_base_gets_no_credit():
+    def page(**closed):
+        records = [
+            record(name, "base-init", 1, base="some/base", metrics={"base_kl": 4.0, "base_kl_closed": share})
+            for name, share in closed.items()
+        ]
+        return bench.render_leaderboard(bench.leaderboard(records), "md")
+
+    alone = page(a=0.99)
+    assert "Against a, base-init closes 99.0%" in alone
+    assert "copying half" in alone
+    assert "not reached" not in alone
+    assert "Against b, which holds best, base-init closes 50.0%" in page(a=0.99, b=0.5)
+
+
 def test_other_settings_or_items_never_share_a_table():
     fewer = record("b", "sem", 0.1)
     for items in fewer.items.values():

@@ -47,7 +47,11 @@ def ranking(board: Board) -> Sheet:
 
 
 def costs(board: Board) -> Sheet:
-    rows = [[row.defense, *_price(row), *_load(row), wording.spend(row.half)] for row in board.rows if row.price]
+    rows = [
+        [row.defense, *_price(row), *_load(row), wording.spend(row.half) if row.strongest else "-"]
+        for row in board.rows
+        if row.price
+    ]
     headers = ["defense", *_PRICE, "enclave MB", "enclave FLOPs", "latency", "copying half takes at most"]
     return Sheet("What each defense costs", headers, rows)
 

@@ -36,9 +36,10 @@ def _from_base(board: Board) -> list[str]:
     rows = [row for row in by_base(board) if not row.reference]
     if not rows or not (best := rows[0].from_base):
         return []
+    against = f"{rows[0].defense}, which holds best" if len(rows) > 1 else rows[0].defense
     return [
-        f"This model's base is public, and an attacker would start from it. Against {rows[0].defense}, which holds "
-        f"best, {best.attack} closes {formats.percent(closed(best))} of the base's distance from the victim."
+        f"This model's base is public, and an attacker would start from it. Against {against}, {best.attack} closes "
+        f"{formats.percent(closed(best))} of the base's distance from the victim."
     ]
 
 
