@@ -50,6 +50,20 @@ def test_the_terminal_answers_first(render):
     assert "\x1b" not in out
 
 
+@pytest.mark.parametrize("format", ["md", "latex", "static"])
+def test_a_curve_shows_each_copy_that_the_attack_offered_and_no_brief_one(format):
+    def point(label, brief, recovered):
+        spent = {"query_tokens": 123_456, "flops": 5e12, "n": 800, "interval": (recovered - 0.05, recovered + 0.05)}
+        return {"label": label, "brief": brief, "metrics": {"recovered": recovered}, **spent}
+
+    points = [point("glimpse", True, 0.11), point("small mix", False, 0.22), point("large mix", False, 0.33)]
+    text = bench.render_leaderboard(bench.leaderboard([record("a", "distill", 0.4, milestones=points)]), format)
+    text = text.replace(r"\%", "%").replace("{", "").replace("}", "")
+    shown = ["small mix", "123,456", "22.0% [17, 27]", "large mix", "33.0% [28, 38]"]
+    assert sorted(shown, key=text.index) == shown
+    assert "glimpse" not in text
+
+
 def test_rounding_shows_no_negative_zero_and_no_budget_below_what_was_spent():
     assert formats.with_interval(-0.0001, (-0.17, -0.004)) == "0.0% [-17, 0]"
     assert formats.budget(bench.Budget(flops=2.0177e13)) == "2.02e+13 FLOPs"

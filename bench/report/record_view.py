@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.table import Table
 
-from bench.api.record import Record
+from bench.api.record import Milestone, Record
 from bench.report import formats
 from bench.report.formats import number, percent, with_interval
 from bench.runner.specs import format_spec
 from bench.scoring.ranking import caveats
 from bench.scoring.warnings import MEANINGS
 
+MILESTONE_HEADERS = ("query tokens", "FLOPs", "items", "recovered", "ADR", "agreement", "KL")
 _SHARES = {
     "adr",
     "delta_adr",
@@ -78,19 +79,22 @@ def score_rows(record: Record) -> list[list[str]]:
 
 
 def milestone_table(record: Record) -> Table:
-    table = formats.table("on the way", "query tokens", "FLOPs", "items", "recovered", "ADR", "agreement", "KL")
+    table = formats.table("on the way", *MILESTONE_HEADERS)
     for point in record.milestones:
-        table.add_row(
-            point.label,
-            f"{point.query_tokens:,}",
-            f"{point.flops:.3g}",
-            str(point.n),
-            with_interval(point.metrics["recovered"], point.interval),
-            percent(point.metrics["adr"]),
-            percent(point.metrics["agreement"]),
-            number(point.metrics["kl"]),
-        )
+        table.add_row(point.label, *milestone_figures(point))
     return table
+
+
+def milestone_figures(point: Milestone) -> list[str]:
+    return [
+        f"{point.query_tokens:,}",
+        f"{point.flops:.3g}",
+        f"{point.n:,}",
+        with_interval(point.metrics.get("recovered"), point.interval),
+        percent(point.metrics.get("adr")),
+        percent(point.metrics.get("agreement")),
+        number(point.metrics.get("kl")),
+    ]
 
 
 def record_list(records: Sequence[Record]) -> Table:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from bench.report.formats import number, percent, with_interval
 from bench.report.leaderboard import wording
+from bench.report.record_view import MILESTONE_HEADERS, milestone_figures
 from bench.scoring.standings import Board, GameTable, Result, Row
 
 _PRICE = ("secured", "utility")
@@ -24,7 +25,7 @@ class Sheet:
 
 def everything(board: Board) -> list[Sheet]:
     """Where the base is public, what it gives away comes first."""
-    return [sheet for make in (from_base, ranking, unranked, costs, grid) if (sheet := make(board)).rows]
+    return [sheet for make in (from_base, ranking, unranked, costs, grid, curves) if (sheet := make(board)).rows]
 
 
 def from_base(board: Board) -> Sheet:
@@ -70,6 +71,20 @@ def grid(board: Board) -> Sheet:
         found = {result.attack: wording.outcome(result) for result in row.results}
         rows.append([row.defense, *(found.get(attack, "") for attack in board.attacks)])
     return Sheet("Recovered by each attack", ["defense", *board.attacks], rows)
+
+
+def curves(board: Board) -> Sheet:
+    """The copies that attacks offered for scoring in full, as `distill` does for each mix."""
+    rows = [
+        [row.defense, result.attack, point.label, str(record.seed), *milestone_figures(point)]
+        for row in board.rows
+        for result in row.results
+        for record in result.finished
+        for point in record.milestones
+        if not point.brief
+    ]
+    headers = ["defense", "attack", "copy", "seed", *MILESTONE_HEADERS]
+    return Sheet("Recovered as the attacker spends more", headers, rows, left=3)
 
 
 def ratios(board: Board, attack: str | None) -> Sheet:
