@@ -125,6 +125,23 @@ def test_a_defense_attacked_only_from_its_base_gets_no_credit():
     assert "Against b, which holds best, base-init closes 50.0%" in page(a=0.99, b=0.5)
 
 
+def test_only_a_ranked_defense_is_said_to_have_kept_half():
+    def page(records):
+        return bench.render_leaderboard(bench.leaderboard(records), "md")
+
+    assert "not reached" in page(row("a", "sem", 0.1))
+    assert "not reached" not in page([record("a", "distill", 0.1)])
+    assert "400,000 tokens, 2e+13 FLOPs" in page([record("a", "distill", 0.6)])
+
+
+def test_a_note_names_the_query_mixes_that_were_short():
+    mixes = [{"name": name, "digest": "d", "composition": {}, "missing": []} for name in ("whole", "short")]
+    assert not any("lacked" in note for note in board([record("a", "distill", queries=mixes)]).notes)
+    mixes[1]["missing"] = ["a source"]
+    notes = board([record(defense, "distill", queries=mixes) for defense in "ab"]).notes
+    assert "These query mixes lacked some of their published rows: short." in notes
+
+
 def test_other_settings_or_items_never_share_a_table():
     fewer = record("b", "sem", 0.1)
     for items in fewer.items.values():

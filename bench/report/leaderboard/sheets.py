@@ -49,7 +49,7 @@ def ranking(board: Board) -> Sheet:
 
 def costs(board: Board) -> Sheet:
     rows = [
-        [row.defense, *_price(row), *_load(row), wording.spend(row.half) if row.strongest else "-"]
+        [row.defense, *_price(row), *_load(row), wording.spend(row.half) if row.half or row.rank else "-"]
         for row in board.rows
         if row.price
     ]
