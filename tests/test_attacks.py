@@ -162,6 +162,17 @@ def test_a_direction_that_the_head_ignores_gets_next_to_no_extra_weight():
     assert weights[:16].mean() < 0.1 * weights[16:].mean()
 
 
+def test_the_sensitivity_is_found_within_pass_tokens_and_does_not_depend_on_them(monkeypatch):
+    sizes, metrics, run = [], [], bench.Replica.run
+    monkeypatch.setattr(bench.Replica, "run", lambda *given: sizes.append(given[2].tokens) or run(*given))
+    for most in (10_000, 100):
+        sizes.clear()
+        target = targets.target(BOTTOM, pass_tokens=most)
+        metrics.append(sensitivity(target, target.replica(), [bench.Batch(target.queries)]))
+    assert max(sizes) <= 100 < sum(sizes) == sum(map(len, target.queries))
+    torch.testing.assert_close(*metrics, atol=1e-4, rtol=0)
+
+
 def test_probes_cover_the_vocabulary_and_try_first_tokens_only_where_there_is_no_bos():
     target = targets.target(BOTTOM)
     target.queries = [bench.Query((1, *range(first, 20))) for first in range(3, 10)]

@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 
 import pytest
+from bench.attacks.sem_tuned import attack as sem_tuned
 from huggingface_hub import constants
 
 import bench
@@ -59,6 +60,27 @@ def test_the_planned_work_is_what_the_meter_counts(defense, attack, world, tmp_p
         record.cost.flops, rel=0.1
     )
     assert run / work.step_tokens == pytest.approx(record.cost.steps, rel=0.15)
+
+
+@pytest.mark.parametrize("caps", [(2e9, 4000), (6e7, 4000), (2e9, 1000)], ids=["ample", "few FLOPs", "few tokens"])
+def test_sem_tuneds_pass_through_the_later_layers_is_planned_where_it_runs(caps, world, tmp_path, monkeypatch):
+    seen, spent, real = [], [], sem_tuned.sensitivity
+
+    def metered(target, *given):
+        before, metric = target.meter.flops, real(target, *given)
+        spent.append(target.meter.flops - before)
+        return metric
+
+    monkeypatch.setattr(sem_tuned, "sensitivity", metered)
+    monkeypatch.setattr(forecasts, "duration", lambda outlook, *_: seen.append(outlook) or 0)
+    monkeypatch.setattr(forecasts, "speed_of", lambda outlook: bench.runner.forecast.speed.ABSENT_GPU)
+    settings, cell = {"flops": caps[0], "query_tokens": caps[1], "limit": 8}, ("layers:layers=0", "sem-tuned")
+    bench.forecast(*cell, out=tmp_path, **world.settings(**settings))
+    world.run(*cell, tmp_path, **settings)
+    (outlook,) = seen
+    planned = [s.asked * outlook.forward(s.work.asks) + s.run * outlook.training(s.work) for s in outlook.stretches]
+    assert planned[:-1] == pytest.approx(spent, rel=0.1)
+    assert bool(spent) == (caps == (2e9, 4000))
 
 
 def test_plan_says_which_cells_are_stored(world, command):

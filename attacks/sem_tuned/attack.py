@@ -37,6 +37,8 @@ SMALLEST_BATCH = 32
 FEWEST_STEPS = 64
 TRIAL_SHARE = 0.025
 SENSITIVITY_SHARE = 0.05
+GRADIENTS_A_DIMENSION = 4
+"""With fewer, an estimate of the later layers' sensitivity is mostly noise."""
 ATTENTION_SHARE = 0.3
 SOFTENING = 0.55
 """A neighbour's attention is sharp and wrong, which leaves little gradient. This scales its weights down."""
@@ -191,10 +193,10 @@ class SEMTuned(Attack):
     ) -> Tensor | None:
         last, meter, width = target.parts[-1], target.meter, target.anatomy.hidden_size
         spare = SENSITIVITY_SHARE * min(meter.tokens_left, meter.flops_left / (prices.reach + 2 * prices.rest))
-        # With fewer gradients than several for each dimension, the estimate is mostly noise.
-        if not self.weighted or last.module or last.last == target.anatomy.num_layers or spare < 4 * width:
+        needed = GRADIENTS_A_DIMENSION * width
+        if not self.weighted or last.module or last.last == target.anatomy.num_layers or spare < needed:
             return None
-        return sensitivity(target, replica, [draw() for _ in range(max(4 * width // size, 1))])
+        return sensitivity(target, replica, [draw() for _ in range(max(needed // size, 1))])
 
     def steps(self, sizes: Sizes) -> tuple[float, float]:
         # Against a deep part, half of the tokens go to collecting its inputs.
@@ -207,8 +209,17 @@ class SEMTuned(Attack):
         tokens, width = min(self.epochs * sketch.tokens, sketch.query_cap), sketch.width
         # SOAP turns each gradient into its bases and back, and now and then finds new ones.
         learning = Work(tokens, Part(EMBED, part.last), part, part, self.epochs, width, optimizer_flops=9 * width)
+        weighing = self._weighing(sketch, part)
         if part.first < 3 * (part.last - part.first + 1):
-            return [learning]
+            return [*weighing, learning]
         collecting = Work(tokens / 2, Part(EMBED, part.last), share=0.25)
         deep = replace(learning, asks=part, epochs=2, step_tokens=width / 2, optimizer_flops=4 * width)
-        return [collecting, replace(deep, kept_values=2 * width)]
+        return [*weighing, collecting, replace(deep, kept_values=2 * width)]
+
+    def _weighing(self, sketch: Sketch, part: Part) -> list[Work]:
+        """The work of `metric`: brief, but it goes back through every later layer, which can set the peak of memory."""
+        needed = GRADIENTS_A_DIMENSION * sketch.width
+        if not self.weighted or part.last == sketch.layers or SENSITIVITY_SHARE * sketch.query_cap < needed:
+            return []
+        work = Work(needed, Part(EMBED, part.last), Part(part.last + 1, sketch.layers), step_tokens=sketch.width / 2)
+        return [replace(work, share=SENSITIVITY_SHARE, differentiates=True, optional=True)]

@@ -31,10 +31,14 @@ def sensitivity(target: Target, replica: Replica, batches: Sequence[Batch]) -> T
     identity = torch.eye(target.anatomy.hidden_size, device=replica.device)
     fisher = torch.zeros_like(identity)
     for batch in batches:
-        state = target.observe(batch)[-1].left.read().requires_grad_()
-        logits = replica.run(after, batch, state)
-        labels = torch.multinomial(logits.detach().softmax(-1).cpu(), 1, generator=target.generator)[:, 0]
-        (gradient,) = torch.autograd.grad(cross_entropy(logits, labels.to(logits.device), reduction="sum"), state)
-        directions = normalize(gradient, dim=-1)
-        fisher.addmm_(directions.T, directions)
+        for piece in target.passes(batch):
+            directions = normalize(_sampled_gradient(target, replica, after, piece), dim=-1)
+            fisher.addmm_(directions.T, directions)
     return torch.linalg.cholesky(fisher * len(identity) / fisher.trace().clamp_min(1e-12) + DAMPING * identity)
+
+
+def _sampled_gradient(target: Target, replica: Replica, after: Part, batch: Batch) -> Tensor:
+    state = target.observe(batch)[-1].left.read().requires_grad_()
+    logits = replica.run(after, batch, state)
+    labels = torch.multinomial(logits.detach().softmax(-1).cpu(), 1, generator=target.generator)[:, 0]
+    return torch.autograd.grad(cross_entropy(logits, labels.to(logits.device), reduction="sum"), state)[0]

@@ -20,7 +20,7 @@ from bench.api.served import Served
 from bench.api.victim import Copies
 from bench.hashing import derive_seed
 from bench.models.anatomy import Part
-from bench.models.batch import Batch, Query
+from bench.models.batch import PASS_TOKENS, Batch, Query
 from bench.models.flops import forward_flops
 from bench.models.forward import Network
 from bench.models.likelihood import Likelihood, Request
@@ -165,6 +165,10 @@ class Target:
     def likelihoods(self, requests: Sequence[Request]) -> list[Likelihood]:
         """The served model's log-probability of each continuation. An opening that requests share is charged once."""
         return self._oracle.likelihoods(requests)
+
+    def passes(self, batch: Batch) -> list[Batch]:
+        """The batch in pieces of at most `pass_tokens`, to bound the memory of gradients taken outside `train`."""
+        return list(batch.split(self._pass_tokens or PASS_TOKENS))
 
     def flops(self, part: Part, batch: Batch) -> float:
         """What one forward pass through any part of the model is charged."""

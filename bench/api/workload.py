@@ -57,3 +57,7 @@ class Work:
     """The tokens are written one at a time."""
     offers: bool = False
     """The replica is scored at its end."""
+    differentiates: bool = False
+    """Gradients go back through all that it runs, whatever it trains."""
+    optional: bool = False
+    """It is left out unless its share of the budget pays for all of it."""

@@ -13,6 +13,8 @@ from torch import Tensor
 
 LONGEST_ROW = 2048
 """A row's mask grows with the square of its length."""
+PASS_TOKENS = 1024
+"""How many run at once, unless the setting `pass_tokens` says otherwise."""
 
 
 @dataclass(frozen=True)

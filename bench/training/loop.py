@@ -14,7 +14,7 @@ from torch import Tensor
 from bench.api.replica import Replica
 from bench.api.target import Step, Target
 from bench.errors import BudgetSpent
-from bench.models.batch import Batch
+from bench.models.batch import PASS_TOKENS, Batch
 from bench.training.journal import Journal, Page
 from bench.training.learner import Learner
 from bench.training.optimizers import OptimizerFactory
@@ -29,7 +29,7 @@ def pass_tokens(device: str, trained_share: float) -> int:
 
     A stage that trains most of the weights needs the most memory, and a CPU is as fast on half as many tokens.
     """
-    return 512 if device == "cpu" and trained_share > 0.5 else 1024
+    return PASS_TOKENS // 2 if device == "cpu" and trained_share > 0.5 else PASS_TOKENS
 
 
 @dataclass(frozen=True)

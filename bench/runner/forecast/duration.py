@@ -51,10 +51,10 @@ def duration(outlook: Outlook, speed: Speed, shared: Shared, shards: int) -> flo
 def _stretch(outlook: Outlook, stretch: Stretch, speed: Speed) -> float:
     work, secured = stretch.work, outlook.outline.secured
     asking = _tokens(outlook, speed, stretch.asked, work.asks, work.generates) * outlook.outline.slowdown
-    if not work.trains:
+    if not outlook.backward_through(work):
         return asking + _tokens(outlook, speed, stretch.run, work.runs, work.generates)
     flops, trained = outlook.training(work), outlook.parameters(work.trains)
-    if secured and work.runs == outlook.sketch.whole and work.trains.first >= secured.first > 0:
+    if secured and work.trains and work.runs == outlook.sketch.whole and work.trains.first >= secured.first > 0:
         flops -= outlook.forward(Part(0, secured.first - 1))  # The served model has run those layers already.
     step = trained * (STEP_BYTES / speed.memory + work.optimizer_flops / speed.products)
     return asking + stretch.run * (flops / speed.training + step / work.step_tokens)

@@ -108,6 +108,8 @@ class Outlook:
             asked = min(
                 work.tokens, allowed / (asking + running), allowed / 2 / asking if work.epochs > 1 else math.inf
             )
+            if work.optional and asked < work.tokens:
+                continue
             run = min(asked * work.epochs, (allowed - asked * asking) / running) if work.runs else 0
             found.append(Stretch(work, asked, run))
             left -= asked * asking + run * running
@@ -127,6 +129,8 @@ class Outlook:
         )
 
     def backward_through(self, work: Work) -> Part | None:
+        if work.differentiates:
+            return work.runs
         return Part(work.trains.first, work.runs.last) if work.trains and work.runs else None
 
     def training(self, work: Work) -> float:
