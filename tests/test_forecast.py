@@ -45,15 +45,21 @@ def test_the_papers_70b_matrix_is_planned_with_no_weights_and_no_data(command, t
     assert not (tmp_path / "results").exists()
 
 
-@pytest.mark.parametrize("attack", ["ft-all", "ft-closed", "sem", "sem:epochs=1", "ft-all:epochs=1,labels=answers"])
-@pytest.mark.parametrize("defense", ["darknetz", "sap-dp"])
-def test_the_planned_work_is_what_the_meter_counts(defense, attack, world, tmp_path, monkeypatch):
+@pytest.fixture
+def outlooks(monkeypatch):
+    """What each forecast was made from, with no timing of this machine."""
     seen = []
     monkeypatch.setattr(forecasts, "duration", lambda outlook, *_: seen.append(outlook) or 0)
     monkeypatch.setattr(forecasts, "speed_of", lambda outlook: bench.runner.forecast.speed.ABSENT_GPU)
+    return seen
+
+
+@pytest.mark.parametrize("attack", ["ft-all", "ft-closed", "sem", "sem:epochs=1", "ft-all:epochs=1,labels=answers"])
+@pytest.mark.parametrize("defense", ["darknetz", "sap-dp"])
+def test_the_planned_work_is_what_the_meter_counts(defense, attack, world, tmp_path, outlooks):
     settings = {"flops": 4e8, "query_tokens": 3000, "limit": 8}
     (planned,) = bench.forecast(defense, attack, out=tmp_path, **world.settings(**settings))
-    (record,), (outlook,) = world.run(defense, attack, tmp_path, **settings), seen
+    (record,), (outlook,) = world.run(defense, attack, tmp_path, **settings), outlooks
     ((work, asked, run),) = [(stretch.work, stretch.asked, stretch.run) for stretch in outlook.stretches]
     assert planned.id == record.id
     assert asked * outlook.forward(work.asks) + run * outlook.training(work) == pytest.approx(
@@ -63,8 +69,8 @@ def test_the_planned_work_is_what_the_meter_counts(defense, attack, world, tmp_p
 
 
 @pytest.mark.parametrize("caps", [(2e9, 4000), (6e7, 4000), (2e9, 1000)], ids=["ample", "few FLOPs", "few tokens"])
-def test_sem_tuneds_pass_through_the_later_layers_is_planned_where_it_runs(caps, world, tmp_path, monkeypatch):
-    seen, spent, real = [], [], sem_tuned.sensitivity
+def test_sem_tuneds_sensitivity_pass_is_planned_where_it_runs(caps, world, tmp_path, monkeypatch, outlooks):
+    spent, real = [], sem_tuned.sensitivity
 
     def metered(target, *given):
         before, metric = target.meter.flops, real(target, *given)
@@ -72,12 +78,10 @@ def test_sem_tuneds_pass_through_the_later_layers_is_planned_where_it_runs(caps,
         return metric
 
     monkeypatch.setattr(sem_tuned, "sensitivity", metered)
-    monkeypatch.setattr(forecasts, "duration", lambda outlook, *_: seen.append(outlook) or 0)
-    monkeypatch.setattr(forecasts, "speed_of", lambda outlook: bench.runner.forecast.speed.ABSENT_GPU)
     settings, cell = {"flops": caps[0], "query_tokens": caps[1], "limit": 8}, ("layers:layers=0", "sem-tuned")
     bench.forecast(*cell, out=tmp_path, **world.settings(**settings))
     world.run(*cell, tmp_path, **settings)
-    (outlook,) = seen
+    (outlook,) = outlooks
     planned = [s.asked * outlook.forward(s.work.asks) + s.run * outlook.training(s.work) for s in outlook.stretches]
     assert planned[:-1] == pytest.approx(spent, rel=0.1)
     assert bool(spent) == (caps == (2e9, 4000))
