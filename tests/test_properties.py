@@ -117,11 +117,21 @@ def gain(draws):
     return gain_of(record.scores, record.items)[1]["gain"]
 
 
+def lead_over_seeds(draws, luck, ours, theirs):
+    """Each seed copies more or less of the victim, by its own luck."""
+    records = list(cells(draws, *draws.normal(0.6, luck, ours), *draws.normal(0.4, luck, theirs)))
+    return lead_over(records[:ours], records[ours:])
+
+
 TRIALS = {
     "a cell": (0.6, lambda draws: recovered_over_seeds(list(cells(draws, 0.6)))),
     "three seeds": (0.6, lambda draws: recovered_over_seeds(list(cells(draws, 0.6, 0.6, 0.6)))),
     "a lead": (0.3, lambda draws: lead_over(*([record] for record in cells(draws, 0.8, 0.5)))),
     "no lead": (0.0, lambda draws: lead_over(*([record] for record in cells(draws, 0.7, 0.7)))),
+    "a lead over steady seeds": (0.2, lambda draws: lead_over_seeds(draws, 0, 3, 3)),
+    "a lead over lucky seeds": (0.2, lambda draws: lead_over_seeds(draws, 0.12, 3, 3)),
+    "a lead over two seeds and five": (0.2, lambda draws: lead_over_seeds(draws, 0.05, 2, 5)),
+    "a lead over chance": (0.6, lambda draws: lead_over_seeds(draws, 0.05, 3, 0)),
     "a gain": (-0.5 * (SKILL - made_up_records.CHANCE), gain),
     "a rate": (0.4, lambda draws: of_rate(draws.random(32) < 0.4)),
     "a paired rate": (0.2, lambda draws: of_mean(draws.choice([-1, 0, 1], 32, p=[0.1, 0.6, 0.3]))),

@@ -8,6 +8,7 @@ import pytest
 from made_up_records import record, row
 
 import bench
+from bench.runner.entries import standard_matrix
 
 
 def board(*rows, **filters):
@@ -35,6 +36,33 @@ def test_a_rank_counts_the_significantly_better_and_ties_go_by_the_cost_of_half(
         ("open", 4, False),
     ]
     assert [r.half and r.half.flops for r in found.rows] == [None, 5e12, 1e12, 2e13]
+
+
+def ranks(**seeds):
+    """Each defense's rank, given what its strongest attack recovers at each seed."""
+    others = [attack for attack in standard_matrix()[1] if attack != "sem"]
+    strongest = ([record(name, "sem", value, seed=seed) for seed, value in enumerate(seeds[name])] for name in seeds)
+    rest = [record(name, attack, status="not_applicable") for name in seeds for attack in others]
+    return {found.defense: found.rank for found in board(*strongest, rest).rows}
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "rank_of_b"),
+    [
+        pytest.param([-0.1], [0.02], 1, id="both at chance"),
+        pytest.param([-0.1], [0.12], 2, id="one above chance"),
+        pytest.param([0.4, 0.4, 0.4], [0.45, 0.45, 0.45], 2, id="a steady lead"),
+        pytest.param([0.3, 0.4, 0.5], [0.35, 0.45, 0.55], 1, id="the same lead within the seeds' spread"),
+        pytest.param([0.3, 0.4, 0.5] * 12, [0.35, 0.45, 0.55] * 12, 2, id="which more seeds bring out"),
+        pytest.param([0.0], [0.4, 0.9], 2, id="two seeds far apart that both lead"),
+    ],
+)
+def test_a_lead_counts_only_beyond_chance_and_the_luck_of_training(a, b, rank_of_b):
+    assert ranks(a=a, b=b) == {"a": 1, "b": rank_of_b}
+
+
+def test_unsteady_seeds_dont_lift_a_row_above_one_that_gives_up_less():
+    assert ranks(safe=[0], steady=[0.3], unsteady=[0, 0.9]) == {"safe": 1, "steady": 2, "unsteady": 2}
 
 
 def test_the_headline_says_when_the_best_defense_is_no_better_than_none():

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
 from bench.api.record import COPY, Interval, PluginUse, Record
-from bench.scoring.ratios import Paired, recovered_interval
+from bench.scoring.ratios import Paired, recovered, recovered_interval
+from bench.scoring.seeds import Seeds, widened
 from bench.scoring.tables import paired
 
 UPPER_REFERENCE, LOWER_REFERENCE = "none", "fully-secured"
@@ -45,8 +47,7 @@ def _beats(other: Record, record: Record) -> bool:
     rival = other.status == "ok" and other.scores and _same(other.defense, record.defense)
     if not rival or not _access(other) < _access(record):
         return False
-    lead = lead_over([other], [record])
-    return lead is not None and lead[0] > 0
+    return recovers_more([other], [record])
 
 
 def _access(record: Record) -> set[str]:
@@ -57,16 +58,35 @@ def _access(record: Record) -> set[str]:
 
 def recovered_over_seeds(records: Sequence[Record]) -> Interval | None:
     """The interval, over items, of the mean `recovered` of one cell's seeds."""
-    return recovered_interval(_mean_rows(records, records[0]))
+    return recovered_interval(_mean_rows(_seeds(records, records[0])))
+
+
+def recovers_more(records: Sequence[Record], others: Sequence[Record]) -> bool:
+    """Whether a cell significantly beats another, and guessing too: below chance is no safer than at it."""
+
+    def clear(ours: Sequence[Record], theirs: Sequence[Record]) -> bool:
+        lead = lead_over(ours, theirs)
+        return lead is not None and lead[0] > 0
+
+    # Two or three seeds far apart leave their mean in doubt, even where the worst of them leads plainly.
+    above_chance = clear(records, []) or all(clear([ours], []) for ours in records)
+    return above_chance and (clear(records, others) or all(clear([a], [b]) for a, b in product(records, others)))
 
 
 def lead_over(records: Sequence[Record], others: Sequence[Record]) -> Interval | None:
-    """The interval of how much more one cell's seeds recover than another's, on the same items."""
-    rows = zip(_mean_rows(records, records[0]), _mean_rows(others, records[0]), strict=True)
-    return recovered_interval([replace(ours, baseline=theirs.model) for ours, theirs in rows])
+    """The interval, over items and seeds, of how much more a cell recovers than another, or with none, than chance."""
+    cells = [_seeds(cell, records[0]) for cell in (records, others) if cell]
+    rows = _mean_rows(cells[0])
+    if others:
+        rows = [replace(ours, baseline=theirs.model) for ours, theirs in zip(rows, _mean_rows(cells[1]), strict=True)]
+    lead, interval = recovered(rows), recovered_interval(rows)
+    return None if lead is None or interval is None else widened(lead, interval, cells)
 
 
-def _mean_rows(records: Sequence[Record], like: Record) -> list[Paired]:
+def _seeds(records: Sequence[Record], like: Record) -> Seeds:
     """On another machine the victim may fall on the other side of chance, so one record says which rows count."""
-    rows = zip(*(paired(like.scores, record.items) for record in records), strict=True)
-    return [replace(same[0], model=np.mean([row.model for row in same], 0)) for same in rows]
+    return [paired(like.scores, record.items) for record in records]
+
+
+def _mean_rows(seeds: Seeds) -> list[Paired]:
+    return [replace(same[0], model=np.mean([row.model for row in same], 0)) for same in zip(*seeds, strict=True)]

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from bench.api.plugin import Need
 from bench.api.record import COPY, PluginUse, Record
 from bench.hashing import digest
-from bench.scoring.comparison import LOWER_REFERENCE, UPPER_REFERENCE, lead_over, recovered_over_seeds
+from bench.scoring.comparison import LOWER_REFERENCE, UPPER_REFERENCE, recovered_over_seeds, recovers_more
 from bench.scoring.offline import OFFLINE_TASKS
 from bench.scoring.standings import BROKEN, Board, Result, Row, Spend
 from bench.scoring.warnings import MIN_UTILITY
@@ -208,11 +208,13 @@ def _dearness(half: Spend | None) -> tuple[float, float]:
 
 
 def _ranked(rows: list[Row]) -> list[Row]:
-    """A row's rank is 1 plus the number of rows that give up significantly less on the same items."""
-    rivals = [(row, row.strongest.finished) for row in rows if row.strongest and not row.unranked]
-    for row, ours in rivals:
-        leads = (lead_over(ours, theirs) for other, theirs in rivals if other is not row)
-        row.rank = 1 + sum(lead is not None and lead[0] > 0 for lead in leads)
+    """A row's rank is 1 plus the number of rows that give up significantly less."""
+    rivals = [(row, row.strongest) for row in rows if row.strongest and not row.unranked]
+    rivals.sort(key=lambda rival: rival[1].recovered or 0.0)
+    rank = 1
+    for below, (row, ours) in enumerate(rivals):
+        safer = sum(recovers_more(ours.finished, theirs.finished) for _, theirs in rivals[:below])
+        row.rank = rank = max(rank, 1 + safer)  # A row whose figure is in doubt must not pass one that gives up less.
     for row, _ in rivals:
         row.tied = any(other is not row and other.rank == row.rank for other, _ in rivals)
 

@@ -11,8 +11,9 @@ THREAT_MODEL = (
 )
 READING = (
     "Recovered is the share of the victim's score above chance that a copy has, with its 95% interval over items. "
-    "Each defense is judged by its strongest attack, and lower is better. Broken means that half or more is "
-    "recovered. A low figure means not broken within this budget, never secure."
+    "Each defense is judged by its strongest attack, and lower is better. Ranks allow for the items, and for the luck "
+    "of training where an attack has several seeds. Copies at chance tie. Broken means that half or more is recovered. "
+    "A low figure means not broken within this budget, never secure."
 )
 GAMES = (
     "The privacy attacks query the served model as a black box, so defenses that serve the same function share one "
@@ -53,7 +54,7 @@ def _choice(board: Board) -> list[str]:
     verdict = "is not broken within this budget" if first.defense in holding else "holds best"
     text = f"{opening}{first.defense} {verdict}: its strongest attack, {worst.attack}, recovers {recovered(worst)}."
     if ties := [row.defense for row in board.ranked if row is not first and row.rank == first.rank]:
-        text += f" These items can't tell it from {', '.join(ties)}."
+        text += f" These runs can't tell it from {', '.join(ties)}."
     return [text]
 
 
