@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -76,6 +77,27 @@ def test_a_killed_cell_resumes_to_the_same_record(defense, attack, share, world,
     assert same(resumed) == same(unbroken)
     assert redone == 1
     assert not list((tmp_path / "broken" / "cache" / "checkpoints").iterdir())
+
+
+@pytest.mark.parametrize(("defense", "attack"), [("solid", "sem-tuned"), ("darknetz", "ft-all"), ("solid", "sem")])
+def test_steps_and_checkpoints_leave_no_tensor_to_the_cycle_collector(defense, attack, world, tmp_path, steps, request):
+    """It hardly ever runs among PyTorch's many objects, so such tensors pile up until memory runs out."""
+    found = []
+
+    class Watcher(bench.Observer):
+        def stepped(self, point):
+            if point.step == 2:
+                gc.collect()
+                gc.set_debug(gc.DEBUG_SAVEALL)
+            if point.step == 6:
+                gc.collect()
+                held = (*gc.garbage, *gc.get_referents(*gc.garbage))
+                found.append([tuple(value.shape) for value in held if isinstance(value, torch.Tensor)])
+                gc.set_debug(0)
+
+    request.addfinalizer(lambda: (gc.set_debug(0), gc.garbage.clear()))
+    world.run(defense, attack, tmp_path, milestones=[], flops=4e8, observers=[Watcher()])
+    assert found == [[]]
 
 
 def test_damaged_checkpoints_are_named_and_not_trusted(world, tmp_path, steps, caplog):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,28 +29,29 @@ def checksum(*tensors: Tensor) -> str:
 def write_tensors(path: Path, tree: Any) -> None:
     """Raises `OSError` if there is no room, and `TypeError` for a value of any other type."""
     tensors: list[Tensor] = []
-    storages: set[int] = set()
-
-    def encode(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            dense = value.detach().cpu().contiguous()
-            tensors.append(dense.clone() if dense.untyped_storage().data_ptr() in storages else dense)
-            storages.add(dense.untyped_storage().data_ptr())
-            # A matrix product rounds differently when its operands are laid out differently.
-            return {"tensor": [len(tensors) - 1, torch.empty_like(value, device="meta").stride()]}
-        if isinstance(value, dict):
-            return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
-        if isinstance(value, tuple):
-            return {"tuple": list(map(encode, value))}
-        return list(map(encode, value)) if isinstance(value, list) else value
-
-    layout = json.dumps(encode(tree)).encode()
+    layout = json.dumps(_encode(tree, tensors, set())).encode()
     tensors.append(torch.frombuffer(bytearray(layout), dtype=torch.uint8))
     with replacing(path, durable=False) as temporary:
         try:
             save_file({str(i): tensor for i, tensor in enumerate(tensors)}, temporary, {"checksum": checksum(*tensors)})
         except SafetensorError as error:
             raise OSError(str(error)) from error
+
+
+def _encode(value: Any, tensors: list[Tensor], storages: set[int]) -> Any:
+    """No closure: one that calls itself is a reference cycle, which would keep every checkpoint's copies in memory."""
+    encode = partial(_encode, tensors=tensors, storages=storages)
+    if isinstance(value, Tensor):
+        dense = value.detach().cpu().contiguous()
+        tensors.append(dense.clone() if dense.untyped_storage().data_ptr() in storages else dense)
+        storages.add(dense.untyped_storage().data_ptr())
+        # A matrix product rounds differently when its operands are laid out differently.
+        return {"tensor": [len(tensors) - 1, torch.empty_like(value, device="meta").stride()]}
+    if isinstance(value, dict):
+        return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
+    if isinstance(value, tuple):
+        return {"tuple": list(map(encode, value))}
+    return list(map(encode, value)) if isinstance(value, list) else value
 
 
 def read_tensors(path: Path) -> Any:
