@@ -253,3 +253,23 @@ def test_running_out_of_memory_halves_the_batch_and_changes_nothing(defense, mon
     most = 0
     with pytest.raises(torch.OutOfMemoryError):
         attacked()
+
+
+def test_the_time_left_after_a_resume_rests_on_computed_steps_alone(world, tmp_path, steps):
+    """Each activity has an estimate of its own, and a replayed step takes almost no time."""
+    heard = []
+
+    class Watcher(bench.Observer):
+        def progressed(self, activity, done, total):
+            heard.append(activity.partition(":")[0])
+
+    def run():
+        world.run("darknetz", "ft-closed", tmp_path, milestones=[], observers=[Watcher()])
+
+    steps.last = 6
+    with pytest.raises(Killed):
+        run()
+    heard.clear()
+    run()
+    assert heard.count("Resuming") == 5
+    assert heard.count("Training") == steps.count - 6 > 0

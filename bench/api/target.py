@@ -48,6 +48,8 @@ class Step:
     """The share of the stage that is done."""
     kept: bool
     """False in a trial, whose weights the attack means to throw away."""
+    replayed: bool = False
+    """Read back from a stopped run's journal, so its speed says nothing of the time left."""
 
 
 class Watcher(Protocol):

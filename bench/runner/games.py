@@ -32,7 +32,7 @@ class Onlooker:
 
     def step(self, step: Step, replica: Replica) -> None:
         self.latest = replica
-        self._progress(step.stage, step.progress, 1.0)
+        self._progress(f"Resuming: {step.stage}" if step.replayed else step.stage, step.progress, 1.0)
 
     def stopped(self, flag: str) -> None: ...
 

@@ -55,7 +55,8 @@ class Recorder:
         )
         self._points.append(point)
         self._audience.tell("stepped", point)
-        self._audience.tell("progressed", f"Training: {step.stage}", step.progress, 1.0)
+        doing = "Resuming" if step.replayed else "Training"
+        self._audience.tell("progressed", f"{doing}: {step.stage}", step.progress, 1.0)
         if not step.kept:
             return
         self.latest = replica

@@ -86,10 +86,10 @@ def train(target: Target, replica: Replica, stage: Stage[A]) -> list[float]:
     with page.interruption, learner.training():
         try:
             for pieces in feed:
-                if (loss := page.replay() if page.replaying else step(pieces)) is not None:
-                    taken = Step(
-                        stage.name, len(losses) + 1, loss, learner.rate(factor()), feed.progress, not stage.trial
-                    )
+                replayed = page.replaying
+                if (loss := page.replay() if replayed else step(pieces)) is not None:
+                    rate = learner.rate(factor())
+                    taken = Step(stage.name, len(losses) + 1, loss, rate, feed.progress, not stage.trial, replayed)
                     losses.append(loss)
                     target._watcher.step(taken, replica)
         except BudgetSpent as spent:
