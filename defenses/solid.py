@@ -41,4 +41,5 @@ class Solid(Defense):
 
     def outline(self, sketch: Sketch) -> Outline:
         count = 1 if sketch.parameters < 1e9 else 2  # As the paper finds from 1.3B to 70B.
-        return Outline(Part(0, count - 1), (1 + count) * len(self.seeds) * self.samples * sketch.query_length)
+        tokens = (1 + count) * len(self.seeds) * self.samples * sketch.query_length
+        return Outline(Part(0, count - 1), tokens, redraws=sketch.whole)

@@ -12,7 +12,7 @@ import bench
 from bench.api.catalogue import built_in, built_in_file
 from bench.models.shape import Shape
 from bench.runner.forecast import forecasts
-from bench.runner.forecast.fit import Machine, misfit
+from bench.runner.forecast.fit import Machine, estimate, misfit
 from bench.runner.forecast.models import architecture
 
 # As their model cards and checkpoints give them.
@@ -52,6 +52,14 @@ def outlooks(monkeypatch):
     monkeypatch.setattr(forecasts, "duration", lambda outlook, *_: seen.append(outlook) or 0)
     monkeypatch.setattr(forecasts, "speed_of", lambda outlook: bench.runner.forecast.speed.ABSENT_GPU)
     return seen
+
+
+def test_solids_search_is_planned_to_hold_a_second_model(outlooks):
+    """DD(all) redraws every weight beside the victim's, though the attack then needs only two layers."""
+    name = "microsoft/phi-2"
+    bench.forecast(["solid", "layers:layers=0,1"], "sem", model=name, device="cpu", dtype="float32")
+    searched, given = (estimate(outlook, 1).memory / (4 * PARAMETERS[name]) for outlook in outlooks)
+    assert 1 < given < 2 < searched < 2.2
 
 
 @pytest.mark.parametrize("attack", ["ft-all", "ft-closed", "sem", "sem:epochs=1", "ft-all:epochs=1,labels=answers"])

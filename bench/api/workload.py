@@ -34,6 +34,8 @@ class Outline:
     changes_outputs: bool = False
     slowdown: float = 1.0
     releases: bool = False
+    redraws: Part | None = None
+    """The most that one call of `Context.loss` redraws. Those weights are held beside the victim's."""
 
 
 @dataclass(frozen=True)

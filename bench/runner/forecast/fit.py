@@ -82,7 +82,8 @@ def estimate(outlook: Outlook, shards: int) -> Needs:
     gathered = 2 * 4 * shape.layer_parameters * (shards > 1)
     if outlook.attack.game() and not any(stretch.work.runs for stretch in outlook.stretches):
         replica, working = 0, SCORING_BYTES
-    each = victim + gathered + (replica + working if outlook.applies else 0)
+    redrawn = outlook.parameters(outlook.outline.redraws) * outlook.itemsize * held
+    each = victim + gathered + max(redrawn + SCORING_BYTES, replica + working if outlook.applies else 0)
     answers = min(DISK_BYTES, sum(2 * s.asked * shape.width * outlook.itemsize for s in outlook.stretches))
     disk = (
         answers + (2 * 12 + 4 * len(outlook.stretches[1:])) * trained
