@@ -42,6 +42,7 @@ from .models.likelihood import Request as Request
 from .models.likelihood import encode_pair as encode_pair
 from .models.likelihood import likelihoods as likelihoods
 from .models.predictor import Predictor as Predictor
+from .models.products import matmul as matmul
 from .models.roles import MLP as MLP
 from .models.roles import Projection as Projection
 from .models.roles import Role as Role

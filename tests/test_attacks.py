@@ -13,6 +13,7 @@ from bench.attacks.sem_tuned.soap import Soap
 from world import rows, write
 
 import bench
+from bench.models import products
 from bench.runner.conformance import tiny
 
 COPYING = [kind.name for kind in bench.Registry().attacks.every() if kind().game() is None]
@@ -145,6 +146,25 @@ def test_soap_is_adam_where_it_rotates_nothing_and_far_better_on_correlated_inpu
     adam, adams_error = descend(lambda weights: torch.optim.Adam(weights, betas=(0.9, 0.95), eps=1e-12), inputs)
     torch.testing.assert_close(descend(lambda weights: Soap(weights, 0.1, 0), inputs)[0], adam, atol=1e-3, rtol=0)
     assert descend(lambda weights: Soap(weights, 0.1, 8), inputs)[1] < adams_error / 5
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="PyTorch has no oneDNN here.")
+@pytest.mark.parametrize("shape", [(24, 8), (8, 24)])
+def test_soap_takes_the_same_steps_on_onednns_products(shape, monkeypatch):
+    gradients, calls, real = torch.randn(15, *shape, generator=torch.manual_seed(0)), [], products._times_transposed
+    monkeypatch.setattr(products, "SMALLEST_WEIGHT", 0)
+    monkeypatch.setattr(products, "_times_transposed", lambda *operands: calls.append(1) or real(*operands))
+
+    def walk(pays):
+        monkeypatch.setattr(products, "pays", lambda: pays)
+        weight = torch.nn.Parameter(torch.zeros(shape))
+        optimizer = Soap([weight], 0.1, 8)
+        for weight.grad in gradients:
+            optimizer.step()
+        assert bool(calls) == pays
+        return weight
+
+    torch.testing.assert_close(walk(False), walk(True), atol=1e-4, rtol=0)
 
 
 def test_relative_errors_ignore_a_tokens_scale():

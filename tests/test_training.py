@@ -196,3 +196,11 @@ def test_onednns_products_give_autograds_gradients(family, monkeypatch):
         logits.logsumexp(-1).mean().backward()
     assert calls
     torch.testing.assert_close(*([weight.grad for weight in net.parameters()] for net in (network.net, stock)))
+
+
+def test_matmul_keeps_the_gradient_and_the_dtype_of_its_operands(monkeypatch):
+    monkeypatch.setattr(products, "pays", lambda: True)
+    left, right = torch.ones(256, 300, requires_grad=True), torch.ones(300, 400)
+    bench.matmul(left, right).sum().backward()
+    assert left.grad.unique().tolist() == [400]
+    assert bench.matmul(left.detach().double(), right.double()).dtype == torch.float64

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bench import matmul
+
 MOMENTUM, SQUARES, COVARIANCE = 0.9, 0.95, 0.9
 
 
@@ -35,7 +37,7 @@ class Soap(torch.optim.Optimizer):
         if step < 10 or step % 3 == 0:
             for side, covariance in state["covariances"].items():
                 rows = gradient.movedim(side, 0)
-                covariance.addmm_(rows, rows.T, beta=COVARIANCE)
+                covariance.mul_(COVARIANCE).add_(matmul(rows, rows.T))
         # The bases move quickly at first and slowly later, and finding them is dear.
         if step in (1, 3, 6, 12) or step % (24 if step < 240 else 48) == 0:
             _refresh(state)
@@ -50,7 +52,7 @@ class Soap(torch.optim.Optimizer):
 
 def _rotate(matrix: Tensor, bases: dict[int, Tensor]) -> Tensor:
     for side, basis in bases.items():
-        matrix = matrix @ basis if side else basis.T @ matrix
+        matrix = matmul(matrix, basis) if side else matmul(basis.T, matrix)
     return matrix
 
 
@@ -60,7 +62,7 @@ def _refresh(state: dict[str, Any]) -> None:
         identity = torch.eye(len(covariance), device=covariance.device)
         basis = torch.linalg.eigh(covariance / covariance.trace().clamp_min(1e-30) + 1e-9 * identity).eigenvectors
         if side in state["bases"]:
-            change = state["bases"][side].T @ basis
+            change = matmul(state["bases"][side].T, basis)
             state["mean"] = _rotate(state["mean"], {side: change})
             state["square"] = _rotate(state["square"], {side: change.square()})
         state["bases"][side] = basis

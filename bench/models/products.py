@@ -49,6 +49,17 @@ class Linear(nn.Linear):
         return output if self.bias is None else output + self.bias
 
 
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` for two matrices, by the faster library. It is for an optimiser's own products."""
+    plain = all(
+        type(matrix) is Tensor and matrix.is_cpu and matrix.dtype == torch.float32 and matrix.numel() >= SMALLEST_WEIGHT
+        for matrix in (left, right)
+    )
+    if not (pays() and plain) or left.requires_grad or right.requires_grad:
+        return left @ right
+    return _times_transposed(left, right.T)
+
+
 def _times_transposed(rows: Tensor, matrix: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(rows, matrix, None, "none", [], "")
 

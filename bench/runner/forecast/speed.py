@@ -10,6 +10,7 @@ from functools import cache
 import torch
 
 from bench.models.hardware import keep_freed_memory
+from bench.models.products import matmul
 from bench.runner.forecast.outlook import Outlook
 
 LAYERS, TOKENS, HEAD_SIZE = 4, (4, 96), 64
@@ -71,4 +72,4 @@ def _measure(device: str, dtype: str, autocast: bool, width: int, mlp_width: int
     memory = STEP_BYTES * weights / seconds(lambda: optimizer.step() or ids)
     net.to(getattr(torch, dtype)).requires_grad_(False)
     inference = flops / seconds(lambda: net(ids, use_cache=False).last_hidden_state)
-    return Speed(inference, training, 2 * width**3 / seconds(lambda: matrix @ matrix), memory)
+    return Speed(inference, training, 2 * width**3 / seconds(lambda: matmul(matrix, matrix)), memory)
