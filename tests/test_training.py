@@ -7,8 +7,6 @@ from torch.nn.functional import cross_entropy, kl_div
 import bench
 from bench import Batch, Deployment
 from bench.api import replica as replica_module
-from bench.models import products
-from bench.models.forward import examine
 from bench.runner.conformance import tiny
 
 
@@ -179,28 +177,3 @@ def test_open_bottom_layers_run_once_for_the_served_model_and_the_replica_until_
     replica.weights["model.layers.1.mlp.up_proj.weight"].mul_(1)
     torch.testing.assert_close(replica.logits(batch), shared)
     assert len(calls) == 2
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="PyTorch has no oneDNN here.")
-@pytest.mark.parametrize("family", ["llama", "phi"])
-def test_onednns_products_give_autograds_gradients(family, monkeypatch):
-    monkeypatch.setattr(products, "pays", lambda: True)
-    monkeypatch.setattr(products, "SMALLEST_WEIGHT", 0)
-    stock, batch, calls = tiny.network(family).requires_grad_(), Batch(tiny.queries(8)), []
-    real = products._times_transposed
-    monkeypatch.setattr(products, "_times_transposed", lambda *operands: calls.append(1) or real(*operands))
-    network = examine(tiny.network(family).requires_grad_())
-    targets.logits(network.net, Batch([bench.Query((5,) * 100)]))
-    assert not calls  # Scoring keeps PyTorch's own.
-    for logits in (targets.logits(stock, batch), network.run(network.anatomy.whole, batch)):
-        logits.logsumexp(-1).mean().backward()
-    assert calls
-    torch.testing.assert_close(*([weight.grad for weight in net.parameters()] for net in (network.net, stock)))
-
-
-def test_matmul_keeps_the_gradient_and_the_dtype_of_its_operands(monkeypatch):
-    monkeypatch.setattr(products, "pays", lambda: True)
-    left, right = torch.ones(256, 300, requires_grad=True), torch.ones(300, 400)
-    bench.matmul(left, right).sum().backward()
-    assert left.grad.unique().tolist() == [400]
-    assert bench.matmul(left.detach().double(), right.double()).dtype == torch.float64

@@ -1,4 +1,7 @@
-"""Faster float32 products on AMD processors with AVX-512, where PyTorch's usual library is slower than oneDNN."""
+"""Faster products on the processors where PyTorch's own choice is slow.
+
+On AMD processors with AVX-512, oneDNN is faster in float32. Where it has no 16-bit kernels, float32 stands in for them.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 SMALLEST_WEIGHT, FEWEST_ROWS = 2**16, 64
+WIDENED_AT_ONCE = 2**24
+"""Of a weight's entries. A whole head in float32 could take gigabytes."""
 _wanted = ContextVar("wanted", default=False)
 
 
@@ -22,10 +27,20 @@ def pays() -> bool:
     )
 
 
+@cache
+def lacks_kernels(dtype: torch.dtype) -> bool:
+    """PyTorch then takes one dot product at a time, summed in float32 and rounded once, as `_WidenedProduct`'s are."""
+    if dtype not in (torch.bfloat16, torch.float16) or not torch.backends.mkldnn.is_available():
+        return False
+    kernels = torch.ops.mkldnn
+    return not (kernels._is_mkldnn_bf16_supported if dtype == torch.bfloat16 else kernels._is_mkldnn_fp16_supported)()
+
+
 def equip(net: nn.Module) -> None:
-    """Outside `fast_products` the model computes as before, so scoring rounds as lm-eval does."""
-    for module in net.modules() if pays() else ():
-        if type(module) is nn.Linear and module.weight.numel() >= SMALLEST_WEIGHT:
+    """Outside `fast_products` a float32 model computes as before, so scoring rounds as lm-eval does."""
+    for module in net.modules():
+        large = type(module) is nn.Linear and module.weight.numel() >= SMALLEST_WEIGHT
+        if large and (pays() or lacks_kernels(module.get_parameter("weight").dtype)):
             module.__class__ = Linear
 
 
@@ -40,12 +55,15 @@ def fast_products() -> Iterator[None]:
 
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        plain = (
-            input.is_cpu and input.dtype == self.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        )
-        if not (_wanted.get() and plain and input.numel() >= FEWEST_ROWS * self.in_features):
+        plain = input.is_cpu and input.dtype == self.weight.dtype and not torch.is_autocast_enabled("cpu")
+        if not (plain and input.numel() >= FEWEST_ROWS * self.in_features):
             return super().forward(input)
-        output = _Product.apply(input.reshape(-1, self.in_features), self.weight).view(*input.shape[:-1], -1)
+        rows, shape = input.reshape(-1, self.in_features), (*input.shape[:-1], -1)
+        if lacks_kernels(input.dtype):
+            return _WidenedProduct.apply(rows, self.weight, self.bias).view(shape)
+        if not (_wanted.get() and pays() and input.dtype == torch.float32):
+            return super().forward(input)
+        output = _Product.apply(rows, self.weight).view(shape)
         return output if self.bias is None else output + self.bias
 
 
@@ -83,4 +101,34 @@ class _Product(torch.autograd.Function):
         return (
             _times_transposed(upstream, weight.T) if for_rows else None,
             _weight_gradient(upstream, rows, weight) if for_weight else None,
+        )
+
+
+def _widened(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    wide, step = rows.float(), max(WIDENED_AT_ONCE // matrix.shape[1], 1)
+    output = rows.new_empty(len(rows), len(matrix))
+    for start in range(0, len(matrix), step):
+        block = slice(start, start + step)
+        output[:, block] = nn.functional.linear(
+            wide, matrix[block].float(), None if bias is None else bias[block].float()
+        )
+    return output
+
+
+class _WidenedProduct(torch.autograd.Function):
+    """Autograd alone would keep each weight's float32 copy until the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
+        return _widened(rows, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        rows, weight = ctx.saved_tensors
+        for_rows, for_weight, for_bias = ctx.needs_input_grad
+        return (
+            _widened(upstream, weight.T) if for_rows else None,
+            _widened(upstream.T, rows.T) if for_weight else None,
+            upstream.sum(0) if for_bias else None,
         )
