@@ -10,7 +10,7 @@ from functools import cache
 import torch
 
 from bench.models.hardware import keep_freed_memory
-from bench.models.products import matmul
+from bench.models.products import equip, matmul
 from bench.runner.forecast.outlook import Outlook
 
 LAYERS, TOKENS, HEAD_SIZE = 4, (4, 96), 64
@@ -70,6 +70,6 @@ def _measure(device: str, dtype: str, autocast: bool, width: int, mlp_width: int
     flops, optimizer = 2.0 * weights * ids.numel(), torch.optim.AdamW(net.parameters(), fused=True)
     training = 3 * flops / seconds(train)
     memory = STEP_BYTES * weights / seconds(lambda: optimizer.step() or ids)
-    net.to(getattr(torch, dtype)).requires_grad_(False)
+    equip(net.to(getattr(torch, dtype)).requires_grad_(False))
     inference = flops / seconds(lambda: net(ids, use_cache=False).last_hidden_state)
     return Speed(inference, training, 2 * width**3 / seconds(lambda: matmul(matrix, matrix)), memory)
