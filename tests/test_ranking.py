@@ -9,6 +9,7 @@ from made_up_records import record, row
 
 import bench
 from bench.runner.entries import standard_matrix
+from bench.scoring.comparison import compared
 
 
 def board(*rows, **filters):
@@ -98,6 +99,27 @@ def test_a_doubtful_row_is_shown_apart_and_pushes_no_other_down(records, why):
     ranked, apart = board(records, row("a", "sem", 0.9)).rows
     assert (ranked.rank, apart.rank) == (1, None)
     assert why in "; ".join(apart.unranked)
+
+
+@pytest.mark.parametrize(
+    ("fields", "why"),
+    [
+        ({}, ["at seed 42 its attacks met different layers, [0] or [0, 1]: run them on one machine"]),
+        ({"seed": 1}, []),
+        ({"status": "failed"}, []),
+    ],
+)
+def test_a_defense_that_chose_other_layers_at_the_same_seed_is_not_ranked(fields, why):
+    elsewhere = record("a", "guess", 0.1, **fields)
+    elsewhere.defense.secured_layers = [0, 1]
+    assert board(row("a", "sem", 0.5), [elsewhere]).rows[0].unranked == why
+
+
+@pytest.mark.parametrize(("layers", "warnings"), [([0], ["weaker_attack_won"]), ([0, 1], [])])
+def test_an_attack_is_beaten_only_by_one_that_met_the_same_layers(layers, warnings):
+    beaten = record("a", "sem", 0.1)
+    beaten.defense.secured_layers = layers
+    assert compared(beaten, [record("a", "ft-all", 0.9)]).warnings == warnings
 
 
 def test_only_the_newest_version_of_an_attack_is_the_standard_one():

@@ -45,7 +45,8 @@ def _same(one: PluginUse, other: PluginUse) -> bool:
 
 def _beats(other: Record, record: Record) -> bool:
     rival = other.status == "ok" and other.scores and _same(other.defense, record.defense)
-    if not rival or not _access(other) < _access(record):
+    same_layers = other.defense.secured_layers == record.defense.secured_layers
+    if not (rival and same_layers and _access(other) < _access(record)):
         return False
     return recovers_more([other], [record])
 

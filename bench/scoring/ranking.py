@@ -192,6 +192,10 @@ def _objections(
     if not counted and not objections:
         scored = any(record.status == "ok" for record in records)
         objections.append("the victim is above chance on no task" if scored else f"n/a: {results[0].reason}")
+    for seed, same in grouped((r for r in records if r.status == "ok"), lambda record: record.seed).items():
+        if len(choices := sorted({tuple(record.defense.secured_layers) for record in same})) > 1:
+            layers = " or ".join(str(list(choice)) for choice in choices)
+            objections.append(f"at seed {seed} its attacks met different layers, {layers}: run them on one machine")
     if utility is not None and utility < MIN_UTILITY:
         objections.append(f"its served model keeps only {utility:.0%} of the victim's score above chance")
     aiming = [record for record in records if "release" in record.attack.needs]
