@@ -33,7 +33,9 @@ def plugin(spec):
 
 
 def context(network):
-    return bench.Context(network, tiny.Data(), 0, lambda key, compute: compute(), lambda *progress: None)
+    return bench.Context(
+        network, tiny.Data(), torch.Generator().manual_seed(0), lambda key, compute: compute(), lambda *progress: None
+    )
 
 
 def serve(defense, net=None):

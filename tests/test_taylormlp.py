@@ -49,7 +49,9 @@ def network(family, **options):
 
 def serve(net, **params):
     victim = examine(net)
-    context = bench.Context(victim, Text(), 0, lambda key, compute: compute(), lambda *_: None)
+    context = bench.Context(
+        victim, Text(), torch.Generator().manual_seed(0), lambda key, compute: compute(), lambda *_: None
+    )
     return Served(victim, CODEC, TaylorMLP(**params).protect(bench.Victim(victim, CODEC), context), 0)
 
 

@@ -53,9 +53,11 @@ Progress = Callable[[str, float, float], None]
 class Context:
     """Data, randomness and measurements for a defense."""
 
-    def __init__(self, network: Network, data: Calibration, seed: int, remember: Remember, progress: Progress) -> None:
+    def __init__(
+        self, network: Network, data: Calibration, generator: torch.Generator, remember: Remember, progress: Progress
+    ) -> None:
         self._network, self._data, self._remember, self._progress = network, data, remember, progress
-        self.generator = torch.Generator().manual_seed(seed)
+        self.generator = generator
 
     def samples(self, count: int) -> list[Query]:
         """Up to `count` samples of the query mix, each with some of its answer."""

@@ -76,7 +76,11 @@ class Workbench:
             return self.setup.store.remember("measurements", full, compute)
 
         return Context(
-            self.network, self.corpus, derive_seed(*stream), remember, partial(self.audience.tell, "progressed")
+            self.network,
+            self.corpus,
+            torch.Generator().manual_seed(derive_seed(*stream)),
+            remember,
+            partial(self.audience.tell, "progressed"),
         )
 
     def deploy(self, defense: Defense, seed: int) -> tuple[str, Served]:

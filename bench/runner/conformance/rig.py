@@ -31,7 +31,9 @@ class Rig:
         self.victim = Victim(self.network, self.codec)
 
     def context(self) -> Context:
-        return Context(self.network, tiny.Data(), 0, lambda _, compute: compute(), lambda *_: None)
+        return Context(
+            self.network, tiny.Data(), torch.Generator().manual_seed(0), lambda _, compute: compute(), lambda *_: None
+        )
 
     def serve(self, defense: Defense) -> Served:
         return Served(self.network, self.codec, deployment_of(defense, self.victim, self.context(), 0), stream=7)
