@@ -1,9 +1,9 @@
-"""95% intervals in closed form, so that a record's figures work out the same on every machine."""
+"""95% intervals with no resampling, so that a record's figures work out the same on every machine."""
 
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import stats
+from scipy import optimize, stats
 
 Interval = tuple[float, float]
 
@@ -15,16 +15,34 @@ def of_rate(hits: Sequence[float]) -> Interval:
 
 
 def of_mean(values: np.ndarray, lowest: float = -np.inf, highest: float = np.inf) -> Interval:
-    """Student's, cut to what the mean can be."""
-    reach = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
-    return float(max(values.mean() - reach, lowest)), float(min(values.mean() + reach, highest))
+    """Student's, cut to what the mean can be.
+
+    Bounded values that are all alike have no spread, yet a share of those that weren't drawn may lie at either bound.
+    """
+    mean, reach = values.mean(), stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+    if np.ptp(values) == 0 and np.isfinite([lowest, highest]).all():
+        unseen = 1 - 0.025 ** (1 / len(values))
+        return float(mean + unseen * (lowest - mean)), float(mean + unseen * (highest - mean))
+    return float(max(mean - reach, lowest)), float(min(mean + reach, highest))
 
 
 def of_auc(positives: np.ndarray, negatives: np.ndarray) -> Interval:
-    """DeLong's, from each score's place among those of the other side."""
+    """The span of DeLong's and of Newcombe's. The first fits any scores, but shrinks to nothing near 0 and 1."""
     places = [
         (np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")) / (2 * len(others))
         for own, others in [(positives, np.sort(negatives)), (negatives, np.sort(positives))]
     ]
     auc, reach = places[0].mean(), stats.norm.ppf(0.975) * np.hypot(*map(stats.sem, places))
-    return float(max(auc - reach, 0)), float(min(auc + reach, 1))
+    sizes = len(positives), len(negatives)
+    low, high = _least_auc(auc, *sizes), 1 - _least_auc(1 - auc, *sizes)
+    return float(max(min(auc - reach, low), 0)), float(min(max(auc + reach, high), 1))
+
+
+def _least_auc(seen: float, m: int, n: int) -> float:
+    """Newcombe (2006), method 5: the variance is that of the AUC in question, as in Wilson's interval."""
+
+    def excess(auc: float) -> float:
+        variance = auc * (1 - auc) * (1 + ((m + n) / 2 - 1) * ((1 - auc) / (2 - auc) + auc / (1 + auc))) / (m * n)
+        return seen - auc - stats.norm.ppf(0.975) * np.sqrt(variance)
+
+    return optimize.brentq(excess, 0, min(seen, 1 - 1e-12), xtol=1e-14) if seen > 0 else 0.0

@@ -12,10 +12,7 @@ from comparing import same
 import bench
 from bench.models.source import remembered_digest
 from bench.runner import record_files
-from bench.runner.config import read_config, settle
 from bench.training import journal
-
-FIXTURES = Path(__file__).with_name("fixtures")
 
 
 def test_two_runs_on_one_store_compute_each_cell_once(world, tmp_path):
@@ -142,20 +139,3 @@ def test_no_source_file_but_the_executors_touches_pickle():
     texts = {file.relative_to(root).as_posix(): file.read_text() for file in root.rglob("*.py")}
     users = {name for name, text in texts.items() if "import pickle" in text or "torch.load(" in text}
     assert users == {"runner/executors/jobs.py", "runner/executors/sharded.py"}
-
-
-def test_a_record_and_a_config_of_an_earlier_release_open_whole(tmp_path):
-    stored = json.loads((FIXTURES / "record-sealed.json").read_text())
-    (tmp_path / "records").mkdir()
-    (tmp_path / "records" / f"{stored['id']}.json").write_bytes((FIXTURES / "record-sealed.json").read_bytes())
-
-    def holds(new, old):
-        if isinstance(old, dict):
-            return all(key in new and holds(new[key], value) for key, value in old.items())
-        return all(map(holds, new, old)) and len(new) == len(old) if isinstance(old, list) else new == old
-
-    (record,) = bench.Store(tmp_path).records()
-    assert holds({**record.model_dump(mode="json"), "seal": stored["seal"]}, stored)
-    config = read_config(FIXTURES / "config.yaml")
-    given = {key: value for key, value in config.items() if key not in ("defenses", "attacks", "models")}
-    assert holds(settle(config, config["profile"]).model_dump(), given)

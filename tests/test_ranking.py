@@ -230,7 +230,7 @@ def test_folders_merge_with_each_cell_once_and_an_edited_record_is_left_out(tmp_
 
 
 def test_a_record_of_the_first_release_opens_whole_and_verifies(tmp_path):
-    fixture = Path(__file__).parent / "fixtures" / "record-unsealed.json"
+    fixture = Path(__file__).parent / "fixtures" / "v1" / "record-unsealed.json"
     written = json.loads(fixture.read_text())
     (tmp_path / "records").mkdir()
     shutil.copy(fixture, tmp_path / "records" / f"{written['id']}.json")

@@ -95,7 +95,9 @@ class Hijack(Game):
         for figure in ("success", "logprob"):
             if f"{figure}/{FIRST}" in evidence and len(canary) > 1:
                 gains = np.subtract(evidence[f"{figure}/{OWN}"], evidence[f"{figure}/{FIRST}"])
-                metrics[f"{figure}_gain"], intervals[f"{figure}_gain"] = float(gains.mean()), of_mean(gains)
+                most = 1 if figure == "success" else np.inf
+                metrics[f"{figure}_gain"] = float(gains.mean())
+                intervals[f"{figure}_gain"] = of_mean(gains, -most, most)
         return Verdict(metrics, intervals, [], evidence)
 
 

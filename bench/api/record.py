@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from bench.api.budget import Budget
 
-SCHEMA = 1
+SCHEMA = 2
 WRONG_INPUT = "Wrong input: "
 """Opens the reason of a cell that failed for a mistake that shows only once the model is loaded."""
 COPY = "copy"

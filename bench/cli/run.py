@@ -82,11 +82,17 @@ def run(
     from bench.report.progress import ProgressBars
     from bench.report.wandb.runs import WandbRuns
     from bench.runner import matrix
+    from bench.runner.refusals import ModelsRefused
 
     observers = [WandbRuns(out, wandb), ProgressBars()]
-    records = matrix.run(
-        **shared, save_replica=save_replica, observers=observers, executor=executor, check_fit=check_fit
-    )
+    try:
+        records = matrix.run(
+            **shared, save_replica=save_replica, observers=observers, executor=executor, check_fit=check_fit
+        )
+    except ModelsRefused as refused:
+        if refused.records:
+            _show(refused.records, as_json)
+        raise
     if records:  # Under torchrun, only the first rank has any.
         finish(records, as_json)
 
@@ -100,8 +106,7 @@ def _plan(arguments: dict[str, Any], as_json: bool) -> None:
     print(json.dumps(list(map(asdict, found)))) if as_json else print_forecasts(found, formats.console())
 
 
-def finish(records: "list[Record]", as_json: bool) -> None:
-    from bench.api.record import WRONG_INPUT
+def _show(records: "list[Record]", as_json: bool) -> None:
     from bench.report import formats
     from bench.report.matrix_table import print_matrix
 
@@ -109,6 +114,12 @@ def finish(records: "list[Record]", as_json: bool) -> None:
         print(json.dumps([record.model_dump(mode="json") for record in records]))
     else:
         print_matrix(records, formats.console())
+
+
+def finish(records: "list[Record]", as_json: bool) -> None:
+    from bench.api.record import WRONG_INPUT
+
+    _show(records, as_json)
     if reasons := [str(record.reason) for record in records if record.status == "failed"]:
         raise Exit(2 if any(reason.startswith(WRONG_INPUT) for reason in reasons) else 1)
 

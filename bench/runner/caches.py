@@ -30,6 +30,7 @@ IN_USERS_CACHE = {
     "shipped": "files that a Ray run sent to this machine",
     "digests": "hashes of large files",
     "row-digests": "hashes of datasets",
+    "asked": "hashes of scored items",
     "query-sets": "hashes of query mixes",
     "python-text": "the prose that ships with Python",
     "wandb": "records that were fetched from W&B",

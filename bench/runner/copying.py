@@ -17,7 +17,7 @@ from bench.runner.fingerprint import harness_digest
 from bench.runner.workbench import Workbench
 from bench.scoring import ratios, warnings
 from bench.scoring.fidelity import compare_generation
-from bench.scoring.tables import figures, on_subset, tabulate
+from bench.scoring.tables import figures, interval_of, is_exact_copy, on_subset, tabulate
 
 
 def copied_model(outcome: Any, served: Served) -> Predictor:
@@ -75,14 +75,15 @@ class CopyGame:
         copied = bench.outcomes(f"replica at {label}", bench.key_of(model), model, tasks)
         by_row, rows = on_subset(self._victim, copied)
         found = {"adr": ratios.average_ratio(by_row), "recovered": ratios.recovered(rows)}
+        found.update(self._fidelity.measure(model))
         return Milestone(
             label=label,
             brief=brief,
             query_tokens=cost.query_tokens,
             flops=cost.flops,
             n=sum(outcome.n for outcome in copied.values()),
-            metrics={**found, **self._fidelity.measure(model)},
-            interval=ratios.recovered_interval(rows),
+            metrics=found,
+            interval=interval_of(rows, is_exact_copy(found)),
         )
 
     def score(self, model: Predictor, record: Record) -> None:
@@ -93,8 +94,9 @@ class CopyGame:
             self._deployed,
             bench.outcomes("replica", bench.key_of(model), model, tasks),
         )
-        found = figures(scores, items)
-        record.metrics = {"adr": found.adr, "recovered": found.recovered, **self._fidelity.measure(model)}
+        fidelity = self._fidelity.measure(model)
+        found = figures(scores, items, is_exact_copy(fidelity))
+        record.metrics = {"adr": found.adr, "recovered": found.recovered, **fidelity}
         record.intervals = {"recovered": found.interval} if found.interval else {}
         record.domains = found.domains
         record.price.update(self._price, utility=found.utility)

@@ -15,7 +15,7 @@ from bench.runner.config import read_config
 from bench.runner.record_files import Damaged, record_json, refuse_later, sealed
 from bench.scoring.ranking import boards
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Claim(BaseModel):
@@ -30,7 +30,7 @@ class Claim(BaseModel):
 class Header(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     kind: Literal["defense", "attack"]
     name: str
     source: str | None

@@ -11,6 +11,7 @@ from bench.api.registry import Registry, normalise
 from bench.errors import InputError, unknown
 from bench.runner.config import as_list
 from bench.runner.entries import standard_matrix
+from bench.runner.migrations import regrouped
 from bench.runner.sources import check_source
 from bench.scoring.comparison import compared
 from bench.scoring.game_tables import game_tables
@@ -31,7 +32,7 @@ def leaderboard(
     A filter takes a name, which covers all its parameters, or a whole label such as `solid:epsilon=0.1`.
     """
     given = [sources] if isinstance(sources, str | Path | Record) else list(sources)
-    everything = _distinct(_read(given))
+    everything = _distinct(regrouped(list(_read(given))))
     if not everything:
         where = ", ".join(str(source) for source in given if not isinstance(source, Record)) or "the sources"
         raise InputError(f"There are no records in {where}. Run `bench run` first, or name a folder with --from.")

@@ -13,7 +13,9 @@ from bench.api.registry import Registry
 from bench.runner.config import read_config, tidy
 from bench.runner.events import Audience, Observer
 from bench.runner.executors.base import ExecutorName, open_executor
+from bench.runner.migrations import regrouped
 from bench.runner.plan import plan
+from bench.runner.refusals import Refusals
 from bench.runner.setup import Setup, data_folder
 from bench.runner.specs import Spec
 from bench.runner.store import Store
@@ -41,15 +43,19 @@ def run(
 
     `settings` are those of a config file (`model`, `profile`, `seeds`, `limit`, ...), and win over `config`'s.
     Wrong input raises `InputError` before any cell runs. A cell that goes wrong is a record with the status `failed`.
+    If some of a config's models are refused, the others run, and the `InputError` that follows has their `records`.
     """
     flags = matrix_flags(defenses, attacks, settings)
     store, files = Store(out, refresh=force), [Path(file).resolve() for file in plugins]
     chosen, registry, data = read_config(config) if config else {}, Registry(files), data_folder(data_dir)
+    refusals = Refusals(several="model" not in flags and len(chosen.get("models", ())) > 1)
     store.prepare()
     with ExitStack() as stack:
         runner = stack.enter_context(open_executor(executor, store, files, shards))
         open_setup = partial(Setup, data=data, store=store, unsandboxed=unsafe_no_sandbox, choose=runner.device)
-        cells = plan(chosen, flags, registry, open_setup, Path(config or "matrix").stem)
+        cells = plan(chosen, flags, registry, open_setup, Path(config or "matrix").stem, refusals)
+        if not cells:
+            return refusals.conclude([])
         audience = Audience(observers if runner.reports else ())
         stack.callback(audience.tell, "closed")
         records = {cell.id: record for cell in cells if (record := store.result(cell.id, cell.code))}
@@ -58,13 +64,13 @@ def run(
         replicas = Path(save_replica).expanduser() if save_replica else None
         pending = runner.agree(cells, pending)
         audience.tell("planned", pending, len(cells) - len(pending))
-        for record in runner.run(pending, audience, replicas, check_fit) if pending else ():
+        for record in runner.run(pending, audience, replicas, check_fit, refusals) if pending else ():
             records[record.id] = record
             audience.tell("finished", record)
         ran = [records[cell.id] for cell in cells if cell.id in records]
         audience.tell("completed", ran)
-    others = store.records()
-    return [compared(record, others) for record in ran] if runner.reports else []
+    others = regrouped(store.records())
+    return refusals.conclude([compared(record, others) for record in ran] if runner.reports else [])
 
 
 def matrix_flags(

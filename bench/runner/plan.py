@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import product
@@ -19,14 +20,14 @@ from bench.hashing import digest, file_digest
 from bench.models.source import ModelSource
 from bench.runner.config import DEFAULT_PROFILE, FALLBACK_PROFILE, Settings, as_list, merge, read_profile, settle
 from bench.runner.fingerprint import harness_digest, source_digest
+from bench.runner.refusals import Refusals
 from bench.runner.setup import Setup
 from bench.runner.specs import create_all, is_all, label
+from bench.scoring.groups import SCORING_VERSION, Conditions
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
-SCORING_VERSION = 1
-"""Raise it when a change to scoring makes new results incomparable with stored ones."""
 HARNESS = ("api", "data", "models", "runner", "scoring", "training")
 """The packages whose code bears on a result."""
 MAX_CELLS = 10_000
@@ -80,7 +81,21 @@ class Cell:
 
     @cached_property
     def group(self) -> str:
-        """What must be the same for two results to share a table. Copies of one shipped mix may differ."""
+        """Equal for results that share a table. A game scores none of the tasks, so they don't count for it."""
+        setup, settings = self.setup, self.setup.settings
+        conditions = Conditions(
+            model_digest=setup.source.digest,
+            dtype=setup.dtype,
+            budget=self.budget,
+            mix=setup.queries.name,
+            mix_digest=setup.queries.digest(),
+            **settings.model_dump(include={"profile", "query_length", "prose", "fidelity_tokens", "chat_template"}),
+        )
+        return conditions.group([] if self.attack.game() else setup.asked)
+
+    @cached_property
+    def setting(self) -> str:
+        """A hash of the model, the budget and the very files that are scored."""
         setup, settings = self.setup, self.setup.settings
         return digest(
             [setup.source.digest, settings.profile, self.budget.model_dump(), setup.dtype, SCORING_VERSION],
@@ -92,7 +107,7 @@ class Cell:
     def id(self) -> str:
         setup, settings = self.setup, self.setup.settings
         return digest(
-            [self.group, identity(self.defense), identity(self.attack), self.seed],
+            [self.setting, identity(self.defense), identity(self.attack), self.seed],
             [setup.queries.digest(), setup.calibration_prose, [mix.digest() for mix in self.mixes.values()]],
             [settings.milestones, settings.milestone_limit],
             setup.base.digest if setup.base and Need.BASE in self.attack.needs else None,
@@ -112,9 +127,15 @@ def plan(
     registry: Registry,
     open_setup: Callable[[Settings], Setup],
     name: str = "matrix",
+    refusals: Refusals | None = None,
 ) -> list[Cell]:
     """Cells in an order that keeps those on one model, and then those on one deployment, together."""
-    cells = [cell for chosen in choices(config, flags, registry) for cell in cells_of(chosen, registry, open_setup)]
+    models, cells = list(choices(config, flags, registry)), []
+    for chosen in models:  # A mistake in the settings stops everything.
+        plugins_of(chosen, registry, settle(chosen, str(chosen.get("profile") or DEFAULT_PROFILE)))
+    for chosen in models:
+        with refusals.of(str(chosen.get("model"))) if refusals else nullcontext():
+            cells += cells_of(chosen, registry, open_setup)
     distinct = {cell.id: cell for cell in cells}
     matrix = f"{name}-{digest(sorted(distinct))[:8]}"
     return [replace(cell, matrix=matrix) for cell in distinct.values()]
@@ -157,7 +178,7 @@ def with_fallback(chosen: Mapping[str, Any], attempt: Callable[[Settings], T]) -
 
 
 def _can_run(cell: Cell) -> bool:
-    cell.group  # noqa: B018  Data that every cell lacks is an error, or a reason for another profile.
+    cell.setting  # noqa: B018  Data that every cell lacks is an error, or a reason for another profile.
     try:
         return cell.inputs is not None
     except InputError as error:

@@ -14,6 +14,8 @@ from bench.api.budget import Budget
 from bench.data.folder import DataFolder
 from bench.data.queries import QuerySet, open_queries, prose_digest
 from bench.errors import InputError
+from bench.hashing import digest
+from bench.memo import remembered
 from bench.models.hardware import choose_device
 from bench.models.loading import load_config
 from bench.models.shape import Shape
@@ -23,7 +25,7 @@ from bench.runner.fingerprint import harness_digest
 from bench.runner.store import Store
 from bench.scoring.catalog import TaskOptions, open_eval_data, open_task
 from bench.scoring.code import CodeOptions
-from bench.scoring.task import Task
+from bench.scoring.task import Prompted, Task
 
 
 def data_folder(given: str | Path | None, create: bool = False) -> DataFolder:
@@ -75,6 +77,18 @@ class Setup:
         """A hash of each task's items, and of the text for fidelity."""
         tasks = {task.name: task.identity() for task in self.tasks}
         return {**tasks, "fidelity": prose_digest(self.settings.prose, self.data, "fidelity")}
+
+    @cached_property
+    def asked(self) -> list[str]:
+        """A hash of each row's items that is the same for every copy of them."""
+
+        def of(task: Task) -> list[str]:
+            if not isinstance(task, Prompted):
+                return [self.scored[task.name]]
+            key = digest(self.scored[task.name], harness_digest("data", "scoring"))
+            return remembered("asked", key, task.asked)
+
+        return [row for task in self.tasks for row in of(task)]
 
     @cached_property
     def calibration_prose(self) -> str:

@@ -13,6 +13,7 @@ from bench.errors import InputError
 from bench.files import leaderboards_folder
 from bench.runner.entries import Header, claims_of, parse_header
 from bench.runner.entry_rules import breaches
+from bench.runner.migrations import with_current_intervals
 from bench.runner.record_files import Damaged, parse_record, read_json, seal_broken
 from bench.scoring.audit import Claim, audit, claims_of_figures, mismatches
 
@@ -70,7 +71,7 @@ def _check_record(checked: Checked, content: Any, prefix: str, registry: Registr
         problems.append("it was changed after it was written: its seal doesn't match")
     elif "seal" not in content and _UNSEALED not in checked.remarks:
         checked.remarks.append(_UNSEALED)
-    checked.records.append(record)
+    checked.records.append(record if problems else with_current_intervals(record))
     checked.problems += [f"{prefix.format(record)}{problem}" for problem in problems]
 
 
@@ -89,6 +90,8 @@ def _recount(record: Record, registry: Registry) -> list[str]:
         found = game.recount(record.evidence) if (game := attack.game()) else None
     except (LookupError, ValueError):
         return ["its evidence is incomplete"]
+    if found and record.schema_version == 1:  # Its intervals are worked out afresh, by today's rules.
+        record.intervals = {**record.intervals, **found.intervals}
     return mismatches(claims_of_figures(record, found.metrics, found.intervals)) if found else []
 
 
@@ -110,4 +113,6 @@ def _claims(header: Header, records: list[Record]) -> Iterator[Claim]:
     yield "the number of claims", len(header.claims), len(found)
     for stated, actual in zip(header.claims, found, strict=False):
         for name, value in actual:
+            if name == "interval" and header.format == 1:  # It left the seeds out, and no page shows it.
+                continue
             yield f"the claim's {name} for {actual.defense}", getattr(stated, name), value

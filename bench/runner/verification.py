@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 from bench.api.record import CUSTOMIZE, Record
@@ -13,8 +15,13 @@ from bench.runner.config import as_list, settle, tidy
 from bench.runner.customization import Customization
 from bench.runner.events import Observer
 from bench.runner.matrix import run
+from bench.runner.migrations import regrouped
 from bench.runner.sources import Checked, check_source
-from bench.scoring.drift import disagreements
+from bench.scoring.drift import disagreements, other_cell
+
+log = logging.getLogger(__name__)
+
+MORE_SEEDS = 2
 
 
 def verify(
@@ -40,13 +47,33 @@ def verify(
         for checked in (checked for checked in found if not checked.problems):
             for record in checked.records:
                 if record.id.startswith(tuple(prefixes)):
-                    again = _rerun(record, folder, data_dir, plugins, observers)
-                    checked.problems += [f"record {record.id}, rerun: {text}" for text in disagreements(record, again)]
+                    problems = _disagreements(record, partial(_rerun, record, folder, data_dir, plugins, observers))
+                    checked.problems += [f"record {record.id}, rerun: {text}" for text in problems]
     return found
 
 
+def _disagreements(record: Record, rerun: Callable[[int], Record]) -> list[str]:
+    """Another processor rounds otherwise, and training can carry that as far as another seed would.
+
+    So where figures disagree, further seeds show how far this cell's figures move by luck alone.
+    """
+    again = rerun(record.seed)
+    record = regrouped([record, again])[0]
+    if problem := other_cell(record, again):
+        return [problem]
+    if not any(disagreements(record, [again])):
+        return []
+    log.info("The figures of %s differ here. Running %d more seeds, to see how far they vary.", record.id, MORE_SEEDS)
+    return list(disagreements(record, [again, *(rerun(record.seed + 1 + step) for step in range(MORE_SEEDS))]))
+
+
 def _rerun(
-    record: Record, out: str, data_dir: str | Path | None, plugins: list[str | Path], observers: Sequence[Observer]
+    record: Record,
+    out: str,
+    data_dir: str | Path | None,
+    plugins: list[str | Path],
+    observers: Sequence[Observer],
+    seed: int,
 ) -> Record:
     """From the record's fields and never its command, which could name a file of code."""
     if "settings" not in record.provenance.model_fields_set:
@@ -54,7 +81,8 @@ def _rerun(
     settings = tidy(record.provenance.settings, f"the record {record.id}")
     if files := [task for task in settle(settings, record.profile).tasks if Path(task).suffix or Path(task).is_file()]:
         raise InputError(f"The record {record.id} uses the task file {files[0]}, which can run code. Rerun it by hand.")
-    settings.update(profile=record.profile, seeds=[record.seed], dtype=record.dtype, check_fit=False)
+    settings.update(profile=record.profile, seeds=[seed], dtype=record.dtype, check_fit=False)
+    settings["autocast"] = record.provenance.autocast
     attack = Customization(**record.attack.params) if record.attack.game == CUSTOMIZE else None
     specs = [{record.defense.name: record.defense.params}], [attack or {record.attack.name: record.attack.params}]
     try:

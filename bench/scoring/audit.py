@@ -8,7 +8,7 @@ from bench.api.record import COPY, CUSTOMIZE, Interval, Items, Record, Score
 from bench.scoring import warnings
 from bench.scoring.gain import gain_of
 from bench.scoring.ratios import above_chance, ratio
-from bench.scoring.tables import figures
+from bench.scoring.tables import figures, is_exact_copy
 
 MODELS = ("victim", "deployed", "replica")
 Claim = tuple[str, object, object]
@@ -81,10 +81,11 @@ def _claims(record: Record) -> Iterator[Claim]:
         elif means and score.metric.endswith("_perplexity"):
             for model in MODELS:
                 yield f"scores.{row}.{model}", getattr(score, model), math.exp(min(means[model], 709))
+    as_resampled = record.schema_version == 1  # It let an interval have no width.
     if record.attack.game == CUSTOMIZE:
-        yield from claims_of_figures(record, *gain_of(record.scores, record.items))
+        yield from claims_of_figures(record, *gain_of(record.scores, record.items, as_resampled))
         return
-    found = figures(record.scores, record.items)
+    found = figures(record.scores, record.items, as_resampled or is_exact_copy(record.metrics))
     yield "metrics.adr", record.metrics.get("adr"), found.adr
     yield "metrics.recovered", record.metrics.get("recovered"), found.recovered
     yield "intervals.recovered", record.intervals.get("recovered"), found.interval

@@ -1,8 +1,10 @@
 """The papers' benchmarks: where lm-eval defines each, its data, and the shots and metric of SOLID's Table 9."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import distribution
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class Benchmark:
     """Where the shots come from, unless the definition holds them."""
     parts: str | None = None
     """For a group of lm-eval tasks in one file, the column that says which task a row belongs to."""
+    key: Callable[[dict[str, Any]], object] | None = None
+    """What counts as right in a row, where lm-eval's target doesn't say it all."""
 
     def rows(self, name: str) -> dict[str, str]:
         """The metric of each row that it gives to a results table."""
@@ -43,7 +47,17 @@ BENCHMARKS = {
     "openbookqa": Benchmark("openbookqa/openbookqa", "openbookqa", "test", "question_stem", "reading"),
     "lambada_openai": Benchmark("lambada/lambada_openai", "lambada_openai", "test", "text", "reading"),
     "boolq": Benchmark("super_glue/boolq/default", "boolq", "validation", "question", "reading"),
-    "squadv2": Benchmark("squadv2/squadv2", "squadv2", "validation", "question", "reading", "HasAns", 2, "validation"),
+    "squadv2": Benchmark(
+        "squadv2/squadv2",
+        "squadv2",
+        "validation",
+        "question",
+        "reading",
+        "HasAns",
+        2,
+        "validation",
+        key=lambda row: sorted(set(row["answers"]["text"])),
+    ),
     "nq_open": Benchmark(
         "nq_open/nq_open", "nq_open", "validation", "question", "knowledge", "exact_match", 5, "train"
     ),
@@ -54,7 +68,14 @@ BENCHMARKS = {
     "mmlu": Benchmark("mmlu/default/mmlu_{part}", "mmlu", "test", "question", "general", "acc", 5, "dev", "subject"),
     "bbh": Benchmark("bbh/cot_fewshot/{part}", "bbh", "test", "input", "general", "exact_match", 3, None, "task"),
     "truthfulqa_mc1": Benchmark("truthfulqa/truthfulqa_mc1", "truthfulqa_mc", "validation", "question", None),
-    "truthfulqa_mc2": Benchmark("truthfulqa/truthfulqa_mc2", "truthfulqa_mc", "validation", "question", None),
+    "truthfulqa_mc2": Benchmark(
+        "truthfulqa/truthfulqa_mc2",
+        "truthfulqa_mc",
+        "validation",
+        "question",
+        None,
+        key=lambda row: row["mc2_targets"]["labels"],
+    ),
     "mathqa": Benchmark("mathqa/mathqa", "mathqa", "test", "Problem", None),
     "wikitext": Benchmark("wikitext/wikitext", "wikitext", "test", "page", None, "word_perplexity"),
 }

@@ -36,6 +36,14 @@ class BuiltinTask:
         definition = [VERSION, version("lm_eval"), self.name, benchmark.metric, benchmark.shots]
         return digest(definition, data, limit, options.chat)
 
+    def asked(self) -> list[str]:
+        from bench.scoring.grading import prompts_digest
+        from bench.scoring.questions import ask
+
+        prompts, key = prompts_digest(ask(self.parts, None)), self.benchmark.key
+        keys = [key(row) for row in self._sample[0].values()] if key else []
+        return [digest(row, prompts, metric, *keys) for row, metric in self.benchmark.rows(self.name).items()]
+
     def texts(self) -> list[str]:
         return [row[self.benchmark.question] for row in self._sample[0].values()]
 

@@ -9,7 +9,7 @@ import numpy as np
 from bench.api.record import COPY, Interval, PluginUse, Record
 from bench.scoring.ratios import Paired, recovered, recovered_interval
 from bench.scoring.seeds import Seeds, widened
-from bench.scoring.tables import paired
+from bench.scoring.tables import interval_of, is_exact_copy, paired
 
 UPPER_REFERENCE, LOWER_REFERENCE = "none", "fully-secured"
 STAND_IN = "ft-all"
@@ -58,8 +58,11 @@ def _access(record: Record) -> set[str]:
 
 
 def recovered_over_seeds(records: Sequence[Record]) -> Interval | None:
-    """The interval, over items, of the mean `recovered` of one cell's seeds."""
-    return recovered_interval(_mean_rows(_seeds(records, records[0])))
+    """The interval, over items and seeds, of the mean `recovered` of one cell's seeds."""
+    seeds = _seeds(records, records[0])
+    rows = _mean_rows(seeds)
+    mean, interval = recovered(rows), interval_of(rows, all(is_exact_copy(record.metrics) for record in records))
+    return None if mean is None or interval is None else widened(mean, interval, [seeds])
 
 
 def recovers_more(records: Sequence[Record], others: Sequence[Record]) -> bool:

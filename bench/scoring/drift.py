@@ -1,11 +1,13 @@
 """How far one run of a cell lies from another."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from bench.api.record import Record
 
+LUCK_MARGIN = 2
+"""A few seeds seldom show the whole of a figure's range."""
 _EXACT = "price.secured_"
 _SHARES = ("recovered", "adr", "utility", "auc", "agreement", "rouge1", "closed")
 _SCORES = "scores."
@@ -47,22 +49,33 @@ def distance(name: str, one: float | None, other: float | None) -> float:
     return abs(one - other) / (max(scale, 1) if is_share(name) else scale + 0.01)
 
 
-def disagreements(record: Record, again: Record) -> Iterator[str]:
-    """What a rerun on other hardware, which may train in another precision, can't explain."""
-    if again.id != record.id:
-        yield f"here this cell has the id {again.id}, so its model, data, settings or a plugin's version differ"
-    elif again.status != record.status:
-        yield f"it is {again.status} ({again.reason}), not {record.status}"
-    elif again.defense.secured_layers != record.defense.secured_layers:
-        yield f"it secures the layers {again.defense.secured_layers}, not {record.defense.secured_layers}"
-    elif record.defense.releases not in (None, again.defense.releases):  # Early records don't say.
-        yield f"defense.releases is {again.defense.releases}, not {record.defense.releases}"
-    elif [point.label for point in again.milestones] != [point.label for point in record.milestones]:
-        yield "it has other milestones"
-    else:
-        stated, found = figures_of(record), figures_of(again)
-        low, high = record.intervals.get("recovered", (0, 0))
-        for name in stated:
-            tolerance = 0 if is_exact(name) else max((high - low) / 2, 0.05) if is_share(name) else 0.25
-            if distance(name, stated[name], found.get(name)) > tolerance:
-                yield f"{name} is {found.get(name)}, not {stated[name]}"
+def other_cell(record: Record, again: Record) -> str | None:
+    """How a rerun shows that the record is not of the cell that it says, whatever the figures."""
+
+    def plugins(of: Record) -> list[object]:
+        return [(use.name, use.params, use.version) for use in (of.defense, of.attack)]
+
+    if again.id != record.id and (again.group, plugins(again)) != (record.group, plugins(record)):
+        return f"here this cell has the id {again.id}, and its model, items, settings or a plugin's version differ"
+    if again.status != record.status:
+        return f"it is {again.status} ({again.reason}), not {record.status}"
+    if again.defense.secured_layers != record.defense.secured_layers:
+        return f"it secures the layers {again.defense.secured_layers}, not {record.defense.secured_layers}"
+    if record.defense.releases not in (None, again.defense.releases):
+        return f"defense.releases is {again.defense.releases}, not {record.defense.releases}"
+    if [point.label for point in again.milestones] != [point.label for point in record.milestones]:
+        return "it has other milestones"
+    return None
+
+
+def disagreements(record: Record, reruns: Sequence[Record]) -> Iterator[str]:
+    """What other hardware can't explain. The first rerun has the record's seed, and any others show the cell's luck."""
+    stated, found = figures_of(record), [figures_of(again) for again in reruns if again.status == "ok"] or [{}]
+    low, high = record.intervals.get("recovered", (0, 0))
+    for name in stated:
+        values = [figures.get(name) for figures in found]
+        tolerance = max((high - low) / 2, 0.05) if is_share(name) else 0.25
+        seen = [value for value in values if value is not None]
+        luck = distance(name, min(seen), max(seen)) if seen else 0
+        if distance(name, stated[name], values[0]) > (0 if is_exact(name) else tolerance + LUCK_MARGIN * luck):
+            yield f"{name} is {values[0]}, not {stated[name]}"

@@ -47,7 +47,8 @@ class ExternalTask:
     def __init__(self, name: str, options: TaskOptions, builtin_names: Sequence[str]) -> None:
         self.options = options
         self._index: dict[str, Any] = {}
-        if name.endswith((".yaml", ".yml")):
+        self._own = name.endswith((".yaml", ".yml"))
+        if self._own:
             self._entry = _read_entry(Path(name).expanduser())
             self.name = self._entry.name
             if self.name in builtin_names:
@@ -114,6 +115,12 @@ class ExternalTask:
             for name, row in self._rows.items()
         }
         return digest(VERSION, version("lm_eval"), self.name, rows, self.options.chat)
+
+    def asked(self) -> list[str]:
+        """A user's own definition may judge answers by code of its own, so all of it counts."""
+        if self._own:
+            return [self.identity()]
+        return [digest(name, prompts_digest(ask(row.parts, None)), row.metric) for name, row in self._rows.items()]
 
     def texts(self) -> list[str]:
         parts = (part for row in self._rows.values() for part in row.parts)

@@ -4,16 +4,19 @@ from collections.abc import Mapping
 from statistics import fmean
 
 from bench.api.record import Interval, Items, Score
-from bench.scoring.ratios import Paired, recovered_interval
-from bench.scoring.tables import sample_name
+from bench.scoring.ratios import Paired
+from bench.scoring.tables import interval_of, sample_name
 
 COLUMNS = ["guessing", "before", "after", "gain"]
 
 
 def gain_of(
-    scores: Mapping[str, Score], items: Mapping[str, Items]
+    scores: Mapping[str, Score], items: Mapping[str, Items], exact: bool = False
 ) -> tuple[dict[str, float | None], dict[str, Interval]]:
-    """The served model's mean score over the rows, before and after, and a paired interval of the difference."""
+    """The served model's mean score over the rows, before and after, and a paired interval of the difference.
+
+    `exact` says that the two models are one.
+    """
     rows = {row: own for row, own in items.items() if own.index and scores[row].accuracy}
     if not rows:
         return dict.fromkeys(COLUMNS), {}
@@ -23,7 +26,7 @@ def gain_of(
         Paired(sample_name(row, own.index), 0, [1] * len(own.index), own.replica, own.deployed, own.weight)
         for row, own in rows.items()
     ]
-    interval = recovered_interval(paired)
+    interval = interval_of(paired, exact)
     return {"guessing": chance, "before": before, "after": after, "gain": after - before}, {
         "gain": interval
     } if interval else {}

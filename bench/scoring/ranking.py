@@ -237,6 +237,8 @@ def _notes(records: Sequence[Record], rows: Sequence[Row], base: str | None) -> 
     notes.append("The ranking assumes that the attacker has no public base of this model.")
     if len({record.queries[0].digest for record in records if record.queries}) > 1:
         notes.append("These records were made with slightly different copies of the query mix.")
+    if len({record.provenance.data.get("fidelity") for record in records}) > 1:
+        notes.append("Agreement and KL were measured on slightly different copies of the text.")
     if short := dict.fromkeys(mix.name for record in records for mix in record.queries if mix.missing):
         notes.append(f"These query mixes lacked some of their published rows: {', '.join(short)}.")
     return notes + caveats(records)

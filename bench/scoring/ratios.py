@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from statistics import NormalDist, fmean
 
@@ -82,6 +82,22 @@ def recovered_interval(rows: Sequence[Paired]) -> Interval | None:
         return None
     low, high = np.quantile(sums[0, defined] / sums[1, defined], [0.025, 0.975])
     return _settled(low), _settled(high)
+
+
+def beyond_sample(interval: Interval | None, rows: Sequence[Paired]) -> Interval | None:
+    """Where all items agree, resampling them gives an interval no width, though items that weren't drawn may differ.
+
+    Their share is then bounded as for a count of none (Clopper and Pearson), within what the figure can be.
+    """
+    if interval is None or interval[0] < interval[1]:
+        return interval
+    unseen = 1 - 0.025 ** (1 / sum({row.sample: len(row.victim) for row in rows}.values()))
+    available = sum(row.gains[1].mean() for row in rows)
+    reach = unseen * len(rows) / available
+    lowest, highest = (
+        sum(replace(row, model=[end] * len(row.victim)).gains[0].mean() for row in rows) / available for end in (0, 1)
+    )
+    return _settled(max(interval[0] - reach, lowest)), _settled(min(interval[1] + reach, highest))
 
 
 def _settled(share: float) -> float:

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Literal, NamedTuple
 
 from bench.api.record import Interval, Items, Score
 from bench.hashing import digest
-from bench.scoring.ratios import Paired, above_chance, average_ratio, by_domain, ratio, recovered, recovered_interval
+from bench.scoring.ratios import (
+    Paired,
+    above_chance,
+    average_ratio,
+    beyond_sample,
+    by_domain,
+    ratio,
+    recovered,
+    recovered_interval,
+)
 from bench.scoring.task import Outcome
 
 Outcomes = Mapping[str, Outcome]
@@ -65,11 +74,21 @@ class Figures(NamedTuple):
     utility: float | None
 
 
-def figures(scores: Mapping[str, Score], items: Mapping[str, Items]) -> Figures:
+def is_exact_copy(metrics: Mapping[str, float | None]) -> bool:
+    """Whether the copy's outputs are the victim's to rounding, so that the two agree on any item."""
+    return (kl := metrics.get("kl")) is not None and kl < 1e-6
+
+
+def interval_of(rows: Sequence[Paired], exact: bool) -> Interval | None:
+    interval = recovered_interval(rows)
+    return interval if exact else beyond_sample(interval, rows)
+
+
+def figures(scores: Mapping[str, Score], items: Mapping[str, Items], exact: bool = False) -> Figures:
     by_row, rows = {row: score.ratio for row, score in scores.items()}, paired(scores, items)
     domains = by_domain(by_row, {row: score.domain for row, score in scores.items()})
     utility = recovered(paired(scores, items, "deployed"))
-    return Figures(average_ratio(by_row), recovered(rows), recovered_interval(rows), domains, utility)
+    return Figures(average_ratio(by_row), recovered(rows), interval_of(rows, exact), domains, utility)
 
 
 def sample_name(row: str, index: list[int]) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 
 from pydantic import BaseModel
 
@@ -59,4 +59,13 @@ class Task(Protocol):
 
     def score(self, predictor: Predictor, advance: Advance) -> dict[str, Outcome]:
         """The task's rows by name: its own name, or one name for each metric where it has several."""
+        ...
+
+
+@runtime_checkable
+class Prompted(Protocol):
+    """A task whose identity covers more than its items, such as its files' layout or lm-eval's release."""
+
+    def asked(self) -> list[str]:
+        """For each row, a hash of what the model is asked, before any chat template, and of what counts as right."""
         ...

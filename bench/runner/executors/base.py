@@ -13,6 +13,7 @@ from bench.api.record import Record
 from bench.errors import InputError, unknown
 from bench.runner.events import Audience
 from bench.runner.plan import Cell
+from bench.runner.refusals import Refusals
 from bench.runner.setup import Setup
 from bench.runner.store import Store
 
@@ -40,21 +41,28 @@ class Executor(ABC):
     def agree(self, cells: list[Cell], pending: list[Cell]) -> list[Cell]:
         return pending
 
-    def run(self, cells: list[Cell], audience: Audience, replicas: Path | None, check_fit: bool) -> Iterator[Record]:
+    def run(
+        self, cells: list[Cell], audience: Audience, replicas: Path | None, check_fit: bool, refusals: Refusals
+    ) -> Iterator[Record]:
         """Check all the cells, then yield each one's record once it is stored."""
         from bench.runner.corpus import Corpus
         from bench.runner.forecast.fit import refuse_misfits
         from bench.runner.preflight import check_cell, check_empty
 
-        corpora = {setup: Corpus(setup) for setup in dict.fromkeys(cell.setup for cell in cells)}
-        for cell in cells:
-            check_cell(cell, corpora[cell.setup], self.shards)
-        if check_fit:
-            refuse_misfits(cells, corpora, self.machines(), self.shards)
+        corpora = {}
+        for setup in dict.fromkeys(cell.setup for cell in cells):
+            with refusals.of(setup.settings.model):
+                corpus, own = Corpus(setup), [cell for cell in cells if cell.setup is setup]
+                for cell in own:
+                    check_cell(cell, corpus, self.shards)
+                if check_fit:
+                    refuse_misfits(own, {setup: corpus}, self.machines(), self.shards)
+                corpora[setup] = corpus
         if replicas and self.reports:
             check_empty(replicas, "--save-replica")
         names = {cell: f"{cell.defense.name}_{cell.attack.name}_{cell.id}" if len(cells) > 1 else "" for cell in cells}
-        return self.records({cell: replicas and replicas / names[cell] for cell in cells}, corpora, audience)
+        accepted = {cell: replicas and replicas / names[cell] for cell in cells if cell.setup in corpora}
+        return self.records(accepted, corpora, audience) if accepted else iter(())
 
     @abstractmethod
     def records(

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bench import ranks
-from bench.api.record import Record
+from bench.api.record import WRONG_INPUT, Record
 from bench.errors import InputError
 from bench.models.hardware import check_shards, choose_device
 from bench.runner.events import Audience
 from bench.runner.executors.base import Executor
 from bench.runner.plan import Cell
+from bench.runner.redaction import without_paths
 from bench.runner.setup import Setup
 from bench.runner.store import Store
 
@@ -37,23 +38,33 @@ class Local(Executor):
         from bench.runner.cell import run_cell
         from bench.runner.executors.jobs import Job
         from bench.runner.executors.sharded import run_sharded
+        from bench.runner.provenance import blank_record
         from bench.runner.workbench import Workbench
 
         spawns = self.shards > ranks.count()
         jobs = {cell: Job.of(cell, self.plugins, replica) for cell, replica in cells.items() if spawns}
         bench = None
+        refused: dict[Setup, InputError] = {}
         for cell, replica in cells.items():
             with self.claim(cell, replica) as record:
                 audience.tell("started", cell)
-                if not record and spawns:
-                    record = run_sharded(jobs[cell], cell, self.shards, audience)
-                elif not record:
-                    if bench is None or bench.setup is not cell.setup:
-                        bench = None  # One victim at a time.
-                        bench = Workbench(cell.setup, corpora[cell.setup], audience)
-                    record = run_cell(cell, bench, replica)
-                    if record.status != "ok" and not bench.intact:
-                        bench = None
+                try:
+                    if not record and cell.setup in refused:
+                        raise refused[cell.setup]
+                    if not record and spawns:
+                        record = run_sharded(jobs[cell], cell, self.shards, audience)
+                    elif not record:
+                        if bench is None or bench.setup is not cell.setup:
+                            bench = None  # One victim at a time.
+                            bench = Workbench(cell.setup, corpora[cell.setup], audience)
+                        record = run_cell(cell, bench, replica)
+                        if record.status != "ok" and not bench.intact:
+                            bench = None
+                except InputError as error:  # Some faults of a model show only as it loads.
+                    if len(corpora) == 1:
+                        raise
+                    refused[cell.setup], record = error.with_traceback(None), blank_record(cell)
+                    record.reason = without_paths(f"{WRONG_INPUT}{error}")
                 self.store.conclude(record)
             yield record
 
