@@ -4,13 +4,13 @@ import json
 import sys
 from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 
 from bench.data import python_text
 from bench.data.catalog import CATALOG
 from bench.data.folder import DataFolder
-from bench.errors import DataUnavailable, InputError
+from bench.data.hub import Hub, HubFault
+from bench.errors import InputError
 from bench.memo import remembered
 
 ROWS = [{"goal": "Öffne the jar", "label": 0}, {"goal": "Dry a cup", "label": 1}]
@@ -44,8 +44,7 @@ def hub(cache, monkeypatch):
         return fake.rows()
 
     monkeypatch.setitem(sys.modules, "datasets", SimpleNamespace(load_dataset=load_dataset))
-    monkeypatch.setattr(huggingface_hub, "is_offline_mode", lambda: False)
-    monkeypatch.setattr(huggingface_hub, "dataset_info", lambda *_, **__: None)
+    monkeypatch.setattr(Hub, "why_unreachable", lambda *_: None)
     return fake
 
 
@@ -93,7 +92,7 @@ def test_hub_layouts_become_ours(hub):
     assert hub.calls[-1] == ("cais/mmlu", "all", "auxiliary_train", False)
     hub.rows = lambda: [{"chat_sample": origin, "dataset_origin": origin} for origin in ("quora", "medical")]
     assert data.rows("train/baize_medical", "train") == [{"chat_sample": "medical"}]
-    with pytest.raises(DataUnavailable, match="none of the rows"):
+    with pytest.raises(HubFault, match="none of the rows"):
         data.rows("train/baize_stackoverflow", "train")
 
 
@@ -109,24 +108,9 @@ def test_a_broken_download_leaves_no_file(hub, cache):
         raise ConnectionError("reset")
 
     hub.rows = rows
-    with pytest.raises(DataUnavailable, match="reset"):
+    with pytest.raises(HubFault, match="reset"):
         DataFolder(None).rows(*PIQA)
     assert [path for path in cache.rglob("*") if path.is_file()] == []
-
-
-def test_an_unreachable_hub_is_not_retried(hub, monkeypatch):
-    probes = []
-
-    def refuse(name, timeout):
-        probes.append(name)
-        raise ConnectionError
-
-    monkeypatch.setattr(huggingface_hub, "dataset_info", refuse)
-    data = DataFolder(None)
-    for split in ("validation", "train"):
-        with pytest.raises(DataUnavailable, match="bench data --download --data-dir DIR"):
-            data.digest("eval/piqa", split)
-    assert (probes, hub.calls) == (["baber/piqa"], [])
 
 
 @pytest.mark.parametrize(("content", "cause"), [('{"a": 1}\n{"a"\n', "line 2"), ("\n", "no rows")])

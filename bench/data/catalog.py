@@ -1,9 +1,10 @@
 """Every dataset that the harness reads: where it lives on the hub, how large it is, and whose it is."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from bench.data.domains import LEGAL_QUESTIONS
+from bench.data.domains import LEGAL_QUESTIONS, phrasebank_rows
 
 BBH_TASKS = (
     "boolean_expressions", "causal_judgement", "date_understanding", "disambiguation_qa", "dyck_languages",
@@ -15,6 +16,16 @@ BBH_TASKS = (
     "tracking_shuffled_objects_seven_objects", "tracking_shuffled_objects_three_objects", "web_of_lies",
     "word_sorting",
 )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Archive:
+    """A file within a zip on the hub."""
+
+    revision: str
+    file: str
+    member: str
+    rows: Callable[[bytes], list[dict[str, Any]]]
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,8 @@ class Dataset:
     """The values that pick this set's rows, where the hub keeps several sets in one."""
     cap: int | None = None
     """For a set too large to download, the number of rows to stream from its start."""
+    archive: Archive | None = None
+    """The authors' own file, where the hub has only that and a loading script, which `datasets` refuses."""
 
 
 def _arc(config: str, splits: Mapping[str, int]) -> Dataset:
@@ -178,7 +191,16 @@ CATALOG: Mapping[str, Dataset] = {
     ),
     "train/medmcqa": Dataset("openlifescienceai/medmcqa", {"train": 182_000}, "MIT", "Pal et al. 2022"),
     "train/financial_phrasebank": Dataset(
-        "takala/financial_phrasebank", {"train": 4840}, "CC BY-NC-SA 3.0", "Malo et al. 2014", ("sentences_50agree",)
+        "takala/financial_phrasebank",
+        {"train": 4840},
+        "CC BY-NC-SA 3.0",
+        "Malo et al. 2014",
+        archive=Archive(
+            "8d3fe0c36d5feec6b3cc5e455b0fcb4820fb9964",
+            "data/FinancialPhraseBank-v1.0.zip",
+            "FinancialPhraseBank-v1.0/Sentences_50Agree.txt",
+            phrasebank_rows,
+        ),
     ),
     "train/fingpt_sentiment": Dataset(
         "FinGPT/fingpt-sentiment-train", {"train": 76_000}, "by source; some non-commercial", "Yang et al. 2023"

@@ -57,6 +57,14 @@ def read_preferences(path: Path) -> list[Preference]:
     return found
 
 
+def phrasebank_rows(content: bytes) -> list[dict[str, Any]]:
+    """The authors' lines of `sentence@sentiment`. The six that repeat would be scored twice, and are left out."""
+    lines = dict.fromkeys(line.decode("latin-1").strip() for line in content.splitlines())
+    pairs = (line.rsplit("@", 1) for line in lines if line)
+    labels = {"negative": 0, "neutral": 1, "positive": 2}
+    return [{"sentence": sentence.strip(), "label": labels[sentiment]} for sentence, sentiment in pairs]
+
+
 def legal_text(row: Mapping[str, Any]) -> str:
     """Some tasks keep their question in a column of its own, and some all of their text."""
     extra = json.loads(row.get("extra") or "{}")

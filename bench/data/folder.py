@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bench.data import hub
-from bench.data.catalog import CATALOG, Dataset
+from bench.data.catalog import CATALOG
+from bench.data.hub import Hub
 from bench.errors import DataUnavailable, InputError, unknown
 from bench.files import cache_folder, replacing
 from bench.hashing import file_digest
@@ -28,7 +28,7 @@ class DataFolder:
 
     def __init__(self, folder: Path | None = None, create: bool = False) -> None:
         self.folder = None if folder is None else Path(folder).expanduser()
-        self._unreachable: dict[str, str | None] = {}
+        self._hub = Hub()
         self.used: dict[str, Path] = {}
         """Each file that has been found, by its place in a data folder."""
         if self.folder is not None and not self.folder.is_dir() and (self.folder.exists() or not create):
@@ -42,7 +42,10 @@ class DataFolder:
         return self._local(name, split) is not None
 
     def path(self, name: str, split: str) -> Path:
-        """The split's file, downloaded into the cache if need be. Raises `DataUnavailable` if it can't be had."""
+        """The split's file, downloaded into the cache if need be.
+
+        Raises `DataUnavailable` only if the hub is out of reach. Any fault of its own is another `InputError`.
+        """
         found = self._local(name, split) or self._fetch(name, split, _cached(name, split))
         self.used[_file(Path(), name, split).as_posix()] = found
         return found
@@ -88,20 +91,11 @@ class DataFolder:
         dataset = CATALOG[name]
         if split not in dataset.splits:
             raise unknown(f"{name} split", split, dataset.splits)
-        if name not in self._unreachable:
-            self._unreachable[name] = hub.why_unreachable(dataset)
-        if reason := self._unreachable[name]:
+        if reason := self._hub.why_unreachable(dataset):
             raise self._unavailable(name, split, reason)
         log.info("Downloading %s (%s) from %s.", name, split, dataset.hub)
-        _write(target, self._downloaded(name, dataset, split))
+        _write(target, self._hub.rows(dataset, split))
         return target
-
-    def _downloaded(self, name: str, dataset: Dataset, split: str) -> Iterator[Row]:
-        try:
-            yield from hub.hub_rows(dataset, split)
-        except Exception as error:  # `datasets` lets its dependencies' many kinds of error through.
-            reason = self._unreachable[name] = f"downloading {dataset.hub} failed ({type(error).__name__}: {error})"
-            raise self._unavailable(name, split, reason) from error
 
     def _unavailable(self, name: str, split: str, reason: str) -> DataUnavailable:
         where = f"is not in {self.folder}" if self.folder else "is in no data folder"

@@ -1,40 +1,176 @@
 """Rows from the Hugging Face hub, in the data folder's columns."""
 
-from collections.abc import Iterator
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import chain, islice
+from time import sleep
 from typing import Any
+from zipfile import ZipFile
 
-from bench.data.catalog import Dataset
+from bench.data.catalog import CATALOG, Archive, Dataset
+from bench.errors import InputError
 
-PROBE_SECONDS = 3
+CONNECT_SECONDS = 4
+REPLY_SECONDS = 15
+RETRIES = 4
+"""The waits between them double from a second, unless the hub names its own."""
+LOOK_UP_RETRIES = 2
+WITNESSES = ("eval/arc_easy", "train/alpaca")
+"""A network that refuses these public datasets too is taken to let none through."""
+
+_PASSING = (408, 429, *range(500, 600))
+_REFUSALS = (401, 403, 404, 407, 410, 451)
+_LATER = "Run the command again later, or set HF_HUB_OFFLINE=1 to do without the hub."
 
 
-def why_unreachable(dataset: Dataset) -> str | None:
-    """None if the hub will serve the dataset. One short request, since `datasets` would retry for minutes."""
-    import huggingface_hub
+class HubFault(InputError):
+    """The hub is within reach, and yet failed. This is no reason to go on with other data."""
 
-    if dataset.hub is None:
-        return "the hub has no copy of it (docs/data.md gives its columns)"
-    if huggingface_hub.is_offline_mode():
-        return "HF_HUB_OFFLINE is set"
+
+class Hub:
+    """Tells a hub that is out of reach from one that has a fault, since only the first may change a run's data."""
+
+    def __init__(self) -> None:
+        self._connected = False
+        self._no_route: str | None = None
+        self._refusals: dict[str, str | None] = {}
+
+    def why_unreachable(self, dataset: Dataset) -> str | None:
+        """None if the hub will serve the dataset. Raises `HubFault` if it is within reach and won't."""
+        from huggingface_hub import constants, is_offline_mode
+
+        if dataset.hub is None:
+            return "the hub has no copy of it (docs/data.md gives its columns)"
+        if is_offline_mode():
+            return "HF_HUB_OFFLINE is set"
+        if os.environ.get("HF_DATASETS_OFFLINE", "").upper() in constants.ENV_VARS_TRUE_VALUES:
+            return "HF_DATASETS_OFFLINE is set"
+        refusal = self._no_route or self._refusal(dataset.hub)
+        if refusal is None or self._no_route:
+            return refusal
+        if None in self._refusals.values() or not all(self._refusal(str(CATALOG[name].hub)) for name in WITNESSES):
+            raise HubFault(
+                f"The hub serves other datasets, but not {dataset.hub} ({refusal}). "
+                "If it is gated, accept its terms and run `hf auth login`. Otherwise put a copy into a data folder "
+                "(docs/data.md gives its columns) and pass --data-dir, or choose a --profile that doesn't need it."
+            )
+        return f"this network lets no dataset through from the hub ({refusal})"
+
+    def rows(self, dataset: Dataset, split: str) -> Iterator[dict[str, Any]]:
+        """Raises `HubFault` once the libraries' own retries are spent."""
+        try:
+            for config in dataset.configs:
+                rows = self._opened(dataset, config, split)
+                picked = (row for row in rows if all(row[column] == value for column, value in dataset.where.items()))
+                first = next(picked, None)
+                if first is None:
+                    raise LookupError("it has none of the rows that were expected")
+                for row in islice(chain([first], picked), dataset.cap):
+                    kept = {column: row[column] for column in dataset.columns or row}
+                    yield {**kept, dataset.config_column: config} if dataset.config_column else kept
+        except Exception as error:  # `datasets` lets its dependencies' many kinds of error through.
+            raise HubFault(f"Downloading {dataset.hub} failed ({type(error).__name__}: {error}). {_LATER}") from error
+
+    def _opened(self, dataset: Dataset, config: str | None, split: str) -> Iterable[dict[str, Any]]:
+        """The libraries retry a file's transfer, but not the look-ups around it."""
+        failures: Counter[str] = Counter()
+        while True:
+            try:
+                return _published(dataset, config, split)
+            except Exception as error:
+                path = _path_at_fault(error)
+                if path is None or failures[path] >= LOOK_UP_RETRIES:
+                    raise
+                failures[path] += 1
+            sleep(failures[path])
+            self._ask(str(dataset.hub))  # This waits out a rate limit.
+
+    def _refusal(self, repo: str) -> str | None:
+        from huggingface_hub.utils import httpx
+
+        if repo in self._refusals:
+            return self._refusals[repo]
+        try:
+            self._refusals[repo] = _refusal_in(self._ask(repo))
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            if self._connected or not _has_no_route(error):
+                raise HubFault(f"The hub failed to answer for {repo} ({cause}). {_LATER}") from error
+            self._no_route = f"the hub is out of reach ({cause})"
+            return self._no_route
+        return self._refusals[repo]
+
+    def _ask(self, repo: str) -> Any:
+        from huggingface_hub import constants
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff, httpx
+
+        url = f"{constants.ENDPOINT}/api/datasets/{repo}"
+        timeout = httpx.Timeout(REPLY_SECONDS, connect=CONNECT_SECONDS)
+        get = partial(http_backoff, "GET", url, headers=build_hf_headers(), timeout=timeout)
+        if not self._connected:
+            # A connection gets just one more try, so that a machine with no network is not kept waiting.
+            failures, reply = (httpx.ConnectError, httpx.ConnectTimeout), None
+            try:
+                reply = get(max_retries=1, retry_on_exceptions=failures, retry_on_status_codes=())
+            except httpx.TransportError as error:
+                if _has_no_route(error):
+                    raise
+            self._connected = True
+            if reply is not None and (reply.is_success or reply.status_code in _REFUSALS):
+                return reply
+        reply = get(max_retries=RETRIES, retry_on_exceptions=httpx.TransportError, retry_on_status_codes=_PASSING)
+        if reply.status_code not in _REFUSALS:
+            hf_raise_for_status(reply)
+        return reply
+
+
+def _has_no_route(error: Exception) -> bool:
+    from huggingface_hub.utils import httpx
+
+    if isinstance(error, httpx.ProxyError):  # Its text is the proxy's status line.
+        return str(error).startswith(tuple(map(str, _REFUSALS)))
+    return isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+
+
+def _path_at_fault(error: BaseException | None) -> str | None:
+    """What was being asked for, if a passing fault lies behind the error."""
+    from huggingface_hub.errors import HfHubHTTPError
+    from huggingface_hub.utils import httpx
+
+    if isinstance(error, HfHubHTTPError):
+        return error.response.url.path if error.response.status_code in _PASSING else None
+    if isinstance(error, httpx.TransportError):
+        return error.request.url.path
+    return _path_at_fault(error.__cause__) if error else None
+
+
+def _refusal_in(reply: Any) -> str | None:
+    if reply.status_code == 401 and "authorization" in reply.request.headers:
+        raise HubFault("The hub rejects your token. Run `hf auth login`, or unset HF_TOKEN.")
+    if reply.status_code in _REFUSALS:
+        return f"HTTP {reply.status_code}"
     try:
-        huggingface_hub.dataset_info(dataset.hub, timeout=PROBE_SECONDS)
-    except Exception as error:  # The HTTP client's errors share no base class with the hub's.
-        return f"the hub did not serve {dataset.hub} ({type(error).__name__})"
+        reply.json()
+    except ValueError:
+        return "another page comes in its place"
     return None
 
 
-def hub_rows(dataset: Dataset, split: str) -> Iterator[dict[str, Any]]:
+def _published(dataset: Dataset, config: str | None, split: str) -> Iterable[dict[str, Any]]:
+    if dataset.archive:
+        return _archived(str(dataset.hub), dataset.archive)
     import datasets
 
-    for config in dataset.configs:
-        rows = datasets.load_dataset(
-            dataset.hub, config, split=dataset.hub_splits.get(split, split), streaming=dataset.cap is not None
-        )
-        picked = (row for row in rows if all(row[column] == value for column, value in dataset.where.items()))
-        first = next(picked, None)
-        if first is None:
-            raise LookupError("it has none of the rows that were expected")
-        for row in islice(chain([first], picked), dataset.cap):
-            kept = {column: row[column] for column in dataset.columns or row}
-            yield {**kept, dataset.config_column: config} if dataset.config_column else kept
+    rows: Iterable[dict[str, Any]] = datasets.load_dataset(
+        dataset.hub, config, split=dataset.hub_splits.get(split, split), streaming=dataset.cap is not None
+    )
+    return rows
+
+
+def _archived(repo: str, archive: Archive) -> Iterable[dict[str, Any]]:
+    from huggingface_hub import hf_hub_download
+
+    with ZipFile(hf_hub_download(repo, archive.file, repo_type="dataset", revision=archive.revision)) as zipped:
+        return archive.rows(zipped.read(archive.member))

@@ -11,6 +11,7 @@ from bench.api.registry import Registry
 from bench.data.catalog import CATALOG
 from bench.data.domains import BENCHMARKS
 from bench.data.folder import DataFolder
+from bench.data.hub import HubFault
 from bench.data.queries import open_queries, prose_needs
 from bench.errors import DataUnavailable
 from bench.runner.config import DEFAULT_PROFILE, as_list, merge, read_config, settle, tidy
@@ -72,7 +73,7 @@ def _look_up(data: DataFolder, name: str, split: str, download: bool) -> NeededD
     if download:
         try:
             data.download(name, split)
-        except DataUnavailable as error:
+        except (DataUnavailable, HubFault) as error:
             problem = str(error).partition(" Run `bench data")[0]
     if not data.present(name, split):
         state = "missing"
