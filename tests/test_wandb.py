@@ -124,6 +124,36 @@ def test_the_report_is_valid_and_shows_the_leaderboards_run(monkeypatch):
     assert "sem breaks a (50%)" in text
 
 
+def test_the_report_asks_for_what_runs_log(world, tmp_path, monkeypatch):
+    from wandb_workspaces.reports.v2 import interface
+
+    from bench.report.wandb.publishing import build_report
+
+    monkeypatch.setattr(interface, "_get_api", lambda: None)
+    monkeypatch.setattr(interface, "execute_graphql", lambda *_: {"project": {"internalId": "id"}})
+    records = world.run(["none", "darknetz"], "ft-closed", tmp_path, observers=[WandbRuns(tmp_path)])
+    runs = {run["config"].get("id"): (folder, run) for folder, run in offline_runs(tmp_path)}
+    report = build_report(bench.leaderboard(records[1:]), "team", "p", "run123")
+    sent = json.loads(report._to_model().spec.model_dump_json(by_alias=True, exclude_none=True))
+    tables, charts = (block["metadata"] for block in sent["blocks"] if block["type"] == "panel-grid")
+
+    def filters(grid):
+        found = grid["runSets"][0]["filters"]["filters"]
+        return [(each["key"]["section"], each["key"]["name"], each["op"], each["value"]) for each in found]
+
+    assert filters(tables) == [("run", "name", "=", "run123")]
+    assert filters(charts) == [("run", "jobType", "=", "cell"), ("config", "id", "IN", [records[1].id])]
+    shown = [panel.table_name for panel in report.blocks[2].panels]
+    assert shown == ["ranking", "cells"]
+    assert all(table(runs[None][0], name) for name in shown)
+    bars, points, lines = (panel["config"] for panel in charts["panelBankSectionConfig"]["panels"])
+    folder, run = runs[records[1].id]
+    for key in [*bars["metrics"], points["xAxis"], points["yAxis"]]:
+        assert isinstance(run["summary"][key.removeprefix("summary:").removeprefix("summary_metrics.")], int | float)
+    for key in [lines["xAxis"], *lines["metrics"]]:
+        assert len(read_back("history", folder, "--keys", key)["rows"]) == len(records[1].curve) > 0
+
+
 def test_each_regression_run_is_one_run_with_the_same_keys(world, tmp_path):
     (tmp_path / "m.yaml").write_text(json.dumps({**world.settings(), "defenses": "darknetz", "attacks": "untrained"}))
     files = {"config": tmp_path / "m.yaml", "baseline": tmp_path / "m.json", "out": tmp_path}

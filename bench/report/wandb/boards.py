@@ -12,13 +12,19 @@ from bench.scoring.standings import Leaderboard
 LEADERBOARD = "leaderboard"
 
 
+def tables_of(found: Leaderboard) -> dict[str, list[dict[str, Any]]]:
+    """Those that have rows, by the key that they are logged under."""
+    tables = {"ranking": list(defense_rows(found)), "cells": list(cell_rows(found)), "games": list(game_rows(found))}
+    return {name: rows for name, rows in tables.items() if rows}
+
+
 def log_leaderboard(destination: Destination, found: Leaderboard, matrix: str | None = None) -> Any:
     """Returns the finished run."""
     import wandb
 
-    defenses = list(defense_rows(found))
-    tables = {"ranking": defenses, "cells": list(cell_rows(found)), "games": list(game_rows(found))}
-    logged = {name: table_of(rows) for name, rows in tables.items() if rows}
+    tables = tables_of(found)
+    defenses = tables.get("ranking", [])
+    logged = {name: table_of(rows) for name, rows in tables.items()}
     logged["page"] = wandb.Html(as_html(found), inject=False, data_is_not_path=True)
     for board in found.boards:  # Settings that don't compare share no chart.
         if scored := [row for row in defenses if row["group"] == board.group and row["recovered"] is not None]:

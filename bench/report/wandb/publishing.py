@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from bench.report.leaderboard.documents import as_markdown
 from bench.report.wandb import cells
-from bench.report.wandb.boards import log_leaderboard
+from bench.report.wandb.boards import log_leaderboard, tables_of
 from bench.report.wandb.destination import choose_destination, need_login, reaching
 from bench.scoring.standings import Leaderboard
 
@@ -29,7 +29,7 @@ def publish(found: Leaderboard, out: str | Path = "results") -> str:
 
 
 def build_report(found: Leaderboard, entity: str, project: str, run_id: str) -> Any:
-    """Its text stands alone. Its panels show the leaderboard's run, and whatever cells the project has."""
+    """Its text stands alone. Its panels show the leaderboard's run, and those of its cells that the project has."""
     import wandb_workspaces.reports.v2 as wr
     from wandb_workspaces import expr
 
@@ -39,7 +39,7 @@ def build_report(found: Leaderboard, entity: str, project: str, run_id: str) -> 
     def row(number: int, height: int = 8) -> Any:
         return wr.Layout(x=0, y=number * height, w=24, h=height)
 
-    tables = [wr.WeavePanelSummaryTable(table_name=name, layout=row(n)) for n, name in enumerate(["ranking", "cells"])]
+    tables = [wr.WeavePanelSummaryTable(table_name=name, layout=row(n)) for n, name in enumerate(tables_of(found))]
     blocks = [
         wr.MarkdownBlock(as_markdown(found)),
         wr.H1("Tables"),
@@ -56,7 +56,9 @@ def build_report(found: Leaderboard, entity: str, project: str, run_id: str) -> 
             ),
             wr.LinePlot(title="Training loss", x="train/flops", y=["train/loss"], log_y=True, layout=row(2)),
         ]
-        own = [expr.Metric("JobType") == cells.JOB, expr.Config("group") == board.group]
+        # Not by `group`: wandb-workspaces rewrites that key to `Group`, which no run's config has.
+        ids = [id for defense in board.rows for result in defense.results for id in result.ids]
+        own = [expr.Metric("JobType") == cells.JOB, expr.Config("id").isin(ids)]
         blocks += [wr.H1(f"Cells: {board.model}, {board.profile}"), grid("Cells", own, panels)]
     return wr.Report(
         entity=entity,
