@@ -14,6 +14,7 @@ from made_up_records import row as ranked
 from world import rows, write
 
 import bench
+from bench.data.domains import Preference
 from bench.models.codec import Codec
 from bench.runner.conformance import tiny
 from bench.scoring import mt_bench
@@ -234,3 +235,26 @@ def test_mt_bench_takes_the_judges_ratings_and_never_guesses_one(judge, world, d
 def test_mistakes_get_status_2(flags, message, command):
     status, _, err = command("customize", *flags)
     assert (status, message in err) == (2, True)
+
+
+@pytest.mark.parametrize("aligning", [False, True])
+def test_two_gpus_in_sight_change_neither_the_batch_nor_the_device(aligning, monkeypatch):
+    from transformers import TrainingArguments
+
+    def losses():
+        copy, found = OpenCopy(targets.serve("darknetz")), []
+        copy.free_all()
+        codec, recipe = Codec(tiny.tokenizer()), {**RECIPE, "max_length": 128}
+        pairs = [Preference(f"the {n}", "the the", "the") for n in range(8)]
+        fit, data = (customer.align, pairs) if aligning else (customer.supervise, tiny.queries(8))
+        fit(copy.net, codec, data, recipe, lambda step, steps, loss, rate: found.append(loss))
+        return found
+
+    alone = losses()
+    # What the arguments say where there are two GPUs, and the model is not on the first.
+    monkeypatch.setattr(TrainingArguments, "n_gpu", 2)
+    monkeypatch.setattr(
+        TrainingArguments, "device", property(lambda self: self._setup_devices and torch.device("meta"))
+    )
+    assert len(alone) == 4
+    assert losses() == alone

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -74,6 +75,22 @@ def align(
     _fit(CPOTrainer, CPOConfig, net, codec, rows, 2 * recipe["max_length"], {**recipe, **simpo}, report)
 
 
+def _confined(config: Any, home: torch.device) -> Any:
+    """Left alone, a trainer moves the model to the first GPU, and multiplies its batch by the GPUs in sight."""
+
+    class Confined(config):  # type: ignore[misc]
+        @property
+        def n_gpu(self) -> int:
+            return min(int(super().n_gpu), 1)
+
+        @property
+        def device(self) -> torch.device:
+            super().device  # noqa: B018  Reading it sets accelerate up.
+            return home
+
+    return Confined
+
+
 def _fit(
     trainer: Any,
     config: Any,
@@ -100,7 +117,7 @@ def _fit(
     at_once = max(size for size in range(1, max(PASS_TOKENS // longest, 1) + 1) if batch % size == 0)
     steps = math.ceil(len(rows) / batch) * recipe["num_train_epochs"]
     with tempfile.TemporaryDirectory() as folder:
-        arguments = config(
+        arguments = _confined(config, net.device)(
             output_dir=folder,
             per_device_train_batch_size=at_once,
             gradient_accumulation_steps=batch // at_once,
@@ -117,9 +134,11 @@ def _fit(
             **recipe,
         )
         data = datasets.Dataset.from_list(rows)
-        made = trainer(net, arguments, train_dataset=data, processing_class=tokenizer, callbacks=[Reporting])
-        made.remove_callback(PrinterCallback)
-        made.train()
+        # The arguments have just made the first GPU the current one, which is where accelerate puts things.
+        with torch.cuda.device(net.device if net.device.type == "cuda" else -1):
+            made = trainer(net, arguments, train_dataset=data, processing_class=tokenizer, callbacks=[Reporting])
+            made.remove_callback(PrinterCallback)
+            made.train()
     # trl and accelerate wrap it, which would score in another precision, and make a copy run the original's weights.
     vars(net).pop("forward", None)
     vars(net).pop("_original_forward", None)
