@@ -95,6 +95,34 @@ def test_sem_tuneds_sensitivity_pass_is_planned_where_it_runs(caps, world, tmp_p
     assert bool(spent) == (caps == (2e9, 4000))
 
 
+def test_main_memory_beside_a_gpu_follows_what_passes_through_it(outlooks):
+    name, weights = "meta-llama/Llama-2-7b-chat-hf", PARAMETERS["meta-llama/Llama-2-7b-chat-hf"]
+    bench.forecast("darknetz", ["untrained", "ft-all"], model=name, device="cuda", dtype="bfloat16")
+    loaded, trained = (estimate(outlook, 1).memory - 2e9 for outlook in outlooks)
+    assert loaded == pytest.approx(2 * weights)
+    assert trained == pytest.approx(12 * weights, rel=0.02)  # A checkpoint: float32 weights and two moments.
+    assert "of memory" in misfit(outlooks[1], [Machine(8, 32e9, 1, 1e12)], 1)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_each_rank_is_planned_to_hold_the_public_base(device, outlooks):
+    class FromBase(bench.Attack):
+        name = "from-base"
+        needs = frozenset({bench.Need.BASE})
+
+        def run(self, target):
+            return target.replica()
+
+    class FromNothing(FromBase):
+        name = "from-nothing"
+        needs = frozenset()
+
+    name = "microsoft/phi-2"
+    bench.forecast("darknetz", [FromBase(), FromNothing()], model=name, base=name, device=device, dtype="bfloat16")
+    with_base, without = (estimate(outlook, 4).memory for outlook in outlooks)
+    assert with_base - without == pytest.approx(4 * 2 * PARAMETERS[name])
+
+
 def test_plan_says_which_cells_are_stored(world, command):
     flags = ["--defense", "fully-secured", "--attack", "untrained", *world.flags()]
     command("run", *flags, "--wandb", "off")

@@ -15,6 +15,7 @@ import torch
 
 from bench import ranks
 from bench.api.passes import DISK_BYTES
+from bench.api.plugin import Need
 from bench.api.replica import LOGITS_AT_ONCE
 from bench.errors import InputError
 from bench.files import size
@@ -30,6 +31,8 @@ log = logging.getLogger(__name__)
 
 PROCESS_BYTES = 1.0e9
 """The libraries, the datasets and the tokenized queries."""
+DRIVER_BYTES = 1.0e9
+"""What a GPU's libraries take of main memory."""
 SCORING_BYTES = 0.5e9
 DOUBT = 0.8
 """A cell is refused only if even this share of its estimate is too much."""
@@ -88,9 +91,23 @@ def estimate(outlook: Outlook, shards: int) -> Needs:
     disk = (
         answers + (2 * 12 + 4 * len(outlook.stretches[1:])) * trained
     )  # A checkpoint is there twice as it is replaced.
+    # Each rank reads the public base whole into main memory, whatever the device.
+    base = shape.parameters * outlook.itemsize * (outlook.applies and Need.BASE in outlook.attack.needs)
     if outlook.device == "cpu":
-        return Needs(here * (PROCESS_BYTES + each), 0, 0, disk)
-    return Needs(here * 2 * PROCESS_BYTES, here * outlook.device.startswith("cuda"), each, disk)
+        return Needs(here * (PROCESS_BYTES + each + base), 0, 0, disk)
+    host = DRIVER_BYTES + PROCESS_BYTES + _passing_through(outlook, held, trained, base)
+    return Needs(here * host, here * outlook.device.startswith("cuda"), each, disk)
+
+
+def _passing_through(outlook: Outlook, held: float, trained: float, base: float) -> float:
+    """The most that a rank keeps in main memory on its way to or from a GPU."""
+    shape = outlook.shape
+    # One process loads the whole model before it moves it. Ranks read only their own rows.
+    loading = shape.parameters * outlook.itemsize * held
+    # A replica's weights are drawn here in float32, one at a time. The head's, or a layer's, bound the largest.
+    drawn = 4 * max(shape.head_flops / 2, shape.layer_parameters)
+    checkpoint = 12 * held * trained  # The weights and AdamW's moments are copied out all at once.
+    return max(loading, base + max(drawn, checkpoint))
 
 
 def _training(outlook: Outlook, stretch: Stretch, shards: int, held: float) -> float:
