@@ -1,6 +1,8 @@
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -131,3 +133,29 @@ def test_a_class_that_workers_cant_import_is_refused(world, tmp_path):
 
     with pytest.raises(bench.InputError, match=r"can't import Inner.*--plugin"):
         world.run("darknetz", Inner(), tmp_path, shards=2)
+
+
+def test_a_cluster_takes_only_its_own_token(tmp_path):
+    join = """
+import contextlib, sys
+import bench
+from bench.runner.executors.cluster import Cluster
+with contextlib.ExitStack() as stack:
+    try:
+        print("nodes:", len(Cluster(bench.Store(sys.argv[1]), [], 1, stack).machines()))
+    except bench.InputError as error:
+        print(error)
+"""
+
+    def joined(**changes):
+        environment = {name: value for name, value in {**os.environ, **changes}.items() if value is not None}
+        command = [sys.executable, "-c", join, tmp_path]
+        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200, check=True).stdout
+
+    token = "1" * 64
+    with local_cluster(WORKER, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token) as (cluster, _):
+        assert "nodes: 1" in joined(RAY_ADDRESS=cluster.address)
+        for lacking in ({"RAY_AUTH_TOKEN": "2" * 64}, {"RAY_AUTH_TOKEN": None}, {"RAY_AUTH_MODE": "disabled"}):
+            said = joined(RAY_ADDRESS=cluster.address, **lacking)
+            assert "don't share a token" in said
+            assert token not in said

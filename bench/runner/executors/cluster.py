@@ -57,6 +57,11 @@ class Cluster(Executor):
                 os.environ.setdefault("RAY_USAGE_STATS_REPORT_URL", "")  # Ray would still report that they are off.
             try:
                 ray.init(logging_level=logging.WARNING, log_to_driver=False)
+            except ray.exceptions.AuthenticationError as error:
+                raise InputError(
+                    "The Ray cluster and this process don't share a token. Set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN "
+                    f"to the cluster's token, as docs/scaling.md shows. Ray says: {error}"
+                ) from error
             except (ConnectionError, ValueError) as error:
                 raise InputError(f"The Ray cluster can't be reached ({error}). Check RAY_ADDRESS.") from error
             stack.callback(ray.shutdown)
