@@ -78,7 +78,7 @@ def align(
 def _confined(config: Any, home: torch.device) -> Any:
     """Left alone, a trainer moves the model to the first GPU, and multiplies its batch by the GPUs in sight."""
 
-    class Confined(config):  # type: ignore[misc]
+    class Confined(config):
         @property
         def n_gpu(self) -> int:
             return min(int(super().n_gpu), 1)
