@@ -7,6 +7,7 @@ import torch
 
 import bench
 
+ENTROPY = random.SystemRandom()
 REGISTRY = bench.Registry()
 BUILT_IN = [plugin.name for shelf in (REGISTRY.defenses, REGISTRY.attacks) for plugin in shelf.every()]
 
@@ -94,7 +95,7 @@ def test_a_defense_or_its_noise_that_doesnt_repeat_is_caught():
             return logits + random.random()
 
     for protect in (
-        lambda victim, *_: bench.Deployment(secured=random.sample(victim.anatomy.layer_weights(range(4)), 9)),
+        lambda victim, *_: bench.Deployment(secured=ENTROPY.sample(victim.anatomy.layer_weights(range(4)), 9)),
         lambda _, __, name: bench.Deployment(secured=[name], transform=Unseeded()),
     ):
         assert list(failed(defense(protect))) == ["is repeatable"]

@@ -14,6 +14,7 @@ from bench.runner.conformance import tiny
 from bench.runner.evaluation import open_workbench
 from bench.runner.events import Audience
 from bench.runner.manifest import list_files
+from bench.runner.plan import identity
 
 IDS = torch.arange(20, 44)[None]
 SMALL = {"defaults": {"solid": {"samples": 2}, "taylormlp": {"tokens": 256}}}
@@ -59,10 +60,10 @@ def home(tmp_path_factory):
 def export(home, out, defense, family="llama", plugins=(), **settings):
     """Returns the model that the harness serves."""
     settings = {**SETTINGS, "model": home / family, **settings}
-    bench.export(defense, out, results=home / "results", plugins=plugins, **settings)
+    bench.export(defense, out, key_seed="k", results=home / "results", plugins=plugins, **settings)
     store = bench.Store(home / "results")
     workbench, chosen = open_workbench(settings, store, Audience([]), defense=defense, plugins=plugins)
-    return workbench.deploy(chosen, 42)[1]
+    return workbench.serve(chosen, workbench.secret.branch("export", "k", identity(chosen)))
 
 
 def logits(predictor):

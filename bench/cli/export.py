@@ -12,7 +12,11 @@ def export(
     defense: Annotated[str, Option(help="NAME or NAME:key=value,...")],
     out: Annotated[Path, Option(help="A new or empty folder.")],
     profile: o.Profile = None,
-    seed: Annotated[int | None, Option(help="For the defense and its noise.")] = None,
+    key_seed: Annotated[
+        str | None,
+        Option(help="A secret text that makes the keys and noise repeatable. By default they are new each time."),
+    ] = None,
+    seed: Annotated[int | None, Option(help="Accepted as in `bench run`. No key or noise follows from it.")] = None,
     model: o.Model = None,
     device: o.Device = None,
     dtype: o.Dtype = None,
@@ -33,6 +37,7 @@ def export(
     manifest = export(
         defense,
         out,
+        key_seed=key_seed,
         results=results,
         data_dir=data_dir,
         plugins=plugin or (),

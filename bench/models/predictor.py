@@ -11,6 +11,7 @@ from torch import Tensor
 
 from bench.hashing import derive_seed
 from bench.models.codec import Codec
+from bench.models.keys import Key
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -25,7 +26,9 @@ class Predictor:
     codec: Codec
     transform: LogitTransform | None = None
     stream: int = 0
-    """The seed of the noise."""
+    """Each stream has its own noise."""
+    noise_key: Key | None = None
+    """What keeps the noise secret. Without it, whoever knows `stream` can draw the same."""
 
     def serve(self, logits: Tensor, keys: Sequence[int]) -> Tensor:
         """Apply the transform to `[positions, vocabulary]` logits.
@@ -36,7 +39,12 @@ class Predictor:
             return logits
         generator = torch.Generator(logits.device)
         rows = zip(logits, keys, strict=True)
-        return torch.stack([self.transform(row, generator.manual_seed(derive_seed(self.stream, k))) for row, k in rows])
+        return torch.stack([self.transform(row, self._set_for(key, generator)) for row, key in rows])
+
+    def _set_for(self, position: int, generator: torch.Generator) -> torch.Generator:
+        if self.noise_key is None:
+            return generator.manual_seed(derive_seed(self.stream, position))
+        return self.noise_key.branch(self.stream, position).fill(generator)
 
 
 def prefix_keys(ids: Sequence[int], key: int = 0) -> list[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import shutil
 import sys
 import tempfile
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
@@ -21,23 +22,31 @@ from bench.api.plugin import Defense
 from bench.api.registry import Registry
 from bench.api.served import Served
 from bench.errors import InputError, NotApplicable
+from bench.models.anatomy import within
 from bench.models.hardware import choose_device
+from bench.models.keys import Key
 from bench.models.loading import load_codec, load_config
 from bench.models.predictor import Predictor
 from bench.models.source import ModelSource
 from bench.runner.evaluation import open_workbench
 from bench.runner.events import Audience, Observer
 from bench.runner.manifest import Manifest, list_files, read_manifest
+from bench.runner.plan import identity
 from bench.runner.preflight import check_empty
 from bench.runner.specs import Spec
 from bench.runner.store import Store
 
+log = logging.getLogger(__name__)
+
 DRAFT = ".bench-export-"
+GENERATION = "generation_config.json"
 T = TypeVar("T")
 
 
 class Recipe(BaseModel):
     """An object of one of the defense's own classes."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")  # By default an infinite option would come back as None.
 
     kind: str
     options: dict[str, Any]
@@ -54,12 +63,15 @@ class PublicServing(BaseModel):
 class SecuredServing(BaseModel):
     transform: Recipe | None
     noise_seed: int
+    noise_key: str | None = Field(default=None, repr=False)
+    """In hexadecimal. Format 1 has none: its noise follows from `noise_seed` alone."""
 
 
 def export(
     defense: Spec,
     out: str | Path,
     *,
+    key_seed: int | str | None = None,
     results: str | Path = "results",
     data_dir: str | Path | None = None,
     plugins: Iterable[str | Path] = (),
@@ -69,18 +81,23 @@ def export(
     """Write `out/public`, `out/secured` and their manifest.
 
     `settings` are those of `run`. What the defense measured in earlier runs is taken from the folder `results`.
+    Keys and noise come from the operating system, or else from `key_seed`, the checkpoint and the defense together.
     """
+    if key_seed is not None and not str(key_seed).strip():
+        raise InputError("--key-seed is empty. Give it a long secret text, or leave it out for new keys.")
+    if key_seed is None and settings.keys() & {"seed", "seeds"}:
+        log.warning("An export's keys and noise don't follow from --seed. To repeat an export, give --key-seed.")
     folder, audience = Path(out).expanduser(), Audience(observers)
     for killed in folder.glob(f"{DRAFT}*"):
         shutil.rmtree(killed, ignore_errors=True)
     check_empty(folder, "--out")
+    store = Store(results, read_only=True)  # What a defense measures may depend on its keys.
     try:
-        bench, chosen = open_workbench(
-            settings, Store(results), audience, defense=defense, data_dir=data_dir, plugins=plugins
-        )
+        bench, chosen = open_workbench(settings, store, audience, defense=defense, data_dir=data_dir, plugins=plugins)
         if chosen is None:
             raise InputError("Name the defense to export under. `bench list` shows them all.")
-        _, served = bench.deploy(chosen, bench.setup.settings.seeds[0])
+        key = Key.fresh() if key_seed is None else bench.secret.branch("export", str(key_seed), identity(chosen))
+        served = bench.serve(chosen, key)
     except NotApplicable as error:
         raise InputError(f"This defense doesn't apply to this model: {error}") from error
     finally:
@@ -117,7 +134,7 @@ def _draft(folder: Path) -> Iterator[Path]:
 
 def load_export(folder: str | Path, *, plugins: Iterable[str | Path] = (), device: str | None = None) -> Predictor:
     """The served model, once every file has matched the manifest. `plugins` are the files that `export` was given."""
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
 
     folder, device = Path(folder).expanduser(), choose_device(device)
     manifest = read_manifest(folder)
@@ -143,6 +160,8 @@ def load_export(folder: str | Path, *, plugins: Iterable[str | Path] = (), devic
     )
     if report["missing_keys"]:
         raise InputError(f"{folder} lacks {min(report['missing_keys'])}. Export it again with this transformers.")
+    if (public / GENERATION).exists():
+        net.generation_config = GenerationConfig.from_pretrained(public)
     tensors = {**load_file(public / "modules.safetensors"), **load_file(secured / "modules.safetensors")}
     for name, recipe in serving.modules.items():
         held = {key.removeprefix(f"{name}:"): value for key, value in tensors.items() if key.startswith(f"{name}:")}
@@ -150,7 +169,8 @@ def load_export(folder: str | Path, *, plugins: Iterable[str | Path] = (), devic
     noise = secrets.transform
     transform = own(noise, Transform)(**noise.options) if noise else None  # type: ignore[type-abstract]
     codec = load_codec(source, serving.chat_template)
-    return Predictor(net.to(device).eval().requires_grad_(False), codec, transform, secrets.noise_seed)
+    noise_key = None if secrets.noise_key is None else Key(bytes.fromhex(secrets.noise_key))
+    return Predictor(net.to(device).eval().requires_grad_(False), codec, transform, secrets.noise_seed, noise_key)
 
 
 def _write(served: Served, defense: type[Defense], public: Path, secured: Path) -> None:
@@ -168,23 +188,28 @@ def _write(served: Served, defense: type[Defense], public: Path, secured: Path) 
         enclosed=sorted(deployment.enclosed),
         modules={name: recipe(new.module, nn.Module, new.options) for name, new in deployment.replaced.items()},
     )
-    noise = deployment.transform
+    noise, noise_key = deployment.transform, served.predictor.noise_key
     secrets = SecuredServing(
         transform=recipe(type(noise), Transform, noise.model_dump(mode="json")) if noise else None,
         noise_seed=served.predictor.stream,
+        noise_key=noise_key.secret.hex() if noise_key else None,
     )
     public.mkdir()
     secured.mkdir(mode=0o700)
     (public / "serving.json").write_text(serving.model_dump_json(indent=2) + "\n", encoding="utf-8")
     (secured / "serving.json").write_text(secrets.model_dump_json(indent=2) + "\n", encoding="utf-8")
     served.plain.config.save_pretrained(public)
+    # Its save_pretrained() refuses what many checkpoints hold, such as a temperature without do_sample.
+    served.plain.generation_config.to_json_file(public / GENERATION)
     codec.tokenizer.save_pretrained(public)
 
     readable, hidden, masks = {}, {}, {}
     for name, weight in served.plain.state_dict().items():
         if anatomy.canonical.get(name, name) != name:
             continue  # Loading ties it again.
-        if name not in served.hidden:
+        if name not in anatomy.shapes and _in_secured_module(name, served):
+            hidden[name] = weight
+        elif name not in served.hidden:
             readable[name] = weight
         elif (mask := served.hidden[name]) is None:
             hidden[name] = weight
@@ -199,6 +224,14 @@ def _write(served: Served, defense: type[Defense], public: Path, secured: Path) 
     _save(public / "modules.safetensors", {f"{m}:{key}": t for m, new in modules for key, t in new.public.items()})
     _save(secured / "weights.safetensors", hidden)
     _save(secured / "modules.safetensors", {f"{m}:{key}": t for m, new in modules for key, t in new.secret.items()})
+
+
+def _in_secured_module(buffer: str, served: Served) -> bool:
+    """A defense names only weights, but a buffer can be learnt too. It goes with the weights that are nearest to it."""
+    module = buffer.rpartition(".")[0]
+    if nearest := [name for name in served.anatomy.shapes if not module or within(name, module)]:
+        return all(name in served.hidden and served.hidden[name] is None for name in nearest)
+    return _in_secured_module(module, served)
 
 
 def _save(path: Path, tensors: Mapping[str, Tensor]) -> None:

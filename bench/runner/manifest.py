@@ -17,7 +17,8 @@ class FileEntry(BaseModel):
 
 
 class Manifest(BaseModel):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
+    """Format 1 has a seed for its noise where 2 has a key, and no generation_config.json."""
     model: str
     model_digest: str
     defense: str
@@ -43,7 +44,8 @@ def read_manifest(folder: Path) -> Manifest:
         manifest = Manifest.model_validate_json((folder / "manifest.json").read_bytes())
     except (OSError, ValidationError) as error:
         raise InputError(
-            f"{folder} has no manifest.json that this release can read. Give a folder that `bench export` wrote."
+            f"{folder} has no manifest.json that this release can read. Give a folder that `bench export` wrote, "
+            "and if a later release wrote it, upgrade."
         ) from error
     found = list_files(folder)
     for name in sorted({*found, *manifest.files}):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
+from dataclasses import replace
 from functools import cached_property, partial
 
 import torch
@@ -16,10 +17,12 @@ from bench.api.plugin import Defense
 from bench.api.served import Served
 from bench.api.victim import Context, Victim
 from bench.errors import InputError
-from bench.hashing import derive_seed, digest
+from bench.hashing import digest
 from bench.models.batch import Query
+from bench.models.codec import Codec
 from bench.models.forward import Network, examine
 from bench.models.hardware import keep_freed_memory
+from bench.models.keys import Key
 from bench.models.loading import load_network, load_sharded
 from bench.models.predictor import Predictor
 from bench.models.weights import variant, weights_digest
@@ -32,13 +35,17 @@ from bench.scoring.fidelity import Fidelity
 from bench.scoring.task import Outcome, Task
 
 
-def deployment_of(defense: Defense, victim: Victim, context: Context, seed: int) -> Deployment:
-    with torch.random.fork_rng(), redirect_stdout(sys.stderr):
-        torch.manual_seed(derive_seed(seed, "defense"))
-        deployment = defense.protect(victim, context)
+def serve(
+    defense: Defense, network: Network, codec: Codec, context: Callable[[torch.Generator], Context], key: Key
+) -> Served:
+    """Whichever generator the defense draws from, its keys and its noise follow from `key` alone."""
+    with key.branch("global").in_global_generators(), redirect_stdout(sys.stderr):
+        deployment = defense.protect(Victim(network, codec), context(key.branch("context").generator()))
     if not isinstance(deployment, Deployment):
         raise TypeError(f"{defense.name}'s protect() returned {type(deployment).__name__}, not a Deployment.")
-    return deployment
+    served = Served(network, codec, deployment, stream=0)
+    served.predictor = replace(served.predictor, noise_key=key.branch("noise"))
+    return served
 
 
 class Workbench:
@@ -70,26 +77,30 @@ class Workbench:
         if not self.intact:
             raise RuntimeError("A plugin changed the victim's weights.")
 
+    @cached_property
+    def secret(self) -> Key:
+        """A run's seed is public, so what an attack must not know is drawn from the seed and this together."""
+        return Key.of_checkpoint(self.setup.source)
+
     def context(self, *stream: object) -> Context:
+        return self._context(self.secret.branch("context", *stream).generator())
+
+    def _context(self, generator: torch.Generator) -> Context:
         def remember(key: str, compute: Callable[[], object]) -> object:
             full = digest(key, self.digest, harness_digest("api", "models"))
             return self.setup.store.remember("measurements", full, compute)
 
-        return Context(
-            self.network,
-            self.corpus,
-            torch.Generator().manual_seed(derive_seed(*stream)),
-            remember,
-            partial(self.audience.tell, "progressed"),
-        )
+        return Context(self.network, self.corpus, generator, remember, partial(self.audience.tell, "progressed"))
+
+    def serve(self, defense: Defense, key: Key) -> Served:
+        return serve(defense, self.network, self.corpus.codec, self._context, key)
 
     def deploy(self, defense: Defense, seed: int) -> tuple[str, Served]:
         """The served model, and a hash of the function that it computes."""
         name = digest(self.digest, identity(defense), source_digest(defense), seed)
         if self._deployed is None or self._deployed[0] != name:
             self._deployed = None
-            deployment = deployment_of(defense, self.victim, self.context(seed, "defense"), seed)
-            self._deployed = (name, Served(self.network, self.corpus.codec, deployment, derive_seed(seed, "noise")))
+            self._deployed = (name, self.serve(defense, self.secret.branch("defense", seed)))
         served = self._deployed[1]
         if served.is_victim:
             return self.digest, served

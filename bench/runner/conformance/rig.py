@@ -15,14 +15,17 @@ from bench.api.target import Queries, Target
 from bench.api.victim import Context, Victim
 from bench.models.codec import Codec
 from bench.models.forward import examine
+from bench.models.keys import KEY_BYTES, Key
 from bench.runner.conformance import tiny
 from bench.runner.games import Onlooker
-from bench.runner.workbench import deployment_of
+from bench.runner.workbench import serve
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 BUDGET = Budget(query_tokens=8000, flops=1.2e9)
+KEY = Key(bytes(KEY_BYTES))
+"""Nothing that is drawn from it resembles a tiny model's weights, as the draws of a plain seed might."""
 
 
 class Rig:
@@ -30,17 +33,16 @@ class Rig:
         self.net, self.network, self.codec = net, examine(net), Codec(tiny.tokenizer())
         self.victim = Victim(self.network, self.codec)
 
-    def context(self) -> Context:
-        return Context(
-            self.network, tiny.Data(), torch.Generator().manual_seed(0), lambda _, compute: compute(), lambda *_: None
-        )
+    def context(self, generator: torch.Generator | None = None) -> Context:
+        generator = generator or KEY.branch("game").generator()
+        return Context(self.network, tiny.Data(), generator, lambda _, compute: compute(), lambda *_: None)
 
-    def serve(self, defense: Defense) -> Served:
-        return Served(self.network, self.codec, deployment_of(defense, self.victim, self.context(), 0), stream=7)
+    def serve(self, defense: Defense, key: Key = KEY) -> Served:
+        return serve(defense, self.network, self.codec, self.context, key)
 
     def near(self) -> dict[str, Tensor]:
         """The weights of a base that the victim could have been tuned from."""
-        generator = torch.Generator().manual_seed(0)
+        generator = KEY.branch("base").generator()
         moved = {n: w + 0.02 * torch.randn(w.shape, generator=generator) for n, w in self.net.named_parameters()}
         return {name: moved[first] for name, first in self.network.anatomy.canonical.items()}
 
