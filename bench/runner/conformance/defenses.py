@@ -7,24 +7,27 @@ import torch
 from bench.api.plugin import Defense
 from bench.api.served import Served
 from bench.errors import InputError, NotApplicable
-from bench.hashing import digest
+from bench.hashing import derive_seed, digest
 from bench.models.batch import Batch
 from bench.models.weights import weights_digest
 from bench.runner.conformance import tiny
 from bench.runner.conformance.findings import Findings
 from bench.runner.conformance.leaks import leaks
 from bench.runner.conformance.rig import Rig, target_of
+from bench.runner.conformance.secrecy import Secrecy
 from bench.runner.games import Onlooker
 
 MODELS = {"llama": 32, "gpt2": 4, "gpt_neox": 4}
 """Each with its number of layers. Between them they have tied and untied heads, biases, and transposed matrices."""
+SEED = derive_seed("the victim of a check")
+"""One that no plugin picks, so that nothing it draws is a copy of the victim's weights."""
 
 
 def check_defense(defense: Defense, findings: Findings) -> None:
     refusals = []
     for family, layers in MODELS.items():
         try:
-            _check_on(Rig(tiny.network(family, layers)), defense, findings, f"on a tiny {family}")
+            _check_on(Rig(tiny.network(family, layers, SEED)), defense, findings, f"on a tiny {family}")
         except (NotApplicable, InputError) as error:
             refusals.append(str(error))
     with findings.checking("deploys") as problems:
@@ -44,10 +47,18 @@ def _check_on(rig: Rig, defense: Defense, findings: Findings, where: str) -> Non
     with findings.checking("leaves the victim alone", where) as problems:
         if _victim_digest(rig) != before:
             problems.append("the victim's weights, config or outputs have changed. Work on copies")
-    if first:
-        with findings.checking("is repeatable", where) as problems:
-            if _deployment_digest(rig.serve(defense)) != first:
-                problems.append("one seed gave two deployments. Draw all randomness from the generators passed in")
+    if not (served and first):
+        return
+    with findings.checking("is repeatable", where) as problems:
+        if _deployment_digest(rig.serve(defense)) != first:
+            problems.append("one seed gave two deployments. Draw all randomness from the generators passed in")
+    if problems:
+        return  # The checks below compare deployments, and would blame each difference on what they changed.
+    secrecy = Secrecy(rig, defense, served)
+    with findings.checking("leaks nothing", where) as problems:
+        problems += secrecy.public_originals()
+    with findings.checking("keeps its keys secret", where) as problems:
+        problems += secrecy.guessable_keys()
 
 
 @torch.no_grad()

@@ -54,6 +54,11 @@ class _Lines:
         return self._owners[length][int(places[1:][following][0])] if found else None
 
 
+def alike(first: Tensor, second: Tensor) -> bool:
+    """Whether they hold the same values, but for rounding, scale and shift."""
+    return bool(torch.corrcoef(torch.stack([first.flatten().float(), second.flatten().float()]))[0, 1].abs() > SAME)
+
+
 def _standard(rows: Tensor) -> Tensor:
     return normalize(rows - rows.mean(-1, keepdim=True), dim=-1)
 
@@ -90,6 +95,6 @@ def _shows(seen: Tensor, values: Tensor, hidden: Tensor) -> bool:
         return False
     if len(flat) in (len(secret), values.numel()):
         candidate = flat if len(flat) == len(secret) else flat[hidden.flatten()]
-        return bool(torch.corrcoef(torch.stack([candidate, secret]))[0, 1].abs() > SAME)
+        return alike(candidate, secret)
     runs = (secret, values.flatten())
     return any(torch.equal(flat[start : start + len(run)], run) for run in runs for start in (flat == run[0]).nonzero())
