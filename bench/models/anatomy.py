@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from bench.errors import InputError
+from bench.models.taps import first_tensor, input_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -19,6 +21,7 @@ EMBED = -1
 """A model is a chain of blocks: this one (all before the layers), layers 0 to n - 1, and the head, block n."""
 
 _TRACE_TOKENS = 5
+_ROUTED = ("top_k", "num_experts_per_tok")
 
 
 @dataclass(frozen=True)
@@ -41,14 +44,41 @@ def layers_name(net: PreTrainedModel) -> str:
 
 def matrix_flops(net: PreTrainedModel) -> dict[str, float]:
     """For each weight that is multiplied by, the FLOPs of one token's forward pass."""
-    config = net.config.get_text_config()
-    routed = getattr(config, "num_experts_per_tok", None)
+    from transformers import PreTrainedModel
+
+    layers, shares = layers_name(net), expert_shares(net)
+    models = (name for name, module in net.named_modules() if name and isinstance(module, PreTrainedModel))
+    towers = [name for name in models if not within(layers, name)]  # No text runs through those for images or sound.
     flops = {}
     for owner, module in net.named_modules():
+        if isinstance(module, nn.Embedding) or any(within(owner, tower) for tower in towers):
+            continue
         for name, weight in module.named_parameters(owner, recurse=False):
-            if weight.ndim > 1 and not isinstance(module, nn.Embedding):
-                flops[name] = 2.0 * (routed * weight[0].numel() if routed and weight.ndim == 3 else weight.numel())
+            if weight.ndim > 1 and not name.endswith("bias"):
+                flops[name] = 2.0 * weight.numel() * shares.get(name, 1)
     return flops
+
+
+def expert_shares(net: PreTrainedModel) -> dict[str, float]:
+    """The matrices of routed experts, each with the share of it that one token uses."""
+    shares = {}
+    for name, weight in net.named_parameters(remove_duplicate=False):
+        owner = name.rpartition(".")[0]
+        block, listed, _ = name.partition(".experts.")
+        # A convolution's kernel has three dimensions too.
+        if weight.ndim == 3 and not isinstance(net.get_submodule(owner), nn.Conv1d):
+            count, block = len(weight), block if listed else owner.rpartition(".")[0]
+        elif weight.ndim == 2 and listed:
+            experts = net.get_submodule(f"{block}.experts")
+            count = getattr(experts, "num_experts", None) or len(list(experts.children()))
+        else:
+            continue
+        # Routers name the number in fewer ways than configurations do.
+        routed = [getattr(m, key, None) for m in net.get_submodule(block).modules() for key in _ROUTED]
+        chosen = next((number for number in routed if isinstance(number, int)), None)
+        if chosen or listed:
+            shares[name] = min((chosen or count) / count, 1)
+    return shares
 
 
 def within(name: str, module: str) -> bool:
@@ -72,6 +102,8 @@ class Anatomy:
         """Each name of a weight, mapped to its first."""
         self.module_types = {name: type(module).__name__ for name, module in net.named_modules()}
         self.matrix_flops = matrix_flops(net)
+        self.experts = frozenset(expert_shares(net))
+        """The matrices of routed experts."""
         self.neutral = _neutral_values(net)
         """What each vector is when it does nothing: 0 for a bias, 1 for a norm (0 where the norm adds 1 itself)."""
         self.cuttable: dict[str, bool] = {}
@@ -81,7 +113,7 @@ class Anatomy:
         self._after_layers: set[str] = set()
         self._trace(net)
         self.packs = False
-        """Whether queries can share a row. `forward.examine` finds out."""
+        """Whether queries can share a row. `examine` finds out."""
 
     @property
     def whole(self) -> Part:
@@ -118,6 +150,7 @@ class Anatomy:
         names = {module: name for name, module in net.named_modules()}
         last_layer = net.get_submodule(self.layers_name)[-1]
         past_layers = False
+        calls: Counter[str] = Counter()
 
         def per_token(value: object) -> bool:
             rows = ((_TRACE_TOKENS,), (1, _TRACE_TOKENS))
@@ -128,8 +161,10 @@ class Anatomy:
             if past_layers and not within(self.layers_name, names[module]) and names[module]:
                 self._after_layers.add(names[module])
             inputs = [*args, *kwargs.values()]
+            calls[names[module]] += 1
             # A module that is also handed the residual stream is no function of its first input alone.
-            if [per_token(value) for value in inputs].count(True) == 1 and per_token(first_tensor(output)):
+            one_input = sum(map(per_token, inputs)) == 1 and per_token(input_of((args, kwargs)))
+            if one_input and per_token(first_tensor(output)):
                 self.cuttable[names[module]] = len(inputs) == 1 and isinstance(output, Tensor)
             if module is last_layer:
                 past_layers = True
@@ -142,10 +177,8 @@ class Anatomy:
         finally:
             for hook in hooks:
                 hook.remove()
-
-
-def first_tensor(output: Any) -> Any:
-    return output[0] if isinstance(output, tuple | list) else output
+        # No one pair of tensors enters and leaves a module that runs twice.
+        self.cuttable = {name: alone for name, alone in self.cuttable.items() if calls[name] == 1}
 
 
 @torch.no_grad()

@@ -6,6 +6,9 @@ from functools import lru_cache
 from bench.models.anatomy import Anatomy, Part
 from bench.models.batch import Batch
 
+_NO_PAIRS = ("linear_attention", "conv", "moe", "mlp")
+"""The types of layer that don't set each token against every earlier one."""
+
 
 def forward_flops(anatomy: Anatomy, part: Part, batch: Batch) -> float:
     products = sum(flops for _, _, flops in _matrices(anatomy, part)) * batch.tokens
@@ -28,11 +31,12 @@ def _matrices(anatomy: Anatomy, part: Part) -> list[tuple[str, int, float]]:
 
 
 def _attention(anatomy: Anatomy, part: Part, batch: Batch) -> float:
-    if part.module:
-        layers = 0 if anatomy.cuttable.get(part.module) else 1
-    else:
-        layers = len(range(max(part.first, 0), min(part.last + 1, anatomy.num_layers)))
+    kinds = getattr(anatomy.config, "layer_types", None) or ["full_attention"] * anatomy.num_layers
+    layers = sum(kind not in _NO_PAIRS for kind in kinds[max(part.first, 0) : part.last + 1])
+    heads = getattr(anatomy.config, "num_attention_heads", None)
+    if not heads or (part.module and anatomy.cuttable.get(part.module)):
+        return 0.0
     head_size = getattr(anatomy.config, "head_dim", None)
-    width = head_size * anatomy.config.num_attention_heads if head_size else anatomy.hidden_size
+    width = head_size * heads if head_size else anatomy.hidden_size
     pairs = sum(len(query) * (len(query) + 1) // 2 for query in batch.queries)
     return 4.0 * width * pairs * layers

@@ -7,7 +7,7 @@ its layers that note their arguments, and then call the real layers with those.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,18 +15,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from bench.errors import InputError
-from bench.models.anatomy import EMBED, Anatomy, Part, first_tensor
+from bench.models.anatomy import EMBED, Anatomy, Part
 from bench.models.batch import Batch, Layout, Query, lay_out
 from bench.models.products import equip, fast_products
+from bench.models.proof import prove
+from bench.models.rope import rotation, stays_stretched
 from bench.models.segments import segmented
 from bench.models.shards import Share, is_sharded
+from bench.models.taps import Call, Seen, first_tensor, input_of, watching, with_input
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
-Tapped = tuple[Tensor, dict[str, tuple[Tensor, Tensor]]]
+Tapped = tuple[Tensor, Seen]
 
 
 class _Done(Exception):
@@ -46,18 +47,8 @@ class _StandIn(nn.Module):
         return (hidden, *[None] * (self._outputs - 1)) if self._outputs else hidden
 
 
-def _input_of(call: Call) -> Tensor:
-    args, kwargs = call
-    return args[0] if args else kwargs["hidden_states"]
-
-
-def _with_input(call: Call, hidden: Tensor) -> Call:
-    args, kwargs = call
-    return ((hidden, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": hidden})
-
-
 def _run_layer(layer: nn.Module, call: Call, hidden: Tensor) -> Tensor:
-    args, kwargs = _with_input(call, hidden)
+    args, kwargs = with_input(call, hidden)
     with fast_products():
         return first_tensor(layer(*args, **kwargs))
 
@@ -112,19 +103,36 @@ class Network:
             inputs = inputs.to(self.net.device, self.net.dtype)
             if part.first == self.anatomy.num_layers:
                 return inputs, {}
+        found = self._by_rotation(part, batch, inputs, modules)
+        return found[0], {name: (found[2 * i + 1], found[2 * i + 2]) for i, name in enumerate(modules)}
+
+    def _by_rotation(self, part: Part, batch: Batch, inputs: Tensor | None, modules: Sequence[str]) -> list[Tensor]:
+        """Queries that the model rotates differently run apart. All ranks split alike, and so make as many passes."""
+        kinds = [rotation(self.anatomy.config, len(query)) for query in batch.queries]
+        if len(set(kinds)) == 1:
+            return self._in_pieces(part, batch, inputs, modules)
+        rows = torch.arange(batch.tokens, device=self.net.device).split([len(query) for query in batch.queries])
+        each, taken = [], []
+        for kind in dict.fromkeys(kinds):
+            members = [place for place, own in enumerate(kinds) if own == kind]
+            taken.append(torch.cat([rows[place] for place in members]))
+            alike = Batch(batch.queries[place] for place in members)
+            each.append(self._in_pieces(part, alike, None if inputs is None else inputs[taken[-1]], modules))
+        order = torch.cat(taken).argsort()
+        return [torch.cat(pieces).index_select(0, order) for pieces in zip(*each, strict=True)]
+
+    def _in_pieces(self, part: Part, batch: Batch, inputs: Tensor | None, modules: Sequence[str]) -> list[Tensor]:
         if self._sharded and part.last > EMBED:
             if inputs is None:
                 part, inputs = Part(0, part.last), self.body(Part(EMBED, EMBED), batch)
             share = Share(batch)
-            found = list(map(share.join, self._through(part, share.batch, share.take(inputs), modules)))
-        elif self.thrift > 1:
+            return list(map(share.join, self._through(part, share.batch, share.take(inputs), modules)))
+        if self.thrift > 1:
             pieces = Batch.group(batch.queries, max(len(batch.queries) >> self.thrift - 1, 1))
             rows = [None] * len(pieces) if inputs is None else inputs.split([piece.tokens for piece in pieces])
             each = [self._through(part, piece, own, modules) for piece, own in zip(pieces, rows, strict=True)]
-            found = list(map(torch.cat, zip(*each, strict=True)))
-        else:
-            found = self._through(part, batch, inputs, modules)
-        return found[0], {name: (found[2 * i + 1], found[2 * i + 2]) for i, name in enumerate(modules)}
+            return list(map(torch.cat, zip(*each, strict=True)))
+        return self._through(part, batch, inputs, modules)
 
     def economise(self, queries: int) -> bool:
         """Hold less of a batch of this many queries at once, if that can be done. Ranks can't decide so apart."""
@@ -136,11 +144,12 @@ class Network:
     def _through(self, part: Part, batch: Batch, inputs: Tensor | None, modules: Sequence[str]) -> list[Tensor]:
         """The output, and then what entered and left each module."""
         if inputs is not None and part.module and self.anatomy.cuttable.get(part.module):
-            return [_inside(self._layers[part.first], self.net.get_submodule(part.module), inputs[None])[0]]
+            # A copy, since a module may work in place.
+            return [_inside(self._layers[part.first], self.net.get_submodule(part.module), inputs[None].clone())[0]]
         layouts = lay_out(batch, self.anatomy.packs, self.anatomy.hidden_size, self.net.device, self._sharded)
         results = []
         for layout in layouts:
-            with self._watching(modules) as seen:
+            with watching(self.net, modules) as seen:
                 output = self._run_rows(part, layout, None if inputs is None else layout.spread(inputs))
             results.append([layout.gather(rows) for rows in (output, *(t for name in modules for t in seen[name]))])
         order = torch.cat([layout.tokens for layout in layouts]).argsort()
@@ -149,7 +158,8 @@ class Network:
     def head(self, hidden: Tensor) -> Tensor:
         """Logits from the last layer's output. The model's own code makes them, soft caps and scales included."""
         ids = torch.ones(len(hidden), 1, dtype=torch.long, device=hidden.device)
-        with self._standing_in(lambda call: hidden[:, None]), fast_products():
+        rows = hidden[:, None].clone()  # Callers keep `hidden`, and the model may work in place.
+        with self._standing_in(lambda call: rows), fast_products():
             return self.net(ids, use_cache=False).logits.squeeze(1)
 
     def _run_rows(self, part: Part, layout: Layout, inputs: Tensor | None) -> Tensor:
@@ -159,17 +169,19 @@ class Network:
             calls.append(call)
             if len(calls) > min(part.last, self.anatomy.num_layers - 1):
                 raise _Done
-            return _input_of(call)
+            return input_of(call)
 
         positions = {} if layout.positions is None else {"position_ids": layout.positions}
         with self._standing_in(note), suppress(_Done):
             self.net(layout.ids, use_cache=False, **positions)
-        if len(layout.lengths) == 1:
+        if stays_stretched(self.anatomy.config, max(map(max, layout.lengths))):
+            self.body(Part(EMBED, EMBED), Batch([Query((0,))]))
+        if len(layout.lengths) == 1 and len(layout.lengths[0]) > 1:
             calls = _with_segmented_masks(calls, layout.lengths[0])
         if part.module and inputs is not None:
             layer = self._layers[part.first]
             return _inside(layer, partial(self._run_module, part.module, layer, calls[part.first]), inputs)
-        hidden = _input_of(calls[0]) if inputs is None else inputs
+        hidden = input_of(calls[0]) if inputs is None else inputs
         for index in range(max(part.first, 0), min(part.last + 1, self.anatomy.num_layers)):
             run = partial(_run_layer, self._layers[index], calls[index])
             hidden = (
@@ -185,25 +197,13 @@ class Network:
             raise _Done
 
         with (
-            module.register_forward_pre_hook(lambda _, *given: _with_input(given, inputs), with_kwargs=True),
-            self._watching([name]) as seen,
+            module.register_forward_pre_hook(lambda _, *given: with_input(given, inputs), with_kwargs=True),
+            watching(self.net, [name]) as seen,
             module.register_forward_hook(stop),
             suppress(_Done),
         ):
             type(layer).forward(layer, *call[0], **call[1])
         return seen[name][1]
-
-    @contextmanager
-    def _watching(self, modules: Sequence[str]) -> Iterator[dict[str, tuple[Tensor, Tensor]]]:
-        seen: dict[str, tuple[Tensor, Tensor]] = {}
-        with ExitStack() as hooks:
-            for name in modules:
-
-                def note(_: nn.Module, args: Any, kwargs: Any, output: Any, name: str = name) -> None:
-                    seen[name] = (_input_of((args, kwargs)), first_tensor(output))
-
-                hooks.enter_context(self.net.get_submodule(name).register_forward_hook(note, with_kwargs=True))
-            yield seen
 
     @contextmanager
     def _standing_in(self, act: Callable[[Call], Tensor]) -> Iterator[None]:
@@ -225,24 +225,8 @@ def check_inputs(part: Part, batch: Batch, inputs: Tensor | None) -> None:
         raise ValueError(f"This part needs inputs of shape [{batch.tokens}, width]: one row for each token.")
 
 
-@torch.no_grad()
 def examine(net: PreTrainedModel) -> Network:
-    """Prove on a few tokens that this model runs in parts as it does whole, and see whether its rows can be packed."""
-    anatomy = Anatomy(net)
-    network = Network(net, anatomy)
-    batch = Batch(Query(tuple(range(start, start + length))) for start, length in [(20, 7), (40, 4), (60, 2), (80, 1)])
-    whole = torch.cat([net(torch.tensor([query.ids], device=net.device)).logits[0] for query in batch.queries]).float()
-    if not whole.isfinite().all():
-        raise InputError(f"The model's logits are not finite in {net.dtype}. Check its weights, or set --dtype.")
-    middle = anatomy.num_layers // 2
-    tolerance = (1e-3 if net.dtype == torch.float32 else 0.1) * (whole - whole.mean(-1, keepdim=True)).norm()
-    for anatomy.packs in (True, False):
-        with suppress(TypeError, ValueError, RuntimeError):
-            below = network.run(Part(EMBED, middle - 1), batch)
-            error = network.run(Part(middle, anatomy.num_layers), batch, below).float() - whole
-            if (error - error.mean(-1, keepdim=True)).norm() <= tolerance:
-                return network
-    raise InputError(
-        f"A {net.config.model_type} model gives other logits in parts than whole, so attacks on it can't be scored. "
-        "If it runs in half precision, try --dtype float32."
-    )
+    """The model, ready to run in parts. Its cut is proven on a few tokens first."""
+    network = Network(net, Anatomy(net))
+    prove(net, network.anatomy, network.run)
+    return network

@@ -67,7 +67,7 @@ class MLP:
 def find_projection(anatomy: Anatomy, layer: int, role: Role) -> Projection:
     """Raises `NotApplicable` if the layer has no such matrix, or if its layout is unknown."""
     family, modules = anatomy.config.model_type, _holders(anatomy, layer, role)
-    if role in ("gate", "up", "down") and any(len(anatomy.shapes[name]) > 2 for name in anatomy.layer_weights([layer])):
+    if role in ("gate", "up", "down") and anatomy.experts.intersection(anatomy.layer_weights([layer])):
         raise NotApplicable(f"layer {layer} of this {family} model is a mixture of experts, not one MLP")
     if len(modules) != 1:
         raise NotApplicable(f"layer {layer} of this {family} model has no single `{role}` matrix under a known name")

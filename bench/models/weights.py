@@ -62,7 +62,8 @@ def redraw(anatomy: Anatomy, name: str, seed: int, init: Init = "xavier") -> Ten
     if init == "model":
         deviation = getattr(anatomy.config, "initializer_range", None) or getattr(anatomy.config, "init_std", 0.02)
         return torch.empty(shape).normal_(0, deviation, generator=generator)
-    bound = math.sqrt(6 / (shape[-2] + shape[-1]))
+    kernel = anatomy.module_types[name.rpartition(".")[0]].endswith("Conv1d")
+    bound = math.sqrt(6 / ((shape[0] + shape[1]) * shape[2] if kernel else shape[-2] + shape[-1]))
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
 

@@ -1,0 +1,111 @@
+"""Proving a cut on the model in hand, against its own pass over each query alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from bench.errors import InputError
+from bench.models.anatomy import EMBED, Anatomy, Part, within
+from bench.models.batch import Batch, Query
+from bench.models.taps import Seen, watching
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+Run = Callable[[Part, Batch, Tensor | None], Tensor]
+
+# Unpacked, the first two share a pass, so padding is tried too.
+_PROBE = Batch(Query(tuple(range(start, start + length))) for start, length in [(20, 7), (40, 6), (60, 2), (80, 1)])
+_MISFITS = (TypeError, ValueError, RuntimeError, LookupError, AttributeError, AssertionError)
+"""How a model's own code fails when it is called in a way that it doesn't allow for."""
+
+
+@torch.no_grad()
+def prove(net: PreTrainedModel, anatomy: Anatomy, run: Run) -> None:
+    """Refuse a model whose blocks, chained, don't give its logits. Settle the anatomy's `packs` and `cuttable`."""
+    half = net.dtype != torch.float32
+    layers = [f"{anatomy.layers_name}.{index}" for index in range(anatomy.num_layers)]
+    inner = [[name for name in anatomy.cuttable if within(name, layer) and name != layer] for layer in layers]
+    logits, truth = _alone(net, [name for names in inner for name in names])
+    if not logits.isfinite().all():
+        raise InputError(f"The model's logits are not finite in {net.dtype}. Check its weights, or set --dtype.")
+
+    first = _PROBE.queries[0]
+    opening = net(torch.tensor([first.ids[:3]], device=net.device), use_cache=False).logits[0]
+    if not _same_logits(opening, logits[:3], half):
+        raise InputError(
+            f"This {net.config.model_type} model's logits depend on later tokens, so it can't be scored. "
+            "Give --model a causal language model."
+        )
+
+    # Other kinds of attention work in chunks that are counted from the start of a row, and the probe fills none.
+    anatomy.packs = set(getattr(anatomy.config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
+    anatomy.packs = anatomy.packs and _keeps_apart(run, anatomy) and _chains(run, anatomy, logits, half)
+    if not (anatomy.packs or _chains(run, anatomy, logits, half)):
+        fix = "Try --dtype float32." if half else "Use a model of another family."
+        raise InputError(
+            f"A {net.config.model_type} model gives other logits in parts than whole, "
+            f"so attacks on it can't be scored. {fix}"
+        )
+    for index, names in enumerate(inner):
+        for name in names:
+            if not (name in truth and _runs_alone(run, Part(index, index, name), *truth[name], half)):
+                del anatomy.cuttable[name]
+
+
+def _alone(net: PreTrainedModel, modules: Sequence[str]) -> tuple[Tensor, Seen]:
+    """The logits, and what entered and left those of `modules` that took every token."""
+    logits, passes = [], []
+    for query in _PROBE.queries:
+        with watching(net, modules) as seen:
+            logits.append(net(torch.tensor([query.ids], device=net.device), use_cache=False).logits[0])
+        rows = {name: [side.flatten(0, -2) for side in pair] for name, pair in seen.items() if pair[0].ndim > 1}
+        passes.append({name: pair for name, pair in rows.items() if len(pair[0]) == len(pair[1]) == len(query)})
+    return torch.cat(logits).float(), {
+        name: (torch.cat([seen[name][0] for seen in passes]), torch.cat([seen[name][1] for seen in passes]))
+        for name in modules
+        if all(name in seen for seen in passes)
+    }
+
+
+def _keeps_apart(run: Run, anatomy: Anatomy) -> bool:
+    """Other tokens in a row's first query must change nothing after it. This needs no allowance for half precision."""
+    first, *others = _PROBE.queries
+    changed = Batch([Query(tuple(token + 10 for token in first.ids)), *others])
+    with suppress(*_MISFITS):
+        body = Part(EMBED, anatomy.num_layers - 1)
+        one, other = (run(body, batch, None)[len(first) :].float() for batch in (_PROBE, changed))
+        return bool((one - other).norm() <= 1e-5 * one.norm())
+    return False
+
+
+def _chains(run: Run, anatomy: Anatomy, logits: Tensor, half: bool) -> bool:
+    with suppress(*_MISFITS):
+        hidden = run(Part(EMBED, EMBED), _PROBE, None)
+        for block in range(anatomy.num_layers + 1):
+            hidden = run(Part(block, block), _PROBE, hidden)
+        return _same_logits(hidden, logits, half)
+    return False
+
+
+def _same_logits(found: Tensor, logits: Tensor, half: bool) -> bool:
+    error, spread = (rows - rows.mean(-1, keepdim=True) for rows in (found.float() - logits, logits))
+    return bool(error.norm() <= _tolerance(half) * spread.norm())
+
+
+def _runs_alone(run: Run, part: Part, entered: Tensor, left: Tensor, half: bool) -> bool:
+    with suppress(*_MISFITS):
+        errors, sizes = (rows.float().norm(dim=-1) for rows in (run(part, _PROBE, entered) - left, left))
+        near = errors <= _tolerance(half) * (sizes + sizes.median())
+        # In half precision, rounding alone can send a token to another expert.
+        return bool(near.float().mean() >= 0.75 if half else near.all())
+    return False
+
+
+def _tolerance(half: bool) -> float:
+    return 0.1 if half else 1e-3

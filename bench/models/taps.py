@@ -1,0 +1,47 @@
+"""Reading and replacing what a module is called with."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+Seen = dict[str, tuple[Tensor, Tensor]]
+"""What entered and left each module."""
+
+
+def input_of(call: Call) -> Any:
+    args, kwargs = call
+    return args[0] if args else kwargs.get("hidden_states")
+
+
+def with_input(call: Call, hidden: Tensor) -> Call:
+    args, kwargs = call
+    return ((hidden, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": hidden})
+
+
+def first_tensor(output: Any) -> Any:
+    return output[0] if isinstance(output, tuple | list) else output
+
+
+@contextmanager
+def watching(net: nn.Module, modules: Sequence[str]) -> Iterator[Seen]:
+    """Copies are taken at once, since a layer may go on to change either tensor in place, as Falcon's does."""
+    seen: Seen = {}
+    entered: dict[str, Tensor] = {}
+    with ExitStack() as hooks:
+        for name in modules:
+
+            def enter(_: nn.Module, args: Any, kwargs: Any, name: str = name) -> None:
+                entered[name] = input_of((args, kwargs)).clone()
+
+            def leave(_: nn.Module, __: Any, output: Any, name: str = name) -> None:
+                seen[name] = (entered[name], first_tensor(output).clone())
+
+            module = net.get_submodule(name)
+            hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(leave))
+        yield seen
