@@ -49,7 +49,11 @@ def test_solids_difficulty_is_the_stock_loss_on_answers():
 @pytest.mark.parametrize(("epsilon", "chosen"), [(0.5, 1), (0.1, 2), (0.05, 3), (0.0, 4)])
 def test_solid_stops_at_the_first_prefix_that_passes(epsilon, chosen, monkeypatch):
     by_weights = {9: 5.0, 18: 9.2, 27: 9.6, 36: 9.0}  # Nine weights a layer. DD(all) is 10.
-    monkeypatch.setattr("bench.Context.loss", lambda self, samples, redrawn, **_: by_weights.get(len(redrawn), 10.0))
+
+    def losses(self, samples, redrawn, *_):
+        return [by_weights.get(len(redrawn), 10.0) * sample.answer_tokens for sample in samples]
+
+    monkeypatch.setattr("bench.Context.losses", losses)
     served = targets.serve(f"solid:epsilon={epsilon}", tiny.network(layers=4))
     assert served.secured_layers == list(range(chosen))
     assert len(served.deployment.notes["dd_prefixes"]) == chosen

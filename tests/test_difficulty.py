@@ -46,15 +46,19 @@ def found(home, records):
     return bench.difficulty(samples=3, stride=1, **home, **SETTINGS)
 
 
-def test_the_figures_and_the_choices_are_solids(tmp_path):
+def test_the_figures_and_the_choices_are_solids(tmp_path, monkeypatch):
     # A wide initialiser puts DD(all) above every prefix's DD, so that the choice depends on epsilon.
     home = {"model": tiny.save(tmp_path / "model", layers=4, initializer_range=1.0), "out": tmp_path / "out"}
-    study = {"samples": 3, "init": "model", "stride": 1, **home, **SETTINGS}
-    first = bench.difficulty(**study)
+    monkeypatch.setattr("bench.defenses.solid.PAPERS_SAMPLES", 6)
+    study = {"init": "model", "stride": 1, **home, **SETTINGS}
+    first = bench.difficulty(samples=6, epsilons=[1], **study)
     assert [row.layers for row in first.prefixes] == [[0], [0, 1], [0, 1, 2], [0, 1, 2, 3]]
     assert [row.layers for row in first.placements] == [[0], [1], [2], [3]]
-    epsilons = [0, 1 - (first.prefixes[0].dd + 1e-6) / first.dd_all, 1]
-    chosen = bench.difficulty(epsilons=epsilons, **study).chosen
+    epsilons = [0, 1 - (first.prefixes[0].dd + 1e-4) / first.dd_all, 1]
+    # With no `samples`, the count is that of the profile's solid.
+    again = bench.difficulty(epsilons=epsilons, defaults={"solid": {"samples": 3}}, **study)
+    chosen = again.chosen
+    assert (again.study.samples, chosen[1].clear) == (3, False)
     assert [(len(choice.layers) > 1, choice.passed) for choice in chosen] == [
         (True, False),
         (True, True),
@@ -64,7 +68,10 @@ def test_the_figures_and_the_choices_are_solids(tmp_path):
     records = bench.run([f"solid:samples=3,init=model,epsilon={e}" for e in epsilons], "untrained", **home, **RUN)
     assert set(home["out"].glob("cache/measurements/*")) == cached
     assert [record.defense.secured_layers for record in records] == [choice.layers for choice in chosen]
-    assert records[0].defense.notes == {"dd_all": first.dd_all, "dd_prefixes": [row.dd for row in first.prefixes]}
+    for record, choice in zip(records, chosen, strict=True):
+        last = record.defense.notes["search"][-1]
+        assert (last["dd"], last["samples"]) == (choice.dd, choice.samples)
+        assert (1 - choice.epsilon) * record.defense.notes["dd_all"] == choice.threshold
 
 
 def test_only_records_of_one_model_group_and_attack_are_correlated(found, records):

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from bench.errors import InputError
 from bench.hashing import digest
@@ -16,7 +16,8 @@ from bench.models.batch import Batch, Query
 from bench.models.codec import Codec
 from bench.models.forward import Network
 from bench.models.shards import whole
-from bench.models.weights import ByName, Init, redraw, variant
+from bench.models.weights import ByName, Init, redraw
+from bench.models.wide_loss import answer_losses
 
 _PASS_TOKENS = 1024
 
@@ -58,6 +59,7 @@ class Context:
     ) -> None:
         self._network, self._data, self._remember, self._progress = network, data, remember, progress
         self.generator = generator
+        self._measured: dict[str, dict[Query, float]] = {}
 
     def samples(self, count: int) -> list[Query]:
         """Up to `count` samples of the query mix, each with some of its answer."""
@@ -71,8 +73,23 @@ class Context:
         self, samples: Sequence[Query], redrawn: Collection[str] = (), seed: int = 0, init: Init = "xavier"
     ) -> float:
         """The mean cross-entropy on the samples' answer tokens, with the weights `redrawn` drawn at random."""
-        key = digest([(query.ids, query.answer) for query in samples], sorted(redrawn), seed, init)
-        return self._remember(key, lambda: self._loss(samples, redrawn, seed, init))
+        return sum(self.losses(samples, redrawn, seed, init)) / sum(query.answer_tokens for query in samples)
+
+    def losses(
+        self, samples: Sequence[Query], redrawn: Collection[str] = (), seed: int = 0, init: Init = "xavier"
+    ) -> list[float]:
+        """As `loss`, but each sample's sum over its `answer_tokens`. Both are in float32, and run a sample once."""
+        if not any(query.answer_tokens for query in samples):
+            raise InputError("The calibration samples have no answer tokens. Give --queries rows with answers or text.")
+        draw = digest(sorted(redrawn), seed, init)
+        known = self._measured.setdefault(draw, {})
+        if new := [query for query in dict.fromkeys(samples) if query not in known]:
+            drawn = ByName(set(redrawn), lambda name: redraw(self._network.anatomy, name, seed, init))
+            advance = partial(self._progress, f"Loss on {len(new)} samples, {len(drawn)} weights redrawn, seed {seed}")
+            key = digest([(query.ids, query.answer) for query in new], draw)
+            found = self._remember(key, lambda: answer_losses(self._network, new, drawn, advance))
+            known.update(zip(new, found, strict=True))
+        return [known[query] for query in samples]
 
     def activations(
         self, samples: Sequence[Query], modules: Sequence[str]
@@ -96,23 +113,6 @@ class Context:
                 low, high = ends.get(name, (output[0], output[0]))
                 ends[name] = torch.stack([low.minimum(output.amin(0)), high.maximum(output.amax(0))])
         return {name: pair.tolist() for name, pair in ends.items()}
-
-    @torch.no_grad()
-    def _loss(self, samples: Sequence[Query], redrawn: Collection[str], seed: int, init: Init) -> float:
-        net, anatomy = self._network.net, self._network.anatomy
-        drawn = ByName(set(redrawn), lambda name: redraw(anatomy, name, seed, init).to(net.device, net.dtype))
-        network = Network(variant(net, drawn), anatomy)
-        total, count = 0.0, 0
-        for batch in self._passes(f"Loss with {len(drawn)} weights redrawn, seed {seed}", samples, _PASS_TOKENS):
-            hidden = network.body(anatomy.whole, batch)
-            for rows in batch.before_answer.split(256):
-                if len(rows):
-                    answers = batch.ids[rows + 1].to(net.device)
-                    total += cross_entropy(network.head(hidden[rows]).float(), answers, reduction="sum").item()
-                    count += len(rows)
-        if not count:
-            raise InputError("The calibration samples have no answer tokens. Give --queries rows with answers or text.")
-        return total / count
 
     def _passes(self, activity: str, samples: Sequence[Query], tokens: int) -> Iterator[Batch]:
         batches = list(Batch(samples).split(tokens))

@@ -11,7 +11,7 @@ from bench.cli import options as o
 
 def difficulty(
     epsilon: Annotated[list[float] | None, Option(help="Repeats. By default 0.01, 0.05, 0.1 and 0.2.")] = None,
-    samples: Annotated[int | None, Option(help="How many samples DD is measured on. By default 16.")] = None,
+    samples: Annotated[int | None, Option(help="Samples that DD is measured on. By default solid's.")] = None,
     seed: Annotated[list[int] | None, Option(help="The draws to average. Repeats. By default 20, 42, 1234.")] = None,
     init: Annotated[str | None, Option(help="How matrices are drawn: xavier (the default) or model.")] = None,
     stride: Annotated[int | None, Option(help="Layers between the points measured. By default a fifth.")] = None,

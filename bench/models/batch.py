@@ -26,6 +26,11 @@ class Query:
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def answer_tokens(self) -> int:
+        """How many tokens a loss is taken on. A text's first has nothing to be predicted from."""
+        return max(len(self.ids) - max(self.answer, 1), 0)
+
 
 class Batch:
     """Queries that run together, each unaware of the others.

@@ -31,6 +31,11 @@ def is_sharded(net: nn.Module) -> bool:
     return net in _skeletons
 
 
+def structure(net: PreTrainedModel) -> PreTrainedModel:
+    """A model that can be copied for its modules and buffers. Of a sharded one, it has no weights."""
+    return _skeletons[net][0] if is_sharded(net) else net
+
+
 def is_shard(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
 

@@ -22,10 +22,11 @@ def print_difficulty(found: Difficulty, out: Console) -> None:
     out.print(_measured("Prefixes", found.prefixes, found.dd_all))
     out.print(_measured("Placements", found.placements, found.dd_all))
 
-    table = formats.table("epsilon", "layers", "threshold", "DD", title="Layers chosen", left=2)
+    table = formats.table("epsilon", "layers", "threshold", "DD", "samples", title="Layers chosen", left=2)
     for choice in found.chosen:
         layers = span(choice.layers) + ("" if choice.passed else " (no prefix passes)")
-        table.add_row(f"{choice.epsilon:g}", layers, f"{choice.threshold:.3f}", f"{choice.dd:.3f}")
+        layers += "" if choice.clear else " (a close call)"
+        table.add_row(f"{choice.epsilon:g}", layers, f"{choice.threshold:.3f}", f"{choice.dd:.3f}", str(choice.samples))
     out.print(table)
 
     headers = ("layer", "change there", "at the last layer", "growth", "of the last output")

@@ -19,6 +19,7 @@ from bench.models.weights import Init
 from bench.runner.correlation import Correlation, correlate
 from bench.runner.evaluation import open_workbench
 from bench.runner.events import Audience, Observer
+from bench.runner.specs import create_one
 from bench.runner.store import Store
 
 POINTS = 6
@@ -51,6 +52,10 @@ class Choice(BaseModel):
     threshold: float
     layers: list[int]
     dd: float
+    samples: int
+    """How many it took to decide on the last prefix. `threshold` and `dd` are measured on these."""
+    clear: bool
+    """False if some prefix was still too close to call when the samples ran out."""
     passed: bool
     """False if no prefix reaches the threshold, so that `layers` is all of them."""
 
@@ -104,6 +109,12 @@ def _measure(
     data_dir: str | Path | None,
 ) -> Difficulty:
     bench, _ = open_workbench(settings, store, audience, data_dir=data_dir, calibrates=True)
+    # What isn't given is as `solid` has it under this profile.
+    shared = {"samples", "seeds", "init"}
+    given, defaults = study.model_dump(include=shared, exclude_unset=True), bench.setup.settings.defaults
+    solids = {e: create_one(registry.defenses, {"solid": {**given, "epsilon": e}}, defaults) for e in study.epsilons}
+    usual = create_one(registry.defenses, {"solid": given}, defaults)
+    study = study.model_copy(update={name: usual.params[name] for name in shared})
     anatomy, context = bench.network.anatomy, bench.context("difficulty")
     count, samples = anatomy.num_layers, context.samples(study.samples)
     if study.width > count:
@@ -118,17 +129,11 @@ def _measure(
         by_seed = losses(anatomy.layer_weights(layers))
         return Measured(layers=list(layers), dd=fmean(by_seed), by_seed=by_seed)
 
-    dd_all, prefixes, chosen = fmean(losses(anatomy.shapes)), {}, []
-    for epsilon in sorted(set(study.epsilons)):
-        threshold = (1 - epsilon) * dd_all
-        for size in range(1, count + 1):  # DD needn't rise with the prefix, so none is skipped.
-            prefixes[size] = last = measure(range(size))
-            if passed := last.dd >= threshold:
-                break
-        chosen.append(Choice(epsilon=epsilon, threshold=threshold, layers=last.layers, dd=last.dd, passed=passed))
-
+    dd_all = fmean(losses(anatomy.shapes))
+    chosen = [_choice(e, solids[e].protect(bench.victim, context).notes["search"]) for e in sorted(solids)]
+    searched = range(1, max((len(choice.layers) for choice in chosen), default=0) + 1)
     stride = study.stride or math.ceil(count / (POINTS - 1))
-    prefixes.update({size: measure(range(size)) for size in sorted({*range(1, count, stride), count})})
+    prefixes = [measure(range(size)) for size in sorted({*searched, *range(1, count, stride), count})]
     starts = sorted({*range(0, count - study.width, stride), count - study.width})
     placements = [measure(range(start, start + study.width)) for start in starts]
     batch = next(Batch(samples).split(AMPLIFICATION_TOKENS))
@@ -142,10 +147,24 @@ def _measure(
         study=study.model_copy(update={"samples": len(samples), "stride": stride}),
         dd_none=fmean(losses(())),
         dd_all=dd_all,
-        prefixes=[prefixes[size] for size in sorted(prefixes)],
+        prefixes=prefixes,
         placements=placements,
         chosen=chosen,
         amplification=amplified,
         correlations=correlations,
         left_out=left_out,
+    )
+
+
+def _choice(epsilon: float, search: Sequence[dict[str, Any]]) -> Choice:
+    """From `solid`'s own account of the prefixes that it tried."""
+    last = search[-1]
+    return Choice(
+        epsilon=epsilon,
+        threshold=(1 - epsilon) * last["dd_all"],
+        layers=list(range(len(search))),
+        dd=last["dd"],
+        samples=last["samples"],
+        clear=all(each["clear"] for each in search),
+        passed=last["margin"] >= 0,
     )

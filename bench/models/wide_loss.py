@@ -1,0 +1,103 @@
+"""A model's loss in float32, whatever it is stored in, with one layer's weights in hand at a time.
+
+In half precision a loss depends on the processor's rounding, and so would any choice that is made by it.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from bench.models.anatomy import EMBED, Part
+from bench.models.batch import PASS_TOKENS, Batch, Query
+from bench.models.forward import Network
+from bench.models.shards import Share, is_sharded, structure, whole
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+HELD_VALUES = 2**26
+"""How many hidden values wait between layers, or as many as a layer has weights. Each such lot reads every layer."""
+HEAD_ROWS = 256
+
+
+@torch.no_grad()
+def answer_losses(
+    victim: Network, samples: Sequence[Query], changed: Mapping[str, Tensor], advance: Callable[[int, int], None]
+) -> list[float]:
+    """Each sample's cross-entropy, summed over its answer tokens. `changed` is read when its layer's turn comes."""
+    anatomy, device, sharded = victim.anatomy, victim.net.device, is_sharded(victim.net)
+    network, count = Network(_hollow(victim.net), anatomy), anatomy.num_layers
+    aliases = {anatomy.canonical[name]: name for name in changed}
+
+    def read(name: str) -> Tensor:
+        return changed[aliases[name]] if name in aliases else whole(victim.net.get_parameter(name).detach())
+
+    @contextmanager
+    def holding(names: Sequence[str]) -> Iterator[None]:
+        slots = {name: network.net.get_parameter(name) for name in map(anatomy.canonical.__getitem__, names)}
+        before = [slot.data for slot in slots.values()]
+        for name, slot in slots.items():
+            slot.data = read(name).to(device, torch.float32)
+        yield
+        for slot, data in zip(slots.values(), before, strict=True):
+            slot.data = data
+
+    layer_size = sum(math.prod(anatomy.shapes[name]) for name in anatomy.layer_weights([0]))
+    lots = list(Batch(samples).split(max(HELD_VALUES, layer_size) // anatomy.hidden_size))
+    found: list[float] = []
+    with torch.autocast(device.type, enabled=False), holding(anatomy.embedding_weights + anatomy.head_weights):
+        for done, lot in enumerate(lots):
+            share = Share(lot) if sharded else None
+            batches = list((share.batch if share else lot).split(PASS_TOKENS))
+            hidden = [network.body(Part(EMBED, EMBED), batch) for batch in batches]
+            for layer in range(count):
+                advance(done * count + layer, len(lots) * count)
+                with holding(anatomy.layer_weights([layer])):
+                    for place, batch in enumerate(batches):
+                        hidden[place] = network.body(Part(layer, layer), batch, hidden[place])
+            losses = torch.cat([_token_losses(network, *pair) for pair in zip(batches, hidden, strict=True)])
+            losses = (share.join(losses) if share else losses).cpu().double()
+            found += [own.sum().item() for own in losses.split([len(query) for query in lot.queries])]
+            del hidden
+    advance(len(lots) * count, len(lots) * count)
+    return found
+
+
+def _token_losses(network: Network, batch: Batch, hidden: Tensor) -> Tensor:
+    """A row for each token: the loss on the next if that belongs to an answer, and otherwise 0."""
+    losses = hidden.new_zeros(batch.tokens)
+    for rows in filter(len, batch.before_answer.split(HEAD_ROWS)):
+        answers = batch.ids[rows + 1].to(hidden.device)
+        losses[rows] = cross_entropy(network.head(hidden[rows]), answers, reduction="none")
+    return losses
+
+
+def _hollow(net: PreTrainedModel) -> PreTrainedModel:
+    """The model in float32, with weights that have their shapes and take no memory."""
+    plain, nothing = structure(net), torch.zeros((), dtype=torch.float32, device=net.device)
+    slots = {id(weight): nn.Parameter(nothing.expand(weight.shape), False) for weight in plain.parameters()}
+    hollow, stored = copy.deepcopy(plain, slots), plain.state_dict()
+    # A constant that the model computes itself, such as Gemma's scale for embeddings, was rounded as it was made.
+    rounded = [
+        name
+        for name, buffer in hollow.named_buffers()
+        if name not in stored and buffer.dtype in (torch.float16, torch.bfloat16)
+    ]
+    hollow.float()
+    if rounded:
+        from accelerate import init_empty_weights
+        from transformers import AutoModelForCausalLM
+
+        with torch.random.fork_rng([]), init_empty_weights(include_buffers=False):
+            fresh = AutoModelForCausalLM.from_config(copy.deepcopy(net.config), dtype=torch.float32)
+        for name in rounded:
+            hollow.get_buffer(name).copy_(fresh.get_buffer(name))
+    return hollow
