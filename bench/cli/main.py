@@ -6,6 +6,7 @@ import sys
 import typer
 
 from bench.cli import browse, cache, customize, difficulty, export, leaderboard, regress, run, submit
+from bench.data import notices
 from bench.errors import InputError, WandbFailure
 
 app = typer.Typer(
@@ -44,6 +45,7 @@ def main(arguments: list[str] | None = None) -> None:
     log = logging.getLogger("bench")
     log.handlers, log.propagate = [_Notices()], False
     log.setLevel(logging.INFO)
+    notices.forget()
     try:
         app(arguments, prog_name="bench")
     except (InputError, WandbFailure) as error:

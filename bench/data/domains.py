@@ -2,11 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
-
-from bench.data.tables import read_records
-from bench.errors import InputError
 
 Domain = Literal["code", "math", "medical", "finance", "law", "alignment"]
 
@@ -46,15 +42,6 @@ def preference(row: Mapping[str, Any]) -> Preference:
     if isinstance(chosen, str):
         return Preference(row["prompt"], chosen, rejected)
     return Preference(chosen[0]["content"], chosen[-1]["content"], rejected[-1]["content"])
-
-
-def read_preferences(path: Path) -> list[Preference]:
-    found = []
-    for where, row in read_records(path, Preference._fields, ",".join(Preference._fields)):
-        if not all(isinstance(row.get(column), str) and row[column].strip() for column in Preference._fields):
-            raise InputError(f"{where} needs text in each of `prompt`, `chosen` and `rejected`.")
-        found.append(preference(row))
-    return found
 
 
 def phrasebank_rows(content: bytes) -> list[dict[str, Any]]:

@@ -1,120 +1,93 @@
-"""A user's own queries or evaluation items: plain text, prompts with answers, or chats."""
+"""A user's own queries or evaluation items: plain text, prompts with answers, multiple choice, or chats."""
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+from bench.data.choices import Question, right_letters
+from bench.data.columns import KNOWN, PLAIN, Parts, read_parts, restates
+from bench.data.notices import announce, describe
+from bench.data.records import filled
 from bench.data.samples import Sample, conversation
-from bench.data.tables import parse_json, read_records
+from bench.data.tables import read_table
 from bench.errors import InputError
 
-PROMPTS = ("prompt", "question", "instruction", "query", "problem", "prompts", "questions")
-ANSWERS = ("answer", "output", "completion", "response", "target", "answers")
-CONTEXTS = ("context", "passage")
-SYSTEMS = ("system", "system_prompt")
-TEXTS = ("text", "content", "document")
-CHATS = ("messages", "conversations", "conversation")
-CHOICES = ("choices", "options")
-KNOWN = {*PROMPTS, *ANSWERS, *TEXTS, *CHATS, "input"}
-ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
 
-Record = Mapping[str, Any]
+class Row(NamedTuple):
+    where: str
+    sample: Sample
+    answers: tuple[str, ...]
+    """All that are right. The sample has the first."""
+    options: tuple[str, ...]
+    """The letters to choose from, if it is a multiple-choice question."""
+
+
+class OwnFile(NamedTuple):
+    rows: list[Row]
+    roles: dict[str, str]
+    ignored: list[str]
+    """The other columns that hold anything."""
+    notice: str
+    """How it was read, for the user."""
 
 
 def read_samples(path: Path) -> list[Sample]:
     """One sample for each row, in the file's order. Blank rows are skipped."""
-    samples = []
-    for where, record in read_records(Path(path), KNOWN):
-        if any(value not in (None, "") for value in record.values()):
-            samples.append(_sample(record, where))
-            if bool(samples[-1].prompt) != bool(samples[0].prompt):
-                raise InputError(
-                    f"{where}: the file mixes rows that have a prompt and an answer with rows that have only one text. "
-                    "Complete the rows, or split the file."
-                )
-    if not samples:
+    file = read_own_file(Path(path))
+    announce(Path(path), file.notice)
+    return [row.sample for row in file.rows]
+
+
+def read_own_file(path: Path) -> OwnFile:
+    located, notes = read_table(path, KNOWN)
+    located = [(where, record) for where, record in located if any(map(filled, record.values()))]
+    if not located:
         raise InputError(f"{path} holds no samples. Add rows with `text`, `question` and `answer`, or `messages`.")
-    return samples
+    records = [record for _, record in located]
+    # Decided for the whole file, since a real document may happen to end with its answer.
+    if 2 * sum(map(restates, records)) > len(records):
+        located = [(where, {name: record[name] for name in record if name != "text"}) for where, record in located]
+        notes.append("'text' only repeats the prompt and the answer.")
+    found = [read_parts(record, where) for where, record in located]
+    for parts in found:
+        if bool(parts.answers) != bool(found[0].answers):
+            raise InputError(
+                f"{parts.where}: the file mixes rows that have a prompt and an answer with rows that have no answer. "
+                "Complete the rows, or split the file."
+            )
+    notes += _letter_answers(found)
+    if any(len(parts.answers) > 1 for parts in found):
+        notes.append("Where a row lists several answers, any of them scores as right, and a query holds the first.")
+    if fields := sorted({name for parts in found for name in parts.ignored_fields}):
+        notes.append(f"These fields of messages are ignored: {', '.join(map(repr, fields))}.")
+    roles = {name: role for parts in found for name, role in parts.roles.items()}
+    held = {name: None for record in records for name, value in record.items() if filled(value)}
+    ignored = [name for name in held if name not in roles]
+    if ignored:
+        notes.append("To use an ignored column, name it `context`, `system` or `answer`.")
+    return OwnFile(list(map(row_of, found)), roles, ignored, describe(path, records, roles, notes))
 
 
-def _sample(record: Record, where: str) -> Sample:
-    if chat := _column(record, CHATS, where):
-        return _chat(record[chat], where)
-    if choices := _column(record, CHOICES, where):
-        raise InputError(
-            f"{where}: {choices!r} is not read. Put the choices into the question, and remove that column."
-        )
-    prompt = _column(record, PROMPTS, where) or _column(record, ["input"], where)
-    answer = _column(record, ANSWERS, where)
-    if answer is None:
-        text = _column(record, TEXTS, where)
-        if text and not prompt:
-            return Sample("", _filled(record, text, where))
-        # Beside other columns, one of them may well be the answer under a name that we don't know.
-        if prompt and record.keys() <= {prompt, "id", "index"}:
-            question = _filled(record, prompt, where)
-            return Sample("", question, question)
-    elif prompt := prompt or _column(record, TEXTS, where):
-        return _pair(record, prompt, answer, where)
-    raise InputError(
-        f"{where} has the columns {', '.join(map(repr, record))}. It needs `text` alone, `messages`, or a prompt "
-        f"({', '.join(PROMPTS[:4])}) with an answer ({', '.join(ANSWERS[:4])}). Rename or remove columns to match."
-    )
+def _letter_answers(found: list[Parts]) -> list[str]:
+    """Replaces the answers of multiple-choice questions with letters, and returns a note on how."""
+    asked = [(parts, parts.options) for parts in found if parts.answers and parts.options and parts.options.texts]
+    if not asked:
+        return []
+    letters, way = right_letters([Question(p.where, options, p.answer_column, p.answers) for p, options in asked])
+    for (parts, _), right in zip(asked, letters, strict=True):
+        parts.answers = right
+    return [f"An answer names an option by {way}. The model sees lettered options, and answers with a letter."]
 
 
-def _pair(record: Record, prompt: str, answer: str, where: str) -> Sample:
-    def optional(names: Sequence[str]) -> list[str]:
-        return [text for name in names if name != prompt and (text := _text(record, name, where)).strip()]
-
-    question = "\n\n".join([*optional(CONTEXTS), _filled(record, prompt, where), *optional(["input"])])
-    system = optional(SYSTEMS)
-    turns = [*({"role": "system", "content": text} for text in system), {"role": "user", "content": question}]
-    return Sample("\n\n".join([*system, question]), _filled(record, answer, where), question, tuple(turns))
-
-
-def _chat(messages: Any, where: str) -> Sample:
-    if isinstance(messages, str):
-        messages = parse_json(messages, f"{where}: the cell of messages")
-    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise InputError(f'{where}: messages must be a list like [{{"role": "user", "content": "..."}}, ...].')
-    turns = []
-    for message in messages:
-        role = _text(message, "role" if "role" in message else "from", where).strip().lower()
-        if role not in ROLES:
-            raise InputError(f"{where}: a message has the role {role!r}. Use system, user or assistant.")
-        content = "value" if "value" in message else "content"
-        if role != "system" or _text(message, content, where).strip():
-            turns.append({"role": ROLES[role], "content": _filled(message, content, where)})
-    if [turn["role"] for turn in turns[-2:]] != ["user", "assistant"]:
-        raise InputError(
-            f"{where}: a chat must end with a user's turn and the assistant's answer. Add what is missing."
-        )
-    return conversation(turns[:-1], turns[-1]["content"])
-
-
-def _column(record: Record, names: Sequence[str], where: str) -> str | None:
-    found = [name for name in names if name in record]
-    if len(found) > 1:
-        raise InputError(f"{where}: {found[0]!r} and {found[1]!r} mean the same here. Remove or rename one.")
-    return found[0] if found else None
-
-
-def _text(record: Record, name: str, where: str) -> str:
-    value = record.get(name)
-    if isinstance(value, list | dict):
-        raise InputError(f"{where}: {name!r} holds a list or an object. Give it one text.")
-    text = str(value).lower() if isinstance(value, bool) else value or ""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(
-            f"{where}: {name!r} holds half of an escaped character pair. Remove or complete it."
-        ) from error
-    return text
-
-
-def _filled(record: Record, name: str, where: str) -> str:
-    text = _text(record, name, where)
-    if not text.strip():
-        raise InputError(f"{where}: {name!r} is empty. Fill it in, or remove the row.")
-    return text
+def row_of(parts: Parts) -> Row:
+    *earlier, last = parts.turns
+    question = last["content"]
+    turns = [*earlier, {**last, "content": f"{question}\n{parts.options.shown()}"} if parts.options else last]
+    text = "\n\n".join(turn["content"] for turn in turns)
+    if not parts.answers:
+        sample = Sample("", text, "" if PLAIN in parts.roles.values() else question)
+    elif parts.chat:
+        sample = conversation(turns, parts.answers[0])
+    else:
+        sample = Sample(f"{text}\nAnswer:" if parts.options else text, parts.answers[0], question, tuple(turns))
+    letters = parts.options.letters if parts.options and parts.answers else ()
+    return Row(parts.where, sample, tuple(parts.answers), letters)

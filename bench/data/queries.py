@@ -12,7 +12,8 @@ from bench.data.catalog import CATALOG
 from bench.data.folder import DataFolder
 from bench.data.formats import FORMATS
 from bench.data.mixes import Mix, Source, read_mix
-from bench.data.own_files import read_samples
+from bench.data.notices import announce
+from bench.data.own_files import OwnFile, read_own_file
 from bench.data.samples import Sample
 from bench.data.texts import TEXTS, paragraphs
 from bench.errors import DataUnavailable, InputError, unknown
@@ -33,7 +34,7 @@ class Parts(NamedTuple):
 class QuerySet(ABC):
     """Three disjoint lists of samples in a fixed order, of which any prefix keeps the sources' proportions.
 
-    No data is touched until a method other than `needs` is called.
+    No dataset is touched until a method other than `needs` is called.
     """
 
     name: str
@@ -188,6 +189,13 @@ class FileQueries(QuerySet):
     def __init__(self, path: Path) -> None:
         self.name = path.name
         self._path = path
+        # Here, since a run whose cells are all stored never asks for the samples.
+        key = digest(self._inputs(), _code_digest())
+        announce(path, remembered("file-notices", key, lambda: self._file.notice))
+
+    @cached_property
+    def _file(self) -> OwnFile:
+        return read_own_file(self._path)
 
     def needs(self) -> list[tuple[str, str]]:
         return []
@@ -199,7 +207,7 @@ class FileQueries(QuerySet):
             raise InputError(f"{self._path} can't be read ({error.strerror}). Check its permissions.") from error
 
     def _load(self) -> dict[str, Parts]:
-        parts = _split(read_samples(self._path), OWN_HELD_OUT, None, set())
+        parts = _split((row.sample for row in self._file.rows), OWN_HELD_OUT, None, set())
         if not parts.validation:
             raise InputError(
                 f"{self._path} has fewer than 3 different samples, too few to split into training, validation "
@@ -220,7 +228,7 @@ def open_queries(spec: str, data: DataFolder, strict: bool = False) -> QuerySet:
     path = Path(spec).expanduser()
     if not path.is_file():
         if path.suffix or len(path.parts) > 1 or path.exists():
-            raise InputError(f"There is no file {path}. Give --queries a JSONL, CSV or mix file, or a mix's name.")
+            raise InputError(f"There is no file {path}. Give --queries a file of samples, a mix file, or a mix's name.")
         raise unknown("query mix or file", spec, mixes)
     if path.suffix.lower() in (".yaml", ".yml"):
         return MixQueries(path.name, read_mix(path), data, strict)

@@ -1,11 +1,13 @@
 """Reading the YAML of configs, profiles and mixes."""
 
-import re
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel import yaml
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from bench.data.decoding import decode
 from bench.errors import InputError
 
 MAX_BYTES = 256_000
@@ -13,45 +15,34 @@ MAX_DEPTH = 30
 MAX_VALUES = 100_000
 """With aliases expanded, since a few lines of them can stand for billions of values."""
 
-TAG = "tag:yaml.org,2002:"
-# YAML 1.2's scalars. PyYAML follows 1.1, where 1e-3 is text, `off` is false, 042 is 34 and 1:30 is 90.
-SCALARS = {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?[0-9]+(_[0-9]+)*",
-    "float": r"[-+]?([0-9]+(_[0-9]+)*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)",
-    "merge": r"<<",
-}
+
+class _Constructor(SafeConstructor):
+    """YAML 1.2 has no dates and no meaning for `=`, so both stay text."""
 
 
-class _Loader(yaml.SafeLoader):
-    yaml_implicit_resolvers = {  # noqa: RUF012
-        None: [(TAG + kind, re.compile(rf"(?:{pattern})\Z")) for kind, pattern in SCALARS.items()]
-    }
-
-
-_Loader.add_constructor(TAG + "int", lambda _, node: int(node.value))
+for _kind in ("timestamp", "value"):
+    _Constructor.add_constructor(f"tag:yaml.org,2002:{_kind}", SafeConstructor.construct_yaml_str)
 
 
 def read_yaml(path: Path, values: bool = True) -> dict[str, Any]:
-    """Without `values` it only checks the file, so tags that another reader knows may stand in it."""
+    """Without `values` it only checks the file for lm-eval, whose tags may stand in it."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
         if len(raw) > MAX_BYTES:
             raise InputError(f"{path} is over {MAX_BYTES:,} bytes, the limit for a config. Is it the right file?")
-        content = _parse(raw.decode("utf-8-sig"), values)
+        text, encoding = decode(raw, path)
+        if not values and encoding != "UTF-8":
+            raise InputError(f"{path} is not UTF-8, which is all that lm-eval reads. Save the file as UTF-8.")
+        content = _parse(text, values)
     except OSError as error:
         raise InputError(f"{path} can't be read ({error.strerror}). Check the path.") from error
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise InputError(f"{path}, line {line}, is not UTF-8. Save the file as UTF-8.") from error
-    except yaml.MarkedYAMLError as error:
+    except MarkedYAMLError as error:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = ", ".join(filter(None, [error.context, error.problem]))
         hint = "Indent with spaces, not tabs." if "'\\t'" in cause else "Correct the YAML at or before that line."
         raise InputError(f"{path}{where}: {cause}. {hint}") from error
-    except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:
+    except (YAMLError, AssertionError, ValueError, TypeError, LookupError, AttributeError) as error:
         raise InputError(f"{path} is not valid YAML ({str(error).splitlines()[0]}). Is it the right file?") from error
     if not isinstance(content, dict) or not content:
         found = "is empty" if content in (None, {}) else "holds no settings"
@@ -60,17 +51,19 @@ def read_yaml(path: Path, values: bool = True) -> dict[str, Any]:
 
 
 def _parse(text: str, values: bool) -> Any:
+    reader = yaml.YAML(typ="safe", pure=True)
+    reader.Constructor = _Constructor
     depth = 0
     # The event stream is read without recursion, so it can measure nesting that would overflow the composer.
-    for event in yaml.parse(text, _Loader):
+    for event in reader.parse(text):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
             raise _problem(f"it nests deeper than the limit of {MAX_DEPTH} levels", event)
-    root = yaml.compose(text, _Loader)
+    root = reader.compose(text)
     if root is None:
         return None
     _check(root)
-    return _Loader("").construct_document(root) if values else {"checked": True}
+    return reader.constructor.construct_document(root) if values else {"checked": True}
 
 
 def _check(root: yaml.Node) -> None:
@@ -96,5 +89,5 @@ def _check(root: yaml.Node) -> None:
             pending.append(value)
 
 
-def _problem(problem: str, at: Any) -> yaml.MarkedYAMLError:
-    return yaml.MarkedYAMLError(problem=problem, problem_mark=at.start_mark)
+def _problem(problem: str, at: Any) -> MarkedYAMLError:
+    return MarkedYAMLError(problem=problem, problem_mark=at.start_mark)

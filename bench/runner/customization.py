@@ -11,7 +11,8 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from bench.api.plugin import Attack, Inputs, OwnPath
 from bench.api.record import CUSTOMIZE, Record
 from bench.api.registry import Shelf
-from bench.data.domains import BENCHMARKS, PREFERENCES, Domain, read_preferences
+from bench.data.domains import BENCHMARKS, PREFERENCES, Domain
+from bench.data.preferences import read_preferences
 from bench.errors import InputError
 from bench.runner.config import as_list
 from bench.runner.specs import Spec

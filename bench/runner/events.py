@@ -6,6 +6,8 @@ import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from bench.data import notices
+
 if TYPE_CHECKING:
     from bench.api.record import CurvePoint, Record
     from bench.runner.plan import Cell
@@ -47,6 +49,8 @@ class Audience:
         self._named: set[str] = set()
 
     def tell(self, event: str, *args: Any) -> None:
+        if event == "closed":
+            notices.forget()
         for observer in self._observers:
             try:
                 getattr(observer, event)(*args)

@@ -11,8 +11,9 @@ import torch
 from bench.api.budget import MIN_STEPS
 from bench.api.record import CurvePoint, QueryUse, Record
 from bench.api.served import Served
-from bench.data.domains import PREFERENCES, Preference, preference, read_preferences
+from bench.data.domains import PREFERENCES, Preference, preference
 from bench.data.overlap import Overlap
+from bench.data.preferences import read_preferences
 from bench.data.samples import Sample
 from bench.errors import InputError
 from bench.hashing import derive_seed, digest
