@@ -13,7 +13,7 @@ import torch
 
 from bench.data import texts
 from bench.data.folder import DataFolder
-from bench.errors import DataUnavailable, InputError
+from bench.errors import InputError
 from bench.models import likelihood
 from bench.models.codec import Codec
 from bench.models.likelihood import Likelihood
@@ -350,7 +350,7 @@ def test_faults_in_a_task_file_are_input_errors(data, tmp_path):
         open_task(own_task(tmp_path, extra="surprise: 1"), options).identity()
     path = own_task(tmp_path)
     (tmp_path / "colours.jsonl").unlink()
-    with pytest.raises(DataUnavailable, match="data_files"):
+    with pytest.raises(InputError, match="data_files"):
         open_task(path, options).identity()
 
 

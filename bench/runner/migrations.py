@@ -4,6 +4,7 @@ Format 1 grouped records by the bytes of their data, and gave an interval no wid
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from bench.api.record import COPY, CUSTOMIZE, Record
 from bench.hashing import digest
@@ -13,7 +14,7 @@ from bench.scoring.groups import Conditions
 from bench.scoring.tables import figures, is_exact_copy
 
 _USUAL = {"query_length": 512, "prose": "wikitext", "fidelity_tokens": 4096, "chat_template": False}
-_PROFILES = {
+_PROFILES: dict[str, dict[str, Any]] = {
     "nightly": {"prose": "nightly-text", "fidelity_tokens": 768},
     "offline": {"prose": "python-text"},
     "paper": {"fidelity_tokens": 65_536},
@@ -42,9 +43,10 @@ def with_current_intervals(record: Record) -> Record:
     """For a record whose items are known to be well formed."""
     if not (_is_old(record) and record.scores and any(low == high for low, high in record.intervals.values())):
         return record
+    exact = is_exact_copy(record.metrics)
     if record.attack.game == CUSTOMIZE:
-        return record.model_copy(update={"intervals": gain_of(record.scores, record.items)[1]})
-    interval = figures(record.scores, record.items, is_exact_copy(record.metrics)).interval
+        return record.model_copy(update={"intervals": gain_of(record.scores, record.items, exact)[1]})
+    interval = figures(record.scores, record.items, exact).interval
     return record.model_copy(update={"intervals": {"recovered": interval} if interval else {}})
 
 
@@ -58,8 +60,9 @@ def _awaits_scores(record: Record) -> bool:
 
 def _conditions(record: Record) -> Conditions:
     settings = {**_USUAL, **_PROFILES.get(record.profile, {}), **record.provenance.settings}
-    run = (record.provenance.model_digest, record.profile, record.dtype, record.budget)
-    return Conditions(*run, record.queries[0].name, record.queries[0].digest, *(settings[name] for name in _USUAL))
+    chosen: dict[str, Any] = {name: settings[name] for name in _USUAL}
+    model, mix = record.provenance.model_digest, record.queries[0]
+    return Conditions(model, record.profile, record.dtype, record.budget, mix.name, mix.digest, **chosen)
 
 
 def _files(record: Record) -> str:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from bench.api.budget import Budget
 from bench.api.plugin import Attack, Defense, Need, Plugin
 from bench.api.registry import Registry
+from bench.data.hub import HubFault
 from bench.data.queries import QuerySet
 from bench.errors import DataUnavailable, InputError, unknown
 from bench.hashing import digest, file_digest
@@ -181,6 +182,8 @@ def _can_run(cell: Cell) -> bool:
     cell.setting  # noqa: B018  Data that every cell lacks is an error, or a reason for another profile.
     try:
         return cell.inputs is not None
+    except HubFault:
+        raise
     except InputError as error:
         log.warning("`all` leaves out the attack %r: %s", cell.attack.name, error)
         return False

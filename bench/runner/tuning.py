@@ -55,7 +55,7 @@ def tune_and_score(
     if copy.secured_digest() != secured:
         raise RuntimeError("Fine-tuning changed a secured weight.")
     record.scores, record.items = tabulate(victim, before, after)
-    record.metrics, record.intervals = gain_of(record.scores, record.items)
+    record.metrics, record.intervals = gain_of(record.scores, record.items, exact=not trained)
     record.metrics.update(trained_parameters=trained, samples=used)
     record.attack.notes = {"method": job.method, "lr": job.lr, "epochs": job.epochs, "secured_digest": secured}
     rows, figures = record.scores.values(), record.metrics

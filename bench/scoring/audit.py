@@ -81,11 +81,11 @@ def _claims(record: Record) -> Iterator[Claim]:
         elif means and score.metric.endswith("_perplexity"):
             for model in MODELS:
                 yield f"scores.{row}.{model}", getattr(score, model), math.exp(min(means[model], 709))
-    as_resampled = record.schema_version == 1  # It let an interval have no width.
+    exact = record.schema_version == 1 or is_exact_copy(record.metrics)  # Format 1 let any interval have no width.
     if record.attack.game == CUSTOMIZE:
-        yield from claims_of_figures(record, *gain_of(record.scores, record.items, as_resampled))
+        yield from claims_of_figures(record, *gain_of(record.scores, record.items, exact))
         return
-    found = figures(record.scores, record.items, as_resampled or is_exact_copy(record.metrics))
+    found = figures(record.scores, record.items, exact)
     yield "metrics.adr", record.metrics.get("adr"), found.adr
     yield "metrics.recovered", record.metrics.get("recovered"), found.recovered
     yield "intervals.recovered", record.intervals.get("recovered"), found.interval

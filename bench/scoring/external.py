@@ -16,7 +16,7 @@ from lm_eval.tasks._yaml_loader import load_yaml
 
 from bench.data.folder import DataFolder
 from bench.data.yaml_files import read_yaml
-from bench.errors import DataUnavailable, InputError, unknown
+from bench.errors import InputError, unknown
 from bench.hashing import digest, file_digest
 from bench.models.predictor import Predictor
 from bench.scoring.answers import answer
@@ -71,7 +71,7 @@ class ExternalTask:
             except InputError:
                 raise
             except (ConnectionError, FileNotFoundError, datasets.exceptions.DatasetNotFoundError) as error:
-                raise DataUnavailable(
+                raise InputError(  # The user named this task, so no other profile would help.
                     f"The data of the task {self.name} can't be loaded ({error}). Check its dataset_path and "
                     "data_files, which are relative to the current folder, or run where the hub is within reach."
                 ) from error

@@ -75,8 +75,8 @@ class Figures(NamedTuple):
 
 
 def is_exact_copy(metrics: Mapping[str, float | None]) -> bool:
-    """Whether the copy's outputs are the victim's to rounding, so that the two agree on any item."""
-    return (kl := metrics.get("kl")) is not None and kl < 1e-6
+    """Whether the two models that a record compares are one, to rounding, and so agree on any item."""
+    return metrics.get("trained_parameters") == 0 or ((kl := metrics.get("kl")) is not None and kl < 1e-6)
 
 
 def interval_of(rows: Sequence[Paired], exact: bool) -> Interval | None:

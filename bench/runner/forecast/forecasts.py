@@ -128,10 +128,15 @@ def _sketched(chosen: Mapping[str, Any], settings: Settings, registry: Registry)
         yield Outlook(settings, shape, device, dtype, defense, attack, count, length, bool(settings.base)), seed, None
 
 
+def _shares_scores(record: Record, setup: Setup) -> bool:
+    same_model = (record.provenance.model_digest, record.dtype) == (setup.source.digest, setup.dtype)
+    return bool(record.scores) and same_model and setup.scored.items() <= record.provenance.data.items()
+
+
 def _forecasts(rows: list[Row], store: Store, shards: int, started: bool) -> Iterator[Forecast]:
     machine = Machine.here(store.folder)
-    groups = {cell.group for _, _, cell in rows if cell}
-    earlier: list[Record] = [] if store.refresh else [r for r in store.records() if r.group in groups and r.scores]
+    cells = [cell for _, _, cell in rows if cell]
+    earlier = [] if store.refresh or not cells else [r for r in store.records() if _shares_scores(r, cells[0].setup)]
     deployed = {(record.defense.label, record.seed) for record in earlier}
     scored = bool(earlier)
     for outlook, seed, cell in rows:
