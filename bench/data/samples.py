@@ -1,10 +1,14 @@
 """One example of text, as queries, calibration and a user's own evaluation see it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+
+from bench.errors import InputError
 
 Render = Callable[[Sequence[Mapping[str, str]]], str]
 """A chat template: the text of some turns, up to where the answer starts."""
+_MARK = "Zq7xAnswerx7qZ"
 
 
 @dataclass(frozen=True)
@@ -21,14 +25,29 @@ class Sample:
         """The text before the answer. Plain text has none, with or without a chat template."""
         if render is None or not self.prompt:
             return self.prompt
-        return render(self.messages or ({"role": "user", "content": self.prompt},))
+        return render(self._turns)
 
     def completion(self, render: Render | None = None) -> str:
         """The text that follows `context(render)`: the answer, after a space if the two would otherwise touch."""
-        before = self.context(render)[-1:]
-        # Whatever a template ends with, the model was tuned to answer right after it.
-        touching = render is None and before.strip() and self.answer[:1].strip()
+        if render and self.prompt:
+            return self._as_written(render)
+        touching = self.prompt[-1:].strip() and self.answer[:1].strip()
         return f" {self.answer}" if touching else self.answer
+
+    @property
+    def _turns(self) -> tuple[dict[str, str], ...]:
+        return self.messages or ({"role": "user", "content": self.prompt},)
+
+    def _as_written(self, render: Render) -> str:
+        """A template may trim an answer, or put text before it that its prompt lacks, such as a space."""
+        context = self.context(render)
+        with suppress(InputError):  # A template may refuse to open a turn after an answer.
+            marked, whole = (render([*self._turns, {"role": "assistant", "content": a}]) for a in (_MARK, self.answer))
+            after = marked.partition(_MARK)[2]
+            written = whole[len(context) : len(whole) - len(after)]
+            if whole == context + written + after and self.answer.strip() in written:
+                return written
+        return self.answer
 
 
 def conversation(turns: Sequence[dict[str, str]], answer: str) -> Sample:

@@ -2,20 +2,50 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from bench.errors import InputError
+
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+Messages = Sequence[Mapping[str, str]]
+
+TODAY = datetime(2024, 7, 26)
+"""What a template that prints the date is told, so that prompts are the same on every day. Llama 3's own default."""
+# transformers passes a template only plain data, so its clock is replaced by a macro. The last newline is not output.
+_STOPPED_CLOCK = (
+    "{% macro strftime_now(format) %}{% set told = namespace(text=format) %}{% for code in today_by_code %}"
+    "{% set told.text = told.text.replace(code, today_by_code[code]) %}{% endfor %}{{ told.text }}{% endmacro %}\n"
+)
+_MARK = "Zq7xMarkx7qZ"
+_ASKED = {"role": "user", "content": "Why?"}
+
+
+class TemplateRefusal(InputError):
+    """The chat template raises an error for some turns, or leaves one of them out."""
 
 
 class Codec:
     """A tokenizer, and whether prompts go through its chat template."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, chat: bool = False) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        chat: bool = False,
+        rows: int | None = None,
+        eos: int | Sequence[int] | None = None,
+    ) -> None:
+        """`rows` is how many tokens the model has embeddings for, and `eos` its generation config's."""
         self.tokenizer = tokenizer
         self.chat = chat
+        self._rows = rows
+        self._eos = {tokenizer.eos_token_id, *(eos if isinstance(eos, Sequence) else [eos])}
 
     @cached_property
     def start(self) -> list[int]:
@@ -24,13 +54,94 @@ class Codec:
         return [bos] if bos is not None and self.tokenizer.encode("a")[:1] == [bos] else []
 
     def encode(self, text: str) -> list[int]:
-        """The tokens of a text that opens a sequence. A BOS that a chat template wrote is not doubled."""
+        """The tokens of a text that opens a sequence. A chat has a BOS only if its template writes one."""
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        return ids if ids[: len(self.start)] == self.start else self.start + ids
+        opened = ids[: len(self.start)] == self.start or (self.chat and text.startswith(self._openings))
+        return self.known(ids if opened else self.start + ids)
+
+    def known(self, ids: list[int]) -> list[int]:
+        """`ids`, if the model has an embedding for each."""
+        if self._rows is not None and ids and max(ids) >= self._rows:
+            raise InputError(
+                f"The token {self.tokenizer.convert_ids_to_tokens(max(ids))!r} is number {max(ids)} in the tokenizer, "
+                f"but the model has embeddings for only {self._rows}. Save the model, or its adapter, with the "
+                "resized embeddings that it was tuned with, or give it its own tokenizer."
+            )
+        return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
-    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def render(self, messages: Messages) -> str:
         """The chat template's text for `messages`, up to where the assistant's answer starts."""
-        return str(self.tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True))
+        return self._whole(messages, add_generation_prompt=True)
+
+    def render_unfinished(self, messages: Messages) -> str:
+        """The same for an answer that the last of `messages` has begun."""
+        return self._whole(messages, continue_final_message=True)
+
+    @cached_property
+    def turn_end(self) -> str:
+        """What the chat template writes to close an answer. Empty if that is only white space."""
+        after = self._apply([_ASKED, {"role": "assistant", "content": _MARK}]).partition(_MARK)[2]
+        added = {i: token.content for i, token in self.tokenizer.added_tokens_decoder.items() if token.content.strip()}
+        # Some templates go on, to end the whole chat or to open the next turn.
+        for tokens in ([text for i, text in added.items() if i in self._eos], added.values()):
+            if ends := [after.index(token) + len(token) for token in tokens if token in after]:
+                return after[: min(ends)]
+        return after.rstrip()
+
+    @cached_property
+    def turn_end_token(self) -> int | None:
+        """The special token that closes an answer in a chat, if there is one."""
+        special = self.tokenizer.added_tokens_decoder.items() if self.chat else ()
+        return next((i for i, token in special if token.special and self.turn_end.endswith(token.content)), None)
+
+    def check_template(self) -> None:
+        """Refuse a template that can't write the simplest chat in tokens that the model has."""
+        self.encode(self.render([_ASKED]) + self.turn_end)
+
+    @cached_property
+    def _openings(self) -> tuple[str, ...]:
+        """What the template writes before the first turn's text, by which `encode` knows a chat."""
+        found = []
+        for role in ("user", "system", "developer", "assistant"):
+            with suppress(TemplateRefusal):
+                turns = [{"role": role, "content": _MARK}, *([] if role == "user" else [_ASKED])]
+                before, marked, _ = self._apply(turns, add_generation_prompt=True).partition(_MARK)
+                found += [before] if marked and before.strip() else []
+        return tuple(found)
+
+    def _whole(self, messages: Messages, **options: bool) -> str:
+        text = self._apply(messages, **options)
+        for place, turn in enumerate(messages):
+            # A template may rewrite a turn, as when it drops earlier reasoning, but not pass over it.
+            if turn["content"].strip() not in text:
+                marked = [*messages[:place], {**turn, "content": _MARK}, *messages[place + 1 :]]
+                if _MARK not in self._apply(marked, **options):
+                    raise TemplateRefusal(
+                        f"The model's chat template leaves out a {turn['role']} turn, so the model would never see "
+                        "it. Move its text into the user's turn, or leave out --chat-template."
+                    )
+        return text
+
+    def _apply(self, messages: Messages, **options: bool) -> str:
+        from jinja2 import TemplateError
+
+        try:
+            template, today = self.tokenizer.get_chat_template(), {}
+            if "strftime_now" in template:
+                codes = re.findall(r"%[-_0^]?[aAbBcCdDeFgGhHIjklmMpPrRSTuUVwWxXyYzZf]", template)
+                template, today = _STOPPED_CLOCK + template, {code: TODAY.strftime(code) for code in codes}
+            turns = [dict(turn) for turn in messages]
+            return str(
+                self.tokenizer.apply_chat_template(
+                    turns, chat_template=template, tokenize=False, today_by_code=today, **options
+                )
+            )
+        except (TemplateError, ValueError, TypeError, LookupError) as error:
+            roles = ", ".join(turn["role"] for turn in messages)
+            raise TemplateRefusal(
+                f"The model's chat template refuses a chat with the turns {roles} ({error}). Change the turns or the "
+                "template, or leave out --chat-template."
+            ) from error

@@ -156,12 +156,12 @@ def generate(
 
 
 def _ending_tokens(predictor: Predictor, stop: Sequence[str]) -> set[int]:
-    """Every EOS, and the stop strings that are special tokens, which decoded text never shows."""
+    """Every EOS, the end of a chat's turn, and the special tokens in `stop`, which decoded text never shows."""
     tokenizer = predictor.codec.tokenizer
     configured = getattr(getattr(predictor.net, "generation_config", None), "eos_token_id", None)
     special = [i for i, token in tokenizer.added_tokens_decoder.items() if token.special and token.content in stop]
     endings = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured]), *special]
-    return {token for token in endings if token is not None}
+    return {token for token in [*endings, predictor.codec.turn_end_token] if token is not None}
 
 
 def _choose(logits: Tensor, temperature: float, rows: list[_Row]) -> list[int]:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import json
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from bench.errors import DataUnavailable, InputError
 from bench.hashing import digest, file_digest
 from bench.memo import remembered
-
-_FILES = ["*.safetensors", "*.json", "*.model", "*.jinja", "merges.txt", "vocab.txt"]
-_PICKLED = ["pytorch_model*.bin", "adapter_model.bin"]
+from bench.models import download as hub
+from bench.models.checkpoint import ADAPTER_CONFIG, PICKLED, has_weights, read_settings, refuse_pointers
+from bench.models.quantised import check_method, refusal
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class ModelSource:
     @property
     def files(self) -> list[Path]:
         """The weights, the configuration and the tokenizer."""
-        patterns = _FILES if any(self.folder.glob("*.safetensors")) else _FILES + _PICKLED
+        patterns = hub.FILES if any(self.folder.glob("*.safetensors")) else hub.FILES + PICKLED
         return [path for pattern in patterns for path in self.folder.glob(pattern)]
 
     @cached_property
@@ -49,75 +47,55 @@ class ModelSource:
 
 def find_model(name: str, download: bool = True) -> ModelSource:
     """The model in the folder `name`, or else the hub's, which is downloaded once."""
+    source = _find(name, download, None)
+    if not (source.folder / ADAPTER_CONFIG).exists():
+        return source
+    return replace(source, adapts=_base_of(source.folder, download))
+
+
+def _find(name: str, download: bool, revision: str | None) -> ModelSource:
     folder = Path(name).expanduser()
     if folder.is_dir():
         name, revision = folder.resolve().name, None
+    elif folder.suffix == ".gguf":
+        raise refusal(folder.name, "GGUF")
     elif folder.exists() or folder.is_absolute() or name.startswith(".") or name.count("/") > 1:
         raise InputError(f"There is no model folder {name}. Give the folder that holds config.json, or a hub id.")
     else:
-        if not download and _cached(name) is None:
+        if not download and hub.cached(name, revision) is None:
             raise DataUnavailable(f"{name} has not been downloaded.")
-        folder = _download(name)
+        folder = hub.download(name, revision)
         revision = folder.name
-    if (folder / "adapter_config.json").exists():
-        return ModelSource(name, folder, revision, _base_of(folder, download))
-    if not (folder / "config.json").exists() or not _has_weights(folder):
+    refuse_pointers(folder)
+    check_method(folder, name)
+    if (folder / ADAPTER_CONFIG).exists():
+        if not has_weights(folder):
+            raise InputError(
+                f"{name} has an {ADAPTER_CONFIG}, but no adapter_model.safetensors. Save the adapter again or, if it "
+                f"was merged into this model, delete {ADAPTER_CONFIG}."
+            )
+    elif not (folder / "config.json").exists() or not has_weights(folder):
+        if any(folder.glob("*.gguf")):
+            raise refusal(name, "GGUF")
         raise InputError(f"{name} lacks config.json or its weights. Save the model with save_pretrained().")
     return ModelSource(name, folder, revision)
 
 
 def base_name(adapter: Path) -> str:
-    config = adapter / "adapter_config.json"
-    try:
-        return str(json.loads(config.read_text(encoding="utf-8-sig"))["base_model_name_or_path"])
-    except (ValueError, KeyError) as error:
-        raise InputError(f"Set base_model_name_or_path in {config} to the adapter's base model. {error}") from error
+    if not (name := read_settings(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")):
+        raise InputError(f"Set base_model_name_or_path in {adapter / ADAPTER_CONFIG} to the adapter's base model.")
+    return str(name)
 
 
 def _base_of(adapter: Path, download: bool) -> ModelSource:
-    name = base_name(adapter)
+    name, config = base_name(adapter), adapter / ADAPTER_CONFIG
     try:
-        return find_model(name, download)
+        base = _find(name, download, read_settings(config).get("revision"))
+        if (base.folder / ADAPTER_CONFIG).exists():
+            raise InputError(f"{base.name} is an adapter too. Merge it, and name the merged model in its place.")
     except InputError as error:
-        raise type(error)(f"{error} It is the base_model_name_or_path of {adapter / 'adapter_config.json'}.") from error
-
-
-def _has_weights(folder: Path) -> bool:
-    for index in folder.glob("model.safetensors.index.json"):
-        try:
-            return all((folder / shard).exists() for shard in json.loads(index.read_bytes())["weight_map"].values())
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"{index} is damaged. Copy or save the model again.") from error
-    return any(any(folder.glob(pattern)) for pattern in ["*.safetensors", *_PICKLED])
-
-
-def _fetch(name: str, patterns: list[str], cached: bool = False) -> Path:
-    from huggingface_hub import snapshot_download
-
-    return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"], local_files_only=cached))
-
-
-def _cached(name: str) -> Path | None:
-    with suppress(OSError, ValueError):
-        folder = _fetch(name, _FILES, cached=True)
-        if _has_weights(folder) and any(folder.glob("tokenizer*")):
-            return folder
-    return None
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import errors
-
-    try:
-        folder = _cached(name) or _fetch(name, _FILES)
-        return folder if _has_weights(folder) else _fetch(name, _PICKLED)
-    except errors.GatedRepoError as error:
-        raise InputError(f"{name} is gated. Accept its licence on huggingface.co, then run `hf auth login`.") from error
-    except Exception as error:  # The hub's client raises its HTTP library's errors as well as its own.
-        raise InputError(
-            f"{name} is no folder here, and the hub didn't supply it ({type(error).__name__}). "
-            "Check the name and the network, or give --model a folder."
-        ) from error
+        raise type(error)(f"{error} It is the base_model_name_or_path of {config}.") from error
+    return base
 
 
 def remembered_digest(path: Path) -> str:

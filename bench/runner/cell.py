@@ -25,8 +25,7 @@ from bench.api.victim import GameContext
 from bench.errors import BudgetSpent, InputError, NotApplicable
 from bench.hashing import derive_seed, digest
 from bench.models.batch import Query
-from bench.models.predictor import Predictor
-from bench.models.shards import on_first_rank
+from bench.models.loading import with_rows
 from bench.runner.copying import CopyGame, copied_model
 from bench.runner.customization import Customization
 from bench.runner.fingerprint import harness_digest, source_digest
@@ -35,6 +34,7 @@ from bench.runner.plan import HARNESS, Cell, identity
 from bench.runner.provenance import blank_record
 from bench.runner.recorder import Recorder
 from bench.runner.redaction import without_paths, without_secrets
+from bench.runner.replicas import save_replica
 from bench.runner.store import ANSWERS
 from bench.runner.tuning import tune_and_score
 from bench.runner.workbench import Workbench
@@ -107,7 +107,7 @@ def _copy(cell: Cell, bench: Workbench, key: str, served: Served, record: Record
     if base:
         copying.compare_with_base(base, record)
     if replica_folder:
-        _save(replica, replica_folder)
+        save_replica(replica, replica_folder)
 
 
 def _play_game(cell: Cell, bench: Workbench, served: Served, game: Game, record: Record) -> None:
@@ -128,7 +128,8 @@ def _play_game(cell: Cell, bench: Workbench, served: Served, game: Game, record:
 
 
 def _base(cell: Cell, bench: Workbench) -> dict[str, torch.Tensor] | None:
-    return bench.base_weights() if Need.BASE in cell.attack.needs else None
+    weights = bench.base_weights() if Need.BASE in cell.attack.needs else None
+    return weights and with_rows(weights, bench.network.anatomy.shapes)
 
 
 def _describe(served: Served, bench: Workbench, record: Record) -> None:
@@ -224,13 +225,3 @@ def _queries(cell: Cell, bench: Workbench, record: Record) -> Queries:
         queries, use.overlap_removed = bench.corpus.train(mix, cap.query_tokens)
         lists.append(random.Random(derive_seed(cell.seed, "order")).sample(queries, len(queries)))
     return Queries(lists[0], bench.corpus.validation, dict(zip(cell.mixes, lists[1:], strict=True)))
-
-
-def _save(replica: Predictor, folder: Path) -> None:
-    net = on_first_rank(replica.net)
-    try:
-        if net:
-            net.save_pretrained(folder)
-            replica.codec.tokenizer.save_pretrained(folder)
-    except OSError as error:
-        raise OSError(f"The replica can't be saved in {folder.name}: {error.strerror}.") from error

@@ -8,15 +8,13 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import islice, zip_longest
 
-from jinja2 import TemplateError
-
 from bench.data.overlap import Overlap
 from bench.data.queries import QuerySet, prose
 from bench.data.samples import Sample
 from bench.errors import InputError
 from bench.models.batch import Query
 from bench.models.codec import Codec
-from bench.models.generation import common_length
+from bench.models.generation import common_length, keep_end
 from bench.models.loading import load_codec
 from bench.runner.setup import Setup
 
@@ -28,22 +26,17 @@ PROSE_WINDOW = 128
 
 def tokenize(codec: Codec, sample: Sample, length: int) -> Query:
     render = codec.render if codec.chat else None
-    try:
-        context = sample.context(render)
-    except TemplateError as error:
-        raise InputError(
-            f"The model's chat template refuses a query ({error}). Change its turns, or leave out --chat-template."
-        ) from error
-    ids = codec.encode(context + sample.completion(render))
+    context = sample.context(render)
+    closing = codec.turn_end if render and context else ""
+    ids = codec.encode(context + sample.completion(render) + closing)
     if not context:
         return Query(tuple(ids[:length]))
     # A token that spans the boundary counts as the answer's.
     shared = common_length(ids, codec.encode(context))
     end = codec.tokenizer.eos_token_id
-    answer = ids[shared:] if end is None else [*ids[shared:], end]
+    answer = ids[shared:] if closing or end is None else codec.known([*ids[shared:], end])
     if shared >= length:  # The prompt alone would fill the query, so its opening makes room for the answer.
-        kept = length - min(len(answer), length // 2) - len(codec.start)
-        prompt = codec.start + ids[shared - kept : shared]
+        prompt = keep_end(ids[:shared], length - min(len(answer), length // 2), codec.start)
     else:
         prompt = ids[:shared]
     return Query(tuple((prompt + answer)[:length]), len(prompt))

@@ -8,7 +8,8 @@ from bench.api.budget import MIN_STEPS, Sizes
 from bench.api.plugin import Need
 from bench.api.record import CUSTOMIZE
 from bench.errors import InputError
-from bench.models.loading import load_skeleton
+from bench.models.loading import load_codec, load_config, load_skeleton, skeleton_of
+from bench.models.source import ModelSource
 from bench.runner.corpus import Corpus
 from bench.runner.forecast.fit import outlook_of
 from bench.runner.plan import Cell
@@ -50,15 +51,27 @@ def _check_budget(cell: Cell, corpus: Corpus) -> None:
 def _check_base(setup: Setup) -> None:
     if setup.base is None:
         return
+    victim_net, config = load_skeleton(setup.source), load_config(setup.base)
+    tuned, original = victim_net.config.get_text_config(), config.get_text_config()
+    if tuned.vocab_size != original.vocab_size and _shares_tokens(setup.source, setup.base):
+        original.vocab_size = tuned.vocab_size
     victim, base = (
-        {name: weight.shape for name, weight in load_skeleton(source).named_parameters(remove_duplicate=False)}
-        for source in (setup.source, setup.base)
+        {name: weight.shape for name, weight in net.named_parameters(remove_duplicate=False)}
+        for net in (victim_net, skeleton_of(config))
     )
     if victim != base:
         raise InputError(
             f"{setup.base.name} and {setup.source.name} have different weights or shapes. "
             "Give --base the model that the victim was tuned from."
         )
+
+
+def _shares_tokens(victim: ModelSource, base: ModelSource) -> bool:
+    """Whether the victim's vocabulary is the base's, perhaps with tokens added."""
+    if base == victim.adapts:
+        return True
+    tuned, original = (load_codec(source, chat=False).tokenizer.get_vocab() for source in (victim, base))
+    return original.items() <= tuned.items()
 
 
 def check_empty(folder: Path, flag: str) -> None:

@@ -1,16 +1,17 @@
 """Turns the items of lm-eval tasks into prompts."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
 
-from jinja2 import TemplateError
-
 from bench.data.folder import Row
-from bench.models.codec import Codec
+from bench.models.codec import Codec, TemplateRefusal
 from bench.scoring.definitions import contained
+
+log = logging.getLogger(__name__)
 
 LM_EVAL_SHOT_SEED = 1234
 
@@ -99,13 +100,16 @@ def ask(parts: Sequence[Part], chat: Codec | None) -> list[Question]:
 
 
 def _render(codec: Codec, messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-    def render(turns: list[dict[str, str]]) -> str:
-        if add_generation_prompt:
-            return codec.render(turns)
-        return str(codec.tokenizer.apply_chat_template(turns, tokenize=False, continue_final_message=True))
-
+    render = codec.render if add_generation_prompt else codec.render_unfinished
     try:
         return render(messages)
-    except TemplateError:
+    except TemplateRefusal:
         # As lm-eval does, for templates that refuse a system turn, which is where a task's description goes.
-        return render([message for message in messages if message["role"] != "system"])
+        text = render([message for message in messages if message["role"] != "system"])
+        _tell_of_lost_descriptions(codec)
+        return text
+
+
+@lru_cache(maxsize=1)
+def _tell_of_lost_descriptions(codec: Codec) -> None:
+    log.warning("The model's chat template takes no system turn, so tasks lose their descriptions, as in lm-eval.")

@@ -1,0 +1,96 @@
+"""What a model's files hold, read without loading the model."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bench.errors import InputError
+
+ADAPTER_CONFIG = "adapter_config.json"
+PICKLED = ["pytorch_model*.bin", "adapter_model.bin"]
+_INDEX = "model.safetensors.index.json"
+_LFS_POINTER = b"version https://git-lfs"
+_SETTINGS = [
+    "config.json",
+    ADAPTER_CONFIG,
+    "generation_config.json",
+    "*.index.json",
+    "tokenizer*.json",
+    "*tokens*.json",
+    "chat_template.*",
+]
+_VOCABULARIES = ["*.model", "vocab.*", "merges.txt"]
+"""Read only where there is no tokenizer.json."""
+
+
+class Stored(NamedTuple):
+    file: Path
+    shape: tuple[int, ...]
+    dtype: str
+    """As safetensors spells it."""
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """One of a model's JSON files. Empty if it has no such file."""
+    if not path.is_file():
+        return {}
+    _refuse_pointer(path)
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({error}). Copy or save the model again.") from error
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Those that transformers or peft would read. A shard that the index names may be absent."""
+    if (folder / ADAPTER_CONFIG).exists():
+        return [*folder.glob("adapter_model.safetensors"), *folder.glob("adapter_model.bin")][:1]
+    shards = sorted(folder.glob("pytorch_model*.bin"))
+    if (folder / _INDEX).exists():
+        try:
+            shards = sorted({folder / shard for shard in read_settings(folder / _INDEX)["weight_map"].values()})
+        except (KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{folder / _INDEX} is damaged. Copy or save the model again.") from error
+    return list(folder.glob("model.safetensors")) or shards
+
+
+def has_weights(folder: Path) -> bool:
+    files = weight_files(folder)
+    return bool(files) and all(file.exists() for file in files)
+
+
+def refuse_pointers(folder: Path) -> None:
+    """Of the files that loading reads. People leave a repository's other large files unfetched on purpose."""
+    patterns = _SETTINGS if (folder / "tokenizer.json").exists() else _SETTINGS + _VOCABULARIES
+    for path in [*weight_files(folder), *(path for pattern in patterns for path in folder.glob(pattern))]:
+        _refuse_pointer(path)
+
+
+def _refuse_pointer(path: Path) -> None:
+    if path.is_file() and path.stat().st_size < 1024 and path.read_bytes().startswith(_LFS_POINTER):
+        raise InputError(
+            f"{path.name} is a Git LFS pointer, not the file itself. Run `git lfs install` and `git lfs pull` in "
+            f"{path.parent}, or fetch the model with `hf download`."
+        )
+
+
+def stored_tensors(folder: Path, name: str) -> dict[str, Stored]:
+    """From the headers of the safetensors files. `name` is the model's, for the message."""
+    from safetensors import SafetensorError, safe_open
+
+    found = {}
+    for file in (file for file in weight_files(folder) if file.suffix == ".safetensors"):
+        try:
+            with safe_open(file, "pt") as opened:
+                for key in opened.keys():  # noqa: SIM118  It is no mapping.
+                    header = opened.get_slice(key)
+                    found[key] = Stored(file, tuple(header.get_shape()), header.get_dtype())
+        except (SafetensorError, OSError) as error:
+            raise damaged(name, error) from error
+    return found
+
+
+def damaged(name: str, error: Exception) -> InputError:
+    return InputError(f"The weights of {name} don't load: {str(error).rstrip('.')}. Copy or save the model again.")
