@@ -91,7 +91,7 @@ def _in_columns(record: Mapping[str, Any], where: str) -> list[Options]:
     found = []
     for (_, numbered), family in families.items():
         first = int(numbered and 0 not in family)
-        names = []
+        names: list[str] = []
         while name := family.get(first + len(names), ""):
             names.append(name)
         if len(names) > 1 and any(filled(record[name]) for name in names):

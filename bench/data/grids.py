@@ -77,7 +77,7 @@ def _delimiter(header: str) -> str:
     sniffer = csv.Sniffer()
     sniffer.preferred = sorted(DELIMITERS, key=header.count, reverse=True)
     with suppress(csv.Error):
-        return sniffer.sniff(header, DELIMITERS).delimiter
+        return sniffer.sniff(header[:1000], DELIMITERS).delimiter  # Its time grows with the square of the length.
     return UNDIVIDED
 
 

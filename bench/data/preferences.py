@@ -17,7 +17,8 @@ from bench.errors import InputError
 def read_preferences(path: Path) -> list[Preference]:
     """A system prompt, a context and earlier turns all go into the prompt."""
     rows, notes = read_table(path, {*KNOWN, "rejected"}, ",".join(Preference._fields))
-    found, roles = [], {}
+    found = []
+    roles: dict[str, str] = {}
     for where, record in rows:
         chosen, rejected = (_side(record, side, where) for side in ("chosen", "rejected"))
         if chosen.turns != rejected.turns:
