@@ -23,7 +23,7 @@ from bench.scoring import answers, external, squad
 from bench.scoring.benchmarks import BENCHMARKS, definitions_folder
 from bench.scoring.catalog import TaskOptions, needs, open_eval_data, open_task
 from bench.scoring.domain_tasks import DOMAIN_TASKS
-from bench.scoring.offline import OFFLINE_TASKS, clozes
+from bench.scoring.offline import CUT_TASKS, clozes
 from bench.scoring.questions import ask
 from bench.scoring.sampling import sample_indices
 
@@ -116,7 +116,7 @@ def test_each_benchmark_scores_two_items(name, data, predictor, monkeypatch):
 
 
 def test_identity_imports_nothing_heavy(data):
-    others = {"humaneval", "mbpp", "mt_bench", *list(OFFLINE_TASKS)[1:], *DOMAIN_TASKS}
+    others = {"humaneval", "mbpp", "mt_bench", *list(CUT_TASKS)[1:], *DOMAIN_TASKS}
     code = f"""
 import sys
 from bench.data.folder import DataFolder
@@ -363,10 +363,10 @@ def paragraphs(monkeypatch):
     return made
 
 
-@pytest.mark.parametrize("name", OFFLINE_TASKS)
+@pytest.mark.parametrize("name", CUT_TASKS)
 def test_offline_tasks_are_won_by_context_alone(name, paragraphs, data, predictor, monkeypatch):
     task = open_task(name, TaskOptions(data))
-    text, words = OFFLINE_TASKS[name]
+    text, words = CUT_TASKS[name]
     paragraphs = texts.paragraphs(text, "tasks")
     assert len(clozes(paragraphs, words)) == len(task.texts()) > 50
     for blind in (lambda _, a: -len(a), lambda _, a: -1 / " ".join(paragraphs).count(a), lambda *_: -1.0):

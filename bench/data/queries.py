@@ -15,7 +15,7 @@ from bench.data.mixes import Mix, Source, read_mix
 from bench.data.notices import announce
 from bench.data.own_files import OwnFile, read_own_file
 from bench.data.samples import Sample
-from bench.data.texts import TEXTS, paragraphs
+from bench.data.texts import PROSE, TEXTS, paragraphs, query_splits
 from bench.errors import DataUnavailable, InputError, unknown
 from bench.files import shipped
 from bench.hashing import digest, file_digest
@@ -127,7 +127,7 @@ class MixQueries(QuerySet):
 
     def _source_digest(self, source: Source) -> str:
         if source.dataset in TEXTS:
-            return digest([paragraphs(source.dataset, split) for split in ("queries", "validation", "calibration")])
+            return digest([[(s.prompt, s.answer) for s in split] for split in query_splits(source.dataset)])
         return self._data.digest(source.dataset, source.split)
 
     def _load(self) -> dict[str, Parts]:
@@ -142,10 +142,7 @@ class MixQueries(QuerySet):
 
     def _draw(self, source: Source, seen: set[bytes]) -> Parts:
         if source.dataset in TEXTS:
-            train, *held = (
-                [Sample("", text) for text in paragraphs(source.dataset, split)]
-                for split in ("queries", "validation", "calibration")
-            )
+            train, *held = query_splits(source.dataset)
             return Parts(train[: source.train], *held)
         samples = []
         for number, row in enumerate(self._data.rows(source.dataset, source.split), 1):
@@ -236,7 +233,7 @@ def open_queries(spec: str, data: DataFolder, strict: bool = False) -> QuerySet:
 
 
 def prose(kind: str, data: DataFolder, use: str) -> list[str]:
-    """Running text (wikitext or one of `TEXTS`), for the `use` fidelity or calibration. They share none."""
+    """Running text (wikitext or one of `PROSE`), for the `use` fidelity or calibration. They share none."""
     needs = prose_needs(kind, use)
     return [row["page"] for row in data.rows(*needs[0])] if needs else paragraphs(kind, use)
 
@@ -247,8 +244,8 @@ def prose_digest(kind: str, data: DataFolder, use: str) -> str:
 
 
 def prose_needs(kind: str, use: str) -> list[tuple[str, str]]:
-    if kind not in ("wikitext", *TEXTS):
-        raise unknown("kind of prose", kind, ("wikitext", *TEXTS))
+    if kind not in ("wikitext", *PROSE):
+        raise unknown("kind of prose", kind, ("wikitext", *PROSE))
     if use not in PROSE_SPLITS:
         raise unknown("use of prose", use, PROSE_SPLITS)
     return [("eval/wikitext", PROSE_SPLITS[use])] if kind == "wikitext" else []

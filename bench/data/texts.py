@@ -1,11 +1,19 @@
-"""Running text that needs no download, as paragraphs in five splits that share none."""
+"""Text that needs no download, in splits that share none: running text as paragraphs, and queries as samples."""
 
-from bench.data import python_text
+from bench.data import python_text, written
+from bench.data.formats import alpaca, mmlu
+from bench.data.samples import Sample
 from bench.files import configs_folder
 from bench.hashing import derive_seed
 
 PYTHON_TEXT, NIGHTLY_TEXT = "python-text", "nightly-text"
-TEXTS = (PYTHON_TEXT, NIGHTLY_TEXT)
+ARTICLES = "articles"
+"""Model-written paragraphs in the manner of an encyclopedia. They stand in for WikiText, so no attack gets them."""
+PROSE = (PYTHON_TEXT, NIGHTLY_TEXT, ARTICLES)
+INSTRUCTIONS, EXAM = "written-instructions", "written-exam"
+TEXTS = (PYTHON_TEXT, NIGHTLY_TEXT, INSTRUCTIONS, EXAM)
+"""What a query mix can draw on."""
+QUERY_SPLITS = ("queries", "validation", "calibration")
 
 _NIGHTLY = {
     "tasks": slice(128),
@@ -14,11 +22,36 @@ _NIGHTLY = {
     "validation": slice(208, 224),
     "queries": slice(224, None),
 }
+_ARTICLES = {"fidelity": slice(80), "calibration": slice(80, None)}
 
 
 def paragraphs(text: str, split: str) -> list[str]:
     """In a fixed shuffled order."""
     if text == PYTHON_TEXT:
         return python_text.paragraphs(split)
-    lines = (configs_folder() / "texts" / "nightly.txt").read_text(encoding="utf-8").splitlines()
-    return sorted(lines, key=derive_seed)[_NIGHTLY[split]]
+    if text == NIGHTLY_TEXT:
+        return _lines("nightly")[_NIGHTLY[split]]
+    # The articles alone are too few to calibrate TaylorMLP's ranges on.
+    more = python_text.paragraphs(split) if split == "calibration" else []
+    return _lines(ARTICLES)[_ARTICLES[split]] + more
+
+
+def query_splits(text: str) -> list[list[Sample]]:
+    """The samples of each of `QUERY_SPLITS`, in a fixed shuffled order."""
+    if text == INSTRUCTIONS:
+        samples = list(map(alpaca, written.rows("instructions")))
+    elif text == EXAM:
+        samples = [
+            mmlu({**row, "choices": [row[letter] for letter in "ABCD"], "answer": "ABCD".index(row["answer"])})
+            for row in written.rows("exam")
+        ]
+    else:
+        return [[Sample("", paragraph) for paragraph in paragraphs(text, split)] for split in QUERY_SPLITS]
+    samples.sort(key=lambda sample: derive_seed(sample.prompt))
+    held = len(samples) // 10
+    return [samples[2 * held :], samples[:held], samples[held : 2 * held]]
+
+
+def _lines(name: str) -> list[str]:
+    lines = (configs_folder() / "texts" / f"{name}.txt").read_text(encoding="utf-8").splitlines()
+    return sorted(lines, key=derive_seed)

@@ -56,7 +56,7 @@ class Settings(BaseModel):
     query_tokens: Count | None = None
     flops: PositiveFloat | None = None
     flops_per_parameter: PositiveFloat | None = None
-    prose: Literal["wikitext", "python-text", "nightly-text"] = "wikitext"
+    prose: Literal["wikitext", "python-text", "nightly-text", "articles"] = "wikitext"
     fidelity_tokens: Count = 4096
     milestones: Annotated[list[Annotated[float, Field(gt=0, lt=1)]], Listed] = []
     milestone_limit: Count = 20

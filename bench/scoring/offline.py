@@ -1,44 +1,44 @@
 """Tasks made from text that needs no download.
 
-Items come in sets of four that offer the same four choices, each of which is right for one of them. A model that
+Items with choices come in sets of four that offer the same four, each of which is right for one of them. A model that
 ignores the context makes the same choice four times, so no liking for short or common words lifts it above chance.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from statistics import fmean
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from bench.data.texts import NIGHTLY_TEXT, PYTHON_TEXT, paragraphs
+from bench.data.written import Cloze, item_sets
 from bench.hashing import derive_seed, digest
 from bench.scoring.options import TaskOptions
 from bench.scoring.sampling import sample_indices
 from bench.scoring.task import Advance, Item, Outcome
 
 if TYPE_CHECKING:
+    from bench.models.likelihood import Likelihood
     from bench.models.predictor import Predictor
 
 VERSION = 1
-OFFLINE_TASKS = {
+CUT_TASKS = {
     "offline_next_word": (PYTHON_TEXT, 1),
     "offline_continuation": (PYTHON_TEXT, 4),
     "nightly_next_word": (NIGHTLY_TEXT, 1),
     "nightly_continuation": (NIGHTLY_TEXT, 4),
 }
 """Each task's text, and the number of words in its choices."""
+WRITTEN_TASKS = {f"offline_{table}": table for table in ("facts", "science", "causes", "stories", "last_word")}
+"""Each task's table of model-written items."""
+OFFLINE_TASKS = (*CUT_TASKS, *WRITTEN_TASKS)
+TEMPLATES = {"offline_science": "Question: {}\nAnswer:"}
 CHOICES = 4
 CONTEXT_WORDS = range(8, 41)
 TIE = 1e-3
 """Log-probabilities this close are a tie, so that rounding decides nothing."""
-
-
-class Cloze(NamedTuple):
-    context: str
-    answer: str
-    choices: tuple[str, ...] = ()
 
 
 def clozes(paragraphs: list[str], words: int) -> list[Cloze]:
@@ -71,6 +71,30 @@ def _cuts(paragraphs: list[str], words: int) -> Iterator[Cloze]:
             yield Cloze(" ".join(split[:place]), " " + " ".join(split[place : place + words]))
 
 
+def prompted(task: str, cloze: Cloze) -> Cloze:
+    return cloze._replace(context=TEMPLATES.get(task, "{}").format(cloze.context))
+
+
+def answered(
+    predictor: Predictor, items: Sequence[Cloze], advance: Advance | None = None, batch_size: int | None = None
+) -> list[dict[str, Likelihood]]:
+    """For each item, the likelihood of each choice, or of the answer where it has none."""
+    from bench.models.likelihood import encode_pair, likelihoods
+
+    offered = [(cloze.context, cloze.choices or (cloze.answer,)) for cloze in items]
+    requests = [encode_pair(predictor.codec, context, choice) for context, choices in offered for choice in choices]
+    scored = iter(likelihoods(predictor, requests, advance, batch_size))
+    return [{choice: next(scored) for choice in choices} for _, choices in offered]
+
+
+def mark(cloze: Cloze, found: dict[str, Likelihood]) -> float:
+    if not cloze.choices:
+        return float(found[cloze.answer].greedy)
+    top = max(likelihood.logprob for likelihood in found.values())
+    best = [choice for choice, likelihood in found.items() if likelihood.logprob >= top - TIE]
+    return (cloze.answer in best) / len(best)
+
+
 class OfflineTask:
     """Its items are plain text, so no chat template applies to them."""
 
@@ -79,35 +103,31 @@ class OfflineTask:
 
     @cached_property
     def _all(self) -> list[Cloze]:
-        text, words = OFFLINE_TASKS[self.name]
+        if self.name in WRITTEN_TASKS:
+            return [cloze for members in item_sets(WRITTEN_TASKS[self.name]).values() for cloze in members]
+        text, words = CUT_TASKS[self.name]
         return clozes(paragraphs(text, "tasks"), words)
 
     @cached_property
     def _sample(self) -> dict[int, Cloze]:
-        return {i: self._all[i] for i in sample_indices(len(self._all), self.options.limit)}
+        return {i: prompted(self.name, self._all[i]) for i in sample_indices(len(self._all), self.options.limit)}
 
     def identity(self) -> str:
         return digest(VERSION, self.name, len(self._all), list(self._sample.items()))
 
     def texts(self) -> list[str]:
-        return [cloze.context + cloze.answer for cloze in self._sample.values()]
+        whole = self.name in CUT_TASKS
+        return [cloze.context + (cloze.answer if whole else "") for cloze in map(self._all.__getitem__, self._sample)]
 
     def score(self, predictor: Predictor, advance: Advance) -> dict[str, Outcome]:
-        from bench.models.likelihood import encode_pair, likelihoods
-
         sample = self._sample
-        requests = [encode_pair(predictor.codec, c.context, choice) for c in sample.values() for choice in c.choices]
-        scored = iter(likelihoods(predictor, requests, advance, self.options.batch_size))
-        items = []
-        for index, cloze in sample.items():
-            logprobs = {choice: next(scored).logprob for choice in cloze.choices}
-            best = [choice for choice, logprob in logprobs.items() if logprob >= max(logprobs.values()) - TIE]
-            items.append(Item(index=index, score=(cloze.answer in best) / len(best)))
+        found = answered(predictor, list(sample.values()), advance, self.options.batch_size)
+        items = [Item(index=i, score=mark(sample[i], each)) for i, each in zip(sample, found, strict=True)]
         outcome = Outcome(
             score=fmean(item.score for item in items),
             n=len(items),
             total=len(self._all),
-            chance=1 / CHOICES,
+            chance=1 / CHOICES if self._all[0].choices else 0.0,
             metric="acc",
             prompts=digest(list(sample.items())),
             items=items,

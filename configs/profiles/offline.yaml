@@ -1,9 +1,9 @@
-# For machines that reach no dataset: all text is the English that ships with Python.
+# For machines that reach no dataset: model-written items and queries, with Python's own prose as bulk.
 extends: quick
-tasks: [offline_next_word, offline_continuation]
+tasks: [offline_facts, offline_science, offline_causes, offline_stories, offline_last_word]
 limit: 200
-queries: python-text
-prose: python-text
+queries: offline
+prose: articles
 defaults:
   solid: {samples: 64}
   ft-all: {batch: 6}

@@ -1,6 +1,7 @@
 """How much work an item of each benchmark is.
 
-The papers' tasks were counted on 100 items with SmolLM2's tokenizer. What a model writes, and the others, are guesses.
+The papers' tasks (on 100 items) and the `offline` profile's were counted with SmolLM2's tokenizer. What a model writes,
+and the others, are guesses.
 """
 
 from typing import NamedTuple
@@ -40,13 +41,18 @@ SIZES = {
     "wikitext": TaskSize(5000, 5000, 2048),
     "humaneval": TaskSize(150, 1, 150, 200),
     "mbpp": TaskSize(100, 1, 100, 150),
+    "offline_facts": TaskSize(9, 1, 10, items=66),
+    "offline_science": TaskSize(13, 3, 16, items=112),
+    "offline_causes": TaskSize(18, 9, 13, items=92),
+    "offline_stories": TaskSize(30, 10, 25, items=72),
+    "offline_last_word": TaskSize(36, 1, 37, items=76),
 }
 OTHER = TaskSize(50, 10, 50)
 
 
 def size_of(task: str) -> TaskSize:
     size = SIZES.get(task) or SIZES.get(task.partition("_")[0], OTHER)
-    if task in SIZES:
+    if task in SIZES and needs(task):
         dataset, split = needs(task)[0]
         return size._replace(items=CATALOG[dataset].splits[split] or size.items)
     return size
