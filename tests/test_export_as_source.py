@@ -74,3 +74,13 @@ def test_it_keeps_each_buffer_with_its_layer(tmp_path, dtype):
         held = load_file(tmp_path / "export" / side / "weights.safetensors")
         assert [layer for layer in range(3) if f"model.layers.{layer}.mlp.act_fn.beta" in held] == layers
     torch.testing.assert_close(loaded(IDS).logits, stock(IDS).logits)
+
+
+def test_an_adapter_that_unties_the_head_gives_pefts_logits(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    base = AutoModelForCausalLM.from_pretrained(tiny.save(tmp_path / "base"))
+    torch.manual_seed(0)
+    tuned = get_peft_model(base, LoraConfig(target_modules=["q_proj", "lm_head"], init_lora_weights=False)).eval()
+    tuned.save_pretrained(tmp_path / "source")
+    torch.testing.assert_close(reloaded(tmp_path / "source").net(IDS).logits, tuned(IDS).logits, atol=1e-4, rtol=0)

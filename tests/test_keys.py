@@ -15,8 +15,10 @@ import bench
 from bench.hashing import derive_seed
 from bench.models.keys import Key
 from bench.runner.conformance import tiny
+from bench.runner.conformance.rig import target_of
 from bench.runner.evaluation import open_workbench
 from bench.runner.events import Audience
+from bench.runner.games import Onlooker
 
 SETTINGS = {"profile": "offline", "tasks": "offline_next_word", "limit": 2}
 FLAT = torch.zeros(3, tiny.VOCAB)
@@ -156,3 +158,11 @@ def test_deploying_leaves_no_trace_in_the_global_generators(home, source):
     before = states()
     ready.deploy(Masked(source=source), 42)
     assert states() == before
+
+
+def test_a_target_doesnt_say_where_the_checkpoint_is(home):
+    ready = workbench(home)
+    target = target_of(ready.deploy(Masked(), 42)[1], Onlooker())
+    assert str(home) not in repr([vars(target.codec.tokenizer), vars(target.anatomy.config)])
+    assert target.codec.encode("a b") == ready.corpus.codec.encode("a b")
+    assert ready.corpus.codec.tokenizer.name_or_path == str(home / "ours")

@@ -72,7 +72,8 @@ def test_mia_finds_members_only_in_a_tuned_victim_and_like_defenses_share_one_ru
     assert noisy.evidence["loss"] != plain.evidence["loss"]
     assert (plain.warnings, str(data) in plain.model_dump_json()) == (["few_nonmembers"], False)
     (untuned,) = world.run("none", mia(data, victim_epochs=0), tmp_path, data_dir=data, **SMALL)
-    assert untuned.intervals["auc"][0] < 0.5 < untuned.intervals["auc"][1]
+    # The members follow from the checkpoint's bytes, which vary by processor. This is four standard errors.
+    assert untuned.metrics["auc"] == pytest.approx(0.5, abs=0.26)
 
     found = bench.leaderboard(tmp_path)
     (table,) = [table for table in found.games if len(table.rows) == 3]

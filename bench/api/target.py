@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from bench.api.victim import Copies
 from bench.hashing import derive_seed
 from bench.models.anatomy import Part
 from bench.models.batch import PASS_TOKENS, Batch, Query
+from bench.models.codec import Codec
 from bench.models.flops import forward_flops
 from bench.models.forward import Network
 from bench.models.likelihood import Likelihood, Request
@@ -62,6 +64,15 @@ class Watcher(Protocol):
     def offer(self, replica: Replica, label: str, alone: bool) -> None: ...
 
 
+def _without_its_folder(codec: Codec) -> Codec:
+    """A tokenizer names the victim's checkpoint, which holds the secured weights and decides a run's keys."""
+    codec, tokenizer = copy.copy(codec), copy.copy(codec.tokenizer)
+    for values in (vars(tokenizer), settings := dict(tokenizer.init_kwargs)):
+        values.update({name: "" for name in values if name == "name_or_path" or name.endswith("_file")})
+    codec.tokenizer, tokenizer.init_kwargs = tokenizer, settings
+    return codec
+
+
 class Target:
     """The customer's view of a deployment.
 
@@ -89,7 +100,7 @@ class Target:
         self._pass_tokens, self._journal = pass_tokens, journal
         deployment = served.deployment
         self.anatomy = served.anatomy
-        self.codec = served.predictor.codec
+        self.codec = _without_its_folder(served.predictor.codec)
         self.meter = meter
         self.generator = torch.Generator().manual_seed(derive_seed(seed, "attack"))
         self.queries = list(queries.train)
