@@ -96,7 +96,7 @@ def test_in_bfloat16_the_weights_are_the_float32_merge_rounded(kind, tmp_path):
 
 def test_an_adapter_that_bfloat16_would_round_away_is_refused(tmp_path):
     tiny.network().bfloat16().save_pretrained(tmp_path / "base")
-    tuned = tune(tmp_path / "base", tmp_path / "adapter", lora("v_proj", "up_proj", "down_proj"), size=5e-4)
+    tuned = tune(tmp_path / "base", tmp_path / "adapter", lora("v_proj", "up_proj", "down_proj"), size=1.5e-3)
     with pytest.raises(bench.InputError, match="--dtype float32"):
         loaded(tmp_path / "adapter", "bfloat16")
     torch.testing.assert_close(logits(loaded(tmp_path / "adapter")), logits(tuned), atol=1e-5, rtol=1e-5)

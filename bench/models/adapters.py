@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 PROBE_TOKENS = 32
-ROUNDING = 1e-4
-"""The share of the logits' size that float32 arithmetic may change."""
+ROUNDING = 5e-4
+"""The share of the logits' spread that float32 arithmetic may change. Pythia's, at 1e-4, is the noisiest tried."""
 LOST_TO_HALF_PRECISION = 0.1
 """The share of an adapter's effect that rounding the merged weights to 16 bits may cost."""
 
@@ -39,7 +39,7 @@ def check_kind(source: ModelSource) -> None:
     from peft.config import PromptLearningConfig
 
     settings = read_settings(source.folder / ADAPTER_CONFIG)
-    kind, task = settings.get("peft_type"), settings.get("task_type")
+    kind, task = str(settings.get("peft_type")), settings.get("task_type")
     if kind not in PEFT_TYPE_TO_CONFIG_MAPPING:
         raise InputError(f"The adapter {source.name} has the peft_type {kind}, which peft doesn't know. Upgrade peft.")
     if task in _OTHER_TASKS:
@@ -199,7 +199,8 @@ def _check_logits(source: ModelSource, dtype: torch.dtype, untuned: Tensor, want
         return float((logits.log_softmax(-1) - wanted.log_softmax(-1)).norm())
 
     error, effect, half = distance(got), distance(untuned), dtype in _HALVES
-    if not error <= ROUNDING * float(wanted.norm()) + half * LOST_TO_HALF_PRECISION * effect:
+    spread = float((wanted - wanted.mean(-1, keepdim=True)).norm())
+    if not error <= ROUNDING * spread + half * LOST_TO_HALF_PRECISION * effect:
         fix = f"Rounding to {str(dtype).removeprefix('torch.')} can do that: try --dtype float32." if half else ""
         raise InputError(
             f"Merged into its base, the adapter {source.name} gives other logits than peft does: they are off by "
