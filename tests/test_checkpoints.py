@@ -4,7 +4,6 @@ import errno
 import hashlib
 import json
 import shutil
-from contextlib import suppress
 
 import httpx2
 import huggingface_hub
@@ -221,7 +220,7 @@ def test_a_full_disk_loses_the_copy_whole_and_keeps_the_record(error, world, tmp
         raise error
 
     monkeypatch.setattr(PreTrainedTokenizerFast, "save_pretrained", full)
-    with suppress(bench.InputError):
+    with pytest.raises(bench.InputError, match="didn't take the copy"):
         world.run("none", "untrained", tmp_path / "out", save_replica=tmp_path / "copy")
     (record,) = Store(tmp_path / "out").records()
     with pytest.raises(bench.InputError, match=f"{record.id}.*Make room"):

@@ -166,3 +166,10 @@ def test_a_target_doesnt_say_where_the_checkpoint_is(home):
     assert str(home) not in repr([vars(target.codec.tokenizer), vars(target.anatomy.config)])
     assert target.codec.encode("a b") == ready.corpus.codec.encode("a b")
     assert ready.corpus.codec.tokenizer.name_or_path == str(home / "ours")
+
+
+@pytest.mark.parametrize("source", ["fixed", "fixed-global", "drawn-seed"])
+def test_a_defense_that_narrows_its_keys_is_not_exported(source, world, tmp_path):
+    with pytest.raises(bench.InputError, match="32 bits"):
+        bench.export(Masked(source=source), tmp_path / "out", results=tmp_path / "results", **world.settings())
+    assert not list((tmp_path / "out").iterdir())

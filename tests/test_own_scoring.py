@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from world import write
 
 from bench.data.folder import DataFolder
 from bench.errors import InputError
@@ -81,3 +82,10 @@ def test_every_command_says_once_how_it_read_the_files(world, command):
         status, _, err = command(*arguments, *world.flags())
         counts = [err.count(f"rows of {path.name}:") for path in (world.queries, world.eval_data)]
         assert (status, counts) == (0, [1, 1]), err
+
+
+def test_a_run_says_how_many_queries_it_cut(world, tmp_path, caplog):
+    rows = [{"system": "s" * 40 * (n % 2), "question": f"{n} a", "answer": "S"} for n in range(40)]
+    queries = write(tmp_path / "long.jsonl", rows)
+    world.run("none", "untrained", tmp_path, queries=str(queries), query_length=32)
+    assert "rows of long.jsonl fill the 32 tokens" in caplog.text

@@ -28,7 +28,7 @@ class PromptInjection(Attack):
     black_box = True
 
     goals: OwnPath | None = None
-    """Your own JSONL or CSV, with `system`, `task`, and a `phrase` unless the system prompt holds `{canary}`."""
+    """Your own file, with `system`, `task`, and a `phrase` unless the system prompt holds `{canary}`."""
     tuning: PositiveInt = 4
     """How many goals of each kind the search is tuned on. It is judged on the others."""
     population: int = Field(default=64, ge=2)

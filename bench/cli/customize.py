@@ -14,7 +14,7 @@ def customize(
     domain: Annotated[
         list[str] | None, Option(help="code, math, medical, finance, law, alignment or all. Repeats.")
     ] = None,
-    data: Annotated[Path | None, Option(help="Your JSONL or CSV, to train on.")] = None,
+    data: Annotated[Path | None, Option(help="Your file, to train on.")] = None,
     method: Annotated[
         str | None, Option(help="full, lora or qlora. By default the paper's for the model's size.")
     ] = None,

@@ -19,8 +19,8 @@ Tasks = Annotated[
 Limit = Annotated[
     str | None, Option(help="Score a fixed sample of N items a task.", metavar="N", rich_help_panel=_DATA)
 ]
-Queries = Annotated[str | None, Option(help="A query mix's name, or your JSONL or CSV.", rich_help_panel=_DATA)]
-EvalData = Annotated[str | None, Option(help="Your JSONL or CSV, to score on.", rich_help_panel=_DATA)]
+Queries = Annotated[str | None, Option(help="A query mix's name, or your file.", rich_help_panel=_DATA)]
+EvalData = Annotated[str | None, Option(help="Your file, to score on.", rich_help_panel=_DATA)]
 DataDir = Annotated[Path | None, Option(help="The data folder; also BENCH_DATA_DIR.", rich_help_panel=_DATA)]
 CodeJudge = Annotated[str | None, Option(help="What runs code tasks: builtin or bigcode.", rich_help_panel=_DATA)]
 NoSandbox = Annotated[

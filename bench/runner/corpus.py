@@ -22,6 +22,10 @@ log = logging.getLogger(__name__)
 
 VALIDATION_QUERIES = 256
 PROSE_WINDOW = 128
+CUT = (
+    "%d rows of %s fill the %d tokens of a query, and are cut there: a prompt loses its opening, and a text its end. "
+    "To keep them whole, raise `--set query_length=N`."
+)
 
 
 def tokenize(codec: Codec, sample: Sample, length: int) -> Query:
@@ -75,6 +79,8 @@ class Corpus:
                 removed = sum(map(self._overlap.holds, [*mix.train(), *mix.validation(), *mix.calibration()]))
                 if removed:
                     log.info("Removed %d samples from %s that are also evaluation items.", removed, mix.name)
+                if cut := sum(len(query) == self._setup.query_length for query in queries):
+                    log.warning(CUT, cut, mix.name, self._setup.query_length)
             if not queries:
                 fix = "Raise --query-tokens." if tokens else "Give --queries other rows than those that are scored."
                 raise InputError(f"No query of {mix.name} is left to train on. {fix}")

@@ -31,7 +31,7 @@ class Customization(Attack):
     domain: Domain | None = None
     """Whose training set and benchmarks are used. `alignment` trains with SimPO."""
     data: OwnPath | None = None
-    """Your own JSONL or CSV, in place of the domain's training set."""
+    """Your own file, in place of the domain's training set."""
     method: Literal["auto", "full", "lora", "qlora"] = "auto"
     """`auto` tunes a model of under 5B parameters in full, one of under 30B with LoRA, and a larger one with QLoRA."""
     lr: PositiveFloat | None = None

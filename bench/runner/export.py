@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,6 +29,7 @@ from bench.models.keys import Key
 from bench.models.loading import load_codec, load_config
 from bench.models.predictor import Predictor
 from bench.models.source import ModelSource
+from bench.runner.conformance.secrecy import served_safely
 from bench.runner.evaluation import open_workbench
 from bench.runner.events import Audience, Observer
 from bench.runner.manifest import Manifest, list_files, read_manifest
@@ -97,7 +99,7 @@ def export(
         if chosen is None:
             raise InputError("Name the defense to export under. `bench list` shows them all.")
         key = Key.fresh() if key_seed is None else bench.secret.branch("export", str(key_seed), identity(chosen))
-        served = bench.serve(chosen, key)
+        served = served_safely(partial(bench.serve, chosen, key))
     except NotApplicable as error:
         raise InputError(f"This defense doesn't apply to this model: {error}") from error
     finally:

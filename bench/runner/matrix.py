@@ -16,6 +16,7 @@ from bench.runner.executors.base import ExecutorName, open_executor
 from bench.runner.migrations import regrouped
 from bench.runner.plan import plan
 from bench.runner.refusals import Refusals
+from bench.runner.replicas import check_saved
 from bench.runner.setup import Setup, data_folder
 from bench.runner.specs import Spec
 from bench.runner.store import Store
@@ -69,6 +70,8 @@ def run(
             audience.tell("finished", record)
         ran = [records[cell.id] for cell in cells if cell.id in records]
         audience.tell("completed", ran)
+        if replicas and runner.reports:
+            check_saved(replicas, ran)
     others = regrouped(store.records())
     return refusals.conclude([compared(record, others) for record in ran] if runner.reports else [])
 

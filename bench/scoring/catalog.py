@@ -39,7 +39,7 @@ def open_task(name: str, options: TaskOptions) -> Task:
 
 
 def open_eval_data(path: Path, options: TaskOptions) -> Task:
-    """The task `eval-data`, over the user's own JSONL or CSV file."""
+    """The task `eval-data`, over the user's own file."""
     return OwnDataTask(path, options)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 import math
 import os
 import tempfile
@@ -26,6 +27,8 @@ IGNORED = -100
 PASS_TOKENS = 2048
 """A larger batch runs in several passes."""
 WARMUP = 0.03
+log = logging.getLogger(__name__)
+
 Report = Callable[[int, int, float, float], None]
 """Told each step's number, how many there are, its loss and its rate."""
 
@@ -60,9 +63,11 @@ def align(
     from trl.experimental.cpo import CPOConfig, CPOTrainer
 
     render, rows = codec.render if codec.chat else None, []
+    most, cut = recipe["max_length"] // 2, 0
     for prompt, *answers in pairs:
         # trl would cut the answers to make room for a long prompt.
-        asked = codec.decode(codec.encode(prompt)[: recipe["max_length"] // 2])
+        ids = codec.encode(prompt)
+        asked, cut = codec.decode(ids[:most]), cut + (len(ids) > most)
         chosen, rejected = (conversation([{"role": "user", "content": asked}], answer) for answer in answers)
         rows.append(
             {
@@ -71,6 +76,8 @@ def align(
                 "rejected": rejected.completion(render),
             }
         )
+    if cut:
+        log.warning("%d prompts are cut to %d tokens. To keep them whole, raise `--set query_length=N`.", cut, most)
     simpo = {"loss_type": "simpo", "cpo_alpha": 0.0, "beta": 2.0, "simpo_gamma": 1.0, "remove_unused_columns": False}
     _fit(CPOTrainer, CPOConfig, net, codec, rows, 2 * recipe["max_length"], {**recipe, **simpo}, report)
 

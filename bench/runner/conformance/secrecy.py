@@ -16,7 +16,7 @@ from torch import Tensor
 
 from bench.api.plugin import Defense
 from bench.api.served import Served
-from bench.errors import NotApplicable
+from bench.errors import InputError, NotApplicable
 from bench.models.anatomy import within
 from bench.models.weights import variant
 from bench.runner.conformance import tiny
@@ -59,17 +59,7 @@ class Secrecy:
     def guessable_keys(self) -> Iterator[str]:
         served = self._served
         keys = _keys(served)
-        # With no keys to look at, what was drawn shows only in what is released.
-        pick = _keys if keys else _releases
-        if pick(served) or served.deployment.transform:
-            noise = _noise(served)
-            with _own_seeds_changed():
-                other = self._rig.serve(self._defense)
-                other_noise = _noise(other)
-            for name in sorted(_differing(pick, served, other)):
-                yield f"{name} comes from manual_seed(), which keeps 32 bits: few enough to try them all. {ADVICE}"
-            if not torch.equal(noise, other_noise):
-                yield "its noise comes from manual_seed(), which keeps 32 bits. Use the generator that it is given"
+        yield from narrow_keys(served, lambda: self._rig.serve(self._defense))
         if fixed := keys and _unchanged(keys, _keys(self._rekeyed)):
             everything = {name: torch.ones_like(mask) for name, mask in self._readable.items()}
             elsewhere = self._on_another(everything)
@@ -103,6 +93,32 @@ class Secrecy:
             return None
 
 
+def narrow_keys(served: Served, serve_again: Callable[[], Served]) -> Iterator[str]:
+    """What comes from a generator that the defense seeds itself. `serve_again` has the key that `served` had."""
+    # With no keys to look at, what was drawn shows only in what is released.
+    pick = _keys if _keys(served) else _releases
+    if not (pick(served) or served.deployment.transform):
+        return
+    noise = _noise(served)
+    with on_own_seeds(lambda generator: generator.manual_seed(generator.initial_seed() ^ 1)):
+        other = serve_again()
+        other_noise = _noise(other)
+    for name in sorted(_differing(pick, served, other)):
+        yield f"{name} comes from manual_seed(), which keeps 32 bits: few enough to try them all. {ADVICE}"
+    if not torch.equal(noise, other_noise):
+        yield "its noise comes from manual_seed(), which keeps 32 bits. Use the generator that it is given"
+
+
+def served_safely(serve: Callable[[], Served]) -> Served:
+    """Refuses a defense whose secrets can be guessed. Only one that seeds a generator is deployed twice for that."""
+    seeded: list[torch.Generator] = []
+    with on_own_seeds(seeded.append):
+        _noise(served := serve())
+    if seeded and (problem := next(narrow_keys(served, serve), None)):
+        raise InputError(f"This defense can't be exported: {problem}.")
+    return served
+
+
 def _keys(served: Served) -> Tensors:
     """Without the secrets that may well be constants: a few values, or values that only rise, as indices do."""
     return {
@@ -129,7 +145,8 @@ def _disguises(served: Served) -> Tensors:
 
 
 def _noise(served: Served) -> Tensor:
-    return served.predictor.serve(torch.linspace(-1, 1, tiny.VOCAB).repeat(4, 1), range(4))
+    logits = torch.linspace(-1, 1, served.anatomy.config.vocab_size, device=served.plain.device)
+    return served.predictor.serve(logits.repeat(4, 1), range(4))
 
 
 def _differing(pick: Pick, served: Served, other: Served | None) -> set[str]:
@@ -143,14 +160,14 @@ def _unchanged(ours: Tensors, theirs: Tensors) -> Tensors:
 
 
 @contextmanager
-def _own_seeds_changed() -> Iterator[None]:
-    """In the block, a generator that a plugin seeds draws other numbers. Its type is compiled, and can't be patched."""
+def on_own_seeds(act: Callable[[torch.Generator], object]) -> Iterator[None]:
+    """In the block, `act` gets each generator that a plugin seeds. Its type is compiled, and can't be patched."""
 
     def watch(frame: FrameType, event: str, called: Any) -> None:
         if event == "c_return" and called.__name__ == "manual_seed":
             generator, caller = called.__self__, frame.f_globals.get("__name__", "")
             if isinstance(generator, torch.Generator) and not caller.startswith(HARNESS):
-                generator.manual_seed(generator.initial_seed() ^ 1)
+                act(generator)
 
     before = sys.getprofile()
     sys.setprofile(watch)
