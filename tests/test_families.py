@@ -13,6 +13,7 @@ from bench.models.batch import Batch, Query
 from bench.models.codec import Codec
 from bench.models.flops import forward_flops
 from bench.models.forward import examine
+from bench.models.generation import generate
 from bench.models.likelihood import Request, likelihoods
 from bench.models.predictor import Predictor
 from bench.models.roles import find_mlp
@@ -50,6 +51,10 @@ OTHERS = {
     "mixtral": (tf.MixtralConfig, {**tiny.GROUPED, "num_local_experts": 4, "num_experts_per_tok": 2}),
     "bamba": (tf.BambaConfig, {**tiny.GROUPED, **MAMBA, "attn_layer_indices": [1]}),
     "mamba2": (tf.Mamba2Config, {"hidden_size": 32, "num_heads": 8, "head_dim": 8, "n_groups": 1, "chunk_size": 8}),
+    "gemma4": (
+        tf.Gemma4TextConfig,
+        {**HEADS, "global_head_dim": 16, "hidden_size_per_layer_input": 0, "sliding_window": 8},
+    ),
     "llama4": (
         tf.Llama4TextConfig,
         {**HEADS, "intermediate_size_mlp": 64, "num_local_experts": 4, "attention_chunk_size": 20},
@@ -177,9 +182,23 @@ def test_experts_cost_what_torch_counts():
     assert sum(examine(net).anatomy.matrix_flops.values()) == pytest.approx(counter.get_total_flops(), rel=0.01)
 
 
-@pytest.mark.parametrize(("family", "attending"), [("qwen3.5", 1), ("mamba2", 0), ("falcon", 3)])
+@pytest.mark.parametrize(("family", "attending"), [("qwen3.5", 1), ("mamba2", 0), ("falcon", 3), ("gemma4", 4)])
 def test_only_layers_that_attend_pay_for_pairs_of_tokens(family, attending):
+    """Gemma 4's last layer counts twice, since its heads are twice as wide."""
     anatomy = examine(tiny.network(family)).anatomy
     together, apart = (Batch(Query((5,) * length) for length in lengths) for lengths in ([2], [1, 1]))
     one_pair = forward_flops(anatomy, anatomy.whole, together) - forward_flops(anatomy, anatomy.whole, apart)
     assert one_pair == 4 * 32 * attending
+
+
+@pytest.mark.parametrize("family", ["longrope", "llama-longrope", "longrope-by-layer", "bamba", "qwen3.5", "falcon"])
+def test_each_generated_token_has_the_logits_of_its_sequence_alone(family):
+    """The prompts end before, across and beyond the original window."""
+    net, stock, served = tiny.network(family), tiny.network(family), []
+    net.register_forward_hook(lambda _, __, output: served.append(output.logits[0, -1]))
+    for length in (3, WINDOW - 2, WINDOW + 1):
+        served.clear()
+        prompt = list(BATCH.queries[0].ids[:length])
+        (new,) = generate(Predictor(net, Codec(tiny.tokenizer())), [prompt], 6)
+        expected = [alone(stock, prompt + new[:step])[-1] for step in range(6)]
+        torch.testing.assert_close(served, expected, **CLOSE)

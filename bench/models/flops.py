@@ -31,12 +31,17 @@ def _matrices(anatomy: Anatomy, part: Part) -> list[tuple[str, int, float]]:
 
 
 def _attention(anatomy: Anatomy, part: Part, batch: Batch) -> float:
-    kinds = getattr(anatomy.config, "layer_types", None) or ["full_attention"] * anatomy.num_layers
-    layers = sum(kind not in _NO_PAIRS for kind in kinds[max(part.first, 0) : part.last + 1])
-    heads = getattr(anatomy.config, "num_attention_heads", None)
-    if not heads or (part.module and anatomy.cuttable.get(part.module)):
+    if part.module and anatomy.cuttable.get(part.module):
         return 0.0
-    head_size = getattr(anatomy.config, "head_dim", None)
-    width = head_size * heads if head_size else anatomy.hidden_size
     pairs = sum(len(query) * (len(query) + 1) // 2 for query in batch.queries)
-    return 4.0 * width * pairs * layers
+    return 4.0 * pairs * sum(_attention_widths(anatomy)[max(part.first, 0) : part.last + 1])
+
+
+@lru_cache(maxsize=8)
+def _attention_widths(anatomy: Anatomy) -> list[int]:
+    kinds = getattr(anatomy.config, "layer_types", None) or ["full_attention"] * anatomy.num_layers
+    widths = []
+    for kind, config in zip(kinds, anatomy.config.per_layer_config, strict=False):
+        heads, size = getattr(config, "num_attention_heads", None), getattr(config, "head_dim", None)
+        widths.append(0 if kind in _NO_PAIRS or not heads else heads * size if size else anatomy.hidden_size)
+    return widths

@@ -102,8 +102,9 @@ def _runs_alone(run: Run, part: Part, entered: Tensor, left: Tensor, half: bool)
     with suppress(*_MISFITS):
         errors, sizes = (rows.float().norm(dim=-1) for rows in (run(part, _PROBE, entered) - left, left))
         near = errors <= _tolerance(half) * (sizes + sizes.median())
-        # In half precision, rounding alone can send a token to another expert.
-        return bool(near.float().mean() >= 0.75 if half else near.all())
+        # In half precision, rounding alone can send a token to another expert. A module that mixes tokens spoils
+        # at least the first of each later query, which is more than this allows.
+        return bool(near.float().mean() >= 0.85 if half else near.all())
     return False
 
 
