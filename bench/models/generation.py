@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from bench.models.predictor import Predictor, prefix_keys
+from bench.models.rope import rotation
 
 if TYPE_CHECKING:
     from transformers import Cache, PreTrainedModel
@@ -30,7 +31,7 @@ def is_maskable(net: PreTrainedModel) -> bool:
     """Whether sequences can share one pass, or one cached prefix, and get the logits that each would get alone."""
     config = net.config
     # These rotate every position of a pass according to the pass's longest sequence.
-    by_length = (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("longrope", "dynamic")
+    by_length = bool(rotation(config, 1))
     return config.model_type in MASKABLE and config._attn_implementation in ("sdpa", "eager") and not by_length
 
 
@@ -201,6 +202,7 @@ class _SingleDecoder:
     def __init__(self, net: PreTrainedModel) -> None:
         self.net = net
         self.options = {"logits_to_keep": 1} if keeps_logits(net) else {}
+        self.takes_positions = "position_ids" in inspect.signature(net.forward).parameters
         self.cache: Cache | None = None
 
     def start(self, rows: list[_Row]) -> Tensor:
@@ -209,7 +211,13 @@ class _SingleDecoder:
 
     def step(self, rows: list[_Row], going: list[int]) -> Tensor:
         (row,) = rows
-        ids, past = (row.prompt + row.new, {}) if self.cache is None else (row.new[-1:], {"cache": self.cache})
+        ids, config = row.prompt + row.new, self.net.config.get_text_config()
+        past: dict[str, Any] = {}
+        # Past longrope's original window every position turns differently, so the cached keys no longer hold.
+        if self.cache is not None and rotation(config, len(ids)) == rotation(config, len(ids) - 1):
+            if self.takes_positions:  # Bamba would count from 0, whatever its cache holds.
+                past["position_ids"] = torch.tensor([[len(ids) - 1]], device=self.net.device)
+            ids, past["cache"] = ids[-1:], self.cache
         output = self.net(torch.tensor([ids], device=self.net.device), use_cache=True, **past, **self.options)
         self.cache = output.get("cache")
         return output.logits[:, -1]

@@ -10,7 +10,10 @@ if TYPE_CHECKING:
 
 
 def rotation(config: PreTrainedConfig, length: int) -> tuple[int, ...]:
-    """Equal for two lengths at which the model rotates positions alike. Only such sequences may share a pass."""
+    """Equal for two lengths at which the model rotates positions alike. Only such sequences may share a pass.
+
+    It is empty for a model that rotates alike at every length.
+    """
     found = []
     for rope in _ropes(config):
         if "dynamic" in rope["rope_type"]:
