@@ -94,10 +94,11 @@ def _hollow(net: PreTrainedModel) -> PreTrainedModel:
     hollow.float()
     if rounded:
         from accelerate import init_empty_weights
-        from transformers import AutoModelForCausalLM
 
+        config = copy.deepcopy(plain.config)
+        config.dtype = config.get_text_config().dtype = torch.float32
         with torch.random.fork_rng([]), init_empty_weights(include_buffers=False):
-            fresh = AutoModelForCausalLM.from_config(copy.deepcopy(net.config), dtype=torch.float32)
+            fresh = type(plain)(config)
         for name in rounded:
             hollow.get_buffer(name).copy_(fresh.get_buffer(name))
     return hollow
