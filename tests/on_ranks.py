@@ -57,6 +57,23 @@ def check_gradients_dont_pile_up():
     assert held == [1]
 
 
+def check_ranks_with_queries_on_either_side_of_longropes_window():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 4.0}
+    net = tiny.network(rope_parameters={**rope, "rope_theta": 1e4, "original_max_position_embeddings": 8})
+    batch = bench.Batch(bench.Query(tuple(range(3, 3 + length))) for length in (5, 8, 6, 20))
+    network = examine(shard(net, "cpu", net.dtype))
+    found = network.run(network.anatomy.whole, batch)
+    torch.testing.assert_close(found, targets.logits(net, batch), atol=1e-5, rtol=1e-5)
+
+
+def check_half_precision_losses():
+    net, found = tiny.network("gemma2").bfloat16(), []
+    for network in map(examine, (net, shard(net, "cpu", net.dtype))):
+        redrawn = network.anatomy.layer_weights([1])
+        found.append([targets.context(network).losses(tiny.queries(count), redrawn) for count in (1, 7)])
+    torch.testing.assert_close(*found, atol=0, rtol=1e-5)
+
+
 def check_loading(folder):
     def own_memory():
         memory = psutil.Process().memory_info()
@@ -88,4 +105,6 @@ with ranks.joined(int(sys.argv[1]), int(sys.argv[2]), "cpu", Path(sys.argv[3], "
     check_training("opt", "darknetz", "ft-closed:batch=2,epochs=1,labels=answers")
     check_training("mistral", "solid", "sem-tuned:epochs=1,lr=1e-5")
     check_gradients_dont_pile_up()
+    check_ranks_with_queries_on_either_side_of_longropes_window()
+    check_half_precision_losses()
     check_loading(sys.argv[4])
