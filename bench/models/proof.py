@@ -43,7 +43,7 @@ def prove(net: PreTrainedModel, anatomy: Anatomy, run: Run) -> None:
             "Give --model a causal language model."
         )
 
-    # Other kinds of attention work in chunks that are counted from the start of a row, and the probe fills none.
+    # Chunked and sparse attention act only on rows far longer than the probe, so their packing can't be proven.
     anatomy.packs = set(getattr(anatomy.config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
     anatomy.packs = anatomy.packs and _keeps_apart(run, anatomy) and _chains(run, anatomy, logits, half)
     if not (anatomy.packs or _chains(run, anatomy, logits, half)):
