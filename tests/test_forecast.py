@@ -54,12 +54,12 @@ def outlooks(monkeypatch):
     return seen
 
 
-def test_solids_search_is_planned_to_hold_a_second_model(outlooks):
-    """DD(all) redraws every weight beside the victim's, though the attack then needs only two layers."""
+def test_solids_search_is_planned_to_hold_no_second_model(outlooks):
+    """DD(all) redraws every weight, but a layer at a time."""
     name = "microsoft/phi-2"
     bench.forecast(["solid", "layers:layers=0,1"], "sem", model=name, device="cpu", dtype="float32")
     searched, given = (estimate(outlook, 1).memory / (4 * PARAMETERS[name]) for outlook in outlooks)
-    assert 1 < given < 2 < searched < 2.2
+    assert 1 < given <= searched < 1.5
 
 
 @pytest.mark.parametrize("attack", ["ft-all", "ft-closed", "sem", "sem:epochs=1", "ft-all:epochs=1,labels=answers"])

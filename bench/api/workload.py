@@ -35,7 +35,7 @@ class Outline:
     slowdown: float = 1.0
     releases: bool = False
     redraws: Part | None = None
-    """The most that one call of `Context.loss` redraws. Those weights are held beside the victim's."""
+    """The most that one call of `Context.loss` redraws. It holds a layer of them at a time, in float32."""
 
 
 @dataclass(frozen=True)

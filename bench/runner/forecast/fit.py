@@ -19,6 +19,7 @@ from bench.api.plugin import Need
 from bench.api.replica import LOGITS_AT_ONCE
 from bench.errors import InputError
 from bench.files import size
+from bench.models.wide_loss import HELD_VALUES
 from bench.runner.forecast.outlook import Outlook, Stretch
 from bench.training.loop import pass_tokens
 
@@ -85,7 +86,9 @@ def estimate(outlook: Outlook, shards: int) -> Needs:
     gathered = 2 * 4 * shape.layer_parameters * (shards > 1)
     if outlook.attack.game() and not any(stretch.work.runs for stretch in outlook.stretches):
         replica, working = 0, SCORING_BYTES
-    redrawn = outlook.parameters(outlook.outline.redraws) * outlook.itemsize * held
+    # `Context.loss` holds in float32 the embeddings, the head, one whole layer and the states that wait for the next.
+    measuring = shape.parameters - inner + shape.layer_parameters + max(HELD_VALUES, shape.layer_parameters) / shards
+    redrawn = 4 * measuring if outlook.outline.redraws else 0
     each = victim + gathered + max(redrawn + SCORING_BYTES, replica + working if outlook.applies else 0)
     answers = min(DISK_BYTES, sum(2 * s.asked * shape.width * outlook.itemsize for s in outlook.stretches))
     disk = (
