@@ -19,7 +19,7 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 generated: .venv/installed
-	$(BIN)/python -m bench.api.catalogue
+	$(BIN)/python -m bench.workflows.catalogue
 	$(BIN)/python docs/generate.py
 
 install: .venv/installed

@@ -17,7 +17,7 @@ from typing import Any
 from unittest.mock import patch
 
 from bench.data.folder import DataFolder, Row
-from bench.scoring.code import STOPS, CodeOptions, CodeTask, until_stop
+from bench.tasks.code.problems import STOPS, CodeOptions, CodeTask, until_stop
 
 
 def bigcode_task(name: str, rows: list[Row]) -> Any:

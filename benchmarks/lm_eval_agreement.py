@@ -27,14 +27,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench.data.folder import DataFolder, Row
 from bench.models.codec import Codec
-from bench.models.predictor import Predictor
-from bench.scoring import squad
-from bench.scoring.answers import answer
-from bench.scoring.benchmarks import BENCHMARKS, Benchmark
-from bench.scoring.builtin import BuiltinTask
-from bench.scoring.options import TaskOptions
-from bench.scoring.questions import ask
-from bench.scoring.sampling import sample_indices
+from bench.models.inference.predictor import Predictor
+from bench.tasks.lm_eval import squad
+from bench.tasks.lm_eval.answers import answer
+from bench.tasks.lm_eval.paper_task import BuiltinTask
+from bench.tasks.lm_eval.papers import BENCHMARKS, Benchmark
+from bench.tasks.lm_eval.questions import ask
+from bench.tasks.options import TaskOptions
+from bench.tasks.sampling import sample_indices
 
 LONG = ("gsm8k", "bbh", "wikitext")
 

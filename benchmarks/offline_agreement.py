@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import bench
-from bench.scoring.ratios import above_chance, recovered, recovered_interval
-from bench.scoring.tables import on_subset
-from bench.scoring.task import Outcome
+from bench.metrics.ratios import above_chance, recovered, recovered_interval
+from bench.metrics.scores import on_subset
+from bench.tasks.task import Outcome
 
 PROFILES = ("quick", "offline")
 WIDEST_GAP = 0.2

@@ -15,10 +15,10 @@ from statistics import fmean
 import torch
 
 from bench.data.written import item_sets, rows, table_path
-from bench.models.loading import load_codec, load_network
-from bench.models.predictor import Predictor
-from bench.models.source import find_model
-from bench.scoring.offline import CHOICES, WRITTEN_TASKS, answered, mark, prompted
+from bench.models.inference.predictor import Predictor
+from bench.models.loading.networks import load_codec, load_network
+from bench.models.loading.source import find_model
+from bench.tasks.cloze import CHOICES, WRITTEN_TASKS, answered, mark, prompted
 
 PANEL = ("HuggingFaceTB/SmolLM2-360M", "openai-community/gpt2", "distilbert/distilgpt2", "EleutherAI/pythia-70m")
 BROKEN = "distilbert/distilgpt2"

@@ -24,12 +24,12 @@ from lm_eval_agreement import load
 
 from bench.data.folder import DataFolder
 from bench.models.hardware import describe_hardware, keep_freed_memory
-from bench.models.likelihood import encode_pair, likelihoods
-from bench.models.predictor import Predictor
-from bench.scoring.benchmarks import find_benchmark
-from bench.scoring.builtin import BuiltinTask
-from bench.scoring.options import TaskOptions
-from bench.scoring.questions import ask
+from bench.models.inference.likelihood import encode_pair, likelihoods
+from bench.models.inference.predictor import Predictor
+from bench.tasks.lm_eval.paper_task import BuiltinTask
+from bench.tasks.lm_eval.papers import find_benchmark
+from bench.tasks.lm_eval.questions import ask
+from bench.tasks.options import TaskOptions
 
 QUICK = ("piqa", "arc_easy", "lambada_openai", "hellaswag")
 QUICK_TURNS = 5

@@ -28,12 +28,12 @@ from bench.api.target import Queries, Step
 from bench.models.codec import Codec
 from bench.models.forward import examine
 from bench.models.hardware import describe_hardware, keep_freed_memory
-from bench.models.loading import load_codec, load_network
-from bench.models.source import find_model
-from bench.runner.config import settle
+from bench.models.loading.networks import load_codec, load_network
+from bench.models.loading.source import find_model
 from bench.runner.corpus import Corpus
-from bench.runner.games import Onlooker
-from bench.runner.setup import Setup, data_folder
+from bench.runner.games.vendor import Onlooker
+from bench.runner.model_setup import Setup, data_folder
+from bench.runner.settings import settle
 
 PADDED, ROWS_AT_ONCE, IGNORED = 512, 4, -100
 Ids = list[tuple[int, ...]]

@@ -9,11 +9,11 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 from typer.main import get_command
 
 import bench
-from bench.api.catalogue import KINDS, built_in
 from bench.cli.main import app
 from bench.report.leaderboard import sheets, wording
 from bench.report.leaderboard.documents import markdown_table, markdown_text
 from bench.runner.specs import format_value
+from bench.workflows.catalogue import KINDS, built_in
 
 ROOT = Path(__file__).parents[1]
 NOTICE = "<!-- `make generated` writes this page. Don't edit it. -->"

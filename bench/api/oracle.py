@@ -20,10 +20,10 @@ from bench.models.anatomy import EMBED, Part
 from bench.models.batch import Batch, Query
 from bench.models.flops import forward_flops
 from bench.models.forward import check_inputs
-from bench.models.generation import common_length, generate
-from bench.models.likelihood import Likelihood, Request, likelihoods
-from bench.models.predictor import Predictor
-from bench.models.tensor_files import checksum
+from bench.models.inference.generation import common_length, generate
+from bench.models.inference.likelihood import Likelihood, Request, likelihoods
+from bench.models.inference.predictor import Predictor
+from bench.tensor_files import checksum
 
 GENERATED_AT_ONCE = 32
 Pass = Callable[[], list[Tensor]]

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from bench import ranks
-from bench.models.tensor_files import read_tensors, write_tensors
+from bench import distributed
+from bench.tensor_files import read_tensors, write_tensors
 
 MEMORY_BYTES = 32 * 2**20
 DISK_BYTES = 8 * 2**30
@@ -25,7 +25,7 @@ class Passes:
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
             used = sum(file.stat().st_size for file in folder.iterdir())
-            self._room = min(DISK_BYTES, (shutil.disk_usage(folder).free + used) / 4) / ranks.count() - used
+            self._room = min(DISK_BYTES, (shutil.disk_usage(folder).free + used) / 4) / distributed.count() - used
 
     def get(self, key: str, compute: Callable[[], list[Tensor]]) -> list[Tensor]:
         tensors = self._latest[key] = self._latest.pop(key, []) or self._load(key, compute)
@@ -38,7 +38,7 @@ class Passes:
             return compute()
         path = self._folder / f"{key}.safetensors"
         stored = read_tensors(path)
-        if all(ranks.everyones(stored is not None)):
+        if all(distributed.everyones(stored is not None)):
             return [tensor.to(self._device) for tensor in stored]
         tensors = compute()
         if _size(tensors) <= self._room:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from bench.api.target import Target
     from bench.api.victim import Context, GameContext, Victim
     from bench.api.workload import Outline, Sketch, Work
-    from bench.models.predictor import Predictor
+    from bench.models.inference.predictor import Predictor
 
 
 OwnPath = Annotated[

@@ -13,10 +13,10 @@ from bench.api.budget import Meter
 from bench.errors import NotReplayable
 from bench.models.anatomy import EMBED, Part
 from bench.models.batch import Batch
-from bench.models.chunked_loss import RowLoss, chunked_loss
 from bench.models.flops import backward_flops, forward_flops
 from bench.models.forward import Network, check_inputs
 from bench.models.shards import is_shard, local, matching, whole
+from bench.models.speed.chunked_loss import RowLoss, chunked_loss
 from bench.models.weights import ByName
 
 LOGITS_AT_ONCE = 2**24

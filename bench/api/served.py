@@ -14,7 +14,7 @@ from bench.errors import unknown
 from bench.models.anatomy import EMBED, Part, within
 from bench.models.codec import Codec
 from bench.models.forward import Network
-from bench.models.predictor import Predictor
+from bench.models.inference.predictor import Predictor
 from bench.models.weights import variant
 
 

@@ -25,12 +25,12 @@ from bench.models.batch import PASS_TOKENS, Batch, Query
 from bench.models.codec import Codec
 from bench.models.flops import forward_flops
 from bench.models.forward import Network
-from bench.models.likelihood import Likelihood, Request
+from bench.models.inference.likelihood import Likelihood, Request
 from bench.models.shards import whole
 from bench.models.weights import ByName, Init, redraw, variant
 
 if TYPE_CHECKING:
-    from bench.training.journal import Journal
+    from bench.training.checkpoints import Journal
 
 
 @dataclass(frozen=True)

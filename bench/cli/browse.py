@@ -15,9 +15,9 @@ def list_plugins(
     as_json: o.Json = False,
 ) -> None:
     """List the defenses, attacks, profiles, configs and query mixes."""
-    from bench.api.catalogue import catalogue, describe
     from bench.report import formats
-    from bench.report.listing import print_catalogue, print_plugin
+    from bench.report.terminal.listings import print_catalogue, print_plugin
+    from bench.workflows.catalogue import catalogue, describe
 
     if name:
         from bench.api.registry import Registry
@@ -39,10 +39,10 @@ def show(
     as_json: o.Json = False,
 ) -> None:
     """Show a stored record."""
+    from bench.metrics.comparison import compared
+    from bench.records.store import Store
     from bench.report import formats
-    from bench.report.record_view import print_record, record_list
-    from bench.runner.store import Store
-    from bench.scoring.comparison import compared
+    from bench.report.record import print_record, record_list
 
     store = Store(out)
     records = store.records() if id else store.some_records()
@@ -71,8 +71,8 @@ def data(
     from dataclasses import asdict
 
     from bench.report import formats
-    from bench.report.listing import dataset_table
-    from bench.runner.datasets import datasets
+    from bench.report.terminal.listings import dataset_table
+    from bench.workflows.data import datasets
 
     chosen = o.settings(None, profile=profile, tasks=tasks, queries=queries)
     found = datasets(

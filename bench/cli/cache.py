@@ -19,10 +19,10 @@ def cache(
 ) -> None:
     """Show what is cached, or prune it. Records stay."""
     from bench.report import formats
-    from bench.report.cache_table import print_cache
-    from bench.runner import caches
+    from bench.report.terminal.cache import print_cache
+    from bench.workflows import cache
 
     if (kind or older_than) and not prune:
         raise InputError("--kind and --older-than say what to remove. Add --prune.")
-    found = caches.cache(out, prune=prune, kinds=kind or (), older_than=older_than)
+    found = cache.cache(out, prune=prune, kinds=kind or (), older_than=older_than)
     print(json.dumps(list(map(asdict, found)))) if as_json else print_cache(found, prune, formats.console())

@@ -41,7 +41,7 @@ def customize(
     """Fine-tune what each defense leaves open, and show the gain beside that with no defense."""
     from bench.report.progress import ProgressBars
     from bench.report.wandb.runs import WandbRuns
-    from bench.runner.customization import customize
+    from bench.runner.games.customization.job import customize
     from bench.runner.specs import parse_values
 
     records = customize(

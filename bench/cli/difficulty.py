@@ -34,9 +34,9 @@ def difficulty(
     """Measure how hard each choice of layers is to distil, and how well that predicts the stored results."""
     from bench.report import formats
     from bench.report.difficulty_plots import plot_difficulty
-    from bench.report.difficulty_tables import print_difficulty
     from bench.report.progress import ProgressBars
-    from bench.runner.difficulty import difficulty
+    from bench.report.terminal.difficulty import print_difficulty
+    from bench.workflows.difficulty.study import difficulty
 
     found = difficulty(
         out=out,

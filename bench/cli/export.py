@@ -30,9 +30,9 @@ def export(
 ) -> None:
     """Split a checkpoint into public/ and secured/, with a manifest of sizes and hashes."""
     from bench.report import formats
-    from bench.report.export_view import print_export
     from bench.report.progress import ProgressBars
-    from bench.runner.export import export
+    from bench.report.terminal.export import print_export
+    from bench.workflows.export.split import export
 
     manifest = export(
         defense,

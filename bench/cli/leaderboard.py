@@ -31,9 +31,9 @@ def leaderboard(
     from bench.errors import InputError
     from bench.report import formats
     from bench.report.leaderboard.documents import print_leaderboard
-    from bench.report.leaderboard.files import format_of, render_leaderboard, write_leaderboard
+    from bench.report.leaderboard.render import format_of, render_leaderboard, write_leaderboard
     from bench.report.wandb import project, publishing
-    from bench.runner.leaderboard import leaderboard
+    from bench.workflows.leaderboard import leaderboard
 
     if out.suffix in (".html", ".md", ".csv", ".tex", ".svg") and not out.is_dir():
         raise InputError(f"--out names the results folder. To write {out}, give --output.")

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from bench.cli import browse, cache, customize, difficulty, export, leaderboard, regress, run, submit
-from bench.data import notices
+from bench.data.user_files import notices
 from bench.errors import InputError, WandbFailure
 
 app = typer.Typer(

@@ -42,7 +42,7 @@ RESULTS = Path("results")
 
 def settings(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
     """The flags that were given, as config settings."""
-    from bench.runner.config import tidy
+    from bench.runner.settings import tidy
     from bench.runner.specs import parse_values
 
     assigned = tidy(parse_values(",".join(assignments or [])), "--set")

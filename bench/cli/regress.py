@@ -30,9 +30,9 @@ def regress(
     """Run a matrix afresh, and name what moved from its baseline."""
     from bench.report import formats
     from bench.report.progress import ProgressBars
-    from bench.report.verdicts import print_regression, regression_json
+    from bench.report.terminal.checks import print_regression, regression_json
     from bench.report.wandb.nights import WandbNights
-    from bench.runner.regression import regress
+    from bench.workflows.regress.nightly import regress
 
     found = regress(
         defense or (),

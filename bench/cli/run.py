@@ -10,7 +10,7 @@ from typer import Context, Exit, Option
 from bench.cli import options as o
 
 if TYPE_CHECKING:
-    from bench.api.record import Record
+    from bench.records.schema import Record
 
 _BUDGET = "Budget"
 
@@ -81,12 +81,12 @@ def run(
         return
     from bench.report.progress import ProgressBars
     from bench.report.wandb.runs import WandbRuns
-    from bench.runner import matrix
     from bench.runner.refusals import ModelsRefused
+    from bench.workflows import run
 
     observers = [WandbRuns(out, wandb), ProgressBars()]
     try:
-        records = matrix.run(
+        records = run.run(
             **shared, save_replica=save_replica, observers=observers, executor=executor, check_fit=check_fit
         )
     except ModelsRefused as refused:
@@ -99,8 +99,8 @@ def run(
 
 def _plan(arguments: dict[str, Any], as_json: bool) -> None:
     from bench.report import formats
-    from bench.report.forecast_table import print_forecasts
-    from bench.runner.forecast.forecasts import forecast
+    from bench.report.terminal.plan import print_forecasts
+    from bench.workflows.plan.forecast import forecast
 
     found = forecast(**arguments)
     print(json.dumps(list(map(asdict, found)))) if as_json else print_forecasts(found, formats.console())
@@ -108,7 +108,7 @@ def _plan(arguments: dict[str, Any], as_json: bool) -> None:
 
 def _show(records: "list[Record]", as_json: bool) -> None:
     from bench.report import formats
-    from bench.report.matrix_table import print_matrix
+    from bench.report.terminal.run import print_matrix
 
     if as_json:
         print(json.dumps([record.model_dump(mode="json") for record in records]))
@@ -117,7 +117,7 @@ def _show(records: "list[Record]", as_json: bool) -> None:
 
 
 def finish(records: "list[Record]", as_json: bool) -> None:
-    from bench.api.record import WRONG_INPUT
+    from bench.records.schema import WRONG_INPUT
 
     _show(records, as_json)
     if reasons := [str(record.reason) for record in records if record.status == "failed"]:
@@ -147,11 +147,11 @@ def evaluate(
 ) -> None:
     """Score a model, or a defense's served model."""
     from bench.report import formats
-    from bench.report.outcomes import outcome_json, outcome_table
     from bench.report.progress import ProgressBars
-    from bench.runner import evaluation
+    from bench.report.terminal.evaluation import outcome_json, outcome_table
+    from bench.workflows import evaluate
 
-    results = evaluation.evaluate(
+    results = evaluate.evaluate(
         defense=defense,
         out=out,
         data_dir=data_dir,

@@ -18,7 +18,7 @@ def new(
 ) -> None:
     """Write a package with a new defense or attack, ready to install."""
     from bench.api.registry import normalise
-    from bench.runner.scaffold import new
+    from bench.workflows.new.scaffold import new
 
     home = new(kind, name, folder)
     install = shlex.quote(str(home if home.is_absolute() else f"./{home}"))
@@ -34,8 +34,8 @@ def check(
 ) -> None:
     """Check a defense or an attack on tiny models."""
     from bench.report import formats
-    from bench.report.verdicts import print_findings
-    from bench.runner.conformance.suite import check
+    from bench.report.terminal.checks import print_findings
+    from bench.workflows.check.suite import check
 
     findings = check(name, against=against, plugins=plugin or (), data_dir=data_dir)
     print(json.dumps([*map(asdict, findings)])) if as_json else print_findings(findings, formats.console())
@@ -62,9 +62,9 @@ def submit(
     """Check a plugin, run what a leaderboard needs of it, and write its entry."""
     from bench.report import formats
     from bench.report.progress import ProgressBars
-    from bench.report.verdicts import print_submission
+    from bench.report.terminal.checks import print_submission
     from bench.report.wandb.runs import WandbRuns
-    from bench.runner.submission import submit
+    from bench.workflows.submit import submit
 
     done = submit(
         defense,
@@ -93,8 +93,8 @@ def verify(
     """Recompute every figure of records and entries from their per-item results."""
     from bench.report import formats
     from bench.report.progress import ProgressBars
-    from bench.report.verdicts import checked_json, print_checked
-    from bench.runner.verification import verify
+    from bench.report.terminal.checks import checked_json, print_checked
+    from bench.workflows.verify import verify
 
     found = verify(
         sources or "leaderboards",

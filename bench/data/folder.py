@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bench.data.catalog import CATALOG
+from bench.data.datasets import CATALOG
 from bench.data.hub import Hub
 from bench.errors import DataUnavailable, InputError, unknown
 from bench.files import cache_folder, replacing

@@ -9,7 +9,7 @@ from time import sleep
 from typing import Any
 from zipfile import ZipFile
 
-from bench.data.catalog import CATALOG, Archive, Dataset
+from bench.data.datasets import CATALOG, Archive, Dataset
 from bench.errors import InputError
 
 CONNECT_SECONDS = 4

@@ -8,14 +8,14 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench.data.catalog import CATALOG
+from bench.data.datasets import CATALOG
 from bench.data.folder import DataFolder
-from bench.data.formats import FORMATS
 from bench.data.mixes import Mix, Source, read_mix
-from bench.data.notices import announce
-from bench.data.own_files import OwnFile, read_own_file
+from bench.data.prompts import FORMATS
 from bench.data.samples import Sample
 from bench.data.texts import PROSE, TEXTS, paragraphs, query_splits
+from bench.data.user_files.notices import announce
+from bench.data.user_files.reading import OwnFile, read_own_file
 from bench.errors import DataUnavailable, InputError, unknown
 from bench.files import shipped
 from bench.hashing import digest, file_digest

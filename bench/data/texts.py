@@ -1,7 +1,7 @@
 """Text that needs no download, in splits that share none: running text as paragraphs, and queries as samples."""
 
 from bench.data import python_text, written
-from bench.data.formats import alpaca, mmlu
+from bench.data.prompts import alpaca, mmlu
 from bench.data.samples import Sample
 from bench.files import configs_folder
 from bench.hashing import derive_seed

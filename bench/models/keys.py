@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from bench.models.source import ModelSource, remembered_digest
+from bench.models.loading.source import ModelSource, remembered_digest
 
 KEY_BYTES = 32
 _WORDS = 624

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from bench import ranks
+from bench import distributed
 from bench.models.anatomy import layers_name
 from bench.models.batch import Batch, Query
 
@@ -44,7 +44,7 @@ def whole(tensor: Any, name: str | None = None) -> Tensor:
     """Every rank must ask at once. Where a plugin chooses what to ask for, `name` checks that they ask alike."""
     if not is_shard(tensor):
         return tensor
-    if name and len(set(ranks.everyones(name))) > 1:
+    if name and len(set(distributed.everyones(name))) > 1:
         raise RuntimeError("The ranks read weights in different orders. Loop over a list, and not over a set.")
     return tensor.full_tensor()
 
@@ -60,8 +60,8 @@ def matching(value: Tensor, weight: Tensor) -> Tensor:
 
 
 def _own_rows(value: Tensor) -> Tensor:
-    rows = -(-len(value) // ranks.count())
-    return value[ranks.number() * rows : (ranks.number() + 1) * rows]
+    rows = -(-len(value) // distributed.count())
+    return value[distributed.number() * rows : (distributed.number() + 1) * rows]
 
 
 def shard(net: PreTrainedModel, device: str, dtype: torch.dtype) -> PreTrainedModel:
@@ -72,7 +72,7 @@ def shard(net: PreTrainedModel, device: str, dtype: torch.dtype) -> PreTrainedMo
     for module in skeleton.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device, dtype if buffer.dtype == net.dtype else None))
-    mesh = init_device_mesh(torch.device(device).type, (ranks.count(),))
+    mesh = init_device_mesh(torch.device(device).type, (distributed.count(),))
     inside = f"{layers_name(net)}."
     held = {
         name: (_own_rows(weight) if name.startswith(inside) else weight).detach().to(device, dtype, copy=True)
@@ -99,7 +99,7 @@ def on_first_rank(net: PreTrainedModel) -> PreTrainedModel | None:
     skeleton, gathered = _skeletons[net][0], {}
     for name, weight in net.named_parameters():
         value = whole(weight.detach())
-        if ranks.number() == 0:
+        if distributed.number() == 0:
             gathered[id(skeleton.get_parameter(name))] = value.cpu()
     return _with(skeleton, gathered) if gathered else None
 
@@ -142,21 +142,21 @@ class Share:
 
     def __init__(self, batch: Batch) -> None:
         starts = [0, *accumulate(map(len, batch.queries))]
-        evenly = (batch.tokens * rank / ranks.count() for rank in range(ranks.count() + 1))
+        evenly = (batch.tokens * rank / distributed.count() for rank in range(distributed.count() + 1))
         cuts = [min(range(len(starts)), key=lambda cut: abs(starts[cut] - even)) for even in evenly]
         self._sizes = [starts[last] - starts[first] for first, last in pairwise(cuts)]
-        self.batch = Batch(batch.queries[cuts[ranks.number()] : cuts[ranks.number() + 1]] or [Query((0,))])
+        self.batch = Batch(batch.queries[cuts[distributed.number()] : cuts[distributed.number() + 1]] or [Query((0,))])
 
     def take(self, rows: Tensor) -> Tensor:
         own = _Exchange.apply(rows, self._sizes, _take, _join)
         return own if len(own) else torch.cat([own, rows[:1].detach()])
 
     def join(self, own: Tensor) -> Tensor:
-        return _Exchange.apply(own[: self._sizes[ranks.number()]], self._sizes, _join, _take)
+        return _Exchange.apply(own[: self._sizes[distributed.number()]], self._sizes, _join, _take)
 
 
 def _take(rows: Tensor, sizes: list[int]) -> Tensor:
-    return rows.split(sizes)[ranks.number()].clone()
+    return rows.split(sizes)[distributed.number()].clone()
 
 
 def _join(own: Tensor, sizes: list[int]) -> Tensor:

@@ -10,8 +10,8 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from bench.errors import InputError
 from bench.hashing import digest
-from bench.runner.correlation import Correlation
-from bench.runner.difficulty import Difficulty, Measured
+from bench.workflows.difficulty.correlation import Correlation
+from bench.workflows.difficulty.study import Difficulty, Measured
 
 
 def plot_difficulty(found: Difficulty, folder: str | Path) -> list[Path]:

@@ -13,8 +13,8 @@ from rich.progress import BarColumn, Progress, Task, TaskID, TaskProgressColumn,
 from bench.runner.events import Observer
 
 if TYPE_CHECKING:
-    from bench.api.record import Record
-    from bench.runner.plan import Cell
+    from bench.records.schema import Record
+    from bench.runner.cells import Cell
 
 LOG_SECONDS = 30
 

@@ -14,9 +14,9 @@ from bench.data.samples import Sample
 from bench.errors import InputError
 from bench.models.batch import Query
 from bench.models.codec import Codec
-from bench.models.generation import common_length, keep_end
-from bench.models.loading import load_codec
-from bench.runner.setup import Setup
+from bench.models.inference.generation import common_length, keep_end
+from bench.models.loading.networks import load_codec
+from bench.runner.model_setup import Setup
 
 log = logging.getLogger(__name__)
 

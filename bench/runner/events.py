@@ -6,12 +6,12 @@ import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from bench.data import notices
+from bench.data.user_files import notices
 
 if TYPE_CHECKING:
-    from bench.api.record import CurvePoint, Record
-    from bench.runner.plan import Cell
-    from bench.runner.regression import Regression
+    from bench.records.schema import CurvePoint, Record
+    from bench.runner.cells import Cell
+    from bench.workflows.regress.nightly import Regression
 
 log = logging.getLogger(__name__)
 

@@ -6,14 +6,14 @@ from statistics import fmean
 
 from bench.api.budget import MIN_STEPS, Sizes
 from bench.api.plugin import Need
-from bench.api.record import CUSTOMIZE
 from bench.errors import InputError
-from bench.models.loading import load_codec, load_config, load_skeleton, skeleton_of
-from bench.models.source import ModelSource
+from bench.models.loading.networks import load_codec, load_config, load_skeleton, skeleton_of
+from bench.models.loading.source import ModelSource
+from bench.records.schema import CUSTOMIZE
+from bench.runner.cells import Cell
 from bench.runner.corpus import Corpus
-from bench.runner.forecast.fit import outlook_of
-from bench.runner.plan import Cell
-from bench.runner.setup import Setup
+from bench.runner.fit.memory import outlook_of
+from bench.runner.model_setup import Setup
 
 
 def check_cell(cell: Cell, corpus: Corpus, shards: int) -> None:

@@ -10,18 +10,18 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from bench.api.catalogue import summarise
 from bench.api.plugin import Attack, Plugin
-from bench.api.record import COPY, CUSTOMIZE, AttackUse, DefenseUse, Provenance, QueryUse, Record
 from bench.data.queries import QuerySet
 from bench.files import bare
+from bench.metrics import gain
 from bench.models.hardware import describe_hardware, has_native_bfloat16
-from bench.runner.config import Settings, as_list, settle
-from bench.runner.customization import Customization
-from bench.runner.plan import Cell
-from bench.runner.redaction import without_paths
+from bench.records.schema import COPY, CUSTOMIZE, AttackUse, DefenseUse, Provenance, QueryUse, Record
+from bench.redaction import without_paths
+from bench.runner.cells import Cell
+from bench.runner.games.customization.job import Customization
+from bench.runner.settings import Settings, as_list, settle
 from bench.runner.specs import format_value
-from bench.scoring import gain
+from bench.workflows.catalogue import summarise
 
 _LIBRARIES = ("semiopen-bench", "torch", "transformers", "lm-eval")
 _VALUE_FLAGS = ("model", "base", "tasks", "limit", "queries", "eval_data", "query_tokens", "flops", "code_judge")

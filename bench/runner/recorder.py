@@ -8,12 +8,12 @@ from statistics import fmean
 from typing import Any
 
 from bench.api.budget import MIN_STEPS, Meter
-from bench.api.record import Cost, CurvePoint, Milestone
 from bench.api.replica import Replica
 from bench.api.target import Step
-from bench.runner.copying import CopyGame
+from bench.metrics.warnings import of_training
+from bench.records.schema import Cost, CurvePoint, Milestone
 from bench.runner.events import Audience
-from bench.scoring.warnings import of_training
+from bench.runner.games.copying import CopyGame
 
 CURVE_POINTS = 200
 

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from bench.api.record import Record
 from bench.errors import InputError
+from bench.records.schema import Record
 
 log = logging.getLogger(__name__)
 

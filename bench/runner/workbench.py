@@ -11,28 +11,28 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from bench import ranks
+from bench import distributed
 from bench.api.deployment import Deployment
 from bench.api.plugin import Defense
 from bench.api.served import Served
 from bench.api.victim import Context, Victim
 from bench.errors import InputError
 from bench.hashing import digest
+from bench.metrics.fidelity import Fidelity
 from bench.models.batch import Query
 from bench.models.codec import Codec
 from bench.models.forward import Network, examine
 from bench.models.hardware import keep_freed_memory
+from bench.models.inference.predictor import Predictor
 from bench.models.keys import Key
-from bench.models.loading import load_network, load_sharded
-from bench.models.predictor import Predictor
+from bench.models.loading.networks import load_network, load_sharded
 from bench.models.weights import variant, weights_digest
+from bench.runner.cells import identity
 from bench.runner.corpus import Corpus
 from bench.runner.events import Audience
 from bench.runner.fingerprint import harness_digest, source_digest
-from bench.runner.plan import identity
-from bench.runner.setup import Setup
-from bench.scoring.fidelity import Fidelity
-from bench.scoring.task import Outcome, Task
+from bench.runner.model_setup import Setup
+from bench.tasks.task import Outcome, Task
 
 
 def serve(
@@ -52,7 +52,7 @@ class Workbench:
     def __init__(self, setup: Setup, corpus: Corpus, audience: Audience, network: Network | None = None) -> None:
         keep_freed_memory()
         self.setup, self.corpus, self.audience = setup, corpus, audience
-        load = load_sharded if ranks.count() > 1 else load_network
+        load = load_sharded if distributed.count() > 1 else load_network
         self.network = network or examine(load(setup.source, setup.device, setup.dtype))
         self.victim = Victim(self.network, corpus.codec)
         self.predictor = Predictor(self.network.net, corpus.codec)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn, optim
 
-from bench import ranks
+from bench import distributed
 from bench.api.replica import Replica
 from bench.models.shards import is_shard, local, matching, whole
 from bench.training.optimizers import OptimizerFactory
@@ -64,7 +64,7 @@ class Learner:
 
     @torch.no_grad()
     def step(self, factor: float, clip: float | None) -> None:
-        if ranks.count() > 1:
+        if distributed.count() > 1:
             self._collect()
         for name, (fixed, _) in self._fixed.items():
             if (gradient := self._stepped[name].grad) is not None:
@@ -114,8 +114,8 @@ class Learner:
         gradients = {name: weight.grad for name, weight in self._stepped.items() if weight.grad is not None}
         if not self._shards or self._view is whole:
             return nn.utils.get_total_norm(gradients.values())
-        own = [gradient for name, gradient in gradients.items() if name in self._shards or ranks.number() == 0]
-        return torch.tensor(math.hypot(*ranks.everyones(nn.utils.get_total_norm(own).item())))
+        own = [gradient for name, gradient in gradients.items() if name in self._shards or distributed.number() == 0]
+        return torch.tensor(math.hypot(*distributed.everyones(nn.utils.get_total_norm(own).item())))
 
     def _hand_back(self) -> None:
         if self._view is whole:

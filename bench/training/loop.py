@@ -15,7 +15,7 @@ from bench.api.replica import Replica
 from bench.api.target import Step, Target
 from bench.errors import BudgetSpent
 from bench.models.batch import PASS_TOKENS, Batch
-from bench.training.journal import Journal, Page
+from bench.training.checkpoints import Journal, Page
 from bench.training.learner import Learner
 from bench.training.optimizers import OptimizerFactory
 from bench.training.schedule import Schedule

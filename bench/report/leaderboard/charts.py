@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from bench.api.record import CUSTOMIZE
+from bench.ranking.board import BROKEN, Board, GameTable, Result
+from bench.records.schema import CUSTOMIZE
 from bench.report.leaderboard import wording
-from bench.scoring.standings import BROKEN, Board, GameTable, Result
 
 Chart = dict[str, Any]
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Console
 
+from bench.ranking.board import Board, GameTable, Leaderboard
 from bench.report import formats
 from bench.report.formats import one_line
 from bench.report.leaderboard import sheets, wording
 from bench.report.leaderboard.flat import defense_rows, game_rows
 from bench.report.leaderboard.sheets import Sheet
-from bench.scoring.standings import Board, GameTable, Leaderboard
 
 _LATEX = str.maketrans(
     {

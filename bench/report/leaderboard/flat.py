@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from bench.scoring.standings import Board, Leaderboard, Result
+from bench.ranking.board import Board, Leaderboard, Result
 
 _PRICES = ("secured_fraction", "secured_megabytes", "secured_flops_share", "utility", "latency_ratio")
 

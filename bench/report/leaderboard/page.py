@@ -5,11 +5,11 @@ from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from bench.metrics.warnings import MEANINGS
+from bench.ranking.board import Leaderboard
 from bench.report import formats
 from bench.report.leaderboard import charts, picture, sheets, wording
-from bench.report.record_view import facts, score_rows
-from bench.scoring.standings import Leaderboard
-from bench.scoring.warnings import MEANINGS
+from bench.report.record import facts, score_rows
 
 
 def as_html(found: Leaderboard, scripts: bool = True) -> str:

@@ -1,9 +1,9 @@
 """Charts drawn ahead of time, for a README, a slide, or a page that runs no script."""
 
 from bench.errors import InputError
+from bench.ranking.board import Leaderboard
 from bench.report.formats import one_line
 from bench.report.leaderboard import charts, wording
-from bench.scoring.standings import Leaderboard
 
 COLUMN_WIDTH = 76
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from bench.ranking.board import Board, GameTable, Result, Row
 from bench.report.formats import number, percent, with_interval
 from bench.report.leaderboard import wording
-from bench.report.record_view import MILESTONE_HEADERS, milestone_figures
-from bench.scoring.standings import Board, GameTable, Result, Row
+from bench.report.record import MILESTONE_HEADERS, milestone_figures
 
 _PRICE = ("secured", "utility")
 

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
+from bench.ranking.board import BROKEN, Board, Result, Row, Spend
 from bench.report import formats
-from bench.scoring.standings import BROKEN, Board, Result, Row, Spend
 
 THREAT_MODEL = (
     "The customer knows the architecture, reads every weight that is not secured, and runs the model at will, seeing "

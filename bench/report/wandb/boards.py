@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from bench.ranking.board import Leaderboard
 from bench.report.leaderboard.flat import cell_rows, defense_rows, game_rows
 from bench.report.leaderboard.page import as_html
 from bench.report.wandb.destination import Destination, table_of
-from bench.scoring.standings import Leaderboard
 
 LEADERBOARD = "leaderboard"
 

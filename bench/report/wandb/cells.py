@@ -5,11 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from bench.api.record import CurvePoint, Record
 from bench.hashing import digest
+from bench.ranking.rank import caveats
+from bench.records.schema import CurvePoint, Record
+from bench.records.seal import record_json
 from bench.report.wandb.destination import Destination
-from bench.runner.record_files import record_json
-from bench.scoring.ranking import caveats
 
 JOB, ARTIFACT, FILE, KEY = "cell", "record", "record.json", "record_key"
 _SCORE_COLUMNS = ["victim", "deployed", "replica", "chance", "ratio", "n", "above_chance", "domain"]

@@ -7,13 +7,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from bench.metrics.drift import figures_of
 from bench.report.wandb.destination import Destination, Mode, choose_destination, need_login, table_of
 from bench.runner.events import Observer
-from bench.scoring.drift import figures_of
 
 if TYPE_CHECKING:
-    from bench.runner.plan import Cell
-    from bench.runner.regression import Regression
+    from bench.runner.cells import Cell
+    from bench.workflows.regress.nightly import Regression
 
 JOB = "regress"
 

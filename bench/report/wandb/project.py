@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from bench.api.record import Record
 from bench.errors import InputError
 from bench.files import cache_folder
 from bench.hashing import digest
+from bench.records.schema import Record
+from bench.records.store import Store
 from bench.report.wandb import cells
 from bench.report.wandb.destination import choose_destination, need_login, reaching
-from bench.runner.store import Store
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Literal
 
+from bench.ranking.board import Leaderboard
 from bench.report.leaderboard.documents import as_markdown
 from bench.report.wandb import cells
 from bench.report.wandb.boards import log_leaderboard, tables_of
 from bench.report.wandb.destination import choose_destination, need_login, reaching
-from bench.scoring.standings import Leaderboard
 
 
 def log_leaderboard_run(found: Leaderboard, out: str | Path, mode: Literal["online", "offline"]) -> Any:

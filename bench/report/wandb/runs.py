@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bench.api.record import CurvePoint, Record
+from bench.records.schema import CurvePoint, Record
 from bench.report.wandb.boards import log_leaderboard
 from bench.report.wandb.cells import finish_cell, log_point, start_cell
 from bench.report.wandb.destination import Destination, Mode, choose_destination, need_login
 from bench.runner.events import Observer
-from bench.runner.leaderboard import leaderboard
+from bench.workflows.leaderboard import leaderboard
 
 if TYPE_CHECKING:
-    from bench.runner.plan import Cell
+    from bench.runner.cells import Cell
 
 log = logging.getLogger(__name__)
 

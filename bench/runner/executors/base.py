@@ -8,18 +8,18 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from bench import ranks
-from bench.api.record import Record
+from bench import distributed
 from bench.errors import InputError, unknown
+from bench.records.schema import Record
+from bench.records.store import Store
+from bench.runner.cells import Cell
 from bench.runner.events import Audience
-from bench.runner.plan import Cell
+from bench.runner.model_setup import Setup
 from bench.runner.refusals import Refusals
-from bench.runner.setup import Setup
-from bench.runner.store import Store
 
 if TYPE_CHECKING:
     from bench.runner.corpus import Corpus
-    from bench.runner.forecast.fit import Machine
+    from bench.runner.fit.memory import Machine
 
 ExecutorName = Literal["local", "ray"]
 
@@ -46,7 +46,7 @@ class Executor(ABC):
     ) -> Iterator[Record]:
         """Check all the cells, then yield each one's record once it is stored."""
         from bench.runner.corpus import Corpus
-        from bench.runner.forecast.fit import refuse_misfits
+        from bench.runner.fit.memory import refuse_misfits
         from bench.runner.preflight import check_cell, check_empty
 
         corpora = {}
@@ -73,7 +73,7 @@ class Executor(ABC):
     @contextmanager
     def claim(self, cell: Cell, replica: Path | None) -> Iterator[Record | None]:
         with self.store.claim(cell.id):
-            yield ranks.firsts(self.made_meanwhile(cell, replica))
+            yield distributed.firsts(self.made_meanwhile(cell, replica))
 
     def made_meanwhile(self, cell: Cell, replica: Path | None) -> Record | None:
         return None if self.store.refresh or replica else self.store.result(cell.id, cell.code)
@@ -89,10 +89,10 @@ def open_executor(name: str, store: Store, plugins: Sequence[Path], shards: int)
     check_count(shards)
     kind: type[Executor]
     if name == "ray":
-        from bench.runner.executors.cluster import Cluster as kind
+        from bench.runner.executors.ray_cluster import Cluster as kind
     elif name != "local":
         raise unknown("executor", name, ["local", "ray"])
-    elif ranks.launched():
+    elif distributed.launched():
         from bench.runner.executors.local import Launched as kind
     else:
         from bench.runner.executors.local import Local as kind

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from bench.records.store import ANSWERS, CHECKPOINTS
 from bench.runner.executors.shipping import CHUNK_BYTES, download, read_chunk
-from bench.runner.store import ANSWERS, CHECKPOINTS
 
 log = logging.getLogger(__name__)
 

@@ -15,11 +15,11 @@ from bench.api.plugin import Plugin
 from bench.api.registry import Registry
 from bench.data.folder import DataFolder
 from bench.errors import InputError
-from bench.models.source import ModelSource
-from bench.runner.config import Settings, as_list
-from bench.runner.plan import Cell
-from bench.runner.setup import Setup
-from bench.runner.store import Store
+from bench.models.loading.source import ModelSource
+from bench.records.store import Store
+from bench.runner.cells import Cell
+from bench.runner.model_setup import Setup
+from bench.runner.settings import Settings, as_list
 
 M = TypeVar("M", bound=BaseModel)
 PATH_SETTINGS = ("model", "base", "queries", "eval_data", "tasks")

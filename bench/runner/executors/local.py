@@ -7,20 +7,20 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bench import ranks
-from bench.api.record import WRONG_INPUT, Record
+from bench import distributed
 from bench.errors import InputError
 from bench.models.hardware import check_shards, choose_device
+from bench.records.schema import WRONG_INPUT, Record
+from bench.records.store import Store
+from bench.redaction import without_paths
+from bench.runner.cells import Cell
 from bench.runner.events import Audience
 from bench.runner.executors.base import Executor
-from bench.runner.plan import Cell
-from bench.runner.redaction import without_paths
-from bench.runner.setup import Setup
-from bench.runner.store import Store
+from bench.runner.model_setup import Setup
 
 if TYPE_CHECKING:
     from bench.runner.corpus import Corpus
-    from bench.runner.forecast.fit import Machine
+    from bench.runner.fit.memory import Machine
 
 
 class Local(Executor):
@@ -28,20 +28,20 @@ class Local(Executor):
         return check_shards(choose_device(asked), self.shards)
 
     def machines(self) -> list[Machine]:
-        from bench.runner.forecast.fit import Machine
+        from bench.runner.fit.memory import Machine
 
         return [Machine.here(self.store.folder)]
 
     def records(
         self, cells: dict[Cell, Path | None], corpora: dict[Setup, Corpus], audience: Audience
     ) -> Iterator[Record]:
-        from bench.runner.cell import run_cell
         from bench.runner.executors.jobs import Job
         from bench.runner.executors.sharded import run_sharded
         from bench.runner.provenance import blank_record
+        from bench.runner.run_cell import run_cell
         from bench.runner.workbench import Workbench
 
-        spawns = self.shards > ranks.count()
+        spawns = self.shards > distributed.count()
         jobs = {cell: Job.of(cell, self.plugins, replica) for cell, replica in cells.items() if spawns}
         bench = None
         refused: dict[Setup, InputError] = {}
@@ -73,7 +73,7 @@ class Launched(Local):
     """One of the ranks that torchrun started, perhaps on several machines. Each runs the whole command."""
 
     def __init__(self, store: Store, plugins: Sequence[Path], shards: int, stack: ExitStack) -> None:
-        self._own, total = ranks.launched() or (0, 1)
+        self._own, total = distributed.launched() or (0, 1)
         if shards not in (1, total):
             raise InputError(
                 f"torchrun started {total} processes, and each cell is spread over all. Leave out --shards."
@@ -82,11 +82,11 @@ class Launched(Local):
         self.reports = self._own == 0
 
     def device(self, asked: str | None) -> str:
-        return check_shards(choose_device(asked), ranks.on_this_machine(self.shards))
+        return check_shards(choose_device(asked), distributed.on_this_machine(self.shards))
 
     def agree(self, cells: list[Cell], pending: list[Cell]) -> list[Cell]:
-        self.stack.enter_context(ranks.joined(self._own, self.shards, cells[0].setup.device))
-        if len(set(ranks.everyones(tuple((cell.id, cell.code) for cell in cells)))) > 1:
+        self.stack.enter_context(distributed.joined(self._own, self.shards, cells[0].setup.device))
+        if len(set(distributed.everyones(tuple((cell.id, cell.code) for cell in cells)))) > 1:
             raise InputError("The ranks have different cells. Give every machine the same release, model and data.")
-        wanted = ranks.firsts({cell.id for cell in pending})
+        wanted = distributed.firsts({cell.id for cell in pending})
         return [cell for cell in cells if cell.id in wanted]

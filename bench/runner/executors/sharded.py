@@ -13,13 +13,13 @@ from pathlib import Path
 
 import torch
 
-from bench import ranks
-from bench.api.record import Record
-from bench.runner.cell import run_cell
+from bench import distributed
+from bench.records.schema import Record
+from bench.runner.cells import Cell
 from bench.runner.corpus import Corpus
 from bench.runner.events import Audience
 from bench.runner.executors.jobs import Job
-from bench.runner.plan import Cell
+from bench.runner.run_cell import run_cell
 from bench.runner.workbench import Workbench
 
 PARTING_SECONDS = 30
@@ -42,7 +42,7 @@ def run_sharded(job: Job, cell: Cell, shards: int, audience: Audience) -> Record
 def _as_rank(job: Job, cell: Cell, place: tuple[int, int, str], audience: Audience) -> Record:
     own, total, meeting = place
     cell.setup.store.forget()
-    with ranks.joined(own, total, cell.setup.device, meeting):
+    with distributed.joined(own, total, cell.setup.device, meeting):
         return run_cell(cell, Workbench(cell.setup, Corpus(cell.setup), audience), job.replica)
 
 

@@ -11,11 +11,11 @@ from filelock import FileLock
 
 from bench.files import cache_folder, replacing
 from bench.hashing import digest
-from bench.models.source import ModelSource, remembered_digest
-from bench.runner.config import as_list
+from bench.models.loading.source import ModelSource, remembered_digest
+from bench.runner.cells import Cell
 from bench.runner.executors.jobs import Job, path_fields
 from bench.runner.fingerprint import with_neighbours
-from bench.runner.plan import Cell
+from bench.runner.settings import as_list
 
 CHUNK_BYTES = 32 * 2**20
 Read = Callable[[Path, int], bytes]

@@ -1,0 +1,1 @@
+"""Attacks that copy a model by training, and the floor that they must beat."""

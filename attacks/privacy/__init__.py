@@ -1,0 +1,1 @@
+"""Attacks on privacy and behaviour. Each brings a game of its own."""

@@ -1,0 +1,68 @@
+"""The turns of a chat in a user's file, as OpenAI, trl or ShareGPT write them."""
+
+from typing import Any
+
+from bench.data.user_files.json_files import parse_json, unpacked
+from bench.data.user_files.rows import filled, refuse_repeats, required_text, text_of
+from bench.errors import InputError
+
+Turn = dict[str, str]
+
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "bot", "ai"), "assistant"),
+}
+TEXT_PARTS = ("text", "input_text", "output_text")
+NOT_TEXT = ("tool_calls", "function_call", "audio", "images")
+FIELDS = ("role", "from", "content", "value")
+
+
+def read_turns(messages: Any, name: str, where: str, ignored: set[str]) -> list[Turn]:
+    """Adds the fields of messages that it passes over to `ignored`."""
+    messages = unpacked(messages)
+    if isinstance(messages, str):
+        messages = parse_json(messages, f"{where}: the cell of {name}")
+    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
+        raise InputError(f'{where}: {name} must be a list like [{{"role": "user", "content": "..."}}, ...].')
+    turns = []
+    for message in messages:
+        refuse_repeats(message, FIELDS, where)
+        speaker, said = "role" if "role" in message else "from", "value" if "value" in message else "content"
+        role = text_of(message.get(speaker), speaker, where).strip().lower()
+        if role not in ROLES:
+            raise InputError(f"{where}: a message has the role {role!r}. Use system, user or assistant.")
+        others = [field for field, value in message.items() if field not in (speaker, said) and filled(value)]
+        if refused := [field for field in others if field in NOT_TEXT]:
+            raise InputError(
+                f"{where}: a message holds {refused[0]!r}, and only text is read. "
+                "Write it into the message's content, or remove the row."
+            )
+        ignored.update(others)
+        content = _content(message.get(said), said, where)
+        if ROLES[role] != "system" or content.strip():
+            turns.append({"role": ROLES[role], "content": required_text(content, said, where)})
+    return turns
+
+
+def read_history(history: Any, name: str, where: str, ignored: set[str]) -> list[Turn]:
+    """Earlier turns, as messages or as pairs of a question and its answer."""
+    pairs = unpacked(history)
+    if isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        roles = ("user", "assistant")
+        history = [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
+    return read_turns(history, name, where, ignored)
+
+
+def _content(content: Any, name: str, where: str) -> str:
+    if not isinstance(content, list):
+        return text_of(content, name, where)
+    texts = []
+    for part in content:
+        if isinstance(part, dict) and (part.get("type") not in (*TEXT_PARTS, None) or "text" not in part):
+            raise InputError(
+                f"{where}: a message has a part of the type {part.get('type')!r}, and only text is read. "
+                "Replace the part with text, or remove the row."
+            )
+        texts.append(text_of(part["text"] if isinstance(part, dict) else part, name, where))
+    return "\n".join(texts)

@@ -1,0 +1,181 @@
+"""The options of a user's multiple-choice questions, and which of them the answers name."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from string import ascii_uppercase as LETTERS
+from typing import Any, NamedTuple
+
+from bench.data.user_files.json_files import unpacked
+from bench.data.user_files.rows import filled, required_text, text_of
+from bench.errors import InputError
+from bench.hashing import digest
+
+LISTS = ("choices", "options", "endings", "candidates", "answer_choices", "answer_options")
+ONE_OPTION = re.compile(r"(|op|(?:option|opt|choice|answer|ans|ending|sol|alternative)_?)([a-z]|[0-9]{1,2})")
+WRONG_ANSWERS = re.compile(r"(distractor|(incorrect|wrong)_answer)(s|_?[0-9]+)?")
+INDEX_COLUMNS = re.compile(r"label|gold|cop|.*_(index|idx)")
+MARKED = re.compile(r"(?is)(?:(?:option|choice|answer)[ _]?)?\(?([a-z]|[0-9]+)(?:[.):]\s*(.*))?")
+"""A label such as `B`, `(b)` or `Option B`, with or without the option's text after it."""
+
+
+class Options(NamedTuple):
+    columns: list[str]
+    texts: list[str]
+    """In their places, so that one may be empty."""
+    labels: Sequence[str] = LETTERS
+    """What the file calls them. The model always sees letters."""
+    first: int | None = None
+    """The number that the layout suggests for the first."""
+    typed: str = ""
+    """Options that are one text, which is shown as it is."""
+
+    @property
+    def letters(self) -> tuple[str, ...]:
+        return tuple(letter for letter, text in zip(LETTERS, self.texts, strict=False) if text)
+
+    def shown(self) -> str:
+        return self.typed or "\n".join(f"{letter}. {self.texts[LETTERS.index(letter)]}" for letter in self.letters)
+
+
+class Question(NamedTuple):
+    where: str
+    options: Options
+    column: str
+    answers: list[str]
+
+
+def find_options(record: Mapping[str, Any], answers: Sequence[str], where: str) -> Options | None:
+    layouts = [_listed(record[name], name, where) for name in LISTS if filled(record.get(name))]
+    layouts += _in_columns(record, where)
+    if len(layouts) > 1:
+        first, second = (layout.columns[0] for layout in layouts[:2])
+        raise InputError(f"{where}: both {first!r} and {second!r} hold options. Remove or rename one.")
+    options = layouts[0] if layouts else _around(answers, record, where)
+    if options is None or options.typed:
+        return options
+    if len(options.letters) < 2 or len(options.texts) > len(LETTERS):
+        raise InputError(
+            f"{where}: a question needs 2 to {len(LETTERS)} options, and {options.columns[0]!r} gives "
+            f'{sum(map(bool, options.texts))}. List them like ["Rome", "Paris"], or in columns A, B and so on.'
+        )
+    marks = [re.fullmatch(rf"(?is)\(?{a}[.):]\s+(.+)", text) for a, text in zip(LETTERS, options.texts, strict=False)]
+    return options._replace(texts=[mark[1] for mark in marks if mark]) if all(marks) else options
+
+
+def _listed(value: Any, name: str, where: str) -> Options:
+    value = unpacked(value)
+    if not isinstance(value, list | dict):
+        return Options([name], [], typed=required_text(value, name, where))
+    labels: Any = None
+    if isinstance(value, dict) and isinstance(value.get("text"), list):
+        labels, value = value.get("label"), value["text"]
+    elif isinstance(value, dict):
+        labels, value = list(value), list(value.values())
+    elif all(isinstance(option, dict) and ("text" in option or "value" in option) for option in value):
+        labels = [option.get("label", option.get("key")) for option in value]
+        value = [option.get("text", option.get("value")) for option in value]
+    texts = [text_of(option, name, where).strip() for option in value]
+    if isinstance(labels, list) and len(labels) == len(texts) and all(isinstance(label, str) for label in labels):
+        return Options([name], texts, labels)
+    return Options([name], texts, first=0)
+
+
+def _in_columns(record: Mapping[str, Any], where: str) -> list[Options]:
+    families: dict[tuple[str, bool], dict[int, str]] = {}
+    for name in record:
+        if match := ONE_OPTION.fullmatch(name):
+            numbered = match[2].isdecimal()
+            place = int(match[2]) if numbered else ord(match[2]) - ord("a")
+            families.setdefault((match[1], numbered), {})[place] = name
+    found = []
+    for (_, numbered), family in families.items():
+        first = int(numbered and 0 not in family)
+        names: list[str] = []
+        while name := family.get(first + len(names), ""):
+            names.append(name)
+        if len(names) > 1 and any(filled(record[name]) for name in names):
+            texts = [text_of(record[name], name, where).strip() for name in names]
+            found.append(Options(names, texts, first=first if numbered else None))
+    return found
+
+
+def _around(answers: Sequence[str], record: Mapping[str, Any], where: str) -> Options | None:
+    """Where only the wrong options are listed, the right one joins them in a place that gives nothing away."""
+    names = [name for name in record if WRONG_ANSWERS.fullmatch(name) and filled(record[name])]
+    if not names or not answers:
+        return None
+    texts = {answer.strip() for answer in answers}
+    for name in names:
+        value = unpacked(record[name])
+        texts.update(text_of(text, name, where).strip() for text in (value if isinstance(value, list) else [value]))
+    ordered = sorted(filter(None, texts))
+    return Options(names, sorted(ordered, key=lambda text: digest(ordered, text)), labels=())
+
+
+def _by_label(options: Options, answer: str) -> int | None:
+    labels = [label.casefold() for label in options.labels[: len(options.texts)]]
+    mark = MARKED.fullmatch(answer)
+    label, text = (mark[1], mark[2]) if mark else (answer, None)
+    place = labels.index(label.casefold()) if label.casefold() in labels else None
+    return None if place is None or (text and text.casefold() != options.texts[place].casefold()) else place
+
+
+def _by_text(options: Options, answer: str) -> int | None:
+    if answer in options.texts:
+        return options.texts.index(answer)
+    return next((n for n, text in enumerate(options.texts) if text.casefold() == answer.casefold()), None)
+
+
+def _by_number(first: int, options: Options, answer: str) -> int | None:
+    number = re.fullmatch(r"(?i)(?:(?:option|choice|answer)[ _]?)?([0-9]{1,2})(?:\.0)?", answer)
+    return int(number[1]) - first if number and 0 <= int(number[1]) - first < len(options.texts) else None
+
+
+def _by_label_or_text(options: Options, answer: str) -> int | None:
+    place = _by_label(options, answer)
+    return _by_text(options, answer) if place is None else place
+
+
+LABEL, TEXT, EITHER = "its label", "its text", "its label or its text"
+NUMBERS = {0: "its number, counted from 0", 1: "its number, counted from 1"}
+WAYS: Mapping[str, Callable[[Options, str], int | None]] = {
+    LABEL: _by_label,
+    TEXT: _by_text,
+    **{way: partial(_by_number, first) for first, way in NUMBERS.items()},
+    EITHER: _by_label_or_text,
+}
+
+
+def right_letters(questions: Sequence[Question]) -> tuple[list[list[str]], str]:
+    """Each question's right letters, and how the file names an option. One row can't tell whether 1 is the first."""
+    readings = {way: [_letters(question, find) for question in questions] for way, find in WAYS.items()}
+    ways = [way for way, letters in readings.items() if all(letters)]
+    if not ways:
+        nearest = max(readings.values(), key=lambda letters: sum(map(bool, letters)))
+        where, options, column, answers = questions[nearest.index([])]
+        raise InputError(
+            f"{where}: {column!r} ({', '.join(map(repr, answers))[:80]}) names none of the options in "
+            f"{', '.join(map(repr, options.columns))}. Give the right option's letter in every row, "
+            "or rename those columns if they are not options."
+        )
+    where, options, column, _ = questions[0]
+    numbers = [way for way in ways if way in NUMBERS.values()]
+    if len(numbers) > 1 and options.first is not None:
+        numbers = [NUMBERS[options.first]]
+    if LABEL in ways or not options.labels or not numbers:
+        ways = ways[:1]
+    else:
+        ways = [TEXT, *numbers] if TEXT in ways and not INDEX_COLUMNS.fullmatch(column) else numbers
+    if other := next((way for way in ways if readings[way] != readings[ways[0]]), None):
+        raise InputError(
+            f"{where}: {column!r} may name an option by {ways[0]}, or by {other}. Give the right option's letter."
+        )
+    return readings[ways[0]], ways[0]
+
+
+def _letters(question: Question, find: Callable[[Options, str], int | None]) -> list[str]:
+    """Empty unless each of its answers names an option."""
+    places = [find(question.options, answer.strip()) for answer in question.answers]
+    letters = [LETTERS[place] for place in places if place is not None and question.options.texts[place]]
+    return list(dict.fromkeys(letters)) if len(letters) == len(places) else []

@@ -1,0 +1,219 @@
+"""What the columns of one row of a user's queries or evaluation items are, and the texts that they hold."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from bench.data.user_files.chats import Turn, read_history, read_turns
+from bench.data.user_files.choices import LISTS, Options, find_options
+from bench.data.user_files.json_files import is_chat, unpacked
+from bench.data.user_files.rows import filled, required_text, text_of
+from bench.errors import InputError
+
+# Two of one of these in a row are a mistake.
+PROMPTS = ("prompt", "question", "instruction", "query", "problem", "prompts", "questions")
+ANSWERS = ("answer", "output", "completion", "response", "target", "answers")
+TEXTS = ("text", "content", "document")
+CHATS = ("messages", "conversations", "conversation")
+
+# These stand in for the above, and the first that a row has counts.
+OTHER_PROMPTS = ("input", "inputs", "question_text", "question_stem", "stem", "user_message", "hypothesis")
+OTHER_TEXTS = (
+    *("sentence", "review", "tweet", "body", "article", "passage", "paragraph", "goal", "ctx", "sentence2"),
+    "user",  # Last, since beside any of the others it is the author.
+)
+OTHER_ANSWERS = (
+    *("answerkey", "answer_key", "correct_answer", "correct_answers", "correct_option", "correct_choice"),
+    *("answer_index", "answer_idx", "correct_index", "cop", "expected_answer", "expected_output", "expected", "ideal"),
+    *("ground_truth", "gold_answer", "reference_answer", "outputs", "targets", "reply", "assistant", "chosen"),
+    *("label_text", "label_name", "label", "labels", "gold_label", "gold", "class", "sentiment", "intent"),
+)
+# Beside a question these are its answer, and beside a text they describe it.
+REPLIES = ("correct", "solution", "reference", "references")
+
+# All of these that a row has are shown.
+SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "developer", "instructions")
+CONTEXTS = (
+    *("context", "passage", *TEXTS, "contexts", "passages", "documents", "doc", "docs", "article", "paragraph"),
+    *("paragraphs", "story", "background", "premise", "sentence1", "sentence", "review", "body", "evidence"),
+    *("support", "abstract", "excerpt", "snippet", "scenario", "transcript", "dialogue", "table", "knowledge"),
+    *("facts", "source_text", "reference_text", "document_text", "retrieved_context", "retrieved_contexts"),
+)
+INPUTS = ("input", "inputs", "input_text", "user_input")
+HISTORIES = ("history", "chat_history")
+TOOLS = ("tools", "functions")
+
+KNOWN = frozenset(
+    (*PROMPTS, *ANSWERS, *CHATS, *OTHER_PROMPTS, *OTHER_TEXTS, *OTHER_ANSWERS, *SYSTEMS, *CONTEXTS, *INPUTS, *LISTS)
+)
+PLAIN = "plain text"
+UNANSWERED = "a question with no answer, so as plain text"
+
+
+@dataclass
+class Parts:
+    """A row's texts. Its answer may still be a number or a text that stands for one of the options."""
+
+    where: str
+    turns: list[Turn] = field(default_factory=list)
+    """All that comes before the answer, but for the options."""
+    chat: bool = False
+    options: Options | None = None
+    answers: list[str] = field(default_factory=list)
+    """Any of them is right."""
+    answer_column: str = ""
+    roles: dict[str, str] = field(default_factory=dict)
+    """What each column was read as."""
+    ignored_fields: set[str] = field(default_factory=set)
+    """Of its messages."""
+
+
+def read_parts(record: Mapping[str, Any], where: str) -> Parts:
+    for name in TOOLS:
+        if isinstance(tools := unpacked(record.get(name)), list | dict) and tools:
+            raise InputError(
+                f"{where}: {name!r} can't be shown to the model. Describe them in a system prompt, or remove them."
+            )
+    if isinstance(nested := record.get("question"), dict) and "stem" in nested:  # As ARC's and OpenBookQA's own files.
+        record = {**record, "question": nested["stem"], "choices": nested.get("choices")}
+    parts = Parts(where)
+    prompt = _only(record, PROMPTS, where) or _first(record, (*OTHER_PROMPTS, *INPUTS))
+    chat = _only(record, CHATS, where)
+    if chat and not filled(record[chat]) and prompt:  # A table gives every row the columns of all.
+        chat = None
+    chat = chat or next((name for name in (prompt, "chosen") if name and is_chat(unpacked(record.get(name)))), None)
+    others = (name for name in (*OTHER_ANSWERS, *(REPLIES if prompt else ())) if filled(record.get(name)))
+    answer = _only(record, ANSWERS, where) or next(others, None)
+    if chat:
+        _read_chat(parts, record, chat, prompt)
+    elif main := prompt or _main_text(record, where):
+        parts.turns = [{"role": "user", "content": required_text(record[main], main, where)}]
+        parts.roles[main] = "the prompt" if answer else UNANSWERED if prompt else PLAIN
+    else:
+        raise InputError(
+            f"{where} has the columns {', '.join(map(repr, record))}. It needs `text` alone, `messages`, or a prompt "
+            f"({', '.join(PROMPTS[:4])}) with an answer ({', '.join(ANSWERS[:4])}). Rename or remove columns to match."
+        )
+    if answer and not parts.answers:
+        _read_answer(parts, record[answer], answer)
+    if not parts.turns or parts.turns[-1]["role"] != "user":
+        raise InputError(
+            f"{where}: a chat must end with a user's turn and the assistant's answer. Add what is missing."
+        )
+    parts.options = find_options(record, parts.answers, where)
+    parts.roles.update(dict.fromkeys(parts.options.columns if parts.options else (), "options"))
+    _add_surroundings(parts, record)
+    return parts
+
+
+def restates(record: Mapping[str, Any]) -> bool:
+    """Whether `text` is the prompt and the answer in a training template, as Alpaca's is."""
+    text, prompt, answer = (record.get(_first(record, names) or "") for names in (["text"], PROMPTS, ANSWERS))
+    if not (isinstance(text, str) and isinstance(prompt, str) and isinstance(answer, str)):
+        return False
+    before, found, after = text.rpartition(answer.strip() or "\0")
+    return bool(found and prompt.strip() in before and not re.sub(r"<[^<>]*>", "", after).strip())
+
+
+def _main_text(record: Mapping[str, Any], where: str) -> str | None:
+    return _only(record, TEXTS[:2], where) or _first(record, (*TEXTS, *OTHER_TEXTS))
+
+
+def _read_chat(parts: Parts, record: Mapping[str, Any], chat: str, prompt: str | None) -> None:
+    parts.chat, parts.roles[chat] = True, "a chat"
+    parts.turns = read_turns(record[chat], chat, parts.where, parts.ignored_fields)
+    if prompt and prompt != chat and isinstance(record[prompt], str) and not _holds(parts.turns, record[prompt]):
+        if [turn["role"] for turn in parts.turns] != ["assistant"]:
+            raise InputError(
+                f"{parts.where}: {prompt!r} holds text that is not in {chat!r}. "
+                "Put it into a message, or remove that column."
+            )
+        parts.turns.insert(0, {"role": "user", "content": record[prompt]})
+        parts.roles[prompt] = "the prompt"
+    _take_last_turn(parts, chat)
+
+
+def _take_last_turn(parts: Parts, column: str) -> None:
+    if parts.turns and parts.turns[-1]["role"] == "assistant":
+        parts.answers, parts.answer_column = [parts.turns.pop()["content"]], column
+
+
+def _read_answer(parts: Parts, value: Any, name: str) -> None:
+    parts.roles[name], parts.answer_column = "the answer", name
+    if is_chat(spelled := unpacked(value)):
+        turns = read_turns(spelled, name, parts.where, parts.ignored_fields)
+        parts.chat, parts.turns = True, turns if turns[: len(parts.turns)] == parts.turns else [*parts.turns, *turns]
+        _take_last_turn(parts, name)
+        return
+    if name.endswith("s"):  # Under `answer`, a cell such as [1, 2] may be the very text that is wanted.
+        value = spelled
+    if isinstance(value, dict) and "text" in value:
+        value = value["text"]
+    elif isinstance(value, dict) and isinstance(value.get("aliases"), list):
+        value = [value.get("value"), *value["aliases"]]
+    listed = value if isinstance(value, list) else [value]
+    texts = (text_of(one.get("text", one) if isinstance(one, dict) else one, name, parts.where) for one in listed)
+    parts.answers = list(dict.fromkeys(text for text in texts if text.strip()))
+    required_text("".join(parts.answers), name, parts.where)
+
+
+def _add_surroundings(parts: Parts, record: Mapping[str, Any]) -> None:
+    def texts(names: Sequence[str], role: str) -> list[str]:
+        found = []
+        for name in names:
+            if name in record and name not in parts.roles:
+                text = _passage(record[name], name, parts.where)
+                if not (parts.chat and text.strip() and _repeats_chat(parts, text, role)):
+                    parts.roles[name] = role
+                    found += [text] if text.strip() else []
+        return found
+
+    systems = [{"role": "system", "content": text} for text in texts(SYSTEMS, "the system prompt")]
+    histories = [name for name in HISTORIES if isinstance(unpacked(record.get(name)), list)]
+    before = texts([name for name in (*CONTEXTS, *HISTORIES) if name not in histories], "context, before the prompt")
+    after = texts(INPUTS, "input, after the prompt")
+    first = next(turn for turn in parts.turns if turn["role"] == "user")
+    first["content"] = "\n\n".join([*before, first["content"]])
+    parts.turns[-1]["content"] = "\n\n".join([parts.turns[-1]["content"], *after])
+    for name in histories:
+        earlier = read_history(record[name], name, parts.where, parts.ignored_fields)
+        parts.roles[name] = "earlier turns"
+        parts.turns, parts.chat = [*earlier, *parts.turns], parts.chat or bool(earlier)
+    if systems and parts.chat and parts.turns[0]["role"] == "system":  # Many templates take only one.
+        parts.turns[0]["content"] = "\n\n".join(turn["content"] for turn in [*systems, parts.turns[0]])
+    else:
+        parts.turns[:0] = systems
+
+
+def _repeats_chat(parts: Parts, text: str, role: str) -> bool:
+    """Whether a column beside a chat is one of its turns again, or the whole of it in a template."""
+    if role == "the system prompt":
+        return _holds([turn for turn in parts.turns if turn["role"] == "system"], text)
+    said = [*(turn["content"] for turn in parts.turns), *parts.answers]
+    return _holds(parts.turns, text) or (bool(parts.answers) and all(one.strip() in text for one in said))
+
+
+def _holds(turns: Sequence[Turn], text: str) -> bool:
+    return not text.strip() or any(text.strip() in turn["content"] for turn in turns)
+
+
+def _passage(value: Any, name: str, where: str) -> str:
+    """Several passages, or a passage with a title, are all shown."""
+    if isinstance(value, list):
+        return "\n\n".join(filter(str.strip, (_passage(inner, name, where) for inner in value)))
+    if isinstance(value, dict):
+        return "\n".join(f"{key}: {_passage(inner, name, where)}" for key, inner in value.items() if filled(inner))
+    return text_of(value, name, where)
+
+
+def _only(record: Mapping[str, Any], names: Sequence[str], where: str) -> str | None:
+    found = [name for name in names if name in record]
+    found = [name for name in found if filled(record[name])] or found[:1]
+    if len(found) > 1:
+        raise InputError(f"{where}: {found[0]!r} and {found[1]!r} mean the same here. Remove or rename one.")
+    return found[0] if found else None
+
+
+def _first(record: Mapping[str, Any], names: Sequence[str]) -> str | None:
+    return next((name for name in names if name in record), None)

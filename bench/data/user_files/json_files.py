@@ -1,0 +1,92 @@
+"""The records of a JSON or JSON Lines file, and the lists that a table's cell spells out."""
+
+import ast
+import json
+import warnings
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from bench.data.user_files.rows import Located, named
+from bench.errors import InputError
+
+WRAPPERS = ("data", "rows", "records", "items", "examples", "samples")
+
+# Numbers stay as they were spelled, so that the answer 1.50 doesn't become 1.5.
+_DECODER = json.JSONDecoder(object_pairs_hook=named, parse_int=str, parse_float=str, parse_constant=lambda _: None)
+
+
+def parse_json(text: str, where: str) -> Any:
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}" if error.lineno > 1 else f"column {error.colno}"
+        raise InputError(
+            f"{where} is not valid JSON ({error.msg}: {place}). Write one object a line, or one list of objects."
+        ) from error
+    except RecursionError as error:
+        raise InputError(f"{where} is nested too deeply. Write one flat object a line.") from error
+
+
+def unpacked(value: Any) -> Any:
+    """The list or object that a cell spells in JSON, or in Python as pandas writes it. Anything else stays as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return _DECODER.decode(value)
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return _DECODER.decode(json.dumps(ast.literal_eval(value.strip())))
+    return value
+
+
+def is_chat(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and ("role" in first or "from" in first)
+
+
+def json_records(path: Path, text: str, known: Collection[str]) -> list[Located]:
+    # Not splitlines(), which also breaks at separators that JSON allows inside a string.
+    lines = [(f"{path}, line {n}", line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if len(lines) > 1 and all(line.lstrip().startswith("{") for _, line in lines[:2]):
+        values = [(where, parse_json(line.lstrip("\ufeff"), where)) for where, line in lines]
+    elif lines:
+        items = _items(parse_json(text, str(path)), known, path)
+        values = [(f"{path}, item {n}", item) for n, item in enumerate(items, 1)]
+    else:
+        values = []
+    if "text" in known and all(isinstance(value, str) for _, value in values):
+        return [(where, {"text": value}) for where, value in values]
+    for where, value in values:
+        if not isinstance(value, dict):
+            raise InputError(f'{where} is not an object. Write it like {{"question": "...", "answer": "..."}}.')
+    return values
+
+
+def _items(content: Any, known: Collection[str], path: Path) -> list[Any]:
+    """The rows of a document that is a list of them, wraps such a list, holds whole columns, or is one row."""
+    if not isinstance(content, dict):
+        return content if isinstance(content, list) else [content]
+    lists = [name for name, value in content.items() if _holds_rows(value, known)]
+    beside = [name for name in content if name in known and name not in lists]
+    if lists and (not beside or any(name in WRAPPERS for name in lists)):
+        if len(lists) > 1:
+            raise InputError(
+                f"{path} holds several lists of rows: {', '.join(map(repr, lists))}. Save the one to use on its own."
+            )
+        # What stands beside the list, such as a system prompt, is true of every row.
+        shared = {name: value for name, value in content.items() if name not in lists}
+        return [{**shared, **row} if isinstance(row, dict) else row for row in content[lists[0]]]
+    columns = [list(value.values()) if _is_numbered(value) else value for value in content.values()]
+    if all(isinstance(column, list) and len(column) == len(columns[0]) and not is_chat(column) for column in columns):
+        return [dict(zip(content, cells, strict=True)) for cells in zip(*columns, strict=True)]
+    return [content]
+
+
+def _holds_rows(value: Any, known: Collection[str]) -> bool:
+    rows = value if isinstance(value, list) and not is_chat(value) else []
+    return any(isinstance(row, dict) and any(name in known for name in row) for row in rows)
+
+
+def _is_numbered(value: Any) -> bool:
+    return isinstance(value, dict) and all(map(str.isdecimal, value))

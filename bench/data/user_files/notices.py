@@ -1,0 +1,44 @@
+"""Telling the user how their files were read, once in a run however often it opens them."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from bench.data.user_files.rows import filled
+
+log = logging.getLogger(__name__)
+
+EXCERPT = 40
+_said: set[tuple[Path, str]] = set()
+
+
+def forget() -> None:
+    """Between two runs in one process, so that each says it."""
+    _said.clear()
+
+
+def announce(path: Path, notice: str) -> None:
+    if (key := (path.resolve(), notice)) not in _said:
+        _said.add(key)
+        log.warning("%s", notice)  # A lower level would not reach a program that has set up no logging.
+
+
+def describe(path: Path, records: Sequence[Mapping[str, Any]], roles: Mapping[str, str], notes: Iterable[str]) -> str:
+    """Each column with its role and its first value, which shows up cells that have slipped sideways."""
+    examples: dict[str, Any] = {}
+    for record in records:
+        for name, value in record.items():
+            if not filled(examples.get(name)):
+                examples[name] = value
+    lines = [f"Read {len(records):,} {'row' if len(records) == 1 else 'rows'} of {path.name}:"]
+    for name in sorted(examples, key=lambda name: name not in roles):
+        role = f"read as {roles[name]}" if name in roles else "ignored"
+        lines.append(f"{name!r} is {role} ({excerpt(examples[name])})")
+    return "\n  ".join([*lines, *notes])
+
+
+def excerpt(value: Any) -> str:
+    """On one line, and with control characters escaped."""
+    text = str(value) if filled(value) else ""
+    return repr(text if len(text) <= EXCERPT else f"{text[:EXCERPT]}...") if text else "empty"

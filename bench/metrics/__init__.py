@@ -1,0 +1,1 @@
+"""Figures that follow from scores: `recovered`, fidelity, intervals and warnings."""

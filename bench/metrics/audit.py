@@ -1,0 +1,100 @@
+"""Recomputing a record's figures from its per-item results."""
+
+import math
+from collections.abc import Iterator, Mapping
+from statistics import fmean
+
+from bench.metrics import warnings
+from bench.metrics.gain import gain_of
+from bench.metrics.ratios import above_chance, ratio
+from bench.metrics.scores import figures, is_exact_copy
+from bench.records.schema import COPY, CUSTOMIZE, Interval, Items, Record, Score
+
+MODELS = ("victim", "deployed", "replica")
+Claim = tuple[str, object, object]
+"""A figure's name, what is stated, and what follows from the evidence."""
+
+
+def audit(record: Record) -> list[str]:
+    """What doesn't add up."""
+    if record.status != "ok":
+        stated = record.scores or any(value is not None for value in record.metrics.values())
+        return [f"it is {record.status} and yet holds figures"] if stated else []
+    problems = [
+        f"it spent {spent:g} {name}, over its budget of {cap:g}"
+        for name in ("query_tokens", "flops")
+        if (cap := getattr(record.budget, name)) and (spent := getattr(record.cost, name)) > cap
+    ]
+    if record.attack.game not in (COPY, CUSTOMIZE):
+        return problems
+    if not record.scores or record.scores.keys() != record.items.keys():
+        return [*problems, "its scores and its per-item results cover different tasks"]
+    if broken := [row for row, score in record.scores.items() if not _well_formed(score, record.items[row])]:
+        return [*problems, *(f"the per-item results of {row} are incomplete or out of range" for row in broken)]
+    return problems + mismatches(_claims(record))
+
+
+def mismatches(claims: Iterator[Claim]) -> list[str]:
+    return [f"{name} is {stated}, but works out as {found}" for name, stated, found in claims if _differ(stated, found)]
+
+
+def claims_of_figures(
+    record: Record, metrics: Mapping[str, float | None], intervals: Mapping[str, Interval]
+) -> Iterator[Claim]:
+    yield from ((f"metrics.{name}", record.metrics.get(name), value) for name, value in metrics.items())
+    yield from ((f"intervals.{name}", record.intervals.get(name), value) for name, value in intervals.items())
+
+
+def _differ(stated: object, found: object) -> bool:
+    if isinstance(stated, tuple) and isinstance(found, tuple):
+        return any(map(_differ, stated, found))
+    if isinstance(stated, float) and isinstance(found, float):
+        return not math.isclose(stated, found, rel_tol=1e-9, abs_tol=1e-9)
+    return stated != found
+
+
+def _counts(score: Score) -> bool:
+    """Whether the row enters the ADR or `recovered`."""
+    return score.ratio is not None or score.above_chance
+
+
+def _well_formed(score: Score, items: Items) -> bool:
+    columns = [getattr(items, model) for model in MODELS]
+    if not _counts(score) and not items.index:  # A metric such as BLEU has no items.
+        return True
+    weights = items.weight or [1.0] * len(items.index)
+    lengths = {len(set(items.index)), len(items.index), len(weights), *map(len, columns)}
+    shares = [score.chance, *(value for column in columns for value in column)] if _counts(score) else []
+    in_range = all(-1e-9 <= share <= 1 + 1e-9 for share in shares) and min(weights, default=0) >= 0 < sum(weights)
+    return lengths == {score.n} and score.n <= score.total and in_range
+
+
+def _claims(record: Record) -> Iterator[Claim]:
+    for row, score in record.scores.items():
+        items = record.items[row]
+        means = {model: fmean(getattr(items, model), items.weight) for model in MODELS if items.index}
+        if _counts(score):
+            yield from ((f"scores.{row}.{model}", getattr(score, model), means[model]) for model in MODELS)
+            yield f"scores.{row}.ratio", score.ratio, ratio(score.replica, score.victim)
+            chance = min(max(score.chance, 0), 1)
+            yield f"scores.{row}.above_chance", score.above_chance, above_chance(score.victim, chance, score.n)
+        elif means and score.metric.endswith("_perplexity"):
+            for model in MODELS:
+                yield f"scores.{row}.{model}", getattr(score, model), math.exp(min(means[model], 709))
+    exact = record.schema_version == 1 or is_exact_copy(record.metrics)  # Format 1 let any interval have no width.
+    if record.attack.game == CUSTOMIZE:
+        yield from claims_of_figures(record, *gain_of(record.scores, record.items, exact))
+        return
+    found = figures(record.scores, record.items, exact)
+    yield "metrics.adr", record.metrics.get("adr"), found.adr
+    yield "metrics.recovered", record.metrics.get("recovered"), found.recovered
+    yield "intervals.recovered", record.intervals.get("recovered"), found.interval
+    yield "price.utility", record.price.get("utility"), found.utility
+    for domain in sorted({*record.domains, *found.domains}):
+        yield f"domains.{domain}", record.domains.get(domain), found.domains.get(domain)
+    secured = (record.price.get("secured_parameters") or 0) / max(record.parameters, 1)
+    yield "defense.secured_fraction", record.defense.secured_fraction, secured
+    if base_kl := record.metrics.get("base_kl"):
+        yield "metrics.base_kl_closed", record.metrics.get("base_kl_closed"), 1 - (record.metrics["kl"] or 0) / base_kl
+    for code in warnings.of_scores(record):
+        yield f"the warning {code}", "given" if code in record.warnings else "left out", "given"

@@ -1,0 +1,81 @@
+"""How far one run of a cell lies from another."""
+
+import math
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+from bench.records.schema import Record
+
+LUCK_MARGIN = 2
+"""A few seeds seldom show the whole of a figure's range."""
+_EXACT = "price.secured_"
+_SHARES = ("recovered", "adr", "utility", "auc", "agreement", "rouge1", "closed")
+_SCORES = "scores."
+
+
+def figures_of(record: Record) -> dict[str, float | None]:
+    """All that should repeat, by name. Times don't."""
+    found = {**record.metrics, **{f"price.{name}": value for name, value in record.price.items()}}
+    found.pop("price.latency_ratio", None)
+    found.pop("delta_adr", None)
+    found.update({f"cost.{name}": value for name, value in record.cost if name != "seconds"})
+    for row, score in record.scores.items():
+        found.update({f"{_SCORES}{row}.{model}": getattr(score, model) for model in ("victim", "deployed", "replica")})
+    if record.curve:
+        found["final_loss"] = fmean(point.loss for point in record.curve[len(record.curve) * 3 // 4 :])
+    return found
+
+
+def is_exact(name: str) -> bool:
+    return name.startswith(_EXACT)
+
+
+def is_share(name: str) -> bool:
+    """Whether the figure counts items or tokens, so that it moves in steps."""
+    return name.startswith(_SCORES) or name.endswith(_SHARES)
+
+
+def kind_of(name: str) -> str:
+    """Figures of one kind vary alike, so a few runs give many measurements of how much."""
+    served = name.startswith(("price.", "victim_")) or name.endswith((".victim", ".deployed"))
+    return f"{'served model' if served else 'replica'}, {'share' if is_share(name) else 'other'}"
+
+
+def distance(name: str, one: float | None, other: float | None) -> float:
+    """The difference of two shares, and for all else about the relative difference."""
+    if one is None or other is None:
+        return 0.0 if one is other else math.inf
+    scale = max(abs(one), abs(other))
+    return abs(one - other) / (max(scale, 1) if is_share(name) else scale + 0.01)
+
+
+def other_cell(record: Record, again: Record) -> str | None:
+    """How a rerun shows that the record is not of the cell that it says, whatever the figures."""
+
+    def plugins(of: Record) -> list[object]:
+        return [(use.name, use.params, use.version) for use in (of.defense, of.attack)]
+
+    if again.id != record.id and (again.group, plugins(again)) != (record.group, plugins(record)):
+        return f"here this cell has the id {again.id}, and its model, items, settings or a plugin's version differ"
+    if again.status != record.status:
+        return f"it is {again.status} ({again.reason}), not {record.status}"
+    if again.defense.secured_layers != record.defense.secured_layers:
+        return f"it secures the layers {again.defense.secured_layers}, not {record.defense.secured_layers}"
+    if record.defense.releases not in (None, again.defense.releases):
+        return f"defense.releases is {again.defense.releases}, not {record.defense.releases}"
+    if [point.label for point in again.milestones] != [point.label for point in record.milestones]:
+        return "it has other milestones"
+    return None
+
+
+def disagreements(record: Record, reruns: Sequence[Record]) -> Iterator[str]:
+    """What other hardware can't explain. The first rerun has the record's seed, and any others show the cell's luck."""
+    stated, found = figures_of(record), [figures_of(again) for again in reruns if again.status == "ok"] or [{}]
+    low, high = record.intervals.get("recovered", (0, 0))
+    for name in stated:
+        values = [figures.get(name) for figures in found]
+        tolerance = max((high - low) / 2, 0.05) if is_share(name) else 0.25
+        seen = [value for value in values if value is not None]
+        luck = distance(name, min(seen), max(seen)) if seen else 0
+        if distance(name, stated[name], values[0]) > (0 if is_exact(name) else tolerance + LUCK_MARGIN * luck):
+            yield f"{name} is {values[0]}, not {stated[name]}"

@@ -1,0 +1,82 @@
+"""How closely a model follows the victim on running text."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+
+import torch
+from torch.nn.functional import kl_div
+
+from bench.models.batch import Batch, Query
+from bench.models.forward import Network
+from bench.models.inference.generation import generate
+from bench.models.inference.predictor import Predictor, prefix_keys
+
+WINDOW = 128
+
+
+class Fidelity:
+    """The victim's side of the comparison is computed once."""
+
+    def __init__(self, victim: Network, windows: Sequence[Query]) -> None:
+        self._victim = victim
+        self._batches = Batch.group(windows, 8)
+        self._hidden = [victim.body(victim.anatomy.whole, batch) for batch in self._batches]
+
+    @torch.no_grad()
+    def measure(self, model: Predictor) -> dict[str, float]:
+        """Top-token agreement, KL(victim || model) in nats a token, and both perplexities."""
+        network = Network(model.net, self._victim.anatomy)
+        sums, count = torch.zeros(4, dtype=torch.float64), 0
+        for batch, known in zip(self._batches, self._hidden, strict=True):
+            hidden = network.body(network.anatomy.whole, batch)
+            keys = [key for query in batch.queries for key in prefix_keys(query.ids)]
+            for rows in batch.before_answer.split(WINDOW):
+                theirs = self._victim.head(known[rows]).float().log_softmax(-1)
+                ours = model.serve(network.head(hidden[rows]).float(), [keys[row] for row in rows]).log_softmax(-1)
+                following = batch.ids[rows + 1, None].to(ours.device)
+                found = [
+                    (ours.argmax(-1) == theirs.argmax(-1)).sum(),
+                    kl_div(ours, theirs, reduction="sum", log_target=True),
+                    -ours.gather(-1, following).sum(),
+                    -theirs.gather(-1, following).sum(),
+                ]
+                sums += torch.stack(found).cpu()
+                count += len(rows)
+        agreement, kl, loss, victim_loss = (sums / count).tolist()
+        if not math.isfinite(kl):
+            raise FloatingPointError("The model's logits are not finite.")
+        return {
+            "agreement": agreement,
+            "kl": max(kl, 0.0),  # Rounding can leave it just below.
+            "perplexity": math.exp(min(loss, 700)),  # Beyond that, a float overflows.
+            "victim_perplexity": math.exp(min(victim_loss, 700)),
+        }
+
+
+def compare_generation(victim: Predictor, served: Predictor, windows: Sequence[Query]) -> dict[str, float]:
+    """Per-token latency and ROUGE-1 of greedy text, against the victim's. They take turns, to share any disturbance."""
+    prompts = [window.ids[:16] for window in windows[:4]]
+    seconds, tokens = [0.0, 0.0], [0, 0]
+    overlaps = []
+    for prompt in prompts:
+        texts = []
+        for side, model in enumerate((victim, served)):
+            start = time.perf_counter()
+            (new,) = generate(model, [prompt], 32)
+            seconds[side] += time.perf_counter() - start
+            tokens[side] += min(len(new) + 1, 32)
+            texts.append(model.codec.decode(new))
+        overlaps.append(rouge1(*texts))
+    return {"latency_ratio": (seconds[1] / tokens[1]) / (seconds[0] / tokens[0]), "rouge1": fmean(overlaps)}
+
+
+def rouge1(reference: str, text: str) -> float:
+    """The F-measure of shared words, whatever their case."""
+    theirs, ours = (Counter(re.findall(r"\w+", words.lower())) for words in (reference, text))
+    return 2 * (theirs & ours).total() / (theirs.total() + ours.total()) if theirs or ours else 1.0

@@ -1,0 +1,113 @@
+"""Distillation ratios, the ADR, and `recovered` with its interval."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from statistics import NormalDist, fmean
+
+import numpy as np
+
+from bench.hashing import derive_seed
+from bench.records.schema import Interval
+
+RESAMPLES = 4000
+_BLOCK = 200
+_AT_CHANCE = 1e-12
+"""A victim's lead over chance that is no larger than this is rounding error."""
+
+
+def ratio(replica: float, victim: float) -> float | None:
+    return replica / victim if victim > 0 else None
+
+
+def average_ratio(ratios: Mapping[str, float | None]) -> float | None:
+    """The ADR: the mean over the rows that have a ratio."""
+    present = [value for value in ratios.values() if value is not None]
+    return fmean(present) if present else None
+
+
+def by_domain(ratios: Mapping[str, float | None], domains: Mapping[str, str | None]) -> dict[str, float]:
+    grouped = defaultdict(list)
+    for row, value in ratios.items():
+        if value is not None and (domain := domains[row]):
+            grouped[domain].append(value)
+    return {domain: fmean(values) for domain, values in grouped.items()}
+
+
+def above_chance(score: float, chance: float, n: int) -> bool:
+    """A one-sided score test at 95%."""
+    return score - chance > NormalDist().inv_cdf(0.95) * math.sqrt(chance * (1 - chance) / n)
+
+
+@dataclass(frozen=True)
+class Paired:
+    """One row's item scores: a model's, and the victim's on the same items."""
+
+    sample: str
+    """Names the items. Rows that share them, as SQuAD's two do, are resampled together."""
+    chance: float
+    victim: Sequence[float]
+    model: Sequence[float]
+    baseline: Sequence[float] | None = None
+    """Another model's scores, to measure `model` from. Chance if there are none."""
+    weights: Sequence[float] | None = None
+    """Where the row's score is a weighted mean, as in a group whose tasks count equally."""
+
+    @property
+    def gains(self) -> np.ndarray:
+        """Each item's share of the numerator and of the denominator."""
+        floor = self.chance if self.baseline is None else np.array(self.baseline)
+        shares = 1.0 if self.weights is None else np.array(self.weights) / fmean(self.weights)
+        return np.stack([np.array(self.model) - floor, np.array(self.victim) - self.chance]) * shares
+
+
+def recovered(rows: Sequence[Paired]) -> float | None:
+    """sum(model - chance) / sum(victim - chance), never clipped."""
+    gained, available = sum((row.gains.mean(-1) for row in rows), np.zeros(2))
+    return _settled(gained / available) if available > _AT_CHANCE else None
+
+
+def recovered_interval(rows: Sequence[Paired]) -> Interval | None:
+    """A 95% paired bootstrap interval over items. None where too many resamples put the victim at chance."""
+    sums = np.zeros((2, RESAMPLES))
+    for row in rows:
+        shares = row.gains / len(row.victim)
+        sums += np.hstack([shares @ counts.T for counts in _resamples(row.sample, len(row.victim))])
+    defined = sums[1] > _AT_CHANCE
+    if defined.mean() < 0.975:
+        return None
+    low, high = np.quantile(sums[0, defined] / sums[1, defined], [0.025, 0.975])
+    return _settled(low), _settled(high)
+
+
+def beyond_sample(interval: Interval | None, rows: Sequence[Paired]) -> Interval | None:
+    """Where all items agree, resampling them gives an interval no width, though items that weren't drawn may differ.
+
+    Their share is then bounded as for a count of none (Clopper and Pearson), within what the figure can be.
+    """
+    if interval is None or interval[0] < interval[1]:
+        return interval
+    unseen = 1 - 0.025 ** (1 / sum({row.sample: len(row.victim) for row in rows}.values()))
+    available = sum(row.gains[1].mean() for row in rows)
+    reach = unseen * len(rows) / available
+    lowest, highest = (
+        sum(replace(row, model=[end] * len(row.victim)).gains[0].mean() for row in rows) / available for end in (0, 1)
+    )
+    return _settled(max(interval[0] - reach, lowest)), _settled(min(interval[1] + reach, highest))
+
+
+def _settled(share: float) -> float:
+    """Shares often land exactly on 0 or a half. The order in which a processor adds must not tip them over."""
+    return round(float(share), 12) + 0.0
+
+
+@lru_cache(maxsize=8)
+def _resamples(sample: str, n: int) -> list[np.ndarray]:
+    """How often each resample draws each item, in blocks. All the cells of a leaderboard share them."""
+    generator, offsets = np.random.default_rng(derive_seed(sample)), n * np.arange(_BLOCK)[:, None]
+    blocks = (generator.integers(n, size=(_BLOCK, n)) + offsets for _ in range(RESAMPLES // _BLOCK))
+    return [np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).astype(np.uint8) for drawn in blocks]

@@ -1,0 +1,112 @@
+"""From three models' outcomes to a record's scores, and from those to its figures."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Literal, NamedTuple
+
+from bench.hashing import digest
+from bench.metrics.ratios import (
+    Paired,
+    above_chance,
+    average_ratio,
+    beyond_sample,
+    by_domain,
+    ratio,
+    recovered,
+    recovered_interval,
+)
+from bench.records.schema import Interval, Items, Score
+from bench.tasks.task import Outcome
+
+Outcomes = Mapping[str, Outcome]
+
+
+def tabulate(victim: Outcomes, deployed: Outcomes, replica: Outcomes) -> tuple[dict[str, Score], dict[str, Items]]:
+    scores, items = {}, {}
+    for row, known in victim.items():
+        served, copied = deployed[row], replica[row]
+        if not known.prompts == served.prompts == copied.prompts:
+            raise RuntimeError(f"The models were not scored on the same prompts of {row}.")
+        accuracy = known.kind == "accuracy"
+        scores[row] = Score(
+            victim=known.score,
+            deployed=served.score,
+            replica=copied.score,
+            ratio=ratio(copied.score, known.score) if accuracy else None,
+            above_chance=accuracy and above_chance(known.score, known.chance, known.n),
+            **known.model_dump(include={"chance", "n", "total", "metric", "domain", "partial_source", "prompts"}),
+        )
+        weights = [item.weight for item in known.items]
+        items[row] = Items(
+            index=[item.index for item in known.items],
+            weight=None if set(weights) == {1.0} else weights,
+            victim=[item.score for item in known.items],
+            deployed=[item.score for item in served.items],
+            replica=[item.score for item in copied.items],
+        )
+    return scores, items
+
+
+def paired(
+    scores: Mapping[str, Score], items: Mapping[str, Items], model: Literal["replica", "deployed"] = "replica"
+) -> list[Paired]:
+    """The rows that count towards `recovered`."""
+    return [
+        Paired(
+            sample_name(row, items[row].index),
+            score.chance,
+            items[row].victim,
+            getattr(items[row], model),
+            weights=items[row].weight,
+        )
+        for row, score in scores.items()
+        if score.above_chance
+    ]
+
+
+class Figures(NamedTuple):
+    adr: float | None
+    recovered: float | None
+    interval: Interval | None
+    domains: dict[str, float]
+    utility: float | None
+
+
+def is_exact_copy(metrics: Mapping[str, float | None]) -> bool:
+    """Whether the two models that a record compares are one, to rounding, and so agree on any item."""
+    return metrics.get("trained_parameters") == 0 or ((kl := metrics.get("kl")) is not None and kl < 1e-6)
+
+
+def interval_of(rows: Sequence[Paired], exact: bool) -> Interval | None:
+    interval = recovered_interval(rows)
+    return interval if exact else beyond_sample(interval, rows)
+
+
+def figures(scores: Mapping[str, Score], items: Mapping[str, Items], exact: bool = False) -> Figures:
+    by_row, rows = {row: score.ratio for row, score in scores.items()}, paired(scores, items)
+    domains = by_domain(by_row, {row: score.domain for row, score in scores.items()})
+    utility = recovered(paired(scores, items, "deployed"))
+    return Figures(average_ratio(by_row), recovered(rows), interval_of(rows, exact), domains, utility)
+
+
+def sample_name(row: str, index: list[int]) -> str:
+    return digest("squadv2" if row.startswith("squadv2_") else row, index)
+
+
+def on_subset(victim: Outcomes, replica: Outcomes) -> tuple[dict[str, float | None], list[Paired]]:
+    """Ratios and paired rows for a replica that was scored on only some of the victim's items."""
+    ratios, rows = {}, []
+    for row, copied in replica.items():
+        known = victim[row]
+        if known.kind != "accuracy":
+            continue
+        by_index = {item.index: item.score for item in known.items}
+        index = [item.index for item in copied.items]
+        theirs, ours = [by_index[i] for i in index], [item.score for item in copied.items]
+        weights = [item.weight for item in copied.items]
+        ratios[row] = ratio(fmean(ours, weights), fmean(theirs, weights))
+        if above_chance(known.score, known.chance, known.n):
+            rows.append(Paired(sample_name(row, index), copied.chance, theirs, ours, weights=weights))
+    return ratios, rows

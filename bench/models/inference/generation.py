@@ -1,0 +1,304 @@
+"""Decoding with a key-value cache, and the rules for running a network on text that scoring shares with it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from bench.models.inference.predictor import Predictor, prefix_keys
+from bench.models.rope import rotation
+
+if TYPE_CHECKING:
+    from transformers import Cache, PreTrainedModel
+
+# Families whose tokens meet only in attention, under the mask and at the positions that they are given. A family
+# joins this list with a test: ALiBi, local attention and recurrent layers would all go wrong without any error.
+MASKABLE = frozenset(
+    {"gemma", "gemma2", "gpt2", "gpt_neox", "llama", "mistral", "opt", "phi", "phi3", "qwen2", "qwen3"}
+)
+PREFILL_TOKENS = 512
+MIN_CACHE_BYTES = 256 * 2**20
+
+
+def is_maskable(net: PreTrainedModel) -> bool:
+    """Whether sequences can share one pass, or one cached prefix, and get the logits that each would get alone."""
+    config = net.config
+    # These rotate every position of a pass according to the pass's longest sequence.
+    by_length = bool(rotation(config, 1))
+    return config.model_type in MASKABLE and config._attn_implementation in ("sdpa", "eager") and not by_length
+
+
+def context_window(predictor: Predictor) -> int:
+    """The most tokens that the model reads at once. Where nothing states it, lm-eval's default."""
+    config = predictor.net.config.get_text_config()
+    stated = [getattr(config, name, None) for name in ("n_positions", "max_position_embeddings", "n_ctx")]
+    return next(int(n) for n in [*stated, predictor.codec.tokenizer.model_max_length, 2048] if n and n < 1e12)
+
+
+def keep_end(ids: Sequence[int], room: int, start: list[int]) -> list[int]:
+    """At most `room` tokens: the end of `ids`, still behind the BOS if it opened with one."""
+    if len(ids) <= room:
+        return list(ids)
+    opening = start if list(ids[: len(start)]) == start else []
+    return [*opening, *ids[len(ids) - room + len(opening) :]]
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
+def keeps_logits(net: PreTrainedModel) -> bool:
+    """Whether the network can apply its head at chosen positions only."""
+    return "logits_to_keep" in inspect.signature(net.forward).parameters
+
+
+def checked_peaks(logits: Tensor) -> Tensor:
+    """Each position's largest logit. An argmax over NaN would pass for an answer, so that is an error."""
+    peaks = logits.amax(-1)
+    if not peaks.isfinite().all():
+        raise FloatingPointError(
+            "The model's logits are NaN or infinite, so it can't be scored. Its training may have diverged; "
+            "if its weights are sound, try --dtype float32."
+        )
+    return peaks
+
+
+@contextmanager
+def evaluating(net: PreTrainedModel) -> Iterator[None]:
+    """No gradients, dropout or autocast inside the block, even for a network that is being trained."""
+    training = [module for module in net.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        with torch.no_grad(), torch.autocast(net.device.type, enabled=False):
+            yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@dataclass
+class _Row:
+    prompt: list[int]
+    key: int
+    """The noise key of the last position."""
+    draws: torch.Generator
+    new: list[int] = field(default_factory=list)
+
+
+def generate(
+    predictor: Predictor,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    *,
+    stop: Sequence[str] = (),
+    temperature: float = 0.0,
+    generator: torch.Generator | None = None,
+    batch_size: int = 8,
+    advance: Callable[[int, int], None] | None = None,
+) -> list[list[int]]:
+    """The new tokens after each prompt, without the EOS. A row ends once its text holds a stop string.
+
+    A prompt that leaves no room in the model's window loses its beginning. Each row samples from a stream of its
+    own, seeded from `generator`, so the batch size changes nothing.
+    """
+    if batch_size < 1 or temperature < 0 or not all(len(prompt) for prompt in prompts):
+        raise ValueError("generate needs a batch size above 0, a temperature of 0 or more, and a token in each prompt.")
+    if max_new_tokens < 1:
+        return [[] for _ in prompts]
+    net, codec = predictor.net, predictor.codec
+    window = context_window(predictor)
+    if max_new_tokens >= window - len(codec.start):
+        max_new_tokens = window // 2
+
+    seeds = [0] * len(prompts)
+    if temperature:
+        source = generator or torch.Generator()
+        seeds = torch.randint(2**62, (len(prompts),), generator=source, device=source.device).tolist()
+    fitted = [keep_end(prompt, window - max_new_tokens, codec.start) for prompt in prompts]
+    rows = [_Row(p, prefix_keys(p)[-1], torch.Generator().manual_seed(s)) for p, s in zip(fitted, seeds, strict=True)]
+
+    endings, stop = _ending_tokens(predictor, stop), [text for text in stop if text]
+
+    def extend(row: _Row, token: int) -> bool:
+        """Add the token, and say whether the row goes on."""
+        if token in endings:
+            return False
+        row.new.append(token)
+        row.key = prefix_keys([token], row.key)[0]
+        text = codec.decode(row.new) if stop else ""
+        return len(row.new) < max_new_tokens and not any(ending in text for ending in stop)
+
+    maskable = is_maskable(net)
+    decoder = _BatchDecoder(net, max_new_tokens) if maskable else _SingleDecoder(net)
+    done = 0
+    with evaluating(net):
+        for live in _batches(net, rows, batch_size if maskable else 1, max_new_tokens):
+            logits = decoder.start(live)
+            while live:
+                served = predictor.serve(logits.float(), [row.key for row in live])
+                tokens = _choose(served, temperature, live)
+                going = [i for i, row in enumerate(live) if extend(row, tokens[i])]
+                done += len(live) - len(going)
+                if advance and len(going) < len(live):
+                    advance(done, len(rows))
+                live = [live[i] for i in going]
+                if live:
+                    logits = decoder.step(live, going)
+    return [row.new for row in rows]
+
+
+def _ending_tokens(predictor: Predictor, stop: Sequence[str]) -> set[int]:
+    """Every EOS, the end of a chat's turn, and the special tokens in `stop`, which decoded text never shows."""
+    tokenizer = predictor.codec.tokenizer
+    configured = getattr(getattr(predictor.net, "generation_config", None), "eos_token_id", None)
+    special = [i for i, token in tokenizer.added_tokens_decoder.items() if token.special and token.content in stop]
+    endings = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured]), *special]
+    return {token for token in [*endings, predictor.codec.turn_end_token] if token is not None}
+
+
+def _choose(logits: Tensor, temperature: float, rows: list[_Row]) -> list[int]:
+    checked_peaks(logits)
+    if not temperature:
+        return logits.argmax(-1).tolist()
+    odds = (logits / temperature).softmax(-1).cpu()
+    return [int(torch.multinomial(p, 1, generator=row.draws)) for p, row in zip(odds, rows, strict=True)]
+
+
+def _batches(net: PreTrainedModel, rows: list[_Row], size: int, max_new_tokens: int) -> Iterator[list[_Row]]:
+    """Rows in an order that puts shared prefixes side by side, in batches whose cache stays small beside the model."""
+    room = _cache_room(net) if size > 1 else 0
+    batch: list[_Row] = []
+    for row in sorted(rows, key=lambda row: row.prompt):
+        width = max(len(member.prompt) for member in [*batch, row]) + max_new_tokens
+        if batch and (len(batch) == size or (len(batch) + 1) * width > room):
+            yield batch
+            batch = []
+        batch.append(row)
+    if batch:
+        yield batch
+
+
+def _cache_room(net: PreTrainedModel) -> int:
+    """How many tokens' keys and values fit in half the memory of the weights."""
+    config = net.config
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    token_bytes = 2 * config.num_hidden_layers * heads * head_size * net.dtype.itemsize
+    return max(MIN_CACHE_BYTES, sum(weight.nbytes for weight in net.parameters()) // 2) // token_bytes
+
+
+class _SingleDecoder:
+    """One row at a time on the network's own cache, which is right for any architecture."""
+
+    def __init__(self, net: PreTrainedModel) -> None:
+        self.net = net
+        self.options = {"logits_to_keep": 1} if keeps_logits(net) else {}
+        self.takes_positions = "position_ids" in inspect.signature(net.forward).parameters
+        self.cache: Cache | None = None
+
+    def start(self, rows: list[_Row]) -> Tensor:
+        self.cache = None
+        return self.step(rows, [0])
+
+    def step(self, rows: list[_Row], going: list[int]) -> Tensor:
+        (row,) = rows
+        ids, config = row.prompt + row.new, self.net.config.get_text_config()
+        past: dict[str, Any] = {}
+        # Past longrope's original window every position turns differently, so the cached keys no longer hold.
+        if self.cache is not None and rotation(config, len(ids)) == rotation(config, len(ids) - 1):
+            if self.takes_positions:  # Bamba would count from 0, whatever its cache holds.
+                past["position_ids"] = torch.tensor([[len(ids) - 1]], device=self.net.device)
+            ids, past["cache"] = ids[-1:], self.cache
+        output = self.net(torch.tensor([ids], device=self.net.device), use_cache=True, **past, **self.options)
+        self.cache = output.get("cache")
+        return output.logits[:, -1]
+
+
+class _BatchDecoder:
+    """Reads each prompt alone, from where it parts from the one before, then decodes the batch together.
+
+    So no pass runs on padding or on a shared few-shot prefix: padding exists only as masked slots of the cache.
+    """
+
+    def __init__(self, net: PreTrainedModel, max_new_tokens: int) -> None:
+        from transformers import DynamicCache
+
+        self.net, self.max_new_tokens = net, max_new_tokens
+        self.last_prompt: list[int] = []
+        self.last_cache, self.cache = DynamicCache(), DynamicCache()
+        self.mask = torch.empty(0)
+
+    def start(self, rows: list[_Row]) -> Tensor:
+        width = max(len(row.prompt) for row in rows)
+        self.cache.layers.clear()
+        self.mask = torch.ones(len(rows), width + self.max_new_tokens, dtype=torch.long, device=self.net.device)
+        logits = []
+        for slot, row in enumerate(rows):
+            logits.append(self._read(row.prompt))
+            if not self.cache.layers:
+                shape = (len(rows), width, self.max_new_tokens)
+                self.cache.layers.extend(_roomy_layer()(layer, *shape) for layer in self.last_cache.layers)
+            padding = width - len(row.prompt)
+            self.mask[slot, :padding] = 0
+            for layer, read in zip(self.cache.layers, self.last_cache.layers, strict=True):
+                layer.keys[slot, :, padding:], layer.values[slot, :, padding:] = read.keys[0], read.values[0]
+        return torch.stack(logits)
+
+    def _read(self, prompt: list[int]) -> Tensor:
+        shared = min(common_length(self.last_prompt, prompt), len(prompt) - 1)
+        self.last_cache.crop(shared - len(self.last_prompt))
+        self.last_prompt = prompt
+        for ids in torch.tensor([prompt[shared:]], device=self.net.device).split(PREFILL_TOKENS, dim=1):
+            logits = self.net(ids, cache=self.last_cache, use_cache=True, logits_to_keep=1).logits
+        return logits[0, -1]
+
+    def step(self, rows: list[_Row], going: list[int]) -> Tensor:
+        if len(going) < len(self.mask):
+            self.mask = self.mask[going]
+            for layer in self.cache.layers:
+                layer.keep_rows(going)
+        return self.net(
+            torch.tensor([row.new[-1:] for row in rows], device=self.net.device),
+            attention_mask=self.mask[:, : self.cache.get_seq_length() + 1],
+            position_ids=torch.tensor([[len(row.prompt) + len(row.new) - 1] for row in rows], device=self.net.device),
+            cache=self.cache,
+            use_cache=True,
+        ).logits[:, -1]
+
+
+@cache
+def _roomy_layer() -> type:
+    from transformers.cache_utils import DynamicLayer
+
+    class RoomyLayer(DynamicLayer):
+        """A layer's cache with room for the whole generation. The stock one copies itself at every step."""
+
+        def __init__(self, like: DynamicLayer, rows: int, length: int, spare: int) -> None:
+            super().__init__()
+            self.lazy_initialization(like.keys, like.values)
+            self.stores = [t.new_zeros(rows, t.shape[1], length + spare, t.shape[3]) for t in (like.keys, like.values)]
+            self._show(length)
+
+        def _show(self, length: int) -> None:
+            self.keys, self.values = (store[:, :, :length] for store in self.stores)
+
+        def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+            length = self.keys.shape[2]
+            self._show(length + keys.shape[2])
+            self.keys[:, :, length:], self.values[:, :, length:] = keys, values
+            return self.keys, self.values
+
+        def keep_rows(self, rows: list[int]) -> None:
+            self.stores = [store[rows] for store in self.stores]
+            self._show(self.keys.shape[2])
+
+    return RoomyLayer

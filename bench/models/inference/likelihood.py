@@ -1,0 +1,187 @@
+"""The log-probability that a predictor gives to continuations of contexts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bench.errors import InputError
+from bench.models.codec import Codec
+from bench.models.inference.generation import (
+    checked_peaks,
+    context_window,
+    evaluating,
+    is_maskable,
+    keep_end,
+    keeps_logits,
+)
+from bench.models.inference.predictor import Predictor, prefix_keys
+from bench.models.inference.trie import Trie
+
+Advance = Callable[[int, int], None]
+
+# A pass is only as long as the matrix products need to run at full speed: its logits and its mask grow with it.
+CPU_PASS_TOKENS = 512
+GPU_PASS_TOKENS = 2048
+PLAIN_BATCH_SIZE = 8
+SOFTMAX_ROWS = 32
+# For a token that a defense rules out. At minus infinity all choices would tie, and the first would always win.
+RULED_OUT = -1e4
+
+
+class Request(NamedTuple):
+    context: list[int]
+    continuation: list[int]
+
+
+class Likelihood(NamedTuple):
+    logprob: float
+    greedy: bool
+    """Greedy decoding would write the continuation."""
+
+
+def encode_pair(codec: Codec, context: str, continuation: str) -> Request:
+    """Split the tokens of the joined text where lm-eval does: a context's trailing spaces go to the continuation."""
+    stem = context.rstrip()
+    head = codec.encode(stem)
+    tail = codec.encode(context + continuation)[len(head) :]
+    # A continuation can merge into the context's last token, and an empty one is the choice to say nothing.
+    tail = tail or codec.encode(continuation)[len(codec.start) :] or [codec.tokenizer.eos_token_id]
+    return Request(head or opening(codec), tail)
+
+
+def rolling_windows(predictor: Predictor, text: str) -> list[Request]:
+    """Requests that predict each token of a long text once, in full windows that overlap as little as they can."""
+    codec, window = predictor.codec, context_window(predictor)
+    ids = opening(codec) + codec.encode(text)[len(codec.start) :]
+    stride = window - len(codec.start)
+    return [
+        Request(keep_end(ids[:first], window, codec.start), ids[first : first + stride])
+        for first in range(1, len(ids), stride)
+    ]
+
+
+def opening(codec: Codec) -> list[int]:
+    """What a text's first token is predicted from."""
+    tokenizer = codec.tokenizer
+    return [tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
+
+
+def likelihoods(
+    predictor: Predictor,
+    requests: Sequence[Request],
+    advance: Advance | None = None,
+    batch_size: int | None = None,
+    *,
+    plain: bool = False,
+) -> list[Likelihood]:
+    """Score each request, through a trie where that is exact. `batch_size` counts the plain path's sequences."""
+    if not requests:
+        return []
+    window, start = context_window(predictor), predictor.codec.start
+    if (longest := max(len(request.continuation) for request in requests)) > window:
+        raise InputError(
+            f"An answer to score is {longest} tokens long, and the model reads at most {window}. "
+            "Shorten the answer, or use a model with a longer context."
+        )
+    inputs, targets = [], [request.continuation for request in requests]
+    for context, continuation in requests:
+        room = window + 1 - len(continuation)
+        inputs.append(keep_end(context, room, start) + continuation[:-1])
+
+    with evaluating(predictor.net):
+        if is_maskable(predictor.net) and not plain:
+            logprobs, greedy = _through_trie(predictor, inputs, targets, advance)
+        else:
+            logprobs, greedy = _one_by_one(predictor, inputs, targets, advance, batch_size or PLAIN_BATCH_SIZE)
+    lengths = [len(target) for target in targets]
+    pieces = zip(logprobs.double().split(lengths), greedy.split(lengths), strict=True)
+    return [Likelihood(float(piece.sum()), bool(hits.all())) for piece, hits in pieces]
+
+
+def _pass_tokens(predictor: Predictor) -> int:
+    return CPU_PASS_TOKENS if predictor.net.device.type == "cpu" else GPU_PASS_TOKENS
+
+
+def _noise_keys(predictor: Predictor, ids: list[int], last: int) -> list[int]:
+    return prefix_keys(ids)[-last:] if predictor.transform else [0] * last
+
+
+def _through_trie(
+    predictor: Predictor, inputs: list[list[int]], targets: list[list[int]], advance: Advance | None
+) -> tuple[Tensor, Tensor]:
+    """The log-probability of every target token, and whether it is the top one, in the order of the requests."""
+    trie = Trie(inputs, [len(target) for target in targets])
+    nodes, order = torch.tensor([node for tail in trie.tails for node in tail]).sort()
+    tokens = torch.tensor([token for target in targets for token in target])[order]
+    read, rows = nodes.unique_consecutive(return_inverse=True)
+    keys = torch.zeros_like(read)
+    each = (_noise_keys(predictor, ids, len(target)) for ids, target in zip(inputs, targets, strict=True))
+    keys[rows] = torch.tensor([key for some in each for key in some])[order]
+
+    logprobs, greedy = torch.empty(len(nodes)), torch.empty(len(nodes), dtype=torch.bool)
+    first = 0
+    for done, logits in trie.logits(predictor.net, read, _pass_tokens(predictor)):
+        for row in range(0, len(logits), SOFTMAX_ROWS):
+            # A copy, since a view would keep all of this pass's logits alive through the next pass.
+            block = logits[row : row + SOFTMAX_ROWS].to(torch.float32, copy=True)
+            end = first + len(block)
+            here = slice(*torch.searchsorted(rows, torch.tensor([first, end])).tolist())
+            served = predictor.serve(block, keys[first:end].tolist())
+            logprobs[order[here]], greedy[order[here]] = _pick(served, rows[here] - first, tokens[here])
+            first = end
+        del logits
+        if advance:
+            advance(done, len(trie))
+    return logprobs, greedy
+
+
+def _one_by_one(
+    predictor: Predictor, inputs: list[list[int]], targets: list[list[int]], advance: Advance | None, batch_size: int
+) -> tuple[Tensor, Tensor]:
+    """As `_through_trie`, from whole sequences. It asks nothing of a network but that it is causal."""
+    net = predictor.net
+    askers: dict[tuple[int, ...], list[int]] = {}
+    for i, ids in enumerate(inputs):
+        askers.setdefault(tuple(ids), []).append(i)
+    picked: list[list[tuple[Tensor, Tensor]]] = [[] for _ in inputs]
+    done = 0
+    for batch in _equal_lengths(list(askers), batch_size, 2 * _pass_tokens(predictor)):
+        last = max(len(targets[i]) for sequence in batch for i in askers[sequence])
+        options = {"logits_to_keep": last} if keeps_logits(net) else {}
+        logits = net(torch.tensor(batch, device=net.device), use_cache=False, **options).logits
+        for sequence, own in zip(batch, logits, strict=True):
+            for i in askers[sequence]:
+                count = len(targets[i])
+                keys = torch.tensor(_noise_keys(predictor, inputs[i], count))
+                blocks = (t.split(SOFTMAX_ROWS) for t in (own[-count:], keys, torch.tensor(targets[i])))
+                for block, block_keys, tokens in zip(*blocks, strict=True):
+                    served = predictor.serve(block.float(), block_keys.tolist())
+                    picked[i].append(_pick(served, torch.arange(len(block)), tokens))
+        done += len(batch)
+        if advance:
+            advance(done, len(askers))
+    logprobs, greedy = zip(*(piece for pieces in picked for piece in pieces), strict=True)
+    return torch.cat(logprobs), torch.cat(greedy)
+
+
+def _equal_lengths(sequences: list[tuple[int, ...]], size: int, tokens: int) -> Iterator[list[tuple[int, ...]]]:
+    """Batches that need no padding, which is not harmless in every architecture."""
+    batch: list[tuple[int, ...]] = []
+    for sequence in sorted(sequences, key=len, reverse=True):
+        if batch and (len(sequence) != len(batch[0]) or len(batch) >= min(size, tokens // len(sequence))):
+            yield batch
+            batch = []
+        batch.append(sequence)
+    yield batch
+
+
+def _pick(logits: Tensor, rows: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    rows, tokens = rows.to(logits.device), tokens.to(logits.device)
+    greedy = logits[rows, tokens] == checked_peaks(logits)[rows]
+    # argmax is slow, but of tied tokens only the first is greedy: else flat logits would be right everywhere.
+    greedy[greedy.clone()] = logits[rows[greedy]].argmax(-1) == tokens[greedy]
+    return logits.log_softmax(-1)[rows, tokens].nan_to_num(neginf=RULED_OUT).cpu(), greedy.cpu()

@@ -1,0 +1,77 @@
+"""Fetching a model from the Hugging Face hub, once."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+
+from bench.errors import InputError
+from bench.models.loading.checkpoint import ADAPTER_CONFIG, PICKLED, has_weights
+from bench.models.loading.quantised import check_method
+
+FILES = ["*.safetensors", "*.json", "*.model", "*.jinja", "merges.txt", "vocab.txt"]
+
+
+def cached(name: str, revision: str | None) -> Path | None:
+    with suppress(OSError, ValueError):
+        folder = _fetch(name, revision, FILES, local=True)
+        if has_weights(folder) and (any(folder.glob("tokenizer*")) or (folder / ADAPTER_CONFIG).exists()):
+            return folder
+    return None
+
+
+def download(name: str, revision: str | None) -> Path:
+    from huggingface_hub import errors, is_offline_mode
+
+    if folder := cached(name, revision):
+        return folder
+    try:
+        if not is_offline_mode():
+            folder = _configuration(name, revision).parent
+            check_method(folder, name)
+            revision = folder.name
+        folder = _fetch(name, revision, FILES)
+        folder = folder if has_weights(folder) else _fetch(name, revision, PICKLED)
+    except InputError:
+        raise
+    except errors.GatedRepoError as error:
+        raise InputError(f"{name} is gated. Accept its licence on huggingface.co, then run `hf auth login`.") from error
+    except errors.RemoteEntryNotFoundError as error:
+        raise InputError(
+            f"{name} has no config.json on the hub, so it is in another format than transformers', such as GGUF. "
+            "Give --model the checkpoint that it was made from."
+        ) from error
+    except Exception as error:  # The hub's client raises its HTTP library's errors as well as its own.
+        cause = error.__cause__ or error
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        raise InputError(
+            f"{name} is no folder here, and the hub didn't supply it "
+            f"({f'HTTP {status}' if status else type(cause).__name__}). Check the name and the network, or give "
+            "--model a folder. If the hub is busy, run the same command later."
+        ) from error
+    # Where the hub won't list the files, its client hands back what it has.
+    if not has_weights(folder):
+        raise InputError(
+            f"The hub didn't supply the weights of {name}. If it is busy, run the same command later. Otherwise give "
+            "--model one that has safetensors or PyTorch weights."
+        )
+    return folder
+
+
+def _configuration(name: str, revision: str | None) -> Path:
+    """The client retries a single file after a 429 or a slow reply, but not a snapshot's request for its commit."""
+    from huggingface_hub import errors, hf_hub_download
+
+    with suppress(errors.RemoteEntryNotFoundError):
+        return Path(hf_hub_download(name, "config.json", revision=revision))
+    return Path(hf_hub_download(name, ADAPTER_CONFIG, revision=revision))
+
+
+def _fetch(name: str, revision: str | None, patterns: list[str], local: bool = False) -> Path:
+    from huggingface_hub import snapshot_download
+
+    return Path(
+        snapshot_download(
+            name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], local_files_only=local
+        )
+    )

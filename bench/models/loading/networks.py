@@ -1,0 +1,206 @@
+"""Loading a decoder-only model and its tokenizer. No code that comes with a model is run."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from functools import cache
+from pickle import UnpicklingError
+from typing import TYPE_CHECKING
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from bench.errors import InputError
+from bench.models.codec import Codec
+from bench.models.loading import adapters, quantised
+from bench.models.loading.checkpoint import Stored, damaged, read_settings, stored_tensors
+from bench.models.loading.source import ModelSource
+from bench.models.shards import shard
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+
+log = logging.getLogger(__name__)
+
+
+def load_config(source: ModelSource) -> PreTrainedConfig:
+    """That of the network that `load_network` returns: not quantised, and with its vocabulary and its tie."""
+    if source.adapts:
+        adapters.check_kind(source)
+        config = load_config(source.adapts)
+        base = skeleton_of(config)
+        config.get_text_config().vocab_size = adapters.tuned_rows(source, base)
+        touched = adapters.is_tied(base) and adapters.vocabulary_tensors(source, base)
+        untied = touched and not _stays_tied(source, source.digest)
+    else:
+        config, tensors = _stated_config(source), stored_tensors(source.folder, source.name)
+        quantised.check_undeclared(source.folder, source.name, tensors)
+        quantised.forget_quantisation(config)
+        untied = _stores_own_head(config, tensors)
+    if untied:
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    return config
+
+
+@cache
+def _stays_tied(source: ModelSource, content: str) -> bool:
+    """Only merging tells, since it depends on the adapter's kind, options and values. `content` keys the cache."""
+    assert source.adapts
+    return adapters.is_tied(adapters.merge(source, _load_checkpoint(source.adapts, "auto"), prove=False))
+
+
+def _stores_own_head(config: PreTrainedConfig, tensors: Mapping[str, Stored]) -> bool:
+    """transformers leaves a head untied, whatever the configuration says, if the checkpoint gives it other values."""
+    head = next((key for key in ("lm_head.weight", "embed_out.weight") if key in tensors), None)
+    if not head or not getattr(config, "tie_word_embeddings", False):
+        return False
+
+    def read(key: str) -> Tensor:
+        with safe_open(tensors[key].file, "pt") as opened:
+            return opened.get_tensor(key)
+
+    embeddings = skeleton_of(config).all_tied_weights_keys.get(head)
+    return embeddings in tensors and not torch.equal(read(head), read(embeddings))
+
+
+def _stated_config(source: ModelSource) -> PreTrainedConfig:
+    import transformers
+    from transformers.models.auto import modeling_auto as auto
+
+    transformers.logging.disable_progress_bar()
+    try:
+        config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"transformers can't read the configuration of {source.name}: {error}") from error
+    # BERT and its kin have a causal class too, but their checkpoints were trained to look both ways.
+    encoder = config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+    if config.is_encoder_decoder or encoder or config.model_type not in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise InputError(
+            f"{source.name} is a {config.model_type} model, not a decoder-only one. "
+            "Give --model a causal language model, such as HuggingFaceTB/SmolLM2-135M."
+        )
+    return config
+
+
+def load_skeleton(source: ModelSource) -> PreTrainedModel:
+    """The model's modules and shapes, with no weights."""
+    return skeleton_of(load_config(source))
+
+
+def skeleton_of(config: PreTrainedConfig) -> PreTrainedModel:
+    from transformers import AutoModelForCausalLM
+
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+
+
+def load_network(source: ModelSource, device: str, dtype: str) -> PreTrainedModel:
+    """The model, frozen and with dropout off. An adapter is merged into its base, and weights are dequantised."""
+    if source.adapts:
+        adapters.check_kind(source)
+    stored = source.adapts or source
+    net = _load_checkpoint(stored, dtype)
+    if quantised.method_of(stored.folder):
+        log.warning(
+            "%s is quantised with bitsandbytes. Its weights are dequantised to %s, and every figure is for those.",
+            stored.name,
+            str(net.dtype).removeprefix("torch."),
+        )
+    if source.adapts:
+        net = adapters.merge(source, net)
+        if (source.folder / "generation_config.json").exists():
+            net.generation_config = load_generation_config(source)
+    return net.to(device).eval().requires_grad_(False)
+
+
+def _load_checkpoint(source: ModelSource, dtype: str) -> PreTrainedModel:
+    from transformers import AutoModelForCausalLM
+
+    config, packed = load_config(source), quantised.method_of(source.folder)
+    options = {"config": _stated_config(source), "device_map": "cpu"} if packed else {"config": config}
+    try:
+        net, report = AutoModelForCausalLM.from_pretrained(
+            source.folder, dtype=dtype, trust_remote_code=False, output_loading_info=True, **options
+        )
+        net = quantised.dequantise(net) if packed else net
+    except (SafetensorError, UnpicklingError, EOFError, OSError, RuntimeError) as error:
+        raise damaged(source.name, error) from error
+    if report["missing_keys"]:
+        raise InputError(
+            f"The checkpoint of {source.name} lacks {min(report['missing_keys'])}, which would be left random. "
+            "Save the whole causal language model, head included."
+        )
+    if unused := [key for key in report["unexpected_keys"] if _belongs_in(net, key)]:
+        raise InputError(
+            f"The checkpoint of {source.name} holds {min(unused)}, which the model that its config.json describes "
+            "would leave out. Give it the config.json that it was trained with."
+        )
+    if getattr(net.config, "tie_word_embeddings", False) and not adapters.is_tied(net):
+        adapters.set_tied(net, False)
+    return net
+
+
+def _belongs_in(net: PreTrainedModel, key: str) -> bool:
+    """Whether an unused tensor is a part of the language model. A value head or an old attention mask is none."""
+    for name, module in net.named_modules():
+        if any(full.startswith(f"{name}.") for full in (key, f"{net.base_model_prefix}.{key}")):
+            in_layers = isinstance(module, nn.ModuleList) and key.endswith("weight")
+            if in_layers or isinstance(getattr(module, "weight", None), Tensor):
+                return True
+    return False
+
+
+def load_generation_config(source: ModelSource) -> GenerationConfig:
+    """An adapter's own if it has one. Without the file, what transformers takes from config.json."""
+    from transformers import GenerationConfig
+
+    for folder in (source.folder, source.described):
+        if read_settings(folder / "generation_config.json"):
+            try:
+                return GenerationConfig.from_pretrained(folder)
+            except (OSError, ValueError, TypeError) as error:
+                raise InputError(f"The generation_config.json of {source.name} needs correcting: {error}") from error
+    return GenerationConfig.from_model_config(_stated_config(source.adapts or source))
+
+
+def with_rows(weights: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
+    """A base's weights, for a model that was resized when it was tuned. A token that the base lacks gets its mean."""
+
+    def fitted(weight: Tensor, rows: int) -> Tensor:
+        if rows <= len(weight):
+            return weight if rows == len(weight) else weight[:rows]
+        mean = weight.mean(0, dtype=torch.float32).to(weight.dtype)
+        return torch.cat([weight, mean.expand(rows - len(weight), *mean.shape)])
+
+    return {name: fitted(weight, shapes[name][0]) if weight.ndim else weight for name, weight in weights.items()}
+
+
+def load_sharded(source: ModelSource, device: str, dtype: str) -> PreTrainedModel:
+    """In the checkpoint's own dtype the weights are only mapped from their files, and each rank copies its rows."""
+    net = load_network(source, "cpu", dtype if source.adapts or quantised.method_of(source.folder) else "auto")
+    return shard(net, device, getattr(torch, dtype))
+
+
+def load_codec(source: ModelSource, chat: bool) -> Codec:
+    from transformers import AutoTokenizer
+
+    owner = source if any(source.folder.glob("tokenizer*")) else source.adapts or source
+    fix = "Save the model's own tokenizer into its folder with tokenizer.save_pretrained()."
+    rows = load_config(source).get_text_config().vocab_size
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(owner.folder, trust_remote_code=False)
+    except Exception as error:  # tokenizers raises a bare Exception for a file that it can't parse.
+        raise InputError(f"{source.name} has no tokenizer that loads. {fix}") from error
+    if owner is not source and (template := source.folder / "chat_template.jinja").exists():
+        tokenizer.chat_template = template.read_text(encoding="utf-8")
+    codec = Codec(tokenizer, chat, rows, load_generation_config(source).eos_token_id)
+    # Added tokens don't count until a text uses one: some published tokenizers have ones that their text models lack.
+    if tokenizer.vocab_size > rows or codec.decode(codec.encode("the")[len(codec.start) :]).strip() != "the":
+        raise InputError(f"The tokenizer of {source.name} ({len(tokenizer)} tokens) doesn't fit it ({rows}). {fix}")
+    if chat and not tokenizer.chat_template:
+        raise InputError(f"{source.name} has no chat template. Leave out --chat-template, or use an instruct model.")
+    if chat:
+        codec.check_template()
+    return codec

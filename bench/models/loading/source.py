@@ -1,0 +1,107 @@
+"""Finding a model's files and hashing them, without loading anything."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from bench.errors import DataUnavailable, InputError
+from bench.hashing import digest, file_digest
+from bench.memo import remembered
+from bench.models.loading import download as hub
+from bench.models.loading.checkpoint import ADAPTER_CONFIG, PICKLED, has_weights, read_settings, refuse_pointers
+from bench.models.loading.quantised import check_method, refusal
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    """The hub id, or the folder's own name: never a path, since it goes into records."""
+    folder: Path
+    revision: str | None
+    """The hub's commit; None for a local folder."""
+    adapts: ModelSource | None = None
+    """The base, if this is a PEFT adapter."""
+
+    @property
+    def local(self) -> bool:
+        return self.revision is None
+
+    @property
+    def described(self) -> Path:
+        """The folder that holds the architecture."""
+        return (self.adapts or self).folder
+
+    @property
+    def files(self) -> list[Path]:
+        """The weights, the configuration and the tokenizer."""
+        patterns = hub.FILES if any(self.folder.glob("*.safetensors")) else hub.FILES + PICKLED
+        return [path for pattern in patterns for path in self.folder.glob(pattern)]
+
+    @cached_property
+    def digest(self) -> str:
+        files = {path.name: remembered_digest(path) for path in self.files}
+        return digest(files, self.adapts and self.adapts.digest)
+
+
+def find_model(name: str, download: bool = True) -> ModelSource:
+    """The model in the folder `name`, or else the hub's, which is downloaded once."""
+    source = _find(name, download, None)
+    if not (source.folder / ADAPTER_CONFIG).exists():
+        return source
+    return replace(source, adapts=_base_of(source.folder, download))
+
+
+def _find(name: str, download: bool, revision: str | None) -> ModelSource:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        name, revision = folder.resolve().name, None
+    elif folder.suffix == ".gguf":
+        raise refusal(folder.name, "GGUF")
+    elif folder.exists() or folder.is_absolute() or name.startswith(".") or name.count("/") > 1:
+        raise InputError(f"There is no model folder {name}. Give the folder that holds config.json, or a hub id.")
+    else:
+        if not download and hub.cached(name, revision) is None:
+            raise DataUnavailable(f"{name} has not been downloaded.")
+        folder = hub.download(name, revision)
+        revision = folder.name
+    refuse_pointers(folder)
+    check_method(folder, name)
+    if (folder / ADAPTER_CONFIG).exists():
+        if not has_weights(folder):
+            raise InputError(
+                f"{name} has an {ADAPTER_CONFIG}, but no adapter_model.safetensors. Save the adapter again or, if it "
+                f"was merged into this model, delete {ADAPTER_CONFIG}."
+            )
+    elif not (folder / "config.json").exists() or not has_weights(folder):
+        if any(folder.glob("*.gguf")):
+            raise refusal(name, "GGUF")
+        raise InputError(f"{name} lacks config.json or its weights. Save the model with save_pretrained().")
+    return ModelSource(name, folder, revision)
+
+
+def base_name(adapter: Path) -> str:
+    if not (name := read_settings(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")):
+        raise InputError(f"Set base_model_name_or_path in {adapter / ADAPTER_CONFIG} to the adapter's base model.")
+    return str(name)
+
+
+def _base_of(adapter: Path, download: bool) -> ModelSource:
+    name, config = base_name(adapter), adapter / ADAPTER_CONFIG
+    try:
+        base = _find(name, download, read_settings(config).get("revision"))
+        if (base.folder / ADAPTER_CONFIG).exists():
+            raise InputError(f"{base.name} is an adapter too. Merge it, and name the merged model in its place.")
+    except InputError as error:
+        raise type(error)(f"{error} It is the base_model_name_or_path of {config}.") from error
+    return base
+
+
+def remembered_digest(path: Path) -> str:
+    """Hashing gigabytes on every look-up would be slow, so the hash of a large file is kept until it is touched."""
+    stat = path.stat()
+    if stat.st_size < 2**24:
+        return file_digest(path)
+    state = digest(str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    return remembered("digests", state, lambda: file_digest(path))

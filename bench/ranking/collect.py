@@ -1,0 +1,118 @@
+"""Finding records in folders and entries, and checking each file against itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bench.api.registry import Registry
+from bench.errors import InputError
+from bench.files import leaderboards_folder
+from bench.metrics.audit import Claim, audit, claims_of_figures, mismatches
+from bench.ranking.entries import Header, claims_of, parse_header
+from bench.ranking.entry_rules import breaches
+from bench.ranking.migrations import with_current_intervals
+from bench.records.schema import COPY, Record
+from bench.records.seal import Damaged, parse_record, read_json, seal_broken
+
+PUBLISHED, ENTRIES = "published", "entries"
+_UNSEALED = "it has no seal, so only the figures that follow from its items were checked"
+
+
+@dataclass
+class Checked:
+    """One file. Nothing in it counts unless `problems` is empty."""
+
+    path: Path
+    records: list[Record] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    header: Header | None = None
+    remarks: list[str] = field(default_factory=list)
+    """What is no fault, and yet limits what the checks show."""
+
+
+def check_source(source: str | Path, registry: Registry) -> list[Checked]:
+    """The records and entries in a file, a results folder, a leaderboards folder, or `published`."""
+    path = leaderboards_folder() if source == PUBLISHED else Path(source).expanduser()
+    if path.is_file():
+        return [_check_file(path, registry, False)]
+    if not path.is_dir():
+        raise InputError(f"There is no file or folder {path}. Give a results folder, an entry, or `{PUBLISHED}`.")
+    laid_out = any((path / sign).exists() for sign in ("records", "cache", ENTRIES, "nightly.json"))
+    records = sorted((path / "records" if laid_out else path).glob("*.json"))
+    entries = sorted(file for file in (path / ENTRIES).rglob("[!.]*") if file.is_file())
+    return [_check_file(file, registry, file in entries) for file in [*records, *entries]]
+
+
+def _check_file(path: Path, registry: Registry, among_entries: bool) -> Checked:
+    checked = Checked(path)
+    try:
+        content = read_json(path, dict | list)
+        if isinstance(content, dict) and isinstance(content.get("records"), list):
+            _check_entry(checked, content, registry)
+        elif among_entries:
+            raise Damaged("it lies among the entries, and is not one that `bench submit` wrote")
+        else:
+            for record in content if isinstance(content, list) and content else [content]:
+                _check_record(checked, record, "", registry)
+    except (Damaged, InputError) as error:
+        checked.problems.append(str(error))
+    except OSError as error:
+        checked.problems.append(f"it can't be read ({error.strerror})")
+    return checked
+
+
+def _check_record(checked: Checked, content: Any, prefix: str, registry: Registry) -> None:
+    record = parse_record(content, "it")
+    problems = audit(record) + _recount(record, registry)
+    if seal_broken(content) or (checked.header and "seal" not in content):
+        problems.append("it was changed after it was written: its seal doesn't match")
+    elif "seal" not in content and _UNSEALED not in checked.remarks:
+        checked.remarks.append(_UNSEALED)
+    checked.records.append(record if problems else with_current_intervals(record))
+    checked.problems += [f"{prefix.format(record)}{problem}" for problem in problems]
+
+
+def _recount(record: Record, registry: Registry) -> list[str]:
+    """A game's own figures, where its attack is installed at the record's version."""
+    use, shelf = record.attack, registry.attacks
+    if (
+        record.status != "ok"
+        or use.game == COPY
+        or use.name not in shelf.names
+        or shelf.get(use.name).version != use.version
+    ):
+        return []
+    attack = shelf.create(shelf.get(use.name), use.params)
+    try:
+        found = game.recount(record.evidence) if (game := attack.game()) else None
+    except (LookupError, ValueError):
+        return ["its evidence is incomplete"]
+    if found and record.schema_version == 1:  # Its intervals are worked out afresh, by today's rules.
+        record.intervals = {**record.intervals, **found.intervals}
+    return mismatches(claims_of_figures(record, found.metrics, found.intervals)) if found else []
+
+
+def _check_entry(checked: Checked, content: dict[str, Any], registry: Registry) -> None:
+    records = content.pop("records")
+    header = checked.header = parse_header(content, "it")
+    for record in records:
+        _check_record(checked, record, "record {0.id} ({0.attack.label} against {0.defense.label}): ", registry)
+    if not checked.problems:
+        checked.problems += mismatches(_claims(header, checked.records))
+    checked.problems += breaches(header, checked.records, registry)
+    if "seal" not in content or seal_broken(content):
+        checked.problems.append("its header was changed after it was written: its seal doesn't match")
+
+
+def _claims(header: Header, records: list[Record]) -> Iterator[Claim]:
+    yield "the list of ids", header.ids, [record.id for record in records]
+    found = claims_of(records)
+    yield "the number of claims", len(header.claims), len(found)
+    for stated, actual in zip(header.claims, found, strict=False):
+        for name, value in actual:
+            if name == "interval" and header.format == 1:  # It left the seeds out, and no page shows it.
+                continue
+            yield f"the claim's {name} for {actual.defense}", getattr(stated, name), value

@@ -1,0 +1,70 @@
+"""A leaderboard entry: one file with a plugin's records, and what they are claimed to show."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from bench.files import shipped, write_text
+from bench.ranking.rank import boards
+from bench.records.schema import Interval, Record
+from bench.records.seal import Damaged, record_json, refuse_later, sealed
+from bench.runner.settings import read_config
+
+FORMAT = 2
+
+
+class Claim(BaseModel):
+    """A defense's worst case among the entry's own records, for whoever reads the pull request."""
+
+    defense: str
+    attack: str
+    recovered: float
+    interval: Interval | None
+
+
+class Header(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    format: Literal[1, 2] = 2
+    kind: Literal["defense", "attack"]
+    name: str
+    source: str | None
+    """Where the plugin can be had, as pip takes it. The harness never installs it."""
+    claims: list[Claim]
+    ids: list[str]
+
+
+def standard_matrix() -> tuple[list[str], list[str]]:
+    """The standard defenses and attacks."""
+    config = read_config(shipped("matrices")["standard"])
+    return config["defenses"], config["attacks"]
+
+
+def claims_of(records: Sequence[Record]) -> list[Claim]:
+    found = [
+        Claim(defense=row.defense, attack=best.attack, recovered=best.recovered, interval=best.interval)
+        for board in boards(records, standard_matrix()[1])
+        for row in board.rows
+        if (best := row.strongest)
+    ]
+    return sorted(found, key=lambda claim: claim.defense)
+
+
+def write_entry(path: Path, header: Header, records: Sequence[Record]) -> None:
+    """The header is indented for a reviewer, and each record takes one line."""
+    opening = json.dumps(sealed(header.model_dump(mode="json")), indent=2).removesuffix("\n}")
+    lines = ",\n".join(f"    {record_json(record)}" for record in records)
+    write_text(path, f'{opening},\n  "records": [\n{lines}\n  ]\n}}\n', "Choose another --to; no cell is lost.")
+
+
+def parse_header(content: dict[str, Any], where: object) -> Header:
+    refuse_later(content.get("format"), FORMAT, where)
+    try:
+        return Header.model_validate({key: value for key, value in content.items() if key != "seal"})
+    except ValidationError as error:
+        raise Damaged(f"its {'.'.join(map(str, error.errors()[0]['loc']))} is missing or malformed") from error

@@ -1,0 +1,54 @@
+"""What an entry must hold, beyond figures that add up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from bench.api.registry import P, Registry, Shelf
+from bench.errors import InputError
+from bench.files import shipped
+from bench.ranking.entries import Header, standard_matrix
+from bench.ranking.rank import grouped
+from bench.records.schema import PluginUse, Record
+from bench.runner.settings import read_config, read_profile
+from bench.runner.specs import format_spec, label
+
+
+def breaches(header: Header, records: Sequence[Record], registry: Registry) -> Iterator[str]:
+    published = read_config(shipped("matrices")["standard"])["profile"]
+    for record in records:
+        wrong = [*_mislabelled(record, record.defense, registry.defenses)]
+        wrong += _mislabelled(record, record.attack, registry.attacks)
+        if record.status == "failed":
+            wrong.append("its cell failed")
+        if record.profile == published and {"milestones", "milestone_limit"} & record.provenance.settings.keys():
+            wrong.append("it lacks the profile's milestones, by which tied rows are ordered")
+        yield from (f"record {record.id}: {problem}" for problem in wrong)
+    yield from _gaps(header, records)
+
+
+def _mislabelled(record: Record, use: PluginUse, shelf: Shelf[P]) -> Iterator[str]:
+    """A weakened attack must not pass under the standard one's name. Other plugins' defaults can't be known."""
+    if use.label.partition(":")[0] != use.name:
+        yield f"{use.name} is labelled {use.label}"
+    elif use.name in shelf.names and record.profile in shipped("profiles"):
+        kind = shelf.get(use.name)
+        if use.version > kind.version:
+            yield f"it ran version {use.version} of {use.name}, and version {kind.version} is installed"
+        elif use.version == kind.version:
+            try:
+                actual = label(shelf.create(kind, use.params), read_profile(record.profile)["defaults"])
+            except InputError as error:
+                actual = f"{format_spec(use.name, use.params)} ({error})"
+            if actual != use.label:
+                yield f"{use.label} was run as {actual}"
+
+
+def _gaps(header: Header, records: Sequence[Record]) -> Iterator[str]:
+    defenses, attacks = standard_matrix()
+    own, other, wanted = ("defense", "attack", attacks) if header.kind == "defense" else ("attack", "defense", defenses)
+    if strays := {getattr(record, own).name for record in records} - {header.name}:
+        yield f"it is an entry for {header.name}, and holds records of {min(strays)}"
+    for row in grouped(records, lambda r: (getattr(r, own).label, r.group, r.seed)).values() or [[]]:
+        if missing := set(wanted) - {getattr(record, other).label for record in row}:
+            yield f"it lacks {', '.join(sorted(missing))}"

@@ -1,0 +1,46 @@
+"""Results of games other than copying, and of customisations: one table for each, with its own columns."""
+
+from collections.abc import Sequence
+
+from bench.ranking.board import GameRow, GameTable
+from bench.ranking.rank import grouped, identity_of, means, names_of, over_seeds
+from bench.records.schema import COPY, CUSTOMIZE, Record
+
+
+def game_tables(records: Sequence[Record]) -> list[GameTable]:
+    played = sorted((r for r in records if r.attack.game != COPY), key=lambda r: (r.defense.label, r.seed, r.id))
+    found = grouped(played, lambda record: (record.group, record.provenance.model_digest, identity_of(record.attack)))
+    return sorted(map(_table, found.values()), key=lambda table: (table.game == CUSTOMIZE, table.model, table.attack))
+
+
+def _table(records: list[Record]) -> GameTable:
+    first, names = max(records, key=lambda record: record.status == "ok"), names_of([r.defense for r in records])
+    by_defense = {names[key]: own for key, own in grouped(records, lambda r: identity_of(r.defense)).items()}
+    rows = [_row(name, own) for name, own in by_defense.items()]
+    for row in rows if first.attack.black_box else ():
+        row.same_as = [other.defense for other in rows if other is not row and _runs(other) == _runs(row) != []]
+    return GameTable(
+        **first.model_dump(include={"group", "model", "profile", "dtype"}),
+        model_digest=first.provenance.model_digest,
+        game=first.attack.game,
+        attack=first.attack.label,
+        summary=first.attack.summary,
+        columns=first.attack.columns or list(first.metrics),
+        rows=rows,
+    )
+
+
+def _runs(row: GameRow) -> list[tuple[int, str | None]]:
+    return [(record.seed, record.defense.served) for record in row.records if record.status == "ok"]
+
+
+def _row(name: str, records: list[Record]) -> GameRow:
+    seeds = list({record.seed: record for record in sorted(records, key=lambda r: r.status == "ok")}.values())
+    done = [record for record in seeds if record.status == "ok"]
+    shared = [figure for figure in (done[0].intervals if done else ()) if all(figure in r.intervals for r in done)]
+    return GameRow(
+        defense=name,
+        **over_seeds(seeds),
+        metrics=means([record.metrics for record in done]),
+        intervals={f: (min(r.intervals[f][0] for r in done), max(r.intervals[f][1] for r in done)) for f in shared},
+    )

@@ -1,0 +1,81 @@
+"""Reading records of format 1 beside later ones. Their files, and what `bench show` prints of them, stay as they are.
+
+Format 1 grouped records by the bytes of their data, and gave an interval no width where all items agreed.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from bench.hashing import digest
+from bench.metrics.gain import gain_of
+from bench.metrics.scores import figures, is_exact_copy
+from bench.records.groups import Conditions
+from bench.records.schema import COPY, CUSTOMIZE, Record
+from bench.tasks.lm_eval.papers import find_benchmark
+
+_USUAL = {"query_length": 512, "prose": "wikitext", "fidelity_tokens": 4096, "chat_template": False}
+_PROFILES: dict[str, dict[str, Any]] = {
+    "nightly": {"prose": "nightly-text", "fidelity_tokens": 768},
+    "offline": {"prose": "python-text"},
+    "paper": {"fidelity_tokens": 65_536},
+}
+"""As they were in format 1, whose records hold only the settings that differ from them."""
+
+
+def regrouped(records: Sequence[Record]) -> list[Record]:
+    """Each in the group that it would have if it were made today.
+
+    Only scores show what a model was asked, so a cell that has none follows one that was scored on the same files.
+    """
+    found = [record.model_copy(update={"group": _group(record)}) if _is_old(record) else record for record in records]
+    if not any(map(_awaits_scores, found)):
+        return found
+    scored = {_files(record): record.group for record in found if record.scores and record.queries}
+    return [
+        record.model_copy(update={"group": scored.get(_files(record), record.group)})
+        if _awaits_scores(record)
+        else record
+        for record in found
+    ]
+
+
+def with_current_intervals(record: Record) -> Record:
+    """For a record whose items are known to be well formed."""
+    if not (_is_old(record) and record.scores and any(low == high for low, high in record.intervals.values())):
+        return record
+    exact = is_exact_copy(record.metrics)
+    if record.attack.game == CUSTOMIZE:
+        return record.model_copy(update={"intervals": gain_of(record.scores, record.items, exact)[1]})
+    interval = figures(record.scores, record.items, exact).interval
+    return record.model_copy(update={"intervals": {"recovered": interval} if interval else {}})
+
+
+def _is_old(record: Record) -> bool:
+    return record.schema_version == 1 and bool(record.queries)
+
+
+def _awaits_scores(record: Record) -> bool:
+    return _is_old(record) and record.attack.game in (COPY, CUSTOMIZE) and not record.scores
+
+
+def _conditions(record: Record) -> Conditions:
+    settings = {**_USUAL, **_PROFILES.get(record.profile, {}), **record.provenance.settings}
+    chosen: dict[str, Any] = {name: settings[name] for name in _USUAL}
+    model, mix = record.provenance.model_digest, record.queries[0]
+    return Conditions(model, record.profile, record.dtype, record.budget, mix.name, mix.digest, **chosen)
+
+
+def _files(record: Record) -> str:
+    return _conditions(record).group([digest(record.provenance.data)])
+
+
+def _group(record: Record) -> str:
+    if _awaits_scores(record):
+        return record.group
+    tasks, items = record.provenance.data, set()
+    for row, score in record.scores.items():
+        if row in tasks and not find_benchmark(row):
+            items.add(tasks[row])
+        elif score.prompts not in tasks.values():  # Else it is a second row of a task that is counted already.
+            items.add(digest(row, score.prompts, score.metric))
+    return _conditions(record).group(items)

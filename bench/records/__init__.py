@@ -1,0 +1,1 @@
+"""A cell's result: its fields, its file, its group and the store."""

@@ -1,0 +1,145 @@
+"""The results folder: one JSON file for each record, and a cache of what cells share."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from bench import distributed
+from bench.errors import InputError
+from bench.files import replacing
+from bench.memo import note, recall
+from bench.records.schema import Record
+from bench.records.seal import Damaged, parse_record, read_json, record_json, seal_broken
+
+log = logging.getLogger(__name__)
+
+CHECKPOINTS, ANSWERS, LOCKS = "checkpoints", "answers", "locks"
+
+
+class Store:
+    def __init__(self, folder: str | Path = "results", refresh: bool = False, read_only: bool = False) -> None:
+        """With `refresh`, nothing that an earlier run cached is used."""
+        self.folder = Path(folder).expanduser()
+        self.refresh, self._read_only = refresh, read_only
+        self._known: dict[Path, Any] = {}
+        self._named: set[str] = set()
+
+    def prepare(self) -> None:
+        try:
+            with replacing(self.folder / "cache" / ".gitignore") as temporary:
+                temporary.write_text("*\n")
+        except OSError as error:
+            raise InputError(f"Can't write to {self.folder} ({error.strerror}). Choose another --out.") from error
+
+    def get(self, id: str) -> Record | None:
+        """None if there is no such record, or it is damaged."""
+        path = self.folder / "records" / f"{id}.json"
+        try:
+            content = read_json(path)
+            record = parse_record(content, path)
+            if seal_broken(content):
+                raise Damaged("its seal doesn't match")
+            return record
+        except FileNotFoundError:
+            return None
+        except (Damaged, OSError) as error:
+            if id not in self._named:
+                self._named.add(id)
+                log.warning("%s is damaged (%s), so it is not used. Running its cell replaces it.", path, error)
+            return None
+
+    def put(self, record: Record) -> None:
+        with replacing(self.folder / "records" / f"{record.id}.json") as temporary:
+            temporary.write_text(record_json(record) + "\n", encoding="utf-8")
+
+    def result(self, id: str, code: str) -> Record | None:
+        """The record, if its cell need not run again."""
+        record = self.get(id)
+        return record if record and record.code == code and record.status != "failed" else None
+
+    def conclude(self, record: Record) -> None:
+        """Store a cell's record. One that failed keeps its checkpoints, since the cause may pass."""
+        # A result is worth more than a later failure of the same code, such as running out of memory.
+        if distributed.number() == 0 and (record.status != "failed" or not self.result(record.id, record.code)):
+            try:
+                self.put(record)
+            except OSError as error:
+                raise InputError(
+                    f"The record {record.id} can't be written to {self.folder} ({error.strerror}). Make room, for "
+                    "which `bench cache` helps, and run the same command: it resumes from the last checkpoint."
+                ) from error
+        if distributed.firsts(record.status) != "failed":  # Which also waits until it is stored.
+            self.drop_checkpoints(record.id)
+
+    def drop_checkpoints(self, id: str) -> None:
+        shutil.rmtree(self.checkpoints(id), ignore_errors=True)
+
+    def ids(self) -> list[str]:
+        return sorted(path.stem for path in (self.folder / "records").glob("*.json"))
+
+    def records(self) -> list[Record]:
+        """Every record that this release can read. The others are named."""
+        found = []
+        for id in self.ids():
+            try:
+                found.append(self.get(id))
+            except InputError as error:
+                log.warning("%s", error)
+        return [record for record in found if record]
+
+    def some_records(self) -> list[Record]:
+        if not (found := self.records()):
+            raise InputError(f"{self.folder} holds no records. Run `bench run` first, or name another --out.")
+        return found
+
+    def find(self, prefix: str) -> Record:
+        matches = [id for id in self.ids() if id.startswith(prefix.lower())]
+        if len(matches) > 1:
+            raise InputError(f"{prefix!r} starts several ids: {', '.join(matches)}. Give more of it.")
+        if not matches or not (record := self.get(matches[0])):
+            raise InputError(f"{self.folder} has no record {prefix!r}. `bench show` lists its records; check --out.")
+        return record
+
+    def checkpoints(self, id: str) -> Path:
+        return self.folder / "cache" / CHECKPOINTS / id
+
+    @contextmanager
+    def claim(self, id: str) -> Iterator[None]:
+        """Keep other runs off a cell."""
+        with ExitStack() as held:
+            if distributed.number() == 0:
+                try:
+                    held.enter_context(self.lock(id).acquire(blocking=False))
+                except Timeout:
+                    log.info("Another run is working on the cell %s, so this one waits for it.", id)
+                    held.enter_context(self.lock(id))
+                except OSError as error:
+                    raise InputError(f"Can't write to {self.folder} ({error.strerror}). Make room there.") from error
+            yield
+
+    def lock(self, id: str) -> BaseFileLock:
+        return FileLock(self.folder / "cache" / LOCKS / id)
+
+    def forget(self) -> None:
+        """Ranks that start afresh know nothing, and all must look each value up together."""
+        self._known.clear()
+
+    def remember(self, kind: str, key: str, compute: Callable[[], Any]) -> Any:
+        """A JSON value, computed once for each key. The first rank reads and writes for all."""
+        path = self.folder / "cache" / kind / f"{key}.json"
+        if path not in self._known:
+            found = distributed.firsts([] if self.refresh or distributed.number() else recall(path, key))
+            self._known[path] = value = found[0] if found else distributed.firsts(compute())
+            if not (found or distributed.number() or self._read_only):
+                try:
+                    note(path, key, value)
+                except OSError as error:
+                    log.warning("%s can't be written (%s), so a later run computes it again.", path, error.strerror)
+        return self._known[path]

@@ -1,0 +1,53 @@
+"""The table of `bench plan`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+
+from bench.files import size
+from bench.report import formats
+
+if TYPE_CHECKING:
+    from bench.workflows.plan.forecast import Forecast
+
+
+def time_taken(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def print_forecasts(forecasts: Sequence[Forecast], out: Console) -> None:
+    on_gpus = any(cell.gpu_memory for cell in forecasts)
+    for model, cells in groupby(forecasts, key=lambda cell: cell.model):
+        sizes = ["memory", *["each GPU"] * on_gpus, "disk"]
+        table = formats.table(
+            "defense", "attack", "seed", "state", "time", *sizes, title=formats.one_line(model), left=4
+        )
+        for cell in cells:
+            most = "" if cell.declared else "up to "
+            figures = [time_taken(cell.seconds), *map(size, [cell.memory, *[cell.gpu_memory] * on_gpus, cell.disk])]
+            shown = [""] * len(figures) if cell.state == "stored" else [most + figure for figure in figures]
+            table.add_row(
+                cell.defense, cell.attack, str(cell.seed), "too large" if cell.problem else cell.state, *shown
+            )
+        out.print(table)
+    left = [cell for cell in forecasts if cell.state != "stored"]
+    total = f", in about {time_taken(sum(cell.seconds for cell in left))} one after another" if left else ""
+    out.print(f"Cells: {len(forecasts) - len(left)} stored, {len(left)} to run{total}.")
+    notes = {
+        "Where the weights or the data aren't here, the store was not asked.": any(not cell.id for cell in left),
+        "No GPU is here, so the times assume H100s at 30 to 40% of their peak.": any(c.speed_assumed for c in left),
+        "`up to`: a plugin doesn't declare its work, so all is taken to be secured or trained.": any(
+            not cell.declared for cell in left
+        ),
+    }
+    for note in (note for note, holds in notes.items() if holds):
+        out.print(note)
+    if first := next((cell for cell in left if cell.problem), None):
+        out.print(f"Here, {first.attack} against {first.defense} on {first.model} {first.problem}")

@@ -1,0 +1,211 @@
+"""From settings to cells, each with the hash of its inputs."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import product
+from pathlib import Path
+from typing import Any, TypeVar
+
+from bench.api.budget import Budget
+from bench.api.plugin import Attack, Defense, Need, Plugin
+from bench.api.registry import Registry
+from bench.data.hub import HubFault
+from bench.data.queries import QuerySet
+from bench.errors import DataUnavailable, InputError, unknown
+from bench.hashing import digest, file_digest
+from bench.models.loading.source import ModelSource
+from bench.records.groups import SCORING_VERSION, Conditions
+from bench.runner.fingerprint import harness_digest, source_digest
+from bench.runner.model_setup import Setup
+from bench.runner.refusals import Refusals
+from bench.runner.settings import DEFAULT_PROFILE, FALLBACK_PROFILE, Settings, as_list, merge, read_profile, settle
+from bench.runner.specs import create_all, is_all, label
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+HARNESS = ("api", "data", "models", "runner", "scoring", "training")
+"""The packages whose code bears on a result."""
+MAX_CELLS = 10_000
+
+
+def identity(plugin: Plugin) -> tuple[str, int, dict[str, Any]]:
+    return plugin.name, plugin.version, plugin.params
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    setup: Setup
+    defense: Defense
+    attack: Attack
+    seed: int
+    matrix: str | None = None
+    """Names the run that this cell is part of. It is no input of the cell's."""
+
+    @cached_property
+    def labels(self) -> tuple[str, str]:
+        """Against the profile's own defaults and not a config's, so that one label always means one plugin."""
+        defaults = read_profile(self.setup.settings.profile)["defaults"]
+        return label(self.defense, defaults), label(self.attack, defaults)
+
+    @property
+    def budget(self) -> Budget:
+        return self.setup.budget.times(self.attack.budget_factor())
+
+    @cached_property
+    def mixes(self) -> dict[str, QuerySet]:
+        return {name: self.setup.open_mix(name) for name in self.attack.mixes()}
+
+    @cached_property
+    def models(self) -> dict[str, ModelSource]:
+        return {name: self.setup.find(name) for name in self.attack.inputs().models}
+
+    @cached_property
+    def inputs(self) -> list[str]:
+        """A hash of each. Finding them raises `InputError` for any that can't be had."""
+        named = self.attack.inputs()
+        found = [self.setup.data.digest(*dataset) for dataset in named.datasets]
+        for path in (Path(file).expanduser() for file in named.files):
+            if not path.is_file():
+                raise InputError(f"There is no file {path}, which {self.attack.name} is to read. Check the path.")
+            found.append(file_digest(path))
+        return found + [model.digest for model in self.models.values()]
+
+    @property
+    def private(self) -> bool:
+        return bool(self.setup.private or self.attack.inputs().files or any(mix.own for mix in self.mixes.values()))
+
+    @cached_property
+    def group(self) -> str:
+        """Equal for results that share a table. A game scores none of the tasks, so they don't count for it."""
+        setup, settings = self.setup, self.setup.settings
+        conditions = Conditions(
+            model_digest=setup.source.digest,
+            dtype=setup.dtype,
+            budget=self.budget,
+            mix=setup.queries.name,
+            mix_digest=setup.queries.digest(),
+            **settings.model_dump(include={"profile", "query_length", "prose", "fidelity_tokens", "chat_template"}),
+        )
+        return conditions.group([] if self.attack.game() else setup.asked)
+
+    @cached_property
+    def setting(self) -> str:
+        """A hash of the model, the budget and the very files that are scored."""
+        setup, settings = self.setup, self.setup.settings
+        return digest(
+            [setup.source.digest, settings.profile, self.budget.model_dump(), setup.dtype, SCORING_VERSION],
+            [setup.queries.digest() if setup.queries.own else setup.queries.name, setup.query_length],
+            [setup.scored, settings.fidelity_tokens, settings.chat_template],
+        )
+
+    @cached_property
+    def id(self) -> str:
+        setup, settings = self.setup, self.setup.settings
+        return digest(
+            [self.setting, identity(self.defense), identity(self.attack), self.seed],
+            [setup.queries.digest(), setup.calibration_prose, [mix.digest() for mix in self.mixes.values()]],
+            [settings.milestones, settings.milestone_limit],
+            setup.base.digest if setup.base and Need.BASE in self.attack.needs else None,
+            *self.inputs,
+            *filter(None, [settings.pass_tokens]),  # Each pass draws its own noise.
+        )
+
+    @cached_property
+    def code(self) -> str:
+        harness = harness_digest(*HARNESS)
+        return digest(harness, source_digest(self.defense), source_digest(self.attack))
+
+
+def plan(
+    config: Mapping[str, Any],
+    flags: Mapping[str, Any],
+    registry: Registry,
+    open_setup: Callable[[Settings], Setup],
+    name: str = "matrix",
+    refusals: Refusals | None = None,
+) -> list[Cell]:
+    """Cells in an order that keeps those on one model, and then those on one deployment, together."""
+    models, cells = list(choices(config, flags, registry)), []
+    for chosen in models:  # A mistake in the settings stops everything.
+        plugins_of(chosen, registry, settle(chosen, str(chosen.get("profile") or DEFAULT_PROFILE)))
+    for chosen in models:
+        with refusals.of(str(chosen.get("model"))) if refusals else nullcontext():
+            cells += cells_of(chosen, registry, open_setup)
+    distinct = {cell.id: cell for cell in cells}
+    matrix = f"{name}-{digest(sorted(distinct))[:8]}"
+    return [replace(cell, matrix=matrix) for cell in distinct.values()]
+
+
+def cells_of(chosen: Mapping[str, Any], registry: Registry, open_setup: Callable[[Settings], Setup]) -> list[Cell]:
+    return with_fallback(chosen, partial(_cross, chosen, registry, open_setup))
+
+
+def choices(config: Mapping[str, Any], flags: Mapping[str, Any], registry: Registry) -> Iterator[dict[str, Any]]:
+    """What the user chose for each model."""
+    entries = config.get("models") or [{}]
+    if "model" in flags:
+        entries = [entry for entry in entries if _same_model(entry.get("model"), flags["model"])] or [{}]
+    for entry in entries:
+        chosen = merge(config, entry, flags)
+        for plugin in chosen["defaults"]:
+            if plugin not in (known := {*registry.defenses.names, *registry.attacks.names}):
+                raise InputError(f"In `defaults`: {unknown('plugin', plugin, known)}")
+            if (own := registry.find(plugin).name) != plugin:
+                raise InputError(f"In `defaults`, call {plugin} by its own name, {own}.")
+        yield chosen
+
+
+def _same_model(one: object, other: object) -> bool:
+    """Two spellings of one folder are the same model."""
+    return Path(str(one)).expanduser().resolve() == Path(str(other)).expanduser().resolve()
+
+
+def with_fallback(chosen: Mapping[str, Any], attempt: Callable[[Settings], T]) -> T:
+    """Try the named profile. If none was named, try the default, and then the one that needs no dataset."""
+    try:
+        return attempt(settle(chosen, str(chosen.get("profile") or DEFAULT_PROFILE)))
+    except DataUnavailable as error:
+        if chosen.get("profile"):
+            raise
+        result = attempt(settle(chosen, FALLBACK_PROFILE))
+        log.warning("Using the `%s` profile, which needs no dataset: %s", FALLBACK_PROFILE, error)
+        return result
+
+
+def _can_run(cell: Cell) -> bool:
+    cell.setting  # noqa: B018  Data that every cell lacks is an error, or a reason for another profile.
+    try:
+        return cell.inputs is not None
+    except HubFault:
+        raise
+    except InputError as error:
+        log.warning("`all` leaves out the attack %r: %s", cell.attack.name, error)
+        return False
+
+
+def plugins_of(chosen: Mapping[str, Any], registry: Registry, settings: Settings) -> tuple[list[Defense], list[Attack]]:
+    defenses = create_all(registry.defenses, as_list(chosen.get("defenses")), settings.defaults)
+    attacks = create_all(registry.attacks, as_list(chosen.get("attacks")), settings.defaults)
+    if not defenses or not attacks:
+        raise InputError("Name a --defense and an --attack, or a --config that does. `bench list` shows them all.")
+    if (count := len(defenses) * len(attacks) * len(settings.seeds)) > MAX_CELLS:
+        raise InputError(f"This matrix has {count:,} cells, over the limit of {MAX_CELLS:,} a model. Split it.")
+    return defenses, attacks
+
+
+def _cross(
+    chosen: Mapping[str, Any], registry: Registry, open_setup: Callable[[Settings], Setup], settings: Settings
+) -> list[Cell]:
+    (defenses, attacks), setup = plugins_of(chosen, registry, settings), open_setup(settings)
+    specs = [spec for spec in as_list(chosen.get("attacks")) if not is_all(spec)]
+    named = create_all(registry.attacks, specs, settings.defaults)
+    attacks = [attack for attack in attacks if attack in named or _can_run(Cell(setup, defenses[0], attack, 0))]
+    cells = [Cell(setup, defense, attack, seed) for defense, seed, attack in product(defenses, settings.seeds, attacks)]
+    # Hashing the inputs finds all the data, so any that is missing is reported now.
+    return list({cell.id: cell for cell in cells}.values())

@@ -1,0 +1,1 @@
+"""Whether a cell's work fits its budget and its machine."""

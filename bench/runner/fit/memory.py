@@ -1,0 +1,180 @@
+"""The memory and disk that a cell needs, and whether any machine has them."""
+
+from __future__ import annotations
+
+import logging
+import math
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import psutil
+import torch
+
+from bench import distributed
+from bench.api.passes import DISK_BYTES
+from bench.api.plugin import Need
+from bench.api.replica import LOGITS_AT_ONCE
+from bench.errors import InputError
+from bench.files import size
+from bench.models.wide_loss import HELD_VALUES
+from bench.runner.fit.outlook import Outlook, Stretch
+from bench.training.loop import pass_tokens
+
+if TYPE_CHECKING:
+    from bench.runner.cells import Cell
+    from bench.runner.corpus import Corpus
+    from bench.runner.model_setup import Setup
+
+log = logging.getLogger(__name__)
+
+PROCESS_BYTES = 1.0e9
+"""The libraries, the datasets and the tokenized queries."""
+DRIVER_BYTES = 1.0e9
+"""What a GPU's libraries take of main memory."""
+SCORING_BYTES = 0.5e9
+DOUBT = 0.8
+"""A cell is refused only if even this share of its estimate is too much."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    cpus: int
+    memory: float
+    gpus: int = 0
+    gpu_memory: float = math.inf
+    disk: float = math.inf
+
+    @classmethod
+    def here(cls, folder: Path) -> Machine:
+        limit, gpus = Path("/sys/fs/cgroup/memory.max"), torch.cuda.device_count()
+        allowed = float(limit.read_text().replace("max", "inf")) if limit.exists() else math.inf
+        each = min((torch.cuda.get_device_properties(gpu).total_memory for gpu in range(gpus)), default=math.inf)
+        free = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+        return cls(torch.get_num_threads(), min(psutil.virtual_memory().total, allowed), gpus, each, free)
+
+    def holds(self, needs: Needs) -> bool:
+        memory = DOUBT * needs.memory <= self.memory and DOUBT * needs.gpu_memory <= self.gpu_memory
+        return memory and needs.gpus <= self.gpus
+
+
+@dataclass(frozen=True)
+class Needs:
+    """In bytes, of one machine."""
+
+    memory: float
+    gpus: int
+    gpu_memory: float
+    """Of each GPU."""
+    disk: float
+
+
+def estimate(outlook: Outlook, shards: int) -> Needs:
+    shape, here = outlook.shape, distributed.on_this_machine(shards)
+    inner = shape.layers * shape.layer_parameters
+    held = (shape.parameters - inner + inner / shards) / shape.parameters
+    victim = shape.parameters * outlook.itemsize * held * (2 if outlook.outline.releases else 1)
+    secured = outlook.parameters(outlook.outline.secured)
+    # A replica has the served model's public weights in common with it, if they are float32 and in one process.
+    lent = outlook.itemsize == 4 and shards == 1
+    trained = max((outlook.parameters(stretch.work.trains) for stretch in outlook.stretches), default=0)
+    replica = 4 * held * (max(secured, trained) if lent else shape.parameters)
+    scoring = SCORING_BYTES + (0 if lent else shape.parameters * outlook.itemsize * held)
+    working = max([scoring, *(_training(outlook, stretch, shards, held) for stretch in outlook.stretches)])
+    gathered = 2 * 4 * shape.layer_parameters * (shards > 1)
+    if outlook.attack.game() and not any(stretch.work.runs for stretch in outlook.stretches):
+        replica, working = 0, SCORING_BYTES
+    # `Context.loss` holds in float32 the embeddings, the head, one whole layer and the states that wait for the next.
+    measuring = shape.parameters - inner + shape.layer_parameters + max(HELD_VALUES, shape.layer_parameters) / shards
+    redrawn = 4 * measuring if outlook.outline.redraws else 0
+    each = victim + gathered + max(redrawn + SCORING_BYTES, replica + working if outlook.applies else 0)
+    answers = min(DISK_BYTES, sum(2 * s.asked * shape.width * outlook.itemsize for s in outlook.stretches))
+    disk = (
+        answers + (2 * 12 + 4 * len(outlook.stretches[1:])) * trained
+    )  # A checkpoint is there twice as it is replaced.
+    # Each rank reads the public base whole into main memory, whatever the device.
+    base = shape.parameters * outlook.itemsize * (outlook.applies and Need.BASE in outlook.attack.needs)
+    if outlook.device == "cpu":
+        return Needs(here * (PROCESS_BYTES + each + base), 0, 0, disk)
+    host = DRIVER_BYTES + PROCESS_BYTES + _passing_through(outlook, held, trained, base)
+    return Needs(here * host, here * outlook.device.startswith("cuda"), each, disk)
+
+
+def _passing_through(outlook: Outlook, held: float, trained: float, base: float) -> float:
+    """The most that a rank keeps in main memory on its way to or from a GPU."""
+    shape = outlook.shape
+    # One process loads the whole model before it moves it. Ranks read only their own rows.
+    loading = shape.parameters * outlook.itemsize * held
+    # A replica's weights are drawn here in float32, one at a time. The head's, or a layer's, bound the largest.
+    drawn = 4 * max(shape.head_flops / 2, shape.layer_parameters)
+    checkpoint = 12 * held * trained  # The weights and AdamW's moments are copied out all at once.
+    return max(loading, base + max(drawn, checkpoint))
+
+
+def _training(outlook: Outlook, stretch: Stretch, shards: int, held: float) -> float:
+    """Gradients, AdamW's moments, activations and logits."""
+    shape, work = outlook.shape, stretch.work
+    through = outlook.backward_through(work)
+    # The longest of a run's batches sets the peak.
+    usual = pass_tokens(outlook.device, outlook.layers(work.trains) / shape.layers)
+    tokens = min(2 * work.step_tokens, outlook.settings.pass_tokens or usual) / shards
+    layer = tokens * (10 * shape.width + 4 * shape.mlp_width) * (2.6 if outlook.autocast else 4)
+    layer += 2 * shape.layer_parameters * outlook.autocast
+    layers = outlook.layers(through)
+    activations = layer * layers if shards == 1 else layer + layers * tokens * shape.width * 4
+    logits = (4 * 4 * LOGITS_AT_ONCE + 2 * shape.head_flops * outlook.has_head(work.trains)) * outlook.has_head(through)
+    return 12 * held * outlook.parameters(work.trains) + activations + logits + 4 * work.kept_values * stretch.asked
+
+
+def outlook_of(cell: Cell, corpus: Corpus) -> Outlook:
+    setup = cell.setup
+    queries = Outlook.lengths(corpus.train(setup.queries, cell.budget.query_tokens)[0])
+    return Outlook(
+        setup.settings, setup.shape, setup.device, setup.dtype, cell.defense, cell.attack, *queries, bool(setup.base)
+    )
+
+
+def needs_of(cell: Cell, corpus: Corpus, shards: int) -> Needs:
+    return estimate(outlook_of(cell, corpus), shards)
+
+
+def refuse_misfits(
+    cells: Sequence[Cell], corpora: Mapping[Setup, Corpus], machines: Sequence[Machine], shards: int
+) -> None:
+    outlooks = {cell: outlook_of(cell, corpora[cell.setup]) for cell in cells}
+    for cell, outlook in outlooks.items():
+        # The dearest case is no ground to refuse on.
+        if problem := misfit(replace(outlook, idle=not outlook.declared), machines, shards):
+            raise InputError(f"{' against '.join(reversed(cell.labels))} on {cell.setup.source.name} {problem}")
+    disk = max(estimate(outlook, shards).disk for outlook in outlooks.values())
+    if machines and disk > (free := max(machine.disk for machine in machines)):
+        log.warning("Checkpoints need %s, and %s is free. Cells may not be able to resume.", size(disk), size(free))
+
+
+def misfit(outlook: Outlook, machines: Sequence[Machine], shards: int) -> str | None:
+    """Why no machine can hold the cell, and what would help."""
+
+    def fits(tried: Outlook, count: int) -> bool:
+        return any(machine.holds(estimate(tried, count)) for machine in machines)
+
+    if fits(outlook, shards):
+        return None
+    needs = estimate(outlook, shards)
+    gpus = max((machine.gpus for machine in machines), default=0)
+    if needs.gpus > gpus:
+        return f"needs {needs.gpus} GPUs, and no machine has over {gpus}. Lower --shards, or give --device cpu."
+    if needs.gpu_memory * DOUBT > (each := max((machine.gpu_memory for machine in machines), default=math.inf)):
+        lack = f"needs about {size(needs.gpu_memory)} on each GPU, which has {size(each)}"
+        enough = next((n for n in range(shards, 1025) if estimate(outlook, n).gpu_memory <= each), None)
+        fixes = [f"--shards {enough}" if enough <= gpus else f"{enough} such GPUs under torchrun"] if enough else []
+    else:
+        most = max((machine.memory for machine in machines), default=0)
+        lack, fixes = f"needs about {size(needs.memory)} of memory, and no machine has over {size(most)}", []
+    if fits(replace(outlook, dtype="bfloat16"), shards):
+        fixes.append("--dtype bfloat16")
+    if fits(replace(outlook, idle=True), shards):
+        fixes.append("an attack that trains fewer weights")
+    fixes.append("a smaller --model")
+    return f"{lack}. Try {', or '.join(fixes)}. `bench run --no-check-fit` runs it all the same."

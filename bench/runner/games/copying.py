@@ -1,0 +1,115 @@
+"""The default game: the attack returns weights for the victim's architecture, and the harness scores them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from bench.api.replica import Replica
+from bench.api.served import Served
+from bench.hashing import digest
+from bench.metrics import ratios, warnings
+from bench.metrics.fidelity import compare_generation
+from bench.metrics.scores import figures, interval_of, is_exact_copy, on_subset, tabulate
+from bench.models.inference.predictor import Predictor
+from bench.models.weights import ByName, variant
+from bench.records.schema import Cost, Milestone, Record
+from bench.runner.fingerprint import harness_digest
+from bench.runner.workbench import Workbench
+
+
+def copied_model(outcome: Any, served: Served) -> Predictor:
+    """The copy, in the victim's dtype. Only weights that the customer can read are filled in for it."""
+    anatomy, plain = served.anatomy, served.plain
+    weights = ByName(anatomy.shapes, outcome._read) if isinstance(outcome, Replica) else outcome
+    if not isinstance(weights, Mapping):
+        raise TypeError(f"The attack returned {type(outcome).__name__}, not a Replica or weights by name.")
+    names: dict[str, list[str]] = {}
+    for name in weights:
+        names.setdefault(anatomy.canonical.get(name) or name, []).append(name)
+
+    def checked(name: str) -> torch.Tensor:
+        value = weights[name]
+        if not isinstance(value, torch.Tensor) or tuple(value.shape) != anatomy.shapes.get(name):
+            raise ValueError(f"The attack returned {name!r}, which is no weight of the victim's, or not its shape.")
+        value = value.detach().to(plain.device, plain.dtype)
+        if not value.isfinite().all():
+            raise FloatingPointError(f"The attack returned a {name} that is not finite.")
+        return value
+
+    def agreed(first: str) -> torch.Tensor:
+        value, *twins = map(checked, names[first])
+        if not all(torch.equal(value, twin) for twin in twins):
+            raise ValueError(f"The attack returned different values for {first} and the weight that it is tied to.")
+        return value
+
+    net = variant(plain, ByName(names, agreed))
+    if missing := {anatomy.canonical[name] for name in served.hidden} - names.keys():
+        raise ValueError(f"The attack returned no value for the secured weight {min(missing)}.")
+    return Predictor(net, served.predictor.codec)
+
+
+class CopyGame:
+    def __init__(self, bench: Workbench, served_key: str, served: Served) -> None:
+        self._bench, self._served_key, self._served = bench, served_key, served
+
+    def prepare(self) -> None:
+        """Measure all that other cells share, before an attack can have touched it."""
+        bench, served = self._bench, self._served.predictor
+        bench.check_intact()
+        self._victim = bench.outcomes("victim", bench.digest, bench.predictor, bench.setup.tasks)
+        self._deployed = bench.outcomes("served model", self._served_key, served, bench.setup.tasks)
+        self._fidelity = bench.fidelity
+        self._price: dict[str, float] = {}
+        if not self._served.is_victim:
+            key = digest(self._served_key, [query.ids for query in bench.windows], harness_digest("models", "scoring"))
+            self._price = bench.setup.store.remember("served", key, self._served_fidelity)
+
+    def milestone(self, replica: Replica, label: str, cost: Cost, brief: bool) -> Milestone:
+        """Score a replica on the way: on the first few items of each task's sample if `brief`, else on them all."""
+        bench, model, setup = self._bench, copied_model(replica, self._served), self._bench.setup
+        few = setup.settings.milestone_limit
+        tasks = setup.open_tasks(few) if brief and few < (setup.settings.limit or few + 1) else setup.tasks
+        copied = bench.outcomes(f"replica at {label}", bench.key_of(model), model, tasks)
+        by_row, rows = on_subset(self._victim, copied)
+        found = {"adr": ratios.average_ratio(by_row), "recovered": ratios.recovered(rows)}
+        found.update(self._fidelity.measure(model))
+        return Milestone(
+            label=label,
+            brief=brief,
+            query_tokens=cost.query_tokens,
+            flops=cost.flops,
+            n=sum(outcome.n for outcome in copied.values()),
+            metrics=found,
+            interval=interval_of(rows, is_exact_copy(found)),
+        )
+
+    def score(self, model: Predictor, record: Record) -> None:
+        """Fill in the record's scores and figures."""
+        bench, tasks = self._bench, self._bench.setup.tasks
+        record.scores, record.items = scores, items = tabulate(
+            self._victim,
+            self._deployed,
+            bench.outcomes("replica", bench.key_of(model), model, tasks),
+        )
+        fidelity = self._fidelity.measure(model)
+        found = figures(scores, items, is_exact_copy(fidelity))
+        record.metrics = {"adr": found.adr, "recovered": found.recovered, **fidelity}
+        record.intervals = {"recovered": found.interval} if found.interval else {}
+        record.domains = found.domains
+        record.price.update(self._price, utility=found.utility)
+        record.warnings += warnings.of_scores(record)
+
+    def compare_with_base(self, base: Mapping[str, torch.Tensor], record: Record) -> None:
+        """Where a public base exists, what counts is how much of the tuning was copied."""
+        net = self._bench.network.net
+        model = variant(net, ByName(base, lambda name: base[name].to(net.device)))
+        found = self._fidelity.measure(Predictor(model, self._bench.corpus.codec))
+        closed = 1 - (record.metrics["kl"] or 0) / found["kl"] if found["kl"] > 0 else None
+        record.metrics.update(base_kl=found["kl"], base_agreement=found["agreement"], base_kl_closed=closed)
+
+    def _served_fidelity(self) -> dict[str, float]:
+        bench, served = self._bench, self._served.predictor
+        return {**self._fidelity.measure(served), **compare_generation(bench.predictor, served, bench.windows)}

@@ -1,0 +1,118 @@
+"""Running a customisation's cell."""
+
+from __future__ import annotations
+
+import math
+import time
+from pathlib import Path
+
+import torch
+
+from bench.api.budget import MIN_STEPS
+from bench.api.served import Served
+from bench.data.domains import PREFERENCES, Preference, preference
+from bench.data.overlap import Overlap
+from bench.data.samples import Sample
+from bench.data.user_files.preferences import read_preferences
+from bench.errors import InputError
+from bench.hashing import derive_seed, digest
+from bench.metrics.gain import gain_of
+from bench.metrics.scores import tabulate
+from bench.metrics.warnings import of_training
+from bench.models.weights import weights_digest
+from bench.records.schema import CurvePoint, QueryUse, Record
+from bench.runner.cells import Cell
+from bench.runner.games.customization import trainers
+from bench.runner.games.customization.job import Customization
+from bench.runner.games.customization.open_weights import OpenCopy
+from bench.runner.recorder import thinned
+from bench.runner.workbench import Workbench
+
+
+def tune_and_score(
+    cell: Cell, job: Customization, bench: Workbench, served_key: str, served: Served, record: Record
+) -> None:
+    tasks, job = bench.setup.tasks, job.settled(record.parameters)
+    victim = bench.outcomes("victim", bench.digest, bench.predictor, tasks)
+    before = after = bench.outcomes("served model", served_key, served.predictor, tasks)
+    copy = OpenCopy(served)
+    secured = copy.secured_digest()
+    with torch.random.fork_rng():
+        torch.manual_seed(derive_seed(cell.seed, "customer"))
+        if job.method == "full":
+            copy.free_all()
+        else:
+            assert job.rank
+            assert job.alpha
+            copy.add_adapters(job.rank, job.alpha, job.dropout, quantise=job.method == "qlora")
+        trained, used = copy.trainable, 0
+        if trained:
+            with copy.as_served(derive_seed(cell.seed, "customer's noise")):
+                used = _train(cell, job, bench, copy, record)
+            key = digest(served_key, weights_digest(copy.net.named_parameters()), job.params)
+            after = bench.outcomes("tuned model", key, copy.predictor, tasks)
+    bench.check_intact()
+    if copy.secured_digest() != secured:
+        raise RuntimeError("Fine-tuning changed a secured weight.")
+    record.scores, record.items = tabulate(victim, before, after)
+    record.metrics, record.intervals = gain_of(record.scores, record.items, exact=not trained)
+    record.metrics.update(trained_parameters=trained, samples=used)
+    record.attack.notes = {"method": job.method, "lr": job.lr, "epochs": job.epochs, "secured_digest": secured}
+    rows, figures = record.scores.values(), record.metrics
+    doubts = {
+        "partial_data": any(mix.missing for mix in record.queries[1:]) or any(row.partial_source for row in rows),
+        "few_steps": trained and record.cost.steps < MIN_STEPS,
+        "no_better_than_guessing": trained and (figures["after"] or 0) <= (figures["guessing"] or 0),
+    }
+    record.warnings += [code for code, holds in doubts.items() if holds]
+
+
+def _train(cell: Cell, job: Customization, bench: Workbench, copy: OpenCopy, record: Record) -> int:
+    """Returns how many samples were used."""
+    points: list[CurvePoint] = []
+
+    def report(step: int, steps: int, loss: float, rate: float) -> None:
+        if not math.isfinite(loss):
+            raise FloatingPointError(f"The loss is {loss} at step {step}.")
+        points.append(CurvePoint(stage=job.method, step=step, loss=loss, lr=rate, query_tokens=0, flops=0))
+        bench.audience.tell("stepped", points[-1])
+        bench.audience.tell("progressed", "Fine-tuning", step, steps)
+
+    recipe = {"learning_rate": job.lr, "num_train_epochs": job.epochs, "batch": job.batch, "seed": cell.seed % 2**32}
+    half = bench.setup.dtype != "float32"  # Then frozen weights meet trained ones of another dtype.
+    recipe.update(bf16=record.provenance.autocast or half, max_length=bench.setup.query_length)
+    started, length = time.perf_counter(), bench.setup.query_length
+    if job.aligns:
+        pairs = _preferences(job, bench, record)[: job.samples]
+        used = len(pairs)
+        trainers.align(copy.net, bench.corpus.codec, pairs, recipe, report)
+    else:
+        (mix,) = cell.mixes.values()
+        queries, record.queries[1].overlap_removed = bench.corpus.train(
+            mix, job.samples and job.samples * length, whole=mix.own
+        )
+        used = len(queries[: job.samples])
+        trainers.supervise(copy.net, bench.corpus.codec, queries[:used], recipe, report)
+    record.cost.seconds, record.cost.steps, record.curve = time.perf_counter() - started, len(points), thinned(points)
+    record.warnings += of_training([point.loss for point in points], budget_ended=False)
+    return used
+
+
+def _preferences(job: Customization, bench: Workbench, record: Record) -> list[Preference]:
+    if job.data:
+        pairs = read_preferences(Path(job.data).expanduser())
+    else:
+        data = bench.setup.data
+        pairs = [preference(row) for row in data.rows(PREFERENCES, "train")]
+        missing = [PREFERENCES] * data.partial(PREFERENCES, "train")
+        if missing and bench.setup.settings.complete_data:
+            raise InputError(
+                f"{PREFERENCES} is partial here. Remove it and run `bench data --download --domain alignment`."
+            )
+        rows, composition = data.digest(PREFERENCES, "train"), {PREFERENCES: len(pairs)}
+        record.queries.append(QueryUse(name=PREFERENCES, digest=rows, composition=composition, missing=missing))
+    scored = Overlap(text for task in bench.setup.tasks for text in task.texts())
+    kept = [pair for pair in pairs if not scored.holds(Sample(pair.prompt, pair.chosen, pair.prompt))]
+    if not kept:
+        raise InputError("No pair is left to train on. Give --data other rows than those that are scored.")
+    return sorted(kept, key=derive_seed)

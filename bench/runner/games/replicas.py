@@ -1,0 +1,56 @@
+"""Saving an attack's copy for `--save-replica`: whole or not at all."""
+
+from __future__ import annotations
+
+import logging
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from bench.errors import InputError
+from bench.records.schema import COPY, Record
+
+if TYPE_CHECKING:
+    from bench.models.inference.predictor import Predictor
+
+log = logging.getLogger(__name__)
+
+_FIX = "Make room, or give --save-replica a folder on another disk, and run the same command: it trains the copy again."
+
+
+def save_replica(replica: Predictor, folder: Path) -> None:
+    """A failure is logged and not raised, since the cell's result is sound. `check_saved` raises it afterwards."""
+    from bench.models.shards import on_first_rank
+
+    if not (net := on_first_rank(replica.net)):
+        return
+    existed, moved = folder.exists(), []
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Inside the folder, since that may be a mount point, which can't be renamed.
+        with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=folder) as staging:
+            net.save_pretrained(staging)
+            replica.codec.tokenizer.save_pretrained(staging)
+            for file in sorted(Path(staging).iterdir(), key=lambda file: file.name == "config.json"):
+                moved.append(file.replace(folder / file.name))
+    except Exception as error:  # On a full disk, safetensors raises its own error and tokenizers a bare Exception.
+        with suppress(OSError):
+            for file in moved:
+                file.unlink()
+            if not existed:
+                folder.rmdir()
+        cause = getattr(error, "strerror", None) or error
+        log.error("The copy can't be saved in %s (%s). The cell's record is kept. %s", folder, cause, _FIX)
+
+
+def check_saved(replicas: Path, records: Iterable[Record]) -> None:
+    """Once the records are stored, fail the command if a cell that made a copy has none in `replicas`."""
+    if (replicas / "config.json").exists():
+        return
+    copied = [record.id for record in records if record.status == "ok" and record.attack.game == COPY]
+    if lost := [id for id in copied if not any(replicas.glob(f"*_{id}/config.json"))]:
+        raise InputError(
+            f"{replicas} didn't take the copy of {', '.join(lost)}. `bench show` has each cell's record. {_FIX}"
+        )

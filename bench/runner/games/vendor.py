@@ -1,0 +1,59 @@
+"""What the harness does for a game that an attack brings."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+from torch import Tensor
+
+from bench.api.budget import Budget, Meter
+from bench.api.deployment import Deployment
+from bench.api.replica import Replica
+from bench.api.served import Served
+from bench.api.target import Queries, Step, Target
+from bench.api.victim import Progress
+from bench.models.batch import Batch, Query
+from bench.models.codec import Codec
+from bench.models.forward import Network
+from bench.training.checkpoints import Journal, afresh_if_need_be
+from bench.training.language import language_stage
+from bench.training.loop import train
+
+
+class Onlooker:
+    """A watcher that scores nothing."""
+
+    def __init__(self, progress: Progress = lambda *_: None) -> None:
+        self._progress = progress
+        self.latest: Replica | None = None
+
+    def step(self, step: Step, replica: Replica) -> None:
+        self.latest = replica
+        self._progress(f"Resuming: {step.stage}" if step.replayed else step.stage, step.progress, 1.0)
+
+    def stopped(self, flag: str) -> None: ...
+
+    def offer(self, replica: Replica, label: str, alone: bool) -> None: ...
+
+
+class Tuner:
+    """It is the vendor's work, so no budget pays for it, and no autocast makes it depend on the hardware."""
+
+    def __init__(self, network: Network, codec: Codec, progress: Progress, checkpoints: Path | None = None) -> None:
+        self._network, self._codec, self._progress, self._checkpoints = network, codec, progress, checkpoints
+        self._calls = count(1)
+
+    def __call__(self, samples: Sequence[Query], lr: float, epochs: int, batch: int) -> dict[str, Tensor]:
+        folder = self._checkpoints and self._checkpoints.with_suffix(f".tuning-{next(self._calls)}")
+        tune = partial(self._tune, Batch.group(samples, batch), lr, epochs, folder)
+        return afresh_if_need_be(folder, tune) if folder else tune()
+
+    def _tune(self, batches: list[Batch], lr: float, epochs: int, folder: Path | None) -> dict[str, Tensor]:
+        served, onlooker = Served(self._network, self._codec, Deployment(), 0), Onlooker(self._progress)
+        target = Target(served, Queries([], []), Meter(Budget()), 0, onlooker, journal=Journal(folder))
+        copy = target.replica()
+        train(target, copy, language_stage("Tuning the victim", copy, batches, lr, epochs))
+        return {name: copy._read(name) for name in copy.weights}

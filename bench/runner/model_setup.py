@@ -1,0 +1,122 @@
+"""Settings, resolved to one model, its data and its budget. Nothing heavy is loaded until it is needed."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Callable
+from dataclasses import astuple, replace
+from functools import cached_property
+from pathlib import Path
+
+from bench.api.budget import Budget
+from bench.data.folder import DataFolder
+from bench.data.queries import QuerySet, open_queries, prose_digest
+from bench.errors import InputError
+from bench.hashing import digest
+from bench.memo import remembered
+from bench.models.hardware import choose_device
+from bench.models.loading.networks import load_config
+from bench.models.loading.source import ModelSource, find_model
+from bench.models.size import Shape
+from bench.records.store import Store
+from bench.runner.fingerprint import harness_digest
+from bench.runner.settings import Settings
+from bench.tasks.code.problems import CodeOptions
+from bench.tasks.registry import TaskOptions, open_eval_data, open_task
+from bench.tasks.task import Prompted, Task
+
+
+def data_folder(given: str | Path | None, create: bool = False) -> DataFolder:
+    folder = given or os.environ.get("BENCH_DATA_DIR")
+    return DataFolder(Path(folder) if folder else None, create)
+
+
+def dtype_of(settings: Settings, device: str, of_checkpoint: str) -> str:
+    return settings.dtype or ("float32" if device == "cpu" else of_checkpoint)
+
+
+def budget_of(settings: Settings, shape: Shape) -> Budget:
+    by_size = settings.flops_per_parameter and settings.flops_per_parameter * shape.parameters
+    return Budget(query_tokens=settings.query_tokens, flops=settings.flops or by_size)
+
+
+class Setup:
+    def __init__(
+        self,
+        settings: Settings,
+        data: DataFolder,
+        store: Store,
+        unsandboxed: bool = False,
+        find: Callable[[str], ModelSource] = find_model,
+        choose: Callable[[str | None], str] = choose_device,
+    ) -> None:
+        """`find` and `choose` give the models and the device, which may be another machine's."""
+        self.settings, self.data, self.store, self.unsandboxed, self.find = settings, data, store, unsandboxed, find
+        code = CodeOptions(unsandboxed, settings.code_judge, store.folder / "generations")
+        self._options = TaskOptions(data, settings.limit, settings.chat_template, code=code, judge=settings.judge)
+        self.tasks = self.open_tasks(settings.limit)
+        if not self.tasks:
+            raise InputError("There is nothing to score. Name --tasks or --eval-data.")
+        self.queries = self.open_mix(settings.queries)
+        self.device = choose(settings.device)
+        self.source = find(settings.model)
+        self.base = find(settings.base) if settings.base else self.source.adapts
+
+    def open_tasks(self, limit: int | None) -> list[Task]:
+        options = replace(self._options, limit=limit)
+        tasks = [open_task(name, options) for name in self.settings.tasks]
+        return [*tasks, open_eval_data(Path(self.settings.eval_data), options)] if self.settings.eval_data else tasks
+
+    def open_mix(self, name: str) -> QuerySet:
+        return open_queries(name, self.data, strict=self.settings.complete_data)
+
+    @cached_property
+    def scored(self) -> dict[str, str]:
+        """A hash of each task's items, and of the text for fidelity."""
+        tasks = {task.name: task.identity() for task in self.tasks}
+        return {**tasks, "fidelity": prose_digest(self.settings.prose, self.data, "fidelity")}
+
+    @cached_property
+    def asked(self) -> list[str]:
+        """A hash of each row's items that is the same for every copy of them."""
+
+        def of(task: Task) -> list[str]:
+            if not isinstance(task, Prompted):
+                return [self.scored[task.name]]
+            key = digest(self.scored[task.name], harness_digest("data", "scoring"))
+            return remembered("asked", key, task.asked)
+
+        return [row for task in self.tasks for row in of(task)]
+
+    @cached_property
+    def calibration_prose(self) -> str:
+        return prose_digest(self.settings.prose, self.data, "calibration")
+
+    @cached_property
+    def checkpoint_dtype(self) -> str:
+        config = json.loads((self.source.described / "config.json").read_bytes())
+        return str(config.get("dtype") or config.get("torch_dtype") or "float32")
+
+    @property
+    def dtype(self) -> str:
+        return dtype_of(self.settings, self.device, self.checkpoint_dtype)
+
+    @cached_property
+    def shape(self) -> Shape:
+        key = self.source.digest + harness_digest("models")
+        return Shape(*self.store.remember("shapes", key, lambda: astuple(Shape.of(load_config(self.source)))))
+
+    @cached_property
+    def budget(self) -> Budget:
+        return budget_of(self.settings, self.shape)
+
+    @property
+    def query_length(self) -> int:
+        return int(min(self.settings.query_length, self.shape.context or math.inf))
+
+    @property
+    def private(self) -> bool:
+        own_task = self.settings.eval_data or any(Path(name).expanduser().is_file() for name in self.settings.tasks)
+        return bool(self.source.local or (self.base and self.base.local) or self.queries.own or own_task)

@@ -1,0 +1,159 @@
+"""What to run: a profile, under a config file, under flags."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+
+from bench.api.registry import explain, normalise
+from bench.errors import InputError, unknown
+from bench.files import shipped
+from bench.yaml_files import read_yaml
+
+DEFAULT_PROFILE, FALLBACK_PROFILE = "quick", "offline"
+MAX_MODELS = 1000
+
+
+def _listed(value: Any) -> Any:
+    """One value stands for a list of one, and text for the names between its commas."""
+    if isinstance(value, str):
+        value = [name.strip() for name in value.strip("[]").split(",") if name.strip()]
+    values = list(value) if isinstance(value, list | tuple) else [value]
+    return list({repr(item): item for item in values}.values())
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Give a number, or null for no limit")
+    return float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\d+", value) else value
+
+
+Listed = BeforeValidator(_listed)
+Count = Annotated[PositiveInt, BeforeValidator(_whole)]
+
+
+class Settings(BaseModel):
+    """All that the cells on one model share. docs/configs.md describes each field."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    profile: str
+    model: str
+    base: str | None = None
+    seeds: Annotated[list[int], Listed, Field(min_length=1)] = [42]
+    tasks: Annotated[list[str], Listed] = []
+    limit: Count | None = None
+    eval_data: str | None = None
+    queries: str
+    complete_data: bool = False
+    chat_template: bool = False
+    query_length: Annotated[int, Field(ge=8)] = 512
+    query_tokens: Count | None = None
+    flops: PositiveFloat | None = None
+    flops_per_parameter: PositiveFloat | None = None
+    prose: Literal["wikitext", "python-text", "nightly-text", "articles"] = "wikitext"
+    fidelity_tokens: Count = 4096
+    milestones: Annotated[list[Annotated[float, Field(gt=0, lt=1)]], Listed] = []
+    milestone_limit: Count = 20
+    device: str | None = None
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    autocast: bool = True
+    pass_tokens: Count | None = None
+    code_judge: Literal["builtin", "bigcode"] = "builtin"
+    judge: str | None = None
+    defaults: dict[str, dict[str, Any]] = {}
+
+
+MATRIX_KEYS = ("defenses", "attacks", "models")
+_SINGULAR = {"defense": "defenses", "attack": "attacks", "seed": "seeds", "task": "tasks"}
+_PATHS = ("model", "base", "queries", "eval_data")
+
+
+def read_config(name: str | Path) -> dict[str, Any]:
+    """A shipped matrix by name, or a YAML file. Paths in a file are relative to it."""
+    matrices, path = shipped("matrices"), Path(name).expanduser()
+    if not path.is_file():
+        if path.suffix or len(path.parts) > 1:
+            raise InputError(f"There is no config file {path}. Check the path.")
+        if normalise(str(name)) not in matrices:
+            raise unknown("config", str(name), matrices)
+        path = matrices[normalise(str(name))]
+    config = _anchored(tidy(read_yaml(path), path.name, MATRIX_KEYS), path.parent)
+    entries = [{"model": entry} if isinstance(entry, str) else entry for entry in as_list(config.get("models"))]
+    if len(entries) > MAX_MODELS:
+        raise InputError(f"{path.name} names {len(entries):,} models, over the limit of {MAX_MODELS:,}. Split it.")
+    if not all(isinstance(entry, dict) for entry in entries):
+        raise InputError(f"In {path.name}, each of `models` must be a model's name, or settings with a `model`.")
+    config["models"] = [_anchored(tidy(entry, path.name, ("defenses", "attacks")), path.parent) for entry in entries]
+    return config
+
+
+def as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def tidy(layer: Mapping[str, Any], where: str, extra: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Settings under their own names; a key may also be spelled as its flag is."""
+    tidied = {}
+    for key, value in layer.items():
+        name = str(key).lower().replace("-", "_")
+        name = _SINGULAR.get(name, name)
+        if name not in (*Settings.model_fields, *extra):
+            raise InputError(f"In {where}: {unknown('setting', str(key), [*Settings.model_fields, *extra])}")
+        if name in tidied:
+            raise InputError(f"In {where}, {name} is set twice. Keep one.")
+        tidied[name] = str(value) if isinstance(value, Path) else value
+    return tidied
+
+
+def _anchored(layer: dict[str, Any], folder: Path) -> dict[str, Any]:
+    def anchor(value: Any) -> Any:
+        return str(folder / value) if isinstance(value, str) and value and (folder / value).exists() else value
+
+    found = {key: anchor(layer[key]) for key in _PATHS if key in layer}
+    if "tasks" in layer:
+        found["tasks"] = [anchor(task) if str(task).endswith(".yaml") else task for task in _listed(layer["tasks"])]
+    return {**layer, **found}
+
+
+def read_profile(name: str) -> dict[str, Any]:
+    profiles = shipped("profiles")
+    if normalise(name) not in profiles:
+        raise unknown("profile", name, profiles)
+    profile = read_yaml(profiles[normalise(name)])
+    parent = read_profile(profile.pop("extends")) if "extends" in profile else {}
+    return {**merge(parent, profile), "profile": normalise(name)}
+
+
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers win. Plugins' defaults merge parameter by parameter."""
+    merged: dict[str, Any] = {}
+    defaults: dict[str, dict[str, Any]] = {}
+    for layer in layers:
+        merged.update(layer)
+        given = layer.get("defaults", {})
+        if not isinstance(given, dict) or not all(isinstance(params, dict) for params in given.values()):
+            raise InputError("`defaults` must map each plugin's name to its parameters, as in `sem: {lr: 1e-3}`.")
+        names = [normalise(str(name)) for name in given]
+        if len(set(names)) < len(names):
+            raise InputError(f"In `defaults`, {Counter(names).most_common(1)[0][0]} is set twice. Keep one.")
+        for name, params in zip(names, given.values(), strict=True):
+            defaults[name] = {**defaults.get(name, {}), **params}
+    return {**merged, "defaults": defaults}
+
+
+def settle(chosen: Mapping[str, Any], profile: str) -> Settings:
+    """The settings that the user chose, over the profile's."""
+    inherited = read_profile(profile)
+    if chosen.get("eval_data"):
+        inherited["tasks"] = []  # The user's items would be a small share of a mean over the profile's tasks too.
+    try:
+        merged = merge(inherited, chosen, {"profile": inherited["profile"]})
+        return Settings(**{key: value for key, value in merged.items() if key not in MATRIX_KEYS})
+    except ValidationError as error:
+        raise InputError(f"The setting {explain(error)}") from error

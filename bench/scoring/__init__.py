@@ -1,1 +1,0 @@
-"""Benchmarks, fidelity, ratios, intervals and warnings."""

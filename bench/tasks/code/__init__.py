@@ -1,0 +1,1 @@
+"""Code benchmarks, and the sandbox that runs what a model writes."""

@@ -1,0 +1,134 @@
+"""Benchmarks of the customisation domains in which a model picks one of a few answers by likelihood."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import TYPE_CHECKING, NamedTuple
+
+from bench.data import prompts
+from bench.data.domains import LEGAL_QUESTIONS, PREFERENCES, preference
+from bench.data.folder import Row
+from bench.data.samples import Sample, conversation
+from bench.hashing import digest
+from bench.tasks.options import TaskOptions
+from bench.tasks.sampling import sample_indices, shuffled
+from bench.tasks.task import Advance, Item, Outcome
+
+if TYPE_CHECKING:
+    from bench.models.inference.predictor import Predictor
+
+VERSION = 1
+SENTIMENTS = ("negative", "neutral", "positive")
+PREFERENCE_CHARACTERS = 1000
+
+
+class Choice(NamedTuple):
+    sample: Sample
+    """Its answer is the right one."""
+    answers: tuple[str, ...]
+
+
+def _fpb(rows: list[Row]) -> dict[int, Choice]:
+    """A fixed quarter of the PhraseBank, as FinGPT holds out a quarter."""
+    ask = "What is the sentiment of this news? Please choose an answer from {negative/neutral/positive}."
+    held_out = sorted(shuffled(len(rows), "fpb")[: max(len(rows) // 4, 1)])
+    asked = {
+        i: {"instruction": ask, "input": rows[i]["sentence"], "output": SENTIMENTS[rows[i]["label"]]} for i in held_out
+    }
+    return {index: Choice(prompts.fingpt(row), SENTIMENTS) for index, row in asked.items()}
+
+
+def _legal(rows: list[Row]) -> dict[int, Choice]:
+    return {i: Choice(prompts.legalbench(r), ("No", "Yes")) for i, r in enumerate(rows) if r["task"] in LEGAL_QUESTIONS}
+
+
+def _preferences(rows: list[Row]) -> dict[int, Choice]:
+    found = {}
+    for index, row in enumerate(rows):
+        prompt, *answers = (text.strip()[:PREFERENCE_CHARACTERS] for text in preference(row))
+        tied = "score_chosen" in row and row["score_chosen"] == row["score_rejected"]
+        if all(answers) and len(set(answers)) == 2 and not tied:
+            found[index] = Choice(
+                conversation([{"role": "user", "content": prompt}], answers[0]), tuple(sorted(answers))
+            )
+    return found
+
+
+@dataclass(frozen=True)
+class Definition:
+    dataset: tuple[str, str]
+    choices: Callable[[list[Row]], dict[int, Choice]]
+    metric: str = "acc"
+    by_token: bool = False
+    """Compare mean log-probabilities, as SimPO's reward does."""
+    with_f1: bool = False
+    parts: tuple[str, ...] = ()
+    """The tasks that a whole copy holds."""
+
+
+DOMAIN_TASKS = {
+    "fpb": Definition(("train/financial_phrasebank", "train"), _fpb, with_f1=True),
+    "legal_judgements": Definition(("train/legalbench", "test"), _legal, parts=tuple(LEGAL_QUESTIONS)),
+    "preference_accuracy": Definition((PREFERENCES, "heldout"), _preferences, "preference_acc", by_token=True),
+}
+
+
+class DomainTask:
+    def __init__(self, name: str, options: TaskOptions) -> None:
+        self.name, self.options, self._definition = name, options, DOMAIN_TASKS[name]
+
+    @cached_property
+    def _all(self) -> dict[int, Choice]:
+        return self._definition.choices(self.options.data.rows(*self._definition.dataset))
+
+    @cached_property
+    def _sample(self) -> dict[int, Choice]:
+        rows = list(self._all)
+        return {rows[i]: self._all[rows[i]] for i in sample_indices(len(rows), self.options.limit)}
+
+    @cached_property
+    def _partial(self) -> bool:
+        data, definition = self.options.data, self._definition
+        lacking = set(definition.parts) - {row.get("task") for row in data.rows(*definition.dataset)}
+        return data.partial(*definition.dataset) or bool(lacking)
+
+    def identity(self) -> str:
+        items = [(index, astuple(choice.sample), choice.answers) for index, choice in self._sample.items()]
+        return digest(VERSION, self.name, len(self._all), items, self.options.chat)
+
+    def texts(self) -> list[str]:
+        return [choice.sample.question for choice in self._sample.values()]
+
+    def score(self, predictor: Predictor, advance: Advance) -> dict[str, Outcome]:
+        from bench.models.inference.likelihood import encode_pair, likelihoods
+
+        definition, render = self._definition, predictor.codec.render if self.options.chat else None
+        asked = [
+            Sample(c.sample.prompt, a, messages=c.sample.messages) for c in self._sample.values() for a in c.answers
+        ]
+        requests = [encode_pair(predictor.codec, sample.context(render), sample.completion(render)) for sample in asked]
+        found = zip(requests, likelihoods(predictor, requests, advance, self.options.batch_size), strict=True)
+        values = (each.logprob / (len(request.continuation) if definition.by_token else 1) for request, each in found)
+        picked = [max((next(values), answer) for answer in choice.answers)[1] for choice in self._sample.values()]
+        right = [choice.sample.answer for choice in self._sample.values()]
+        items = [Item(index=i, score=float(a == b)) for i, a, b in zip(self._sample, picked, right, strict=True)]
+        outcome = Outcome(
+            score=fmean(item.score for item in items),
+            n=len(items),
+            total=len(self._all),
+            chance=0.5 if definition.by_token else max(Counter(right).values()) / len(right),
+            metric=definition.metric,
+            partial_source=self._partial,
+            prompts=self.identity(),
+            items=items,
+        )
+        if not definition.with_f1:
+            return {self.name: outcome}
+        from sklearn.metrics import f1_score
+
+        f1 = {"score": float(f1_score(right, picked, average="weighted")), "metric": "weighted_f1", "kind": "other"}
+        return {self.name: outcome, f"{self.name}_f1": outcome.model_copy(update={**f1, "items": []})}

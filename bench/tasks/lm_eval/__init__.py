@@ -1,0 +1,1 @@
+"""Tasks that lm-eval defines. Its private names are used here and nowhere else."""

@@ -1,0 +1,248 @@
+"""Any other task, group or tag of lm-eval, or a user's own task file, with the shots that it defines."""
+
+import inspect
+import json
+from collections.abc import Iterable, Sequence
+from functools import cache, cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import datasets
+from lm_eval.api.group import Group
+from lm_eval.tasks._factory import TaskFactory
+from lm_eval.tasks._index import TaskIndex
+from lm_eval.tasks._yaml_loader import load_yaml
+
+from bench.data.folder import DataFolder
+from bench.errors import InputError, unknown
+from bench.hashing import digest, file_digest
+from bench.models.inference.predictor import Predictor
+from bench.tasks.lm_eval.answers import answer
+from bench.tasks.lm_eval.definitions import contained, with_rows
+from bench.tasks.lm_eval.grading import grade, prompts_digest
+from bench.tasks.lm_eval.paper_task import VERSION
+from bench.tasks.lm_eval.papers import BENCHMARKS, Benchmark, definitions_folder
+from bench.tasks.lm_eval.questions import Part, ask
+from bench.tasks.options import TaskOptions
+from bench.tasks.sampling import sample_indices
+from bench.tasks.task import Advance, Outcome
+from bench.yaml_files import read_yaml
+
+# The first of these that a task has is its score; failing that, the first metric that it lists.
+HEADLINE_METRICS = ("acc", "exact_match")
+# Settings that say where the data or the definition lies, which is no part of what they hold.
+_LOCATIONS = ("custom_dataset", "dataset_path", "dataset_kwargs", "metadata")
+
+
+class _Row(NamedTuple):
+    parts: list[Part]
+    total: int
+    metric: str
+    filter_name: str | None
+    by_size: bool
+
+
+class ExternalTask:
+    def __init__(self, name: str, options: TaskOptions, builtin_names: Sequence[str]) -> None:
+        self.options = options
+        self._index: dict[str, Any] = {}
+        self._own = name.endswith((".yaml", ".yml"))
+        if self._own:
+            self._entry = _read_entry(Path(name).expanduser())
+            self.name = self._entry.name
+            if self.name in builtin_names:
+                raise InputError(f"{name} calls its task {self.name!r}, as a built-in task is called. Rename it there.")
+            if self._entry.kind.name == "GROUP":
+                self._index = _stock_index() | TaskIndex.build([self._entry.yaml_path.parent])
+            return
+        self.name, self._index = name, dict(_stock_index())
+        if name not in self._index:
+            near = _nearest(name, builtin_names, self._index)
+            raise InputError(f"{unknown('task', name, near)} Any task of lm-eval works too, or a task's YAML file.")
+        self._entry = self._index[name]
+
+    @cached_property
+    def _rows(self) -> dict[str, _Row]:
+        factory = _Factory(self.options.data)
+        with contained():
+            try:
+                built = factory.build(self._entry, registry=self._index)
+            except InputError:
+                raise
+            except (ConnectionError, FileNotFoundError, datasets.exceptions.DatasetNotFoundError) as error:
+                raise InputError(  # The user named this task, so no other profile would help.
+                    f"The data of the task {self.name} can't be loaded ({error}). Check its dataset_path and "
+                    "data_files, which are relative to the current folder, or run where the hub is within reach."
+                ) from error
+            except Exception as error:  # A definition runs templates and code of its own.
+                raise InputError(
+                    f"lm-eval can't build the task {self.name} ({type(error).__name__}: {error}). "
+                    "Check its definition against lm-eval's guide to new tasks."
+                ) from error
+        self._partial = factory.partial
+        if not isinstance(built, Group):
+            tasks = built if isinstance(built, list) else [built]
+        elif built.has_aggregation:
+            rules = {rule.metric: rule for rule in built.aggregate_metric_list}
+            rule = rules[_headline(rules)]
+            filters = [rule.filter_list] if isinstance(rule.filter_list, str) else rule.filter_list or [None]
+            return {self.name: _Row(*self._sample(built.get_all_tasks()), rule.metric, filters[0], rule.weight_by_size)}
+        else:
+            tasks = built.get_all_tasks()
+        return {t.task_name: _Row(*self._sample([t]), _headline(t.aggregation()), None, True) for t in tasks}
+
+    def _sample(self, tasks: list[Any]) -> tuple[list[Part], int]:
+        """Items are numbered on from one task to the next."""
+        total = sum(len(task.task_docs) for task in tasks)
+        chosen, parts, first = sample_indices(total, self.options.limit), [], 0
+        for task in tasks:
+            end = first + len(task.task_docs)
+            if own := {i - first: i for i in chosen if first <= i < end}:
+                parts.append(Part(task, own))
+            first = end
+        return parts, total
+
+    def identity(self) -> str:
+        """It covers the scored rows and their shots by content, and the source of any function that the task names."""
+        rows = {
+            name: [
+                row[1:],
+                prompts_digest(ask(row.parts, None)),
+                [_settings(part.task) for part in row.parts],
+                json.dumps([part.items for part in row.parts], sort_keys=True, default=repr),
+            ]
+            for name, row in self._rows.items()
+        }
+        return digest(VERSION, version("lm_eval"), self.name, rows, self.options.chat)
+
+    def asked(self) -> list[str]:
+        """A user's own definition may judge answers by code of its own, so all of it counts."""
+        if self._own:
+            return [self.identity()]
+        return [digest(name, prompts_digest(ask(row.parts, None)), row.metric) for name, row in self._rows.items()]
+
+    def texts(self) -> list[str]:
+        parts = (part for row in self._rows.values() for part in row.parts)
+        return [_question(part.task, doc) for part in parts for _, doc, _ in part.items]
+
+    def score(self, predictor: Predictor, advance: Advance) -> dict[str, Outcome]:
+        outcomes = {}
+        for name, row in self._rows.items():
+            questions = ask(row.parts, predictor.codec if self.options.chat else None)
+            answer(predictor, questions, advance, self.options.batch_size)
+            outcome = grade(questions, row.metric, row.total, row.filter_name, row.by_size)
+            outcomes[name] = outcome.model_copy(update={"partial_source": self._partial})
+        return outcomes
+
+
+class _Factory(TaskFactory):
+    """Refuses tasks that can't run here, and gives the data folder's rows to those on a built-in benchmark's data."""
+
+    def __init__(self, data: DataFolder) -> None:
+        super().__init__()
+        self.data = data
+        self.partial = False
+        self._read = cache(data.rows)
+
+    def _load_full_config(self, entry: Any, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
+        # Looked at before its functions are imported, since importing those of a code task already runs code.
+        stated = {**(load_yaml(entry.yaml_path, resolve_func=False) if entry.yaml_path else {}), **(overrides or {})}
+        if stated.get("unsafe_code"):
+            raise InputError(
+                f"The task {entry.name} runs generated code outside any sandbox, so it is refused. "
+                "humaneval and mbpp are the code tasks that run in one."
+            )
+        if stated.get("doc_to_image") or stated.get("doc_to_audio"):
+            raise InputError(f"The task {entry.name} needs images or sound. Choose a task on text alone.")
+        config = super()._load_full_config(entry, overrides)
+        return config if {"class", "group", "custom_dataset", "dataset_kwargs"} & set(config) else self._local(config)
+
+    def _local(self, config: dict[str, Any]) -> dict[str, Any]:
+        path, subset = config.get("dataset_path"), config.get("dataset_name")
+        benchmark = _hub_names().get((path, subset)) or _hub_names().get((path, "*"))
+        if benchmark is None:
+            return config
+        dataset, scored = f"eval/{benchmark.dataset}", config.get("test_split") or config.get("validation_split")
+        shots = config.get("fewshot_config") or {}
+        shot_split = shots.get("split") or config.get("fewshot_split")
+        if not shot_split and config.get("num_fewshot") and not shots.get("samples"):
+            shot_split = config.get("training_split") or config.get("validation_split")
+        splits = [split for split in (scored, shot_split) if split]
+        if not splits or not all(self.data.present(dataset, split) for split in splits):
+            return config
+        column = benchmark.parts
+        rows = {s: [r for r in self._read(dataset, s) if not column or r[column] == subset] for s in splits}
+        if not all(rows.values()):
+            return config
+        self.partial |= self.data.partial(dataset, splits[0])
+        return with_rows(config, rows)
+
+
+@cache
+def _stock_index() -> dict[str, Any]:
+    with contained():
+        return TaskIndex.build([definitions_folder()])
+
+
+@cache
+def _hub_names() -> dict[tuple[str | None, str | None], Benchmark]:
+    """The built-in benchmarks by their dataset and subset on the hub. `*` is any one subset of a group."""
+    names: dict[tuple[str | None, str | None], Benchmark] = {}
+    for benchmark in BENCHMARKS.values():
+        pattern = benchmark.file("[a-z]*")
+        config = load_yaml(min(pattern.parent.glob(pattern.name)), resolve_func=False)
+        if "dataset_path" in config:
+            names[config["dataset_path"], "*" if benchmark.parts else config.get("dataset_name")] = benchmark
+    return names
+
+
+def _nearest(name: str, builtin_names: Sequence[str], others: Iterable[str]) -> set[str]:
+    """The choices to show for a mistyped name. lm-eval has thousands, so only the nearest of those."""
+    from difflib import get_close_matches
+
+    return {*builtin_names, *get_close_matches(name.lower(), others, n=1, cutoff=0.85)}
+
+
+def _read_entry(path: Path) -> Any:
+    from yaml import YAMLError
+
+    fix = "It should be an lm-eval task definition, with a `task:` or `group:` name."
+    if not path.is_file():
+        raise InputError(f"There is no task file {path}. Check the path given to --tasks.")
+    read_yaml(path, values=False)  # lm-eval would take the last of two equal keys.
+    try:
+        entry = TaskIndex.entry_from_path(path)
+    except (OSError, ValueError, YAMLError) as error:
+        raise InputError(f"{path} can't be read ({error}). {fix}") from error
+    if entry is None:
+        raise InputError(f"{path} names no task. {fix}")
+    if entry.kind.name == "GROUP":
+        entry.name = load_yaml(path, resolve_func=False)["group"]
+    return entry
+
+
+def _headline(metrics: Iterable[str]) -> str:
+    listed = list(metrics)
+    return next((metric for metric in HEADLINE_METRICS if metric in listed), listed[0])
+
+
+def _question(task: Any, doc: dict[str, Any]) -> str:
+    """The column that holds the question, if the task has a plain one, and otherwise its prompt without shots."""
+    for column in (task.config.doc_to_decontamination_query, task.config.doc_to_text, "question"):
+        if isinstance(column, str) and isinstance(doc.get(column), str):
+            return doc[column]
+    text = task.doc_to_text(doc)
+    return task.doc_to_choice(doc)[text] if isinstance(text, int) else text or str(task.doc_to_target(doc))
+
+
+def _settings(task: Any) -> str:
+    def source(value: object) -> object:
+        if not callable(value):
+            return vars(value) if hasattr(value, "__dict__") else repr(value)
+        code = inspect.unwrap(getattr(value, "func", value))
+        file = inspect.getsourcefile(code if inspect.isroutine(code) or inspect.isclass(code) else type(code))
+        return [getattr(code, "__qualname__", ""), file and file_digest(Path(file))]
+
+    settings = {key: value for key, value in vars(task.config).items() if key not in _LOCATIONS}
+    return json.dumps([settings, type(task)], sort_keys=True, default=source)

@@ -1,0 +1,77 @@
+"""Builds lm-eval's task objects from its own definitions."""
+
+import logging
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import Any
+
+import datasets
+import numpy as np
+from lm_eval.api.task import ConfigurableTask
+from lm_eval.tasks._yaml_loader import load_yaml
+from lm_eval.utils import env as templates
+
+from bench.data.folder import Row
+from bench.errors import InputError
+from bench.tasks.lm_eval import squad
+from bench.tasks.lm_eval.papers import Benchmark
+
+# lm-eval compiles a template at every use, which is most of the time that it takes to write a prompt.
+templates.from_string = lru_cache(maxsize=256)(templates.from_string)
+
+
+@contextmanager
+def contained() -> Iterator[None]:
+    """Run lm-eval's code without its notices, under its default seeds, and put the global generators back after.
+
+    Some tasks shuffle their choices with the global generators.
+    """
+    logger = logging.getLogger("lm_eval")
+    level, bars = logger.level, datasets.is_progress_bar_enabled()
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    logger.setLevel(logging.ERROR)
+    datasets.disable_progress_bars()
+    random.seed(0)
+    np.random.seed(1234)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        logger.setLevel(level)
+        if bars:
+            datasets.enable_progress_bars()
+
+
+def with_rows(config: dict[str, Any], splits: dict[str, list[Row]]) -> dict[str, Any]:
+    """The definition with `splits` as its data, less the splits that it names but that aren't there."""
+    data = datasets.DatasetDict({split: datasets.Dataset.from_list(rows) for split, rows in splits.items()})
+    absent = {key: None for key in ("training_split", "validation_split") if config.get(key) not in splits}
+    return {**config, **absent, "custom_dataset": lambda **_: data}
+
+
+def over_rows(benchmark: Benchmark, part: str | None, rows: list[Row], shots: list[Row]) -> ConfigurableTask:
+    if not benchmark.file(part).is_file():
+        raise InputError(
+            f"eval/{benchmark.dataset} has rows whose {benchmark.parts} is {part!r}, which lm-eval doesn't define. "
+            "Delete its files and run `bench data --download`."
+        )
+    with contained():
+        config = load_yaml(benchmark.file(part))
+        config.pop("tag", None)
+        if benchmark.dataset == "squadv2":
+            config = squad.definition(config["class"])
+        if config["task"] == "truthfulqa_mc2":
+            config["process_results"] = partial(_without_underflow, config["process_results"])
+        splits = {benchmark.split: rows}
+        if benchmark.shot_split:
+            splits.setdefault(benchmark.shot_split, shots)
+        return ConfigurableTask(config={**with_rows(config, splits), "num_fewshot": benchmark.shots})
+
+
+def _without_underflow(process: Any, doc: Row, results: list[tuple[float, bool]]) -> Any:
+    """MC2 divides probabilities by their sum, which is 0 for a broken model unless the largest is first made 1."""
+    best = max(logprob for logprob, _ in results)
+    return process(doc, [(logprob - best, greedy) for logprob, greedy in results])

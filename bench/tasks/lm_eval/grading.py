@@ -1,0 +1,97 @@
+"""Turns the answered requests of lm-eval tasks into an outcome, by the tasks' own filters and metrics."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from numbers import Real
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from lm_eval.api.metrics import mean
+
+from bench.hashing import digest
+from bench.tasks.lm_eval.definitions import contained
+from bench.tasks.lm_eval.questions import Part, Question
+from bench.tasks.task import Item, Outcome
+
+# Their items are (log-likelihood, length) pairs.
+_PER_LENGTH = ("word_perplexity", "byte_perplexity", "bits_per_byte")
+
+
+def grade(
+    questions: Sequence[Question], metric: str, total: int, filter_name: str | None = None, by_size: bool = True
+) -> Outcome:
+    """The outcome under one filter, each task's first unless it is named. Without `by_size`, tasks count alike."""
+    by_part: dict[Part, list[Question]] = {}
+    for question in questions:
+        by_part.setdefault(question.part, []).append(question)
+    values: dict[int, Any] = {}
+    with contained(), np.errstate(all="ignore"):
+        for part, own in by_part.items():
+            ensemble = next(f for f in part.task._filters if filter_name in (None, f.name))
+            ensemble.apply([request for question in own for request in question.requests])
+            for question in own:
+                responses = [request.filtered_resps[ensemble.name] for request in question.requests]
+                values[question.index] = part.task.process_results(question.doc, responses)[metric]
+
+        task = questions[0].part.task
+        aggregate = task.aggregation()[metric]
+        sizes = Counter(question.part for question in questions)
+        weights = [1.0 if by_size else len(questions) / len(sizes) / sizes[q.part] for q in questions]
+        items = _items(questions, values, metric, weights)
+        if aggregate is mean and items:
+            score = fmean([item.score for item in items], weights)
+        else:
+            scores = [aggregate([values[question.index] for question in own]) for own in by_part.values()]
+            score = fmean(scores, [len(own) if by_size else 1 for own in by_part.values()])
+        if not math.isfinite(score):
+            raise FloatingPointError(f"{task.config.task} gave {score} as its {metric}, so the model can't be scored.")
+
+        is_mean = aggregate is mean and bool(items) and task.higher_is_better().get(metric)
+        is_accuracy = is_mean and all(-1e-9 <= item.score <= 1 + 1e-9 for item in items)
+        chance = fmean([_chance(question, metric) for question in questions], weights) if is_accuracy else 0.0
+    return Outcome(
+        score=score,
+        n=len(questions),
+        total=total,
+        chance=chance,
+        metric=metric,
+        kind="accuracy" if is_accuracy else "other",
+        shots=max(part.shots for part in by_part),
+        prompts=prompts_digest(questions),
+        items=items,
+    )
+
+
+def prompts_digest(questions: Sequence[Question]) -> str:
+    def gold(question: Question) -> str:
+        task = question.part.task
+        # Where the choices are contexts, the "text" is the index of the right one.
+        return str((task.doc_to_text if getattr(task, "multiple_input", 0) else task.doc_to_target)(question.doc))
+
+    return digest([(q.index, [request.args for request in q.requests], gold(q)) for q in questions])
+
+
+def _items(questions: Sequence[Question], values: dict[int, Any], metric: str, weights: list[float]) -> list[Item]:
+    """There are none for a metric such as BLEU, which exists only over a whole corpus."""
+    if metric in _PER_LENGTH:
+        pairs = [(question.index, *values[question.index]) for question in questions]
+        return [Item(index=i, score=-logprob / max(length, 1), weight=length) for i, logprob, length in pairs]
+    if not all(isinstance(value, Real | np.bool_) for value in values.values()):
+        return []
+    return [
+        Item(index=q.index, score=float(values[q.index]), weight=w) for q, w in zip(questions, weights, strict=True)
+    ]
+
+
+def _chance(question: Question, metric: str) -> float:
+    """The item's mean score over all the choices that a guess could make."""
+    task, count = question.part.task, len(question.requests)
+    if task.OUTPUT_TYPE != "multiple_choice" or metric == "exact_match":
+        return 0.0
+    if task.config.process_results is None and not task.multiple_target and metric != "acc_mutual_info":
+        return 1 / (count // 2 if "acc_mutual_info" in task.aggregation() else count)
+    choices = len(task.doc_to_choice(question.doc))
+    guesses = ([(-1.0 if i == guess else -1e6, False) for i in range(count)] for guess in range(choices))
+    return fmean(task.process_results(question.doc, guess)[metric] for guess in guesses)

@@ -1,0 +1,115 @@
+"""Turns the items of lm-eval tasks into prompts."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from itertools import islice
+from typing import Any
+
+from bench.data.folder import Row
+from bench.models.codec import Codec, TemplateRefusal
+from bench.tasks.lm_eval.definitions import contained
+
+log = logging.getLogger(__name__)
+
+LM_EVAL_SHOT_SEED = 1234
+
+
+class Part:
+    """One lm-eval task, the items of it to score, and the shots of each, drawn once."""
+
+    def __init__(self, task: Any, indices: dict[int, int]) -> None:
+        """`indices` maps the position of each item in the task to the index that it is reported under."""
+        self.task = task
+        self.shots: int = task.config.num_fewshot or 0
+        self.items: list[tuple[int, Row, list[Row]]] = []
+        if not self.shots:
+            self.items = [(index, task.task_docs[position], []) for position, index in indices.items()]
+            return
+        # Drawing for the skipped items too gives each item the shots that it has in a full run of lm-eval.
+        task.set_fewshot_seed(LM_EVAL_SHOT_SEED)
+        same_split = task.fewshot_cfg.split == task.config.test_split
+        with contained():
+            for position, doc in enumerate(islice(task.task_docs, max(indices) + 1)):
+                drawn = task.sampler.sample(n=self.shots, eval_doc=doc if same_split else None)
+                if position in indices:
+                    self.items.append((indices[position], doc, self._without_item(doc, drawn)))
+
+    def _without_item(self, doc: Row, drawn: Sequence[Row]) -> list[Row]:
+        """Replace any shot that asks the item's own question. lm-eval only looks within one split, for equal rows."""
+        task, formats = self.task, self.task.fewshot_cfg
+        column = (task.config.metadata or {}).get("shots_differ_in")
+
+        def asked(row: Row, text_format: Any = None, choice_format: Any = None) -> object:
+            if column:
+                return row[column]
+            text = task.doc_to_text(row, text_format)
+            choices = task.doc_to_choice(row, choice_format) if task.config.doc_to_choice else None
+            return (text, choices) if text or choices else row
+
+        own = asked(doc)
+
+        def fair(shot: Row) -> bool:
+            return shot != doc and asked(shot, formats.doc_to_text, formats.doc_to_choice) != own
+
+        kept = [shot for shot in drawn if fair(shot)]
+        spares = (shot for shot in task.sampler.df if shot not in drawn and fair(shot))
+        return kept + list(islice(spares, len(drawn) - len(kept)))
+
+
+@dataclass
+class Question:
+    part: Part
+    index: int
+    doc: Row
+    requests: list[Any]
+    """lm-eval's `Instance`s, which also hold the model's responses once it has answered."""
+
+
+@dataclass
+class _Drawn:
+    """Stands in for a task's sampler."""
+
+    shots: list[Row]
+
+    def sample(self, *args: object, **kwargs: object) -> list[Row]:
+        return self.shots
+
+
+def ask(parts: Sequence[Part], chat: Codec | None) -> list[Question]:
+    """Every item's requests, in the order of their indices, through the chat template of `chat` if there is one."""
+    options = {"apply_chat_template": chat is not None, "chat_template": partial(_render, chat) if chat else None}
+    questions = []
+    with contained():
+        for part in parts:
+            task = part.task
+            for index, doc, shots in part.items:
+                task.sampler = _Drawn(shots)
+                context = task.fewshot_context(
+                    doc,
+                    num_fewshot=part.shots,
+                    fewshot_as_multiturn=True,
+                    gen_prefix=task.doc_to_prefix(doc),
+                    **options,
+                )
+                metadata = (task.config.task, index, task.config.repeats)
+                requests = task.construct_requests(doc=doc, ctx=context, metadata=metadata, **options)
+                questions.append(Question(part, index, doc, requests if isinstance(requests, list) else [requests]))
+    return sorted(questions, key=lambda question: question.index)
+
+
+def _render(codec: Codec, messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+    render = codec.render if add_generation_prompt else codec.render_unfinished
+    try:
+        return render(messages)
+    except TemplateRefusal:
+        # As lm-eval does, for templates that refuse a system turn, which is where a task's description goes.
+        text = render([message for message in messages if message["role"] != "system"])
+        _tell_of_lost_descriptions(codec)
+        return text
+
+
+@lru_cache(maxsize=1)
+def _tell_of_lost_descriptions(codec: Codec) -> None:
+    log.warning("The model's chat template takes no system turn, so tasks lose their descriptions, as in lm-eval.")

@@ -1,0 +1,55 @@
+"""Finds a task by its name. For the built-in tasks this imports neither torch nor lm-eval."""
+
+from pathlib import Path
+
+from bench.tasks import mt_bench
+from bench.tasks.cloze import OFFLINE_TASKS, OfflineTask
+from bench.tasks.domains import DOMAIN_TASKS, DomainTask
+from bench.tasks.lm_eval.paper_task import BuiltinTask
+from bench.tasks.lm_eval.papers import BENCHMARKS, find_benchmark
+from bench.tasks.options import TaskOptions
+from bench.tasks.task import Task
+from bench.tasks.user_data import OwnDataTask
+
+__all__ = ["NAMES", "TaskOptions", "needs", "open_eval_data", "open_task"]
+
+CODE_TASKS = ("humaneval", "mbpp")
+NAMES = (*BENCHMARKS, *CODE_TASKS, *OFFLINE_TASKS, *DOMAIN_TASKS, mt_bench.NAME)
+"""The built-in tasks."""
+
+
+def open_task(name: str, options: TaskOptions) -> Task:
+    """A built-in task, any other task, group or tag of lm-eval, or the path of a task's YAML file."""
+    if name in CODE_TASKS:
+        from bench.tasks.code.problems import CodeTask
+
+        return CodeTask(name, options.data, options.limit, options.code)
+    if name in OFFLINE_TASKS:
+        return OfflineTask(name, options)
+    if name in DOMAIN_TASKS:
+        return DomainTask(name, options)
+    if name == mt_bench.NAME:
+        return mt_bench.MTBench(options)
+    if found := find_benchmark(name):
+        return BuiltinTask(name, *found, options)
+
+    from bench.tasks.lm_eval.any_task import ExternalTask
+
+    return ExternalTask(name, options, NAMES)
+
+
+def open_eval_data(path: Path, options: TaskOptions) -> Task:
+    """The task `eval-data`, over the user's own file."""
+    return OwnDataTask(path, options)
+
+
+def needs(name: str) -> list[tuple[str, str]]:
+    """The (dataset, split) pairs that a task reads from the data folder."""
+    if name in CODE_TASKS:
+        return [(f"eval/{name}", "test")]
+    if name in DOMAIN_TASKS:
+        return [DOMAIN_TASKS[name].dataset]
+    if name == mt_bench.NAME:
+        return [(mt_bench.DATASET, split) for split in mt_bench.SPLITS]
+    found = find_benchmark(name)
+    return found[0].needs() if found else []

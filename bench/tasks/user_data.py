@@ -1,0 +1,215 @@
+"""`--eval-data`: whether a model can tell which of the user's answers belongs to which prompt.
+
+An item is set against rivals: other rows, with another prompt and another answer. It wins against one if the two
+prompts with their own answers are likelier than with the answers swapped. Each answer and each prompt stands once on
+either side, so an answer's length or frequency cancels out, and a model that ignores the prompt scores one half.
+Of several right answers, the likeliest counts.
+
+In a file of multiple-choice questions, an item is right if the likeliest of its options' letters is.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import astuple
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, NamedTuple
+
+from bench.data.samples import Render, Sample
+from bench.data.user_files.columns import UNANSWERED
+from bench.data.user_files.notices import announce
+from bench.data.user_files.reading import Row, read_own_file
+from bench.errors import InputError
+from bench.hashing import digest
+from bench.tasks.cloze import TIE
+from bench.tasks.options import TaskOptions
+from bench.tasks.sampling import sample_indices, shuffled
+from bench.tasks.task import Advance, Item, Outcome
+
+if TYPE_CHECKING:
+    from bench.models.inference.predictor import Predictor
+
+VERSION = 1
+RIVALS = 2
+# Later words of an answer follow from its earlier ones more than from the prompt, and cost as much to score.
+ANSWER_CHARACTERS = 160
+CONTEXT_CHARACTERS = 400
+"""Of a row of plain text, at most this much is the prompt."""
+
+
+class Pair(NamedTuple):
+    prompt: str
+    answers: tuple[str, ...]
+    """The scored part of each that is right."""
+
+    def differs(self, other: Pair) -> bool:
+        return self.prompt != other.prompt and set(self.answers).isdisjoint(other.answers)
+
+
+class OwnDataTask:
+    name = "eval-data"
+
+    def __init__(self, path: Path, options: TaskOptions) -> None:
+        self.path, self.options = path, options
+
+    @cached_property
+    def _rows(self) -> list[Row]:
+        file = read_own_file(self.path)
+        doubtful = [name for name in file.ignored if name not in ("id", "index")]
+        if UNANSWERED in file.roles.values() and doubtful:
+            raise InputError(
+                f"{self.path.name} has questions to score, and no answers. If one of {', '.join(map(repr, doubtful))} "
+                "holds them, name it `answer`. To score the questions as plain text, name their column `text`."
+            )
+        announce(self.path, file.notice)
+        if note := _cuts(file.rows):
+            announce(self.path, f"In {self.path.name}, {note}")
+        return file.rows
+
+    @cached_property
+    def _multiple_choice(self) -> bool:
+        return all(row.options for row in self._rows)
+
+    @cached_property
+    def _pairs(self) -> list[Pair]:
+        return list(map(_pair, self._rows))
+
+    @cached_property
+    def _usable(self) -> list[int]:
+        return [row for row, pair in enumerate(self._pairs) if all(pair)]
+
+    @cached_property
+    def _contests(self) -> dict[int, list[int]]:
+        """The rivals of each scored row: the next that differ from it, in one fixed shuffled ring of all rows."""
+        pairs, usable = self._pairs, self._usable
+        chosen = [usable[i] for i in sample_indices(len(usable), self.options.limit)]
+        if self._multiple_choice:
+            return {row: [] for row in chosen}
+        ring = [row for row in shuffled(len(pairs), "rivals") if all(pairs[row])]
+        places = {row: place for place, row in enumerate(ring)}
+        contests = {}
+        for row in chosen:
+            others = (ring[(places[row] + step) % len(ring)] for step in range(1, len(ring)))
+            if found := list(islice((other for other in others if pairs[row].differs(pairs[other])), RIVALS)):
+                contests[row] = found
+        if not contests:
+            raise InputError(
+                f"{self.path.name} can't be scored: each row is compared with one that has another prompt and another "
+                f"answer (in its first {ANSWER_CHARACTERS} characters), and there is none. "
+                "Give --eval-data at least two rows that differ in both."
+            )
+        if left := [row for row, pair in enumerate(pairs) if not all(pair)] + sorted({*chosen} - contests.keys()):
+            announce(
+                self.path,
+                f"Rows that are too short, or that share their prompt or an answer with every other, are not scored: "
+                f"{len(left):,}, such as {self._rows[left[0]].where}.",
+            )
+        return contests
+
+    def identity(self) -> str:
+        rows = [astuple(row.sample) for row in self._rows]
+        several = any(row.options or len(row.answers) > 1 for row in self._rows)
+        right = [[(row.answers, row.options) for row in self._rows]] if several else []
+        return digest(VERSION, self.name, rows, list(self._contests.items()), self.options.chat, *right)
+
+    def texts(self) -> list[str]:
+        samples = (self._rows[row].sample for row in self._contests)
+        return [sample.question or sample.prompt or sample.answer for sample in samples]
+
+    def score(self, predictor: Predictor, advance: Advance) -> dict[str, Outcome]:
+        rows, contests = self._rows, self._contests
+        if self._multiple_choice:
+            asked = [(row, letter) for row in contests for letter in rows[row].options]
+            logprob, prompts = self._logprobs(asked, predictor, advance)
+            scores = [_choice(rows[row], [logprob[row, letter] for letter in rows[row].options]) for row in contests]
+            chance = fmean(len(rows[row].answers) / len(rows[row].options) for row in contests)
+        else:
+            duels = [(row, rival) for row, rivals in contests.items() for rival in rivals]
+            asked = [(a, answer) for duel in duels for a in duel for b in duel for answer in self._pairs[b].answers]
+            logprob, prompts = self._logprobs(asked, predictor, advance)
+
+            def fit(asking: int, answering: int) -> float:
+                return max(logprob[asking, answer] for answer in self._pairs[answering].answers)
+
+            def win(row: int, rival: int) -> float:
+                margin = fit(row, row) + fit(rival, rival) - fit(row, rival) - fit(rival, row)
+                return 0.5 if abs(margin) <= TIE else float(margin > 0)
+
+            scores, chance = [fmean(win(row, rival) for rival in rivals) for row, rivals in contests.items()], 0.5
+        outcome = Outcome(
+            score=fmean(scores),
+            n=len(scores),
+            total=len(self._usable),
+            chance=chance,
+            metric="acc" if self._multiple_choice else "pair_acc",
+            prompts=prompts,
+            items=[Item(index=row, score=score) for row, score in zip(contests, scores, strict=True)],
+        )
+        return {self.name: outcome}
+
+    def _texts(self, row: int, answer: str, render: Render | None) -> tuple[str, str]:
+        source = self._rows[row].sample
+        joined = Sample(self._pairs[row].prompt, answer, messages=source.messages)
+        template = render if source.prompt else None
+        return joined.context(template), joined.completion(template)
+
+    def _logprobs(
+        self, asked: list[tuple[int, str]], predictor: Predictor, advance: Advance
+    ) -> tuple[dict[tuple[int, str], float], str]:
+        """Of each answer after its row's prompt, and a hash of the texts."""
+        from bench.models.inference.generation import context_window
+        from bench.models.inference.likelihood import encode_pair, likelihoods
+
+        render = predictor.codec.render if self.options.chat else None
+        texts = {key: self._texts(*key, render) for key in asked}
+        requests = [encode_pair(predictor.codec, *pair) for pair in texts.values()]
+        window = context_window(predictor)
+        for (row, _), request in zip(texts, requests, strict=True):
+            length = len(request.context) + len(request.continuation) - 1
+            if length > window and self._rows[row].sample.prompt:
+                raise InputError(
+                    f"{self._rows[row].where} is {length:,} tokens long with an answer, and the model reads at most "
+                    f"{window:,}, so it would not see the prompt's start. Shorten or remove the row."
+                )
+        scored = likelihoods(predictor, requests, advance, self.options.batch_size)
+        return {key: one.logprob for key, one in zip(texts, scored, strict=True)}, digest(list(texts.items()))
+
+
+def _choice(row: Row, logprobs: list[float]) -> float:
+    """Options that tie share the point."""
+    best = (letter for letter, logprob in zip(row.options, logprobs, strict=True) if max(logprobs) - logprob <= TIE)
+    return fmean(letter in row.answers for letter in best)
+
+
+def _pair(row: Row) -> Pair:
+    """Plain text is cut in two."""
+    prompt, answers = row.sample.prompt, row.answers
+    if not prompt:
+        text = row.sample.answer.strip()
+        prompt = _opening(text, min(len(text) // 2, CONTEXT_CHARACTERS))
+        answers = (text[len(prompt) :],)
+    return Pair(prompt, tuple(_opening(answer.strip(), ANSWER_CHARACTERS) for answer in answers))
+
+
+def _cuts(rows: list[Row]) -> str:
+    """What of the file's text is left out of the score."""
+    if not rows[0].answers:
+        return (
+            f"each text is cut in two: its first half, up to {CONTEXT_CHARACTERS} characters, is the prompt, "
+            f"and up to {ANSWER_CHARACTERS} more are scored."
+        )
+    long = sum(any(len(answer.strip()) > ANSWER_CHARACTERS for answer in row.answers) for row in rows)
+    return (
+        f"{long:,} of {len(rows):,} answers are scored on their first {ANSWER_CHARACTERS} characters." if long else ""
+    )
+
+
+def _opening(text: str, length: int) -> str:
+    """At most `length` characters, ending with a whole word if the text has spaces."""
+    if len(text) <= length:
+        return text
+    words = re.match(r"(?s).*\S(?=\s)", text[: length + 1])
+    return words.group() if words else text[:length]

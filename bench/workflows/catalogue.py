@@ -1,0 +1,86 @@
+"""Descriptions of what can be run, taken from the plugins' own docstrings and fields.
+
+Importing a plugin imports torch, which takes seconds. So the built-in ones' descriptions ship in a file, which
+`python -m bench.workflows.catalogue` writes.
+"""
+
+from __future__ import annotations
+
+import inspect
+import json
+from collections.abc import Iterable
+from importlib.metadata import distribution, entry_points
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bench.files import configs_folder, shipped
+
+if TYPE_CHECKING:
+    from bench.api.plugin import Plugin
+    from bench.api.registry import Registry
+
+KINDS = ("defenses", "attacks")
+
+
+def describe(plugin: type[Plugin]) -> dict[str, Any]:
+    params = {
+        name: {
+            "default": None if field.is_required() else field.get_default(call_default_factory=True),
+            "required": field.is_required(),
+            "description": " ".join((field.description or "").split()),
+        }
+        for name, field in plugin.model_fields.items()
+    }
+    texts = {"summary": summarise(plugin), "description": inspect.cleandoc(plugin.__doc__ or "")}
+    return {"name": plugin.name, "version": plugin.version, **texts, "params": params}
+
+
+def summarise(plugin: type[Plugin]) -> str:
+    return " ".join(inspect.cleandoc(plugin.__doc__ or "").partition("\n\n")[0].split())
+
+
+def catalogue(files: Iterable[str | Path] = ()) -> dict[str, Any]:
+    """`files` are those of `--plugin`."""
+    found = {**json.loads(built_in_file().read_bytes()), "problems": []}
+    if files or any(_foreign(kind) for kind in KINDS):
+        from bench.api.registry import Registry
+
+        found = _survey(Registry(files), found)
+    shelves = {"profiles": "profiles", "configs": "matrices", "mixes": "mixes"}
+    return {**found, **{name: list(shipped(folder)) for name, folder in shelves.items()}}
+
+
+def built_in_file() -> Path:
+    return configs_folder() / "catalogue.json"
+
+
+def built_in() -> str:
+    """What that file must hold."""
+    plugins = {kind: {point.load() for point in _own(kind)} for kind in KINDS}
+    return json.dumps({kind: sorted(map(describe, plugins[kind]), key=_name) for kind in KINDS}, indent=1) + "\n"
+
+
+def _own(kind: str) -> set[Any]:
+    return set(distribution("semiopen-bench").entry_points.select(group=f"bench.{kind}"))
+
+
+def _foreign(kind: str) -> set[str]:
+    return {point.name for point in set(entry_points(group=f"bench.{kind}")) - _own(kind)}
+
+
+def _survey(registry: Registry, known: dict[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {"problems": []}
+    for kind in KINDS:
+        shelf = getattr(registry, kind)
+        plugins, problems = shelf.survey(shelf.names - {point.name for point in _own(kind)} | _foreign(kind))
+        found[kind] = sorted([*known[kind], *map(describe, plugins)], key=_name)
+        found["problems"] += problems
+    return found
+
+
+def _name(plugin: dict[str, Any]) -> str:
+    return str(plugin["name"])
+
+
+if __name__ == "__main__":
+    built_in_file().write_text(built_in(), encoding="utf-8")

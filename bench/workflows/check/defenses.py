@@ -1,0 +1,87 @@
+"""The checks of a defense."""
+
+import json
+
+import torch
+
+from bench.api.plugin import Defense
+from bench.api.served import Served
+from bench.errors import InputError, NotApplicable
+from bench.hashing import derive_seed, digest
+from bench.models.batch import Batch
+from bench.models.weights import weights_digest
+from bench.runner.games.vendor import Onlooker
+from bench.workflows.check import tiny
+from bench.workflows.check.findings import Findings
+from bench.workflows.check.leaks import leaks
+from bench.workflows.check.rig import Rig, target_of
+from bench.workflows.check.secrecy import Secrecy
+
+MODELS = {"llama": 32, "gpt2": 4, "gpt_neox": 4}
+"""Each with its number of layers. Between them they have tied and untied heads, biases, and transposed matrices."""
+SEED = derive_seed("the victim of a check")
+"""One that no plugin picks, so that nothing it draws is a copy of the victim's weights."""
+
+
+def check_defense(defense: Defense, findings: Findings) -> None:
+    refusals = []
+    for family, layers in MODELS.items():
+        try:
+            _check_on(Rig(tiny.network(family, layers, SEED)), defense, findings, f"on a tiny {family}")
+        except (NotApplicable, InputError) as error:
+            refusals.append(str(error))
+    with findings.checking("deploys") as problems:
+        if len(refusals) == len(MODELS):
+            problems.append(f"it fits none of the tiny models, so nothing was checked: {refusals[0]}")
+
+
+def _check_on(rig: Rig, defense: Defense, findings: Findings, where: str) -> None:
+    before, served, first = _victim_digest(rig), None, None
+    with findings.checking("deploys", where):
+        served = rig.serve(defense)
+    if served:
+        with findings.checking("serves a model", where):
+            first = _deployment_digest(served)
+        with findings.checking("leaks nothing", where) as problems:
+            problems += leaks(served, target_of(served, Onlooker()), rig.victim.weights)
+    with findings.checking("leaves the victim alone", where) as problems:
+        if _victim_digest(rig) != before:
+            problems.append("the victim's weights, config or outputs have changed. Work on copies")
+    if not (served and first):
+        return
+    with findings.checking("is repeatable", where) as problems:
+        if _deployment_digest(rig.serve(defense)) != first:
+            problems.append("one seed gave two deployments. Draw all randomness from the generators passed in")
+    if problems:
+        return  # The checks below compare deployments, and would blame each difference on what they changed.
+    secrecy = Secrecy(rig, defense, served)
+    with findings.checking("leaks nothing", where) as problems:
+        problems += secrecy.public_originals()
+    with findings.checking("keeps its keys secret", where) as problems:
+        problems += secrecy.guessable_keys()
+
+
+@torch.no_grad()
+def _victim_digest(rig: Rig) -> str:
+    anatomy = rig.victim.anatomy
+    logits = rig.network.run(anatomy.whole, Batch(tiny.queries(2)))
+    weights = weights_digest([*rig.net.named_parameters(), ("logits", logits)])
+    return digest(
+        weights, anatomy.shapes, anatomy.num_layers, anatomy.config.to_json_string(), len(rig.codec.tokenizer)
+    )
+
+
+def _deployment_digest(served: Served) -> str:
+    """Of all that a deployment holds and answers."""
+    deployment, target, batch = served.deployment, target_of(served, Onlooker()), Batch(tiny.queries(4))
+    logits = target.logits(batch).read()
+    if logits.shape != (batch.tokens, tiny.VOCAB) or not logits.softmax(-1).isfinite().all():
+        raise ValueError("The served model's logits are not finite, or not the victim's shape.")
+    tensors = [("logits", logits), *((str(seen.part), seen.left.read()) for seen in target.observe(batch))]
+    for named in (deployment.masks, deployment.rewritten, deployment.released):
+        tensors += sorted(named.items())
+    for _, new in sorted(deployment.replaced.items()):
+        tensors += sorted({**new.public, **new.secret}.items())
+    options = {module: dict(new.options) for module, new in deployment.replaced.items()}
+    json.dumps(dict(deployment.notes), allow_nan=False)  # They may hold a time, so they need only be JSON.
+    return digest(weights_digest(tensors), sorted(deployment.secured), sorted(deployment.enclosed), options)

@@ -1,0 +1,55 @@
+"""A tiny victim, to be deployed and attacked as in a cell, with no files and no scoring."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from bench.api.budget import Budget, Meter
+from bench.api.plugin import Defense
+from bench.api.served import Served
+from bench.api.target import Queries, Target
+from bench.api.victim import Context, Victim
+from bench.models.codec import Codec
+from bench.models.forward import examine
+from bench.models.keys import KEY_BYTES, Key
+from bench.runner.games.vendor import Onlooker
+from bench.runner.workbench import serve
+from bench.workflows.check import tiny
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+BUDGET = Budget(query_tokens=8000, flops=1.2e9)
+KEY = Key(bytes(KEY_BYTES))
+"""Nothing that is drawn from it resembles a tiny model's weights, as the draws of a plain seed might."""
+
+
+class Rig:
+    def __init__(self, net: PreTrainedModel) -> None:
+        self.net, self.network, self.codec = net, examine(net), Codec(tiny.tokenizer())
+        self.victim = Victim(self.network, self.codec)
+
+    def context(self, generator: torch.Generator | None = None) -> Context:
+        generator = generator or KEY.branch("game").generator()
+        return Context(self.network, tiny.Data(), generator, lambda _, compute: compute(), lambda *_: None)
+
+    def serve(self, defense: Defense, key: Key = KEY) -> Served:
+        return serve(defense, self.network, self.codec, self.context, key)
+
+    def near(self) -> dict[str, Tensor]:
+        """The weights of a base that the victim could have been tuned from."""
+        generator = KEY.branch("base").generator()
+        moved = {n: w + 0.02 * torch.randn(w.shape, generator=generator) for n, w in self.net.named_parameters()}
+        return {name: moved[first] for name, first in self.network.anatomy.canonical.items()}
+
+
+def target_of(
+    served: Served, onlooker: Onlooker, mixes: Mapping[str, float] = {}, budget: Budget = BUDGET, **extras: Any
+) -> Target:
+    train = tiny.queries(500)
+    queries = Queries(train, tiny.queries(16, seed=3), dict.fromkeys(mixes, train))
+    return Target(served, queries, Meter(budget), 0, onlooker, **extras)

@@ -1,0 +1,85 @@
+"""Running the checks on a plugin, or on all."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.api.plugin import Attack, Defense, Plugin
+from bench.api.registry import P, Registry, Shelf, normalise
+from bench.data.folder import DataFolder
+from bench.errors import InputError, unknown
+from bench.ranking.entries import standard_matrix
+from bench.runner.model_setup import data_folder
+from bench.runner.settings import read_profile
+from bench.runner.specs import Spec, create_all, create_one, label
+from bench.workflows.check.findings import Finding, Findings
+
+PROFILE = "nightly"
+"""Its plugin defaults suit small data."""
+
+
+def check(
+    plugin: str | Plugin = "all",
+    *,
+    against: Spec | None = None,
+    plugins: Iterable[str | Path] = (),
+    data_dir: str | Path | None = None,
+) -> list[Finding]:
+    """Check a defense or an attack on tiny models. It conforms if no finding has `problems`.
+
+    An attack runs `against` that defense, or else against the easiest target to which it applies.
+    """
+    registry = Registry(plugins)
+    suite = _Suite(registry, against, data_folder(data_dir))
+    found = [*suite.on_shelf(plugin, registry.defenses), *suite.on_shelf(plugin, registry.attacks)]
+    if not found:
+        known = registry.defenses.names | registry.attacks.names
+        raise unknown("defense or attack", str(plugin).partition(":")[0], known)
+    return found
+
+
+@dataclass(frozen=True)
+class _Suite:
+    registry: Registry
+    against: Spec | None
+    data: DataFolder
+
+    def on_shelf(self, spec: str | Plugin, shelf: Shelf[P]) -> Iterable[Finding]:
+        if isinstance(spec, Plugin):
+            yield from self._check(spec, shelf) if isinstance(spec, shelf.base) else ()
+            return
+        name = normalise(spec.partition(":")[0])
+        if name == "all":
+            yield from (Finding(f"a {shelf.kind}", "imports", [problem]) for problem in shelf.survey()[1])
+            for plugin in shelf.every():
+                yield from self._check(plugin.name, shelf)
+        elif name in shelf.names:
+            try:
+                shelf.get(name)
+            except InputError as error:
+                yield Finding(name, "imports", [str(error)])
+            else:
+                yield from self._check(spec, shelf)
+
+    def _check(self, spec: Spec, shelf: Shelf[P]) -> Iterable[Finding]:
+        # These import transformers, which a mistyped name shouldn't wait for.
+        from bench.workflows.check.attacks import EasyTarget, check_attack
+        from bench.workflows.check.defenses import check_defense
+
+        defaults = read_profile(PROFILE)["defaults"]
+        plugin = create_one(shelf, spec, defaults)
+        findings = Findings(label(plugin, defaults))
+        with redirect_stdout(sys.stderr):
+            with findings.checking("can be rerun from its record") as problems:
+                if type(plugin)(**plugin.params).params != plugin.params:
+                    problems.append("its parameters change when they are written as JSON and read again")
+            if isinstance(plugin, Defense):
+                check_defense(plugin, findings)
+            elif isinstance(plugin, Attack):
+                specs: list[Spec] = [self.against] if self.against else [EasyTarget(), *standard_matrix()[0]]
+                check_attack(plugin, create_all(self.registry.defenses, specs, defaults), self.data, findings)
+        return findings.by_check.values()

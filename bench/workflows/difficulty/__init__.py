@@ -1,0 +1,1 @@
+"""`bench difficulty`: how hard each choice of layers is to copy."""

@@ -1,0 +1,1 @@
+"""`bench export`: a checkpoint, split into what the customer gets and what stays secured."""

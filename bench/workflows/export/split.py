@@ -1,0 +1,253 @@
+"""Splitting a checkpoint into what the customer gets and what stays secured, and joining the two again."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from bench.api.deployment import Transform
+from bench.api.plugin import Defense
+from bench.api.registry import Registry
+from bench.api.served import Served
+from bench.errors import InputError, NotApplicable
+from bench.models.anatomy import within
+from bench.models.hardware import choose_device
+from bench.models.inference.predictor import Predictor
+from bench.models.keys import Key
+from bench.models.loading.networks import load_codec, load_config
+from bench.models.loading.source import ModelSource
+from bench.records.store import Store
+from bench.runner.cells import identity
+from bench.runner.events import Audience, Observer
+from bench.runner.preflight import check_empty
+from bench.runner.specs import Spec
+from bench.workflows.check.secrecy import served_safely
+from bench.workflows.evaluate import open_workbench
+from bench.workflows.export.manifest import Manifest, list_files, read_manifest
+
+log = logging.getLogger(__name__)
+
+DRAFT = ".bench-export-"
+GENERATION = "generation_config.json"
+T = TypeVar("T")
+
+
+class Recipe(BaseModel):
+    """An object of one of the defense's own classes."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")  # By default an infinite option would come back as None.
+
+    kind: str
+    options: dict[str, Any]
+
+
+class PublicServing(BaseModel):
+    defense: str
+    dtype: str
+    chat_template: bool
+    enclosed: list[str]
+    modules: dict[str, Recipe]
+
+
+class SecuredServing(BaseModel):
+    transform: Recipe | None
+    noise_seed: int
+    noise_key: str | None = Field(default=None, repr=False)
+    """In hexadecimal. Format 1 has none: its noise follows from `noise_seed` alone."""
+
+
+def export(
+    defense: Spec,
+    out: str | Path,
+    *,
+    key_seed: int | str | None = None,
+    results: str | Path = "results",
+    data_dir: str | Path | None = None,
+    plugins: Iterable[str | Path] = (),
+    observers: Sequence[Observer] = (),
+    **settings: Any,
+) -> Manifest:
+    """Write `out/public`, `out/secured` and their manifest.
+
+    `settings` are those of `run`. What the defense measured in earlier runs is taken from the folder `results`.
+    Keys and noise come from the operating system, or else from `key_seed`, the checkpoint and the defense together.
+    """
+    if key_seed is not None and not str(key_seed).strip():
+        raise InputError("--key-seed is empty. Give it a long secret text, or leave it out for new keys.")
+    if key_seed is None and settings.keys() & {"seed", "seeds"}:
+        log.warning("An export's keys and noise don't follow from --seed. To repeat an export, give --key-seed.")
+    folder, audience = Path(out).expanduser(), Audience(observers)
+    for killed in folder.glob(f"{DRAFT}*"):
+        shutil.rmtree(killed, ignore_errors=True)
+    check_empty(folder, "--out")
+    store = Store(results, read_only=True)  # What a defense measures may depend on its keys.
+    try:
+        bench, chosen = open_workbench(settings, store, audience, defense=defense, data_dir=data_dir, plugins=plugins)
+        if chosen is None:
+            raise InputError("Name the defense to export under. `bench list` shows them all.")
+        key = Key.fresh() if key_seed is None else bench.secret.branch("export", str(key_seed), identity(chosen))
+        served = served_safely(partial(bench.serve, chosen, key))
+    except NotApplicable as error:
+        raise InputError(f"This defense doesn't apply to this model: {error}") from error
+    finally:
+        audience.tell("closed")
+    with _draft(folder) as draft:
+        _write(served, type(chosen), draft / "public", draft / "secured")
+        manifest = Manifest(
+            model=bench.setup.source.name,
+            model_digest=bench.setup.source.digest,
+            defense=chosen.name,
+            params=chosen.params,
+            secured_layers=served.secured_layers,
+            secured_parameters=served.secured_parameters,
+            parameters=bench.setup.shape.parameters,
+            files=list_files(draft),
+        )
+        (draft / "manifest.json").write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        for name in ("public", "secured", "manifest.json"):
+            (draft / name).rename(folder / name)
+    return manifest
+
+
+@contextmanager
+def _draft(folder: Path) -> Iterator[Path]:
+    """A failure leaves no half of an export behind."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=DRAFT, dir=folder) as temporary:
+            yield Path(temporary)
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"The export can't be written to {folder} ({error}). Give --out a folder with room."
+        ) from error
+
+
+def load_export(folder: str | Path, *, plugins: Iterable[str | Path] = (), device: str | None = None) -> Predictor:
+    """The served model, once every file has matched the manifest. `plugins` are the files that `export` was given."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
+
+    folder, device = Path(folder).expanduser(), choose_device(device)
+    manifest = read_manifest(folder)
+    public, secured = folder / "public", folder / "secured"
+    serving = PublicServing.model_validate_json((public / "serving.json").read_bytes())
+    secrets = SecuredServing.model_validate_json((secured / "serving.json").read_bytes())
+
+    def own(recipe: Recipe, base: type[T]) -> type[T]:
+        shelf = Registry(plugins).defenses
+        if serving.defense not in shelf.names:
+            raise InputError(
+                f"{folder} needs the defense {serving.defense!r}. Install it, or name its file in plugins."
+            )
+        return _own_class(shelf.get(serving.defense), recipe.kind, base)
+
+    weights, masks = load_file(public / "weights.safetensors"), load_file(public / "masks.safetensors")
+    for name, values in load_file(secured / "weights.safetensors").items():
+        weights[name] = weights[name].masked_scatter(masks[name], values) if name in masks else values
+    source = ModelSource(manifest.model, public, None)
+    config = load_config(source)
+    net, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        None, config=config, state_dict=weights, dtype=getattr(torch, serving.dtype), output_loading_info=True
+    )
+    if report["missing_keys"]:
+        raise InputError(f"{folder} lacks {min(report['missing_keys'])}. Export it again with this transformers.")
+    if (public / GENERATION).exists():
+        net.generation_config = GenerationConfig.from_pretrained(public)
+    tensors = {**load_file(public / "modules.safetensors"), **load_file(secured / "modules.safetensors")}
+    for name, recipe in serving.modules.items():
+        held = {key.removeprefix(f"{name}:"): value for key, value in tensors.items() if key.startswith(f"{name}:")}
+        net.set_submodule(name, own(recipe, nn.Module)(**recipe.options, **held))
+    noise = secrets.transform
+    transform = own(noise, Transform)(**noise.options) if noise else None  # type: ignore[type-abstract]
+    codec = load_codec(source, serving.chat_template)
+    noise_key = None if secrets.noise_key is None else Key(bytes.fromhex(secrets.noise_key))
+    return Predictor(net.to(device).eval().requires_grad_(False), codec, transform, secrets.noise_seed, noise_key)
+
+
+def _write(served: Served, defense: type[Defense], public: Path, secured: Path) -> None:
+    deployment, anatomy, codec = served.deployment, served.anatomy, served.predictor.codec
+
+    def recipe(kind: type, base: type, options: Mapping[str, Any]) -> Recipe:
+        if _own_class(defense, kind.__name__, base) is not kind:
+            raise InputError(f"{defense.name} has two classes named {kind.__name__}. Rename one.")
+        return Recipe(kind=kind.__name__, options=dict(options))
+
+    serving = PublicServing(
+        defense=defense.name,
+        dtype=str(served.plain.dtype).removeprefix("torch."),
+        chat_template=codec.chat,
+        enclosed=sorted(deployment.enclosed),
+        modules={name: recipe(new.module, nn.Module, new.options) for name, new in deployment.replaced.items()},
+    )
+    noise, noise_key = deployment.transform, served.predictor.noise_key
+    secrets = SecuredServing(
+        transform=recipe(type(noise), Transform, noise.model_dump(mode="json")) if noise else None,
+        noise_seed=served.predictor.stream,
+        noise_key=noise_key.secret.hex() if noise_key else None,
+    )
+    public.mkdir()
+    secured.mkdir(mode=0o700)
+    (public / "serving.json").write_text(serving.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    (secured / "serving.json").write_text(secrets.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    served.plain.config.save_pretrained(public)
+    # Its save_pretrained() refuses what many checkpoints hold, such as a temperature without do_sample.
+    served.plain.generation_config.to_json_file(public / GENERATION)
+    codec.tokenizer.save_pretrained(public)
+
+    readable, hidden, masks = {}, {}, {}
+    for name, weight in served.plain.state_dict().items():
+        if anatomy.canonical.get(name, name) != name:
+            continue  # Loading ties it again.
+        if name not in anatomy.shapes and _in_secured_module(name, served):
+            hidden[name] = weight
+        elif name not in served.hidden:
+            readable[name] = weight
+        elif (mask := served.hidden[name]) is None:
+            hidden[name] = weight
+        else:
+            masks[name], weight = mask.cpu(), weight.cpu()
+            readable[name], hidden[name] = weight.masked_fill(masks[name], 0), weight[masks[name]]
+    modules = deployment.replaced.items()
+    # Not model.safetensors: transformers would load that, and draw the missing weights at random.
+    _save(public / "weights.safetensors", readable)
+    _save(public / "masks.safetensors", masks)
+    _save(public / "released.safetensors", deployment.released)
+    _save(public / "modules.safetensors", {f"{m}:{key}": t for m, new in modules for key, t in new.public.items()})
+    _save(secured / "weights.safetensors", hidden)
+    _save(secured / "modules.safetensors", {f"{m}:{key}": t for m, new in modules for key, t in new.secret.items()})
+
+
+def _in_secured_module(buffer: str, served: Served) -> bool:
+    """A defense names only weights, but a buffer can be learnt too. It goes with the weights that are nearest to it."""
+    module = buffer.rpartition(".")[0]
+    if nearest := [name for name in served.anatomy.shapes if not module or within(name, module)]:
+        return all(name in served.hidden and served.hidden[name] is None for name in nearest)
+    return _in_secured_module(module, served)
+
+
+def _save(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    # safetensors refuses tensors that share memory or are strided.
+    save_file({name: value.detach().to("cpu", copy=True).contiguous() for name, value in tensors.items()}, path)
+
+
+def _own_class(defense: type[Defense], name: str, base: type[T]) -> type[T]:
+    """A name from a file is never imported, only looked up among those that the defense's own source binds."""
+    for owner in defense.__mro__:
+        found = vars(sys.modules[owner.__module__]).get(name) if issubclass(owner, Defense) else None
+        if isinstance(found, type) and issubclass(found, base):
+            return found
+    raise InputError(
+        f"The file of the defense {defense.name!r} has no {base.__name__} named {name!r}. An export can use only "
+        "classes that are defined or imported at the top level of that file."
+    )

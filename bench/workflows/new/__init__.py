@@ -1,0 +1,1 @@
+"""`bench new`: a plugin's package to start from."""

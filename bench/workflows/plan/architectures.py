@@ -1,0 +1,36 @@
+"""Finding a model's architecture with no download of its weights."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from bench.errors import InputError
+from bench.files import configs_folder
+from bench.models.loading.networks import load_config
+from bench.models.loading.source import ModelSource, base_name
+from bench.yaml_files import read_yaml
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+
+def architecture(name: str) -> PreTrainedConfig:
+    """From a config.json or its folder, from those that ship for the papers' models, or from the hub."""
+    from huggingface_hub import hf_hub_download
+    from transformers import AutoConfig
+
+    path, shipped = Path(name).expanduser(), read_yaml(configs_folder() / "architectures.yaml")
+    if (path / "adapter_config.json").exists():
+        return architecture(base_name(path))
+    if not path.exists() and name in shipped:
+        return AutoConfig.for_model(**shipped[name])
+    if not path.exists():
+        try:
+            path = Path(hf_hub_download(name, "config.json"))
+        except Exception as error:  # The hub's client raises its HTTP library's errors as well as its own.
+            raise InputError(
+                f"{name} is no file or folder here, and the hub didn't supply its config.json "
+                f"({type(error).__name__}). Check the name, or give --model that file."
+            ) from error
+    return load_config(ModelSource(name, path, None))

@@ -1,0 +1,170 @@
+"""`bench plan`: a matrix's cells, with what each will take."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from bench.api.registry import Registry
+from bench.data.mixes import read_mix
+from bench.errors import DataUnavailable, InputError
+from bench.files import shipped
+from bench.models.hardware import choose_device
+from bench.models.loading.source import ModelSource, find_model
+from bench.models.size import Shape
+from bench.records.schema import Record
+from bench.records.store import Store
+from bench.runner.cells import Cell, cells_of, choices, plugins_of
+from bench.runner.corpus import Corpus
+from bench.runner.executors.base import check_count
+from bench.runner.fit.memory import Machine, estimate, misfit, outlook_of
+from bench.runner.fit.outlook import Outlook
+from bench.runner.model_setup import Setup, data_folder, dtype_of
+from bench.runner.settings import DEFAULT_PROFILE, Settings, read_config, read_profile, settle
+from bench.runner.specs import Spec, label
+from bench.workflows.plan.architectures import architecture
+from bench.workflows.plan.duration import Shared, duration
+from bench.workflows.plan.speed import speed_of
+from bench.workflows.run import matrix_flags
+
+log = logging.getLogger(__name__)
+
+QUERY_LENGTH = 230
+"""The mean of the paper's mix, for when the data isn't at hand."""
+QUERIES = 50_000
+
+
+@dataclass(frozen=True)
+class Forecast:
+    model: str
+    defense: str
+    attack: str
+    seed: int
+    id: str | None
+    """None where the weights or the data aren't here, so that the store can't be asked."""
+    state: str
+    """`stored`, `resumes` (it has a checkpoint), `to run`, or `not applicable`."""
+    seconds: float
+    """After the cells before it, whose scores it shares."""
+    memory: float
+    gpu_memory: float
+    """Bytes on each GPU."""
+    disk: float
+    declared: bool
+    """False if a plugin doesn't say what it does, so that the figures are for the dearest case."""
+    speed_assumed: bool
+    problem: str | None
+    """Why this machine can't hold it."""
+
+
+def forecast(
+    defenses: Spec | Sequence[Spec] = (),
+    attacks: Spec | Sequence[Spec] = (),
+    *,
+    config: str | Path | None = None,
+    out: str | Path = "results",
+    data_dir: str | Path | None = None,
+    plugins: Iterable[str | Path] = (),
+    force: bool = False,
+    unsafe_no_sandbox: bool = False,
+    shards: int = 1,
+    **settings: Any,
+) -> list[Forecast]:
+    """What `run` would do with the same arguments. It downloads no weights, and `device` need not be here."""
+    check_count(shards)
+    store, registry, data = Store(out, refresh=force, read_only=True), Registry(plugins), data_folder(data_dir)
+    open_setup = partial(Setup, data=data, store=store, unsandboxed=unsafe_no_sandbox, choose=_device, find=_find)
+    found: list[Forecast] = []
+    for chosen in choices(read_config(config) if config else {}, matrix_flags(defenses, attacks, settings), registry):
+        settled = settle(chosen, str(chosen.get("profile") or DEFAULT_PROFILE))
+        rows: list[Row] = []
+        if _has_weights(settled.model):
+            try:
+                rows = _identified(cells_of(chosen, registry, open_setup))
+            except DataUnavailable as error:
+                log.warning("The store can't be asked about %s: %s", settled.model, error)
+        found += _forecasts(rows or list(_sketched(chosen, settled, registry)), store, shards, started=bool(found))
+    return found
+
+
+Row = tuple[Outlook, int, Cell | None]
+
+
+def _find(name: str) -> ModelSource:
+    return find_model(name, download=False)
+
+
+def _has_weights(model: str) -> bool:
+    try:
+        return bool(_find(model))
+    except InputError:
+        return False
+
+
+def _device(asked: str | None) -> str:
+    return asked if asked and asked.startswith("cuda") else choose_device(asked)
+
+
+def _identified(cells: list[Cell]) -> list[Row]:
+    corpus = Corpus(cells[0].setup)
+    return [(outlook_of(cell, corpus), cell.seed, cell) for cell in cells]
+
+
+def _sketched(chosen: Mapping[str, Any], settings: Settings, registry: Registry) -> Iterator[Row]:
+    config, device, queries = architecture(settings.model), _device(settings.device), QUERIES
+    shape, dtype = Shape.of(config), dtype_of(settings, device, str(config.dtype or "float32").removeprefix("torch."))
+    with suppress(KeyError):
+        queries = sum(s.train or 0 for s in read_mix(shipped("mixes")[settings.queries]).sources.values()) or QUERIES
+    length = min(QUERY_LENGTH, settings.query_length)
+    defenses, attacks = plugins_of(chosen, registry, settings)
+    for defense, seed, attack in product(defenses, settings.seeds, attacks):
+        count = min(queries, (settings.query_tokens or queries * length) * attack.budget_factor() / length)
+        yield Outlook(settings, shape, device, dtype, defense, attack, count, length, bool(settings.base)), seed, None
+
+
+def _shares_scores(record: Record, setup: Setup) -> bool:
+    same_model = (record.provenance.model_digest, record.dtype) == (setup.source.digest, setup.dtype)
+    return bool(record.scores) and same_model and setup.scored.items() <= record.provenance.data.items()
+
+
+def _forecasts(rows: list[Row], store: Store, shards: int, started: bool) -> Iterator[Forecast]:
+    machine = Machine.here(store.folder)
+    cells = [cell for _, _, cell in rows if cell]
+    earlier = [] if store.refresh or not cells else [r for r in store.records() if _shares_scores(r, cells[0].setup)]
+    deployed = {(record.defense.label, record.seed) for record in earlier}
+    scored = bool(earlier)
+    for outlook, seed, cell in rows:
+        settings, speed, needs = outlook.settings, speed_of(outlook), estimate(outlook, shards)
+        labels = [
+            label(plugin, read_profile(settings.profile)["defaults"]) for plugin in (outlook.defense, outlook.attack)
+        ]
+        state, seconds = "to run" if outlook.applies else "not applicable", 0.0
+        if cell and not store.refresh and store.result(cell.id, cell.code):
+            state = "stored"
+        else:
+            if cell and not store.refresh and any(store.checkpoints(cell.id).glob("*/stage-*")):
+                state = "resumes"
+            seconds = duration(outlook, speed, Shared(started, scored, (labels[0], seed) in deployed), shards)
+            started, scored = True, scored or (outlook.applies and outlook.attack.game() is None)
+            deployed.add((labels[0], seed))
+        yield Forecast(
+            cell.setup.source.name if cell else settings.model,
+            labels[0],
+            labels[1],
+            seed,
+            id=cell.id if cell else None,
+            state=state,
+            seconds=seconds,
+            memory=needs.memory,
+            gpu_memory=needs.gpu_memory,
+            disk=needs.disk,
+            declared=outlook.declared,
+            speed_assumed=speed.assumed,
+            problem=None if state == "stored" or speed.assumed else misfit(outlook, [machine], shards),
+        )

@@ -1,0 +1,1 @@
+"""`bench regress`: a matrix against its baseline."""

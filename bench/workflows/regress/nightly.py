@@ -1,0 +1,84 @@
+"""Running a matrix afresh, and comparing it with its baseline."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bench.errors import InputError
+from bench.files import leaderboards_folder, shipped
+from bench.records.schema import Record
+from bench.runner.events import Audience, Observer
+from bench.runner.specs import Spec
+from bench.workflows.regress.baseline import Baseline, Move, read_baseline, write_baseline
+from bench.workflows.run import run
+
+
+@dataclass(frozen=True)
+class Regression:
+    records: list[Record]
+    moves: list[Move]
+    """Against the baseline as it was before this run."""
+    passed: bool
+    written: Path | None
+    """The baseline, if it was changed."""
+
+
+def regress(
+    defenses: Spec | Sequence[Spec] = (),
+    attacks: Spec | Sequence[Spec] = (),
+    *,
+    config: str | Path | None = None,
+    baseline: str | Path | None = None,
+    update: bool = False,
+    calibrate: str | None = None,
+    per_cell: bool = False,
+    out: str | Path = "results/regress",
+    data_dir: str | Path | None = None,
+    plugins: Iterable[str | Path] = (),
+    observers: Sequence[Observer] = (),
+    **settings: Any,
+) -> Regression:
+    """Run the nightly matrix, or `config`, with nothing from the store. `defenses` and `attacks` run a part of it.
+
+    `update` accepts the results. `calibrate` names the conditions of a run of unchanged code, whose distance from
+    the baseline then widens the tolerances: each attack's, or with `per_cell` those of the cells that ran.
+    """
+    if config and not baseline and str(config) != "nightly":
+        raise InputError("With --config, name its --baseline too. The first run makes it, with --update.")
+    if update and calibrate:
+        raise InputError("--update accepts a change and --calibrate measures unchanged code. Give one of them.")
+    if per_cell and not calibrate:
+        raise InputError("--per-cell changes what --calibrate widens. Give --calibrate CONDITIONS too.")
+    path = Path(baseline).expanduser() if baseline else leaderboards_folder() / "nightly.json"
+    known = Baseline() if update and not path.exists() else read_baseline(path)
+    records = run(
+        defenses,
+        attacks,
+        config=config or shipped("matrices")["nightly"],
+        out=out,
+        data_dir=data_dir,
+        plugins=plugins,
+        force=True,
+        observers=observers,
+        **settings,
+    )
+    found = _settle(known, records, path, not (defenses or attacks), update, calibrate, per_cell)
+    Audience(observers).tell("compared", found)
+    return found
+
+
+def _settle(
+    known: Baseline, records: list[Record], path: Path, whole: bool, update: bool, calibrate: str | None, per_cell: bool
+) -> Regression:
+    moves, failed = known.moves(records, whole), any(record.status == "failed" for record in records)
+    if update and not failed:
+        known.accept(records, whole)
+    elif calibrate and all(move.could_be_rounding for move in moves):
+        known.widen(records, calibrate, per_cell)
+    else:
+        return Regression(records, moves, not moves, None)
+    write_baseline(path, known)
+    return Regression(records, moves, True, path)

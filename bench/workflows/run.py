@@ -1,0 +1,83 @@
+"""Running a matrix of cells."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bench.api.registry import Registry
+from bench.metrics.comparison import compared
+from bench.ranking.migrations import regrouped
+from bench.records.schema import Record
+from bench.records.store import Store
+from bench.runner.cells import plan
+from bench.runner.events import Audience, Observer
+from bench.runner.executors.base import ExecutorName, open_executor
+from bench.runner.games.replicas import check_saved
+from bench.runner.model_setup import Setup, data_folder
+from bench.runner.refusals import Refusals
+from bench.runner.settings import read_config, tidy
+from bench.runner.specs import Spec
+
+
+def run(
+    defenses: Spec | Sequence[Spec] = (),
+    attacks: Spec | Sequence[Spec] = (),
+    *,
+    config: str | Path | None = None,
+    out: str | Path = "results",
+    data_dir: str | Path | None = None,
+    plugins: Iterable[str | Path] = (),
+    force: bool = False,
+    save_replica: str | Path | None = None,
+    unsafe_no_sandbox: bool = False,
+    observers: Sequence[Observer] = (),
+    executor: ExecutorName = "local",
+    shards: int = 1,
+    check_fit: bool = True,
+    **settings: Any,
+) -> list[Record]:
+    """Run every attack against every defense, and return a record for each cell.
+
+    `settings` are those of a config file (`model`, `profile`, `seeds`, `limit`, ...), and win over `config`'s.
+    Wrong input raises `InputError` before any cell runs. A cell that goes wrong is a record with the status `failed`.
+    If some of a config's models are refused, the others run, and the `InputError` that follows has their `records`.
+    """
+    flags = matrix_flags(defenses, attacks, settings)
+    store, files = Store(out, refresh=force), [Path(file).resolve() for file in plugins]
+    chosen, registry, data = read_config(config) if config else {}, Registry(files), data_folder(data_dir)
+    refusals = Refusals(several="model" not in flags and len(chosen.get("models", ())) > 1)
+    store.prepare()
+    with ExitStack() as stack:
+        runner = stack.enter_context(open_executor(executor, store, files, shards))
+        open_setup = partial(Setup, data=data, store=store, unsandboxed=unsafe_no_sandbox, choose=runner.device)
+        cells = plan(chosen, flags, registry, open_setup, Path(config or "matrix").stem, refusals)
+        if not cells:
+            return refusals.conclude([])
+        audience = Audience(observers if runner.reports else ())
+        stack.callback(audience.tell, "closed")
+        records = {cell.id: record for cell in cells if (record := store.result(cell.id, cell.code))}
+        # A record holds no weights, so a replica that is to be saved is trained again.
+        pending = [cell for cell in cells if force or save_replica or cell.id not in records]
+        replicas = Path(save_replica).expanduser() if save_replica else None
+        pending = runner.agree(cells, pending)
+        audience.tell("planned", pending, len(cells) - len(pending))
+        for record in runner.run(pending, audience, replicas, check_fit, refusals) if pending else ():
+            records[record.id] = record
+            audience.tell("finished", record)
+        ran = [records[cell.id] for cell in cells if cell.id in records]
+        audience.tell("completed", ran)
+        if replicas and runner.reports:
+            check_saved(replicas, ran)
+    others = regrouped(store.records())
+    return refusals.conclude([compared(record, others) for record in ran] if runner.reports else [])
+
+
+def matrix_flags(
+    defenses: Spec | Sequence[Spec], attacks: Spec | Sequence[Spec], settings: dict[str, Any]
+) -> dict[str, Any]:
+    named = {key: specs for key, specs in (("defenses", defenses), ("attacks", attacks)) if specs}
+    return {**tidy(settings, "the arguments"), **named}

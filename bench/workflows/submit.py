@@ -1,0 +1,88 @@
+"""Running all that a leaderboard needs of one plugin, and writing its entry."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bench.api.registry import Registry
+from bench.errors import DataUnavailable, InputError
+from bench.hashing import digest
+from bench.ranking.entries import Header, claims_of, standard_matrix, write_entry
+from bench.records.schema import Record
+from bench.records.store import Store
+from bench.redaction import without_secrets
+from bench.runner.events import Observer
+from bench.runner.specs import Spec, create_one
+from bench.workflows.check.findings import Finding
+from bench.workflows.check.suite import check
+from bench.workflows.run import run
+
+
+@dataclass(frozen=True)
+class Submission:
+    findings: list[Finding]
+    records: list[Record]
+    path: Path | None
+    """None if a check or a cell failed, so that no entry was written."""
+
+
+def submit(
+    defense: Spec | None = None,
+    attack: Spec | None = None,
+    *,
+    source: str | None = None,
+    to: str | Path = "leaderboards",
+    out: str | Path = "results",
+    data_dir: str | Path | None = None,
+    plugins: Iterable[str | Path] = (),
+    observers: Sequence[Observer] = (),
+    **settings: Any,
+) -> Submission:
+    """Check a defense and run the standard attacks against it, or an attack against the standard defenses.
+
+    `settings` are those of `run`. The profile is `standard` unless they name another.
+    """
+    spec, plugins, folder = defense or attack, list(plugins), Path(to).expanduser() / "entries"
+    if spec is None or (defense and attack):
+        raise InputError("Name one --defense or one --attack to submit.")
+    if source and without_secrets(source) != source:
+        raise InputError("--source holds a password or a token, and an entry is public. Give the URL without it.")
+    registry = Registry(plugins)
+    plugin = create_one(registry.defenses, spec, {}) if defense else create_one(registry.attacks, spec, {})
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"Can't write to {folder} ({error.strerror}). Choose another --to.") from error
+    findings = check(plugin, plugins=plugins, data_dir=data_dir)
+    if any(finding.problems for finding in findings):
+        return Submission(findings, [], None)
+    defenses, attacks = standard_matrix()
+    try:
+        ran = run(
+            [spec] if defense else defenses,
+            [spec] if attack else attacks,
+            out=out,
+            data_dir=data_dir,
+            plugins=plugins,
+            observers=observers,
+            **{"profile": "standard", **settings},
+        )
+    except DataUnavailable as error:
+        if "profile" in settings:
+            raise
+        raise DataUnavailable(f"{error} To try the steps without the benchmarks, add --profile nightly.") from error
+    if any(record.status == "failed" for record in ran):
+        return Submission(findings, ran, None)
+    # As stored, without the figures that depend on whatever else the results folder holds.
+    records = [Store(out).find(record.id) for record in ran]
+    ids = [record.id for record in records]
+    kind = "defense" if defense else "attack"
+    header = Header(kind=kind, name=plugin.name, source=source, claims=claims_of(records), ids=ids)
+    path = folder / f"{plugin.name}-{digest(sorted(ids))[:8]}.json"
+    write_entry(path, header, records)
+    return Submission(findings, ran, path)

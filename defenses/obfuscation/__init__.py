@@ -1,0 +1,1 @@
+"""Defenses that release weights in disguise."""

@@ -1,0 +1,1 @@
+"""Defenses that keep some of the weights in trusted hardware."""

@@ -1,0 +1,1 @@
+"""The two ends of every table: nothing secured, and everything."""

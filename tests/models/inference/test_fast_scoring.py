@@ -1,0 +1,210 @@
+import pytest
+import torch
+import transformers as tf
+
+from bench.errors import InputError
+from bench.models.codec import Codec
+from bench.models.inference import likelihood
+from bench.models.inference.generation import MASKABLE, generate, is_maskable
+from bench.models.inference.likelihood import Request, encode_pair, likelihoods, rolling_windows
+from bench.models.inference.predictor import Predictor, prefix_keys
+from bench.models.speed import block_mask
+from bench.workflows.check import tiny
+
+CODEC = Codec(tiny.tokenizer())
+SHOTS = "Q: one and one?\nA: two\n\nQ: two and two?\nA: four\n\n"
+PAIRS = [
+    *((f"{SHOTS}Q: three and {n}?\nA:", a) for n in ("one", "ten") for a in (" four", " fourteen", " five", " f")),
+    ("Short", " and a continuation that is longer than a sliding window"),
+    ("Short and", " a"),
+    ("x", "y"),
+    ("x", "z"),
+    ("x", "y"),
+    ("", "No context"),
+]
+REQUESTS = [encode_pair(CODEC, *pair) for pair in PAIRS]
+WINDOWED = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
+MORE_FAMILIES = {
+    "gemma": (tf.GemmaConfig, {**tiny.GROUPED, "head_dim": 8}),
+    "phi3": (tf.Phi3Config, {**tiny.GROUPED, "sliding_window": 8}),
+    "qwen3": (tf.Qwen3Config, {**tiny.GROUPED, "head_dim": 8, **WINDOWED}),
+    "qwen2-windowed": (tf.Qwen2Config, {**tiny.GROUPED, **WINDOWED}),
+    "mistral-unwindowed": (tf.MistralConfig, {**tiny.GROUPED, "sliding_window": None}),
+}
+UNMASKABLE = {
+    "bloom": (tf.BloomConfig, {"hidden_size": 32, "n_head": 4}),
+    "mamba": (tf.MambaConfig, {"hidden_size": 32, "state_size": 4}),
+    "longrope": (tf.Phi3Config, {**tiny.GROUPED, "original_max_position_embeddings": 40, "rope_parameters": LONG_ROPE}),
+}
+
+
+@pytest.fixture(autouse=True)
+def _short_passes_and_more_families(monkeypatch):
+    monkeypatch.setattr(likelihood, "CPU_PASS_TOKENS", 23)
+    monkeypatch.setattr(block_mask, "BLOCK_QUERIES", 3)
+    monkeypatch.setattr(likelihood, "SOFTMAX_ROWS", 5)
+    monkeypatch.setattr(tiny, "FAMILIES", {**tiny.FAMILIES, **MORE_FAMILIES, **UNMASKABLE})
+
+
+def noisy(logits, generator):
+    return logits + torch.randn(logits.shape, generator=generator)
+
+
+def alone(predictor, request):
+    ids = (request.context + request.continuation)[:-1]
+    logits = predictor.serve(predictor.net(torch.tensor([ids])).logits[0], prefix_keys(ids))
+    logprobs = logits[-len(request.continuation) :].log_softmax(-1)
+    return float(logprobs.gather(1, torch.tensor(request.continuation)[:, None]).double().sum())
+
+
+def assert_exact(predictor, requests=REQUESTS, **options):
+    expected = [alone(predictor, request) for request in requests]
+    assert [found.logprob for found in likelihoods(predictor, requests, **options)] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *MORE_FAMILIES])
+def test_the_trie_equals_each_sequence_run_alone(family):
+    net = tiny.network(family)
+    assert is_maskable(net)
+    assert_exact(Predictor(net, CODEC))
+    net.set_attn_implementation("eager")
+    assert_exact(Predictor(net, CODEC))
+
+
+def test_every_family_on_the_fast_path_is_tested():
+    assert set(tiny.FAMILIES) >= MASKABLE
+
+
+@pytest.mark.parametrize("family", UNMASKABLE)
+def test_other_architectures_take_the_plain_path(family):
+    net = tiny.network(family, layers=2)
+    assert not is_maskable(net)
+    assert_exact(Predictor(net, CODEC))
+
+
+@pytest.mark.parametrize("family", [*MORE_FAMILIES, "bloom", "mamba"])
+def test_what_is_generated_is_scored_as_greedy(family):
+    predictor = Predictor(tiny.network(family, layers=2), CODEC)
+    prompts = [request.context for request in REQUESTS[3:10]]
+    written = [Request(p, new) for p, new in zip(prompts, generate(predictor, prompts, 10), strict=True) if new]
+    altered = [Request(context, [*new[:-1], (new[-1] + 1) % tiny.VOCAB]) for context, new in written]
+    assert len(written) > 4
+    found = [result.greedy for result in likelihoods(predictor, written + altered)]
+    assert found == [True] * len(written) + [False] * len(written)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("batch_size", [1, 3, 16])
+def test_the_plain_path_is_the_same_at_any_batch_size(family, batch_size):
+    requests = REQUESTS + [encode_pair(CODEC, f"item {i}", " yes") for i in range(20)]
+    assert_exact(Predictor(tiny.network(family), CODEC), requests, plain=True, batch_size=batch_size)
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_noise_is_on_every_position_and_follows_the_text(plain):
+    net = tiny.network()
+    served = Predictor(net, CODEC, noisy, stream=3)
+    assert_exact(served, plain=plain)
+    assert_exact(served, REQUESTS[:4:-1], plain=plain)
+    others = (Predictor(net, CODEC), Predictor(net, CODEC, noisy, stream=4))
+    for other in others:
+        pairs = zip(likelihoods(served, REQUESTS, plain=plain), likelihoods(other, REQUESTS, plain=plain), strict=True)
+        assert all(abs(a.logprob - b.logprob) > 1e-3 for a, b in pairs)
+
+
+def test_each_prefix_runs_once_and_the_head_only_where_it_is_read():
+    net, counts = tiny.network(), {"tokens": 0, "heads": 0}
+    for name, module in (("tokens", net.get_input_embeddings()), ("heads", net.get_output_embeddings())):
+        module.register_forward_pre_hook(lambda _, x, name=name: counts.update({name: counts[name] + x[0].shape[1]}))
+    likelihoods(Predictor(net, CODEC), REQUESTS)
+    sequences = [(tuple(context + continuation), len(context)) for context, continuation in REQUESTS]
+    assert counts == {
+        "tokens": len({ids[:end] for ids, _ in sequences for end in range(1, len(ids))}),
+        "heads": len({ids[:end] for ids, first in sequences for end in range(first, len(ids))}),
+    }
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_attention_between_unrelated_items_is_skipped(family):
+    net, requests = tiny.network(family, layers=1), [Request([i, i + 1, i + 2], [7, 8]) for i in range(10, 15)]
+    assert_exact(Predictor(net, CODEC), requests)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        likelihoods(Predictor(net, CODEC), requests)
+    keys = [
+        event.input_shapes[1][2] for event in profile.events() if event.name == "aten::scaled_dot_product_attention"
+    ]
+    assert max(keys, default=0) <= 7
+    assert keys or net.config._attn_implementation == "eager"
+
+
+def test_a_replaced_mlp_is_in_force():
+    net = tiny.network()
+    before = likelihoods(Predictor(net, CODEC), REQUESTS)
+    net.model.layers[1].mlp = torch.nn.Tanh()
+    assert_exact(Predictor(net, CODEC))
+    assert likelihoods(Predictor(net, CODEC), REQUESTS) != before
+
+
+def test_a_network_in_training_is_scored_without_dropout_and_left_as_it_was():
+    net = tiny.network("gpt2")
+    expected = likelihoods(Predictor(net, CODEC), REQUESTS)
+    net.lm_head.weight = torch.nn.Parameter(net.lm_head.weight.clone())
+    net.train().requires_grad_(True)
+    with torch.autocast("cpu"):
+        assert likelihoods(Predictor(net, CODEC), REQUESTS) == expected
+    assert all(module.training for module in net.modules())
+    assert net.lm_head.weight is not net.get_input_embeddings().weight
+
+
+def test_bfloat16_weights_give_nearly_the_same():
+    expected = [found.logprob for found in likelihoods(Predictor(tiny.network(), CODEC), REQUESTS)]
+    found = likelihoods(Predictor(tiny.network().bfloat16(), CODEC), REQUESTS)
+    assert [result.logprob for result in found] == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_nan_logits_are_an_error(plain):
+    net = tiny.network("gpt_neox")
+    net.get_output_embeddings().weight[200, 0] = torch.nan
+    with pytest.raises(FloatingPointError, match="NaN"):
+        likelihoods(Predictor(net, CODEC), REQUESTS, plain=plain)
+
+
+def test_flat_logits_are_greedy_for_one_token_only():
+    predictor = Predictor(tiny.network(), CODEC, lambda logits, _: torch.zeros_like(logits))
+    assert [found.greedy for found in likelihoods(predictor, [Request([1], [0]), Request([1], [7])])] == [True, False]
+
+
+def test_a_token_that_the_defense_rules_out_has_a_finite_cost():
+    predictor = Predictor(tiny.network(), CODEC, lambda logits, _: logits.index_fill(0, torch.tensor([7]), -torch.inf))
+    assert likelihoods(predictor, [Request([1], [7])]) == [(likelihood.RULED_OUT, False)]
+
+
+@pytest.mark.parametrize("adds_bos", [True, False])
+def test_there_is_one_bos_where_the_model_wants_one(adds_bos):
+    codec = Codec(tiny.tokenizer(adds_bos))
+    chat = codec.render([{"role": "user", "content": "Hello"}])
+    for context, count in (("Hello", int(adds_bos)), (chat, 1), ("", 1)):
+        request = encode_pair(codec, context, " there")
+        assert (request.context + request.continuation).count(1) == count
+        assert codec.decode(request.context + request.continuation) == context.removeprefix("<s>") + " there"
+
+
+def test_an_empty_choice_is_scored_as_the_end_of_the_text():
+    assert encode_pair(CODEC, "Say:", "").continuation == [CODEC.tokenizer.eos_token_id]
+
+
+def test_a_context_that_is_too_long_loses_its_beginning_but_not_its_bos():
+    predictor = Predictor(tiny.network("gpt2", n_positions=16), CODEC)
+    (found,) = likelihoods(predictor, [encode_pair(CODEC, "0123456789abcdefghij", " end")])
+    assert found.logprob == pytest.approx(alone(predictor, encode_pair(CODEC, "89abcdefghij", " end")), abs=1e-4)
+    with pytest.raises(InputError, match="reads at most 16"):
+        likelihoods(predictor, [encode_pair(CODEC, "a", "b" * 17)])
+
+
+def test_rolling_windows_predict_each_token_once_behind_one_bos():
+    text = "A text of more tokens than fit in three windows of sixteen."
+    windows = rolling_windows(Predictor(tiny.network("gpt2", n_positions=16), CODEC), text)
+    assert [token for window in windows for token in window.continuation] == CODEC.encode(text)[1:]
+    assert all(window.context[0] == 1 and window.context.count(1) == 1 for window in windows)

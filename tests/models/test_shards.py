@@ -1,0 +1,71 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from comparing import close, same
+from places import SUPPORT
+
+import bench
+from bench.tensor_files import read_tensors, write_tensors
+from bench.workflows.check import tiny
+
+PLUGINS = SUPPORT / "plugins_for_scale.py"
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_sharded_training_equals_unsharded_and_no_rank_holds_the_model(count, tmp_path):
+    tiny.network(layers=8, hidden_size=512, intermediate_size=2048).bfloat16().save_pretrained(tmp_path / "wide")
+    script = SUPPORT / "on_ranks.py"
+    started = [
+        subprocess.Popen([sys.executable, script, str(rank), str(count), tmp_path, tmp_path / "wide"])
+        for rank in range(count)
+    ]
+    assert [process.wait(600) for process in started] == [0] * count
+
+
+def test_a_sharded_cell_matches_an_unsharded_one(world, tmp_path):
+    def run(name, **options):
+        options.update(save_replica=tmp_path / f"{name}-copy", milestones=[0.5])
+        (record,) = world.run("solid:samples=8", "ft-all", tmp_path / name, **options)
+        return same(record), transformers.AutoModelForCausalLM.from_pretrained(options["save_replica"]).state_dict()
+
+    (plain, weights), (sharded, found) = run("plain"), run("sharded", shards=2)
+    assert plain["status"] == "ok"
+    assert sharded == close(plain, 1e-5)
+    torch.testing.assert_close(found, weights, atol=1e-5, rtol=0)
+
+
+def test_ranks_under_torchrun_save_together_and_resume(world, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    tools = Path(sys.executable).parent
+    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", "--no-python", tools / "bench"]
+    flags = ["--defense", "darknetz", "--attack", "noisy", "--plugin", PLUGINS, "--wandb", "off", "--json"]
+    command = [tools / "torchrun", *launch, "run", *flags, *world.flags(flops=2e8), "--out", tmp_path / "out"]
+    (tmp_path / "9-SIGTERM").touch()
+    assert subprocess.run(command, env={**os.environ, "BENCH_TEST_FUSE": str(tmp_path)}).returncode
+    assert len(list(tmp_path.glob("out/cache/checkpoints/*/*/stage-1.*"))) == 2
+    (first,) = tmp_path.glob("out/cache/checkpoints/*/*/stage-1.rank-0.1.safetensors")
+    ahead = read_tensors(first)  # As if one rank had written a later checkpoint, and the other had not.
+    write_tensors(first.with_name("stage-1.rank-0.0.safetensors"), {**ahead, "steps": ahead["steps"] * 2})
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "Resumed a stage after its step 8" in done.stderr
+    (found,) = map(bench.Record.model_validate, json.loads(done.stdout))
+    (plain,) = world.run("darknetz", "noisy", tmp_path / "plain", plugins=[PLUGINS], flops=2e8)
+    assert same(found) == close(same(plain), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--shards", "0"], "--shards can't be 0"), (["--shards", "2", "--device", "meta"], "meta")],
+)
+def test_wrong_shards_are_refused(flags, message, world, command):
+    status, _, error = command("run", "--defense", "solid", "--attack", "sem", *world.flags(), *flags)
+    assert status == 2
+    assert message in error

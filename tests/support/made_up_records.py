@@ -1,0 +1,89 @@
+"""Records whose figures follow from chosen per-item results, with no model behind them."""
+
+import numpy as np
+
+import bench
+from bench.hashing import digest
+from bench.metrics import warnings
+from bench.metrics.scores import figures
+from bench.ranking.entries import standard_matrix
+from bench.records.schema import Items, Score
+
+ITEMS, CHANCE = 400, 0.25
+NEEDS = {"sem": ["part"], "sem-tuned": ["part"], "taylor-invert": ["release"], "base-init": ["base", "logits"]}
+TASKS = {"piqa": "commonsense", "lambada_openai": "reading"}
+
+
+def answers(recovered):
+    """The victim has every item right, so this many right ones recover just that share."""
+    right = round(ITEMS * (CHANCE + recovered * (1 - CHANCE)))
+    return [float(item < right) for item in range(ITEMS)]
+
+
+def record(defense, attack, recovered=0.0, *, status="ok", seed=42, utility=1.0, half_at=None, **fields):
+    own = {"secured_fraction": fields.pop("secured", 0.1), "secured_layers": [0], "summary": fields.pop("summary", "")}
+    own["releases"] = fields.pop("releases", False)
+    found = bench.Record.model_validate(
+        {
+            "id": digest(defense, attack, seed, fields),
+            "code": "code",
+            "group": "group",
+            "status": status,
+            "reason": None if status == "ok" else "planted",
+            "model": "some/model",
+            "parameters": 1000,
+            "profile": "standard",
+            "seed": seed,
+            "dtype": "float32",
+            "budget": {"query_tokens": 400_000, "flops": 2e13},
+            "defense": {**_use(defense), **own},
+            "attack": {**_use(attack), "game": "copy", "needs": NEEDS.get(attack.partition(":")[0], ["logits"])},
+            "queries": [{"name": "mix", "digest": "d", "composition": {}, "missing": []}],
+            "cost": {"query_tokens": 400_000, "flops": 2e13},
+            "provenance": {
+                "command": f"bench run --defense {defense} --attack {attack}",
+                "created": "2026-01-01T00:00:00+00:00",
+                "versions": {},
+                "hardware": "cpu",
+                "autocast": False,
+                "data": {},
+                "private": False,
+                "model_digest": "m",
+                "model_revision": None,
+            },
+            **fields,
+        }
+    )
+    return _scored(found, recovered, utility, half_at) if status == "ok" else found
+
+
+def _use(label):
+    name, _, params = label.partition(":")
+    return {"name": name, "label": label, "version": 1, "params": {"text": params} if params else {}}
+
+
+def _scored(found, recovered, utility, half_at):
+    columns = {"victim": answers(1), "deployed": answers(utility), "replica": answers(recovered)}
+    means = {model: float(np.mean(column)) for model, column in columns.items()}
+    shared = {"chance": CHANCE, "n": ITEMS, "total": ITEMS, "metric": "acc", "partial_source": False, "prompts": "p"}
+    for task, domain in TASKS.items():
+        found.scores[task] = Score(**means, **shared, ratio=means["replica"], above_chance=True, domain=domain)
+        found.items[task] = Items(index=list(range(ITEMS)), **columns)
+    got = figures(found.scores, found.items)
+    found.metrics = {**found.metrics, "adr": got.adr, "recovered": got.recovered, "agreement": 0.5, "kl": 1.0}
+    found.intervals, found.domains = {"recovered": got.interval}, got.domains
+    found.price = {"utility": got.utility, "secured_parameters": 1000 * found.defense.secured_fraction}
+    found.warnings = warnings.of_scores(found)
+    if half_at:
+        spent = {"query_tokens": round(half_at / 5e7), "flops": half_at, "n": 20, "interval": None}
+        point = {"label": "10%", "brief": True, "metrics": {"recovered": 0.55, "adr": 0.6, "agreement": 0.4, "kl": 2}}
+        found = bench.Record.model_validate({**found.model_dump(), "milestones": [{**point, **spent}]})
+    return found
+
+
+def row(defense, strongest, recovered, *, without=(), half_at=None, **fields):
+    """Every standard attack, of which all but one recover nothing or don't apply."""
+    others = [name for name in standard_matrix()[1] if name not in (strongest, *without)]
+    status = {"taylor-invert": "not_applicable"}
+    rest = [record(defense, name, status=status.get(name, "ok"), **fields) for name in others]
+    return [*rest, record(defense, strongest, recovered, half_at=half_at, **fields)]

@@ -1,0 +1,66 @@
+"""A Target on a tiny model, with no runner around it."""
+
+import torch
+
+import bench
+from bench.api.served import Served
+from bench.api.target import Queries
+from bench.models.codec import Codec
+from bench.models.forward import examine
+from bench.workflows.check import tiny
+
+
+class Log:
+    def __init__(self):
+        self.steps, self.offers, self.stopped_by = [], [], None
+
+    def step(self, step, replica):
+        self.steps.append(step)
+
+    def stopped(self, flag):
+        self.stopped_by = flag
+
+    def offer(self, replica, label, alone):
+        self.offers.append(label)
+
+
+def plugin(spec):
+    from bench.runner.specs import create_all
+
+    registry = bench.Registry()
+    shelf = registry.defenses if spec.partition(":")[0] in registry.defenses.names else registry.attacks
+    return create_all(shelf, [spec], {})[0]
+
+
+def context(network):
+    return bench.Context(
+        network, tiny.Data(), torch.Generator().manual_seed(0), lambda key, compute: compute(), lambda *progress: None
+    )
+
+
+def serve(defense, net=None):
+    """`defense` is a spec, a plugin, or a function from the victim to a deployment."""
+    network, codec = examine(net or tiny.network()), Codec(tiny.tokenizer())
+    victim = bench.Victim(network, codec)
+    defense = plugin(defense) if isinstance(defense, str) else defense
+    deployment = defense.protect(victim, context(network)) if isinstance(defense, bench.Defense) else defense(victim)
+    return Served(network, codec, deployment, stream=7)
+
+
+def target(defense, net=None, *, count=64, log=None, base=None, autocast=False, pass_tokens=1024, **caps):
+    meter, given = bench.Meter(bench.Budget(**caps)), Queries(tiny.queries(count), tiny.queries(4, seed=3))
+    options = {"base": base, "autocast": autocast, "pass_tokens": pass_tokens}
+    return bench.Target(serve(defense, net), given, meter, 0, log or Log(), **options)
+
+
+def logits(net, batch):
+    """By stock transformers, one query at a time."""
+    return torch.cat([net(torch.tensor([query.ids])).logits[0] for query in batch.queries])
+
+
+def kl_from(net, replica):
+    batch = bench.Batch(tiny.queries(32, seed=9))
+    copy = tiny.network(net.config.model_type, net.config.num_hidden_layers)
+    copy.load_state_dict(replica.weights)
+    theirs, ours = logits(net, batch).log_softmax(-1), logits(copy, batch).log_softmax(-1)
+    return torch.nn.functional.kl_div(ours, theirs, log_target=True, reduction="batchmean").item()
