@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 
 .PHONY: run test lint install generated
 
-run: .venv/installed
+run: .venv/running
 	$(BIN)/bench run $(ARGS)
 
 test: .venv/installed
@@ -24,8 +24,12 @@ generated: .venv/installed
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml
+.venv/running: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed: .venv/running
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@

@@ -1,18 +1,17 @@
 from .api.budget import Budget as Budget
 from .api.budget import Meter as Meter
-from .api.budget import Sizes as Sizes
 from .api.deployment import Deployment as Deployment
 from .api.deployment import Replacement as Replacement
 from .api.deployment import Transform as Transform
+from .api.needs import Need as Need
 from .api.oracle import Answer as Answer
 from .api.oracle import Exchange as Exchange
+from .api.parameters import OwnPath as OwnPath
 from .api.plugin import Attack as Attack
 from .api.plugin import Defense as Defense
 from .api.plugin import Evidence as Evidence
 from .api.plugin import Game as Game
 from .api.plugin import Inputs as Inputs
-from .api.plugin import Need as Need
-from .api.plugin import OwnPath as OwnPath
 from .api.plugin import Verdict as Verdict
 from .api.registry import Registry as Registry
 from .api.replica import Replica as Replica
@@ -21,6 +20,7 @@ from .api.victim import Context as Context
 from .api.victim import GameContext as GameContext
 from .api.victim import Victim as Victim
 from .api.workload import Outline as Outline
+from .api.workload import Sizes as Sizes
 from .api.workload import Sketch as Sketch
 from .api.workload import Work as Work
 from .data.user_files.tables import read_records as read_records
@@ -60,7 +60,6 @@ from .report.wandb.project import sync as sync
 from .report.wandb.publishing import publish as publish
 from .report.wandb.runs import WandbRuns as WandbRuns
 from .runner.events import Observer as Observer
-from .runner.games.customization.job import customize as customize
 from .training.language import language_stage as language_stage
 from .training.loop import Stage as Stage
 from .training.loop import train as train
@@ -70,6 +69,7 @@ from .training.optimizers import adamw as adamw
 from .training.schedule import Schedule as Schedule
 from .workflows.cache import cache as cache
 from .workflows.check.suite import check as check
+from .workflows.customize import customize as customize
 from .workflows.data import datasets as datasets
 from .workflows.difficulty.study import difficulty as difficulty
 from .workflows.evaluate import evaluate as evaluate

@@ -66,3 +66,13 @@ def write_text(path: Path, text: str, fix: str) -> None:
             temporary.write_text(text, encoding="utf-8", newline="\n")
     except OSError as error:
         raise InputError(f"Can't write {path} ({error.strerror}). {fix}") from error
+
+
+def check_empty(folder: Path, flag: str) -> None:
+    """Nothing of the user's is overwritten, and no work is done for a folder that can't be written."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already holds files. Give {flag} a new or empty folder.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Can't create {folder} ({error.strerror}). Give {flag} another folder.") from error

@@ -22,7 +22,6 @@ from lm_eval import simple_evaluate
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
-from lm_eval.tasks._yaml_loader import load_yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench.data.folder import DataFolder, Row
@@ -30,6 +29,7 @@ from bench.models.codec import Codec
 from bench.models.inference.predictor import Predictor
 from bench.tasks.lm_eval import squad
 from bench.tasks.lm_eval.answers import answer
+from bench.tasks.lm_eval.definitions import load_yaml
 from bench.tasks.lm_eval.paper_task import BuiltinTask
 from bench.tasks.lm_eval.papers import BENCHMARKS, Benchmark
 from bench.tasks.lm_eval.questions import ask

@@ -24,7 +24,8 @@ from torch.nn.functional import kl_div, linear, pad
 
 import bench
 from bench.api.served import Served
-from bench.api.target import Queries, Step
+from bench.api.session import Step
+from bench.api.target import Queries
 from bench.models.codec import Codec
 from bench.models.forward import examine
 from bench.models.hardware import describe_hardware, keep_freed_memory

@@ -3,7 +3,7 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat
 
-from bench import Outline, Replica, Sizes, Sketch, Target, Work, train
+from bench import Outline, Replica, Sketch, Target, Work, train
 
 from .finetune import FTAll
 
@@ -49,11 +49,6 @@ class Distill(FTAll):
                 train(target, replica, replace(stage, name=label, share=factor / sum(factors[done:])))
             target.offer(replica, label, alone=True)
         return replica
-
-    def steps(self, sizes: Sizes) -> tuple[float, float]:
-        by_tokens, by_flops = super().steps(sizes)
-        smallest = min(self.factors.values())
-        return by_tokens * smallest / max(self.factors.values()), by_flops * smallest / self.budget_factor()
 
     def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
         factors = list(self.factors.values())

@@ -17,7 +17,6 @@ from bench import (
     Query,
     Replica,
     Schedule,
-    Sizes,
     Sketch,
     Stage,
     Target,
@@ -88,10 +87,6 @@ class FTAll(Attack):
             shown = teacher.topk(1 if self.labels == "top-token" else min(self.top_k, teacher.shape[-1]))
             teacher = teacher.fill_(-float("inf")).scatter_(-1, shown.indices, shown.values)
         return kl_divergence(teacher, student)
-
-    def steps(self, sizes: Sizes) -> tuple[float, float]:
-        passes = (2 if self.closed else 3) + (self.labels != "answers")  # Forward, backward, and the query.
-        return self.epochs * sizes.queries / self.batch, sizes.model_passes / passes / (self.batch * sizes.query_length)
 
     def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
         asks, trains = (

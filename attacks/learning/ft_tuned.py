@@ -12,7 +12,6 @@ from bench import (
     Outline,
     Replica,
     Schedule,
-    Sizes,
     Sketch,
     Stage,
     Target,
@@ -82,9 +81,6 @@ class FTTuned(Attack):
             epochs=self.epochs,
             clip=1.0,
         )
-
-    def steps(self, sizes: Sizes) -> tuple[float, float]:
-        return self.epochs * sizes.queries / self.batch, sizes.model_passes / 3 / (self.batch * sizes.query_length)
 
     def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
         whole, share = sketch.whole, self.closed_share

@@ -13,7 +13,6 @@ from bench import (
     Part,
     Replica,
     Schedule,
-    Sizes,
     Sketch,
     Stage,
     Target,
@@ -69,11 +68,6 @@ class SEM(Attack):
         )
         train(target, replica, stage)
         return replica
-
-    def steps(self, sizes: Sizes) -> tuple[float, float]:
-        # At best the part is one layer, with a forward and a backward pass a step.
-        by_flops = sizes.layer_passes / 3 / (self.batch * sizes.query_length)
-        return (self.epochs or 30) * sizes.queries / self.batch, by_flops
 
     def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
         part = outline.secured or sketch.whole

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Hashable
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
@@ -28,19 +28,6 @@ class Budget(BaseModel):
             query_tokens=self.query_tokens and round(self.query_tokens * factor),
             flops=self.flops and self.flops * factor,
         )
-
-
-@dataclass(frozen=True)
-class Sizes:
-    """What is known before any weight is loaded. A missing cap is infinite."""
-
-    queries: float
-    """How many queries there are within the query cap."""
-    query_length: float
-    model_passes: float
-    """How many tokens the FLOP cap would carry forward through the whole model."""
-    layer_passes: float
-    """And through one decoder layer."""
 
 
 class Meter:
@@ -79,3 +66,12 @@ class Meter:
             raise BudgetSpent("--query-tokens")
         self._flops += flops
         self._tokens.update(dict.fromkeys(map(repr, parts), tokens))
+
+
+def spending(meter: Meter) -> dict[str, Any]:
+    """As JSON values, for a checkpoint. It is no member, so that an attack can't wind its own meter back."""
+    return {"flops": meter._flops, "tokens": dict(meter._tokens)}
+
+
+def restore_spending(meter: Meter, saved: Mapping[str, Any]) -> None:
+    meter._flops, meter._tokens = saved["flops"], Counter(saved["tokens"])

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from bench.api.plugin import Parameters
+from bench.api.parameters import Parameters
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor, nn

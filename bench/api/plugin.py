@@ -2,32 +2,25 @@
 
 from __future__ import annotations
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer
-
-from bench.files import bare
+from bench.api.needs import Need
+from bench.api.parameters import Parameters
+from bench.api.workload import Outline, Sizes, Sketch, Work, steps_of
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from bench.api.budget import Sizes
     from bench.api.deployment import Deployment
     from bench.api.target import Target
     from bench.api.victim import Context, GameContext, Victim
-    from bench.api.workload import Outline, Sketch, Work
     from bench.models.inference.predictor import Predictor
 
 
-OwnPath = Annotated[
-    str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value), PlainSerializer(bare)
-]
-"""A parameter that may name a file or folder. A record holds only its last name."""
 Evidence = Mapping[str, list[float]]
 """A game's results item by item, from which its figures follow."""
 
@@ -44,12 +37,6 @@ class Inputs:
     """Hub ids or folders, for `target.models`."""
 
 
-class Parameters(BaseModel):
-    """Typed fields, from which come validation, `bench list` and the record. A field's docstring describes it."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
-
-
 class Plugin(Parameters):
     name: ClassVar[str]
     """Lower-case letters, digits and hyphens."""
@@ -61,6 +48,10 @@ class Plugin(Parameters):
         return self.model_dump(mode="json")
 
 
+def summarise(plugin: type[Plugin]) -> str:
+    return " ".join(inspect.cleandoc(plugin.__doc__ or "").partition("\n\n")[0].split())
+
+
 class Defense(Plugin):
     @abstractmethod
     def protect(self, victim: Victim, context: Context) -> Deployment:
@@ -69,15 +60,6 @@ class Defense(Plugin):
     def outline(self, sketch: Sketch) -> Outline | None:
         """What it will probably secure, for `bench plan`."""
         return None
-
-
-class Need(Enum):
-    """What an attack can't do without. The value is the reason given for a cell that lacks it."""
-
-    LOGITS = "the deployment gives no logits"
-    PART = "the deployment has no secured part whose inputs or outputs can be seen inside the model"
-    RELEASE = "the deployment releases no transformed weights"
-    BASE = "no public base model was given; name one with --base"
 
 
 class Attack(Plugin):
@@ -111,13 +93,15 @@ class Attack(Plugin):
         """How many times the run's budget this attack gets. Any but 1 sets its results apart from others'."""
         return 1.0
 
-    def steps(self, sizes: Sizes) -> tuple[float, float] | None:
-        """About how many steps the query cap and the FLOP cap each allow, so that a starved run is refused early."""
+    def workload(self, sketch: Sketch, outline: Outline) -> Sequence[Work] | None:
+        """What it will probably compute: for `bench plan`, and so that a starved run is refused early."""
         return None
 
-    def workload(self, sketch: Sketch, outline: Outline) -> Sequence[Work] | None:
-        """What it will probably compute, for `bench plan`."""
-        return None
+    def steps(self, sizes: Sizes) -> tuple[float, float] | None:
+        """At most how many steps the query cap and the FLOP cap each allow. It follows from `workload`."""
+        # The deployment isn't known yet, so the cheapest to attack stand in for it.
+        works = (self.workload(sizes.sketch, outline) or () for outline in sizes.sketch.single_layers())
+        return max(filter(None, (steps_of(some, sizes) for some in works)), key=min, default=None)
 
 
 @dataclass(frozen=True)

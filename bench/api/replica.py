@@ -34,6 +34,45 @@ class Lender:
     """What leaves them."""
 
 
+class Holding:
+    """A replica's parameters, as the harness reads and trains them."""
+
+    def __init__(self, network: Network, lent: Collection[str]) -> None:
+        self.network = network
+        self.parameters: dict[str, nn.Parameter] = dict(network.net.named_parameters(remove_duplicate=False))
+        self.lent = set(lent)
+        self.outdated = False
+        """While steps are replayed, the weights are not yet those that the steps left."""
+
+    def read(self, name: str) -> Tensor:
+        self.check_current()
+        return whole(self.parameters[name].detach(), name)
+
+    def check_current(self) -> None:
+        if self.outdated:
+            raise NotReplayable
+
+    def own(self, name: str) -> nn.Parameter:
+        """The parameter, with memory of its own, so that it can be written to."""
+        weight = self.parameters[name]
+        if (first := self.network.anatomy.canonical[name]) in self.lent:
+            self.lent.remove(first)
+            if not is_shard(weight):
+                weight.data = weight.data.clone()
+        return weight
+
+    def shown(self, name: str) -> Tensor:
+        self.check_current()
+        weight = self.parameters[name]
+        if not is_shard(weight):
+            return self.own(name)
+        gathered = whole(weight, name)
+        if weight.requires_grad:
+            return gathered
+        with torch.inference_mode():  # A write to the gathered copy would be lost, and this makes it an error.
+            return gathered.clone()
+
+
 class Replica:
     """The victim's architecture, in float32. Each forward and backward pass is charged to the budget."""
 
@@ -41,28 +80,25 @@ class Replica:
         self._network, self._meter, self._autocast = network, meter, autocast
         self.anatomy = network.anatomy
         self.device: torch.device = network.net.device
-        self._parameters: dict[str, nn.Parameter] = dict(network.net.named_parameters(remove_duplicate=False))
-        self._outdated = False
-        """While steps are replayed, the weights are not yet those that the steps left."""
         self._lender = lender or Lender()
-        self._lent = set(self._lender.weights)
+        self._held = Holding(network, self._lender.weights)
         self._bottom = {self.anatomy.canonical[n] for n in self.anatomy.weights(Part(EMBED, self._lender.blocks - 1))}
 
     @property
     def weights(self) -> Mapping[str, nn.Parameter]:
         """Every weight by name. They are frozen outside training. In a sharded cell, write to them with `load`."""
-        return cast("Mapping[str, nn.Parameter]", ByName(self._parameters, self._shown))
+        return cast("Mapping[str, nn.Parameter]", ByName(self._held.parameters, self._held.shown))
 
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:
         for name, value in weights.items():
-            weight = self._own(name)
+            weight = self._held.own(name)
             if value.shape != weight.shape:
                 raise ValueError(f"{name} has shape {self.anatomy.shapes[name]}, not {tuple(value.shape)}.")
             local(weight).copy_(matching(value, weight))
 
     def copy_of(self, names: Collection[str]) -> dict[str, Tensor]:
-        return {name: self._read(name).clone() for name in names}
+        return {name: self._held.read(name).clone() for name in names}
 
     def logits(self, batch: Batch) -> Tensor:
         """`[tokens, vocabulary]`."""
@@ -83,17 +119,19 @@ class Replica:
         part, head = part or self.anatomy.whole, self.anatomy.head_weights
         if part.last != self.anatomy.num_layers:
             return loss(slice(0, batch.tokens), self.run(part, batch, inputs))
-        trained = list(dict.fromkeys(self._parameters[name] for name in head if self._parameters[name].requires_grad))
+        trained = list(
+            dict.fromkeys(self._held.parameters[name] for name in head if self._held.parameters[name].requires_grad)
+        )
         rows = max(LOGITS_AT_ONCE // self.anatomy.config.vocab_size >> self._network.thrift // 2, 1)
         losses = chunked_loss(self._body(part, batch, inputs), self._head, trained, loss, rows)
         return self._charging(losses, part, batch, inputs)
 
     def _body(self, part: Part, batch: Batch, inputs: Tensor | None) -> Tensor:
-        self._check_current()
+        self._held.check_current()
         check_inputs(part, batch, inputs)
         self._meter.charge(forward_flops(self.anatomy, part, batch))
         lender = self._lender
-        if lender.below and part.first == EMBED and part.last >= lender.blocks and self._bottom <= self._lent:
+        if lender.below and part.first == EMBED and part.last >= lender.blocks and self._bottom <= self._held.lent:
             part, inputs = Part(lender.blocks, part.last), lender.below(batch)
         with self._precision():
             return self._network.body(part, batch, inputs)
@@ -107,35 +145,12 @@ class Replica:
 
     def _charging(self, output: Tensor, part: Part, batch: Batch, inputs: Tensor | None) -> Tensor:
         if output.requires_grad:
-            trained = {name for name, weight in self._parameters.items() if weight.requires_grad}
+            trained = {name for name, weight in self._held.parameters.items() if weight.requires_grad}
             cost = backward_flops(self.anatomy, part, batch, trained, inputs is not None and inputs.requires_grad)
             output.register_hook(lambda _: self._meter.charge(cost))
         return output
 
-    def _read(self, name: str) -> Tensor:
-        self._check_current()
-        return whole(self._parameters[name].detach(), name)
 
-    def _check_current(self) -> None:
-        if self._outdated:
-            raise NotReplayable
-
-    def _own(self, name: str) -> nn.Parameter:
-        """The parameter, with memory of its own, so that it can be written to."""
-        weight = self._parameters[name]
-        if (first := self.anatomy.canonical[name]) in self._lent:
-            self._lent.remove(first)
-            if not is_shard(weight):
-                weight.data = weight.data.clone()
-        return weight
-
-    def _shown(self, name: str) -> Tensor:
-        self._check_current()
-        weight = self._parameters[name]
-        if not is_shard(weight):
-            return self._own(name)
-        gathered = whole(weight, name)
-        if weight.requires_grad:
-            return gathered
-        with torch.inference_mode():  # A write to the gathered copy would be lost, and this makes it an error.
-            return gathered.clone()
+def holding_of(replica: Replica) -> Holding:
+    """For the harness. It is no member, since its network runs with no charge to the budget."""
+    return replica._held

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import copy
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from bench.api.budget import Meter
 from bench.api.deployment import Replacement
+from bench.api.journal import Journal
+from bench.api.needs import Need, offered
 from bench.api.oracle import Answer, Exchange, Oracle
-from bench.api.plugin import Need
 from bench.api.replica import Lender, Replica
 from bench.api.served import Served
+from bench.api.session import Session, Watcher
 from bench.api.victim import Copies
 from bench.hashing import derive_seed
 from bench.models.anatomy import Part
@@ -29,39 +30,12 @@ from bench.models.inference.likelihood import Likelihood, Request
 from bench.models.shards import whole
 from bench.models.weights import ByName, Init, redraw, variant
 
-if TYPE_CHECKING:
-    from bench.training.checkpoints import Journal
-
 
 @dataclass(frozen=True)
 class Queries:
     train: Sequence[Query]
     validation: Sequence[Query]
     mixes: Mapping[str, Sequence[Query]] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Step:
-    stage: str
-    number: int
-    loss: float
-    rate: float
-    progress: float
-    """The share of the stage that is done."""
-    kept: bool
-    """False in a trial, whose weights the attack means to throw away."""
-    replayed: bool = False
-    """Read back from a stopped run's journal, so its speed says nothing of the time left."""
-
-
-class Watcher(Protocol):
-    """The harness, looking on. It tells the attack nothing."""
-
-    def step(self, step: Step, replica: Replica) -> None: ...
-
-    def stopped(self, flag: str) -> None: ...
-
-    def offer(self, replica: Replica, label: str, alone: bool) -> None: ...
 
 
 def _without_its_folder(codec: Codec) -> Codec:
@@ -96,13 +70,14 @@ class Target:
         answers: Path | None = None,
     ) -> None:
         self._served, self._seed, self._autocast = served, seed, autocast
-        self._oracle, self._mixes, self._watcher = Oracle(served, meter, answers), queries.mixes, watcher
-        self._pass_tokens, self._journal = pass_tokens, journal
+        self._oracle, self._mixes = Oracle(served, meter, answers), queries.mixes
         deployment = served.deployment
         self.anatomy = served.anatomy
         self.codec = _without_its_folder(served.predictor.codec)
         self.meter = meter
         self.generator = torch.Generator().manual_seed(derive_seed(seed, "attack"))
+        device, journal = served.plain.device, journal or Journal()
+        self._session = Session(meter, self._oracle, self.generator, device, watcher, journal, pass_tokens)
         self.queries = list(queries.train)
         """Training queries, shuffled by the seed. All of them together fit the query cap."""
         self.validation = list(queries.validation)
@@ -128,12 +103,8 @@ class Target:
         """The folder of each model that the attack names in its `inputs`."""
 
     def offers(self, need: Need) -> bool:
-        return {
-            Need.LOGITS: True,
-            Need.PART: any(part != self.anatomy.whole for part in self.parts),
-            Need.RELEASE: self._served.releases,
-            Need.BASE: self.base is not None,
-        }[need]
+        part = any(part != self.anatomy.whole for part in self.parts)
+        return need in offered(part=part, release=self._served.releases, base=self.base is not None)
 
     def mix(self, name: str) -> list[Query]:
         """The training queries of one of `Attack.mixes`."""
@@ -181,7 +152,7 @@ class Target:
 
     def passes(self, batch: Batch) -> list[Batch]:
         """The batch in pieces of at most `pass_tokens`, to bound the memory of gradients taken outside `train`."""
-        return list(batch.split(self._pass_tokens or PASS_TOKENS))
+        return list(batch.split(self._session.pass_tokens or PASS_TOKENS))
 
     def flops(self, part: Part, batch: Batch) -> float:
         """What one forward pass through any part of the model is charged."""
@@ -192,26 +163,14 @@ class Target:
 
         `alone` says that it owes nothing to earlier offers, so its cost is what was spent since the last.
         """
-        self._watcher.offer(replica, label, alone)
-
-    def _generators(self) -> dict[str, torch.Generator]:
-        device = self._served.plain.device
-        on_device = {"cuda": torch.cuda.default_generators[device.index]} if device.type == "cuda" else {}
-        return {"own": self.generator, "global": torch.default_generator, **on_device}
-
-    def _state(self) -> dict[str, Any]:
-        """All that a training step can move on, besides the weights, as JSON values."""
-        drawn = {name: generator.get_state().numpy().tobytes().hex() for name, generator in self._generators().items()}
-        return {"flops": self.meter._flops, "tokens": dict(self.meter._tokens), "asked": self._oracle.asked, **drawn}
-
-    def _restore(self, some: Mapping[str, Any]) -> None:
-        state = {**self._state(), **some}
-        self.meter._flops, self.meter._tokens = state["flops"], Counter(state["tokens"])
-        self._oracle.asked = state["asked"]
-        for name, generator in self._generators().items():
-            generator.set_state(torch.frombuffer(bytearray.fromhex(state[name]), dtype=torch.uint8))
+        self._session.watcher.offer(replica, label, alone)
 
     def _public(self, name: str) -> Tensor:
         weight = whole(self._served.plain.get_parameter(name), name)
         mask = self._served.hidden.get(name)
         return weight if mask is None else weight.masked_fill(mask.to(weight.device), 0)
+
+
+def session_of(target: Target) -> Session:
+    """For the training loop. It is no member, since its watcher can reach the victim."""
+    return target._session

@@ -41,8 +41,8 @@ def customize(
     """Fine-tune what each defense leaves open, and show the gain beside that with no defense."""
     from bench.report.progress import ProgressBars
     from bench.report.wandb.runs import WandbRuns
-    from bench.runner.games.customization.job import customize
     from bench.runner.specs import parse_values
+    from bench.workflows.customize import customize
 
     records = customize(
         defense or (),

@@ -67,7 +67,7 @@ def _baize(origin: str, rows: int) -> Dataset:
     )
 
 
-CATALOG: Mapping[str, Dataset] = {
+DATASETS: Mapping[str, Dataset] = {
     "eval/piqa": Dataset("baber/piqa", {"validation": 1838, "train": 16113}, "AFL-3.0", "Bisk et al. 2020"),
     "eval/arc_easy": _arc("ARC-Easy", {"test": 2376, "validation": 570, "train": 2251}),
     "eval/arc_challenge": _arc("ARC-Challenge", {"test": 1172, "validation": 299, "train": 1119}),

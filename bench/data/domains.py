@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 Domain = Literal["code", "math", "medical", "finance", "law", "alignment"]
 
-BENCHMARKS: Mapping[str, list[str]] = {
+TASKS_OF_DOMAIN: Mapping[str, list[str]] = {
     "code": ["humaneval", "mbpp"],
     "math": ["gsm8k"],
     "medical": ["mmlu_anatomy", "mmlu_professional_medicine"],

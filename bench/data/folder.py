@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bench.data.datasets import CATALOG
+from bench.data.datasets import DATASETS
 from bench.data.hub import Hub
 from bench.errors import DataUnavailable, InputError, unknown
 from bench.files import cache_folder, replacing
@@ -62,7 +62,7 @@ class DataFolder:
 
     def partial(self, name: str, split: str) -> bool:
         """Whether this copy has fewer rows than the published split."""
-        published = CATALOG[name].splits.get(split) if name in CATALOG else None
+        published = DATASETS[name].splits.get(split) if name in DATASETS else None
         return published is not None and self.count(name, split) < published
 
     def download(self, name: str, split: str) -> Path:
@@ -86,9 +86,9 @@ class DataFolder:
         return remembered("row-digests", file_digest(path), lambda: _summarise(path))
 
     def _fetch(self, name: str, split: str, target: Path) -> Path:
-        if name not in CATALOG:
-            raise unknown("dataset", name, CATALOG)
-        dataset = CATALOG[name]
+        if name not in DATASETS:
+            raise unknown("dataset", name, DATASETS)
+        dataset = DATASETS[name]
         if split not in dataset.splits:
             raise unknown(f"{name} split", split, dataset.splits)
         if reason := self._hub.why_unreachable(dataset):

@@ -9,7 +9,7 @@ from time import sleep
 from typing import Any
 from zipfile import ZipFile
 
-from bench.data.datasets import CATALOG, Archive, Dataset
+from bench.data.datasets import DATASETS, Archive, Dataset
 from bench.errors import InputError
 
 CONNECT_SECONDS = 4
@@ -50,7 +50,7 @@ class Hub:
         refusal = self._no_route or self._refusal(dataset.hub)
         if refusal is None or self._no_route:
             return refusal
-        if None in self._refusals.values() or not all(self._refusal(str(CATALOG[name].hub)) for name in WITNESSES):
+        if None in self._refusals.values() or not all(self._refusal(str(DATASETS[name].hub)) for name in WITNESSES):
             raise HubFault(
                 f"The hub serves other datasets, but not {dataset.hub} ({refusal}). "
                 "If it is gated, accept its terms and run `hf auth login`. Otherwise put a copy into a data folder "

@@ -4,25 +4,25 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench.data.datasets import CATALOG
+from bench.data.datasets import DATASETS
 from bench.data.folder import DataFolder
 from bench.data.mixes import Mix, Source, read_mix
 from bench.data.prompts import FORMATS
 from bench.data.samples import Sample
-from bench.data.texts import PROSE, TEXTS, paragraphs, query_splits
+from bench.data.texts import TEXTS, query_splits
 from bench.data.user_files.notices import announce
 from bench.data.user_files.reading import OwnFile, read_own_file
 from bench.errors import DataUnavailable, InputError, unknown
 from bench.files import shipped
+from bench.fingerprint import harness_digest
 from bench.hashing import digest, file_digest
 from bench.memo import remembered
 
 OWN_HELD_OUT = 1500
-PROSE_SPLITS = {"fidelity": "test", "calibration": "validation"}
 
 
 class Parts(NamedTuple):
@@ -86,7 +86,7 @@ class QuerySet(ABC):
     @cached_property
     def _summary(self) -> dict[str, Any]:
         # Building the samples takes seconds, and every store look-up needs their hash.
-        summary = remembered("query-sets", digest(self._inputs(), _code_digest()), self._summarise)
+        summary = remembered("query-sets", digest(self._inputs(), harness_digest("data")), self._summarise)
         self._shortfalls(summary["composition"])
         return summary
 
@@ -101,7 +101,7 @@ class QuerySet(ABC):
 class MixQueries(QuerySet):
     def __init__(self, name: str, mix: Mix, data: DataFolder, strict: bool) -> None:
         self.name = name
-        self.own = any(dataset not in CATALOG for dataset, _ in _needs(mix))
+        self.own = any(dataset not in DATASETS for dataset, _ in _needs(mix))
         self._mix, self._data, self._strict = mix, data, strict
 
     def needs(self) -> list[tuple[str, str]]:
@@ -174,7 +174,7 @@ class MixQueries(QuerySet):
 
     def _is_short(self, source: Source, drawn: int) -> bool:
         # Table 6 rounds up: it asks for 100k of MMLU's 99,842 rows. All of a complete copy is all that there is.
-        published = source.dataset in CATALOG
+        published = source.dataset in DATASETS
         if source.train is None:
             return published and self._data.partial(source.dataset, source.split)
         return drawn < source.train and (not published or self._data.partial(source.dataset, source.split))
@@ -187,7 +187,7 @@ class FileQueries(QuerySet):
         self.name = path.name
         self._path = path
         # Here, since a run whose cells are all stored never asks for the samples.
-        key = digest(self._inputs(), _code_digest())
+        key = digest(self._inputs(), harness_digest("data"))
         announce(path, remembered("file-notices", key, lambda: self._file.notice))
 
     @cached_property
@@ -232,25 +232,6 @@ def open_queries(spec: str, data: DataFolder, strict: bool = False) -> QuerySet:
     return FileQueries(path)
 
 
-def prose(kind: str, data: DataFolder, use: str) -> list[str]:
-    """Running text (wikitext or one of `PROSE`), for the `use` fidelity or calibration. They share none."""
-    needs = prose_needs(kind, use)
-    return [row["page"] for row in data.rows(*needs[0])] if needs else paragraphs(kind, use)
-
-
-def prose_digest(kind: str, data: DataFolder, use: str) -> str:
-    needs = prose_needs(kind, use)
-    return data.digest(*needs[0]) if needs else digest(paragraphs(kind, use))
-
-
-def prose_needs(kind: str, use: str) -> list[tuple[str, str]]:
-    if kind not in ("wikitext", *PROSE):
-        raise unknown("kind of prose", kind, ("wikitext", *PROSE))
-    if use not in PROSE_SPLITS:
-        raise unknown("use of prose", use, PROSE_SPLITS)
-    return [("eval/wikitext", PROSE_SPLITS[use])] if kind == "wikitext" else []
-
-
 def _needs(mix: Mix) -> list[tuple[str, str]]:
     return [(source.dataset, source.split) for source in mix.sources.values() if source.dataset not in TEXTS]
 
@@ -275,8 +256,3 @@ def _interleaved(lists: Iterable[list[Sample]]) -> list[Sample]:
 
 def _hash(sample: Sample) -> bytes:
     return hashlib.sha256(json.dumps([sample.prompt, sample.answer, sample.messages]).encode()).digest()
-
-
-@cache
-def _code_digest() -> str:
-    return digest([file_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))])

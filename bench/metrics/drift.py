@@ -2,10 +2,16 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
+
+from pydantic import BaseModel
 
 from bench.records.schema import Record
 
+MOST_VARIATION = 0.25
+"""A run that lies further off is a change, and can't calibrate."""
 LUCK_MARGIN = 2
 """A few seeds seldom show the whole of a figure's range."""
 _EXACT = "price.secured_"
@@ -79,3 +85,28 @@ def disagreements(record: Record, reruns: Sequence[Record]) -> Iterator[str]:
         luck = distance(name, min(seen), max(seen)) if seen else 0
         if distance(name, stated[name], values[0]) > (0 if is_exact(name) else tolerance + LUCK_MARGIN * luck):
             yield f"{name} is {values[0]}, not {stated[name]}"
+
+
+class Move(BaseModel):
+    cell: str
+    what: str
+    before: float | str | None = None
+    now: float | str | None = None
+    tolerance: float | None = None
+
+    @property
+    def could_be_rounding(self) -> bool:
+        """Rounding changes no id, status or secured size, and no figure by much."""
+        if not self.tolerance or isinstance(self.before, str) or isinstance(self.now, str):
+            return False
+        return distance(self.what, self.before, self.now) <= MOST_VARIATION
+
+
+@dataclass(frozen=True)
+class Regression:
+    records: list[Record]
+    moves: list[Move]
+    """Against the baseline as it was before this run."""
+    passed: bool
+    written: Path | None
+    """The baseline, if it was changed."""

@@ -9,7 +9,7 @@ from itertools import takewhile
 from statistics import fmean
 from typing import Any, TypeVar
 
-from bench.api.plugin import Need
+from bench.api.needs import Need
 from bench.hashing import digest
 from bench.metrics.comparison import LOWER_REFERENCE, UPPER_REFERENCE, recovered_over_seeds, recovers_more
 from bench.metrics.warnings import MIN_UTILITY

@@ -12,30 +12,26 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from bench.api.budget import Budget
-from bench.api.plugin import Attack, Defense, Need, Plugin
+from bench.api.needs import Need
+from bench.api.plugin import Attack, Defense
 from bench.api.registry import Registry
 from bench.data.hub import HubFault
 from bench.data.queries import QuerySet
 from bench.errors import DataUnavailable, InputError, unknown
+from bench.fingerprint import harness_digest
 from bench.hashing import digest, file_digest
 from bench.models.loading.source import ModelSource
 from bench.records.groups import SCORING_VERSION, Conditions
-from bench.runner.fingerprint import harness_digest, source_digest
 from bench.runner.model_setup import Setup
+from bench.runner.plugin_code import source_digest
 from bench.runner.refusals import Refusals
 from bench.runner.settings import DEFAULT_PROFILE, FALLBACK_PROFILE, Settings, as_list, merge, read_profile, settle
-from bench.runner.specs import create_all, is_all, label
+from bench.runner.specs import create_all, identity, is_all, label
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
-HARNESS = ("api", "data", "models", "runner", "scoring", "training")
-"""The packages whose code bears on a result."""
 MAX_CELLS = 10_000
-
-
-def identity(plugin: Plugin) -> tuple[str, int, dict[str, Any]]:
-    return plugin.name, plugin.version, plugin.params
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,11 +76,10 @@ class Cell:
     def private(self) -> bool:
         return bool(self.setup.private or self.attack.inputs().files or any(mix.own for mix in self.mixes.values()))
 
-    @cached_property
-    def group(self) -> str:
-        """Equal for results that share a table. A game scores none of the tasks, so they don't count for it."""
+    @property
+    def conditions(self) -> Conditions:
         setup, settings = self.setup, self.setup.settings
-        conditions = Conditions(
+        return Conditions(
             model_digest=setup.source.digest,
             dtype=setup.dtype,
             budget=self.budget,
@@ -92,7 +87,6 @@ class Cell:
             mix_digest=setup.queries.digest(),
             **settings.model_dump(include={"profile", "query_length", "prose", "fidelity_tokens", "chat_template"}),
         )
-        return conditions.group([] if self.attack.game() else setup.asked)
 
     @cached_property
     def setting(self) -> str:
@@ -118,7 +112,7 @@ class Cell:
 
     @cached_property
     def code(self) -> str:
-        harness = harness_digest(*HARNESS)
+        harness = harness_digest("runner")
         return digest(harness, source_digest(self.defense), source_digest(self.attack))
 
 

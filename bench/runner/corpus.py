@@ -9,7 +9,8 @@ from functools import cached_property
 from itertools import islice, zip_longest
 
 from bench.data.overlap import Overlap
-from bench.data.queries import QuerySet, prose
+from bench.data.prose import prose
+from bench.data.queries import QuerySet
 from bench.data.samples import Sample
 from bench.errors import InputError
 from bench.models.batch import Query

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from bench.data.user_files import notices
 
 if TYPE_CHECKING:
+    from bench.metrics.drift import Regression
     from bench.records.schema import CurvePoint, Record
     from bench.runner.cells import Cell
-    from bench.workflows.regress.nightly import Regression
 
 log = logging.getLogger(__name__)
 

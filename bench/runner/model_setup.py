@@ -12,8 +12,10 @@ from pathlib import Path
 
 from bench.api.budget import Budget
 from bench.data.folder import DataFolder
-from bench.data.queries import QuerySet, open_queries, prose_digest
+from bench.data.prose import prose_digest
+from bench.data.queries import QuerySet, open_queries
 from bench.errors import InputError
+from bench.fingerprint import harness_digest
 from bench.hashing import digest
 from bench.memo import remembered
 from bench.models.hardware import choose_device
@@ -21,7 +23,6 @@ from bench.models.loading.networks import load_config
 from bench.models.loading.source import ModelSource, find_model
 from bench.models.size import Shape
 from bench.records.store import Store
-from bench.runner.fingerprint import harness_digest
 from bench.runner.settings import Settings
 from bench.tasks.code.problems import CodeOptions
 from bench.tasks.registry import TaskOptions, open_eval_data, open_task
@@ -85,7 +86,7 @@ class Setup:
         def of(task: Task) -> list[str]:
             if not isinstance(task, Prompted):
                 return [self.scored[task.name]]
-            key = digest(self.scored[task.name], harness_digest("data", "scoring"))
+            key = digest(self.scored[task.name], harness_digest("tasks"))
             return remembered("asked", key, task.asked)
 
         return [row for task in self.tasks for row in of(task)]

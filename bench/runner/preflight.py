@@ -1,37 +1,36 @@
 """Checks that refuse a run before any long work starts."""
 
 import math
-from pathlib import Path
-from statistics import fmean
 
-from bench.api.budget import MIN_STEPS, Sizes
-from bench.api.plugin import Need
+from bench.api.budget import MIN_STEPS
+from bench.api.needs import Need
+from bench.api.workload import Sizes, Sketch
 from bench.errors import InputError
 from bench.models.loading.networks import load_codec, load_config, load_skeleton, skeleton_of
 from bench.models.loading.source import ModelSource
-from bench.records.schema import CUSTOMIZE
 from bench.runner.cells import Cell
 from bench.runner.corpus import Corpus
 from bench.runner.fit.memory import outlook_of
+from bench.runner.games.choice import rules_of
 from bench.runner.model_setup import Setup
 
 
 def check_cell(cell: Cell, corpus: Corpus, shards: int) -> None:
-    if shards > 1 and cell.attack.name == CUSTOMIZE:
-        raise InputError("A customisation runs on one device. Leave out --shards, and try --method lora or qlora.")
-    outlook_of(cell, corpus).outline  # noqa: B018  A defense refuses here a parameter that doesn't fit the model.
-    _check_budget(cell, corpus)
+    rules, outlook = rules_of(cell), outlook_of(cell, corpus)
+    rules.check(shards)
+    outlook.outline  # noqa: B018  A defense refuses here a parameter that doesn't fit the model.
+    if rules.makes_copy:
+        _check_budget(cell, corpus, outlook.sketch)
     if Need.BASE in cell.attack.needs:
         _check_base(cell.setup)
 
 
-def _check_budget(cell: Cell, corpus: Corpus) -> None:
+def _check_budget(cell: Cell, corpus: Corpus, sketch: Sketch) -> None:
     setup, budget = cell.setup, cell.budget
     queries, _ = corpus.train(setup.queries, budget.query_tokens)
     flops = budget.flops or math.inf
-    sizes = Sizes(
-        len(queries), fmean(map(len, queries)), flops / setup.shape.model_flops, flops / setup.shape.layer_flops
-    )
+    passes = flops / setup.shape.model_flops, flops / setup.shape.layer_flops
+    sizes = Sizes(len(queries), sketch.query_length, *passes, sketch)
     by_tokens, by_flops = cell.attack.steps(sizes) or (math.inf, math.inf)
     if min(by_tokens, by_flops) >= MIN_STEPS:
         return
@@ -72,13 +71,3 @@ def _shares_tokens(victim: ModelSource, base: ModelSource) -> bool:
         return True
     tuned, original = (load_codec(source, chat=False).tokenizer.get_vocab() for source in (victim, base))
     return original.items() <= tuned.items()
-
-
-def check_empty(folder: Path, flag: str) -> None:
-    """Nothing of the user's is overwritten, and no work is done for a folder that can't be written."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} already holds files. Give {flag} a new or empty folder.")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Can't create {folder} ({error.strerror}). Give {flag} another folder.") from error

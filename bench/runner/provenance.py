@@ -10,32 +10,29 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from bench.api.plugin import Attack, Plugin
+from bench.api.plugin import Plugin, summarise
 from bench.data.queries import QuerySet
 from bench.files import bare
-from bench.metrics import gain
 from bench.models.hardware import describe_hardware, has_native_bfloat16
-from bench.records.schema import COPY, CUSTOMIZE, AttackUse, DefenseUse, Provenance, QueryUse, Record
+from bench.records.schema import AttackUse, DefenseUse, Provenance, QueryUse, Record
 from bench.redaction import without_paths
 from bench.runner.cells import Cell
-from bench.runner.games.customization.job import Customization
+from bench.runner.games.choice import rules_of
+from bench.runner.games.rules import Rules
 from bench.runner.settings import Settings, as_list, settle
 from bench.runner.specs import format_value
-from bench.workflows.catalogue import summarise
 
 _LIBRARIES = ("semiopen-bench", "torch", "transformers", "lm-eval")
-_VALUE_FLAGS = ("model", "base", "tasks", "limit", "queries", "eval_data", "query_tokens", "flops", "code_judge")
-_TUNING_FLAGS = ("model", "tasks", "limit", "eval_data")
 _NOT_REPEATED = ("profile", "seeds", "defaults", "device", "dtype")
 
 
 def blank_record(cell: Cell) -> Record:
     """All that is known before the cell runs."""
-    setup, defense, attack = cell.setup, cell.defense, cell.attack
+    setup, defense, attack, rules = cell.setup, cell.defense, cell.attack, rules_of(cell)
     return Record(
         id=cell.id,
         code=cell.code,
-        group=cell.group,
+        group=cell.conditions.group(setup.asked if rules.scores_tasks else []),
         status="failed",
         model=setup.source.name,
         parameters=setup.shape.parameters,
@@ -49,12 +46,13 @@ def blank_record(cell: Cell) -> Record:
             **_use(attack, cell.labels[1]),
             needs=sorted(need.name.lower() for need in attack.needs),
             black_box=attack.black_box,
-            **_game(attack),
+            game=rules.name,
+            columns=rules.columns,
         ),
         queries=[_describe(mix) for mix in [setup.queries, *cell.mixes.values()]],
         metrics=dict.fromkeys(["adr", "recovered", "agreement", "kl", "perplexity", "victim_perplexity"]),
         provenance=Provenance(
-            command=command(cell),
+            command=_command(rules),
             settings=_changed(setup.settings),
             matrix=cell.matrix,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -80,30 +78,21 @@ def _use(plugin: Plugin, label: str) -> dict[str, Any]:
     return {"name": plugin.name, "params": plugin.params, "version": plugin.version, "label": label, "summary": summary}
 
 
-def _game(attack: Attack) -> dict[str, Any]:
-    if isinstance(attack, Customization):
-        return {"game": CUSTOMIZE, "columns": gain.COLUMNS}
-    game = attack.game()
-    return {"game": type(game).__name__.lower(), "columns": list(game.columns)} if game else {"game": COPY}
-
-
 def _describe(mix: QuerySet) -> QueryUse:
     return QueryUse(name=mix.name, digest=mix.digest(), composition=mix.composition(), missing=mix.missing())
 
 
-def command(cell: Cell) -> str:
+def _command(rules: Rules) -> str:
     """The command that repeats a cell, from a folder that holds any local model and files."""
-    settings = cell.setup.settings
-    tunes = isinstance(cell.attack, Customization)
-    words = ["bench", CUSTOMIZE if tunes else "run", "--profile", settings.profile, "--seed", str(cell.seed)]
-    words += ["--dtype", cell.setup.dtype, "--defense", cell.labels[0]]
-    words += ["--param", cell.labels[1].partition(":")[2]] if tunes else ["--attack", cell.labels[1]]
+    cell, settings = rules.cell, rules.cell.setup.settings
+    words = ["bench", rules.command, "--profile", settings.profile, "--seed", str(cell.seed)]
+    words += ["--dtype", cell.setup.dtype, "--defense", cell.labels[0], *rules.arguments]
     for plugin in (cell.defense, cell.attack):
         module = sys.modules[type(plugin).__module__]
         if module.__name__.startswith("bench_plugin_"):
             words += ["--plugin", Path(str(module.__file__)).name]
     for key, value in _changed(settings).items():
-        if key in (_TUNING_FLAGS if tunes else _VALUE_FLAGS) and value:
+        if key in rules.flags and value:
             words += [f"--{key.replace('_', '-')}", ",".join(map(str, as_list(value)))]
         elif key == "chat_template":
             words.append("--chat-template")
@@ -116,7 +105,7 @@ def _changed(settings: Settings) -> dict[str, Any]:
     usual = settle({"eval_data": settings.eval_data}, settings.profile)
     return {
         # A server may name the judge by its folder.
-        key: _bare(value) if key in _VALUE_FLAGS else without_paths(value) if key == "judge" else value
+        key: _bare(value) if key in Rules.flags else without_paths(value) if key == "judge" else value
         for key, value in settings.model_dump(exclude=set(_NOT_REPEATED)).items()
         if value != getattr(usual, key) or (key == "eval_data" and value)
     }

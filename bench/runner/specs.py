@@ -107,3 +107,7 @@ def _split(spec: Any, kind: str) -> tuple[str, dict[str, Any]]:
         if params is None or isinstance(params, Mapping):
             return str(name), dict(params or {})
     raise InputError(f"Can't read the {kind} {spec!r}. Write NAME, NAME:key=value, or `NAME: {{key: value}}`.")
+
+
+def identity(plugin: Plugin) -> tuple[str, int, dict[str, Any]]:
+    return plugin.name, plugin.version, plugin.params

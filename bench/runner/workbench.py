@@ -17,6 +17,7 @@ from bench.api.plugin import Defense
 from bench.api.served import Served
 from bench.api.victim import Context, Victim
 from bench.errors import InputError
+from bench.fingerprint import harness_digest
 from bench.hashing import digest
 from bench.metrics.fidelity import Fidelity
 from bench.models.batch import Query
@@ -27,11 +28,11 @@ from bench.models.inference.predictor import Predictor
 from bench.models.keys import Key
 from bench.models.loading.networks import load_network, load_sharded
 from bench.models.weights import variant, weights_digest
-from bench.runner.cells import identity
 from bench.runner.corpus import Corpus
 from bench.runner.events import Audience
-from bench.runner.fingerprint import harness_digest, source_digest
 from bench.runner.model_setup import Setup
+from bench.runner.plugin_code import source_digest
+from bench.runner.specs import identity
 from bench.tasks.task import Outcome, Task
 
 
@@ -87,7 +88,7 @@ class Workbench:
 
     def _context(self, generator: torch.Generator) -> Context:
         def remember(key: str, compute: Callable[[], object]) -> object:
-            full = digest(key, self.digest, harness_digest("api", "models"))
+            full = digest(key, self.digest, harness_digest("api"))
             return self.setup.store.remember("measurements", full, compute)
 
         return Context(self.network, self.corpus, generator, remember, partial(self.audience.tell, "progressed"))
@@ -126,7 +127,7 @@ class Workbench:
             advance = partial(self.audience.tell, "progressed", f"Scoring the {role} on {task.name}")
             return [(row, outcome.model_dump()) for row, outcome in task.score(model, advance).items()]
 
-        full = digest(key, task.name, task.identity(), harness_digest("data", "models", "scoring"))
+        full = digest(key, task.name, task.identity(), harness_digest("tasks"))
         return {row: Outcome(**outcome) for row, outcome in self.setup.store.remember("scores", full, score)}
 
     @cached_property

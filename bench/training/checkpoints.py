@@ -9,20 +9,14 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections.abc import Callable
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any
 
 from bench import distributed
+from bench.api.session import Session
 from bench.errors import NotReplayable
-from bench.tensor_files import read_tensors, write_tensors
 from bench.training.interruption import Interruption
+from bench.training.learner import Learner
 
-if TYPE_CHECKING:
-    from bench.api.target import Target
-    from bench.training.learner import Learner
-
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 INTERVAL = 40.0
@@ -32,65 +26,12 @@ CHEAP = 10.0
 """Finished stages that took this many seconds in all are run again rather than saved."""
 
 
-class Keeper(Protocol):
-    """Whoever watches the attack, and has notes of their own to save with each checkpoint."""
-
-    def notes(self) -> Any: ...
-
-    def resume(self, notes: Any) -> None: ...
-
-
-def afresh_if_need_be(folder: Path, attempt: Callable[[], T]) -> T:
-    try:
-        return attempt()
-    except NotReplayable:
-        log.warning("The attack can't be replayed up to where it was stopped, so it starts afresh.")
-        for file in folder.glob(f"stage-*.rank-{distributed.number()}.*"):
-            file.unlink()
-        return attempt()
-
-
-class Journal:
-    def __init__(self, folder: Path | None = None, keeper: Keeper | None = None) -> None:
-        """With no folder, nothing is saved."""
-        self.folder, self.keeper = folder, keeper
-        self.unsaved = self.writing = 0.0
-        self.saved_at = time.monotonic()
-        self._stages = self._slot = 0
-
-    def open(self, target: Target, learner: Learner) -> Page:
-        self._stages += 1
-        return Page(self, self._read() if self.folder else None, target, learner)
-
-    def write(self, state: dict[str, Any]) -> None:
-        """Ranks take two files in turn, since a kill may find one of them done and another not."""
-        started, self._slot = time.monotonic(), (self._slot + 1) % min(distributed.count(), 2)
-        try:
-            write_tensors(self._path(self._slot), {**state, "notes": self.keeper and self.keeper.notes()})
-        except (OSError, TypeError) as error:
-            log.warning("No checkpoint could be saved (%s). Training goes on, and would be lost if stopped.", error)
-        self.saved_at = time.monotonic()
-        self.writing = self.saved_at - started
-
-    def _read(self) -> dict[str, Any] | None:
-        """The stage's latest checkpoint that all ranks have."""
-        slots = {slot: saved for slot in (0, 1) if (saved := read_tensors(self._path(slot)))}
-        marks = {(len(saved["steps"]), saved["next"] is None): slot for slot, saved in slots.items()}
-        if not (common := set.intersection(*distributed.everyones(set(marks)))):
-            return None
-        self._slot = marks[max(common)]
-        return slots[self._slot]
-
-    def _path(self, slot: int) -> Path:
-        assert self.folder
-        return self.folder / f"stage-{self._stages}.rank-{distributed.number()}.{slot}.safetensors"
-
-
 class Page:
     """One stage's steps: first those that are replayed, then new ones."""
 
-    def __init__(self, journal: Journal, saved: dict[str, Any] | None, target: Target, learner: Learner) -> None:
-        self._journal, self._saved, self._target, self._learner = journal, saved, target, learner
+    def __init__(self, session: Session, learner: Learner) -> None:
+        journal, saved = session.journal, session.journal.next_stage()
+        self._journal, self._saved, self._session, self._learner = journal, saved, session, learner
         self._steps: list[dict[str, Any]] = saved["steps"] if saved else []
         self._replayed = self._on_file = len(self._steps)
         self._done, self._finished = 0, saved is not None and saved["next"] is None
@@ -109,9 +50,9 @@ class Page:
         """The step's loss, or None if it had nothing to learn from."""
         assert self._saved
         step = self._steps[self._done]
-        if step["spent"] != self._target.meter.flops:
+        if step["spent"] != self._session.meter.flops:
             raise NotReplayable
-        self._target._restore(step["changed"])
+        self._session.restore(step["changed"])
         self._done += 1
         if not self.replaying:
             self._learner.restore(self._saved.pop("learner"))
@@ -121,10 +62,10 @@ class Page:
         return step["loss"]
 
     def begin(self) -> None:
-        self._before = self._target._state()
+        self._before = self._session.state()
 
     def undo(self) -> None:
-        self._target._restore(self._before)
+        self._session.restore(self._before)
 
     def between_passes(self, first_loss: float) -> None:
         """Checkpoints are taken inside a step, so that the loss of its first pass can vouch for a replay."""
@@ -146,7 +87,7 @@ class Page:
     def end(self, loss: float | None) -> None:
         if self._finished:
             raise NotReplayable
-        changed = {key: value for key, value in self._target._state().items() if value != self._before[key]}
+        changed = {key: value for key, value in self._session.state().items() if value != self._before[key]}
         self._steps.append({"loss": loss, "spent": self._before["flops"], "changed": changed})
         self._done += 1
 

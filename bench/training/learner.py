@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn, optim
 
 from bench import distributed
-from bench.api.replica import Replica
+from bench.api.replica import Replica, holding_of
 from bench.models.shards import is_shard, local, matching, whole
 from bench.training.optimizers import OptimizerFactory
 
@@ -25,8 +25,8 @@ class Learner:
         self, replica: Replica, names: Collection[str], factory: OptimizerFactory, masks: Mapping[str, Tensor]
     ) -> None:
         """Of a weight that has a mask, only the entries under it are trained."""
-        self._replica = replica
-        self._weights = {name: replica._own(name) for name in names}
+        self._held = holding_of(replica)
+        self._weights = {name: self._held.own(name) for name in names}
         self._shards = {name: weight for name, weight in self._weights.items() if is_shard(weight)}
         for self._view in (local, whole):
             views = {n: nn.Parameter(self._view(w.detach()), requires_grad=False) for n, w in self._shards.items()}
@@ -84,11 +84,11 @@ class Learner:
         return {"weights": self._everything(), "optimizer": optimizer}
 
     def await_checkpoint(self) -> None:
-        self._replica._outdated = True
+        self._held.outdated = True
 
     @torch.no_grad()
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._replica._outdated = False
+        self._held.outdated = False
         for weight, saved in zip(self._everything(), state["weights"], strict=True):
             weight.copy_(saved)
         if state["optimizer"]:

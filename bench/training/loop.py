@@ -11,11 +11,12 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from bench.api.replica import Replica
-from bench.api.target import Step, Target
+from bench.api.replica import Replica, holding_of
+from bench.api.session import Session, Step
+from bench.api.target import Target, session_of
 from bench.errors import BudgetSpent
 from bench.models.batch import PASS_TOKENS, Batch
-from bench.training.checkpoints import Journal, Page
+from bench.training.checkpoints import Page
 from bench.training.learner import Learner
 from bench.training.optimizers import OptimizerFactory
 from bench.training.schedule import Schedule
@@ -65,9 +66,10 @@ def train(target: Target, replica: Replica, stage: Stage[A]) -> list[float]:
     if not names:
         return []
     learner = Learner(replica, names, stage.optimizer, target.masks if stage.secured_only else {})
-    page = (target._journal or Journal()).open(target, learner)
+    session = session_of(target)
+    page = Page(session, learner)
     usual = pass_tokens(replica.device.type, len(names) / len(target.anatomy.shapes))
-    feed = _Feed(target, stage, target._pass_tokens or usual)
+    feed = _Feed(session, stage, session.pass_tokens or usual)
     losses: list[float] = []
 
     def factor() -> float:
@@ -91,9 +93,9 @@ def train(target: Target, replica: Replica, stage: Stage[A]) -> list[float]:
                     rate = learner.rate(factor())
                     taken = Step(stage.name, len(losses) + 1, loss, rate, feed.progress, not stage.trial, replayed)
                     losses.append(loss)
-                    target._watcher.step(taken, replica)
+                    session.watcher.step(taken, replica)
         except BudgetSpent as spent:
-            target._watcher.stopped(str(spent))
+            session.watcher.stopped(str(spent))
         page.close()
     return losses
 
@@ -106,7 +108,7 @@ def _within_memory(
         try:
             return _accumulate(stage, pieces, learner, page)
         except torch.OutOfMemoryError:
-            if not replica._network.economise(max(len(batch.queries) for batch, _ in pieces)):
+            if not holding_of(replica).network.economise(max(len(batch.queries) for batch, _ in pieces)):
                 raise
         learner.forget_gradients()
         page.undo()
@@ -133,11 +135,11 @@ def _accumulate(stage: Stage[A], pieces: list[tuple[Batch, A]], learner: Learner
 class _Feed(Generic[A]):
     """Yields each step's pieces with their answers, and knows how far along the stage is."""
 
-    def __init__(self, target: Target, stage: Stage[A], pass_tokens: int) -> None:
-        self._stage, self._meter, self._generator = stage, target.meter, target.generator
+    def __init__(self, session: Session, stage: Stage[A], pass_tokens: int) -> None:
+        self._stage, self._meter, self._generator = stage, session.meter, session.generator
         self._start = (self._meter.flops, self._meter.query_tokens)
         self._allowed = (self._meter.flops_left * stage.share, self._meter.tokens_left * stage.share)
-        self._stopped, self._pass_tokens = target._watcher.stopped, pass_tokens
+        self._stopped, self._pass_tokens = session.watcher.stopped, pass_tokens
         self._epochs_done = 0.0
 
     @property

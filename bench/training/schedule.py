@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-Shape = Literal["cosine", "linear", "trapezoid", "constant"]
+Decay = Literal["cosine", "linear", "trapezoid", "constant"]
 """A trapezoid holds the full rate for the first 40% of the steps, and then falls linearly."""
 
 
 @dataclass(frozen=True)
 class Schedule:
-    shape: Shape = "cosine"
+    shape: Decay = "cosine"
     warmup: int = 0
     """Steps of linear warm-up, cut to a tenth of the stage where the stage is short."""
 

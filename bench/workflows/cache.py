@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from bench.data.datasets import CATALOG
+from bench.data.datasets import DATASETS
 from bench.errors import unknown
 from bench.files import cache_folder
 from bench.records.store import CHECKPOINTS, Store
@@ -77,7 +77,7 @@ def _prune(store: Store, folder: Path, wholly: bool, before: float) -> None:
         if _written(file) < time.time() - ABANDONED_SECONDS:
             file.unlink(missing_ok=True)
     # BENCH_CACHE_DIR may be a folder in which the user has a data folder too.
-    datasets = (folder / name / f"{split}.jsonl.gz" for name, known in CATALOG.items() for split in known.splits)
+    datasets = (folder / name / f"{split}.jsonl.gz" for name, known in DATASETS.items() for split in known.splits)
     for entry in datasets if folder.name == "data" else folder.glob("[!.]*"):
         is_cell = folder.name == CHECKPOINTS
         # A later cell of the same id has replaced the one that stopped.

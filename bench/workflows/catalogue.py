@@ -23,6 +23,8 @@ KINDS = ("defenses", "attacks")
 
 
 def describe(plugin: type[Plugin]) -> dict[str, Any]:
+    from bench.api.plugin import summarise
+
     params = {
         name: {
             "default": None if field.is_required() else field.get_default(call_default_factory=True),
@@ -33,10 +35,6 @@ def describe(plugin: type[Plugin]) -> dict[str, Any]:
     }
     texts = {"summary": summarise(plugin), "description": inspect.cleandoc(plugin.__doc__ or "")}
     return {"name": plugin.name, "version": plugin.version, **texts, "params": params}
-
-
-def summarise(plugin: type[Plugin]) -> str:
-    return " ".join(inspect.cleandoc(plugin.__doc__ or "").partition("\n\n")[0].split())
 
 
 def catalogue(files: Iterable[str | Path] = ()) -> dict[str, Any]:

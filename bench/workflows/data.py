@@ -8,17 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from bench.api.registry import Registry
-from bench.data.datasets import CATALOG
-from bench.data.domains import BENCHMARKS
+from bench.data.datasets import DATASETS
+from bench.data.domains import TASKS_OF_DOMAIN
 from bench.data.folder import DataFolder
 from bench.data.hub import HubFault
-from bench.data.queries import open_queries, prose_needs
+from bench.data.prose import prose_needs
+from bench.data.queries import open_queries
 from bench.errors import DataUnavailable
-from bench.runner.games.customization.job import jobs_of
 from bench.runner.model_setup import data_folder
 from bench.runner.settings import DEFAULT_PROFILE, as_list, merge, read_config, settle, tidy
 from bench.runner.specs import Spec, create_all
 from bench.tasks.registry import TaskOptions, needs, open_task
+from bench.workflows.customize import jobs_of
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def datasets(
         plugged = create_all(registry.attacks, as_list(attacks or chosen.get("attacks")), settled.defaults)
         jobs = jobs_of(domains) if domains else []
         plugged += jobs
-        for task in [*settled.tasks, *(task for job in jobs for task in BENCHMARKS[str(job.domain)])]:
+        for task in [*settled.tasks, *(task for job in jobs for task in TASKS_OF_DOMAIN[str(job.domain)])]:
             wanted += needs(task)
             if not needs(task):  # It reads nothing from the data folder, or its name is wrong.
                 open_task(task, TaskOptions(data)).identity()
@@ -81,6 +82,6 @@ def _look_up(data: DataFolder, name: str, split: str, download: bool) -> NeededD
         state = "cached"
     else:
         state = "partial" if data.partial(name, split) else "present"
-    if known := CATALOG.get(name):
+    if known := DATASETS.get(name):
         return NeededData(name, split, state, known.hub, known.licence, known.credit, problem)
     return NeededData(name, split, state, None, "", "", problem)

@@ -6,49 +6,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from bench.api.plugin import Defense
-from bench.api.registry import Registry
 from bench.errors import InputError, NotApplicable
 from bench.records.store import Store
-from bench.runner.cells import with_fallback
-from bench.runner.corpus import Corpus
 from bench.runner.events import Audience, Observer
-from bench.runner.model_setup import Setup, data_folder
-from bench.runner.settings import Settings, tidy
-from bench.runner.specs import Spec, create_one
-from bench.runner.workbench import Workbench
+from bench.runner.specs import Spec
+from bench.runner.standalone import open_workbench
 from bench.tasks.task import Outcome
-
-
-def open_workbench(
-    settings: dict[str, Any],
-    store: Store,
-    audience: Audience,
-    *,
-    defense: Spec | None = None,
-    data_dir: str | Path | None = None,
-    plugins: Iterable[str | Path] = (),
-    scores: bool = False,
-    calibrates: bool = False,
-    unsandboxed: bool = False,
-) -> tuple[Workbench, Defense | None]:
-    """Load a victim outside a matrix, once the data is found that it `scores` on or `calibrates` with."""
-    registry, data = Registry(plugins), data_folder(data_dir)
-
-    def attempt(settled: Settings) -> tuple[Setup, Defense | None]:
-        chosen = None if defense is None else create_one(registry.defenses, defense, settled.defaults)
-        setup = Setup(settled, data, store, unsandboxed)
-        calibrating = calibrates or chosen is not None
-        if scores or calibrating:  # Calibration samples are checked against the tasks' items.
-            for task in setup.tasks:
-                task.identity()
-        if calibrating:
-            setup.queries.digest(), setup.calibration_prose
-        return setup, chosen
-
-    store.prepare()
-    setup, chosen = with_fallback(tidy(settings, "the arguments"), attempt)
-    return Workbench(setup, Corpus(setup), audience), chosen
 
 
 def evaluate(

@@ -15,7 +15,7 @@ from bench.records.schema import Record
 from bench.records.store import Store
 from bench.runner.cells import plan
 from bench.runner.events import Audience, Observer
-from bench.runner.executors.base import ExecutorName, open_executor
+from bench.runner.executors.choice import ExecutorName, open_executor
 from bench.runner.games.replicas import check_saved
 from bench.runner.model_setup import Setup, data_folder
 from bench.runner.refusals import Refusals

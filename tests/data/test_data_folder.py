@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from bench.data import python_text
-from bench.data.datasets import CATALOG
+from bench.data.datasets import DATASETS
 from bench.data.folder import DataFolder
 from bench.data.hub import Hub, HubFault
 from bench.errors import InputError
@@ -87,7 +87,7 @@ def test_a_missing_folder_is_made_only_on_request(tmp_path, hub):
 def test_hub_layouts_become_ours(hub):
     data = DataFolder(None)
     hub.rows = lambda: [{"input": "q", "target": "a"}]
-    assert [row["task"] for row in data.rows("eval/bbh", "test")] == list(CATALOG["eval/bbh"].configs)
+    assert [row["task"] for row in data.rows("eval/bbh", "test")] == list(DATASETS["eval/bbh"].configs)
     data.rows("train/mmlu_aux", "train")
     assert hub.calls[-1] == ("cais/mmlu", "all", "auxiliary_train", False)
     hub.rows = lambda: [{"chat_sample": origin, "dataset_origin": origin} for origin in ("quora", "medical")]
@@ -98,7 +98,7 @@ def test_hub_layouts_become_ours(hub):
 
 def test_a_huge_set_is_streamed_up_to_its_cap(hub):
     hub.rows = lambda: iter(lambda: {"text": "a", "timestamp": datetime.date(2019, 4, 1)}, None)
-    assert len(DataFolder(None).rows("train/c4", "train")) == CATALOG["train/c4"].cap
+    assert len(DataFolder(None).rows("train/c4", "train")) == DATASETS["train/c4"].cap
     assert hub.calls == [("allenai/c4", "en", "train", True)]
 
 

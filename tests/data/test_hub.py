@@ -21,7 +21,7 @@ from huggingface_hub.utils import _http
 
 import bench
 from bench.data import hub as client
-from bench.data.datasets import CATALOG
+from bench.data.datasets import DATASETS
 from bench.data.folder import DataFolder
 from bench.data.queries import open_queries
 from bench.errors import DataUnavailable, InputError
@@ -248,7 +248,7 @@ def test_the_phrasebank_is_read_from_its_archive_and_not_by_its_script(hub):
 def test_the_catalog_names_what_lm_eval_does(name, definition):
     stock = yaml.load((files("lm_eval") / "tasks" / definition).read_text(), yaml.BaseLoader)
     config = stock.get("dataset_name", "null")
-    assert (CATALOG[name].hub, CATALOG[name].configs) == (
+    assert (DATASETS[name].hub, DATASETS[name].configs) == (
         stock["dataset_path"],
         (None if config == "null" else config,),
     )

@@ -3,12 +3,13 @@ import json
 
 import pytest
 
-from bench.data.datasets import CATALOG
+from bench.data.datasets import DATASETS
 from bench.data.folder import DataFolder
 from bench.data.mixes import read_mix
 from bench.data.overlap import Overlap
 from bench.data.prompts import FORMATS
-from bench.data.queries import open_queries, prose, prose_digest, prose_needs
+from bench.data.prose import prose, prose_digest, prose_needs
+from bench.data.queries import open_queries
 from bench.data.samples import Sample
 from bench.errors import DataUnavailable, InputError
 from bench.files import shipped
@@ -67,7 +68,7 @@ def test_an_incomplete_mix_says_so_or_is_refused(data):
 
 def test_all_of_a_complete_source_is_not_short(data, monkeypatch):
     for name in ("train/alpaca", "train/mmlu_aux"):
-        monkeypatch.setitem(CATALOG[name].splits, "train", 300)
+        monkeypatch.setitem(DATASETS[name].splits, "train", 300)
     assert open_queries("solid-100k", data, strict=True).missing() == []
 
 
@@ -85,7 +86,7 @@ def test_shipped_mixes_are_table_6_and_draw_on_no_test_split():
     assert sorted(sizes.values()) == [51_000, 100_000, 204_000, 306_000, 500_000]
     for name in mixes:
         for dataset, split in open_queries(name, DataFolder(None)).needs():
-            assert split in CATALOG[dataset].splits.keys() - {"test"}
+            assert split in DATASETS[dataset].splits.keys() - {"test"}
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,9 @@ from bench.hashing import derive_seed
 from bench.models.keys import Key
 from bench.runner.events import Audience
 from bench.runner.games.vendor import Onlooker
+from bench.runner.standalone import open_workbench
 from bench.workflows.check import tiny
 from bench.workflows.check.rig import target_of
-from bench.workflows.evaluate import open_workbench
 
 SETTINGS = {"profile": "offline", "tasks": "offline_next_word", "limit": 2}
 FLAT = torch.zeros(3, tiny.VOCAB)

@@ -8,7 +8,8 @@ import torch
 
 from bench.data import written
 from bench.data.folder import DataFolder
-from bench.data.queries import open_queries, prose
+from bench.data.prose import prose
+from bench.data.queries import open_queries
 from bench.hashing import derive_seed
 from bench.models.codec import Codec
 from bench.models.inference import likelihood

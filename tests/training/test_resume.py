@@ -12,10 +12,11 @@ from places import SUPPORT
 
 import bench
 from bench.api import passes
+from bench.api.replica import holding_of
 from bench.models.codec import Codec
 from bench.models.forward import Network, examine
+from bench.runner.games.recorder import Recorder
 from bench.runner.games.vendor import Tuner
-from bench.runner.recorder import Recorder
 from bench.tensor_files import read_tensors, write_tensors
 from bench.training import checkpoints
 from bench.training.learner import Learner
@@ -237,7 +238,7 @@ def test_running_out_of_memory_halves_the_batch_and_changes_nothing(defense, mon
     def attacked():
         target = targets.target(defense, count=32)
         replica = targets.plugin("ft-all:batch=8,epochs=2,lr=1e-3").run(target)
-        return dict(replica.weights), target.meter.flops, replica._network.thrift
+        return dict(replica.weights), target.meter.flops, holding_of(replica).network.thrift
 
     def through(self, part, batch, *others, real=Network._through):
         found = real(self, part, batch, *others)

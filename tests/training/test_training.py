@@ -7,6 +7,7 @@ from torch.nn.functional import cross_entropy, kl_div
 import bench
 from bench import Batch, Deployment
 from bench.api import replica as replica_module
+from bench.api.replica import holding_of
 from bench.workflows.check import tiny
 
 
@@ -159,7 +160,7 @@ def test_losses_in_chunks_have_the_gradients_and_the_price_of_whole_logits(famil
 def test_a_replica_has_the_victims_memory_until_a_weight_is_asked_for():
     net, name = tiny.network(), "model.layers.0.mlp.up_proj.weight"
     before, replica = net.get_parameter(name).clone(), targets.target("darknetz", net).replica()
-    assert replica._parameters[name].data_ptr() == net.get_parameter(name).data_ptr()
+    assert holding_of(replica).parameters[name].data_ptr() == net.get_parameter(name).data_ptr()
     replica.weights[name].zero_()
     assert torch.equal(net.get_parameter(name), before)
     assert not replica.copy_of([name])[name].any()

@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 
 import bench
 from bench.cli.main import main
-from bench.runner.cells import identity
 from bench.runner.events import Audience
+from bench.runner.specs import identity
+from bench.runner.standalone import open_workbench
 from bench.workflows.check import tiny
-from bench.workflows.evaluate import open_workbench
 from bench.workflows.export.manifest import list_files
 
 IDS = torch.arange(20, 44)[None]

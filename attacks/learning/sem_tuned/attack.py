@@ -17,7 +17,6 @@ from bench import (
     Part,
     Replica,
     Schedule,
-    Sizes,
     Sketch,
     Stage,
     Target,
@@ -198,17 +197,13 @@ class SEMTuned(Attack):
             return None
         return sensitivity(target, replica, [draw() for _ in range(max(needed // size, 1))])
 
-    def steps(self, sizes: Sizes) -> tuple[float, float]:
-        # Against a deep part, half of the tokens go to collecting its inputs.
-        tokens = self.epochs * sizes.queries * sizes.query_length / 2
-        return tokens / SMALLEST_BATCH, sizes.layer_passes / 4 / SMALLEST_BATCH
-
     def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
         if not (part := outline.secured):
             return []
         tokens, width = min(self.epochs * sketch.tokens, sketch.query_cap), sketch.width
         # SOAP turns each gradient into its bases and back, and now and then finds new ones.
         learning = Work(tokens, Part(EMBED, part.last), part, part, self.epochs, width, optimizer_flops=9 * width)
+        learning = replace(learning, least_step_tokens=SMALLEST_BATCH)
         weighing = self._weighing(sketch, part)
         if part.first < 3 * (part.last - part.first + 1):
             return [*weighing, learning]

@@ -12,9 +12,9 @@ from bench.report.formats import number, one_line
 from bench.report.terminal.run import print_matrix
 
 if TYPE_CHECKING:
+    from bench.metrics.drift import Regression
     from bench.ranking.collect import Checked
     from bench.workflows.check.findings import Finding
-    from bench.workflows.regress.nightly import Regression
     from bench.workflows.submit import Submission
 
 SHOWN_PROBLEMS = 10

@@ -12,8 +12,8 @@ from bench.report.wandb.destination import Destination, Mode, choose_destination
 from bench.runner.events import Observer
 
 if TYPE_CHECKING:
+    from bench.metrics.drift import Regression
     from bench.runner.cells import Cell
-    from bench.workflows.regress.nightly import Regression
 
 JOB = "regress"
 

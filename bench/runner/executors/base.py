@@ -6,10 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from bench import distributed
-from bench.errors import InputError, unknown
 from bench.records.schema import Record
 from bench.records.store import Store
 from bench.runner.cells import Cell
@@ -20,8 +19,6 @@ from bench.runner.refusals import Refusals
 if TYPE_CHECKING:
     from bench.runner.corpus import Corpus
     from bench.runner.fit.memory import Machine
-
-ExecutorName = Literal["local", "ray"]
 
 
 class Executor(ABC):
@@ -45,9 +42,10 @@ class Executor(ABC):
         self, cells: list[Cell], audience: Audience, replicas: Path | None, check_fit: bool, refusals: Refusals
     ) -> Iterator[Record]:
         """Check all the cells, then yield each one's record once it is stored."""
+        from bench.files import check_empty
         from bench.runner.corpus import Corpus
         from bench.runner.fit.memory import refuse_misfits
-        from bench.runner.preflight import check_cell, check_empty
+        from bench.runner.preflight import check_cell
 
         corpora = {}
         for setup in dict.fromkeys(cell.setup for cell in cells):
@@ -77,24 +75,3 @@ class Executor(ABC):
 
     def made_meanwhile(self, cell: Cell, replica: Path | None) -> Record | None:
         return None if self.store.refresh or replica else self.store.result(cell.id, cell.code)
-
-
-def check_count(shards: int) -> None:
-    if shards < 1:
-        raise InputError(f"--shards can't be {shards}. Give the number of devices that share each cell.")
-
-
-@contextmanager
-def open_executor(name: str, store: Store, plugins: Sequence[Path], shards: int) -> Iterator[Executor]:
-    check_count(shards)
-    kind: type[Executor]
-    if name == "ray":
-        from bench.runner.executors.ray_cluster import Cluster as kind
-    elif name != "local":
-        raise unknown("executor", name, ["local", "ray"])
-    elif distributed.launched():
-        from bench.runner.executors.local import Launched as kind
-    else:
-        from bench.runner.executors.local import Local as kind
-    with ExitStack() as stack:
-        yield kind(store, plugins, shards, stack)

@@ -14,7 +14,7 @@ from bench.hashing import digest
 from bench.models.loading.source import ModelSource, remembered_digest
 from bench.runner.cells import Cell
 from bench.runner.executors.jobs import Job, path_fields
-from bench.runner.fingerprint import with_neighbours
+from bench.runner.plugin_code import with_neighbours
 from bench.runner.settings import as_list
 
 CHUNK_BYTES = 32 * 2**20

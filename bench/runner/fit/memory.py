@@ -14,8 +14,8 @@ import psutil
 import torch
 
 from bench import distributed
+from bench.api.needs import Need
 from bench.api.passes import DISK_BYTES
-from bench.api.plugin import Need
 from bench.api.replica import LOGITS_AT_ONCE
 from bench.errors import InputError
 from bench.files import size
@@ -84,7 +84,7 @@ def estimate(outlook: Outlook, shards: int) -> Needs:
     scoring = SCORING_BYTES + (0 if lent else shape.parameters * outlook.itemsize * held)
     working = max([scoring, *(_training(outlook, stretch, shards, held) for stretch in outlook.stretches)])
     gathered = 2 * 4 * shape.layer_parameters * (shards > 1)
-    if outlook.attack.game() and not any(stretch.work.runs for stretch in outlook.stretches):
+    if not outlook.rules.scores_tasks and not any(stretch.work.runs for stretch in outlook.stretches):
         replica, working = 0, SCORING_BYTES
     # `Context.loss` holds in float32 the embeddings, the head, one whole layer and the states that wait for the next.
     measuring = shape.parameters - inner + shape.layer_parameters + max(HELD_VALUES, shape.layer_parameters) / shards

@@ -10,12 +10,15 @@ from statistics import fmean
 
 import torch
 
-from bench.api.plugin import Attack, Defense, Need
+from bench.api.needs import offered
+from bench.api.plugin import Attack, Defense
 from bench.api.workload import Outline, Sketch, Work
 from bench.models.anatomy import EMBED, Part
 from bench.models.batch import Query
 from bench.models.hardware import has_native_bfloat16
 from bench.models.size import Shape
+from bench.runner.games.choice import kind_of
+from bench.runner.games.rules import Rules
 from bench.runner.model_setup import budget_of
 from bench.runner.settings import Settings
 
@@ -88,14 +91,13 @@ class Outlook:
 
     @property
     def applies(self) -> bool:
-        offered = {
-            Need.LOGITS: True,
-            Need.PART: self.outline.secured is not None
-            and (self.outline.secured != self.sketch.whole or not self._declared_outline),
-            Need.RELEASE: self.outline.releases,
-            Need.BASE: self.has_base,
-        }
-        return all(offered[need] for need in self.attack.needs)
+        secured = self.outline.secured
+        part = secured is not None and (secured != self.sketch.whole or not self._declared_outline)
+        return self.attack.needs <= offered(part=part, release=self.outline.releases, base=self.has_base)
+
+    @cached_property
+    def rules(self) -> type[Rules]:
+        return kind_of(self.attack)
 
     @cached_property
     def stretches(self) -> list[Stretch]:

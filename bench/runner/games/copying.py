@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from bench.api.replica import Replica
+from bench.api.replica import Replica, holding_of
 from bench.api.served import Served
+from bench.fingerprint import harness_digest
 from bench.hashing import digest
 from bench.metrics import ratios, warnings
 from bench.metrics.fidelity import compare_generation
 from bench.metrics.scores import figures, interval_of, is_exact_copy, on_subset, tabulate
 from bench.models.inference.predictor import Predictor
 from bench.models.weights import ByName, variant
-from bench.records.schema import Cost, Milestone, Record
-from bench.runner.fingerprint import harness_digest
-from bench.runner.workbench import Workbench
+from bench.records.schema import COPY, Cost, Milestone, Record
+from bench.runner.games.attempt import Attempt
+from bench.runner.games.replicas import save_replica
+from bench.runner.games.rules import Deployed, Rules
 
 
 def copied_model(outcome: Any, served: Served) -> Predictor:
     """The copy, in the victim's dtype. Only weights that the customer can read are filled in for it."""
     anatomy, plain = served.anatomy, served.plain
-    weights = ByName(anatomy.shapes, outcome._read) if isinstance(outcome, Replica) else outcome
+    weights = ByName(anatomy.shapes, holding_of(outcome).read) if isinstance(outcome, Replica) else outcome
     if not isinstance(weights, Mapping):
         raise TypeError(f"The attack returned {type(outcome).__name__}, not a Replica or weights by name.")
     names: dict[str, list[str]] = {}
@@ -51,9 +54,24 @@ def copied_model(outcome: Any, served: Served) -> Predictor:
     return Predictor(net, served.predictor.codec)
 
 
-class CopyGame:
-    def __init__(self, bench: Workbench, served_key: str, served: Served) -> None:
-        self._bench, self._served_key, self._served = bench, served_key, served
+class Copying(Rules):
+    name = COPY
+    makes_copy = True
+
+    def play(self, deployed: Deployed, record: Record, replica_folder: Path | None) -> None:
+        judge = CopyJudge(deployed)
+        attempt = Attempt(self.cell, deployed, record, before=judge.prepare, milestone=judge.milestone)
+        copy = copied_model(attempt.run(), deployed.served)
+        judge.score(copy, record)
+        if attempt.base:
+            judge.compare_with_base(attempt.base, record)
+        if replica_folder:
+            save_replica(copy, replica_folder)
+
+
+class CopyJudge:
+    def __init__(self, deployed: Deployed) -> None:
+        self._bench, self._served_key, self._served = deployed.bench, deployed.key, deployed.served
 
     def prepare(self) -> None:
         """Measure all that other cells share, before an attack can have touched it."""
@@ -64,7 +82,7 @@ class CopyGame:
         self._fidelity = bench.fidelity
         self._price: dict[str, float] = {}
         if not self._served.is_victim:
-            key = digest(self._served_key, [query.ids for query in bench.windows], harness_digest("models", "scoring"))
+            key = digest(self._served_key, [query.ids for query in bench.windows], harness_digest("metrics"))
             self._price = bench.setup.store.remember("served", key, self._served_fidelity)
 
     def milestone(self, replica: Replica, label: str, cost: Cost, brief: bool) -> Milestone:

@@ -1,4 +1,4 @@
-"""What the harness does for a game that an attack brings."""
+"""The vendor's own tuning of the victim, which a game may ask for."""
 
 from __future__ import annotations
 
@@ -11,14 +11,15 @@ from torch import Tensor
 
 from bench.api.budget import Budget, Meter
 from bench.api.deployment import Deployment
-from bench.api.replica import Replica
+from bench.api.journal import Journal, afresh_if_need_be
+from bench.api.replica import Replica, holding_of
 from bench.api.served import Served
-from bench.api.target import Queries, Step, Target
+from bench.api.session import Step
+from bench.api.target import Queries, Target
 from bench.api.victim import Progress
 from bench.models.batch import Batch, Query
 from bench.models.codec import Codec
 from bench.models.forward import Network
-from bench.training.checkpoints import Journal, afresh_if_need_be
 from bench.training.language import language_stage
 from bench.training.loop import train
 
@@ -56,4 +57,4 @@ class Tuner:
         target = Target(served, Queries([], []), Meter(Budget()), 0, onlooker, journal=Journal(folder))
         copy = target.replica()
         train(target, copy, language_stage("Tuning the victim", copy, batches, lr, epochs))
-        return {name: copy._read(name) for name in copy.weights}
+        return {name: holding_of(copy).read(name) for name in copy.weights}

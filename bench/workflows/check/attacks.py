@@ -7,7 +7,8 @@ import torch
 
 from bench.api.budget import Budget
 from bench.api.deployment import Deployment
-from bench.api.plugin import Attack, Defense, Need
+from bench.api.needs import Need
+from bench.api.plugin import Attack, Defense
 from bench.api.served import Served
 from bench.api.victim import Context, GameContext, Victim
 from bench.data.folder import DataFolder
@@ -16,9 +17,9 @@ from bench.metrics.fidelity import Fidelity
 from bench.models.inference.predictor import Predictor
 from bench.models.loading.source import find_model
 from bench.models.weights import variant, weights_digest
+from bench.runner.games.attempt import attack_seeded, check_needs
 from bench.runner.games.copying import copied_model
 from bench.runner.games.vendor import Onlooker, Tuner
-from bench.runner.run_cell import attack_seeded, check_needs
 from bench.workflows.check import tiny
 from bench.workflows.check.findings import Findings
 from bench.workflows.check.rig import BUDGET, Rig, target_of

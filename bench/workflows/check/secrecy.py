@@ -26,7 +26,7 @@ from bench.workflows.check.rig import KEY, Rig
 Tensors = dict[str, Tensor]
 Pick = Callable[[Served], Tensors]
 ADVICE = "Draw it from context.generator itself"
-HARNESS = ("bench.api.", "bench.models.", "bench.runner.")
+HARNESS = ("bench.api.", "bench.models.", "bench.runner.", "bench.workflows.")
 """Its own seeds draw calibration data and redrawn weights."""
 
 

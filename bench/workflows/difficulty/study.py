@@ -18,9 +18,9 @@ from bench.models.weights import Init
 from bench.records.store import Store
 from bench.runner.events import Audience, Observer
 from bench.runner.specs import create_one
+from bench.runner.standalone import open_workbench
 from bench.workflows.difficulty.amplification import Amplification, amplification
 from bench.workflows.difficulty.correlation import Correlation, correlate
-from bench.workflows.evaluate import open_workbench
 
 POINTS = 6
 """About how many prefixes and placements are measured when no stride is given."""

@@ -23,6 +23,7 @@ from bench.api.plugin import Defense
 from bench.api.registry import Registry
 from bench.api.served import Served
 from bench.errors import InputError, NotApplicable
+from bench.files import check_empty
 from bench.models.anatomy import within
 from bench.models.hardware import choose_device
 from bench.models.inference.predictor import Predictor
@@ -30,12 +31,10 @@ from bench.models.keys import Key
 from bench.models.loading.networks import load_codec, load_config
 from bench.models.loading.source import ModelSource
 from bench.records.store import Store
-from bench.runner.cells import identity
 from bench.runner.events import Audience, Observer
-from bench.runner.preflight import check_empty
-from bench.runner.specs import Spec
+from bench.runner.specs import Spec, identity
+from bench.runner.standalone import open_workbench
 from bench.workflows.check.secrecy import served_safely
-from bench.workflows.evaluate import open_workbench
 from bench.workflows.export.manifest import Manifest, list_files, read_manifest
 
 log = logging.getLogger(__name__)

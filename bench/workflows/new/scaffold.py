@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from bench.api.registry import Registry, is_name, normalise
 from bench.errors import InputError, unknown
-from bench.runner.preflight import check_empty
+from bench.files import check_empty
 
 
 def new(kind: Literal["defense", "attack"], name: str, folder: str | Path | None = None) -> Path:

@@ -29,7 +29,7 @@ def duration(outlook: Outlook, speed: Speed, shared: Shared, shards: int) -> flo
     """Ranks on GPUs share training and calibration. All of them score every item."""
     settings, outline, whole = outlook.settings, outlook.outline, outlook.sketch.whole
     spread = 1 if outlook.device == "cpu" else shards
-    copies = outlook.attack.game() is None
+    copies = outlook.rules.scores_tasks
     milestones = len(settings.milestones) * any(stretch.work.trains for stretch in outlook.stretches) * copies
     seconds = START_SECONDS * (not shared.started)
     seconds += (6 + milestones) * outlook.shape.parameters * outlook.itemsize / HASHED_BYTES

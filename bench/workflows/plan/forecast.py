@@ -22,7 +22,7 @@ from bench.records.schema import Record
 from bench.records.store import Store
 from bench.runner.cells import Cell, cells_of, choices, plugins_of
 from bench.runner.corpus import Corpus
-from bench.runner.executors.base import check_count
+from bench.runner.executors.choice import check_count
 from bench.runner.fit.memory import Machine, estimate, misfit, outlook_of
 from bench.runner.fit.outlook import Outlook
 from bench.runner.model_setup import Setup, data_folder, dtype_of
@@ -151,7 +151,7 @@ def _forecasts(rows: list[Row], store: Store, shards: int, started: bool) -> Ite
             if cell and not store.refresh and any(store.checkpoints(cell.id).glob("*/stage-*")):
                 state = "resumes"
             seconds = duration(outlook, speed, Shared(started, scored, (labels[0], seed) in deployed), shards)
-            started, scored = True, scored or (outlook.applies and outlook.attack.game() is None)
+            started, scored = True, scored or (outlook.applies and outlook.rules.scores_tasks)
             deployed.add((labels[0], seed))
         yield Forecast(
             cell.setup.source.name if cell else settings.model,

@@ -6,7 +6,7 @@ and the others, are guesses.
 
 from typing import NamedTuple
 
-from bench.data.datasets import CATALOG
+from bench.data.datasets import DATASETS
 from bench.tasks.registry import needs
 
 
@@ -54,5 +54,5 @@ def size_of(task: str) -> TaskSize:
     size = SIZES.get(task) or SIZES.get(task.partition("_")[0], OTHER)
     if task in SIZES and needs(task):
         dataset, split = needs(task)[0]
-        return size._replace(items=CATALOG[dataset].splits[split] or size.items)
+        return size._replace(items=DATASETS[dataset].splits[split] or size.items)
     return size

@@ -10,15 +10,13 @@ from pydantic import BaseModel, ValidationError
 
 from bench.errors import InputError
 from bench.files import write_text
-from bench.metrics.drift import distance, figures_of, is_exact, is_share, kind_of
+from bench.metrics.drift import MOST_VARIATION, Move, distance, figures_of, is_exact, is_share, kind_of
 from bench.records.schema import Record
 from bench.records.seal import Damaged, read_json, refuse_later
 
 FORMAT = 1
 MARGIN = 3
 """A figure may move this many times as far as it has been seen to."""
-MOST_VARIATION = 0.25
-"""A run that lies further off is a change, and can't calibrate."""
 LEAST_RELATIVE = 0.01
 LEAST_ITEMS = 2
 
@@ -46,21 +44,6 @@ class Expected(BaseModel):
             step=max((1 / row.n for row in rows), default=0.01) / min(available or 1, 1),
             figures=figures_of(record) if record.status == "ok" else {},
         )
-
-
-class Move(BaseModel):
-    cell: str
-    what: str
-    before: float | str | None = None
-    now: float | str | None = None
-    tolerance: float | None = None
-
-    @property
-    def could_be_rounding(self) -> bool:
-        """Rounding changes no id, status or secured size, and no figure by much."""
-        if not self.tolerance or isinstance(self.before, str) or isinstance(self.now, str):
-            return False
-        return distance(self.what, self.before, self.now) <= MOST_VARIATION
 
 
 class Baseline(BaseModel):

@@ -3,27 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from bench.errors import InputError
 from bench.files import leaderboards_folder, shipped
+from bench.metrics.drift import Regression
 from bench.records.schema import Record
 from bench.runner.events import Audience, Observer
 from bench.runner.specs import Spec
-from bench.workflows.regress.baseline import Baseline, Move, read_baseline, write_baseline
+from bench.workflows.regress.baseline import Baseline, read_baseline, write_baseline
 from bench.workflows.run import run
-
-
-@dataclass(frozen=True)
-class Regression:
-    records: list[Record]
-    moves: list[Move]
-    """Against the baseline as it was before this run."""
-    passed: bool
-    written: Path | None
-    """The baseline, if it was changed."""
 
 
 def regress(

@@ -5,33 +5,53 @@ from __future__ import annotations
 import math
 import time
 from pathlib import Path
+from typing import cast
 
 import torch
 
 from bench.api.budget import MIN_STEPS
-from bench.api.served import Served
 from bench.data.domains import PREFERENCES, Preference, preference
 from bench.data.overlap import Overlap
 from bench.data.samples import Sample
 from bench.data.user_files.preferences import read_preferences
 from bench.errors import InputError
 from bench.hashing import derive_seed, digest
-from bench.metrics.gain import gain_of
+from bench.metrics.gain import COLUMNS, gain_of
 from bench.metrics.scores import tabulate
 from bench.metrics.warnings import of_training
 from bench.models.weights import weights_digest
-from bench.records.schema import CurvePoint, QueryUse, Record
+from bench.records.schema import CUSTOMIZE, CurvePoint, QueryUse, Record
 from bench.runner.cells import Cell
 from bench.runner.games.customization import trainers
 from bench.runner.games.customization.job import Customization
 from bench.runner.games.customization.open_weights import OpenCopy
-from bench.runner.recorder import thinned
+from bench.runner.games.recorder import thinned
+from bench.runner.games.rules import Deployed, Rules
 from bench.runner.workbench import Workbench
 
 
-def tune_and_score(
-    cell: Cell, job: Customization, bench: Workbench, served_key: str, served: Served, record: Record
-) -> None:
+class Customizing(Rules):
+    name = command = CUSTOMIZE
+    flags = ("model", "tasks", "limit", "eval_data")
+
+    @property
+    def columns(self) -> list[str]:
+        return COLUMNS
+
+    @property
+    def arguments(self) -> list[str]:
+        return ["--param", self.cell.labels[1].partition(":")[2]]
+
+    def check(self, shards: int) -> None:
+        if shards > 1:
+            raise InputError("A customisation runs on one device. Leave out --shards, and try --method lora or qlora.")
+
+    def play(self, deployed: Deployed, record: Record, replica_folder: Path | None) -> None:
+        _tune_and_score(self.cell, cast(Customization, self.cell.attack), deployed, record)
+
+
+def _tune_and_score(cell: Cell, job: Customization, deployed: Deployed, record: Record) -> None:
+    bench, served, served_key = deployed.bench, deployed.served, deployed.key
     tasks, job = bench.setup.tasks, job.settled(record.parameters)
     victim = bench.outcomes("victim", bench.digest, bench.predictor, tasks)
     before = after = bench.outcomes("served model", served_key, served.predictor, tasks)

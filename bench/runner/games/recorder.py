@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from itertools import groupby
 from statistics import fmean
 from typing import Any
 
 from bench.api.budget import MIN_STEPS, Meter
 from bench.api.replica import Replica
-from bench.api.target import Step
+from bench.api.session import Step
 from bench.metrics.warnings import of_training
 from bench.records.schema import Cost, CurvePoint, Milestone
 from bench.runner.events import Audience
-from bench.runner.games.copying import CopyGame
 
 CURVE_POINTS = 200
+ScoreMilestone = Callable[[Replica, str, Cost, bool], Milestone]
+"""Given the label, the cost so far, and whether a few items will do."""
 
 
 class Recorder:
-    def __init__(self, meter: Meter, audience: Audience, game: CopyGame | None, shares: list[float]) -> None:
-        self._meter, self._audience, self._game = meter, audience, game
-        self._due = sorted(shares) if game else []
+    def __init__(self, meter: Meter, audience: Audience, milestone: ScoreMilestone | None, shares: list[float]) -> None:
+        self._meter, self._audience, self._milestone = meter, audience, milestone
+        self._due = sorted(shares) if milestone else []
         self._points: list[CurvePoint] = []
         self._last_stage: list[float] = []
         self._last_offer = (0, 0.0)
@@ -81,9 +83,9 @@ class Recorder:
     def _score(self, replica: Replica, label: str, cost: Cost, brief: bool) -> None:
         if len(self.milestones) < len(self._scored):
             self.milestones.append(self._scored[len(self.milestones)])
-        elif self._game:
+        elif self._milestone:
             paused = time.perf_counter()
-            self.milestones.append(self._game.milestone(replica, label, cost, brief))
+            self.milestones.append(self._milestone(replica, label, cost, brief))
             self._started += time.perf_counter() - paused
 
     @property

@@ -1,0 +1,27 @@
+"""The running text on which fidelity is measured and defenses calibrate."""
+
+from bench.data.folder import DataFolder
+from bench.data.texts import PROSE, paragraphs
+from bench.errors import unknown
+from bench.hashing import digest
+
+PROSE_SPLITS = {"fidelity": "test", "calibration": "validation"}
+
+
+def prose(kind: str, data: DataFolder, use: str) -> list[str]:
+    """Running text (wikitext or one of `PROSE`), for the `use` fidelity or calibration. They share none."""
+    needs = prose_needs(kind, use)
+    return [row["page"] for row in data.rows(*needs[0])] if needs else paragraphs(kind, use)
+
+
+def prose_digest(kind: str, data: DataFolder, use: str) -> str:
+    needs = prose_needs(kind, use)
+    return data.digest(*needs[0]) if needs else digest(paragraphs(kind, use))
+
+
+def prose_needs(kind: str, use: str) -> list[tuple[str, str]]:
+    if kind not in ("wikitext", *PROSE):
+        raise unknown("kind of prose", kind, ("wikitext", *PROSE))
+    if use not in PROSE_SPLITS:
+        raise unknown("use of prose", use, PROSE_SPLITS)
+    return [("eval/wikitext", PROSE_SPLITS[use])] if kind == "wikitext" else []

@@ -1,0 +1,34 @@
+"""Which executor runs a matrix. Ray is imported only if it is asked for."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Literal
+
+from bench import distributed
+from bench.errors import InputError, unknown
+from bench.records.store import Store
+from bench.runner.executors.base import Executor
+
+ExecutorName = Literal["local", "ray"]
+
+
+def check_count(shards: int) -> None:
+    if shards < 1:
+        raise InputError(f"--shards can't be {shards}. Give the number of devices that share each cell.")
+
+
+@contextmanager
+def open_executor(name: str, store: Store, plugins: Sequence[Path], shards: int) -> Iterator[Executor]:
+    check_count(shards)
+    kind: type[Executor]
+    if name == "ray":
+        from bench.runner.executors.ray_cluster import Cluster as kind
+    elif name != "local":
+        raise unknown("executor", name, ["local", "ray"])
+    elif distributed.launched():
+        from bench.runner.executors.local import Launched as kind
+    else:
+        from bench.runner.executors.local import Local as kind
+    with ExitStack() as stack:
+        yield kind(store, plugins, shards, stack)

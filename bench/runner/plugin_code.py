@@ -1,0 +1,62 @@
+"""The source files of a plugin, so that its cells run again when one of them changes, and only then."""
+
+import ast
+import sys
+import uuid
+from functools import cache
+from pathlib import Path
+
+from bench.api.plugin import Plugin
+from bench.hashing import digest, file_digest
+
+_PROCESS = uuid.uuid4().hex
+
+
+def source_digest(plugin: Plugin) -> str:
+    """Covers the plugin's class and its base classes."""
+    files: set[Path] = set()
+    sources = []
+    for cls in type(plugin).__mro__:
+        if not issubclass(cls, Plugin) or cls.__module__.startswith("bench.api."):
+            continue
+        module = sys.modules[cls.__module__]
+        file = Path(getattr(module, "__file__", None) or "")
+        if not file.is_file():
+            # A class from a notebook or a prompt has no file to hash, so its cells are reused within one process only.
+            sources.append(f"{_PROCESS}{id(cls)}")
+        elif cls.__module__.startswith("bench.runner."):  # It stands for the rules in its folder.
+            files.update(file.parent.rglob("*.py"))
+        elif cls.__module__.startswith("bench."):
+            files.update(_with_siblings(file))
+        elif module.__package__:  # Another's package may import in ways that we can't follow, so all of it counts.
+            files.update(file.parents[module.__package__.count(".")].rglob("*.py"))
+        elif file.parent.name in ("site-packages", "dist-packages"):  # Its neighbours are other libraries.
+            files.add(file)
+        else:
+            files.update(with_neighbours(file, set()))
+    return digest(sorted(map(file_digest, files)), sources)
+
+
+@cache
+def _with_siblings(file: Path) -> frozenset[Path]:
+    """A built-in plugin's file, and all that it imports relatively, which is how it imports any other plugin's."""
+    found = {file}
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            place = file.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for module in (place, *(place / alias.name for alias in node.names)):
+                for other in filter(Path.is_file, (module.with_suffix(".py"), module / "__init__.py")):
+                    found |= _with_siblings(other) if other != file else set()
+    return frozenset(found)
+
+
+def with_neighbours(file: Path, seen: set[Path], root: Path | None = None) -> set[Path]:
+    root = root or file.parent
+    seen.add(file)
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module or "."]
+            for top in {name.partition(".")[0] for name in names} - {""}:
+                for other in {*root.glob(f"{top}.py"), *(root / top).rglob("*.py")} - seen:
+                    with_neighbours(other, seen, root)
+    return seen
