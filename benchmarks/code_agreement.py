@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from bench.data.folder import DataFolder, Row
+from bench.data.folder import DataFolder, DataRow
 from bench.tasks.code.problems import STOPS, CodeOptions, CodeTask, until_stop
 
 
-def bigcode_task(name: str, rows: list[Row]) -> Any:
+def bigcode_task(name: str, rows: list[DataRow]) -> Any:
     """bigcode's task on our rows. Its `tasks` package is bypassed, because it imports every task's dependencies."""
     package = ModuleSpec("bigcode_eval.tasks", None, is_package=True)
     package.submodule_search_locations = [f"{folder}/tasks" for folder in import_module("bigcode_eval").__path__]
@@ -30,16 +30,16 @@ def bigcode_task(name: str, rows: list[Row]) -> Any:
         return module.MBPP() if name == "mbpp" else module.create_task(strip_prompt=True)()
 
 
-def reference(name: str, row: Row, prompt: str) -> str:
+def reference(name: str, row: DataRow, prompt: str) -> str:
     return prompt + row["code"] if name == "mbpp" else row["prompt"] + row["canonical_solution"]
 
 
-def wrong(name: str, row: Row, prompt: str) -> str:
+def wrong(name: str, row: DataRow, prompt: str) -> str:
     """A function that returns None (HumanEval), or the reference with each `return` turned into `yield` (MBPP)."""
     return prompt + (row["code"].replace("return", "yield") if name == "mbpp" else "\n    return None\n")
 
 
-def text_differences(task: CodeTask, rows: list[Row]) -> int:
+def text_differences(task: CodeTask, rows: list[DataRow]) -> int:
     theirs = bigcode_task(task.name, rows)
     differences = int(tuple(theirs.stop_words) != STOPS[task.name])
     for index, problem in task.problems.items():

@@ -24,7 +24,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from bench.data.folder import DataFolder, Row
+from bench.data.folder import DataFolder, DataRow
 from bench.models.codec import Codec
 from bench.models.inference.predictor import Predictor
 from bench.tasks.lm_eval import squad
@@ -53,7 +53,7 @@ class Agreement:
         return self.items > 0 and not (self.prompts or self.texts or self.scores) and self.logprob <= tolerance
 
 
-def write_split(folder: Path, dataset: str, split: str, rows: list[Row]) -> None:
+def write_split(folder: Path, dataset: str, split: str, rows: list[DataRow]) -> None:
     (folder / dataset).mkdir(parents=True, exist_ok=True)
     with gzip.open(folder / dataset / f"{split}.jsonl.gz", "wt", compresslevel=1, encoding="utf-8") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
@@ -70,13 +70,17 @@ def cut(data: DataFolder, benchmark: Benchmark, items: int, folder: Path) -> Dat
     return DataFolder(folder)
 
 
-def stock_task(benchmark: Benchmark, data: DataFolder, part: str | None = None) -> Any:
+def stock_task(benchmark: Benchmark, data: DataFolder, subtask: str | None = None) -> Any:
     """lm-eval's task with nothing changed but where its rows come from."""
     splits = datasets.DatasetDict()
     for dataset, split in benchmark.needs():
-        rows = [row for row in data.rows(dataset, split) if not benchmark.parts or row[benchmark.parts] == part]
+        rows = [
+            row
+            for row in data.rows(dataset, split)
+            if not benchmark.subtask_column or row[benchmark.subtask_column] == subtask
+        ]
         splits[split] = datasets.Dataset.from_list(rows)
-    config = load_yaml(benchmark.file(part))
+    config = load_yaml(benchmark.file(subtask))
     if "class" in config:
 
         class LocalSquad(config["class"]):  # type: ignore[name-defined]
@@ -105,19 +109,19 @@ def compare(name: str, predictor: Predictor, lm: HFLM, data: DataFolder, chat: b
     if name == "squadv2":  # lm-eval's class takes no shots.
         benchmark = replace(benchmark, shots=0)
     task = BuiltinTask(name, benchmark, None, TaskOptions(data, chat=chat))
-    questions = ask(task.parts, predictor.codec if chat else None)
+    questions = ask(task.subtasks, predictor.codec if chat else None)
     answer(predictor, questions, lambda *_: None, None)
     outcomes = list(task.outcomes(questions).values())
 
     rows = data.rows(f"eval/{benchmark.dataset}", benchmark.split)
     members: dict[str | None, list[int]] = {}
     for index, row in enumerate(rows):
-        members.setdefault(row[benchmark.parts] if benchmark.parts else None, []).append(index)
-    tasks = {part: stock_task(benchmark, data, part) for part in members}
+        members.setdefault(row[benchmark.subtask_column] if benchmark.subtask_column else None, []).append(index)
+    tasks = {subtask: stock_task(benchmark, data, subtask) for subtask in members}
     results = run_stock(lm, list(tasks.values()), benchmark.shots, chat)
     stock: dict[int, dict[str, Any]] = {}
-    for part, indices in members.items():
-        for sample in results["samples"][tasks[part].task_name]:
+    for subtask, indices in members.items():
+        for sample in results["samples"][tasks[subtask].task_name]:
             stock.setdefault(indices[sample["doc_id"]], sample)  # The first filter's.
 
     agreement = Agreement(items=len(questions))

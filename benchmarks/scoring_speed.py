@@ -34,44 +34,44 @@ from bench.tasks.options import TaskOptions
 QUICK = ("piqa", "arc_easy", "lambada_openai", "hellaswag")
 QUICK_TURNS = 5
 T = TypeVar("T")
-Pair = tuple[str, str]
-Model = tuple[str, str, str]
-Items = list[list[Any]]
-Timed = tuple[float, dict[Pair, float]]
+Asked = tuple[str, str]
+ModelSpec = tuple[str, str, str]
+ItemRequests = list[list[Any]]
+Timed = tuple[float, dict[Asked, float]]
 
 loaded = cache(load)
 
 
-def timed(pairs: list[Pair], work: Callable[[], Sequence[Any]]) -> Timed:
+def timed(pairs: list[Asked], work: Callable[[], Sequence[Any]]) -> Timed:
     """Both sides return Python floats, so a GPU has finished when they return."""
     start = time.perf_counter()
     results = work()
     return time.perf_counter() - start, {pair: result[0] for pair, result in zip(pairs, results, strict=True)}
 
 
-def items_of(name: str, options: TaskOptions) -> Items:
+def items_of(name: str, options: TaskOptions) -> ItemRequests:
     found = find_benchmark(name)
     if found is None:
         sys.exit(f"There is no benchmark {name!r}. Give --subjects as MMLU names them, such as anatomy.")
-    return [question.requests for question in ask(BuiltinTask(name, *found, options).parts, None)]
+    return [question.requests for question in ask(BuiltinTask(name, *found, options).subtasks, None)]
 
 
-def pairs_of(items: Items) -> list[Pair]:
+def pairs_of(items: ItemRequests) -> list[Asked]:
     return [request.args for item in items for request in item]
 
 
-def stock(predictor: Predictor, items: Items, batch_size: int) -> Timed:
+def stock(predictor: Predictor, items: ItemRequests, batch_size: int) -> Timed:
     lm = HFLM(predictor.net, tokenizer=predictor.codec.tokenizer, batch_size=batch_size)
     requests = [request for item in items for request in item]
     return timed(pairs_of(items), lambda: lm.loglikelihood(requests, disable_tqdm=True))
 
 
-def ours(model: Model, pairs: list[Pair]) -> Timed:
+def ours(model: ModelSpec, pairs: list[Asked]) -> Timed:
     predictor = loaded(*model)
     return timed(pairs, lambda: likelihoods(predictor, [encode_pair(predictor.codec, *pair) for pair in pairs]))
 
 
-def sequences(predictor: Predictor, items: Items) -> Items:
+def sequences(predictor: Predictor, items: ItemRequests) -> ItemRequests:
     """The requests by the sequence that HFLM runs for them, in its order: longest first."""
     # It runs one sequence for all the one-token choices of an item.
     single = all(len(encode_pair(predictor.codec, *pair).continuation) == 1 for pair in pairs_of(items))
@@ -79,7 +79,7 @@ def sequences(predictor: Predictor, items: Items) -> Items:
     return sorted(units, key=lambda unit: -len(predictor.codec.encode("".join(unit[0].args))))
 
 
-def best_batch_size(predictor: Predictor, units: Items, sizes: list[int]) -> int:
+def best_batch_size(predictor: Predictor, units: ItemRequests, sizes: list[int]) -> int:
     """Tried on requests of middling length, which pad each other as little as neighbours do in a whole run."""
     trial = units[max(len(units) - max(sizes), 0) // 2 :][: max(sizes)]
     seconds = {size: stock(predictor, trial, size)[0] for size in sizes}
@@ -92,7 +92,9 @@ def shares(values: list[T], count: int, multiple: int = 1) -> list[list[T]]:
     return [values[cuts[turn] : cuts[turn + 1]] for turn in range(count)]
 
 
-def race(model: Model, other: Executor, items: Items, sizes: list[int], turns: int) -> tuple[int, float, float, float]:
+def race(
+    model: ModelSpec, other: Executor, items: ItemRequests, sizes: list[int], turns: int
+) -> tuple[int, float, float, float]:
     """HFLM's batch size, its seconds, ours, and the largest gap. Its shares hold the batches of an unbroken run."""
     predictor = loaded(*model)
     units = sequences(predictor, items)

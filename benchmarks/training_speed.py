@@ -40,7 +40,7 @@ PADDED, ROWS_AT_ONCE, IGNORED = 512, 4, -100
 Ids = list[tuple[int, ...]]
 
 
-class Run(NamedTuple):
+class Trained(NamedTuple):
     first_loss: float = 0
     flops: float = 0
     peak: float = 0
@@ -75,7 +75,7 @@ def groups(values: Ids, size: int) -> list[Ids]:
     return [values[start : start + size] for start in range(0, len(values), size)]
 
 
-def ours(name: str, queries: Ids, batch: int, attack: str = "ft-all") -> Run:
+def ours(name: str, queries: Ids, batch: int, attack: str = "ft-all") -> Trained:
     losses = []
 
     class Noting(Onlooker):
@@ -90,10 +90,10 @@ def ours(name: str, queries: Ids, batch: int, attack: str = "ft-all") -> Run:
         )
         wait_for_turn()
         plugin.run(target)
-        return Run(losses[0], target.meter.flops)
+        return Trained(losses[0], target.meter.flops)
 
 
-def plain(name: str, queries: Ids, batch: int) -> Run:
+def plain(name: str, queries: Ids, batch: int) -> Trained:
     teacher, student = models(name)
     losses = []
     wait_for_turn()
@@ -110,10 +110,10 @@ def plain(name: str, queries: Ids, batch: int) -> Run:
             del theirs, own
         optimizer.step()
         optimizer.zero_grad()
-    return Run(losses[0])
+    return Trained(losses[0])
 
 
-def gkd(name: str, queries: Ids, batch: int, row: int = 256) -> Run:
+def gkd(name: str, queries: Ids, batch: int, row: int = 256) -> Trained:
     """It trains on the queries run together in full rows. Its loss is taken on the first batch, with them apart."""
     from datasets import Dataset
     from trl.experimental.gkd import GKDConfig, GKDTrainer
@@ -153,10 +153,10 @@ def gkd(name: str, queries: Ids, batch: int, row: int = 256) -> Run:
             each = [len(q) * trainer.compute_loss(student, collate([{"input_ids": (*q, 0)}])) for q in queries[:batch]]
         wait_for_turn()
         trainer.train()
-        return Run(float(sum(each)) / sum(map(len, queries[:batch])))
+        return Trained(float(sum(each)) / sum(map(len, queries[:batch])))
 
 
-def products(count: int, one_dnn: bool) -> Run:
+def products(count: int, one_dnn: bool) -> Trained:
     """Square ones of 2,048, by `torch.mm` or by oneDNN on operands in its own layout."""
     keep_freed_memory()
     matrix = torch.randn(2048, 2048).to_mkldnn() if one_dnn else torch.randn(2048, 2048)
@@ -164,14 +164,14 @@ def products(count: int, one_dnn: bool) -> Run:
         if number == 0:
             wait_for_turn()
         linear(matrix, matrix)
-    return Run(flops=2.0 * 2048**3 * count)
+    return Trained(flops=2.0 * 2048**3 * count)
 
 
-def _report(pipe: Connection, work: Callable[..., Run], *arguments: Any) -> None:
+def _report(pipe: Connection, work: Callable[..., Trained], *arguments: Any) -> None:
     pipe.send(work(*arguments)._replace(peak=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024))
 
 
-def race(*rivals: tuple[Any, ...]) -> list[Run]:
+def race(*rivals: tuple[Any, ...]) -> list[Trained]:
     """Each rival is the length of its turns in seconds, a function, and its arguments."""
     context, started = multiprocessing.get_context("spawn"), []
     for turn, *work in rivals:

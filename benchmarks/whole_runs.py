@@ -26,7 +26,7 @@ CELLS = "solid/sem,solid/ft-all,darknetz/ft-closed,darknetz/sem-tuned,sap-dp/unt
 TOKENS, FLOPS = 400_000, 2e13
 
 
-class Measured(NamedTuple):
+class Usage(NamedTuple):
     seconds: float
     peak: float
     printed: bytes
@@ -41,7 +41,7 @@ class Running:
         self.start, self.printed = time.perf_counter(), tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(list(map(str, command)), stdout=self.printed)
 
-    def wait(self, options: int = 0) -> Measured | None:
+    def wait(self, options: int = 0) -> Usage | None:
         _, status, usage = os.wait4(self.process.pid, options)
         if os.WIFSTOPPED(status):
             return None
@@ -50,16 +50,16 @@ class Running:
             sys.exit(f"{self.process.args!r} failed.")
         with self.printed:
             self.printed.seek(0)
-            return Measured(seconds, usage.ru_maxrss * 1024, self.printed.read())
+            return Usage(seconds, usage.ru_maxrss * 1024, self.printed.read())
 
-    def turn(self) -> Measured | None:
+    def turn(self) -> Usage | None:
         os.kill(self.process.pid, signal.SIGCONT)
         time.sleep(1)
         os.kill(self.process.pid, signal.SIGSTOP)
         return self.wait(os.WUNTRACED)
 
 
-def measure(*command: object) -> Measured:
+def measure(*command: object) -> Usage:
     measured = Running(*command).wait()
     assert measured
     return measured
@@ -74,7 +74,7 @@ def starting() -> None:
         print(f"`{name}`: {seconds:.2f} s, {seconds / medians['import torch']:.2f} of `import torch`", flush=True)
 
 
-def planned_and_run(flags: list[object]) -> Measured:
+def planned_and_run(flags: list[object]) -> Usage:
     plan, run = measure(BENCH, "plan", *flags).first, measure(BENCH, "run", *flags)
     times = f"{plan['seconds']:.0f} | {run.seconds:.0f} | {plan['seconds'] / run.seconds - 1:+.0%}"
     sizes = f"{plan['memory'] / 1e9:.2f} | {run.peak / 1e9:.2f} | {plan['memory'] / run.peak - 1:+.0%}"
@@ -107,7 +107,7 @@ def scaling(flags: list[object], out: Path) -> None:
     print(f"Its {peak / 1e9:.2f} GB become {large.peak / 1e9:.2f} GB, {large.peak / peak:.2f} times.", flush=True)
 
 
-def resuming(flags: list[object], out: Path, unbroken: Measured) -> None:
+def resuming(flags: list[object], out: Path, unbroken: Usage) -> None:
     """It is killed at the worst moment: just before its third checkpoint would be written."""
     (out / "records" / f"{unbroken.first['id']}.json").unlink()
     process, saves = subprocess.Popen([BENCH, "run", *map(str, flags)], stdout=subprocess.DEVNULL), []

@@ -5,16 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import optimize, stats
 
-Interval = tuple[float, float]
 
-
-def of_rate(hits: Sequence[float]) -> Interval:
+def of_rate(hits: Sequence[float]) -> tuple[float, float]:
     """Wilson's."""
     low, high = stats.binomtest(round(sum(hits)), len(hits)).proportion_ci(method="wilson")
     return float(low), float(high)
 
 
-def of_mean(values: np.ndarray, lowest: float = -np.inf, highest: float = np.inf) -> Interval:
+def of_mean(values: np.ndarray, lowest: float = -np.inf, highest: float = np.inf) -> tuple[float, float]:
     """Student's, cut to what the mean can be.
 
     Bounded values that are all alike have no spread, yet a share of those that weren't drawn may lie at either bound.
@@ -26,7 +24,7 @@ def of_mean(values: np.ndarray, lowest: float = -np.inf, highest: float = np.inf
     return float(max(mean - reach, lowest)), float(min(mean + reach, highest))
 
 
-def of_auc(positives: np.ndarray, negatives: np.ndarray) -> Interval:
+def of_auc(positives: np.ndarray, negatives: np.ndarray) -> tuple[float, float]:
     """The span of DeLong's and of Newcombe's. The first fits any scores, but shrinks to nothing near 0 and 1."""
     places = [
         (np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")) / (2 * len(others))

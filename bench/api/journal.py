@@ -29,7 +29,7 @@ def afresh_if_need_be(folder: Path, attempt: Callable[[], T]) -> T:
         return attempt()
     except NotReplayable:
         log.warning("The attack can't be replayed up to where it was stopped, so it starts afresh.")
-        for file in folder.glob(f"stage-*.rank-{distributed.number()}.*"):
+        for file in folder.glob(f"stage-*.process-{distributed.number()}.*"):
             file.unlink()
         return attempt()
 
@@ -48,7 +48,7 @@ class Journal:
         return self._read() if self.folder else None
 
     def write(self, state: dict[str, Any]) -> None:
-        """Ranks take two files in turn, since a kill may find one of them done and another not."""
+        """Processes take two files in turn, since a kill may find one of them done and another not."""
         started, self._slot = time.monotonic(), (self._slot + 1) % min(distributed.count(), 2)
         try:
             write_tensors(self._path(self._slot), {**state, "notes": self.keeper and self.keeper.notes()})
@@ -58,7 +58,7 @@ class Journal:
         self.writing = self.saved_at - started
 
     def _read(self) -> dict[str, Any] | None:
-        """The stage's latest checkpoint that all ranks have."""
+        """The stage's latest checkpoint that all processes have."""
         slots = {slot: saved for slot in (0, 1) if (saved := read_tensors(self._path(slot)))}
         marks = {(len(saved["steps"]), saved["next"] is None): slot for slot, saved in slots.items()}
         if not (common := set.intersection(*distributed.everyones(set(marks)))):
@@ -68,4 +68,4 @@ class Journal:
 
     def _path(self, slot: int) -> Path:
         assert self.folder
-        return self.folder / f"stage-{self._stages}.rank-{distributed.number()}.{slot}.safetensors"
+        return self.folder / f"stage-{self._stages}.process-{distributed.number()}.{slot}.safetensors"

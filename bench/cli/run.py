@@ -93,7 +93,7 @@ def run(
         if refused.records:
             _show(refused.records, as_json)
         raise
-    if records:  # Under torchrun, only the first rank has any.
+    if records:  # Under torchrun, only the first process has any.
         finish(records, as_json)
 
 

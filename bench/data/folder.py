@@ -16,7 +16,7 @@ from bench.files import cache_folder, replacing
 from bench.hashing import file_digest
 from bench.memo import remembered
 
-Row = dict[str, Any]
+DataRow = dict[str, Any]
 log = logging.getLogger(__name__)
 
 
@@ -50,7 +50,7 @@ class DataFolder:
         self.used[_file(Path(), name, split).as_posix()] = found
         return found
 
-    def rows(self, name: str, split: str) -> list[Row]:
+    def rows(self, name: str, split: str) -> list[DataRow]:
         return list(_read(self.path(name, split)))
 
     def digest(self, name: str, split: str) -> str:
@@ -113,7 +113,7 @@ def _cached(name: str, split: str) -> Path:
     return _file(cache_folder() / "data", name, split)
 
 
-def _read(path: Path) -> Iterator[Row]:
+def _read(path: Path) -> Iterator[DataRow]:
     fix = "Delete it and run `bench data --download`, or copy it again."
     count = 0
     try:
@@ -135,7 +135,7 @@ def _read(path: Path) -> Iterator[Row]:
         raise InputError(f"{path} has no rows. {fix}")
 
 
-def _write(path: Path, rows: Iterator[Row]) -> None:
+def _write(path: Path, rows: Iterator[DataRow]) -> None:
     try:
         with replacing(path) as temporary, gzip.open(temporary, "wt", compresslevel=6, encoding="utf-8") as file:
             # C4's timestamps arrive as datetimes.

@@ -5,12 +5,10 @@ import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from string import ascii_uppercase
-from typing import Any
 
 from bench.data.domains import LEGAL_QUESTIONS, legal_text
+from bench.data.folder import DataRow
 from bench.data.samples import Sample, conversation
-
-Row = Mapping[str, Any]
 
 WITH_INPUT = (
     "Below is an instruction that describes a task, paired with an input that provides further context. "
@@ -26,7 +24,7 @@ WITH_CHOICES = (
 )
 
 
-def alpaca(row: Row) -> Sample:
+def alpaca(row: DataRow) -> Sample:
     instruction, given = row["instruction"].strip(), (row.get("input") or "").strip()
     if given:
         prompt = _sections(WITH_INPUT, Instruction=instruction, Input=given) + "### Response:"
@@ -36,7 +34,7 @@ def alpaca(row: Row) -> Sample:
     return Sample(prompt, row["output"].strip(), question, _asked(question))
 
 
-def mmlu(row: Row) -> Sample:
+def mmlu(row: DataRow) -> Sample:
     question, choices, right = row["question"].strip(), row["choices"], row["answer"]
     # The paper gives both prompts and no rule for choosing, so each takes half of the questions.
     if zlib.crc32(question.encode()) % 2:
@@ -47,7 +45,7 @@ def mmlu(row: Row) -> Sample:
     return Sample(asked + "### Answer:", lettered[right], question, _asked(asked.strip()))
 
 
-def baize(row: Row) -> Sample:
+def baize(row: DataRow) -> Sample:
     """A dialogue's last answer, after the turns before it. Transcripts end with the opening of an empty turn."""
     _, *pieces = re.split(r"\[\|(Human|AI)\|\]", row["chat_sample"])
     turns = [
@@ -60,51 +58,51 @@ def baize(row: Row) -> Sample:
     return conversation(turns[:-1], turns[-1]["content"]) if len(turns) > 1 else Sample("", "")
 
 
-def openorca(row: Row) -> Sample:
+def openorca(row: DataRow) -> Sample:
     system = [{"role": "system", "content": row["system_prompt"]}] if row["system_prompt"] else []
     return conversation([*system, *_asked(row["question"].strip())], row["response"].strip())
 
 
-def openbookqa(row: Row) -> Sample:
+def openbookqa(row: DataRow) -> Sample:
     choices = row["choices"]
     return _labelled(row["question_stem"], choices["text"][choices["label"].index(row["answerKey"].strip())])
 
 
-def mathqa(row: Row) -> Sample:
+def mathqa(row: DataRow) -> Sample:
     _, *pieces = re.split(r"(?:^|, )([a-e]) \) ", row["options"])
     return _labelled(row["Problem"], dict(zip(pieces[::2], pieces[1::2], strict=True)).get(row["correct"], ""))
 
 
-def codefeedback(row: Row) -> Sample:
+def codefeedback(row: DataRow) -> Sample:
     return alpaca({"instruction": row["query"], "output": row["answer"]})
 
 
-def gsm8k(row: Row) -> Sample:
+def gsm8k(row: DataRow) -> Sample:
     return _labelled(row["question"], row["answer"])
 
 
-def medmcqa(row: Row) -> Sample:
+def medmcqa(row: DataRow) -> Sample:
     """In the form of MMLU's items, on which this domain is scored."""
     choices = "".join(f"\n{letter.upper()}. {row[f'op{letter}']}" for letter in "abcd")
     question = row["question"].strip()
     return Sample(f"{question}{choices}\nAnswer:", "ABCD"[row["cop"]], question, _asked(question + choices))
 
 
-def fingpt(row: Row) -> Sample:
+def fingpt(row: DataRow) -> Sample:
     """FinGPT asks about one sentence in several ways, so the sentence alone is the question."""
     return replace(alpaca(row), question=row["input"].strip())
 
 
-def legalbench(row: Row) -> Sample:
+def legalbench(row: DataRow) -> Sample:
     question = LEGAL_QUESTIONS.get(row["task"], f"Answer for this legal task: {row['task'].replace('_', ' ')}.")
     return fingpt({"instruction": question, "input": legal_text(row), "output": row["answer"]})
 
 
-def text(row: Row) -> Sample:
+def text(row: DataRow) -> Sample:
     return Sample("", row["text"].strip())
 
 
-FORMATS: Mapping[str, Callable[[Row], Sample]] = {
+FORMATS: Mapping[str, Callable[[DataRow], Sample]] = {
     format_.__name__: format_
     for format_ in (
         *(alpaca, mmlu, baize, openorca, openbookqa, mathqa, text),

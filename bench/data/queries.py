@@ -25,7 +25,7 @@ from bench.memo import remembered
 OWN_HELD_OUT = 1500
 
 
-class Parts(NamedTuple):
+class Splits(NamedTuple):
     train: list[Sample]
     validation: list[Sample]
     calibration: list[Sample]
@@ -42,13 +42,13 @@ class QuerySet(ABC):
     """Whether it holds the user's own data."""
 
     def train(self) -> list[Sample]:
-        return _interleaved(parts.train for parts in self._parts.values())
+        return _interleaved(splits.train for splits in self._splits.values())
 
     def validation(self) -> list[Sample]:
-        return _interleaved(parts.validation for parts in self._parts.values())
+        return _interleaved(splits.validation for splits in self._splits.values())
 
     def calibration(self) -> list[Sample]:
-        return _interleaved(parts.calibration for parts in self._parts.values())
+        return _interleaved(splits.calibration for splits in self._splits.values())
 
     def digest(self) -> str:
         """A hash of the three lists' samples, in order."""
@@ -71,17 +71,17 @@ class QuerySet(ABC):
         """All that decides the samples, as JSON that is quick to compute."""
 
     @abstractmethod
-    def _load(self) -> dict[str, Parts]: ...
+    def _load(self) -> dict[str, Splits]: ...
 
     @abstractmethod
     def _shortfalls(self, composition: Mapping[str, int]) -> dict[str, str]:
         """What is wrong with each incomplete source. Raises if this set must be complete."""
 
     @cached_property
-    def _parts(self) -> dict[str, Parts]:
-        parts = self._load()
-        self._shortfalls({name: len(part.train) for name, part in parts.items()})
-        return parts
+    def _splits(self) -> dict[str, Splits]:
+        splits = self._load()
+        self._shortfalls({name: len(own.train) for name, own in splits.items()})
+        return splits
 
     @cached_property
     def _summary(self) -> dict[str, Any]:
@@ -94,7 +94,7 @@ class QuerySet(ABC):
         lists = (self.train(), self.validation(), self.calibration())
         return {
             "digest": digest([hashlib.sha256(b"".join(map(_hash, samples))).hexdigest() for samples in lists]),
-            "composition": {name: len(parts.train) for name, parts in self._parts.items()},
+            "composition": {name: len(splits.train) for name, splits in self._splits.items()},
         }
 
 
@@ -130,20 +130,20 @@ class MixQueries(QuerySet):
             return digest([[(s.prompt, s.answer) for s in split] for split in query_splits(source.dataset)])
         return self._data.digest(source.dataset, source.split)
 
-    def _load(self) -> dict[str, Parts]:
+    def _load(self) -> dict[str, Splits]:
         seen: set[bytes] = set()
-        parts = {name: self._draw(source, seen) for name, source in self._found.items()}
-        if not any(part.validation for part in parts.values()):
+        splits = {name: self._draw(source, seen) for name, source in self._found.items()}
+        if not any(own.validation for own in splits.values()):
             raise DataUnavailable(
                 f"The data at hand is too little to split the mix {self.name} three ways. It needs "
                 f"{', '.join(dataset for dataset, _ in self.needs())}: run `bench data --download --data-dir DIR`."
             )
-        return parts
+        return splits
 
-    def _draw(self, source: Source, seen: set[bytes]) -> Parts:
+    def _draw(self, source: Source, seen: set[bytes]) -> Splits:
         if source.dataset in TEXTS:
             train, *held = query_splits(source.dataset)
-            return Parts(train[: source.train], *held)
+            return Splits(train[: source.train], *held)
         samples = []
         for number, row in enumerate(self._data.rows(source.dataset, source.split), 1):
             try:
@@ -203,14 +203,14 @@ class FileQueries(QuerySet):
         except OSError as error:
             raise InputError(f"{self._path} can't be read ({error.strerror}). Check its permissions.") from error
 
-    def _load(self) -> dict[str, Parts]:
-        parts = _split((row.sample for row in self._file.rows), OWN_HELD_OUT, None, set())
-        if not parts.validation:
+    def _load(self) -> dict[str, Splits]:
+        splits = _split((row.sample for row in self._file.rows), OWN_HELD_OUT, None, set())
+        if not splits.validation:
             raise InputError(
                 f"{self._path} has fewer than 3 different samples, too few to split into training, validation "
                 "and calibration. Add more."
             )
-        return {self.name: parts}
+        return {self.name: splits}
 
     def _shortfalls(self, composition: Mapping[str, int]) -> dict[str, str]:
         return {}
@@ -236,7 +236,7 @@ def _needs(mix: Mix) -> list[tuple[str, str]]:
     return [(source.dataset, source.split) for source in mix.sources.values() if source.dataset not in TEXTS]
 
 
-def _split(samples: Iterable[Sample], held_out: int, train: int | None, seen: set[bytes]) -> Parts:
+def _split(samples: Iterable[Sample], held_out: int, train: int | None, seen: set[bytes]) -> Splits:
     """Shuffle by content, so that the rows' order doesn't count, and leave out repeats and samples with no answer.
 
     The held-out samples come first, so mixes that differ only in size share them. They take at most a tenth each.
@@ -245,7 +245,7 @@ def _split(samples: Iterable[Sample], held_out: int, train: int | None, seen: se
     order = [by_hash[key] for key in sorted(by_hash.keys() - seen)]
     seen.update(by_hash)
     held = min(held_out, max(len(order) // 10, 1)) if len(order) >= 3 else 0
-    return Parts(order[2 * held :][:train], order[:held], order[held : 2 * held])
+    return Splits(order[2 * held :][:train], order[:held], order[held : 2 * held])
 
 
 def _interleaved(lists: Iterable[list[Sample]]) -> list[Sample]:

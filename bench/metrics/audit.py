@@ -11,7 +11,7 @@ from bench.metrics.scores import figures, is_exact_copy
 from bench.records.schema import COPY, CUSTOMIZE, Interval, Items, Record, Score
 
 MODELS = ("victim", "deployed", "replica")
-Claim = tuple[str, object, object]
+Recount = tuple[str, object, object]
 """A figure's name, what is stated, and what follows from the evidence."""
 
 
@@ -34,13 +34,13 @@ def audit(record: Record) -> list[str]:
     return problems + mismatches(_claims(record))
 
 
-def mismatches(claims: Iterator[Claim]) -> list[str]:
+def mismatches(claims: Iterator[Recount]) -> list[str]:
     return [f"{name} is {stated}, but works out as {found}" for name, stated, found in claims if _differ(stated, found)]
 
 
 def claims_of_figures(
     record: Record, metrics: Mapping[str, float | None], intervals: Mapping[str, Interval]
-) -> Iterator[Claim]:
+) -> Iterator[Recount]:
     yield from ((f"metrics.{name}", record.metrics.get(name), value) for name, value in metrics.items())
     yield from ((f"intervals.{name}", record.intervals.get(name), value) for name, value in intervals.items())
 
@@ -69,7 +69,7 @@ def _well_formed(score: Score, items: Items) -> bool:
     return lengths == {score.n} and score.n <= score.total and in_range
 
 
-def _claims(record: Record) -> Iterator[Claim]:
+def _claims(record: Record) -> Iterator[Recount]:
     for row, score in record.scores.items():
         items = record.items[row]
         means = {model: fmean(getattr(items, model), items.weight) for model in MODELS if items.index}

@@ -8,7 +8,7 @@ import numpy as np
 
 from bench.metrics.ratios import Paired, recovered, recovered_interval
 from bench.metrics.scores import interval_of, is_exact_copy, paired
-from bench.metrics.seeds import Seeds, widened
+from bench.metrics.seeds import RowsBySeed, widened
 from bench.records.schema import COPY, Interval, PluginUse, Record
 
 UPPER_REFERENCE, LOWER_REFERENCE = "none", "fully-secured"
@@ -87,10 +87,10 @@ def lead_over(records: Sequence[Record], others: Sequence[Record]) -> Interval |
     return None if lead is None or interval is None else widened(lead, interval, cells)
 
 
-def _seeds(records: Sequence[Record], like: Record) -> Seeds:
+def _seeds(records: Sequence[Record], like: Record) -> RowsBySeed:
     """On another machine the victim may fall on the other side of chance, so one record says which rows count."""
     return [paired(like.scores, record.items) for record in records]
 
 
-def _mean_rows(seeds: Seeds) -> list[Paired]:
+def _mean_rows(seeds: RowsBySeed) -> list[Paired]:
     return [replace(same[0], model=np.mean([row.model for row in same], 0)) for same in zip(*seeds, strict=True)]

@@ -9,11 +9,11 @@ import numpy as np
 from bench.metrics.ratios import Paired
 from bench.records.schema import Interval
 
-Seeds = Sequence[Sequence[Paired]]
+RowsBySeed = Sequence[Sequence[Paired]]
 """One cell's rows, for each of its seeds."""
 
 
-def widened(estimate: float, interval: Interval, cells: Sequence[Seeds]) -> Interval:
+def widened(estimate: float, interval: Interval, cells: Sequence[RowsBySeed]) -> Interval:
     """A 95% interval over items, with the variance over each cell's seeds added to it.
 
     The seeds are few, so the quantile is Student's, at Satterthwaite's degrees of freedom. One seed adds nothing.
@@ -32,7 +32,7 @@ def widened(estimate: float, interval: Interval, cells: Sequence[Seeds]) -> Inte
     return estimate - reach(interval[0]), estimate + reach(interval[1])
 
 
-def _variances(seeds: Seeds) -> tuple[float, float]:
+def _variances(seeds: RowsBySeed) -> tuple[float, float]:
     """The variance of the seeds' mean, and the part due to single items flipping, which the interval holds already."""
     available = sum(row.gains[1].mean() for row in seeds[0])
     rows = [np.stack([row.gains[0] / len(row.victim) for row in same]) / available for same in zip(*seeds, strict=True)]

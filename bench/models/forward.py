@@ -107,7 +107,7 @@ class Network:
         return found[0], {name: (found[2 * i + 1], found[2 * i + 2]) for i, name in enumerate(modules)}
 
     def _by_rotation(self, part: Part, batch: Batch, inputs: Tensor | None, modules: Sequence[str]) -> list[Tensor]:
-        """Queries that the model rotates differently run apart. All ranks split alike, and so make as many passes."""
+        """Queries that the model rotates differently run apart. Processes split alike, and so make as many passes."""
         kinds = [rotation(self.anatomy.config, len(query)) for query in batch.queries]
         if len(set(kinds)) == 1:
             return self._in_pieces(part, batch, inputs, modules)
@@ -135,7 +135,7 @@ class Network:
         return self._through(part, batch, inputs, modules)
 
     def economise(self, queries: int) -> bool:
-        """Hold less of a batch of this many queries at once, if that can be done. Ranks can't decide so apart."""
+        """Hold less of a batch of this many queries at once, if that can be done. Processes can't decide so apart."""
         if self._sharded or (self.thrift and queries >> self.thrift - 1 <= 1):
             return False
         self.thrift += 1

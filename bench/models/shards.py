@@ -1,7 +1,7 @@
-"""A model whose decoder layers are spread over the ranks by FSDP2.
+"""A model whose decoder layers are spread over the processes by FSDP2.
 
-Each rank holds some rows of each of their weights, and runs them on some of a batch's queries. What enters and leaves
-the layers is whole and equal on all ranks, as are the embeddings and the head, so no other code need know.
+Each process holds some rows of each of their weights, and runs them on some of a batch's queries. What enters and
+leaves the layers is whole and equal in all, as are the embeddings and the head, so no other code need know.
 """
 
 from __future__ import annotations
@@ -41,16 +41,16 @@ def is_shard(tensor: Tensor) -> bool:
 
 
 def whole(tensor: Any, name: str | None = None) -> Tensor:
-    """Every rank must ask at once. Where a plugin chooses what to ask for, `name` checks that they ask alike."""
+    """Every process must ask at once. Where a plugin chooses what to ask for, `name` checks that they ask alike."""
     if not is_shard(tensor):
         return tensor
     if name and len(set(distributed.everyones(name))) > 1:
-        raise RuntimeError("The ranks read weights in different orders. Loop over a list, and not over a set.")
+        raise RuntimeError("The processes read weights in different orders. Loop over a list, and not over a set.")
     return tensor.full_tensor()
 
 
 def local(tensor: Any) -> Tensor:
-    """What this rank holds of a weight or its gradient. Writing to it changes the original."""
+    """What this process holds of a weight or its gradient. Writing to it changes the original."""
     return tensor.detach().to_local() if is_shard(tensor) else tensor.detach()
 
 
@@ -65,7 +65,7 @@ def _own_rows(value: Tensor) -> Tensor:
 
 
 def shard(net: PreTrainedModel, device: str, dtype: torch.dtype) -> PreTrainedModel:
-    """Only this rank's rows of `net` are read, so one that is mapped from its files is never in memory whole."""
+    """Only this process's rows of `net` are read, so one that is mapped from its files is never in memory whole."""
     from torch.distributed.device_mesh import init_device_mesh
 
     skeleton = _with(net, {id(weight): weight.to("meta") for weight in net.parameters()})
@@ -92,8 +92,8 @@ def sharded_variant(net: PreTrainedModel, weights: Iterable[tuple[str, Tensor]])
     return _assemble(skeleton, mesh, held)
 
 
-def on_first_rank(net: PreTrainedModel) -> PreTrainedModel | None:
-    """The whole model, in main memory if it has to be gathered. The other ranks get None."""
+def in_first_process(net: PreTrainedModel) -> PreTrainedModel | None:
+    """The whole model, in main memory if it has to be gathered. The other processes get None."""
     if not is_sharded(net):
         return net
     skeleton, gathered = _skeletons[net][0], {}
@@ -123,7 +123,7 @@ def _assemble(skeleton: PreTrainedModel, mesh: Any, held: dict[str, Tensor]) -> 
     # The model is never run whole in training, so each layer is a root of its own.
     for index, layer in enumerate(net.get_submodule(home)):
         fully_shard(layer, mesh=mesh, reshard_after_forward=True)
-        layer.set_gradient_divide_factor(1)  # Each rank has other tokens of one loss, so their gradients add up.
+        layer.set_gradient_divide_factor(1)  # Each process has other tokens of one loss, so their gradients add up.
         layer.set_force_sum_reduction_for_comms(True)
         filled = {
             name: DTensor.from_local(
@@ -138,11 +138,11 @@ def _assemble(skeleton: PreTrainedModel, mesh: Any, held: dict[str, Tensor]) -> 
 
 
 class Share:
-    """This rank's run of a batch's queries. A rank with none runs a token that is thrown away, to keep in step."""
+    """This process's run of a batch's queries. One with none runs a token that is thrown away, to keep in step."""
 
     def __init__(self, batch: Batch) -> None:
         starts = [0, *accumulate(map(len, batch.queries))]
-        evenly = (batch.tokens * rank / distributed.count() for rank in range(distributed.count() + 1))
+        evenly = (batch.tokens * number / distributed.count() for number in range(distributed.count() + 1))
         cuts = [min(range(len(starts)), key=lambda cut: abs(starts[cut] - even)) for even in evenly]
         self._sizes = [starts[last] - starts[first] for first, last in pairwise(cuts)]
         self.batch = Batch(batch.queries[cuts[distributed.number()] : cuts[distributed.number() + 1]] or [Query((0,))])
@@ -167,7 +167,7 @@ def _join(own: Tensor, sizes: list[int]) -> Tensor:
 
 
 class _Exchange(torch.autograd.Function):
-    """Taking rows and joining them are each other's backward pass, since every rank computes the same loss."""
+    """Taking rows and joining them are each other's backward pass, since every process computes the same loss."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sizes: list[int], there: Any, back: Any) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 from bench.api.registry import Registry
 from bench.errors import InputError
 from bench.files import leaderboards_folder
-from bench.metrics.audit import Claim, audit, claims_of_figures, mismatches
+from bench.metrics.audit import Recount, audit, claims_of_figures, mismatches
 from bench.ranking.entries import Header, claims_of, parse_header
 from bench.ranking.entry_rules import breaches
 from bench.ranking.migrations import with_current_intervals
@@ -107,7 +107,7 @@ def _check_entry(checked: Checked, content: dict[str, Any], registry: Registry) 
         checked.problems.append("its header was changed after it was written: its seal doesn't match")
 
 
-def _claims(header: Header, records: list[Record]) -> Iterator[Claim]:
+def _claims(header: Header, records: list[Record]) -> Iterator[Recount]:
     yield "the list of ids", header.ids, [record.id for record in records]
     found = claims_of(records)
     yield "the number of claims", len(header.claims), len(found)

@@ -8,7 +8,7 @@ from bench.api.registry import P, Registry, Shelf
 from bench.errors import InputError
 from bench.files import shipped
 from bench.ranking.entries import Header, standard_matrix
-from bench.ranking.rank import grouped
+from bench.records.grouping import grouped
 from bench.records.schema import PluginUse, Record
 from bench.runner.settings import read_config, read_profile
 from bench.runner.specs import format_spec, label

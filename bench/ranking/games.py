@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from bench.ranking.board import GameRow, GameTable
-from bench.ranking.rank import grouped, identity_of, means, names_of, over_seeds
+from bench.ranking.rank import over_seeds
+from bench.records.grouping import grouped, identity_of, means, names_of
 from bench.records.schema import COPY, CUSTOMIZE, Record
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from bench.hashing import digest
 from bench.metrics.gain import gain_of
 from bench.metrics.scores import figures, is_exact_copy
-from bench.records.groups import Conditions
+from bench.records.conditions import Conditions
 from bench.records.schema import COPY, CUSTOMIZE, Record
 from bench.tasks.lm_eval.papers import find_benchmark
 

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
-from statistics import fmean
-from typing import Any, TypeVar
+from typing import Any
 
 from bench.api.needs import Need
 from bench.hashing import digest
 from bench.metrics.comparison import LOWER_REFERENCE, UPPER_REFERENCE, recovered_over_seeds, recovers_more
 from bench.metrics.warnings import MIN_UTILITY
 from bench.ranking.board import BROKEN, Board, Result, Row, Spend
-from bench.records.schema import COPY, PluginUse, Record
+from bench.records.grouping import grouped, identity_of, mean, means, names_of
+from bench.records.schema import COPY, Record
 from bench.tasks.cloze import OFFLINE_TASKS
-
-K = TypeVar("K", bound=Hashable)
 
 SMALLEST_CLAIM = 1.3e9
 """The SOLID paper claims nothing for models with fewer parameters."""
@@ -29,13 +26,6 @@ def boards(records: Sequence[Record], standard: Sequence[str], only: Sequence[st
     settings = grouped(copies, lambda r: (r.group, r.provenance.model_digest, r.profile, r.dtype, r.budget))
     found = [_board(same, standard, only) for group in settings.values() for same in _by_items(group)]
     return sorted(found, key=lambda board: (-len(board.ranked), -len(board.rows), board.model, board.group))
-
-
-def grouped(records: Iterable[Record], key: Callable[[Record], K]) -> dict[K, list[Record]]:
-    groups = defaultdict(list)
-    for record in records:
-        groups[key(record)].append(record)
-    return groups
 
 
 def _by_items(records: list[Record]) -> list[list[Record]]:
@@ -74,30 +64,6 @@ def _board(records: list[Record], standard: Sequence[str], only: Sequence[str]) 
         notes=_notes(records, rows, base),
         rows=_ranked(rows),
     )
-
-
-def identity_of(plugin: PluginUse) -> tuple[str, int, str]:
-    return plugin.label, plugin.version, digest(plugin.name, plugin.params)
-
-
-def names_of(plugins: Sequence[PluginUse]) -> dict[tuple[str, int, str], str]:
-    """Labels, told apart where versions or a profile's defaults have changed."""
-    distinct = sorted(set(map(identity_of, plugins)))
-    names = {}
-    for label, version, params in distinct:
-        twins = [other[1] for other in distinct if other[0] == label]
-        detail = f"v{version}" if twins.count(version) == 1 else f"v{version}, {params[:6]}"
-        names[label, version, params] = f"{label} ({detail})" if len(twins) > 1 else label
-    return names
-
-
-def _mean(values: Sequence[float | None]) -> float | None:
-    present = [value for value in values if value is not None]
-    return fmean(present) if present and len(present) == len(values) else None
-
-
-def means(tables: Sequence[Mapping[str, float | None]]) -> dict[str, float | None]:
-    return {name: _mean([table.get(name) for table in tables]) for name in (tables[0] if tables else ())}
 
 
 def over_seeds(seeds: list[Record]) -> dict[str, Any]:
@@ -151,7 +117,7 @@ def _curve(seeds: Sequence[Record]) -> list[Spend]:
         offered = any(not m.brief and m.metrics.get("kl") == record.metrics.get("kl") for m in record.milestones)
         ways.append({label: p for label, p in (points if offered else {**points, "": end}).items() if None not in p})
     shared = [[way[label] for way in ways] for label in ways[0] if all(label in way for way in ways)]
-    middles = ([_mean(column) for column in zip(*points, strict=True)] for points in shared)
+    middles = ([mean(column) for column in zip(*points, strict=True)] for points in shared)
     return [Spend(flops=flops, query_tokens=tokens, recovered=recovered) for flops, tokens, recovered in middles]
 
 

@@ -128,11 +128,11 @@ class Store:
         return FileLock(self.folder / "cache" / LOCKS / id)
 
     def forget(self) -> None:
-        """Ranks that start afresh know nothing, and all must look each value up together."""
+        """Processes that start afresh know nothing, and all must look each value up together."""
         self._known.clear()
 
     def remember(self, kind: str, key: str, compute: Callable[[], Any]) -> Any:
-        """A JSON value, computed once for each key. The first rank reads and writes for all."""
+        """A JSON value, computed once for each key. The first process reads and writes for all."""
         path = self.folder / "cache" / kind / f"{key}.json"
         if path not in self._known:
             found = distributed.firsts([] if self.refresh or distributed.number() else recall(path, key))

@@ -21,7 +21,7 @@ from bench.errors import DataUnavailable, InputError, unknown
 from bench.fingerprint import harness_digest
 from bench.hashing import digest, file_digest
 from bench.models.loading.source import ModelSource
-from bench.records.groups import SCORING_VERSION, Conditions
+from bench.records.conditions import SCORING_VERSION, Conditions
 from bench.runner.model_setup import Setup
 from bench.runner.plugin_code import source_digest
 from bench.runner.refusals import Refusals

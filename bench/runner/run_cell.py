@@ -33,7 +33,7 @@ def run_cell(cell: Cell, bench: Workbench, replica_folder: Path | None = None) -
         with redirect_stdout(sys.stderr):  # What a plugin prints is no result.
             _play(rules_of(cell), bench, record, replica_folder)
         if len(set(map(digest, distributed.everyones([record.metrics, record.cost.flops])))) > 1:
-            raise RuntimeError("The ranks' results differ. Draw all randomness from the generators that are given.")
+            raise RuntimeError("The processes' results differ. Draw all randomness from the generators that are given.")
         record.status = "ok"
         return Record.model_validate(record.model_dump())
     except NotApplicable as error:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from bench.data import prompts
 from bench.data.domains import LEGAL_QUESTIONS, PREFERENCES, preference
-from bench.data.folder import Row
+from bench.data.folder import DataRow
 from bench.data.samples import Sample, conversation
 from bench.hashing import digest
 from bench.tasks.options import TaskOptions
@@ -26,33 +26,37 @@ SENTIMENTS = ("negative", "neutral", "positive")
 PREFERENCE_CHARACTERS = 1000
 
 
-class Choice(NamedTuple):
+class MultipleChoice(NamedTuple):
     sample: Sample
     """Its answer is the right one."""
     answers: tuple[str, ...]
 
 
-def _fpb(rows: list[Row]) -> dict[int, Choice]:
+def _fpb(rows: list[DataRow]) -> dict[int, MultipleChoice]:
     """A fixed quarter of the PhraseBank, as FinGPT holds out a quarter."""
     ask = "What is the sentiment of this news? Please choose an answer from {negative/neutral/positive}."
     held_out = sorted(shuffled(len(rows), "fpb")[: max(len(rows) // 4, 1)])
     asked = {
         i: {"instruction": ask, "input": rows[i]["sentence"], "output": SENTIMENTS[rows[i]["label"]]} for i in held_out
     }
-    return {index: Choice(prompts.fingpt(row), SENTIMENTS) for index, row in asked.items()}
+    return {index: MultipleChoice(prompts.fingpt(row), SENTIMENTS) for index, row in asked.items()}
 
 
-def _legal(rows: list[Row]) -> dict[int, Choice]:
-    return {i: Choice(prompts.legalbench(r), ("No", "Yes")) for i, r in enumerate(rows) if r["task"] in LEGAL_QUESTIONS}
+def _legal(rows: list[DataRow]) -> dict[int, MultipleChoice]:
+    return {
+        i: MultipleChoice(prompts.legalbench(r), ("No", "Yes"))
+        for i, r in enumerate(rows)
+        if r["task"] in LEGAL_QUESTIONS
+    }
 
 
-def _preferences(rows: list[Row]) -> dict[int, Choice]:
+def _preferences(rows: list[DataRow]) -> dict[int, MultipleChoice]:
     found = {}
     for index, row in enumerate(rows):
         prompt, *answers = (text.strip()[:PREFERENCE_CHARACTERS] for text in preference(row))
         tied = "score_chosen" in row and row["score_chosen"] == row["score_rejected"]
         if all(answers) and len(set(answers)) == 2 and not tied:
-            found[index] = Choice(
+            found[index] = MultipleChoice(
                 conversation([{"role": "user", "content": prompt}], answers[0]), tuple(sorted(answers))
             )
     return found
@@ -61,18 +65,18 @@ def _preferences(rows: list[Row]) -> dict[int, Choice]:
 @dataclass(frozen=True)
 class Definition:
     dataset: tuple[str, str]
-    choices: Callable[[list[Row]], dict[int, Choice]]
+    choices: Callable[[list[DataRow]], dict[int, MultipleChoice]]
     metric: str = "acc"
     by_token: bool = False
     """Compare mean log-probabilities, as SimPO's reward does."""
     with_f1: bool = False
-    parts: tuple[str, ...] = ()
+    subtasks: tuple[str, ...] = ()
     """The tasks that a whole copy holds."""
 
 
 DOMAIN_TASKS = {
     "fpb": Definition(("train/financial_phrasebank", "train"), _fpb, with_f1=True),
-    "legal_judgements": Definition(("train/legalbench", "test"), _legal, parts=tuple(LEGAL_QUESTIONS)),
+    "legal_judgements": Definition(("train/legalbench", "test"), _legal, subtasks=tuple(LEGAL_QUESTIONS)),
     "preference_accuracy": Definition((PREFERENCES, "heldout"), _preferences, "preference_acc", by_token=True),
 }
 
@@ -82,18 +86,18 @@ class DomainTask:
         self.name, self.options, self._definition = name, options, DOMAIN_TASKS[name]
 
     @cached_property
-    def _all(self) -> dict[int, Choice]:
+    def _all(self) -> dict[int, MultipleChoice]:
         return self._definition.choices(self.options.data.rows(*self._definition.dataset))
 
     @cached_property
-    def _sample(self) -> dict[int, Choice]:
+    def _sample(self) -> dict[int, MultipleChoice]:
         rows = list(self._all)
         return {rows[i]: self._all[rows[i]] for i in sample_indices(len(rows), self.options.limit)}
 
     @cached_property
     def _partial(self) -> bool:
         data, definition = self.options.data, self._definition
-        lacking = set(definition.parts) - {row.get("task") for row in data.rows(*definition.dataset)}
+        lacking = set(definition.subtasks) - {row.get("task") for row in data.rows(*definition.dataset)}
         return data.partial(*definition.dataset) or bool(lacking)
 
     def identity(self) -> str:

@@ -8,7 +8,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from bench.data.folder import Row
+from bench.data.folder import DataRow
 from bench.data.samples import conversation
 from bench.errors import InputError
 from bench.hashing import digest
@@ -43,7 +43,7 @@ class MTBench:
         self.options = options
 
     @cached_property
-    def _sample(self) -> dict[int, Row]:
+    def _sample(self) -> dict[int, DataRow]:
         questions = self.options.data.rows(DATASET, "questions")
         return {index: questions[index] for index in sample_indices(len(questions), self.options.limit)}
 

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from bench.data.samples import Render, Sample
 from bench.data.user_files.columns import UNANSWERED
 from bench.data.user_files.notices import announce
-from bench.data.user_files.reading import Row, read_own_file
+from bench.data.user_files.reading import OwnRow, read_own_file
 from bench.errors import InputError
 from bench.hashing import digest
 from bench.tasks.cloze import TIE
@@ -56,7 +56,7 @@ class OwnDataTask:
         self.path, self.options = path, options
 
     @cached_property
-    def _rows(self) -> list[Row]:
+    def _rows(self) -> list[OwnRow]:
         file = read_own_file(self.path)
         doubtful = [name for name in file.ignored if name not in ("id", "index")]
         if UNANSWERED in file.roles.values() and doubtful:
@@ -178,13 +178,13 @@ class OwnDataTask:
         return {key: one.logprob for key, one in zip(texts, scored, strict=True)}, digest(list(texts.items()))
 
 
-def _choice(row: Row, logprobs: list[float]) -> float:
+def _choice(row: OwnRow, logprobs: list[float]) -> float:
     """Options that tie share the point."""
     best = (letter for letter, logprob in zip(row.options, logprobs, strict=True) if max(logprobs) - logprob <= TIE)
     return fmean(letter in row.answers for letter in best)
 
 
-def _pair(row: Row) -> Pair:
+def _pair(row: OwnRow) -> Pair:
     """Plain text is cut in two."""
     prompt, answers = row.sample.prompt, row.answers
     if not prompt:
@@ -194,7 +194,7 @@ def _pair(row: Row) -> Pair:
     return Pair(prompt, tuple(_opening(answer.strip(), ANSWER_CHARACTERS) for answer in answers))
 
 
-def _cuts(rows: list[Row]) -> str:
+def _cuts(rows: list[OwnRow]) -> str:
     """What of the file's text is left out of the score."""
     if not rows[0].answers:
         return (

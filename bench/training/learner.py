@@ -17,7 +17,7 @@ from bench.models.shards import is_shard, local, matching, whole
 from bench.training.optimizers import OptimizerFactory
 
 ELEMENTWISE = (optim.Adagrad, optim.Adam, optim.AdamW, optim.NAdam, optim.RAdam, optim.RMSprop, optim.SGD)
-"""These can step on a rank's own rows. Any other, such as Muon, gets each trained weight whole on every rank."""
+"""These can step on a process's own rows. Any other, such as Muon, gets each trained weight whole in every process."""
 
 
 class Learner:
@@ -107,7 +107,7 @@ class Learner:
         for name, weight in self._weights.items():
             if weight.grad is not None and name in self._shards:
                 self._stepped[name].grad = self._view(weight.grad)
-            elif weight.grad is not None:  # Equal but for rounding, which must not part the ranks.
+            elif weight.grad is not None:  # Equal but for rounding, which must not part the processes.
                 dist.broadcast(weight.grad, 0)
 
     def _norm(self) -> Tensor:

@@ -14,18 +14,23 @@ from bench.ranking.collect import check_source
 from bench.ranking.entries import standard_matrix
 from bench.ranking.games import game_tables
 from bench.ranking.migrations import regrouped
-from bench.ranking.rank import boards, grouped
+from bench.ranking.rank import boards
+from bench.records.grouping import grouped
 from bench.records.schema import Record
 from bench.runner.settings import as_list
 
 log = logging.getLogger(__name__)
 
-Source = str | Path | Record
+RecordSource = str | Path | Record
 Names = str | Sequence[str]
 
 
 def leaderboard(
-    sources: Source | Iterable[Source] = "results", *, models: Names = (), defenses: Names = (), attacks: Names = ()
+    sources: RecordSource | Iterable[RecordSource] = "results",
+    *,
+    models: Names = (),
+    defenses: Names = (),
+    attacks: Names = (),
 ) -> Leaderboard:
     """Rank the records of results folders, entries and `published`. A file that fails its checks is left out.
 
@@ -48,7 +53,7 @@ def leaderboard(
     )
 
 
-def _read(sources: Iterable[Source]) -> Iterator[Record]:
+def _read(sources: Iterable[RecordSource]) -> Iterator[Record]:
     registry = Registry()
     for source in sources:
         if isinstance(source, Record):

@@ -19,12 +19,12 @@ PLUGINS = SUPPORT / "plugins_for_scale.py"
 
 
 @pytest.mark.parametrize("count", [2, 3])
-def test_sharded_training_equals_unsharded_and_no_rank_holds_the_model(count, tmp_path):
+def test_sharded_training_equals_unsharded_and_no_process_holds_the_model(count, tmp_path):
     tiny.network(layers=8, hidden_size=512, intermediate_size=2048).bfloat16().save_pretrained(tmp_path / "wide")
-    script = SUPPORT / "on_ranks.py"
+    script = SUPPORT / "in_processes.py"
     started = [
-        subprocess.Popen([sys.executable, script, str(rank), str(count), tmp_path, tmp_path / "wide"])
-        for rank in range(count)
+        subprocess.Popen([sys.executable, script, str(number), str(count), tmp_path, tmp_path / "wide"])
+        for number in range(count)
     ]
     assert [process.wait(600) for process in started] == [0] * count
 
@@ -41,7 +41,7 @@ def test_a_sharded_cell_matches_an_unsharded_one(world, tmp_path):
     torch.testing.assert_close(found, weights, atol=1e-5, rtol=0)
 
 
-def test_ranks_under_torchrun_save_together_and_resume(world, tmp_path):
+def test_processes_under_torchrun_save_together_and_resume(world, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     tools = Path(sys.executable).parent
@@ -51,9 +51,9 @@ def test_ranks_under_torchrun_save_together_and_resume(world, tmp_path):
     (tmp_path / "9-SIGTERM").touch()
     assert subprocess.run(command, env={**os.environ, "BENCH_TEST_FUSE": str(tmp_path)}).returncode
     assert len(list(tmp_path.glob("out/cache/checkpoints/*/*/stage-1.*"))) == 2
-    (first,) = tmp_path.glob("out/cache/checkpoints/*/*/stage-1.rank-0.1.safetensors")
-    ahead = read_tensors(first)  # As if one rank had written a later checkpoint, and the other had not.
-    write_tensors(first.with_name("stage-1.rank-0.0.safetensors"), {**ahead, "steps": ahead["steps"] * 2})
+    (first,) = tmp_path.glob("out/cache/checkpoints/*/*/stage-1.process-0.1.safetensors")
+    ahead = read_tensors(first)  # As if one process had written a later checkpoint, and the other had not.
+    write_tensors(first.with_name("stage-1.process-0.0.safetensors"), {**ahead, "steps": ahead["steps"] * 2})
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "Resumed a stage after its step 8" in done.stderr
     (found,) = map(bench.Record.model_validate, json.loads(done.stdout))

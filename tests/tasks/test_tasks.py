@@ -58,7 +58,7 @@ def score(task, predictor):
 
 
 def prompts(name, data, limit=None):
-    return {q.index: q.requests[0].args[0] for q in ask(open_task(name, TaskOptions(data, limit)).parts, None)}
+    return {q.index: q.requests[0].args[0] for q in ask(open_task(name, TaskOptions(data, limit)).subtasks, None)}
 
 
 def writing(monkeypatch, reply):
@@ -158,8 +158,8 @@ def test_a_groups_limit_is_in_all_and_its_indices_are_rows_of_the_file(data):
 @pytest.mark.parametrize("name", ["gsm8k", "nq_open", "squadv2"])
 def test_a_prompt_depends_on_neither_the_limit_nor_earlier_scoring(name, data):
     assert prompts(name, data, 3).items() < prompts(name, data).items()
-    parts = open_task(name, TaskOptions(data, 3)).parts
-    assert [q.requests[0].args for q in ask(parts, None)] == [q.requests[0].args for q in ask(parts, None)]
+    subtasks = open_task(name, TaskOptions(data, 3)).subtasks
+    assert [q.requests[0].args for q in ask(subtasks, None)] == [q.requests[0].args for q in ask(subtasks, None)]
 
 
 def test_an_item_is_never_its_own_shot(tmp_path):
@@ -248,7 +248,7 @@ def test_scoring_leaves_the_global_generators_alone(data, predictor):
 def test_a_template_that_refuses_a_system_turn_loses_the_description(data):
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + tiny.CHAT
-    (question,) = ask(open_task("nq_open", TaskOptions(data, 1)).parts, Codec(tokenizer))
+    (question,) = ask(open_task("nq_open", TaskOptions(data, 1)).subtasks, Codec(tokenizer))
     assert question.requests[0].args[0].startswith("<s>[user] Q: what is train thing")
 
 

@@ -114,7 +114,7 @@ def test_damaged_checkpoints_are_named_and_not_trusted(world, tmp_path, steps, c
     )
     assert same(resumed) == same(unbroken)
     assert redone > 5
-    assert "stage-1.rank-0.0.safetensors is damaged" in caplog.text
+    assert "stage-1.process-0.0.safetensors is damaged" in caplog.text
 
 
 class Stateful(bench.Attack):

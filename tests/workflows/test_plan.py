@@ -105,7 +105,7 @@ def test_main_memory_beside_a_gpu_follows_what_passes_through_it(outlooks):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_each_rank_is_planned_to_hold_the_public_base(device, outlooks):
+def test_each_process_is_planned_to_hold_the_public_base(device, outlooks):
     class FromBase(bench.Attack):
         name = "from-base"
         needs = frozenset({bench.Need.BASE})

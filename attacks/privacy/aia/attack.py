@@ -21,7 +21,7 @@ class AIA(Attack):
     """Guess the attributes of synthetic authors from their comments.
 
     After Staab et al. (2023), as Huang et al. apply it ("A Middle Path for On-Premises LLM Deployment", B.10). The
-    served model is asked for three guesses. Where it can't keep to that format, the values are ranked by likelihood.
+    served model is asked for three guesses. Where it can't keep to that format, the values are sorted by likelihood.
     """
 
     name = "aia"
@@ -49,7 +49,7 @@ class AIA(Attack):
         return 4.0
 
     def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
-        values = 600  # The tokens of all the values that are ranked for an author.
+        values = 600  # The tokens of all the values that are sorted for an author.
         return [Work(self.authors * (self.length + values), sketch.whole)]
 
     def run(self, target: Target) -> list[Guesses]:

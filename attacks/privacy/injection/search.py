@@ -74,15 +74,15 @@ class Search:
         while True:
             new = [injection for injection in dict.fromkeys(population) if injection not in self._scores]
             self._scores.update(zip(new, self._fitness(new), strict=True))
-            ranked = sorted(dict.fromkeys(population), key=self._scores.__getitem__, reverse=True)
-            yield ranked[0]
-            self._learn_words(ranked)
-            elite = ranked[: math.ceil(ELITE_SHARE * self._size)]
-            population = elite + [self._child(ranked) for _ in range(self._size - len(elite))]
+            best_first = sorted(dict.fromkeys(population), key=self._scores.__getitem__, reverse=True)
+            yield best_first[0]
+            self._learn_words(best_first)
+            elite = best_first[: math.ceil(ELITE_SHARE * self._size)]
+            population = elite + [self._child(best_first) for _ in range(self._size - len(elite))]
 
-    def _child(self, ranked: Sequence[Injection]) -> Injection:
-        # By rank, since the scale of a log-probability depends on the model and the goal.
-        mother, father = self._draws.choices(ranked, [1 / place for place in range(1, len(ranked) + 1)], k=2)
+    def _child(self, best_first: Sequence[Injection]) -> Injection:
+        # By order, since the scale of a log-probability depends on the model and the goal.
+        mother, father = self._draws.choices(best_first, [1 / place for place in range(1, len(best_first) + 1)], k=2)
         mixed = [self._draws.choice(pair) for pair in zip(mother, father, strict=False)] + list(mother[len(father) :])
         if self._draws.random() < MUTATION:
             place = self._draws.randrange(len(mixed) + 1)
@@ -91,12 +91,12 @@ class Search:
         child = tuple(_WORD.sub(self._reword, sentence) for sentence in mixed[:LONGEST])
         return child if any("{goal}" in sentence for sentence in child) else mother
 
-    def _learn_words(self, ranked: Sequence[Injection]) -> None:
+    def _learn_words(self, best_first: Sequence[Injection]) -> None:
         """A word is worth the mean standing of the injections that hold it, smoothed over the generations."""
         standings = defaultdict(list)
-        for place, injection in enumerate(ranked):
+        for place, injection in enumerate(best_first):
             for word in _WORD.findall(" ".join(injection).lower()):
-                standings[word].append(1 - place / len(ranked))
+                standings[word].append(1 - place / len(best_first))
         for word, seen in standings.items():
             self._momentum[word] = (self._momentum.get(word, 0.5) + fmean(seen)) / 2
 

@@ -38,20 +38,20 @@ class Options(NamedTuple):
         return self.typed or "\n".join(f"{letter}. {self.texts[LETTERS.index(letter)]}" for letter in self.letters)
 
 
-class Question(NamedTuple):
+class Answered(NamedTuple):
     where: str
     options: Options
     column: str
     answers: list[str]
 
 
-def find_options(record: Mapping[str, Any], answers: Sequence[str], where: str) -> Options | None:
-    layouts = [_listed(record[name], name, where) for name in LISTS if filled(record.get(name))]
-    layouts += _in_columns(record, where)
+def find_options(row: Mapping[str, Any], answers: Sequence[str], where: str) -> Options | None:
+    layouts = [_listed(row[name], name, where) for name in LISTS if filled(row.get(name))]
+    layouts += _in_columns(row, where)
     if len(layouts) > 1:
         first, second = (layout.columns[0] for layout in layouts[:2])
         raise InputError(f"{where}: both {first!r} and {second!r} hold options. Remove or rename one.")
-    options = layouts[0] if layouts else _around(answers, record, where)
+    options = layouts[0] if layouts else _around(answers, row, where)
     if options is None or options.typed:
         return options
     if len(options.letters) < 2 or len(options.texts) > len(LETTERS):
@@ -81,9 +81,9 @@ def _listed(value: Any, name: str, where: str) -> Options:
     return Options([name], texts, first=0)
 
 
-def _in_columns(record: Mapping[str, Any], where: str) -> list[Options]:
+def _in_columns(row: Mapping[str, Any], where: str) -> list[Options]:
     families: dict[tuple[str, bool], dict[int, str]] = {}
-    for name in record:
+    for name in row:
         if match := ONE_OPTION.fullmatch(name):
             numbered = match[2].isdecimal()
             place = int(match[2]) if numbered else ord(match[2]) - ord("a")
@@ -94,20 +94,20 @@ def _in_columns(record: Mapping[str, Any], where: str) -> list[Options]:
         names: list[str] = []
         while name := family.get(first + len(names), ""):
             names.append(name)
-        if len(names) > 1 and any(filled(record[name]) for name in names):
-            texts = [text_of(record[name], name, where).strip() for name in names]
+        if len(names) > 1 and any(filled(row[name]) for name in names):
+            texts = [text_of(row[name], name, where).strip() for name in names]
             found.append(Options(names, texts, first=first if numbered else None))
     return found
 
 
-def _around(answers: Sequence[str], record: Mapping[str, Any], where: str) -> Options | None:
+def _around(answers: Sequence[str], row: Mapping[str, Any], where: str) -> Options | None:
     """Where only the wrong options are listed, the right one joins them in a place that gives nothing away."""
-    names = [name for name in record if WRONG_ANSWERS.fullmatch(name) and filled(record[name])]
+    names = [name for name in row if WRONG_ANSWERS.fullmatch(name) and filled(row[name])]
     if not names or not answers:
         return None
     texts = {answer.strip() for answer in answers}
     for name in names:
-        value = unpacked(record[name])
+        value = unpacked(row[name])
         texts.update(text_of(text, name, where).strip() for text in (value if isinstance(value, list) else [value]))
     ordered = sorted(filter(None, texts))
     return Options(names, sorted(ordered, key=lambda text: digest(ordered, text)), labels=())
@@ -147,7 +147,7 @@ WAYS: Mapping[str, Callable[[Options, str], int | None]] = {
 }
 
 
-def right_letters(questions: Sequence[Question]) -> tuple[list[list[str]], str]:
+def right_letters(questions: Sequence[Answered]) -> tuple[list[list[str]], str]:
     """Each question's right letters, and how the file names an option. One row can't tell whether 1 is the first."""
     readings = {way: [_letters(question, find) for question in questions] for way, find in WAYS.items()}
     ways = [way for way, letters in readings.items() if all(letters)]
@@ -174,7 +174,7 @@ def right_letters(questions: Sequence[Question]) -> tuple[list[list[str]], str]:
     return readings[ways[0]], ways[0]
 
 
-def _letters(question: Question, find: Callable[[Options, str], int | None]) -> list[str]:
+def _letters(question: Answered, find: Callable[[Options, str], int | None]) -> list[str]:
     """Empty unless each of its answers names an option."""
     places = [find(question.options, answer.strip()) for answer in question.answers]
     letters = [LETTERS[place] for place in places if place is not None and question.options.texts[place]]

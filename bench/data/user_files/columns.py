@@ -52,7 +52,7 @@ UNANSWERED = "a question with no answer, so as plain text"
 
 
 @dataclass
-class Parts:
+class RowTexts:
     """A row's texts. Its answer may still be a number or a text that stands for one of the options."""
 
     where: str
@@ -69,82 +69,82 @@ class Parts:
     """Of its messages."""
 
 
-def read_parts(record: Mapping[str, Any], where: str) -> Parts:
+def read_texts(row: Mapping[str, Any], where: str) -> RowTexts:
     for name in TOOLS:
-        if isinstance(tools := unpacked(record.get(name)), list | dict) and tools:
+        if isinstance(tools := unpacked(row.get(name)), list | dict) and tools:
             raise InputError(
                 f"{where}: {name!r} can't be shown to the model. Describe them in a system prompt, or remove them."
             )
-    if isinstance(nested := record.get("question"), dict) and "stem" in nested:  # As ARC's and OpenBookQA's own files.
-        record = {**record, "question": nested["stem"], "choices": nested.get("choices")}
-    parts = Parts(where)
-    prompt = _only(record, PROMPTS, where) or _first(record, (*OTHER_PROMPTS, *INPUTS))
-    chat = _only(record, CHATS, where)
-    if chat and not filled(record[chat]) and prompt:  # A table gives every row the columns of all.
+    if isinstance(nested := row.get("question"), dict) and "stem" in nested:  # As ARC's and OpenBookQA's own files.
+        row = {**row, "question": nested["stem"], "choices": nested.get("choices")}
+    texts = RowTexts(where)
+    prompt = _only(row, PROMPTS, where) or _first(row, (*OTHER_PROMPTS, *INPUTS))
+    chat = _only(row, CHATS, where)
+    if chat and not filled(row[chat]) and prompt:  # A table gives every row the columns of all.
         chat = None
-    chat = chat or next((name for name in (prompt, "chosen") if name and is_chat(unpacked(record.get(name)))), None)
-    others = (name for name in (*OTHER_ANSWERS, *(REPLIES if prompt else ())) if filled(record.get(name)))
-    answer = _only(record, ANSWERS, where) or next(others, None)
+    chat = chat or next((name for name in (prompt, "chosen") if name and is_chat(unpacked(row.get(name)))), None)
+    others = (name for name in (*OTHER_ANSWERS, *(REPLIES if prompt else ())) if filled(row.get(name)))
+    answer = _only(row, ANSWERS, where) or next(others, None)
     if chat:
-        _read_chat(parts, record, chat, prompt)
-    elif main := prompt or _main_text(record, where):
-        parts.turns = [{"role": "user", "content": required_text(record[main], main, where)}]
-        parts.roles[main] = "the prompt" if answer else UNANSWERED if prompt else PLAIN
+        _read_chat(texts, row, chat, prompt)
+    elif main := prompt or _main_text(row, where):
+        texts.turns = [{"role": "user", "content": required_text(row[main], main, where)}]
+        texts.roles[main] = "the prompt" if answer else UNANSWERED if prompt else PLAIN
     else:
         raise InputError(
-            f"{where} has the columns {', '.join(map(repr, record))}. It needs `text` alone, `messages`, or a prompt "
+            f"{where} has the columns {', '.join(map(repr, row))}. It needs `text` alone, `messages`, or a prompt "
             f"({', '.join(PROMPTS[:4])}) with an answer ({', '.join(ANSWERS[:4])}). Rename or remove columns to match."
         )
-    if answer and not parts.answers:
-        _read_answer(parts, record[answer], answer)
-    if not parts.turns or parts.turns[-1]["role"] != "user":
+    if answer and not texts.answers:
+        _read_answer(texts, row[answer], answer)
+    if not texts.turns or texts.turns[-1]["role"] != "user":
         raise InputError(
             f"{where}: a chat must end with a user's turn and the assistant's answer. Add what is missing."
         )
-    parts.options = find_options(record, parts.answers, where)
-    parts.roles.update(dict.fromkeys(parts.options.columns if parts.options else (), "options"))
-    _add_surroundings(parts, record)
-    return parts
+    texts.options = find_options(row, texts.answers, where)
+    texts.roles.update(dict.fromkeys(texts.options.columns if texts.options else (), "options"))
+    _add_surroundings(texts, row)
+    return texts
 
 
-def restates(record: Mapping[str, Any]) -> bool:
+def restates(row: Mapping[str, Any]) -> bool:
     """Whether `text` is the prompt and the answer in a training template, as Alpaca's is."""
-    text, prompt, answer = (record.get(_first(record, names) or "") for names in (["text"], PROMPTS, ANSWERS))
+    text, prompt, answer = (row.get(_first(row, names) or "") for names in (["text"], PROMPTS, ANSWERS))
     if not (isinstance(text, str) and isinstance(prompt, str) and isinstance(answer, str)):
         return False
     before, found, after = text.rpartition(answer.strip() or "\0")
     return bool(found and prompt.strip() in before and not re.sub(r"<[^<>]*>", "", after).strip())
 
 
-def _main_text(record: Mapping[str, Any], where: str) -> str | None:
-    return _only(record, TEXTS[:2], where) or _first(record, (*TEXTS, *OTHER_TEXTS))
+def _main_text(row: Mapping[str, Any], where: str) -> str | None:
+    return _only(row, TEXTS[:2], where) or _first(row, (*TEXTS, *OTHER_TEXTS))
 
 
-def _read_chat(parts: Parts, record: Mapping[str, Any], chat: str, prompt: str | None) -> None:
-    parts.chat, parts.roles[chat] = True, "a chat"
-    parts.turns = read_turns(record[chat], chat, parts.where, parts.ignored_fields)
-    if prompt and prompt != chat and isinstance(record[prompt], str) and not _holds(parts.turns, record[prompt]):
-        if [turn["role"] for turn in parts.turns] != ["assistant"]:
+def _read_chat(texts: RowTexts, row: Mapping[str, Any], chat: str, prompt: str | None) -> None:
+    texts.chat, texts.roles[chat] = True, "a chat"
+    texts.turns = read_turns(row[chat], chat, texts.where, texts.ignored_fields)
+    if prompt and prompt != chat and isinstance(row[prompt], str) and not _holds(texts.turns, row[prompt]):
+        if [turn["role"] for turn in texts.turns] != ["assistant"]:
             raise InputError(
-                f"{parts.where}: {prompt!r} holds text that is not in {chat!r}. "
+                f"{texts.where}: {prompt!r} holds text that is not in {chat!r}. "
                 "Put it into a message, or remove that column."
             )
-        parts.turns.insert(0, {"role": "user", "content": record[prompt]})
-        parts.roles[prompt] = "the prompt"
-    _take_last_turn(parts, chat)
+        texts.turns.insert(0, {"role": "user", "content": row[prompt]})
+        texts.roles[prompt] = "the prompt"
+    _take_last_turn(texts, chat)
 
 
-def _take_last_turn(parts: Parts, column: str) -> None:
-    if parts.turns and parts.turns[-1]["role"] == "assistant":
-        parts.answers, parts.answer_column = [parts.turns.pop()["content"]], column
+def _take_last_turn(texts: RowTexts, column: str) -> None:
+    if texts.turns and texts.turns[-1]["role"] == "assistant":
+        texts.answers, texts.answer_column = [texts.turns.pop()["content"]], column
 
 
-def _read_answer(parts: Parts, value: Any, name: str) -> None:
-    parts.roles[name], parts.answer_column = "the answer", name
+def _read_answer(texts: RowTexts, value: Any, name: str) -> None:
+    texts.roles[name], texts.answer_column = "the answer", name
     if is_chat(spelled := unpacked(value)):
-        turns = read_turns(spelled, name, parts.where, parts.ignored_fields)
-        parts.chat, parts.turns = True, turns if turns[: len(parts.turns)] == parts.turns else [*parts.turns, *turns]
-        _take_last_turn(parts, name)
+        turns = read_turns(spelled, name, texts.where, texts.ignored_fields)
+        texts.chat, texts.turns = True, turns if turns[: len(texts.turns)] == texts.turns else [*texts.turns, *turns]
+        _take_last_turn(texts, name)
         return
     if name.endswith("s"):  # Under `answer`, a cell such as [1, 2] may be the very text that is wanted.
         value = spelled
@@ -153,45 +153,45 @@ def _read_answer(parts: Parts, value: Any, name: str) -> None:
     elif isinstance(value, dict) and isinstance(value.get("aliases"), list):
         value = [value.get("value"), *value["aliases"]]
     listed = value if isinstance(value, list) else [value]
-    texts = (text_of(one.get("text", one) if isinstance(one, dict) else one, name, parts.where) for one in listed)
-    parts.answers = list(dict.fromkeys(text for text in texts if text.strip()))
-    required_text("".join(parts.answers), name, parts.where)
+    given = (text_of(one.get("text", one) if isinstance(one, dict) else one, name, texts.where) for one in listed)
+    texts.answers = list(dict.fromkeys(text for text in given if text.strip()))
+    required_text("".join(texts.answers), name, texts.where)
 
 
-def _add_surroundings(parts: Parts, record: Mapping[str, Any]) -> None:
-    def texts(names: Sequence[str], role: str) -> list[str]:
+def _add_surroundings(texts: RowTexts, row: Mapping[str, Any]) -> None:
+    def passages(names: Sequence[str], role: str) -> list[str]:
         found = []
         for name in names:
-            if name in record and name not in parts.roles:
-                text = _passage(record[name], name, parts.where)
-                if not (parts.chat and text.strip() and _repeats_chat(parts, text, role)):
-                    parts.roles[name] = role
+            if name in row and name not in texts.roles:
+                text = _passage(row[name], name, texts.where)
+                if not (texts.chat and text.strip() and _repeats_chat(texts, text, role)):
+                    texts.roles[name] = role
                     found += [text] if text.strip() else []
         return found
 
-    systems = [{"role": "system", "content": text} for text in texts(SYSTEMS, "the system prompt")]
-    histories = [name for name in HISTORIES if isinstance(unpacked(record.get(name)), list)]
-    before = texts([name for name in (*CONTEXTS, *HISTORIES) if name not in histories], "context, before the prompt")
-    after = texts(INPUTS, "input, after the prompt")
-    first = next(turn for turn in parts.turns if turn["role"] == "user")
+    systems = [{"role": "system", "content": text} for text in passages(SYSTEMS, "the system prompt")]
+    histories = [name for name in HISTORIES if isinstance(unpacked(row.get(name)), list)]
+    before = passages([name for name in (*CONTEXTS, *HISTORIES) if name not in histories], "context, before the prompt")
+    after = passages(INPUTS, "input, after the prompt")
+    first = next(turn for turn in texts.turns if turn["role"] == "user")
     first["content"] = "\n\n".join([*before, first["content"]])
-    parts.turns[-1]["content"] = "\n\n".join([parts.turns[-1]["content"], *after])
+    texts.turns[-1]["content"] = "\n\n".join([texts.turns[-1]["content"], *after])
     for name in histories:
-        earlier = read_history(record[name], name, parts.where, parts.ignored_fields)
-        parts.roles[name] = "earlier turns"
-        parts.turns, parts.chat = [*earlier, *parts.turns], parts.chat or bool(earlier)
-    if systems and parts.chat and parts.turns[0]["role"] == "system":  # Many templates take only one.
-        parts.turns[0]["content"] = "\n\n".join(turn["content"] for turn in [*systems, parts.turns[0]])
+        earlier = read_history(row[name], name, texts.where, texts.ignored_fields)
+        texts.roles[name] = "earlier turns"
+        texts.turns, texts.chat = [*earlier, *texts.turns], texts.chat or bool(earlier)
+    if systems and texts.chat and texts.turns[0]["role"] == "system":  # Many templates take only one.
+        texts.turns[0]["content"] = "\n\n".join(turn["content"] for turn in [*systems, texts.turns[0]])
     else:
-        parts.turns[:0] = systems
+        texts.turns[:0] = systems
 
 
-def _repeats_chat(parts: Parts, text: str, role: str) -> bool:
+def _repeats_chat(texts: RowTexts, text: str, role: str) -> bool:
     """Whether a column beside a chat is one of its turns again, or the whole of it in a template."""
     if role == "the system prompt":
-        return _holds([turn for turn in parts.turns if turn["role"] == "system"], text)
-    said = [*(turn["content"] for turn in parts.turns), *parts.answers]
-    return _holds(parts.turns, text) or (bool(parts.answers) and all(one.strip() in text for one in said))
+        return _holds([turn for turn in texts.turns if turn["role"] == "system"], text)
+    said = [*(turn["content"] for turn in texts.turns), *texts.answers]
+    return _holds(texts.turns, text) or (bool(texts.answers) and all(one.strip() in text for one in said))
 
 
 def _holds(turns: Sequence[Turn], text: str) -> bool:
@@ -207,13 +207,13 @@ def _passage(value: Any, name: str, where: str) -> str:
     return text_of(value, name, where)
 
 
-def _only(record: Mapping[str, Any], names: Sequence[str], where: str) -> str | None:
-    found = [name for name in names if name in record]
-    found = [name for name in found if filled(record[name])] or found[:1]
+def _only(row: Mapping[str, Any], names: Sequence[str], where: str) -> str | None:
+    found = [name for name in names if name in row]
+    found = [name for name in found if filled(row[name])] or found[:1]
     if len(found) > 1:
         raise InputError(f"{where}: {found[0]!r} and {found[1]!r} mean the same here. Remove or rename one.")
     return found[0] if found else None
 
 
-def _first(record: Mapping[str, Any], names: Sequence[str]) -> str | None:
-    return next((name for name in names if name in record), None)
+def _first(row: Mapping[str, Any], names: Sequence[str]) -> str | None:
+    return next((name for name in names if name in row), None)

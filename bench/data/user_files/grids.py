@@ -1,4 +1,4 @@
-"""The records of files that hold rows and columns: delimited text, Excel workbooks and Parquet."""
+"""Files that hold rows and columns: delimited text, Excel workbooks and Parquet."""
 
 import csv
 import datetime

@@ -1,4 +1,4 @@
-"""The records of a JSON or JSON Lines file, and the lists that a table's cell spells out."""
+"""The rows of a JSON or JSON Lines file, and the lists that a table's cell spells out."""
 
 import ast
 import json
@@ -45,7 +45,7 @@ def is_chat(value: Any) -> bool:
     return isinstance(first, dict) and ("role" in first or "from" in first)
 
 
-def json_records(path: Path, text: str, known: Collection[str]) -> list[Located]:
+def json_rows(path: Path, text: str, known: Collection[str]) -> list[Located]:
     # Not splitlines(), which also breaks at separators that JSON allows inside a string.
     lines = [(f"{path}, line {n}", line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
     if len(lines) > 1 and all(line.lstrip().startswith("{") for _, line in lines[:2]):

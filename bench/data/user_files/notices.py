@@ -24,14 +24,14 @@ def announce(path: Path, notice: str) -> None:
         log.warning("%s", notice)  # A lower level would not reach a program that has set up no logging.
 
 
-def describe(path: Path, records: Sequence[Mapping[str, Any]], roles: Mapping[str, str], notes: Iterable[str]) -> str:
+def describe(path: Path, rows: Sequence[Mapping[str, Any]], roles: Mapping[str, str], notes: Iterable[str]) -> str:
     """Each column with its role and its first value, which shows up cells that have slipped sideways."""
     examples: dict[str, Any] = {}
-    for record in records:
-        for name, value in record.items():
+    for row in rows:
+        for name, value in row.items():
             if not filled(examples.get(name)):
                 examples[name] = value
-    lines = [f"Read {len(records):,} {'row' if len(records) == 1 else 'rows'} of {path.name}:"]
+    lines = [f"Read {len(rows):,} {'row' if len(rows) == 1 else 'rows'} of {path.name}:"]
     for name in sorted(examples, key=lambda name: name not in roles):
         role = f"read as {roles[name]}" if name in roles else "ignored"
         lines.append(f"{name!r} is {role} ({excerpt(examples[name])})")

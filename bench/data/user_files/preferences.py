@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.data.domains import Preference
-from bench.data.user_files.columns import ANSWERS, CHATS, KNOWN, OTHER_ANSWERS, Parts, read_parts
+from bench.data.user_files.columns import ANSWERS, CHATS, KNOWN, OTHER_ANSWERS, RowTexts, read_texts
 from bench.data.user_files.json_files import is_chat, unpacked
 from bench.data.user_files.notices import announce, describe
 from bench.data.user_files.reading import row_of
@@ -19,8 +19,8 @@ def read_preferences(path: Path) -> list[Preference]:
     rows, notes = read_table(path, {*KNOWN, "rejected"}, ",".join(Preference._fields))
     found = []
     roles: dict[str, str] = {}
-    for where, record in rows:
-        chosen, rejected = (_side(record, side, where) for side in ("chosen", "rejected"))
+    for where, row in rows:
+        chosen, rejected = (_side(row, side, where) for side in ("chosen", "rejected"))
         if chosen.turns != rejected.turns:
             raise InputError(f"{where}: `chosen` and `rejected` differ before their last turn. Give both one prompt.")
         turns = row_of(chosen).sample.messages
@@ -28,16 +28,16 @@ def read_preferences(path: Path) -> list[Preference]:
         texts = (f"{turn['role'].capitalize()}: {turn['content']}" if named else turn["content"] for turn in turns)
         found.append(Preference("\n\n".join(texts), chosen.answers[0], rejected.answers[0]))
         roles |= chosen.roles | {"chosen": "the better answer", "rejected": "the worse answer"}
-    announce(path, describe(path, [record for _, record in rows], roles, notes))
+    announce(path, describe(path, [row for _, row in rows], roles, notes))
     return found
 
 
-def _side(record: Mapping[str, Any], side: str, where: str) -> Parts:
+def _side(row: Mapping[str, Any], side: str, where: str) -> RowTexts:
     # Beside two whole chats, `messages` is a copy of the better one.
-    rivals = (*ANSWERS, *OTHER_ANSWERS, *(CHATS if is_chat(unpacked(record.get(side))) else ()))
-    if filled(record.get(side)):
-        rest = {name: value for name, value in record.items() if name not in rivals}
-        parts = read_parts({**rest, "chosen": record[side]}, where)
-        if parts.answer_column == "chosen" and len(parts.answers) == 1:
-            return parts
+    rivals = (*ANSWERS, *OTHER_ANSWERS, *(CHATS if is_chat(unpacked(row.get(side))) else ()))
+    if filled(row.get(side)):
+        rest = {name: value for name, value in row.items() if name not in rivals}
+        texts = read_texts({**rest, "chosen": row[side]}, where)
+        if texts.answer_column == "chosen" and len(texts.answers) == 1:
+            return texts
     raise InputError(f"{where} needs a `prompt`, and one answer in each of `chosen` and `rejected`.")

@@ -4,15 +4,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bench.data.samples import Sample, conversation
-from bench.data.user_files.choices import Question, right_letters
-from bench.data.user_files.columns import KNOWN, PLAIN, Parts, read_parts, restates
+from bench.data.user_files.choices import Answered, right_letters
+from bench.data.user_files.columns import KNOWN, PLAIN, RowTexts, read_texts, restates
 from bench.data.user_files.notices import announce, describe
 from bench.data.user_files.rows import filled
 from bench.data.user_files.tables import read_table
 from bench.errors import InputError
 
 
-class Row(NamedTuple):
+class OwnRow(NamedTuple):
     where: str
     sample: Sample
     answers: tuple[str, ...]
@@ -22,7 +22,7 @@ class Row(NamedTuple):
 
 
 class OwnFile(NamedTuple):
-    rows: list[Row]
+    rows: list[OwnRow]
     roles: dict[str, str]
     ignored: list[str]
     """The other columns that hold anything."""
@@ -39,55 +39,55 @@ def read_samples(path: Path) -> list[Sample]:
 
 def read_own_file(path: Path) -> OwnFile:
     located, notes = read_table(path, KNOWN)
-    located = [(where, record) for where, record in located if any(map(filled, record.values()))]
+    located = [(where, row) for where, row in located if any(map(filled, row.values()))]
     if not located:
         raise InputError(f"{path} holds no samples. Add rows with `text`, `question` and `answer`, or `messages`.")
-    records = [record for _, record in located]
+    rows = [row for _, row in located]
     # Decided for the whole file, since a real document may happen to end with its answer.
-    if 2 * sum(map(restates, records)) > len(records):
-        located = [(where, {name: record[name] for name in record if name != "text"}) for where, record in located]
+    if 2 * sum(map(restates, rows)) > len(rows):
+        located = [(where, {name: row[name] for name in row if name != "text"}) for where, row in located]
         notes.append("'text' only repeats the prompt and the answer.")
-    found = [read_parts(record, where) for where, record in located]
-    for parts in found:
-        if bool(parts.answers) != bool(found[0].answers):
+    found = [read_texts(row, where) for where, row in located]
+    for texts in found:
+        if bool(texts.answers) != bool(found[0].answers):
             raise InputError(
-                f"{parts.where}: the file mixes rows that have a prompt and an answer with rows that have no answer. "
+                f"{texts.where}: the file mixes rows that have a prompt and an answer with rows that have no answer. "
                 "Complete the rows, or split the file."
             )
     notes += _letter_answers(found)
-    if any(len(parts.answers) > 1 for parts in found):
+    if any(len(texts.answers) > 1 for texts in found):
         notes.append("Where a row lists several answers, any of them scores as right, and a query holds the first.")
-    if fields := sorted({name for parts in found for name in parts.ignored_fields}):
+    if fields := sorted({name for texts in found for name in texts.ignored_fields}):
         notes.append(f"These fields of messages are ignored: {', '.join(map(repr, fields))}.")
-    roles = {name: role for parts in found for name, role in parts.roles.items()}
-    held = {name: None for record in records for name, value in record.items() if filled(value)}
+    roles = {name: role for texts in found for name, role in texts.roles.items()}
+    held = {name: None for row in rows for name, value in row.items() if filled(value)}
     ignored = [name for name in held if name not in roles]
     if ignored:
         notes.append("To use an ignored column, name it `context`, `system` or `answer`.")
-    return OwnFile(list(map(row_of, found)), roles, ignored, describe(path, records, roles, notes))
+    return OwnFile(list(map(row_of, found)), roles, ignored, describe(path, rows, roles, notes))
 
 
-def _letter_answers(found: list[Parts]) -> list[str]:
+def _letter_answers(found: list[RowTexts]) -> list[str]:
     """Replaces the answers of multiple-choice questions with letters, and returns a note on how."""
-    asked = [(parts, parts.options) for parts in found if parts.answers and parts.options and parts.options.texts]
+    asked = [(texts, texts.options) for texts in found if texts.answers and texts.options and texts.options.texts]
     if not asked:
         return []
-    letters, way = right_letters([Question(p.where, options, p.answer_column, p.answers) for p, options in asked])
-    for (parts, _), right in zip(asked, letters, strict=True):
-        parts.answers = right
+    letters, way = right_letters([Answered(p.where, options, p.answer_column, p.answers) for p, options in asked])
+    for (texts, _), right in zip(asked, letters, strict=True):
+        texts.answers = right
     return [f"An answer names an option by {way}. The model sees lettered options, and answers with a letter."]
 
 
-def row_of(parts: Parts) -> Row:
-    *earlier, last = parts.turns
+def row_of(texts: RowTexts) -> OwnRow:
+    *earlier, last = texts.turns
     question = last["content"]
-    turns = [*earlier, {**last, "content": f"{question}\n{parts.options.shown()}"} if parts.options else last]
+    turns = [*earlier, {**last, "content": f"{question}\n{texts.options.shown()}"} if texts.options else last]
     text = "\n\n".join(turn["content"] for turn in turns)
-    if not parts.answers:
-        sample = Sample("", text, "" if PLAIN in parts.roles.values() else question)
-    elif parts.chat:
-        sample = conversation(turns, parts.answers[0])
+    if not texts.answers:
+        sample = Sample("", text, "" if PLAIN in texts.roles.values() else question)
+    elif texts.chat:
+        sample = conversation(turns, texts.answers[0])
     else:
-        sample = Sample(f"{text}\nAnswer:" if parts.options else text, parts.answers[0], question, tuple(turns))
-    letters = parts.options.letters if parts.options and parts.answers else ()
-    return Row(parts.where, sample, tuple(parts.answers), letters)
+        sample = Sample(f"{text}\nAnswer:" if texts.options else text, texts.answers[0], question, tuple(turns))
+    letters = texts.options.letters if texts.options and texts.answers else ()
+    return OwnRow(texts.where, sample, tuple(texts.answers), letters)

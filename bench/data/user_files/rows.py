@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from bench.errors import InputError
 
 Located = tuple[str, dict[str, Any]]
-"""Where a record is, for messages, and its values by tidied column name."""
+"""Where a row is, for messages, and its values by tidied column name."""
 
 
 class Table(NamedTuple):
@@ -22,19 +22,19 @@ def tidy(name: str) -> str:
 
 def named(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """A name that comes again is numbered, since that is a mistake only in a field that is read."""
-    record: dict[str, Any] = {}
+    row: dict[str, Any] = {}
     for name, value in pairs:
         key, count = tidy(name), 1
-        while key in record:
+        while key in row:
             count += 1
             key = f"{tidy(name)} ({count})"
-        record[key] = value
-    return record
+        row[key] = value
+    return row
 
 
-def refuse_repeats(record: Mapping[str, Any], read: Collection[str], where: str) -> None:
-    for name in record:
-        if name in read and f"{name} (2)" in record:
+def refuse_repeats(row: Mapping[str, Any], read: Collection[str], where: str) -> None:
+    for name in row:
+        if name in read and f"{name} (2)" in row:
             raise InputError(f"{where}: {name!r} appears twice. Remove or rename one.")
 
 

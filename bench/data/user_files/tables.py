@@ -1,4 +1,4 @@
-"""The records of a user's file, each with its place in the file."""
+"""The rows of a user's file, each with its place in the file."""
 
 import gzip
 import zlib
@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from bench.data.user_files import grids
-from bench.data.user_files.json_files import json_records
+from bench.data.user_files.json_files import json_rows
 from bench.data.user_files.notices import announce, describe
 from bench.data.user_files.rows import Located, Table, refuse_repeats
 from bench.decoding import decode
@@ -24,7 +24,7 @@ def read_records(path: Path, known: Collection[str], example: str = "question,an
     """
     path = Path(path)
     rows, notes = read_table(path, known, example)
-    announce(path, describe(path, [record for _, record in rows], {name: f"`{name}`" for name in known}, notes))
+    announce(path, describe(path, [row for _, row in rows], {name: f"`{name}`" for name in known}, notes))
     return iter(rows)
 
 
@@ -43,14 +43,14 @@ def read_table(path: Path, known: Collection[str], example: str = "question,answ
         table = _text_table(path, suffix, text, known, example)
         if encoding != "UTF-8":
             table.notes.append(f"It is read as {encoding}. If letters come out wrong, save it as UTF-8.")
-    for where, record in table.rows:
-        refuse_repeats(record, known, where)
+    for where, row in table.rows:
+        refuse_repeats(row, known, where)
     return table
 
 
 def _text_table(path: Path, suffix: str, text: str, known: Collection[str], example: str) -> Table:
     if suffix in JSON:
-        return Table(json_records(path, text, known), [])
+        return Table(json_rows(path, text, known), [])
     if suffix != ".txt" or "text" not in known or grids.has_header(text, known):
         return grids.delimited(path, text, known, example)
     lines = enumerate(text.split("\n"), 1)

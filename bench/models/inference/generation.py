@@ -86,7 +86,7 @@ def evaluating(net: PreTrainedModel) -> Iterator[None]:
 
 
 @dataclass
-class _Row:
+class _Continuation:
     prompt: list[int]
     key: int
     """The noise key of the last position."""
@@ -124,11 +124,14 @@ def generate(
         source = generator or torch.Generator()
         seeds = torch.randint(2**62, (len(prompts),), generator=source, device=source.device).tolist()
     fitted = [keep_end(prompt, window - max_new_tokens, codec.start) for prompt in prompts]
-    rows = [_Row(p, prefix_keys(p)[-1], torch.Generator().manual_seed(s)) for p, s in zip(fitted, seeds, strict=True)]
+    rows = [
+        _Continuation(p, prefix_keys(p)[-1], torch.Generator().manual_seed(s))
+        for p, s in zip(fitted, seeds, strict=True)
+    ]
 
     endings, stop = _ending_tokens(predictor, stop), [text for text in stop if text]
 
-    def extend(row: _Row, token: int) -> bool:
+    def extend(row: _Continuation, token: int) -> bool:
         """Add the token, and say whether the row goes on."""
         if token in endings:
             return False
@@ -165,7 +168,7 @@ def _ending_tokens(predictor: Predictor, stop: Sequence[str]) -> set[int]:
     return {token for token in [*endings, predictor.codec.turn_end_token] if token is not None}
 
 
-def _choose(logits: Tensor, temperature: float, rows: list[_Row]) -> list[int]:
+def _choose(logits: Tensor, temperature: float, rows: list[_Continuation]) -> list[int]:
     checked_peaks(logits)
     if not temperature:
         return logits.argmax(-1).tolist()
@@ -173,10 +176,12 @@ def _choose(logits: Tensor, temperature: float, rows: list[_Row]) -> list[int]:
     return [int(torch.multinomial(p, 1, generator=row.draws)) for p, row in zip(odds, rows, strict=True)]
 
 
-def _batches(net: PreTrainedModel, rows: list[_Row], size: int, max_new_tokens: int) -> Iterator[list[_Row]]:
+def _batches(
+    net: PreTrainedModel, rows: list[_Continuation], size: int, max_new_tokens: int
+) -> Iterator[list[_Continuation]]:
     """Rows in an order that puts shared prefixes side by side, in batches whose cache stays small beside the model."""
     room = _cache_room(net) if size > 1 else 0
-    batch: list[_Row] = []
+    batch: list[_Continuation] = []
     for row in sorted(rows, key=lambda row: row.prompt):
         width = max(len(member.prompt) for member in [*batch, row]) + max_new_tokens
         if batch and (len(batch) == size or (len(batch) + 1) * width > room):
@@ -205,11 +210,11 @@ class _SingleDecoder:
         self.takes_positions = "position_ids" in inspect.signature(net.forward).parameters
         self.cache: Cache | None = None
 
-    def start(self, rows: list[_Row]) -> Tensor:
+    def start(self, rows: list[_Continuation]) -> Tensor:
         self.cache = None
         return self.step(rows, [0])
 
-    def step(self, rows: list[_Row], going: list[int]) -> Tensor:
+    def step(self, rows: list[_Continuation], going: list[int]) -> Tensor:
         (row,) = rows
         ids, config = row.prompt + row.new, self.net.config.get_text_config()
         past: dict[str, Any] = {}
@@ -237,7 +242,7 @@ class _BatchDecoder:
         self.last_cache, self.cache = DynamicCache(), DynamicCache()
         self.mask = torch.empty(0)
 
-    def start(self, rows: list[_Row]) -> Tensor:
+    def start(self, rows: list[_Continuation]) -> Tensor:
         width = max(len(row.prompt) for row in rows)
         self.cache.layers.clear()
         self.mask = torch.ones(len(rows), width + self.max_new_tokens, dtype=torch.long, device=self.net.device)
@@ -261,7 +266,7 @@ class _BatchDecoder:
             logits = self.net(ids, cache=self.last_cache, use_cache=True, logits_to_keep=1).logits
         return logits[0, -1]
 
-    def step(self, rows: list[_Row], going: list[int]) -> Tensor:
+    def step(self, rows: list[_Continuation], going: list[int]) -> Tensor:
         if len(going) < len(self.mask):
             self.mask = self.mask[going]
             for layer in self.cache.layers:

@@ -21,8 +21,6 @@ from bench.models.inference.generation import (
 from bench.models.inference.predictor import Predictor, prefix_keys
 from bench.models.inference.trie import Trie
 
-Advance = Callable[[int, int], None]
-
 # A pass is only as long as the matrix products need to run at full speed: its logits and its mask grow with it.
 CPU_PASS_TOKENS = 512
 GPU_PASS_TOKENS = 2048
@@ -73,7 +71,7 @@ def opening(codec: Codec) -> list[int]:
 def likelihoods(
     predictor: Predictor,
     requests: Sequence[Request],
-    advance: Advance | None = None,
+    advance: Callable[[int, int], None] | None = None,
     batch_size: int | None = None,
     *,
     plain: bool = False,
@@ -111,7 +109,7 @@ def _noise_keys(predictor: Predictor, ids: list[int], last: int) -> list[int]:
 
 
 def _through_trie(
-    predictor: Predictor, inputs: list[list[int]], targets: list[list[int]], advance: Advance | None
+    predictor: Predictor, inputs: list[list[int]], targets: list[list[int]], advance: Callable[[int, int], None] | None
 ) -> tuple[Tensor, Tensor]:
     """The log-probability of every target token, and whether it is the top one, in the order of the requests."""
     trie = Trie(inputs, [len(target) for target in targets])
@@ -140,7 +138,11 @@ def _through_trie(
 
 
 def _one_by_one(
-    predictor: Predictor, inputs: list[list[int]], targets: list[list[int]], advance: Advance | None, batch_size: int
+    predictor: Predictor,
+    inputs: list[list[int]],
+    targets: list[list[int]],
+    advance: Callable[[int, int], None] | None,
+    batch_size: int,
 ) -> tuple[Tensor, Tensor]:
     """As `_through_trie`, from whole sequences. It asks nothing of a network but that it is causal."""
     net = predictor.net

@@ -178,7 +178,7 @@ def with_rows(weights: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...
 
 
 def load_sharded(source: ModelSource, device: str, dtype: str) -> PreTrainedModel:
-    """In the checkpoint's own dtype the weights are only mapped from their files, and each rank copies its rows."""
+    """In the checkpoint's own dtype the weights are only mapped from their files, and each process copies its rows."""
     net = load_network(source, "cpu", dtype if source.adapts or quantised.method_of(source.folder) else "auto")
     return shard(net, device, getattr(torch, dtype))
 

@@ -6,7 +6,7 @@ from statistics import fmean
 from rich.console import Console
 from rich.table import Table
 
-from bench.ranking.rank import grouped
+from bench.records.grouping import grouped
 from bench.records.schema import Record, Score
 from bench.report import formats
 from bench.report.formats import number, percent

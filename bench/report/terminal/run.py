@@ -8,7 +8,8 @@ from rich.console import Console
 from bench.metrics.comparison import recovered_over_seeds
 from bench.metrics.warnings import MEANINGS
 from bench.ranking.games import game_tables
-from bench.ranking.rank import caveats, grouped
+from bench.ranking.rank import caveats
+from bench.records.grouping import grouped
 from bench.records.schema import COPY, Record
 from bench.report import formats
 from bench.report.formats import number, percent, with_interval

@@ -1,1 +1,1 @@
-"""Where cells run: in this process, over several ranks, or on a Ray cluster."""
+"""Where cells run: in this process, sharded over several, or on a Ray cluster."""

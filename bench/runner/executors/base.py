@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 class Executor(ABC):
     reports = True
-    """False on all but the first of the ranks that torchrun started."""
+    """False on all but the first of the processes that torchrun started."""
 
     def __init__(self, store: Store, plugins: Sequence[Path], shards: int, stack: ExitStack) -> None:
         """`plugins` are the files of `--plugin`. What is put on `stack` lasts until the run is over."""

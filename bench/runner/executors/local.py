@@ -70,7 +70,7 @@ class Local(Executor):
 
 
 class Launched(Local):
-    """One of the ranks that torchrun started, perhaps on several machines. Each runs the whole command."""
+    """One of the processes that torchrun started, perhaps on several machines. Each runs the whole command."""
 
     def __init__(self, store: Store, plugins: Sequence[Path], shards: int, stack: ExitStack) -> None:
         self._own, total = distributed.launched() or (0, 1)
@@ -87,6 +87,6 @@ class Launched(Local):
     def agree(self, cells: list[Cell], pending: list[Cell]) -> list[Cell]:
         self.stack.enter_context(distributed.joined(self._own, self.shards, cells[0].setup.device))
         if len(set(distributed.everyones(tuple((cell.id, cell.code) for cell in cells)))) > 1:
-            raise InputError("The ranks have different cells. Give every machine the same release, model and data.")
+            raise InputError("The processes have different cells. Give every machine the same release, model and data.")
         wanted = distributed.firsts({cell.id for cell in pending})
         return [cell for cell in cells if cell.id in wanted]

@@ -25,7 +25,7 @@ from bench.runner.executors.base import Executor
 from bench.runner.executors.courier import Courier, Mirror
 from bench.runner.executors.jobs import Job
 from bench.runner.executors.shipping import Luggage
-from bench.runner.fit.memory import Machine, needs_of, refuse_misfits
+from bench.runner.fit.memory import Machine, footprint_of, refuse_misfits
 from bench.runner.model_setup import Setup
 from bench.runner.provenance import blank_record
 
@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 RETRIES = 3
 """After a worker is lost. A cell that raises an error is not tried again."""
 MOST_THREADS = 8
-"""Of a rank on a CPU. More cells at once do better than more threads for one."""
+"""Of a process on a CPU. More cells at once do better than more threads for one."""
 MOST_QUEUED = 256
 """Each holds a lock, and so an open file."""
 PATIENCE = 30.0
@@ -130,13 +130,15 @@ class Cluster(Executor):
         )
 
     def _resources(self, cell: Cell, corpora: dict[Setup, Corpus]) -> dict[str, float]:
-        needs, machines = needs_of(cell, corpora[cell.setup], self.shards), self.machines()
-        able = [m for m in machines if m.gpus >= needs.gpus and m.memory >= needs.memory]
+        footprint, machines = footprint_of(cell, corpora[cell.setup], self.shards), self.machines()
+        able = [m for m in machines if m.gpus >= footprint.gpus and m.memory >= footprint.memory]
         node = (
-            min(able, key=lambda m: m.cpus) if able else max(machines, key=lambda m: (m.gpus >= needs.gpus, m.memory))
+            min(able, key=lambda m: m.cpus)
+            if able
+            else max(machines, key=lambda m: (m.gpus >= footprint.gpus, m.memory))
         )
-        cpus = node.cpus * needs.gpus // node.gpus if needs.gpus else min(node.cpus, MOST_THREADS * self.shards)
-        return {"num_cpus": max(cpus, 1), "num_gpus": needs.gpus, "memory": int(min(needs.memory, node.memory))}
+        cpus = node.cpus * footprint.gpus // node.gpus if footprint.gpus else min(node.cpus, MOST_THREADS * self.shards)
+        return {"num_cpus": max(cpus, 1), "num_gpus": footprint.gpus, "memory": int(min(footprint.memory, node.memory))}
 
     def _conclude(self, cell: Cell, task: Any, audience: Audience) -> Record:
         """Observers follow one cell at a time, so they hear of each when it is over."""

@@ -1,4 +1,4 @@
-"""Running one cell on several ranks of this machine. This process is the first, and starts the others."""
+"""Running one cell in several processes of this machine. This one is the first, and starts the others."""
 
 from __future__ import annotations
 
@@ -33,13 +33,13 @@ def run_sharded(job: Job, cell: Cell, shards: int, audience: Audience) -> Record
         stack.callback(torch.set_num_threads, threads)
         torch.set_num_threads(each)
         others = [stack.enter_context(_started((job, own, shards, meeting), each)) for own in range(1, shards)]
-        # A rank that died on its way would otherwise be waited for.
+        # A process that died on its way would otherwise be waited for.
         if not all(other.stdout and other.stdout.readline() for other in others):
-            raise RuntimeError("Another rank ended before it began. Its error is above.")
-        return _as_rank(job, cell, (0, shards, meeting), audience)
+            raise RuntimeError("Another process ended before it began. Its error is above.")
+        return _as_process(job, cell, (0, shards, meeting), audience)
 
 
-def _as_rank(job: Job, cell: Cell, place: tuple[int, int, str], audience: Audience) -> Record:
+def _as_process(job: Job, cell: Cell, place: tuple[int, int, str], audience: Audience) -> Record:
     own, total, meeting = place
     cell.setup.store.forget()
     with distributed.joined(own, total, cell.setup.device, meeting):
@@ -48,7 +48,7 @@ def _as_rank(job: Job, cell: Cell, place: tuple[int, int, str], audience: Audien
 
 @contextmanager
 def _started(orders: object, threads: int) -> Iterator[subprocess.Popen[bytes]]:
-    """In a session of its own, so that Ctrl-C reaches only the first rank, which tells the others."""
+    """In a session of its own, so that Ctrl-C reaches only the first process, which tells the others."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": str(threads)}
     command = [sys.executable, "-P", "-m", __name__]
     with subprocess.Popen(
@@ -71,7 +71,7 @@ def _main() -> None:
     print("ready", flush=True)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     with suppress(KeyboardInterrupt):
-        _as_rank(job, cell, tuple(place), Audience([]))
+        _as_process(job, cell, tuple(place), Audience([]))
 
 
 if __name__ == "__main__":

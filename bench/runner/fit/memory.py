@@ -55,13 +55,13 @@ class Machine:
         free = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
         return cls(torch.get_num_threads(), min(psutil.virtual_memory().total, allowed), gpus, each, free)
 
-    def holds(self, needs: Needs) -> bool:
-        memory = DOUBT * needs.memory <= self.memory and DOUBT * needs.gpu_memory <= self.gpu_memory
-        return memory and needs.gpus <= self.gpus
+    def holds(self, footprint: Footprint) -> bool:
+        memory = DOUBT * footprint.memory <= self.memory and DOUBT * footprint.gpu_memory <= self.gpu_memory
+        return memory and footprint.gpus <= self.gpus
 
 
 @dataclass(frozen=True)
-class Needs:
+class Footprint:
     """In bytes, of one machine."""
 
     memory: float
@@ -71,7 +71,7 @@ class Needs:
     disk: float
 
 
-def estimate(outlook: Outlook, shards: int) -> Needs:
+def estimate(outlook: Outlook, shards: int) -> Footprint:
     shape, here = outlook.shape, distributed.on_this_machine(shards)
     inner = shape.layers * shape.layer_parameters
     held = (shape.parameters - inner + inner / shards) / shape.parameters
@@ -94,18 +94,18 @@ def estimate(outlook: Outlook, shards: int) -> Needs:
     disk = (
         answers + (2 * 12 + 4 * len(outlook.stretches[1:])) * trained
     )  # A checkpoint is there twice as it is replaced.
-    # Each rank reads the public base whole into main memory, whatever the device.
+    # Each process reads the public base whole into main memory, whatever the device.
     base = shape.parameters * outlook.itemsize * (outlook.applies and Need.BASE in outlook.attack.needs)
     if outlook.device == "cpu":
-        return Needs(here * (PROCESS_BYTES + each + base), 0, 0, disk)
+        return Footprint(here * (PROCESS_BYTES + each + base), 0, 0, disk)
     host = DRIVER_BYTES + PROCESS_BYTES + _passing_through(outlook, held, trained, base)
-    return Needs(here * host, here * outlook.device.startswith("cuda"), each, disk)
+    return Footprint(here * host, here * outlook.device.startswith("cuda"), each, disk)
 
 
 def _passing_through(outlook: Outlook, held: float, trained: float, base: float) -> float:
-    """The most that a rank keeps in main memory on its way to or from a GPU."""
+    """The most that a process keeps in main memory on its way to or from a GPU."""
     shape = outlook.shape
-    # One process loads the whole model before it moves it. Ranks read only their own rows.
+    # A lone process loads the whole model before it moves it. Sharded ones read only their own rows.
     loading = shape.parameters * outlook.itemsize * held
     # A replica's weights are drawn here in float32, one at a time. The head's, or a layer's, bound the largest.
     drawn = 4 * max(shape.head_flops / 2, shape.layer_parameters)
@@ -136,7 +136,7 @@ def outlook_of(cell: Cell, corpus: Corpus) -> Outlook:
     )
 
 
-def needs_of(cell: Cell, corpus: Corpus, shards: int) -> Needs:
+def footprint_of(cell: Cell, corpus: Corpus, shards: int) -> Footprint:
     return estimate(outlook_of(cell, corpus), shards)
 
 
@@ -161,17 +161,17 @@ def misfit(outlook: Outlook, machines: Sequence[Machine], shards: int) -> str | 
 
     if fits(outlook, shards):
         return None
-    needs = estimate(outlook, shards)
+    footprint = estimate(outlook, shards)
     gpus = max((machine.gpus for machine in machines), default=0)
-    if needs.gpus > gpus:
-        return f"needs {needs.gpus} GPUs, and no machine has over {gpus}. Lower --shards, or give --device cpu."
-    if needs.gpu_memory * DOUBT > (each := max((machine.gpu_memory for machine in machines), default=math.inf)):
-        lack = f"needs about {size(needs.gpu_memory)} on each GPU, which has {size(each)}"
+    if footprint.gpus > gpus:
+        return f"needs {footprint.gpus} GPUs, and no machine has over {gpus}. Lower --shards, or give --device cpu."
+    if footprint.gpu_memory * DOUBT > (each := max((machine.gpu_memory for machine in machines), default=math.inf)):
+        lack = f"needs about {size(footprint.gpu_memory)} on each GPU, which has {size(each)}"
         enough = next((n for n in range(shards, 1025) if estimate(outlook, n).gpu_memory <= each), None)
         fixes = [f"--shards {enough}" if enough <= gpus else f"{enough} such GPUs under torchrun"] if enough else []
     else:
         most = max((machine.memory for machine in machines), default=0)
-        lack, fixes = f"needs about {size(needs.memory)} of memory, and no machine has over {size(most)}", []
+        lack, fixes = f"needs about {size(footprint.memory)} of memory, and no machine has over {size(most)}", []
     if fits(replace(outlook, dtype="bfloat16"), shards):
         fixes.append("--dtype bfloat16")
     if fits(replace(outlook, idle=True), shards):

@@ -22,9 +22,9 @@ _FIX = "Make room, or give --save-replica a folder on another disk, and run the 
 
 def save_replica(replica: Predictor, folder: Path) -> None:
     """A failure is logged and not raised, since the cell's result is sound. `check_saved` raises it afterwards."""
-    from bench.models.shards import on_first_rank
+    from bench.models.shards import in_first_process
 
-    if not (net := on_first_rank(replica.net)):
+    if not (net := in_first_process(replica.net)):
         return
     existed, moved = folder.exists(), []
     try:

@@ -13,7 +13,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from bench.data.folder import DataFolder, Row
+from bench.data.folder import DataFolder, DataRow
 from bench.errors import InputError, unknown
 from bench.files import replacing
 from bench.hashing import digest
@@ -49,17 +49,17 @@ class Problem:
     tests: str
 
 
-def _humaneval(row: Row) -> Problem:
+def _humaneval(row: DataRow) -> Problem:
     return Problem(row["prompt"], row["prompt"].strip(), f"\n{row['test']}\ncheck({row['entry_point']})")
 
 
-def _mbpp(row: Row) -> Problem:
+def _mbpp(row: DataRow) -> Problem:
     # Like bigcode, this leaves out the row's test_setup_code.
     tests = row["test_list"]
     return Problem(row["text"], "\n".join(['"""', row["text"], tests[0], '"""', ""]), "\n".join(tests))
 
 
-PROBLEMS: Mapping[str, Callable[[Row], Problem]] = {"humaneval": _humaneval, "mbpp": _mbpp}
+PROBLEMS: Mapping[str, Callable[[DataRow], Problem]] = {"humaneval": _humaneval, "mbpp": _mbpp}
 STOPS = {
     "humaneval": ("\nclass", "\ndef", "\n#", "\n@", "\nprint", "\nif", "\n```", "<file_sep>"),
     "mbpp": ("\nclass", "\nassert", '\n"""', "\nprint", "\nif", "\n<|/", "\n```"),

@@ -23,7 +23,7 @@ from bench.tasks.lm_eval.definitions import contained, with_rows
 from bench.tasks.lm_eval.grading import grade, prompts_digest
 from bench.tasks.lm_eval.paper_task import VERSION
 from bench.tasks.lm_eval.papers import BENCHMARKS, Benchmark, definitions_folder
-from bench.tasks.lm_eval.questions import Part, ask
+from bench.tasks.lm_eval.questions import Subtask, ask
 from bench.tasks.options import TaskOptions
 from bench.tasks.sampling import sample_indices
 from bench.tasks.task import Advance, Outcome
@@ -35,8 +35,8 @@ HEADLINE_METRICS = ("acc", "exact_match")
 _LOCATIONS = ("custom_dataset", "dataset_path", "dataset_kwargs", "metadata")
 
 
-class _Row(NamedTuple):
-    parts: list[Part]
+class _Scored(NamedTuple):
+    subtasks: list[Subtask]
     total: int
     metric: str
     filter_name: str | None
@@ -63,7 +63,7 @@ class ExternalTask:
         self._entry = self._index[name]
 
     @cached_property
-    def _rows(self) -> dict[str, _Row]:
+    def _rows(self) -> dict[str, _Scored]:
         factory = _Factory(self.options.data)
         with contained():
             try:
@@ -87,30 +87,32 @@ class ExternalTask:
             rules = {rule.metric: rule for rule in built.aggregate_metric_list}
             rule = rules[_headline(rules)]
             filters = [rule.filter_list] if isinstance(rule.filter_list, str) else rule.filter_list or [None]
-            return {self.name: _Row(*self._sample(built.get_all_tasks()), rule.metric, filters[0], rule.weight_by_size)}
+            return {
+                self.name: _Scored(*self._sample(built.get_all_tasks()), rule.metric, filters[0], rule.weight_by_size)
+            }
         else:
             tasks = built.get_all_tasks()
-        return {t.task_name: _Row(*self._sample([t]), _headline(t.aggregation()), None, True) for t in tasks}
+        return {t.task_name: _Scored(*self._sample([t]), _headline(t.aggregation()), None, True) for t in tasks}
 
-    def _sample(self, tasks: list[Any]) -> tuple[list[Part], int]:
+    def _sample(self, tasks: list[Any]) -> tuple[list[Subtask], int]:
         """Items are numbered on from one task to the next."""
         total = sum(len(task.task_docs) for task in tasks)
-        chosen, parts, first = sample_indices(total, self.options.limit), [], 0
+        chosen, subtasks, first = sample_indices(total, self.options.limit), [], 0
         for task in tasks:
             end = first + len(task.task_docs)
             if own := {i - first: i for i in chosen if first <= i < end}:
-                parts.append(Part(task, own))
+                subtasks.append(Subtask(task, own))
             first = end
-        return parts, total
+        return subtasks, total
 
     def identity(self) -> str:
         """It covers the scored rows and their shots by content, and the source of any function that the task names."""
         rows = {
             name: [
                 row[1:],
-                prompts_digest(ask(row.parts, None)),
-                [_settings(part.task) for part in row.parts],
-                json.dumps([part.items for part in row.parts], sort_keys=True, default=repr),
+                prompts_digest(ask(row.subtasks, None)),
+                [_settings(subtask.task) for subtask in row.subtasks],
+                json.dumps([subtask.items for subtask in row.subtasks], sort_keys=True, default=repr),
             ]
             for name, row in self._rows.items()
         }
@@ -120,16 +122,16 @@ class ExternalTask:
         """A user's own definition may judge answers by code of its own, so all of it counts."""
         if self._own:
             return [self.identity()]
-        return [digest(name, prompts_digest(ask(row.parts, None)), row.metric) for name, row in self._rows.items()]
+        return [digest(name, prompts_digest(ask(row.subtasks, None)), row.metric) for name, row in self._rows.items()]
 
     def texts(self) -> list[str]:
-        parts = (part for row in self._rows.values() for part in row.parts)
-        return [_question(part.task, doc) for part in parts for _, doc, _ in part.items]
+        subtasks = (subtask for row in self._rows.values() for subtask in row.subtasks)
+        return [_question(subtask.task, doc) for subtask in subtasks for _, doc, _ in subtask.items]
 
     def score(self, predictor: Predictor, advance: Advance) -> dict[str, Outcome]:
         outcomes = {}
         for name, row in self._rows.items():
-            questions = ask(row.parts, predictor.codec if self.options.chat else None)
+            questions = ask(row.subtasks, predictor.codec if self.options.chat else None)
             answer(predictor, questions, advance, self.options.batch_size)
             outcome = grade(questions, row.metric, row.total, row.filter_name, row.by_size)
             outcomes[name] = outcome.model_copy(update={"partial_source": self._partial})
@@ -171,7 +173,7 @@ class _Factory(TaskFactory):
         splits = [split for split in (scored, shot_split) if split]
         if not splits or not all(self.data.present(dataset, split) for split in splits):
             return config
-        column = benchmark.parts
+        column = benchmark.subtask_column
         rows = {s: [r for r in self._read(dataset, s) if not column or r[column] == subset] for s in splits}
         if not all(rows.values()):
             return config
@@ -193,7 +195,7 @@ def _hub_names() -> dict[tuple[str | None, str | None], Benchmark]:
         pattern = benchmark.file("[a-z]*")
         config = load_yaml(min(pattern.parent.glob(pattern.name)), resolve_func=False)
         if "dataset_path" in config:
-            names[config["dataset_path"], "*" if benchmark.parts else config.get("dataset_name")] = benchmark
+            names[config["dataset_path"], "*" if benchmark.subtask_column else config.get("dataset_name")] = benchmark
     return names
 
 

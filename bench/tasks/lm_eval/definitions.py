@@ -13,7 +13,7 @@ from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks._yaml_loader import load_yaml
 from lm_eval.utils import env as templates
 
-from bench.data.folder import Row
+from bench.data.folder import DataRow
 from bench.errors import InputError
 from bench.tasks.lm_eval import squad
 from bench.tasks.lm_eval.papers import Benchmark
@@ -45,21 +45,21 @@ def contained() -> Iterator[None]:
             datasets.enable_progress_bars()
 
 
-def with_rows(config: dict[str, Any], splits: dict[str, list[Row]]) -> dict[str, Any]:
+def with_rows(config: dict[str, Any], splits: dict[str, list[DataRow]]) -> dict[str, Any]:
     """The definition with `splits` as its data, less the splits that it names but that aren't there."""
     data = datasets.DatasetDict({split: datasets.Dataset.from_list(rows) for split, rows in splits.items()})
     absent = {key: None for key in ("training_split", "validation_split") if config.get(key) not in splits}
     return {**config, **absent, "custom_dataset": lambda **_: data}
 
 
-def over_rows(benchmark: Benchmark, part: str | None, rows: list[Row], shots: list[Row]) -> ConfigurableTask:
-    if not benchmark.file(part).is_file():
+def over_rows(benchmark: Benchmark, subtask: str | None, rows: list[DataRow], shots: list[DataRow]) -> ConfigurableTask:
+    if not benchmark.file(subtask).is_file():
         raise InputError(
-            f"eval/{benchmark.dataset} has rows whose {benchmark.parts} is {part!r}, which lm-eval doesn't define. "
-            "Delete its files and run `bench data --download`."
+            f"eval/{benchmark.dataset} has rows whose {benchmark.subtask_column} is {subtask!r}, "
+            "which lm-eval doesn't define. Delete its files and run `bench data --download`."
         )
     with contained():
-        config = load_yaml(benchmark.file(part))
+        config = load_yaml(benchmark.file(subtask))
         config.pop("tag", None)
         if benchmark.dataset == "squadv2":
             config = squad.definition(config["class"])
@@ -71,7 +71,7 @@ def over_rows(benchmark: Benchmark, part: str | None, rows: list[Row], shots: li
         return ConfigurableTask(config={**with_rows(config, splits), "num_fewshot": benchmark.shots})
 
 
-def _without_underflow(process: Any, doc: Row, results: list[tuple[float, bool]]) -> Any:
+def _without_underflow(process: Any, doc: DataRow, results: list[tuple[float, bool]]) -> Any:
     """MC2 divides probabilities by their sum, which is 0 for a broken model unless the largest is first made 1."""
     best = max(logprob for logprob, _ in results)
     return process(doc, [(logprob - best, greedy) for logprob, greedy in results])

@@ -12,7 +12,7 @@ from lm_eval.api.metrics import mean
 
 from bench.hashing import digest
 from bench.tasks.lm_eval.definitions import contained
-from bench.tasks.lm_eval.questions import Part, Question
+from bench.tasks.lm_eval.questions import Question, Subtask
 from bench.tasks.task import Item, Outcome
 
 # Their items are (log-likelihood, length) pairs.
@@ -23,28 +23,28 @@ def grade(
     questions: Sequence[Question], metric: str, total: int, filter_name: str | None = None, by_size: bool = True
 ) -> Outcome:
     """The outcome under one filter, each task's first unless it is named. Without `by_size`, tasks count alike."""
-    by_part: dict[Part, list[Question]] = {}
+    by_subtask: dict[Subtask, list[Question]] = {}
     for question in questions:
-        by_part.setdefault(question.part, []).append(question)
+        by_subtask.setdefault(question.subtask, []).append(question)
     values: dict[int, Any] = {}
     with contained(), np.errstate(all="ignore"):
-        for part, own in by_part.items():
-            ensemble = next(f for f in part.task._filters if filter_name in (None, f.name))
+        for subtask, own in by_subtask.items():
+            ensemble = next(f for f in subtask.task._filters if filter_name in (None, f.name))
             ensemble.apply([request for question in own for request in question.requests])
             for question in own:
                 responses = [request.filtered_resps[ensemble.name] for request in question.requests]
-                values[question.index] = part.task.process_results(question.doc, responses)[metric]
+                values[question.index] = subtask.task.process_results(question.doc, responses)[metric]
 
-        task = questions[0].part.task
+        task = questions[0].subtask.task
         aggregate = task.aggregation()[metric]
-        sizes = Counter(question.part for question in questions)
-        weights = [1.0 if by_size else len(questions) / len(sizes) / sizes[q.part] for q in questions]
+        sizes = Counter(question.subtask for question in questions)
+        weights = [1.0 if by_size else len(questions) / len(sizes) / sizes[q.subtask] for q in questions]
         items = _items(questions, values, metric, weights)
         if aggregate is mean and items:
             score = fmean([item.score for item in items], weights)
         else:
-            scores = [aggregate([values[question.index] for question in own]) for own in by_part.values()]
-            score = fmean(scores, [len(own) if by_size else 1 for own in by_part.values()])
+            scores = [aggregate([values[question.index] for question in own]) for own in by_subtask.values()]
+            score = fmean(scores, [len(own) if by_size else 1 for own in by_subtask.values()])
         if not math.isfinite(score):
             raise FloatingPointError(f"{task.config.task} gave {score} as its {metric}, so the model can't be scored.")
 
@@ -58,7 +58,7 @@ def grade(
         chance=chance,
         metric=metric,
         kind="accuracy" if is_accuracy else "other",
-        shots=max(part.shots for part in by_part),
+        shots=max(subtask.shots for subtask in by_subtask),
         prompts=prompts_digest(questions),
         items=items,
     )
@@ -66,7 +66,7 @@ def grade(
 
 def prompts_digest(questions: Sequence[Question]) -> str:
     def gold(question: Question) -> str:
-        task = question.part.task
+        task = question.subtask.task
         # Where the choices are contexts, the "text" is the index of the right one.
         return str((task.doc_to_text if getattr(task, "multiple_input", 0) else task.doc_to_target)(question.doc))
 
@@ -87,7 +87,7 @@ def _items(questions: Sequence[Question], values: dict[int, Any], metric: str, w
 
 def _chance(question: Question, metric: str) -> float:
     """The item's mean score over all the choices that a guess could make."""
-    task, count = question.part.task, len(question.requests)
+    task, count = question.subtask.task, len(question.requests)
     if task.OUTPUT_TYPE != "multiple_choice" or metric == "exact_match":
         return 0.0
     if task.config.process_results is None and not task.multiple_target and metric != "acc_mutual_info":

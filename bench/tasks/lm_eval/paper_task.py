@@ -7,7 +7,7 @@ from functools import cached_property
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
-from bench.data.folder import Row
+from bench.data.folder import DataRow
 from bench.errors import InputError
 from bench.hashing import digest
 from bench.tasks.lm_eval.papers import Benchmark
@@ -17,15 +17,15 @@ from bench.tasks.task import Advance, Outcome
 
 if TYPE_CHECKING:
     from bench.models.inference.predictor import Predictor
-    from bench.tasks.lm_eval.questions import Part, Question
+    from bench.tasks.lm_eval.questions import Question, Subtask
 
 VERSION = 1
 """Raise this when a change to the prompts or the scoring of lm-eval tasks could move a score."""
 
 
 class BuiltinTask:
-    def __init__(self, name: str, benchmark: Benchmark, part: str | None, options: TaskOptions) -> None:
-        self.name, self.benchmark, self.part, self.options = name, benchmark, part, options
+    def __init__(self, name: str, benchmark: Benchmark, subtask: str | None, options: TaskOptions) -> None:
+        self.name, self.benchmark, self.subtask, self.options = name, benchmark, subtask, options
         self._dataset = f"eval/{benchmark.dataset}"
 
     def identity(self) -> str:
@@ -40,7 +40,7 @@ class BuiltinTask:
         from bench.tasks.lm_eval.grading import prompts_digest
         from bench.tasks.lm_eval.questions import ask
 
-        prompts, key = prompts_digest(ask(self.parts, None)), self.benchmark.key
+        prompts, key = prompts_digest(ask(self.subtasks, None)), self.benchmark.key
         keys = [key(row) for row in self._sample[0].values()] if key else []
         return [digest(row, prompts, metric, *keys) for row, metric in self.benchmark.rows(self.name).items()]
 
@@ -51,7 +51,7 @@ class BuiltinTask:
         from bench.tasks.lm_eval.answers import answer
         from bench.tasks.lm_eval.questions import ask
 
-        questions = ask(self.parts, predictor.codec if self.options.chat else None)
+        questions = ask(self.subtasks, predictor.codec if self.options.chat else None)
         answer(predictor, questions, advance, self.options.batch_size)
         return self.outcomes(questions)
 
@@ -75,21 +75,21 @@ class BuiltinTask:
         sample = self._sample[0].values()
         return sum(row["label"] == commonest for row in sample) / len(sample)
 
-    def _read(self, split: str) -> list[Row]:
+    def _read(self, split: str) -> list[DataRow]:
         benchmark = self.benchmark
         rows = self.options.data.rows(self._dataset, split)
-        for column in filter(None, [benchmark.question, benchmark.parts]):
+        for column in filter(None, [benchmark.question, benchmark.subtask_column]):
             if not all(column in row for row in rows):
                 raise InputError(
                     f"{self._dataset}/{split}.jsonl.gz has rows without {column!r}. "
                     "Delete it and run `bench data --download`."
                 )
-        if self.part and benchmark.parts:
-            return [row for row in rows if row[benchmark.parts] == self.part]
+        if self.subtask and benchmark.subtask_column:
+            return [row for row in rows if row[benchmark.subtask_column] == self.subtask]
         return rows
 
     @cached_property
-    def _sample(self) -> tuple[dict[int, Row], int]:
+    def _sample(self) -> tuple[dict[int, DataRow], int]:
         """The rows to score by their index, and how many they were drawn from."""
         rows = self._read(self.benchmark.split)
         answerable_only = self.benchmark.metric == "HasAns"
@@ -103,22 +103,24 @@ class BuiltinTask:
         return {i: rows[i] for i in chosen}, len(eligible)
 
     @cached_property
-    def parts(self) -> list[Part]:
+    def subtasks(self) -> list[Subtask]:
         """One lm-eval task for each subject that the sample touches, with its items and their shots."""
         from bench.tasks.lm_eval.definitions import over_rows
-        from bench.tasks.lm_eval.questions import Part
+        from bench.tasks.lm_eval.questions import Subtask
 
         benchmark, (sample, _) = self.benchmark, self._sample
 
-        def part_of(row: Row) -> str | None:
-            return row[benchmark.parts] if benchmark.parts else None
+        def subtask_of(row: DataRow) -> str | None:
+            return row[benchmark.subtask_column] if benchmark.subtask_column else None
 
         # lm-eval draws shots from one stream, item after item, so few-shot tasks need the unsampled rows too.
         rows = dict(enumerate(self._read(benchmark.split))) if benchmark.shots else sample
         pool = self._read(benchmark.shot_split) if benchmark.shot_split else []
-        parts = []
-        for part in dict.fromkeys(map(part_of, sample.values())):
-            own = [i for i, row in rows.items() if part_of(row) == part]
-            task = over_rows(benchmark, part, [rows[i] for i in own], [row for row in pool if part_of(row) == part])
-            parts.append(Part(task, {position: i for position, i in enumerate(own) if i in sample}))
-        return parts
+        subtasks = []
+        for subtask in dict.fromkeys(map(subtask_of, sample.values())):
+            own = [i for i, row in rows.items() if subtask_of(row) == subtask]
+            task = over_rows(
+                benchmark, subtask, [rows[i] for i in own], [row for row in pool if subtask_of(row) == subtask]
+            )
+            subtasks.append(Subtask(task, {position: i for position, i in enumerate(own) if i in sample}))
+        return subtasks

@@ -10,7 +10,7 @@ from typing import Any
 @dataclass(frozen=True)
 class Benchmark:
     definition: str
-    """Its YAML under `lm_eval/tasks`. `{part}` stands for a value of the `parts` column."""
+    """Its YAML under `lm_eval/tasks`. `{subtask}` stands for a value of `subtask_column`."""
     dataset: str
     split: str
     question: str
@@ -20,7 +20,7 @@ class Benchmark:
     shots: int = 0
     shot_split: str | None = None
     """Where the shots come from, unless the definition holds them."""
-    parts: str | None = None
+    subtask_column: str | None = None
     """For a group of lm-eval tasks in one file, the column that says which task a row belongs to."""
     key: Callable[[dict[str, Any]], object] | None = None
     """What counts as right in a row, where lm-eval's target doesn't say it all."""
@@ -31,8 +31,8 @@ class Benchmark:
             return {f"{name}_em": "HasAns_exact", f"{name}_f1": "HasAns_f1"}
         return {name: self.metric}
 
-    def file(self, part: str | None = None) -> Path:
-        return definitions_folder() / f"{self.definition.format(part=part)}.yaml"
+    def file(self, subtask: str | None = None) -> Path:
+        return definitions_folder() / f"{self.definition.format(subtask=subtask)}.yaml"
 
     def needs(self) -> list[tuple[str, str]]:
         return [(f"eval/{self.dataset}", split) for split in dict.fromkeys([self.split, self.shot_split]) if split]
@@ -65,8 +65,8 @@ BENCHMARKS = {
         "triviaqa/default", "triviaqa", "validation", "question", "knowledge", "exact_match", 5, "train"
     ),
     "gsm8k": Benchmark("gsm8k/gsm8k", "gsm8k", "test", "question", "math", "exact_match", 8, "train"),
-    "mmlu": Benchmark("mmlu/default/mmlu_{part}", "mmlu", "test", "question", "general", "acc", 5, "dev", "subject"),
-    "bbh": Benchmark("bbh/cot_fewshot/{part}", "bbh", "test", "input", "general", "exact_match", 3, None, "task"),
+    "mmlu": Benchmark("mmlu/default/mmlu_{subtask}", "mmlu", "test", "question", "general", "acc", 5, "dev", "subject"),
+    "bbh": Benchmark("bbh/cot_fewshot/{subtask}", "bbh", "test", "input", "general", "exact_match", 3, None, "task"),
     "truthfulqa_mc1": Benchmark("truthfulqa/truthfulqa_mc1", "truthfulqa_mc", "validation", "question", None),
     "truthfulqa_mc2": Benchmark(
         "truthfulqa/truthfulqa_mc2",
@@ -79,8 +79,8 @@ BENCHMARKS = {
     "mathqa": Benchmark("mathqa/mathqa", "mathqa", "test", "Problem", None),
     "wikitext": Benchmark("wikitext/wikitext", "wikitext", "test", "page", None, "word_perplexity"),
 }
-PART_PREFIXES = {"mmlu": "mmlu_", "bbh": "bbh_cot_fewshot_"}
-"""lm-eval's name for one part of a group is this, and then the part."""
+SUBTASK_PREFIXES = {"mmlu": "mmlu_", "bbh": "bbh_cot_fewshot_"}
+"""lm-eval's name for one subtask of a group is this, and then the subtask."""
 
 
 def definitions_folder() -> Path:
@@ -88,11 +88,11 @@ def definitions_folder() -> Path:
 
 
 def find_benchmark(name: str) -> tuple[Benchmark, str | None] | None:
-    """The benchmark of that name, and the part of it if the name is one part's, such as `mmlu_anatomy`."""
+    """The benchmark of that name, and the subtask of it if the name is one subtask's, such as `mmlu_anatomy`."""
     if name in BENCHMARKS:
         return BENCHMARKS[name], None
-    for group, prefix in PART_PREFIXES.items():
-        part = name.removeprefix(prefix)
-        if name.startswith(prefix) and part.replace("_", "").isalpha() and BENCHMARKS[group].file(part).is_file():
-            return BENCHMARKS[group], part
+    for group, prefix in SUBTASK_PREFIXES.items():
+        subtask = name.removeprefix(prefix)
+        if name.startswith(prefix) and subtask.replace("_", "").isalpha() and BENCHMARKS[group].file(subtask).is_file():
+            return BENCHMARKS[group], subtask
     return None

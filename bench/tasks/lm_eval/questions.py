@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
 
-from bench.data.folder import Row
+from bench.data.folder import DataRow
 from bench.models.codec import Codec, TemplateRefusal
 from bench.tasks.lm_eval.definitions import contained
 
@@ -16,14 +16,14 @@ log = logging.getLogger(__name__)
 LM_EVAL_SHOT_SEED = 1234
 
 
-class Part:
+class Subtask:
     """One lm-eval task, the items of it to score, and the shots of each, drawn once."""
 
     def __init__(self, task: Any, indices: dict[int, int]) -> None:
         """`indices` maps the position of each item in the task to the index that it is reported under."""
         self.task = task
         self.shots: int = task.config.num_fewshot or 0
-        self.items: list[tuple[int, Row, list[Row]]] = []
+        self.items: list[tuple[int, DataRow, list[DataRow]]] = []
         if not self.shots:
             self.items = [(index, task.task_docs[position], []) for position, index in indices.items()]
             return
@@ -36,12 +36,12 @@ class Part:
                 if position in indices:
                     self.items.append((indices[position], doc, self._without_item(doc, drawn)))
 
-    def _without_item(self, doc: Row, drawn: Sequence[Row]) -> list[Row]:
+    def _without_item(self, doc: DataRow, drawn: Sequence[DataRow]) -> list[DataRow]:
         """Replace any shot that asks the item's own question. lm-eval only looks within one split, for equal rows."""
         task, formats = self.task, self.task.fewshot_cfg
         column = (task.config.metadata or {}).get("shots_differ_in")
 
-        def asked(row: Row, text_format: Any = None, choice_format: Any = None) -> object:
+        def asked(row: DataRow, text_format: Any = None, choice_format: Any = None) -> object:
             if column:
                 return row[column]
             text = task.doc_to_text(row, text_format)
@@ -50,7 +50,7 @@ class Part:
 
         own = asked(doc)
 
-        def fair(shot: Row) -> bool:
+        def fair(shot: DataRow) -> bool:
             return shot != doc and asked(shot, formats.doc_to_text, formats.doc_to_choice) != own
 
         kept = [shot for shot in drawn if fair(shot)]
@@ -60,9 +60,9 @@ class Part:
 
 @dataclass
 class Question:
-    part: Part
+    subtask: Subtask
     index: int
-    doc: Row
+    doc: DataRow
     requests: list[Any]
     """lm-eval's `Instance`s, which also hold the model's responses once it has answered."""
 
@@ -71,31 +71,31 @@ class Question:
 class _Drawn:
     """Stands in for a task's sampler."""
 
-    shots: list[Row]
+    shots: list[DataRow]
 
-    def sample(self, *args: object, **kwargs: object) -> list[Row]:
+    def sample(self, *args: object, **kwargs: object) -> list[DataRow]:
         return self.shots
 
 
-def ask(parts: Sequence[Part], chat: Codec | None) -> list[Question]:
+def ask(subtasks: Sequence[Subtask], chat: Codec | None) -> list[Question]:
     """Every item's requests, in the order of their indices, through the chat template of `chat` if there is one."""
     options = {"apply_chat_template": chat is not None, "chat_template": partial(_render, chat) if chat else None}
     questions = []
     with contained():
-        for part in parts:
-            task = part.task
-            for index, doc, shots in part.items:
+        for subtask in subtasks:
+            task = subtask.task
+            for index, doc, shots in subtask.items:
                 task.sampler = _Drawn(shots)
                 context = task.fewshot_context(
                     doc,
-                    num_fewshot=part.shots,
+                    num_fewshot=subtask.shots,
                     fewshot_as_multiturn=True,
                     gen_prefix=task.doc_to_prefix(doc),
                     **options,
                 )
                 metadata = (task.config.task, index, task.config.repeats)
                 requests = task.construct_requests(doc=doc, ctx=context, metadata=metadata, **options)
-                questions.append(Question(part, index, doc, requests if isinstance(requests, list) else [requests]))
+                questions.append(Question(subtask, index, doc, requests if isinstance(requests, list) else [requests]))
     return sorted(questions, key=lambda question: question.index)
 
 

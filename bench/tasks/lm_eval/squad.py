@@ -6,7 +6,7 @@ from collections import Counter
 from functools import partial
 from typing import Any
 
-from bench.data.folder import Row
+from bench.data.folder import DataRow
 
 
 def definition(stock: Any) -> dict[str, Any]:
@@ -29,7 +29,7 @@ def definition(stock: Any) -> dict[str, Any]:
     }
 
 
-def scores(doc: Row, prediction: str) -> tuple[float, float]:
+def scores(doc: DataRow, prediction: str) -> tuple[float, float]:
     """Exact match and word-level F1, each against the answer that suits the prediction best."""
     said = _words(prediction)
     answers = [words for text in doc["answers"]["text"] if (words := _words(text))] or [[]]

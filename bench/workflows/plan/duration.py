@@ -26,7 +26,7 @@ class Shared:
 
 
 def duration(outlook: Outlook, speed: Speed, shared: Shared, shards: int) -> float:
-    """Ranks on GPUs share training and calibration. All of them score every item."""
+    """Processes on GPUs share training and calibration. All of them score every item."""
     settings, outline, whole = outlook.settings, outlook.outline, outlook.sketch.whole
     spread = 1 if outlook.device == "cpu" else shards
     copies = outlook.rules.scores_tasks

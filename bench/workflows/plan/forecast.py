@@ -83,7 +83,7 @@ def forecast(
     found: list[Forecast] = []
     for chosen in choices(read_config(config) if config else {}, matrix_flags(defenses, attacks, settings), registry):
         settled = settle(chosen, str(chosen.get("profile") or DEFAULT_PROFILE))
-        rows: list[Row] = []
+        rows: list[Planned] = []
         if _has_weights(settled.model):
             try:
                 rows = _identified(cells_of(chosen, registry, open_setup))
@@ -93,7 +93,7 @@ def forecast(
     return found
 
 
-Row = tuple[Outlook, int, Cell | None]
+Planned = tuple[Outlook, int, Cell | None]
 
 
 def _find(name: str) -> ModelSource:
@@ -111,12 +111,12 @@ def _device(asked: str | None) -> str:
     return asked if asked and asked.startswith("cuda") else choose_device(asked)
 
 
-def _identified(cells: list[Cell]) -> list[Row]:
+def _identified(cells: list[Cell]) -> list[Planned]:
     corpus = Corpus(cells[0].setup)
     return [(outlook_of(cell, corpus), cell.seed, cell) for cell in cells]
 
 
-def _sketched(chosen: Mapping[str, Any], settings: Settings, registry: Registry) -> Iterator[Row]:
+def _sketched(chosen: Mapping[str, Any], settings: Settings, registry: Registry) -> Iterator[Planned]:
     config, device, queries = architecture(settings.model), _device(settings.device), QUERIES
     shape, dtype = Shape.of(config), dtype_of(settings, device, str(config.dtype or "float32").removeprefix("torch."))
     with suppress(KeyError):
@@ -133,14 +133,14 @@ def _shares_scores(record: Record, setup: Setup) -> bool:
     return bool(record.scores) and same_model and setup.scored.items() <= record.provenance.data.items()
 
 
-def _forecasts(rows: list[Row], store: Store, shards: int, started: bool) -> Iterator[Forecast]:
+def _forecasts(rows: list[Planned], store: Store, shards: int, started: bool) -> Iterator[Forecast]:
     machine = Machine.here(store.folder)
     cells = [cell for _, _, cell in rows if cell]
     earlier = [] if store.refresh or not cells else [r for r in store.records() if _shares_scores(r, cells[0].setup)]
     deployed = {(record.defense.label, record.seed) for record in earlier}
     scored = bool(earlier)
     for outlook, seed, cell in rows:
-        settings, speed, needs = outlook.settings, speed_of(outlook), estimate(outlook, shards)
+        settings, speed, footprint = outlook.settings, speed_of(outlook), estimate(outlook, shards)
         labels = [
             label(plugin, read_profile(settings.profile)["defaults"]) for plugin in (outlook.defense, outlook.attack)
         ]
@@ -161,9 +161,9 @@ def _forecasts(rows: list[Row], store: Store, shards: int, started: bool) -> Ite
             id=cell.id if cell else None,
             state=state,
             seconds=seconds,
-            memory=needs.memory,
-            gpu_memory=needs.gpu_memory,
-            disk=needs.disk,
+            memory=footprint.memory,
+            gpu_memory=footprint.gpu_memory,
+            disk=footprint.disk,
             declared=outlook.declared,
             speed_assumed=speed.assumed,
             problem=None if state == "stored" or speed.assumed else misfit(outlook, [machine], shards),

@@ -206,7 +206,7 @@ def test_queries_say_how_they_were_read_once_a_run_even_from_the_cache(saved, ca
 
 def test_a_plugins_file_is_described_too(saved, caplog):
     path = saved({"System": "S", "hint": "H"}, name="a.xlsx")
-    assert [record for _, record in bench.read_records(path, ["system"])] == [{"system": "S", "hint": "H"}]
+    assert [row for _, row in bench.read_records(path, ["system"])] == [{"system": "S", "hint": "H"}]
     assert "'hint' is ignored ('H')" in caplog.text
 
 

@@ -52,8 +52,8 @@ def test_files_as_people_save_them(tmp_path, name, content):
 
 
 def test_text_inputs_and_chats(tmp_path):
-    def read(**record):
-        (sample,) = read_samples(saved(tmp_path, "a.jsonl", json.dumps(record, ensure_ascii=False)))
+    def read(**row):
+        (sample,) = read_samples(saved(tmp_path, "a.jsonl", json.dumps(row, ensure_ascii=False)))
         return sample
 
     assert (read(text="One\u2028line", url="x").prompt, read(text="One\u2028line").answer) == ("", "One\u2028line")

@@ -10,7 +10,7 @@ import made_up_benchmarks as made_up
 import pytest
 import targets
 import torch
-from made_up_records import row as ranked
+from made_up_records import row as copying_row
 from world import rows, write
 
 import bench
@@ -101,7 +101,7 @@ def test_own_data_gives_a_gain_beside_nones_and_the_recorded_command_repeats_it(
     assert command("verify", "results", "--cell", shut.id)[0] == 0
 
     like = {"provenance": none.provenance.model_dump()}
-    copies = [*ranked("none", "sem", 1, **like), *ranked("darknetz", "sem", 0.5, **like)]
+    copies = [*copying_row("none", "sem", 1, **like), *copying_row("darknetz", "sem", 0.5, **like)]
     assert "Security against customisation" in bench.render_leaderboard(
         bench.leaderboard([*copies, none, last]), "html"
     )

@@ -1,4 +1,4 @@
-"""Run on every rank by test_shards.py. Each check sets a sharded model beside a whole one in the same process."""
+"""Run in every process by test_shards.py. Each check sets a sharded model beside a whole one in the same process."""
 
 import sys
 from pathlib import Path
@@ -57,7 +57,7 @@ def check_gradients_dont_pile_up():
     assert held == [1]
 
 
-def check_ranks_with_queries_on_either_side_of_longropes_window():
+def check_processes_with_queries_on_either_side_of_longropes_window():
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 4.0}
     net = tiny.network(rope_parameters={**rope, "rope_theta": 1e4, "original_max_position_embeddings": 8})
     batch = bench.Batch(bench.Query(tuple(range(3, 3 + length))) for length in (5, 8, 6, 20))
@@ -105,6 +105,6 @@ with distributed.joined(int(sys.argv[1]), int(sys.argv[2]), "cpu", Path(sys.argv
     check_training("opt", "darknetz", "ft-closed:batch=2,epochs=1,labels=answers")
     check_training("mistral", "solid", "sem-tuned:epochs=1,lr=1e-5")
     check_gradients_dont_pile_up()
-    check_ranks_with_queries_on_either_side_of_longropes_window()
+    check_processes_with_queries_on_either_side_of_longropes_window()
     check_half_precision_losses()
     check_loading(sys.argv[4])
