@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, Field
 
 from bench.api.budget import Budget
+from bench.errors import unknown
+from bench.records.frames import columns, frame_of
 from bench.records.schema import Interval, Record
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 BROKEN = 0.5
 """A defense is called broken once this much is recovered."""
@@ -88,6 +94,12 @@ class Board(BaseModel):
     def ranked(self) -> list[Row]:
         return [row for row in self.rows if row.rank]
 
+    def to_frame(self, per: Literal["defense", "attack"] = "defense") -> pd.DataFrame:
+        """One row for each defense with its worst case, or one for each attack against each defense."""
+        if per not in ("defense", "attack"):
+            raise unknown("kind of row", per, ["defense", "attack"])
+        return Leaderboard(boards=[self]).to_frame(per)
+
 
 class GameRow(BaseModel):
     """Figures are means over the seeds that finished, and each interval spans those of all the seeds."""
@@ -119,6 +131,10 @@ class GameTable(BaseModel):
     columns: list[str]
     rows: list[GameRow]
 
+    def to_frame(self) -> pd.DataFrame:
+        """One row for each figure under each defense."""
+        return Leaderboard(boards=[], games=[self]).to_frame("game")
+
 
 class Leaderboard(BaseModel):
     boards: list[Board]
@@ -129,3 +145,76 @@ class Leaderboard(BaseModel):
         results = (result for board in self.boards for row in board.rows for result in row.results)
         played = [record for table in self.games for row in table.rows for record in row.records]
         return [record for result in results for record in result.records] + played
+
+    def to_frame(self, per: Literal["defense", "attack", "game"] = "defense") -> pd.DataFrame:
+        """The rows that `Board.to_frame` gives, of every board, or with `game` those of every `GameTable`."""
+        frames = {
+            "defense": (_defense_rows(self.boards), _DEFENSE),
+            "attack": (_attack_rows(self.boards), _ATTACK),
+            "game": (_game_rows(self.games), _GAME),
+        }
+        if per not in frames:
+            raise unknown("kind of row", per, frames)
+        return frame_of(*frames[per])
+
+
+_PRICES = columns(number="secured_fraction secured_megabytes secured_flops_share utility latency_ratio")
+_WHERE = columns(text="group model profile dtype")
+_SETTING = _WHERE | columns(whole="query_tokens", number="flops")
+_FIGURES = columns(number="recovered recovered_low recovered_high", whole="seeds") | columns(number="adr agreement kl")
+_DEFENSE = (
+    _SETTING
+    | columns(whole="rank", flag="tied", text="defense unranked only_attacks strongest_attack")
+    | _FIGURES
+    | columns(number="half_query_tokens half_flops base_kl_closed")
+    | _PRICES
+    | columns(text="summary")
+)
+_ATTACK = _SETTING | columns(text="defense attack status reason warnings") | _FIGURES | columns(text="ids")
+_GAME = _WHERE | columns(text="attack defense status figure", number="value low high")
+
+
+def _defense_rows(boards: Iterable[Board]) -> Iterator[dict[str, Any]]:
+    for board in boards:
+        for row in board.rows:
+            yield {
+                **_setting(board),
+                **row.model_dump(include={"rank", "tied", "defense", "summary"}),
+                "unranked": "; ".join(row.unranked),
+                "only_attacks": "; ".join(board.only),
+                **({"strongest_attack": row.strongest.attack, **_figures(row.strongest)} if row.strongest else {}),
+                "half_query_tokens": row.half and row.half.query_tokens,
+                "half_flops": row.half and row.half.flops,
+                "base_kl_closed": row.from_base and row.from_base.metrics["base_kl_closed"],
+                **{name: row.price.get(name) for name in _PRICES},
+            }
+
+
+def _attack_rows(boards: Iterable[Board]) -> Iterator[dict[str, Any]]:
+    for board in boards:
+        for row in board.rows:
+            for result in row.results:
+                names = {"defense": row.defense, **result.model_dump(include={"attack", "status", "reason"})}
+                lists = {"warnings": ", ".join(result.warnings), "ids": " ".join(result.ids)}
+                yield {**_setting(board), **names, **lists, **_figures(result)}
+
+
+def _game_rows(tables: Iterable[GameTable]) -> Iterator[dict[str, Any]]:
+    for table in tables:
+        setting = table.model_dump(include={*_WHERE, "attack"})
+        for row in table.rows:
+            for name in table.columns:
+                low, high = row.intervals.get(name, (None, None))
+                figure = {"figure": name, "value": row.metrics.get(name), "low": low, "high": high}
+                yield {**setting, "defense": row.defense, "status": row.status, **figure}
+
+
+def _setting(board: Board) -> dict[str, Any]:
+    return {**board.model_dump(include=set(_WHERE)), **board.budget.model_dump()}
+
+
+def _figures(result: Result) -> dict[str, Any]:
+    low, high = result.interval or (None, None)
+    figures = {name: result.metrics.get(name) for name in ("adr", "agreement", "kl")}
+    recovered = {"recovered": result.recovered, "recovered_low": low, "recovered_high": high}
+    return {**recovered, "seeds": len(result.seeds), **figures}

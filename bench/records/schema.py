@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from bench.api.budget import Budget
+from bench.errors import unknown
+from bench.records.frames import columns, frame_of
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 SCHEMA = 2
 WRONG_INPUT = "Wrong input: "
@@ -164,9 +170,59 @@ class Record(Section):
     milestones: list[Milestone] = []
     provenance: Provenance
 
+    def to_frame(self, per: Literal["cell", "task"] = "cell") -> pd.DataFrame:
+        """One row with the cell's figures, or one for each task with its scores."""
+        return records_frame([self], per)
+
     @model_validator(mode="after")
     def _name_the_game(self) -> Record:
         """Where a record doesn't name its game, it shows: only copying has scores."""
         if "game" not in self.attack.model_fields_set and self.status == "ok" and not self.scores:
             self.attack.game = "other"
         return self
+
+
+_NAMES = columns(text="id group model profile dtype defense attack game", whole="seed")
+_CELL = (
+    _NAMES
+    | columns(text="status reason warnings", whole="spent_query_tokens spent_steps")
+    | columns(number="spent_flops spent_seconds secured_fraction recovered recovered_low recovered_high")
+)
+_TASK = _NAMES | columns(
+    text="task domain metric", whole="n total", number="chance victim deployed replica ratio", flag="above_chance"
+)
+
+
+def records_frame(records: Iterable[Record], per: Literal["cell", "task"]) -> pd.DataFrame:
+    if per == "cell":
+        return frame_of(map(_cell_row, records), _CELL)
+    if per != "task":
+        raise unknown("kind of row", per, ["cell", "task"])
+    rows = (
+        {**_names(record), "task": task, **score.model_dump(include=set(_TASK))}
+        for record in records
+        for task, score in record.scores.items()
+    )
+    return frame_of(rows, _TASK)
+
+
+def _names(record: Record) -> dict[str, Any]:
+    plugins = {"defense": record.defense.label, "attack": record.attack.label, "game": record.attack.game}
+    return {**record.model_dump(include={"id", "group", "model", "profile", "dtype", "seed"}), **plugins}
+
+
+def _cell_row(record: Record) -> dict[str, Any]:
+    row = {
+        **_names(record),
+        "status": record.status,
+        "reason": record.reason,
+        "warnings": ", ".join(record.warnings),
+        **{f"spent_{name}": value for name, value in record.cost},
+        "secured_fraction": record.defense.secured_fraction,
+    }
+    figures = dict(record.metrics)
+    for name, (low, high) in record.intervals.items():
+        figures |= {f"{name}_low": low, f"{name}_high": high}
+    figures |= {f"price_{name}": value for name, value in record.price.items()}
+    # A game names its own metrics, and one called `seed` must not replace the cell's.
+    return row | {f"metric_{name}" if name in row else name: value for name, value in figures.items()}

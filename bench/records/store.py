@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from filelock import BaseFileLock, FileLock, Timeout
 
@@ -15,8 +15,11 @@ from bench import distributed
 from bench.errors import InputError
 from bench.files import replacing
 from bench.memo import note, recall
-from bench.records.schema import Record
+from bench.records.schema import Record, records_frame
 from bench.records.seal import Damaged, parse_record, read_json, record_json, seal_broken
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 log = logging.getLogger(__name__)
 
@@ -93,6 +96,10 @@ class Store:
             except InputError as error:
                 log.warning("%s", error)
         return [record for record in found if record]
+
+    def to_frame(self, per: Literal["cell", "task"] = "cell") -> pd.DataFrame:
+        """The rows that `Record.to_frame` gives, of every record."""
+        return records_frame(self.records(), per)
 
     def some_records(self) -> list[Record]:
         if not (found := self.records()):

@@ -1,7 +1,5 @@
 """A leaderboard in the terminal, Markdown, LaTeX and CSV. In each, a plugin's text stays text."""
 
-import csv
-import io
 import re
 from collections.abc import Iterator, Sequence
 
@@ -11,7 +9,6 @@ from bench.ranking.board import Board, GameTable, Leaderboard
 from bench.report import formats
 from bench.report.formats import one_line
 from bench.report.leaderboard import sheets, wording
-from bench.report.leaderboard.flat import defense_rows, game_rows
 from bench.report.leaderboard.sheets import Sheet
 
 _LATEX = str.maketrans(
@@ -106,13 +103,15 @@ def _with_ratios(board: Board) -> list[Sheet]:
 
 
 def as_csv(found: Leaderboard) -> str:
-    rows, text = [*defense_rows(found), *game_rows(found)], io.StringIO()
-    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
-    return text.getvalue()
+    import pandas as pd
+
+    frames = [frame for frame in (found.to_frame(), found.to_frame("game")) if len(frame)]
+    frame = pd.concat(frames or [pd.DataFrame()])
+    for name in frame.select_dtypes("string"):
+        frame[name] = frame[name].map(_inert, na_action="ignore")
+    return str(frame.to_csv(index=False, lineterminator="\n"))
 
 
-def _inert(value: object) -> object:
+def _inert(text: str) -> str:
     """A spreadsheet runs a cell that opens like a formula, and may take a semicolon for the end of one."""
-    return re.sub(r"(^|;)(?=[ \"]*[=+@-])", r"\1'", one_line(value)) if isinstance(value, str) else value
+    return re.sub(r"(^|;)(?=[ \"]*[=+@-])", r"\1'", one_line(text))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from bench.ranking.board import Leaderboard
-from bench.report.leaderboard.flat import cell_rows, defense_rows, game_rows
 from bench.report.leaderboard.page import as_html
 from bench.report.wandb.destination import Destination, table_of
 
@@ -14,8 +13,9 @@ LEADERBOARD = "leaderboard"
 
 def tables_of(found: Leaderboard) -> dict[str, list[dict[str, Any]]]:
     """Those that have rows, by the key that they are logged under."""
-    tables = {"ranking": list(defense_rows(found)), "cells": list(cell_rows(found)), "games": list(game_rows(found))}
-    return {name: rows for name, rows in tables.items() if rows}
+    frames = {"ranking": found.to_frame(), "cells": found.to_frame("attack"), "games": found.to_frame("game")}
+    # To W&B a NaN is a number, and only None is an empty cell.
+    return {name: f.astype(object).where(f.notna(), None).to_dict("records") for name, f in frames.items() if len(f)}
 
 
 def log_leaderboard(destination: Destination, found: Leaderboard, matrix: str | None = None) -> Any:
