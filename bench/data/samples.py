@@ -31,6 +31,8 @@ class Sample:
         """The text that follows `context(render)`: the answer, after a space if the two would otherwise touch."""
         if render and self.prompt:
             return self._as_written(render)
+        if render and self.messages:  # A chat that awaits its answer is all text.
+            return render(self.messages)
         touching = self.prompt[-1:].strip() and self.answer[:1].strip()
         return f" {self.answer}" if touching else self.answer
 

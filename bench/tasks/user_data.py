@@ -64,6 +64,8 @@ class OwnDataTask:
                 f"{self.path.name} has questions to score, and no answers. If one of {', '.join(map(repr, doubtful))} "
                 "holds them, name it `answer`. To score the questions as plain text, name their column `text`."
             )
+        if waiting := next((row for row in file.rows if row.sample.messages and not row.answers), None):
+            raise InputError(f"{waiting.where}: the chat has no answer to score. End it with the assistant's turn.")
         announce(self.path, file.notice)
         if note := _cuts(file.rows):
             announce(self.path, f"In {self.path.name}, {note}")

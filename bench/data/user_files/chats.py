@@ -39,7 +39,7 @@ def read_turns(messages: Any, name: str, where: str, ignored: set[str]) -> list[
                 "Write it into the message's content, or remove the row."
             )
         ignored.update(others)
-        content = _content(message.get(said), said, where)
+        content = read_content(message.get(said), said, where)
         if ROLES[role] != "system" or content.strip():
             turns.append({"role": ROLES[role], "content": required_text(content, said, where)})
     return turns
@@ -54,7 +54,12 @@ def read_history(history: Any, name: str, where: str, ignored: set[str]) -> list
     return read_turns(history, name, where, ignored)
 
 
-def _content(content: Any, name: str, where: str) -> str:
+def is_parts(value: Any) -> bool:
+    """Whether it is one content in typed parts, as OpenAI and Anthropic write it."""
+    return isinstance(value, list) and any(isinstance(part, dict) and part.get("type") in TEXT_PARTS for part in value)
+
+
+def read_content(content: Any, name: str, where: str) -> str:
     if not isinstance(content, list):
         return text_of(content, name, where)
     texts = []

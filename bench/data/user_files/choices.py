@@ -52,6 +52,19 @@ def find_options(row: Mapping[str, Any], answers: Sequence[str], where: str) -> 
         first, second = (layout.columns[0] for layout in layouts[:2])
         raise InputError(f"{where}: both {first!r} and {second!r} hold options. Remove or rename one.")
     options = layouts[0] if layouts else _around(answers, row, where)
+    if options and options.typed:
+        for answer in (answer.strip() for answer in answers):
+            label = re.fullmatch(r"[A-Za-z]|[0-9]", answer)
+            if label and not re.search(rf"(?i)(?<!\w){answer}(?!\w)", options.typed):
+                raise InputError(
+                    f"{where}: the answer {answer!r} names none of the options in {options.columns[0]!r}. "
+                    'List them like ["Rome", "Paris"], or in columns A, B and so on.'
+                )
+    if options and not answers and options.columns[0].startswith("ans"):
+        raise InputError(
+            f"{where}: {options.columns[0]!r} and the like may be options or right answers. Add an `answer` column "
+            'that names the right one, or list all that are right under `answers`, like ["Rome", "Roma"].'
+        )
     if options is None or options.typed:
         return options
     if len(options.letters) < 2 or len(options.texts) > len(LETTERS):
@@ -78,13 +91,13 @@ def _listed(value: Any, name: str, where: str) -> Options:
     texts = [text_of(option, name, where).strip() for option in value]
     if isinstance(labels, list) and len(labels) == len(texts) and all(isinstance(label, str) for label in labels):
         return Options([name], texts, labels)
-    return Options([name], texts, first=0)
+    return Options([name], texts)
 
 
 def _in_columns(row: Mapping[str, Any], where: str) -> list[Options]:
     families: dict[tuple[str, bool], dict[int, str]] = {}
     for name in row:
-        if match := ONE_OPTION.fullmatch(name):
+        if match := ONE_OPTION.fullmatch(re.sub(r"[().:]", "", name)):
             numbered = match[2].isdecimal()
             place = int(match[2]) if numbered else ord(match[2]) - ord("a")
             families.setdefault((match[1], numbered), {})[place] = name
@@ -161,8 +174,9 @@ def right_letters(questions: Sequence[Answered]) -> tuple[list[list[str]], str]:
         )
     where, options, column, _ = questions[0]
     numbers = [way for way in ways if way in NUMBERS.values()]
-    if len(numbers) > 1 and options.first is not None:
-        numbers = [NUMBERS[options.first]]
+    first = 0 if options.first is None and INDEX_COLUMNS.fullmatch(column) else options.first
+    if len(numbers) > 1 and first is not None:
+        numbers = [NUMBERS[first]]
     if LABEL in ways or not options.labels or not numbers:
         ways = ways[:1]
     else:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from bench.data.user_files.chats import Turn, read_history, read_turns
+from bench.data.user_files.chats import Turn, is_parts, read_content, read_history, read_turns
 from bench.data.user_files.choices import LISTS, Options, find_options
 from bench.data.user_files.json_files import is_chat, unpacked
 from bench.data.user_files.rows import filled, required_text, text_of
@@ -28,7 +28,10 @@ OTHER_ANSWERS = (
     *("answer_index", "answer_idx", "correct_index", "cop", "expected_answer", "expected_output", "expected", "ideal"),
     *("ground_truth", "gold_answer", "reference_answer", "outputs", "targets", "reply", "assistant", "chosen"),
     *("label_text", "label_name", "label", "labels", "gold_label", "gold", "class", "sentiment", "intent"),
+    *("summary", "highlights", "translation"),
 )
+TRUTHS = ("expected_answer", "expected_output", "expected", "ideal", "ground_truth", "gold_answer", "reference_answer")
+"""Where a file has one of these, its `answer` or `output` is often some model's."""
 # Beside a question these are its answer, and beside a text they describe it.
 REPLIES = ("correct", "solution", "reference", "references")
 
@@ -85,6 +88,11 @@ def read_texts(row: Mapping[str, Any], where: str) -> RowTexts:
     chat = chat or next((name for name in (prompt, "chosen") if name and is_chat(unpacked(row.get(name)))), None)
     others = (name for name in (*OTHER_ANSWERS, *(REPLIES if prompt else ())) if filled(row.get(name)))
     answer = _only(row, ANSWERS, where) or next(others, None)
+    rival = next((name for name in TRUTHS if filled(row.get(name)) and row[name] != row.get(answer or "")), None)
+    if answer in ANSWERS and rival:
+        raise InputError(
+            f"{where}: both {answer!r} and {rival!r} may hold the right answer. Remove or rename the one that doesn't."
+        )
     if chat:
         _read_chat(texts, row, chat, prompt)
     elif main := prompt or _main_text(row, where):
@@ -146,7 +154,9 @@ def _read_answer(texts: RowTexts, value: Any, name: str) -> None:
         texts.chat, texts.turns = True, turns if turns[: len(texts.turns)] == texts.turns else [*texts.turns, *turns]
         _take_last_turn(texts, name)
         return
-    if name.endswith("s"):  # Under `answer`, a cell such as [1, 2] may be the very text that is wanted.
+    if is_parts(spelled):
+        value = read_content(spelled, name, texts.where)
+    elif name.endswith("s"):  # Under `answer`, a cell such as [1, 2] may be the very text that is wanted.
         value = spelled
     if isinstance(value, dict) and "text" in value:
         value = value["text"]
@@ -200,6 +210,8 @@ def _holds(turns: Sequence[Turn], text: str) -> bool:
 
 def _passage(value: Any, name: str, where: str) -> str:
     """Several passages, or a passage with a title, are all shown."""
+    if is_parts(value):
+        return read_content(value, name, where)
     if isinstance(value, list):
         return "\n\n".join(filter(str.strip, (_passage(inner, name, where) for inner in value)))
     if isinstance(value, dict):

@@ -23,6 +23,7 @@ DELIMITERS = "\t;|,"
 """The comma is last, as the likeliest to be part of a column's name."""
 UNDIVIDED = "\0"
 """The delimiter of a file with one column. No text holds it."""
+LONE_HEADERS = ("text", "question", "prompt", "query", "instruction")
 SPARE_COLUMNS = 32
 """pandas needs the width beforehand, and spreadsheets pad rows with empty cells."""
 
@@ -65,7 +66,9 @@ def has_header(text: str, known: Collection[str]) -> bool:
     header = _first_line(text)
     delimiter = _delimiter(header)
     names = [tidy(name.strip('"')) for name in header.split(delimiter)]
-    return sum(name in known for name in names) >= (1 if delimiter in ("\t", UNDIVIDED) else 2)
+    if delimiter == UNDIVIDED:  # Any other single word may well be a title.
+        return names[0] in known and names[0].removesuffix("s") in LONE_HEADERS
+    return sum(name in known for name in names) >= (1 if delimiter == "\t" else 2)
 
 
 def _first_line(text: str) -> str:
@@ -132,6 +135,7 @@ def workbook(path: Path, raw: bytes, known: Collection[str], example: str) -> Ta
     if not grids:
         return Table([], [])
     chosen = (tables or list(grids))[0]
+    _refuse_uncomputed(path, raw, chosen)
     rows, notes = _table(grids[chosen], known, example, "Give that column a name, or remove it.")
     notes += [
         f"The sheet {name!r} is ignored: its first row names no known column." for name in grids if name != chosen
@@ -166,6 +170,21 @@ def _sheets(path: Path, raw: bytes) -> dict[str, list[list[Any]]]:
     return sheets
 
 
+def _refuse_uncomputed(path: Path, raw: bytes, sheet: str) -> None:
+    """A script writes a formula without its value, and the cell would read as empty."""
+    import openpyxl
+
+    with warnings.catch_warnings(action="ignore"):
+        typed, values = (openpyxl.load_workbook(io.BytesIO(raw), data_only=only)[sheet] for only in (False, True))
+    for cell in chain(*typed.iter_rows()):
+        # A formula that gives empty text has a value of the type `str`.
+        if cell.data_type == "f" and (value := values[cell.coordinate]).value is None and value.data_type == "n":
+            raise InputError(
+                f"{path}, sheet {sheet!r}, cell {cell.coordinate} holds a formula with no value. "
+                "Open the workbook in a spreadsheet program and save it, or write the value itself."
+            )
+
+
 def _texts(row: list[Any]) -> list[str]:
     # Excel keeps 15 digits, and escapes a carriage return.
     cells = (float(f"{cell:.15g}") if isinstance(cell, float) else cell for cell in row)
@@ -173,7 +192,7 @@ def _texts(row: list[Any]) -> list[str]:
 
 
 def parquet(path: Path, raw: bytes) -> Table:
-    import pyarrow.parquet as pq  # type: ignore[import-untyped]
+    import pyarrow.parquet as pq
 
     try:
         # A DataFrame would turn whole numbers into floats where one is missing, and some columns into its index.

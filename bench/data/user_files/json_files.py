@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import warnings
 from collections.abc import Collection
 from contextlib import suppress
@@ -12,6 +13,10 @@ from bench.data.user_files.rows import Located, named
 from bench.errors import InputError
 
 WRAPPERS = ("data", "rows", "records", "items", "examples", "samples")
+_PRINTED = re.compile(
+    r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(array\()|((?:,\s*dtype=[^)]*)?\))|([\w.+-]+|.)""", re.S
+)
+"""A text, the start and the end of a printed array, or any other piece."""
 
 # Numbers stay as they were spelled, so that the answer 1.50 doesn't become 1.5.
 _DECODER = json.JSONDecoder(object_pairs_hook=named, parse_int=str, parse_float=str, parse_constant=lambda _: None)
@@ -30,14 +35,28 @@ def parse_json(text: str, where: str) -> Any:
 
 
 def unpacked(value: Any) -> Any:
-    """The list or object that a cell spells in JSON, or in Python as pandas writes it. Anything else stays as it is."""
+    """The list or object that a cell spells in JSON, or as Python or numpy print it. Anything else stays as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return _DECODER.decode(value)
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return _DECODER.decode(json.dumps(ast.literal_eval(value.strip())))
+            return _DECODER.decode(json.dumps(ast.literal_eval(_with_commas(value.strip()))))
     return value
+
+
+def _with_commas(text: str) -> str:
+    """numpy prints `['a' 'b']` and `array(['a'], dtype=object)`. Python would join the first two texts into one."""
+    pieces, inside = [], 0
+    for string, wrapper, ending, other in _PRINTED.findall(text):
+        inside += bool(wrapper)
+        if ending and inside:
+            inside -= 1
+        elif not wrapper:
+            pieces.append(string or ending or other)
+    values = [piece for piece in pieces if not piece.isspace()]
+    following = zip(values, [*values[1:], "]"], strict=False)
+    return "".join(a + "," * (a[-1] not in "[{(,:" and b[0] not in "]}),:") for a, b in following)
 
 
 def is_chat(value: Any) -> bool:
@@ -57,6 +76,7 @@ def json_rows(path: Path, text: str, known: Collection[str]) -> list[Located]:
         values = []
     if "text" in known and all(isinstance(value, str) for _, value in values):
         return [(where, {"text": value}) for where, value in values]
+    values = [(where, {"messages": value} if is_chat(value) else value) for where, value in values]
     for where, value in values:
         if not isinstance(value, dict):
             raise InputError(f'{where} is not an object. Write it like {{"question": "...", "answer": "..."}}.')
@@ -67,6 +87,11 @@ def _items(content: Any, known: Collection[str], path: Path) -> list[Any]:
     """The rows of a document that is a list of them, wraps such a list, holds whole columns, or is one row."""
     if not isinstance(content, dict):
         return content if isinstance(content, list) else [content]
+    if content.keys() - {"index"} == {"columns", "data"}:  # pandas' `orient="split"`.
+        with suppress(TypeError, ValueError, AttributeError):
+            return [named(zip(content["columns"], cells, strict=True)) for cells in content["data"]]
+    if len(content) == 1 and isinstance(wrapped := next(map(content.get, content.keys() & WRAPPERS), None), list):
+        return wrapped
     lists = [name for name, value in content.items() if _holds_rows(value, known)]
     beside = [name for name in content if name in known and name not in lists]
     if lists and (not beside or any(name in WRAPPERS for name in lists)):

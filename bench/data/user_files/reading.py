@@ -83,7 +83,9 @@ def row_of(texts: RowTexts) -> OwnRow:
     question = last["content"]
     turns = [*earlier, {**last, "content": f"{question}\n{texts.options.shown()}"} if texts.options else last]
     text = "\n\n".join(turn["content"] for turn in turns)
-    if not texts.answers:
+    if not texts.answers and texts.chat:
+        sample = Sample("", conversation(turns, "").prompt, question, tuple(turns))
+    elif not texts.answers:
         sample = Sample("", text, "" if PLAIN in texts.roles.values() else question)
     elif texts.chat:
         sample = conversation(turns, texts.answers[0])

@@ -3,6 +3,7 @@
 import datetime
 import json
 
+import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
@@ -46,7 +47,7 @@ def saved(tmp_path):
         {"A": "Rome", "B": "Paris", "C": "Bonn", "D": "", "answer": "B"},
         {"Option A": "Rome", "Option B": "Paris", "Option C": "Bonn", "Correct answer": "(b)"},
         {"option1": "Rome", "option2": "Paris", "option3": "Bonn", "answer": 2},
-        {"choices": CITIES, "answer": 1},
+        {"choices": CITIES, "label": 1},
         {"options": CITIES, "answer": "Paris"},
         {"options": ["A) Rome", "B) Paris", "C) Bonn"], "answer": "B) Paris"},
         {"options": dict(zip("ABC", CITIES, strict=True)), "label": "B"},
@@ -102,7 +103,7 @@ def test_the_right_answer_is_mixed_in_among_distractors(saved):
         ({"user": "ann", "text": "Great film", "label": "positive"}, "Great film", "positive"),
         ({"premise": "P", "hypothesis": "H", "label": 0}, "P\n\nH", "0"),
         ({"context": "C", "question": "Q", "category": "geo"}, "", "C\n\nQ"),
-        ({"prompt": [SYSTEM, USER]}, "", "Be brief.\n\nWhy?"),
+        ({"prompt": [SYSTEM, USER]}, "", "System: Be brief.\nUser: Why?\nAssistant:"),
         (
             {"instruction": "Q", "output": "A", "history": [["Hi", "Yo"]]},
             "User: Hi\nAssistant: Yo\nUser: Q\nAssistant:",
@@ -220,3 +221,71 @@ def test_a_plugins_file_is_described_too(saved, caplog):
 )
 def test_preferences_keep_their_system_prompt(saved, row):
     assert read_preferences(saved(row)) == [("Be brief.\n\nWhy?", "Because", "No")]
+
+
+@pytest.mark.parametrize(
+    ("cell", "answers"),
+    [
+        (str(np.array(["Ann", "it's Anne"])), ("Ann", "it's Anne")),
+        (str(np.array([f"word {n}" for n in range(30)])), tuple(f"word {n}" for n in range(30))),
+        (str({"text": np.array(["A (b)", "c"], dtype=object), "answer_start": np.array([1, 2])}), ("A (b)", "c")),
+        (str(("a", "b")).replace("(", "[").replace(")", "]"), ("a", "b")),
+    ],
+)
+def test_a_list_that_numpy_printed_is_that_list(cell, answers, saved):
+    assert read_own_file(saved({"question": "Who?", "answers": cell}, name="a.csv")).rows[0].answers == answers
+
+
+@pytest.mark.parametrize("header", ["Option (A),Option (B)", "A),B)", "A.,B."])
+def test_punctuation_in_the_name_of_an_option_does_not_hide_it(header, saved):
+    (sample,) = read_samples(saved(f"Question,{header},Answer\nFrance?,Rome,Paris,B", name="a.csv"))
+    assert (sample.prompt, sample.answer) == ("France?\nA. Rome\nB. Paris\nAnswer:", "B")
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ({"question": "France?", "choices": CITIES, "answer": 2}, "counted from 1"),
+        ({"input": "France?", "output": "Rome", "expected_output": "Paris"}, "both 'output' and 'expected_output'"),
+        ({"question": "France?", "options": "Rome|Paris", "answer": "B"}, "names none of the options"),
+        ({"question": "Italy?", "answer1": "Rome", "answer2": "Roma"}, "options or right answers"),
+    ],
+)
+def test_a_row_with_two_readings_is_refused(row, words, saved):
+    with pytest.raises(InputError, match=words):
+        read_samples(saved(row))
+
+
+def test_typed_parts_are_one_text_wherever_they_stand(saved):
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    (sample,) = read_samples(saved({"system": parts, "prompt": "Why?", "response": parts}))
+    assert (sample.prompt, sample.answer) == ("one\ntwo\n\nWhy?", "one\ntwo")
+
+
+def test_a_chat_with_no_answer_is_a_query_in_the_template_and_no_item(saved, world, tmp_path):
+    (sample,) = read_samples(path := saved({"prompt": [SYSTEM, USER]}))
+    assert sample.completion(json.dumps) == json.dumps([SYSTEM, USER])
+    with pytest.raises(InputError, match="no answer to score"):
+        world.run("none", "untrained", tmp_path, eval_data=str(path))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"columns": ["question", "answer"], "index": [0], "data": [["Why?", "Because"]]},
+        [[USER, REPLY]],
+        {"data": [[USER, REPLY]]},
+    ],
+)
+def test_further_shapes_of_json(content, saved):
+    (sample,) = read_samples(saved(json.dumps(content), name="a.json"))
+    assert (sample.question, sample.answer) == ("Why?", "Because")
+
+
+def test_the_title_of_a_text_file_is_text(saved):
+    assert [sample.answer for sample in read_samples(saved("Story\nOnce", name="a.txt"))] == ["Story", "Once"]
+
+
+def test_a_formula_with_no_value_is_refused(saved):
+    with pytest.raises(InputError, match="cell A2 holds a formula"):
+        read_samples(saved({"context": "=1+1", "question": "Why?", "answer": "So"}, name="a.xlsx"))
