@@ -167,7 +167,9 @@ def test_a_target_doesnt_say_where_the_checkpoint_is(home):
     assert ready.corpus.codec.tokenizer.name_or_path == str(home / "ours")
 
 
-@pytest.mark.parametrize("source", ["fixed", "fixed-global", "drawn-seed"])
+@pytest.mark.parametrize(
+    "source", ["fixed", "fixed-global", "drawn-seed", "fixed-numpy", "drawn-numpy", "fixed-python"]
+)
 def test_a_defense_that_narrows_its_keys_is_not_exported(source, world, tmp_path):
     with pytest.raises(bench.InputError, match="32 bits"):
         bench.export(Masked(source=source), tmp_path / "out", results=tmp_path / "results", **world.settings())

@@ -24,6 +24,20 @@ def without_a_weight(folder):
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
+def setting(**values):
+    def spoil(folder):
+        (folder / "config.json").write_text(json.dumps({**json.loads((folder / "config.json").read_text()), **values}))
+
+    return spoil
+
+
+def beside_an_adapter(folder):
+    (folder / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(folder)}))
+
+
+MISCONFIGURED = [setting(hidden_act="none such"), setting(hidden_size="wide"), setting(quantization_config="4bit")]
+
+
 def config(world, folder, spoil):
     spoil(shutil.copytree(world.model, folder / "spoilt"))
     settings = {**world.settings(), "models": [str(folder / "spoilt"), str(world.model)], "defenses": "none"}
@@ -32,7 +46,7 @@ def config(world, folder, spoil):
     return folder / "matrix.yaml"
 
 
-@pytest.mark.parametrize("spoil", [absent, without_a_tokenizer, without_a_weight])
+@pytest.mark.parametrize("spoil", [absent, without_a_tokenizer, without_a_weight, beside_an_adapter, *MISCONFIGURED])
 def test_the_other_model_runs_and_the_status_is_2(spoil, world, command, tmp_path):
     status, out, err = command("run", "--config", config(world, tmp_path, spoil), "--json", "--wandb", "off")
     done = [record["model"] for record in json.loads(out) if record["status"] == "ok"]

@@ -57,6 +57,12 @@ class Masked(bench.Defense):
         if self.source == "fixed-numpy":
             own = np.random.default_rng(0)
             return lambda *shape: torch.tensor(own.normal(size=shape)).float()
+        if self.source == "drawn-numpy":
+            own = np.random.default_rng(int(torch.randint(2**31, (), generator=context.generator)))
+            return lambda *shape: torch.tensor(own.normal(size=shape)).float()
+        if self.source == "fixed-python":
+            own = random.Random(0)
+            return lambda *shape: torch.tensor([[own.gauss() for _ in range(shape[1])] for _ in range(shape[0])])
         generator = {
             "fixed": lambda: torch.Generator().manual_seed(0),
             "fixed-global": lambda: torch.manual_seed(0),

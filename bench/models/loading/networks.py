@@ -72,7 +72,7 @@ def _stated_config(source: ModelSource) -> PreTrainedConfig:
     transformers.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # Each family checks its fields in its own way.
         raise InputError(f"transformers can't read the configuration of {source.name}: {error}") from error
     # BERT and its kin have a causal class too, but their checkpoints were trained to look both ways.
     encoder = config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
@@ -92,8 +92,14 @@ def load_skeleton(source: ModelSource) -> PreTrainedModel:
 def skeleton_of(config: PreTrainedConfig) -> PreTrainedModel:
     from transformers import AutoModelForCausalLM
 
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    except Exception as error:  # A value that the configuration lets through may fail anywhere in the model's code.
+        raise InputError(
+            f"transformers can't build a {config.model_type} model from its config.json ({error!r}). "
+            "Correct that file, or upgrade transformers."
+        ) from error
 
 
 def load_network(source: ModelSource, device: str, dtype: str) -> PreTrainedModel:

@@ -27,6 +27,8 @@ def method_of(folder: Path) -> str | None:
     parts = [part for part in (config, config.get("text_config")) if isinstance(part, dict)]
     for part in parts:
         if stated := part.get("quantization_config") or part.get("compression_config"):
+            if not isinstance(stated, dict):
+                return str(stated)
             old_style = stated.get("load_in_4bit") or stated.get("load_in_8bit")
             return BITSANDBYTES if old_style else str(stated.get("quant_method") or "an unnamed method")
     return None

@@ -4,12 +4,8 @@ A deployment doesn't say where its tensors come from. We find out by deploying a
 the defense's own seeds, or some of the victim's weights.
 """
 
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from functools import cached_property
-from types import FrameType
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,13 +17,12 @@ from bench.models.anatomy import within
 from bench.models.weights import variant
 from bench.workflows.check import tiny
 from bench.workflows.check.leaks import FEWEST_VALUES, alike
+from bench.workflows.check.own_seeds import own_seeds
 from bench.workflows.check.rig import KEY, Rig
 
 Tensors = dict[str, Tensor]
 Pick = Callable[[Served], Tensors]
 ADVICE = "Draw it from context.generator itself"
-HARNESS = ("bench.api.", "bench.models.", "bench.runner.", "bench.workflows.")
-"""Its own seeds draw calibration data and redrawn weights."""
 
 
 class Secrecy:
@@ -100,19 +95,18 @@ def narrow_keys(served: Served, serve_again: Callable[[], Served]) -> Iterator[s
     if not (pick(served) or served.deployment.transform):
         return
     noise = _noise(served)
-    with on_own_seeds(lambda generator: generator.manual_seed(generator.initial_seed() ^ 1)):
+    with own_seeds(shift=1):
         other = serve_again()
         other_noise = _noise(other)
     for name in sorted(_differing(pick, served, other)):
-        yield f"{name} comes from manual_seed(), which keeps 32 bits: few enough to try them all. {ADVICE}"
+        yield f"{name} comes from a seed of its own, which can be guessed: manual_seed() keeps only 32 bits. {ADVICE}"
     if not torch.equal(noise, other_noise):
-        yield "its noise comes from manual_seed(), which keeps 32 bits. Use the generator that it is given"
+        yield "its noise comes from a seed of its own, and manual_seed() keeps only 32 bits. Use the given generator"
 
 
 def served_safely(serve: Callable[[], Served]) -> Served:
     """Refuses a defense whose secrets can be guessed. Only one that seeds a generator is deployed twice for that."""
-    seeded: list[torch.Generator] = []
-    with on_own_seeds(seeded.append):
+    with own_seeds() as seeded:
         _noise(served := serve())
     if seeded and (problem := next(narrow_keys(served, serve), None)):
         raise InputError(f"This defense can't be exported: {problem}.")
@@ -157,21 +151,3 @@ def _differing(pick: Pick, served: Served, other: Served | None) -> set[str]:
 def _unchanged(ours: Tensors, theirs: Tensors) -> Tensors:
     """But for scale, which a mask often takes from its weight."""
     return {n: t for n, t in ours.items() if n in theirs and t.shape == theirs[n].shape and alike(t, theirs[n])}
-
-
-@contextmanager
-def on_own_seeds(act: Callable[[torch.Generator], object]) -> Iterator[None]:
-    """In the block, `act` gets each generator that a plugin seeds. Its type is compiled, and can't be patched."""
-
-    def watch(frame: FrameType, event: str, called: Any) -> None:
-        if event == "c_return" and called.__name__ == "manual_seed":
-            generator, caller = called.__self__, frame.f_globals.get("__name__", "")
-            if isinstance(generator, torch.Generator) and not caller.startswith(HARNESS):
-                act(generator)
-
-    before = sys.getprofile()
-    sys.setprofile(watch)
-    try:
-        yield
-    finally:
-        sys.setprofile(before)
