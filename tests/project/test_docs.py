@@ -4,11 +4,20 @@ import re
 import runpy
 from base64 import b64decode
 
+import pytest
 from places import ROOT
+from typer.main import get_command
 
 import bench
+from bench.cli.main import app
 from bench.metrics.warnings import MEANINGS
 from bench.runner.settings import Settings
+
+PAGES = {
+    page: page.read_text(encoding="utf-8")
+    for pattern in ("README.md", "CHANGELOG.md", "docs/**/*.md", "benchmarks/README.md", "examples/*/README.md")
+    for page in sorted(ROOT.glob(pattern))
+}
 
 
 def comparable(text):
@@ -23,7 +32,7 @@ def comparable(text):
 
 def test_the_references_and_the_published_pages_are_what_make_generated_writes():
     pages = runpy.run_path(ROOT / "docs" / "generate.py")["pages"]()
-    assert {"leaderboards/index.html", "docs/commands.md", "README.md"} <= pages.keys()
+    assert {"leaderboards/index.html", "docs/reference/commands.md", "README.md"} <= pages.keys()
     stale = [name for name, text in pages.items() if comparable((ROOT / name).read_text("utf-8")) != comparable(text)]
     assert not stale, "Run `make generated`."
 
@@ -41,16 +50,67 @@ def test_every_plugin_is_in_the_docs():
 
 
 def test_the_plugins_in_the_docs_run(world, tmp_path):
-    page = (ROOT / "docs" / "plugins.md").read_text(encoding="utf-8")
-    (tmp_path / "mine.py").write_text(page.split("```python\n")[1].split("```")[0])
+    guides = [PAGES[ROOT / "docs" / f"writing-{kind}.md"] for kind in ("a-defense", "an-attack")]
+    (tmp_path / "mine.py").write_text("".join(guide.split("```python\n")[1].split("```")[0] for guide in guides))
     (trained,) = world.run("middle", "match-logits:lr=3e-3", tmp_path / "out", plugins=[tmp_path / "mine.py"])
     assert trained.defense.secured_layers == [1]
     assert trained.curve[-1].loss < trained.curve[0].loss / 2
 
 
-def test_the_docs_name_every_setting_and_warning_and_their_links_lead_somewhere():
-    pages = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
-    assert not [name for name in Settings.model_fields if f"`{name}`" not in pages[ROOT / "docs" / "configs.md"]]
-    assert not [code for code in MEANINGS if f"`{code}`" not in pages[ROOT / "docs" / "scores.md"]]
-    for page, text in pages.items():
-        assert not [link for link in re.findall(r"\]\(([\w./-]+)[#)]", text) if not (page.parent / link).exists()]
+def test_the_docs_name_every_setting_and_warning():
+    assert not [name for name in Settings.model_fields if f"`{name}`" not in PAGES[ROOT / "docs" / "running.md"]]
+    assert not [code for code in MEANINGS if f"`{code}`" not in PAGES[ROOT / "docs" / "method.md"]]
+
+
+def test_the_reference_describes_every_flag_of_every_command():
+    _, shared, *sections = PAGES[ROOT / "docs" / "reference" / "commands.md"].split("\n## ")
+    texts = {section.partition("\n")[0].strip("`").removeprefix("bench "): section for section in sections}
+    for name, command in get_command(app).commands.items():
+        twin = re.search(r"flags of `bench (\w+)`", texts[name])
+        text = texts[twin[1] if twin else name]
+        for param in (param for param in command.params if param.param_type_name == "option"):
+            flag = re.escape(f"`{param.opts[0]}`")
+            assert re.search(flag, text), (name, flag)
+            (line,) = re.findall(rf"(?m)^- {flag}.*", text) or re.findall(rf"(?m)^- {flag}.*", shared)
+            assert (param.help or "") in line, (name, flag)
+
+
+def anchors(text):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?ms)^```.*?^```$", "", text))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
+def test_links_lead_to_a_file_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([^)]*))?\)", PAGES[page]):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target.read_text(encoding="utf-8")), f"{path}#{anchor}"
+
+
+def test_the_files_and_python_names_that_the_docs_give_exist():
+    text = "\n".join(text for page, text in PAGES.items() if page.name != "CHANGELOG.md")
+    paths = re.findall(r"[` ]((?:bench|attacks|defenses|configs|docs|tests|benchmarks|\.github)/[\w./-]*[\w/])", text)
+    assert len(paths) > 20
+    assert not [path for path in paths if not (ROOT / path).exists()]
+    names = set(re.findall(r"(?<![\w-])bench\.(\w+)", text)) - {"defenses", "attacks"}  # These are entry points.
+    assert len(names) > 20
+    assert not names - set(bench.__all__)
+
+
+def test_the_pages_that_source_and_configs_name_exist():
+    folders = ("bench", "attacks", "defenses", "configs", "benchmarks", "examples", "tools", ".github")
+    kinds = (".py", ".yaml", ".yml", ".json", ".txt", ".md", ".jinja", ".html", ".toml")
+    files = [file for folder in folders for file in (ROOT / folder).rglob("*") if file.suffix in kinds]
+    named = {page for file in files for page in re.findall(r"\bdocs/[\w/-]+\.md", file.read_text(encoding="utf-8"))}
+    assert named
+    assert not [page for page in named if not (ROOT / page).exists()]
+
+
+def test_the_manual_stays_small_and_its_first_page_leads_to_every_other():
+    assert len(list(ROOT.glob("docs/*.md"))) <= 13
+    assert len(set(re.findall(r"(?<=\]\()[\w./-]+\.md", PAGES[ROOT / "README.md"]))) <= 10
+    tutorial = PAGES[ROOT / "docs" / "tutorial.md"]
+    others = {page.relative_to(ROOT / "docs").as_posix() for page in ROOT.glob("docs/**/*.md")} - {"tutorial.md"}
+    assert not [page for page in others if f"]({page})" not in tutorial]

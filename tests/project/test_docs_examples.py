@@ -37,7 +37,11 @@ def commands(page):
     return [found[1].strip() for line in lines if (found := re.search(r"(?:^| )bench (.*)", line))]
 
 
-PAGES = [page.relative_to(ROOT).as_posix() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]]
+PAGES = [
+    page.relative_to(ROOT).as_posix()
+    for pattern in ("README.md", "docs/**/*.md", "benchmarks/README.md")
+    for page in sorted(ROOT.glob(pattern))
+]
 
 
 @pytest.fixture(scope="module")
@@ -73,10 +77,11 @@ def stand_ins(world, data, command, tmp_path, monkeypatch):
         with (tmp_path / f"{name}.csv").open("w", newline="") as file:
             (table := csv.DictWriter(file, ["prompt", "answer"])).writeheader()
             table.writerows(rows(range(first, first + 300)))
-    (tmp_path / "mine.py").write_text(blocks("docs/plugins.md", "python")[0])
-    (tmp_path / "study.yaml").write_text(blocks("docs/configs.md", "yaml")[0])
+    plugins = (blocks(f"docs/writing-{kind}.md", "python")[0] for kind in ("a-defense", "an-attack"))
+    (tmp_path / "mine.py").write_text("".join(plugins))
+    (tmp_path / "study.yaml").write_text(blocks("docs/running.md", "yaml")[0])
     (tmp_path / "mine.yaml").write_text("defenses: [darknetz]\nattacks: [sem]\n")
-    (tmp_path / "colours.yaml").write_text(blocks("docs/benchmarks.md", "yaml")[0])
+    (tmp_path / "colours.yaml").write_text(blocks("docs/data-and-tasks.md", "yaml")[1])
     write(tmp_path / "colours.jsonl", [{"question": "Of grass?", "options": ["green", "red"], "gold": 0}])
 
 
