@@ -42,7 +42,7 @@ class Hub:
         from huggingface_hub import constants, is_offline_mode
 
         if dataset.hub is None:
-            return "the hub has no copy of it (docs/data.md gives its columns)"
+            return "the hub has no copy of it (docs/data-and-tasks.md gives its columns)"
         if is_offline_mode():
             return "HF_HUB_OFFLINE is set"
         if os.environ.get("HF_DATASETS_OFFLINE", "").upper() in constants.ENV_VARS_TRUE_VALUES:
@@ -54,7 +54,7 @@ class Hub:
             raise HubFault(
                 f"The hub serves other datasets, but not {dataset.hub} ({refusal}). "
                 "If it is gated, accept its terms and run `hf auth login`. Otherwise put a copy into a data folder "
-                "(docs/data.md gives its columns) and pass --data-dir, or choose a --profile that doesn't need it."
+                "(see docs/data-and-tasks.md) and pass --data-dir, or choose a --profile that doesn't need it."
             )
         return f"this network lets no dataset through from the hub ({refusal})"
 

@@ -1,4 +1,4 @@
-"""What a leaderboard holds. docs/leaderboard.md describes each field."""
+"""What a leaderboard holds. docs/reference/formats.md describes each field."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The result of one cell. Ratios and scores are fractions. docs/records.md describes each field."""
+"""The result of one cell. Ratios and scores are fractions. docs/reference/formats.md describes each field."""
 
 from __future__ import annotations
 

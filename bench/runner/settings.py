@@ -38,7 +38,7 @@ Count = Annotated[PositiveInt, BeforeValidator(_whole)]
 
 
 class Settings(BaseModel):
-    """All that the cells on one model share. docs/configs.md describes each field."""
+    """All that the cells on one model share. docs/running.md describes each field."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 

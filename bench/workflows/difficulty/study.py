@@ -28,7 +28,7 @@ AMPLIFICATION_TOKENS = 512
 
 
 class Study(BaseModel):
-    """What `difficulty` measures. docs/difficulty.md describes each field."""
+    """What `difficulty` measures. docs/reference/commands.md describes each field."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
