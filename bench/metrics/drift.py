@@ -67,7 +67,7 @@ def other_cell(record: Record, again: Record) -> str | None:
         return f"it is {again.status} ({again.reason}), not {record.status}"
     if again.defense.secured_layers != record.defense.secured_layers:
         return f"it secures the layers {again.defense.secured_layers}, not {record.defense.secured_layers}"
-    if record.defense.releases not in (None, again.defense.releases):
+    if again.defense.releases != record.defense.releases:
         return f"defense.releases is {again.defense.releases}, not {record.defense.releases}"
     if [point.label for point in again.milestones] != [point.label for point in record.milestones]:
         return "it has other milestones"

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
-from bench.api.needs import Need
 from bench.hashing import digest
 from bench.metrics.comparison import LOWER_REFERENCE, UPPER_REFERENCE, recovered_over_seeds, recovers_more
 from bench.metrics.warnings import MIN_UTILITY
@@ -165,10 +164,7 @@ def _objections(
     if utility is not None and utility < MIN_UTILITY:
         objections.append(f"its served model keeps only {utility:.0%} of the victim's score above chance")
     aiming = [record for record in records if "release" in record.attack.needs]
-    # For a record without the field, any other reason for not applying shows that there was a release.
-    declined = any(record.status == "not_applicable" and record.reason != Need.RELEASE.value for record in aiming)
-    releases = any(record.defense.releases or (record.defense.releases is None and declined) for record in records)
-    if releases and not any(record.status == "ok" for record in aiming):
+    if any(record.defense.releases for record in records) and not any(record.status == "ok" for record in aiming):
         objections.append("it releases transformed weights that no attack here aims at")
     return objections
 

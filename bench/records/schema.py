@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field
 
 from bench.api.budget import Budget
 from bench.errors import unknown
@@ -41,7 +41,7 @@ class DefenseUse(PluginUse):
     secured_layers: list[int] = []
     secured_fraction: float | None = None
     releases: bool | None = None
-    """Whether the customer gets transformed weights; None where the record doesn't say."""
+    """Whether the customer gets transformed weights; None where the cell ended before its defense was deployed."""
     served: str | None = None
     """A hash of the function that is served."""
     notes: dict[str, Any] = {}
@@ -49,7 +49,7 @@ class DefenseUse(PluginUse):
 
 class AttackUse(PluginUse):
     needs: list[str] = []
-    game: str = COPY
+    game: str
     black_box: bool = False
     columns: list[str] = []
     notes: dict[str, Any] = {}
@@ -124,7 +124,7 @@ class QueryUse(Section):
 
 class Provenance(Section):
     command: str
-    settings: dict[str, Any] = {}
+    settings: dict[str, Any]
     """Those that differ from the profile's, with each path cut to its last name."""
     matrix: str | None = None
     """Names the run that made this record."""
@@ -173,13 +173,6 @@ class Record(Section):
     def to_frame(self, per: Literal["cell", "task"] = "cell") -> pd.DataFrame:
         """One row with the cell's figures, or one for each task with its scores."""
         return records_frame([self], per)
-
-    @model_validator(mode="after")
-    def _name_the_game(self) -> Record:
-        """Where a record doesn't name its game, it shows: only copying has scores."""
-        if "game" not in self.attack.model_fields_set and self.status == "ok" and not self.scores:
-            self.attack.game = "other"
-        return self
 
 
 _NAMES = columns(text="id group model profile dtype defense attack game", whole="seed")

@@ -76,8 +76,6 @@ def _rerun(
     seed: int,
 ) -> Record:
     """From the record's fields and never its command, which could name a file of code."""
-    if "settings" not in record.provenance.model_fields_set:
-        raise InputError(f"The record {record.id} doesn't hold its settings. Rerun it by the command in `bench show`.")
     settings = tidy(record.provenance.settings, f"the record {record.id}")
     if files := [task for task in settle(settings, record.profile).tasks if Path(task).suffix or Path(task).is_file()]:
         raise InputError(f"The record {record.id} uses the task file {files[0]}, which can run code. Rerun it by hand.")

@@ -1,11 +1,9 @@
 """The ranking rule, on records with known figures."""
 
 import json
-import shutil
 
 import pytest
 from made_up_records import record, row
-from places import V1
 
 import bench
 from bench.metrics.comparison import compared
@@ -136,15 +134,11 @@ def test_a_later_record_of_a_cell_cant_push_out_a_stronger_result():
     assert board(row("a", "sem", 0.9), later).rows[0].strongest.recovered == pytest.approx(0.9)
 
 
-def test_records_without_the_newer_fields_open_and_rank(tmp_path):
-    records = [found.model_dump(mode="json") for found in row("a", "sem", 0.5)]
-    records.append({**record("a", "guess").model_dump(mode="json"), "scores": {}, "items": {}, "metrics": {"right": 1}})
-    for found in records:
-        del found["defense"]["releases"], found["attack"]["game"], found["provenance"]["settings"]
-    (path := tmp_path / "saved.json").write_text(json.dumps(records))
+def test_records_that_json_printed_open_and_rank_without_a_seal(tmp_path):
+    (path := tmp_path / "saved.json").write_text(json.dumps([r.model_dump(mode="json") for r in row("a", "sem", 0.5)]))
     (checked,) = bench.verify(path)
-    assert (checked.problems, len(checked.records), "no seal" in checked.remarks[0]) == ([], 8, True)
-    assert "no attack here aims at" in bench.leaderboard(path).boards[0].rows[0].unranked[0]
+    assert (checked.problems, len(checked.records), "no seal" in checked.remarks[0]) == ([], 7, True)
+    assert bench.leaderboard(path).boards[0].rows[0].rank == 1
 
 
 def test_a_release_that_an_attack_aims_at_is_ranked():
@@ -227,14 +221,3 @@ def test_folders_merge_with_each_cell_once_and_an_edited_record_is_left_out(tmp_
     assert sorted(found.id for found in merged.records) == sorted(found.id for found in records)
     assert merged.boards[0].rows[0].rank == 1
     assert f"{path} is left out" in caplog.text
-
-
-def test_a_record_of_the_first_release_opens_whole_and_verifies(tmp_path):
-    fixture = V1 / "record-unsealed.json"
-    written = json.loads(fixture.read_text())
-    (tmp_path / "records").mkdir()
-    shutil.copy(fixture, tmp_path / "records" / f"{written['id']}.json")
-    (opened,) = bench.Store(tmp_path).records()
-    assert opened.model_dump(mode="json", exclude_unset=True) == written
-    assert bench.verify(tmp_path)[0].problems == []
-    assert bench.leaderboard(tmp_path).boards[0].rows[0].strongest.recovered == written["metrics"]["recovered"]

@@ -42,6 +42,7 @@ def record(defense, attack, recovered=0.0, *, status="ok", seed=42, utility=1.0,
             "cost": {"query_tokens": 400_000, "flops": 2e13},
             "provenance": {
                 "command": f"bench run --defense {defense} --attack {attack}",
+                "settings": {},
                 "created": "2026-01-01T00:00:00+00:00",
                 "versions": {},
                 "hardware": "cpu",
