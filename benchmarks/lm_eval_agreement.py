@@ -110,7 +110,7 @@ def compare(name: str, predictor: Predictor, lm: HFLM, data: DataFolder, chat: b
         benchmark = replace(benchmark, shots=0)
     task = BuiltinTask(name, benchmark, None, TaskOptions(data, chat=chat))
     questions = ask(task.subtasks, predictor.codec if chat else None)
-    answer(predictor, questions, lambda *_: None, None)
+    answer(predictor, questions, lambda *_: None)
     outcomes = list(task.outcomes(questions).values())
 
     rows = data.rows(f"eval/{benchmark.dataset}", benchmark.split)

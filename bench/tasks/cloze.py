@@ -76,14 +76,14 @@ def prompted(task: str, cloze: Cloze) -> Cloze:
 
 
 def answered(
-    predictor: Predictor, items: Sequence[Cloze], advance: Advance | None = None, batch_size: int | None = None
+    predictor: Predictor, items: Sequence[Cloze], advance: Advance | None = None
 ) -> list[dict[str, Likelihood]]:
     """For each item, the likelihood of each choice, or of the answer where it has none."""
     from bench.models.inference.likelihood import encode_pair, likelihoods
 
     offered = [(cloze.context, cloze.choices or (cloze.answer,)) for cloze in items]
     requests = [encode_pair(predictor.codec, context, choice) for context, choices in offered for choice in choices]
-    scored = iter(likelihoods(predictor, requests, advance, batch_size))
+    scored = iter(likelihoods(predictor, requests, advance))
     return [{choice: next(scored) for choice in choices} for _, choices in offered]
 
 
@@ -121,7 +121,7 @@ class OfflineTask:
 
     def score(self, predictor: Predictor, advance: Advance) -> dict[str, Outcome]:
         sample = self._sample
-        found = answered(predictor, list(sample.values()), advance, self.options.batch_size)
+        found = answered(predictor, list(sample.values()), advance)
         items = [Item(index=i, score=mark(sample[i], each)) for i, each in zip(sample, found, strict=True)]
         outcome = Outcome(
             score=fmean(item.score for item in items),

@@ -115,7 +115,7 @@ class DomainTask:
             Sample(c.sample.prompt, a, messages=c.sample.messages) for c in self._sample.values() for a in c.answers
         ]
         requests = [encode_pair(predictor.codec, sample.context(render), sample.completion(render)) for sample in asked]
-        found = zip(requests, likelihoods(predictor, requests, advance, self.options.batch_size), strict=True)
+        found = zip(requests, likelihoods(predictor, requests, advance), strict=True)
         values = (each.logprob / (len(request.continuation) if definition.by_token else 1) for request, each in found)
         picked = [max((next(values), answer) for answer in choice.answers)[1] for choice in self._sample.values()]
         right = [choice.sample.answer for choice in self._sample.values()]

@@ -12,8 +12,6 @@ class TaskOptions:
     data: DataFolder
     limit: int | None = None
     chat: bool = False
-    batch_size: int | None = None
-    """Sequences at a time, in generation and on the plain path. It has no bearing on a score."""
     code: CodeOptions = field(default_factory=CodeOptions)
     judge: str | None = None
     """The model that rates MT-Bench."""
@@ -23,5 +21,3 @@ class TaskOptions:
             raise InputError(
                 f"--limit is {self.limit}, which leaves nothing to score. Give 1 or more, or leave it out."
             )
-        if self.batch_size is not None and self.batch_size < 1:
-            raise InputError(f"The batch size is {self.batch_size}. Give 1 or more, or leave it out.")

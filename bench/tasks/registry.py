@@ -1,9 +1,11 @@
 """Finds a task by its name. For the built-in tasks this imports neither torch nor lm-eval."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from bench.tasks import mt_bench
 from bench.tasks.cloze import OFFLINE_TASKS, OfflineTask
+from bench.tasks.code.problems import PROBLEMS, CodeTask
 from bench.tasks.domains import DOMAIN_TASKS, DomainTask
 from bench.tasks.lm_eval.paper_task import BuiltinTask
 from bench.tasks.lm_eval.papers import BENCHMARKS, find_benchmark
@@ -13,23 +15,21 @@ from bench.tasks.user_data import OwnDataTask
 
 __all__ = ["NAMES", "TaskOptions", "needs", "open_eval_data", "open_task"]
 
-CODE_TASKS = ("humaneval", "mbpp")
-NAMES = (*BENCHMARKS, *CODE_TASKS, *OFFLINE_TASKS, *DOMAIN_TASKS, mt_bench.NAME)
+_FACTORIES: dict[str, Callable[[str, TaskOptions], Task]] = {
+    **dict.fromkeys(PROBLEMS, lambda name, options: CodeTask(name, options.data, options.limit, options.code)),
+    **dict.fromkeys(OFFLINE_TASKS, OfflineTask),
+    **dict.fromkeys(DOMAIN_TASKS, DomainTask),
+    mt_bench.NAME: lambda _, options: mt_bench.MTBench(options),
+}
+"""The tasks that lm-eval doesn't define."""
+NAMES = (*BENCHMARKS, *_FACTORIES)
 """The built-in tasks."""
 
 
 def open_task(name: str, options: TaskOptions) -> Task:
     """A built-in task, any other task, group or tag of lm-eval, or the path of a task's YAML file."""
-    if name in CODE_TASKS:
-        from bench.tasks.code.problems import CodeTask
-
-        return CodeTask(name, options.data, options.limit, options.code)
-    if name in OFFLINE_TASKS:
-        return OfflineTask(name, options)
-    if name in DOMAIN_TASKS:
-        return DomainTask(name, options)
-    if name == mt_bench.NAME:
-        return mt_bench.MTBench(options)
+    if name in _FACTORIES:
+        return _FACTORIES[name](name, options)
     if found := find_benchmark(name):
         return BuiltinTask(name, *found, options)
 
@@ -45,7 +45,7 @@ def open_eval_data(path: Path, options: TaskOptions) -> Task:
 
 def needs(name: str) -> list[tuple[str, str]]:
     """The (dataset, split) pairs that a task reads from the data folder."""
-    if name in CODE_TASKS:
+    if name in PROBLEMS:
         return [(f"eval/{name}", "test")]
     if name in DOMAIN_TASKS:
         return [DOMAIN_TASKS[name].dataset]

@@ -176,7 +176,7 @@ class OwnDataTask:
                     f"{self._rows[row].where} is {length:,} tokens long with an answer, and the model reads at most "
                     f"{window:,}, so it would not see the prompt's start. Shorten or remove the row."
                 )
-        scored = likelihoods(predictor, requests, advance, self.options.batch_size)
+        scored = likelihoods(predictor, requests, advance)
         return {key: one.logprob for key, one in zip(texts, scored, strict=True)}, digest(list(texts.items()))
 
 

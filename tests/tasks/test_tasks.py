@@ -85,10 +85,9 @@ def test_samples_are_fixed_nested_and_spread():
     assert sample_indices(3, None) == sample_indices(3, 5) == [0, 1, 2]
 
 
-@pytest.mark.parametrize("options", [{"limit": 0}, {"batch_size": 0}])
-def test_options_below_one_are_refused(data, options):
+def test_a_limit_below_one_is_refused(data):
     with pytest.raises(InputError, match="Give 1 or more"):
-        TaskOptions(data, **options)
+        TaskOptions(data, limit=0)
 
 
 def test_the_papers_rows_and_shots():
@@ -129,12 +128,12 @@ print(sorted({{"torch", "transformers", "datasets", "lm_eval"}} & set(sys.module
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
 
 
-def test_identity_follows_data_limit_and_chat_but_not_place_or_batch_size(data, tmp_path):
+def test_identity_follows_data_limit_and_chat_but_not_place(data, tmp_path):
     def identity(folder=data, **options):
         return open_task("gsm8k", TaskOptions(folder, **options)).identity()
 
     copy = DataFolder(made_up.fill(tmp_path, ITEMS))
-    assert identity() == identity(copy) == identity(batch_size=3) == identity(limit=ITEMS)
+    assert identity() == identity(copy) == identity(limit=ITEMS)
     made_up.write(tmp_path, "eval/gsm8k", "train", [made_up.row("gsm8k", i, "other") for i in range(12)])
     assert len({identity(), identity(copy), identity(limit=4), identity(limit=5), identity(chat=True)}) == 5
 

@@ -20,7 +20,7 @@ GENERATION_BATCH_SIZE = 16
 _NEUTRAL_DECODING = {"top_p": 1, "top_k": 0, "num_beams": 1, "repetition_penalty": 1}
 
 
-def answer(predictor: Predictor, questions: Sequence[Question], advance: Advance, batch_size: int | None) -> None:
+def answer(predictor: Predictor, questions: Sequence[Question], advance: Advance) -> None:
     """Fill in each request's `resps`."""
     codec = predictor.codec
     by_type: dict[str, list[Any]] = {"loglikelihood": [], "loglikelihood_rolling": [], "generate_until": []}
@@ -29,13 +29,13 @@ def answer(predictor: Predictor, questions: Sequence[Question], advance: Advance
             by_type[request.request_type].append(request)
 
     pairs = by_type["loglikelihood"]
-    scored = likelihoods(predictor, [encode_pair(codec, *request.args) for request in pairs], advance, batch_size)
+    scored = likelihoods(predictor, [encode_pair(codec, *request.args) for request in pairs], advance)
     for request, likelihood in zip(pairs, scored, strict=True):
         request.resps = [likelihood] * (request.repeats or 1)
 
     texts = by_type["loglikelihood_rolling"]
     windows = [rolling_windows(predictor, *request.args) for request in texts]
-    pieces = iter(likelihoods(predictor, [window for own in windows for window in own], advance, batch_size))
+    pieces = iter(likelihoods(predictor, [window for own in windows for window in own], advance))
     for request, own in zip(texts, windows, strict=True):
         request.resps = [sum(piece.logprob for piece in islice(pieces, len(own)))]
 
@@ -43,10 +43,10 @@ def answer(predictor: Predictor, questions: Sequence[Question], advance: Advance
     for request in by_type["generate_until"]:
         alike.setdefault(json.dumps(request.args[1], sort_keys=True), []).extend([request] * (request.repeats or 1))
     for requests in alike.values():
-        _write(predictor, requests, advance, batch_size or GENERATION_BATCH_SIZE)
+        _write(predictor, requests, advance)
 
 
-def _write(predictor: Predictor, requests: list[Any], advance: Advance, batch_size: int) -> None:
+def _write(predictor: Predictor, requests: list[Any], advance: Advance) -> None:
     codec = predictor.codec
     decoding = normalize_gen_kwargs(requests[0].args[1])
     length, stop = decoding.pop("max_gen_toks"), [text for text in decoding.pop("until") if text]
@@ -65,7 +65,7 @@ def _write(predictor: Predictor, requests: list[Any], advance: Advance, batch_si
         stop=stop,
         temperature=temperature,
         generator=torch.Generator().manual_seed(0),
-        batch_size=batch_size,
+        batch_size=GENERATION_BATCH_SIZE,
         advance=advance,
     )
     for request, ids in zip(requests, outputs, strict=True):

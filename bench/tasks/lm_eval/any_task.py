@@ -132,7 +132,7 @@ class ExternalTask:
         outcomes = {}
         for name, row in self._rows.items():
             questions = ask(row.subtasks, predictor.codec if self.options.chat else None)
-            answer(predictor, questions, advance, self.options.batch_size)
+            answer(predictor, questions, advance)
             outcome = grade(questions, row.metric, row.total, row.filter_name, row.by_size)
             outcomes[name] = outcome.model_copy(update={"partial_source": self._partial})
         return outcomes

@@ -52,7 +52,7 @@ class BuiltinTask:
         from bench.tasks.lm_eval.questions import ask
 
         questions = ask(self.subtasks, predictor.codec if self.options.chat else None)
-        answer(predictor, questions, advance, self.options.batch_size)
+        answer(predictor, questions, advance)
         return self.outcomes(questions)
 
     def outcomes(self, questions: list[Question]) -> dict[str, Outcome]:
