@@ -7,16 +7,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from bench.files import cache_folder, replacing
+from bench.cache_kinds import InUsersCache
+from bench.files import replacing
 from bench.hashing import digest
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-def remembered(kind: str, key: str, compute: Callable[[], T]) -> T:
+def remembered(kind: InUsersCache, key: str, compute: Callable[[], T]) -> T:
     """The value of `compute()`, which must be JSON and depend on nothing but `kind` and `key`."""
-    path = cache_folder() / kind / f"{key}.json"
+    path = kind.folder() / f"{key}.json"
     if found := recall(path, key):
         return found[0]
     value = compute()

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from bench.cache_kinds import InUsersCache
 from bench.data.datasets import DATASETS
 from bench.data.hub import Hub
 from bench.errors import DataUnavailable, InputError, unknown
-from bench.files import cache_folder, replacing
+from bench.files import replacing
 from bench.hashing import file_digest
 from bench.memo import remembered
 
@@ -83,7 +84,7 @@ class DataFolder:
     def _summary(self, name: str, split: str) -> dict[str, Any]:
         # Parsing takes seconds and every store look-up needs this, so it is kept under the hash of the file's bytes.
         path = self.path(name, split)
-        return remembered("row-digests", file_digest(path), lambda: _summarise(path))
+        return remembered(InUsersCache.ROW_DIGESTS, file_digest(path), lambda: _summarise(path))
 
     def _fetch(self, name: str, split: str, target: Path) -> Path:
         if name not in DATASETS:
@@ -110,7 +111,7 @@ def _file(root: Path, name: str, split: str) -> Path:
 
 
 def _cached(name: str, split: str) -> Path:
-    return _file(cache_folder() / "data", name, split)
+    return _file(InUsersCache.DATA.folder(), name, split)
 
 
 def _read(path: Path) -> Iterator[DataRow]:

@@ -10,6 +10,7 @@ from functools import cache
 from importlib.util import decode_source
 from pathlib import Path
 
+from bench.cache_kinds import InUsersCache
 from bench.errors import DataUnavailable, unknown
 from bench.hashing import derive_seed, digest, file_digest
 from bench.memo import remembered
@@ -32,7 +33,7 @@ def paragraphs(split: str) -> list[str]:
 @cache
 def _splits() -> dict[str, list[str]]:
     key = digest(sys.version, sysconfig.get_path("stdlib"), file_digest(Path(__file__)))
-    return remembered("python-text", key, _collect)
+    return remembered(InUsersCache.PYTHON_TEXT, key, _collect)
 
 
 def _collect() -> dict[str, list[str]]:

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from bench.cache_kinds import InUsersCache
 from bench.data.datasets import DATASETS
 from bench.data.folder import DataFolder
 from bench.data.mixes import Mix, Source, read_mix
@@ -86,7 +87,7 @@ class QuerySet(ABC):
     @cached_property
     def _summary(self) -> dict[str, Any]:
         # Building the samples takes seconds, and every store look-up needs their hash.
-        summary = remembered("query-sets", digest(self._inputs(), harness_digest("data")), self._summarise)
+        summary = remembered(InUsersCache.QUERY_SETS, digest(self._inputs(), harness_digest("data")), self._summarise)
         self._shortfalls(summary["composition"])
         return summary
 
@@ -188,7 +189,7 @@ class FileQueries(QuerySet):
         self._path = path
         # Here, since a run whose cells are all stored never asks for the samples.
         key = digest(self._inputs(), harness_digest("data"))
-        announce(path, remembered("file-notices", key, lambda: self._file.notice))
+        announce(path, remembered(InUsersCache.FILE_NOTICES, key, lambda: self._file.notice))
 
     @cached_property
     def _file(self) -> OwnFile:

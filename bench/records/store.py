@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from filelock import BaseFileLock, FileLock, Timeout
 
 from bench import distributed
+from bench.cache_kinds import InResults
 from bench.errors import InputError
 from bench.files import replacing
 from bench.memo import note, recall
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-CHECKPOINTS, ANSWERS, LOCKS = "checkpoints", "answers", "locks"
+ANSWERS, LOCKS = "answers", "locks"
 
 
 class Store:
@@ -115,7 +116,7 @@ class Store:
         return record
 
     def checkpoints(self, id: str) -> Path:
-        return self.folder / "cache" / CHECKPOINTS / id
+        return InResults.CHECKPOINTS.folder(self.folder) / id
 
     @contextmanager
     def claim(self, id: str) -> Iterator[None]:
@@ -138,9 +139,9 @@ class Store:
         """Processes that start afresh know nothing, and all must look each value up together."""
         self._known.clear()
 
-    def remember(self, kind: str, key: str, compute: Callable[[], Any]) -> Any:
+    def remember(self, kind: InResults, key: str, compute: Callable[[], Any]) -> Any:
         """A JSON value, computed once for each key. The first process reads and writes for all."""
-        path = self.folder / "cache" / kind / f"{key}.json"
+        path = kind.folder(self.folder) / f"{key}.json"
         if path not in self._known:
             found = distributed.firsts([] if self.refresh or distributed.number() else recall(path, key))
             self._known[path] = value = found[0] if found else distributed.firsts(compute())

@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from bench.api.budget import Budget
+from bench.cache_kinds import InResults, InUsersCache
 from bench.data.folder import DataFolder
 from bench.data.prose import prose_digest
 from bench.data.queries import QuerySet, open_queries
@@ -87,7 +88,7 @@ class Setup:
             if not isinstance(task, Prompted):
                 return [self.scored[task.name]]
             key = digest(self.scored[task.name], harness_digest("tasks"))
-            return remembered("asked", key, task.asked)
+            return remembered(InUsersCache.ASKED, key, task.asked)
 
         return [row for task in self.tasks for row in of(task)]
 
@@ -107,7 +108,7 @@ class Setup:
     @cached_property
     def shape(self) -> Shape:
         key = self.source.digest + harness_digest("models")
-        return Shape(*self.store.remember("shapes", key, lambda: astuple(Shape.of(load_config(self.source)))))
+        return Shape(*self.store.remember(InResults.SHAPES, key, lambda: astuple(Shape.of(load_config(self.source)))))
 
     @cached_property
     def budget(self) -> Budget:

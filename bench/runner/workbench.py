@@ -16,6 +16,7 @@ from bench.api.deployment import Deployment
 from bench.api.plugin import Defense
 from bench.api.served import Served
 from bench.api.victim import Context, Victim
+from bench.cache_kinds import InResults
 from bench.errors import InputError
 from bench.fingerprint import harness_digest
 from bench.hashing import digest
@@ -89,7 +90,7 @@ class Workbench:
     def _context(self, generator: torch.Generator) -> Context:
         def remember(key: str, compute: Callable[[], object]) -> object:
             full = digest(key, self.digest, harness_digest("api"))
-            return self.setup.store.remember("measurements", full, compute)
+            return self.setup.store.remember(InResults.MEASUREMENTS, full, compute)
 
         return Context(self.network, self.corpus, generator, remember, partial(self.audience.tell, "progressed"))
 
@@ -128,7 +129,7 @@ class Workbench:
             return [(row, outcome.model_dump()) for row, outcome in task.score(model, advance).items()]
 
         full = digest(key, task.name, task.identity(), harness_digest("tasks"))
-        return {row: Outcome(**outcome) for row, outcome in self.setup.store.remember("scores", full, score)}
+        return {row: Outcome(**outcome) for row, outcome in self.setup.store.remember(InResults.SCORES, full, score)}
 
     @cached_property
     def windows(self) -> list[Query]:

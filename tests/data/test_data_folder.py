@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from bench.cache_kinds import InUsersCache
 from bench.data import python_text
 from bench.data.datasets import DATASETS
 from bench.data.folder import DataFolder
@@ -124,10 +125,11 @@ def test_a_damaged_file_is_named(tmp_path, content, cause):
 
 
 def test_a_damaged_cache_file_is_named_and_recomputed(cache, caplog):
-    assert remembered("kind", "key", lambda: "first") == remembered("kind", "key", lambda: "second") == "first"
-    path = cache / "kind/key.json"
+    kind = InUsersCache.ASKED
+    assert remembered(kind, "key", lambda: "first") == remembered(kind, "key", lambda: "second") == "first"
+    path = cache / "asked/key.json"
     path.write_text(path.read_text().replace("first", "wrong"))
-    assert remembered("kind", "key", lambda: "third") == "third"
+    assert remembered(kind, "key", lambda: "third") == "third"
     assert str(path) in caplog.text
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from bench.cache_kinds import InUsersCache
 from bench.errors import DataUnavailable, InputError
 from bench.hashing import digest, file_digest
 from bench.memo import remembered
@@ -111,4 +112,4 @@ def remembered_digest(path: Path) -> str:
     if stat.st_size < 2**24:
         return file_digest(path)
     state = digest(str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    return remembered("digests", state, lambda: file_digest(path))
+    return remembered(InUsersCache.DIGESTS, state, lambda: file_digest(path))

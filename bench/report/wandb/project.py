@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+from bench.cache_kinds import InUsersCache
 from bench.errors import InputError
-from bench.files import cache_folder
 from bench.hashing import digest
 from bench.records.schema import Record
 from bench.records.store import Store
@@ -55,7 +55,9 @@ def fetch_records(project: str) -> list[Path]:
     need_login(f"Reading the W&B project {project}")
     with reaching(f"supply the records of {project}"):
         return [
-            Path(artifact.get_entry(cells.FILE).download(root=str(cache_folder() / "wandb" / digest(artifact.digest))))
+            Path(
+                artifact.get_entry(cells.FILE).download(root=str(InUsersCache.WANDB.folder() / digest(artifact.digest)))
+            )
             for run in _cell_runs(project, may_be_new=False)
             for artifact in run.logged_artifacts()
             if artifact.type == cells.ARTIFACT

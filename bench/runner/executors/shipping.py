@@ -9,7 +9,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from bench.files import cache_folder, replacing
+from bench.cache_kinds import InUsersCache
+from bench.files import replacing
 from bench.hashing import digest
 from bench.models.loading.source import ModelSource, remembered_digest
 from bench.runner.cells import Cell
@@ -55,7 +56,7 @@ class Parcel:
 
     def unpack(self, read: Read) -> Path:
         """Into the node's cache, where later cells find it."""
-        home = cache_folder() / "shipped" / digest({place: content for place, (_, content) in self.files.items()})
+        home = InUsersCache.SHIPPED.folder() / digest({place: content for place, (_, content) in self.files.items()})
         (home / self.name).mkdir(parents=True, exist_ok=True)
         with FileLock(home / "lock"):
             for place, (source, content) in self.files.items():

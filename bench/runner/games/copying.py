@@ -10,6 +10,7 @@ import torch
 
 from bench.api.replica import Replica, holding_of
 from bench.api.served import Served
+from bench.cache_kinds import InResults
 from bench.fingerprint import harness_digest
 from bench.hashing import digest
 from bench.metrics import ratios, warnings
@@ -83,7 +84,7 @@ class CopyJudge:
         self._price: dict[str, float] = {}
         if not self._served.is_victim:
             key = digest(self._served_key, [query.ids for query in bench.windows], harness_digest("metrics"))
-            self._price = bench.setup.store.remember("served", key, self._served_fidelity)
+            self._price = bench.setup.store.remember(InResults.SERVED, key, self._served_fidelity)
 
     def milestone(self, replica: Replica, label: str, cost: Cost, brief: bool) -> Milestone:
         """Score a replica on the way: on the first few items of each task's sample if `brief`, else on them all."""

@@ -9,6 +9,7 @@ from typing import Any, cast
 from bench.api.needs import Need
 from bench.api.plugin import Game
 from bench.api.victim import GameContext
+from bench.cache_kinds import InResults
 from bench.fingerprint import harness_digest
 from bench.hashing import digest
 from bench.records.schema import Record
@@ -53,7 +54,7 @@ class PluginGame(Rules):
         # Defenses that serve the same function share one run.
         attack = [identity(cell.attack), source_digest(cell.attack), cell.inputs, [q.digest for q in record.queries]]
         key = digest(deployed.key, attack, cell.seed, cell.setting, harness_digest("runner"))
-        shared = Record.model_validate({**record.model_dump(), **cell.setup.store.remember("games", key, play)})
+        shared = Record.model_validate({**record.model_dump(), **cell.setup.store.remember(InResults.GAMES, key, play)})
         for name in _PLAYED:
             setattr(record, name, getattr(shared, name))
 
