@@ -65,8 +65,8 @@ from .training.loop import Stage as Stage
 from .training.loop import train as train
 from .training.losses import kl_divergence as kl_divergence
 from .training.losses import next_token_loss as next_token_loss
-from .training.optimizers import adamw as adamw
-from .training.schedule import Schedule as Schedule
+from .training.optim import Schedule as Schedule
+from .training.optim import adamw as adamw
 from .workflows.cache import cache as cache
 from .workflows.check.suite import check as check
 from .workflows.customize import customize as customize

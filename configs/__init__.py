@@ -1,1 +1,1 @@
-"""Profiles, matrices and query mixes, installed as `bench.configs`."""
+"""Profiles, matrices, query mixes and the texts that need no download, installed as `bench.configs`."""

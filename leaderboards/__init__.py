@@ -1,1 +1,1 @@
-"""The published entries and the nightly baseline, installed as `bench.leaderboards`."""
+"""The published records and entries, and the nightly baseline, installed as `bench.leaderboards`."""

@@ -1,1 +1,1 @@
-"""Dataset sources, query mixes and prompt formats."""
+"""The text that models are given: datasets, query mixes, prose and users' own files."""

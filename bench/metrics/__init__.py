@@ -1,1 +1,1 @@
-"""Figures that follow from scores: `recovered`, fidelity, intervals and warnings."""
+"""Figures that follow from scores, and how far they can be trusted."""

@@ -1,1 +1,1 @@
-"""Loading decoder-only models, and running them whole or in parts."""
+"""A decoder-only model: its parts, its weights, and running it whole or in parts."""

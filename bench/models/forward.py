@@ -20,8 +20,8 @@ from bench.models.batch import Batch, Layout, Query, lay_out
 from bench.models.proof import prove
 from bench.models.rope import rotation, stays_stretched
 from bench.models.shards import Share, is_sharded
+from bench.models.speed.masks import segmented
 from bench.models.speed.matmul import equip, fast_products
-from bench.models.speed.segments import segmented
 from bench.models.taps import Call, Seen, first_tensor, input_of, watching, with_input
 
 if TYPE_CHECKING:

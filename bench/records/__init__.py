@@ -1,1 +1,1 @@
-"""A cell's result: its fields, its file, its group and the store."""
+"""A cell's result: its fields, its file, the store, and which results belong together."""

@@ -6,8 +6,7 @@ from bench.api.replica import Replica
 from bench.models.batch import Batch
 from bench.training.loop import Stage
 from bench.training.losses import next_token_loss
-from bench.training.optimizers import adamw
-from bench.training.schedule import Schedule
+from bench.training.optim import Schedule, adamw
 
 
 def language_stage(name: str, replica: Replica, batches: Sequence[Batch], lr: float, epochs: int) -> Stage[None]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn, optim
 from bench import distributed
 from bench.api.replica import Replica, holding_of
 from bench.models.shards import is_shard, local, matching, whole
-from bench.training.optimizers import OptimizerFactory
+from bench.training.optim import OptimizerFactory
 
 ELEMENTWISE = (optim.Adagrad, optim.Adam, optim.AdamW, optim.NAdam, optim.RAdam, optim.RMSprop, optim.SGD)
 """These can step on a process's own rows. Any other, such as Muon, gets each trained weight whole in every process."""

@@ -18,8 +18,7 @@ from bench.errors import BudgetSpent
 from bench.models.batch import PASS_TOKENS, Batch
 from bench.training.checkpoints import Page
 from bench.training.learner import Learner
-from bench.training.optimizers import OptimizerFactory
-from bench.training.schedule import Schedule
+from bench.training.optim import OptimizerFactory, Schedule
 
 A = TypeVar("A")
 log = logging.getLogger(__name__)

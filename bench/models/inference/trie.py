@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bench.models.inference.generation import common_length
 from bench.models.inference.last_mlp import reading_only
-from bench.models.speed.block_mask import additive_mask
+from bench.models.speed.masks import additive_mask
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

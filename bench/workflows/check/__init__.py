@@ -1,1 +1,1 @@
-"""What every plugin must do, checked on tiny models."""
+"""`bench check`: what every plugin must do, checked on tiny models."""

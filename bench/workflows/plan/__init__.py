@@ -1,1 +1,1 @@
-"""What cells will take in time, memory and disk, worked out before any weight is loaded."""
+"""`bench plan`: what cells will take in time, memory and disk, worked out before any weight is loaded."""

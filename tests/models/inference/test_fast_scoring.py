@@ -8,7 +8,7 @@ from bench.models.inference import likelihood
 from bench.models.inference.generation import MASKABLE, generate, is_maskable
 from bench.models.inference.likelihood import Request, encode_pair, likelihoods, rolling_windows
 from bench.models.inference.predictor import Predictor, prefix_keys
-from bench.models.speed import block_mask
+from bench.models.speed import masks
 from bench.workflows.check import tiny
 
 CODEC = Codec(tiny.tokenizer())
@@ -42,7 +42,7 @@ UNMASKABLE = {
 @pytest.fixture(autouse=True)
 def _short_passes_and_more_families(monkeypatch):
     monkeypatch.setattr(likelihood, "CPU_PASS_TOKENS", 23)
-    monkeypatch.setattr(block_mask, "BLOCK_QUERIES", 3)
+    monkeypatch.setattr(masks, "BLOCK_QUERIES", 3)
     monkeypatch.setattr(likelihood, "SOFTMAX_ROWS", 5)
     monkeypatch.setattr(tiny, "FAMILIES", {**tiny.FAMILIES, **MORE_FAMILIES, **UNMASKABLE})
 

@@ -1,9 +1,14 @@
-"""Learning-rate schedules, sized to however many steps the data and the budget turn out to allow."""
+"""How `train` steps: an optimiser, and a schedule sized to however many steps the data and the budget allow."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
+from torch import nn
+
+OptimizerFactory = Callable[[dict[str, nn.Parameter]], torch.optim.Optimizer]
 Decay = Literal["cosine", "linear", "trapezoid", "constant"]
 """A trapezoid holds the full rate for the first 40% of the steps, and then falls linearly."""
 
@@ -22,3 +27,7 @@ class Schedule:
         past = min((done - warmup) / (total - warmup), 1.0)
         cosine, trapezoid = (1 + math.cos(math.pi * past)) / 2, min((1 - past) / 0.6, 1.0)
         return {"cosine": cosine, "linear": 1 - past, "trapezoid": trapezoid, "constant": 1.0}[self.shape]
+
+
+def adamw(lr: float, weight_decay: float = 0.0) -> OptimizerFactory:
+    return lambda weights: torch.optim.AdamW(weights.values(), lr=lr, weight_decay=weight_decay, fused=True)

@@ -1,0 +1,91 @@
+"""Masks under which PyTorch's attention skips most of what they hide, in any model that calls it.
+
+The CPU kernel works through everything that a mask hides, and the mask of a trie or a packed row hides nearly all.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+BLOCK_QUERIES = 64
+SHORT_TOKENS = 64
+"""Queries are attended to together up to this many tokens, since each call has a cost of its own."""
+Piece = tuple[Tensor, Tensor, Tensor, dict[str, Any]]
+"""Some rows of the queries, the keys and values that they see, and attention's options for them."""
+
+
+class PiecewiseMask(Tensor):
+    """Behaves as the dense mask that it holds, but attention under it runs piece by piece."""
+
+    def pieces(self, query: Tensor, key: Tensor, value: Tensor) -> Iterator[Piece]:
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        given = kwargs or {}
+        mask = given.get("attn_mask")
+        if func is not scaled_dot_product_attention or not isinstance(mask, cls):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **given)
+        outputs = [func(*tensors, **given | options).transpose(1, 2) for *tensors, options in mask.pieces(*args)]
+        return torch.cat(outputs, dim=1).transpose(1, 2)
+
+
+class BlockMask(PiecewiseMask):
+    """For a pass over a trie, which holds many unrelated items: block by block, over the keys that each sees."""
+
+    blocks: list[tuple[slice, Tensor, Tensor]]
+
+    def pieces(self, query: Tensor, key: Tensor, value: Tensor) -> Iterator[Piece]:
+        for rows, seen, mask in self.blocks:
+            yield query[:, :, rows], key.index_select(2, seen), value.index_select(2, seen), {"attn_mask": mask}
+
+
+def additive_mask(allowed: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The 4D mask for a `[queries, keys]` table of what may be attended to."""
+    dense = torch.zeros(allowed.shape, dtype=dtype, device=device)
+    dense = dense.masked_fill_(~allowed.to(device), torch.finfo(dtype).min)[None, None]
+    if device.type != "cpu":
+        return dense
+    rows = [slice(first, first + BLOCK_QUERIES) for first in range(0, len(allowed), BLOCK_QUERIES)]
+    seen = [allowed[block].any(0).nonzero()[:, 0] for block in rows]
+    # Behind a long shared prefix, copying the keys for each block would cost more than it saves.
+    if sum(map(len, seen)) > 0.6 * len(rows) * allowed.shape[1]:
+        return dense
+    mask = dense.as_subclass(BlockMask)
+    mask.blocks = [(block, keys, dense[:, :, block, keys]) for block, keys in zip(rows, seen, strict=True)]
+    return mask
+
+
+class SegmentedMask(PiecewiseMask):
+    """For a packed row: one query at a time. Of the shape `[1, 1, tokens, tokens]`."""
+
+    sizes: list[int]
+    options: list[dict[str, Any]]
+
+    def pieces(self, query: Tensor, key: Tensor, value: Tensor) -> Iterator[Piece]:
+        queries, keys, values = (tensor.split(self.sizes, dim=2) for tensor in (query, key, value))
+        return zip(queries, keys, values, self.options, strict=True)
+
+
+def segmented(mask: Tensor, lengths: Sequence[int]) -> Tensor:
+    """`mask` keeps queries of these lengths apart in one row, and is true where a token may attend."""
+    sizes: list[int] = []
+    for length in lengths:
+        if sizes and sizes[-1] + length <= SHORT_TOKENS:
+            sizes[-1] += length
+        else:
+            sizes.append(length)
+    result = mask.as_subclass(SegmentedMask)
+    result.sizes, result.options = sizes, []
+    for size, end in zip(sizes, accumulate(sizes), strict=True):
+        block = mask[:, :, end - size : end, end - size : end]
+        causal = torch.equal(block, torch.ones_like(block).tril())
+        result.options.append({"attn_mask": None if causal else block, "is_causal": causal})
+    return result
