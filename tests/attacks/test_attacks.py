@@ -1,7 +1,6 @@
 """The attacks of ours, and every pair of a defense and an attack on every family."""
 
-import gzip
-
+import made_up_benchmarks
 import pytest
 import targets
 import torch
@@ -92,8 +91,7 @@ def test_distill_names_the_mix_that_it_could_get_and_a_complete_profile_refuses(
     alpaca = [{"instruction": f"Say {n}.", "input": "", "output": str(n)} for n in range(60)]
     mmlu = [{"question": f"Which is {n}?", "choices": list("abcd"), "answer": n % 4} for n in range(60)]
     for name, found in {"alpaca": alpaca, "mmlu_aux": mmlu}.items():
-        (folder := tmp_path / "data" / "train" / name).mkdir(parents=True)
-        (folder / "train.jsonl.gz").write_bytes(gzip.compress(write(tmp_path / "rows", found).read_bytes()))
+        made_up_benchmarks.write(tmp_path / "data", f"train/{name}", "train", found)
     attack, changes = (
         "distill:paper_mixes=true,sizes=200k,epochs=1",
         {"data_dir": tmp_path / "data", "query_length": 16},

@@ -1,7 +1,5 @@
-import gzip
-import json
-
 import pytest
+from made_up_benchmarks import write
 
 from bench.data.datasets import DATASETS
 from bench.data.folder import DataFolder
@@ -22,21 +20,18 @@ MIX = """sources:
 """
 
 
-def put(folder, name, rows, split="train"):
-    (folder / name).mkdir(parents=True, exist_ok=True)
-    (folder / name / f"{split}.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, rows)).encode()))
-
-
 @pytest.fixture
 def data(tmp_path):
-    put(tmp_path, "train/alpaca", ALPACA)
-    put(tmp_path, "train/mmlu_aux", MMLU)
+    write(tmp_path, "train/alpaca", "train", ALPACA)
+    write(tmp_path, "train/mmlu_aux", "train", MMLU)
     (tmp_path / "mix.yaml").write_text(MIX)
     return DataFolder(tmp_path)
 
 
 def test_splits_are_disjoint_and_every_prefix_keeps_the_proportions(data, tmp_path):
-    put(tmp_path, "train/alpaca", [*ALPACA, *ALPACA, {"instruction": "No answer", "input": "", "output": " "}])
+    write(
+        tmp_path, "train/alpaca", "train", [*ALPACA, *ALPACA, {"instruction": "No answer", "input": "", "output": " "}]
+    )
     queries = open_queries(str(tmp_path / "mix.yaml"), data, strict=True)
     train, validation, calibration = queries.train(), queries.validation(), queries.calibration()
     assert (queries.name, queries.own, queries.missing()) == ("mix.yaml", False, [])
@@ -47,9 +42,9 @@ def test_splits_are_disjoint_and_every_prefix_keeps_the_proportions(data, tmp_pa
 
 def test_the_digest_follows_the_samples(data, tmp_path):
     first = open_queries("solid-51k", data).digest()
-    put(tmp_path, "train/alpaca", ALPACA[::-1])
+    write(tmp_path, "train/alpaca", "train", ALPACA[::-1])
     assert open_queries("SOLID_51k", data).digest() == first
-    put(tmp_path, "train/alpaca", [{**ALPACA[0], "output": "Changed"}, *ALPACA[1:]])
+    write(tmp_path, "train/alpaca", "train", [{**ALPACA[0], "output": "Changed"}, *ALPACA[1:]])
     assert open_queries("solid-51k", data).digest() != first
 
 
@@ -120,7 +115,7 @@ def test_a_users_file_is_split_three_ways(tmp_path):
 
 def test_calibration_prose_is_never_the_fidelity_text(data, tmp_path):
     for split in ("test", "validation"):
-        put(tmp_path, "eval/wikitext", [{"page": f"A {split} page"}], split)
+        write(tmp_path, "eval/wikitext", split, [{"page": f"A {split} page"}])
     assert prose("wikitext", data, "fidelity") == ["A test page"]
     assert prose("wikitext", data, "calibration") == ["A validation page"]
     assert prose_digest("wikitext", data, "fidelity") != prose_digest("wikitext", data, "calibration")

@@ -3,21 +3,10 @@
 import pytest
 import torch
 import transformers as tf
+from targets import serve
 
 import bench
-from bench.api.served import Served
-from bench.models.codec import Codec
-from bench.models.forward import examine
-from bench.runner.specs import create_all
 from bench.workflows.check import tiny
-
-CODEC = Codec(tiny.tokenizer())
-
-
-def serve(net, spec):
-    victim = examine(net)
-    (defense,) = create_all(bench.Registry().defenses, [spec], {})
-    return Served(victim, CODEC, defense.protect(bench.Victim(victim, CODEC), None), 0)
 
 
 def network(family):
@@ -41,7 +30,7 @@ def network(family):
 )
 def test_layers_are_secured_whole(spec, expected):
     net = tiny.network(layers=6)
-    served = serve(net, spec)
+    served = serve(spec, net)
     assert served.secured_layers == expected
     assert served.secured_parameters == len(expected) * sum(w.numel() for w in net.model.layers[0].parameters())
 
@@ -59,7 +48,7 @@ def test_layers_are_secured_whole(spec, expected):
 )
 def test_wrong_parameters_are_refused(params, message):
     with pytest.raises(bench.InputError, match=message):
-        serve(tiny.network(), f"layers:{params}")
+        serve(f"layers:{params}", tiny.network())
 
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "phi3"])
@@ -73,7 +62,7 @@ def test_q_k_and_v_are_what_attention_gets_under_those_names(family):
     tf.AttentionInterface.register("noted", note)
     for role in "qkv":
         net = network(family)
-        for name, mask in serve(net, f"layers:layers=0,parts={role}").hidden.items():
+        for name, mask in serve(f"layers:layers=0,parts={role}", net).hidden.items():
             net.get_parameter(name).masked_fill_(torch.tensor(True) if mask is None else mask, 0)
         net.config._attn_implementation = "noted"
         seen.clear()
@@ -85,7 +74,7 @@ def test_q_k_and_v_are_what_attention_gets_under_those_names(family):
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "phi3"])
 def test_attention_and_mlp_are_all_of_a_layer_but_its_norms(family):
     net = network(family)
-    served, attention = serve(net, "layers:layers=1,parts=attention,mlp"), serve(net, "layers:parts=attention")
+    served, attention = serve("layers:layers=1,parts=attention,mlp", net), serve("layers:parts=attention", net)
     layer = served.anatomy.layer_weights([1])
     assert served.hidden == {name: None for name in layer if "norm" not in name and ".ln_" not in name}
     assert set(attention.hidden) == {
@@ -94,15 +83,15 @@ def test_attention_and_mlp_are_all_of_a_layer_but_its_norms(family):
 
 
 def test_parts_beside_whole_layers():
-    served = serve(tiny.network(), "layers:whole=0,layers=1,parts=o,gate")
+    served = serve("layers:whole=0,layers=1,parts=o,gate", tiny.network())
     parts = {"model.layers.1.self_attn.o_proj.weight", "model.layers.1.mlp.gate_proj.weight"}
     assert set(served.hidden) == {*served.anatomy.layer_weights([0]), *parts}
     with pytest.raises(bench.NotApplicable, match="`gate`"):
-        serve(tiny.network("gpt2"), "layers:parts=gate")
+        serve("layers:parts=gate", tiny.network("gpt2"))
 
 
 @pytest.mark.parametrize(("family", "head"), [("llama", ["lm_head.weight"]), ("mistral", [])])
 def test_a_tied_head_is_secured_with_the_embeddings(family, head):
-    served = serve(tiny.network(family), "layers:layers=none,embeddings=true")
+    served = serve("layers:layers=none,embeddings=true", tiny.network(family))
     assert list(served.hidden) == ["model.embed_tokens.weight", *head]
     assert served.secured_parameters == tiny.VOCAB * 32

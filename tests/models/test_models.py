@@ -1,8 +1,7 @@
-import json
-
 import pytest
 import torch
 import transformers
+from edits import edit_json
 
 from bench.errors import InputError
 from bench.models.anatomy import EMBED, Part
@@ -141,8 +140,7 @@ def test_an_encoder_is_refused(tmp_path):
 
 
 def test_a_checkpoint_with_missing_weights_is_refused(tmp_path):
-    config = tiny.save(tmp_path) / "config.json"
-    config.write_text(json.dumps({**json.loads(config.read_text()), "tie_word_embeddings": False}))
+    edit_json(tiny.save(tmp_path) / "config.json", tie_word_embeddings=False)
     with pytest.raises(InputError, match=r"lacks lm_head\.weight"):
         load_network(find_model(str(tmp_path)), "cpu", "float32")
 

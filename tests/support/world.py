@@ -16,8 +16,8 @@ def rows(numbers):
     return [{"prompt": f"{n} {KEYS[n * 5 % 8]}", "answer": VALUES[n * 5 % 8]} for n in numbers]
 
 
-def write(path, records):
-    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+def write(path, items):
+    path.write_text("".join(json.dumps(item) + "\n" for item in items))
     return path
 
 

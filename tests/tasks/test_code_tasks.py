@@ -1,4 +1,3 @@
-import gzip
 import json
 import shutil
 import socket
@@ -8,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 import transformers as tf
+from made_up_benchmarks import write
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from bench.data.folder import DataFolder
@@ -36,10 +36,7 @@ MBPP = [{"text": "Double it.", "test_list": ["assert double(1) == 2", "assert do
 @pytest.fixture
 def data(tmp_path):
     for name, rows in {"humaneval": HUMANEVAL, "mbpp": MBPP}.items():
-        (tmp_path / "eval" / name).mkdir(parents=True)
-        (tmp_path / "eval" / name / "test.jsonl.gz").write_bytes(
-            gzip.compress("\n".join(map(json.dumps, rows)).encode())
-        )
+        write(tmp_path, f"eval/{name}", "test", rows)
     return DataFolder(tmp_path)
 
 

@@ -2,8 +2,10 @@
 
 import random
 
+import planted
 import pytest
 import torch
+from planted import attack, failed
 
 import bench
 
@@ -12,21 +14,12 @@ REGISTRY = bench.Registry()
 BUILT_IN = [plugin.name for shelf in (REGISTRY.defenses, REGISTRY.attacks) for plugin in shelf.every()]
 
 
-def failed(plugin):
-    return {finding.check: finding.problems[0] for finding in bench.check(plugin) if finding.problems}
-
-
 def defense(protect):
-    def run(self, victim, context):
+    def run(victim, context):
         name = next(name for name in victim.anatomy.layer_weights([0]) if len(victim.anatomy.shapes[name]) == 2)
         return protect(victim, context, name)
 
-    return type("Planted", (bench.Defense,), {"name": "planted", "protect": run, "__module__": __name__})()
-
-
-def attack(run, **members):
-    members |= {"name": "planted", "run": lambda self, target: run(target), "__module__": __name__}
-    return type("Planted", (bench.Attack,), members)()
+    return planted.defense(run)
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from keyed_defenses import Masked, matrices
+from planted import defense, failed
 
 import bench
 from bench.workflows.check import defenses
@@ -11,15 +12,6 @@ from bench.workflows.check import defenses
 @pytest.fixture(autouse=True)
 def _few_layers(monkeypatch):
     monkeypatch.setattr(defenses, "MODELS", {"llama": 3, "gpt2": 3})
-
-
-def failed(plugin):
-    return {finding.check: "\n".join(finding.problems) for finding in bench.check(plugin) if finding.problems}
-
-
-def defense(protect):
-    members = {"name": "planted", "protect": lambda self, *given: protect(*given), "__module__": __name__}
-    return type("Planted", (bench.Defense,), members)()
 
 
 @pytest.mark.parametrize("source", ["context", "global", "numpy", "python", "weights"])

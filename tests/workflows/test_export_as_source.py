@@ -1,9 +1,8 @@
 """An export that is loaded again does what stock transformers does with its source."""
 
-import json
-
 import pytest
 import torch
+from edits import edit_json
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -20,19 +19,15 @@ def reloaded(source, defense="darknetz", **settings):
     return bench.load_export(out, device="cpu")
 
 
-def edit(path, **changes):
-    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
-
-
 def is_tied(net):
     return net.get_output_embeddings().weight is net.get_input_embeddings().weight
 
 
 def test_it_generates_by_its_sources_settings(tmp_path):
     source = tiny.save(tmp_path / "source")
-    edit(source / "generation_config.json", repetition_penalty=1.7, max_new_tokens=12, temperature=0.6)
+    edit_json(source / "generation_config.json", repetition_penalty=1.7, max_new_tokens=12, temperature=0.6)
     unstopped = AutoModelForCausalLM.from_pretrained(source).generate(IDS)[0, IDS.shape[1] :].tolist()
-    edit(source / "generation_config.json", eos_token_id=[2, unstopped[5]])
+    edit_json(source / "generation_config.json", eos_token_id=[2, unstopped[5]])
     stock, loaded = AutoModelForCausalLM.from_pretrained(source), reloaded(source)
     assert loaded.net.generate(IDS).tolist() == stock.generate(IDS).tolist() == [IDS[0].tolist() + unstopped[:6]]
     assert loaded.net.generation_config.to_diff_dict() == stock.generation_config.to_diff_dict()
@@ -52,7 +47,7 @@ def test_it_keeps_every_chat_template(tmp_path):
 def test_its_head_is_tied_as_its_sources_is(tmp_path, head, defense):
     source = tiny.save(tmp_path / "source", tie_word_embeddings=head == "tied")
     if "config" in head:
-        edit(source / "config.json", tie_word_embeddings=True)
+        edit_json(source / "config.json", tie_word_embeddings=True)
     if "copy" in head:
         weights = load_file(source / "model.safetensors")
         weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()

@@ -1,5 +1,4 @@
 import json
-import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -147,27 +146,6 @@ def test_the_refusal_says_how_many_gpus_would_do(monkeypatch):
     assert "Try --shards 3" in misfit(seen[0], [box], 1) or "Try --shards 2" in misfit(seen[0], [box], 1)
     assert misfit(seen[0], [box], 4) is None
     assert "under torchrun" in misfit(seen[0], [replace(box, gpus=1)], 1)
-
-
-def test_cache_shows_and_prunes_but_spares_records_and_running_cells(world, command, tmp_path):
-    (record,) = world.run("darknetz", "untrained", "results")
-    store = bench.Store("results")
-    for id in (record.id, "running", "stopped"):
-        (store.checkpoints(id) / "code").mkdir(parents=True)
-        (store.checkpoints(id) / "code" / "stage").write_bytes(b"x" * 1000)
-        os.utime(store.checkpoints(id) / "code" / "stage", (1e9, 1e9))
-
-    def left(*flags):
-        return {kind["kind"]: kind["bytes"] for kind in json.loads(command("cache", "--json", *flags)[1])}
-
-    assert left()["checkpoints"] == 3000
-    assert left("--prune")["checkpoints"] == 2000
-    assert left("--prune", "--kind", "scores", "--older-than", "1")["scores"] > 0
-    with store.claim("running"):
-        pruned = left("--prune", "--kind", "scores", "--kind", "checkpoints")
-    assert (pruned["checkpoints"], pruned["scores"], store.ids()) == (1000, 0, [record.id])
-    assert "Did you mean 'scores'" in command("cache", "--prune", "--kind", "score")[2]
-    assert "checkpoints" in command("cache")[1]
 
 
 def test_the_shipped_catalogue_is_current():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from bench.data.samples import Sample, conversation
 from bench.data.user_files.choices import Answered, right_letters
 from bench.data.user_files.columns import KNOWN, PLAIN, RowTexts, read_texts, restates
-from bench.data.user_files.notices import announce, describe
+from bench.data.user_files.notices import describe
 from bench.data.user_files.rows import filled
 from bench.data.user_files.tables import read_table
 from bench.errors import InputError
@@ -28,13 +28,6 @@ class OwnFile(NamedTuple):
     """The other columns that hold anything."""
     notice: str
     """How it was read, for the user."""
-
-
-def read_samples(path: Path) -> list[Sample]:
-    """One sample for each row, in the file's order. Blank rows are skipped."""
-    file = read_own_file(Path(path))
-    announce(Path(path), file.notice)
-    return [row.sample for row in file.rows]
 
 
 def read_own_file(path: Path) -> OwnFile:

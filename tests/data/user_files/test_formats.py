@@ -2,8 +2,8 @@ import gzip
 import json
 
 import pytest
+from user_files import read_samples
 
-from bench.data.user_files.reading import read_samples
 from bench.errors import InputError
 from bench.yaml_files import read_yaml
 

@@ -1,47 +1,20 @@
 """An adapter gives peft's own unmerged logits, or is refused."""
 
-import json
-
 import peft
 import pytest
 import torch
+from adapters import loaded, logits, lora, tune
+from edits import edit_json
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 import bench
-from bench.models.loading.networks import load_codec, load_config, load_network, with_rows
+from bench.models.loading.networks import load_codec, load_config, with_rows
 from bench.models.loading.source import find_model
 from bench.models.size import Shape
 from bench.workflows.check import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-def lora(*targets, **options):
-    return peft.LoraConfig(r=2, lora_alpha=2, target_modules=list(targets or ["q_proj"]), **options)
-
-
-def tune(base, folder, config, rows=None, size=0.1, **saving):
-    """Saves an adapter whose every trained weight has moved, and returns peft's model."""
-    torch.manual_seed(0)
-    net = AutoModelForCausalLM.from_pretrained(base, dtype="float32")
-    if rows:
-        net.resize_token_embeddings(rows, mean_resizing=False)
-    tuned = peft.get_peft_model(net, config).eval()
-    for weight in tuned.parameters():
-        if weight.requires_grad:
-            weight.data.add_(torch.randn_like(weight), alpha=size)
-    tuned.save_pretrained(folder, **saving)
-    return tuned
-
-
-@torch.no_grad()
-def logits(net):
-    return net(input_ids=torch.arange(net.config.vocab_size).flip(0)[None]).logits.float()
-
-
-def loaded(folder, dtype="float32"):
-    return load_network(find_model(str(folder)), "cpu", dtype)
 
 
 BOTH = ["embed_tokens", "lm_head"]
@@ -163,7 +136,7 @@ def test_a_pickled_adapter_with_its_own_template_and_generation_config(tmp_path)
 def test_an_adapter_of_an_adapter_is_refused(tmp_path):
     tune(tiny.save(tmp_path / "base"), tmp_path / "adapter", lora())
     file = tmp_path / "adapter" / "adapter_config.json"
-    file.write_text(json.dumps({**json.loads(file.read_text()), "base_model_name_or_path": str(file.parent)}))
+    edit_json(file, base_model_name_or_path=str(file.parent))
     with pytest.raises(bench.InputError, match="is an adapter too"):
         find_model(str(file.parent))
 

@@ -2,7 +2,6 @@
 
 import errno
 import hashlib
-import json
 import shutil
 
 import httpx2
@@ -10,10 +9,11 @@ import huggingface_hub
 import peft
 import pytest
 import torch
+from adapters import loaded, logits, lora, tune
+from edits import edit_json
 from huggingface_hub.utils._http import default_client_factory
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from test_adapters import loaded, logits, lora, tune
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedTokenizerFast
 
 import bench
@@ -26,10 +26,6 @@ from bench.runner.games.replicas import check_saved
 from bench.workflows.check import tiny
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
-
-
-def change(file, **settings):
-    file.write_text(json.dumps({**json.loads(file.read_text()), **settings}))
 
 
 def add_tensors(folder, tensors):
@@ -57,7 +53,7 @@ def test_a_4_bit_checkpoint_and_an_adapter_on_it_are_dequantised_with_a_notice(t
     assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "saved")), logits(net))
 
     tune(tmp_path / "full", tmp_path / "adapter", lora())
-    change(tmp_path / "adapter" / "adapter_config.json", base_model_name_or_path=str(packed))
+    edit_json(tmp_path / "adapter" / "adapter_config.json", base_model_name_or_path=str(packed))
     wanted = logits(peft.PeftModel.from_pretrained(stock, tmp_path / "adapter").train())
     torch.testing.assert_close(logits(loaded(tmp_path / "adapter")), wanted, atol=1e-3, rtol=1e-3)
 
@@ -69,7 +65,7 @@ def test_an_8_bit_checkpoint_has_its_weights_to_within_a_step(tmp_path):
 
 @pytest.mark.parametrize("method", ["awq", "gptq", "fp8", "compressed-tensors", "unheard-of"])
 def test_other_methods_are_refused_by_name(method, tmp_path):
-    change(tiny.save(tmp_path) / "config.json", quantization_config={"quant_method": method, "bits": 4})
+    edit_json(tiny.save(tmp_path) / "config.json", quantization_config={"quant_method": method, "bits": 4})
     with pytest.raises(bench.InputError, match=rf"is quantised \({method}\)"):
         find_model(str(tmp_path))
 
@@ -179,7 +175,7 @@ def test_a_fault_that_lasts_is_an_error_that_switches_no_profile(fault, words, h
 
 
 def test_a_model_that_will_be_refused_is_not_downloaded(hub):
-    change(hub.folder / "config.json", quantization_config={"quant_method": "awq"})
+    edit_json(hub.folder / "config.json", quantization_config={"quant_method": "awq"})
     with pytest.raises(bench.InputError, match="awq"):
         find_model("some/model")
     assert all(path.endswith("/config.json") for path in hub.asked)
@@ -195,7 +191,7 @@ def test_a_saved_copy_generates_as_its_source(world, tmp_path):
     source = shutil.copytree(world.model, tmp_path / "source")
     # A temperature without sampling is common, and transformers is strict about it when it saves.
     settings = {"eos_token_id": [2, 50], "repetition_penalty": 1.7, "temperature": 0.6, "suppress_tokens": [2]}
-    change(source / "generation_config.json", **settings, _from_model_config=False)
+    edit_json(source / "generation_config.json", **settings, _from_model_config=False)
     copies = tmp_path / "copies"
     records = world.run("none", "untrained", tmp_path / "out", model=source, seeds=[1, 2], save_replica=copies)
 
