@@ -1,7 +1,6 @@
 """Seeded property tests of the parsers, the records' round trip and the statistics."""
 
 import json
-from contextlib import suppress
 
 import made_up_records
 import numpy as np
@@ -45,9 +44,11 @@ def test_parameters_survive_the_command_line(params):
 @seeded
 @given(st.sampled_from(["sem", "ft-all", "distill", "mia"]), st.text('lrbatchsizes=,:[]{}"\\ 1e-.nul', max_size=30))
 def test_any_spec_gives_a_plugin_or_a_message(name, text):
-    with suppress(bench.InputError):
+    try:
         (plugin,) = create_all(REGISTRY.attacks, [f"{name}:{text}"], {})
-        assert create_all(REGISTRY.attacks, [format_spec(name, plugin.params)], {}) == [plugin]
+    except bench.InputError:
+        return
+    assert create_all(REGISTRY.attacks, [format_spec(name, plugin.params)], {}) == [plugin]
 
 
 @seeded
@@ -63,9 +64,11 @@ def test_yaml_reads_the_same_however_it_was_saved(tmp_path, content, ending, mar
 @given(st.dictionaries(st.sampled_from([*Settings.model_fields, "models", "attacks"]), VALUES, min_size=1, max_size=2))
 def test_any_config_gives_settings_or_a_message(tmp_path, content):
     (tmp_path / "c.yaml").write_text(json.dumps(content))
-    with suppress(bench.InputError):
+    try:
         settled = settle(read_config(tmp_path / "c.yaml"), "quick")
-        assert settle(settled.model_dump(), "quick") == settled
+    except bench.InputError:
+        return
+    assert settle(settled.model_dump(), "quick") == settled
 
 
 @seeded
