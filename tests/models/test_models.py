@@ -1,4 +1,5 @@
 import pytest
+import targets
 import torch
 import transformers
 from edits import edit_json
@@ -20,14 +21,10 @@ def mixed_batch():
     return Batch(Query(tuple(torch.randint(3, tiny.VOCAB, (n,), generator=generator).tolist())) for n in lengths)
 
 
-def one_by_one(net, batch):
-    return torch.cat([net(torch.tensor([query.ids])).logits[0] for query in batch.queries])
-
-
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_running_in_parts_equals_running_whole(family):
     net, batch = tiny.network(family), mixed_batch()
-    network, expected = examine(net), one_by_one(net, batch)
+    network, expected = examine(net), targets.logits(net, batch)
     torch.testing.assert_close(network.run(network.anatomy.whole, batch), expected, atol=1e-5, rtol=1e-5)
     hidden = None
     for block in range(EMBED, 4):
@@ -56,12 +53,12 @@ def test_packed_queries_attend_only_to_themselves_and_at_their_own_cost():
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_several_packed_rows_equal_one_by_one(family, monkeypatch):
+def test_several_packed_rows_equal_targets.logits(family, monkeypatch):
     monkeypatch.setattr("bench.models.batch.LONGEST_ROW", 0)
     net, batch = tiny.network(family), mixed_batch()
     network = examine(net)
     assert network.anatomy.packs
-    torch.testing.assert_close(network.run(network.anatomy.whole, batch), one_by_one(net, batch), atol=1e-5, rtol=1e-5)
+    torch.testing.assert_close(network.run(network.anatomy.whole, batch), targets.logits(net, batch), atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -70,7 +67,7 @@ def test_gradients_through_packed_parts_equal_autograd_on_the_plain_model(family
     network = examine(net)
     weights = list(net.requires_grad_().parameters())
     ours = torch.autograd.grad(network.run(network.anatomy.whole, batch).square().mean(), weights)
-    torch.testing.assert_close(ours, torch.autograd.grad(one_by_one(net, batch).square().mean(), weights))
+    torch.testing.assert_close(ours, torch.autograd.grad(targets.logits(net, batch).square().mean(), weights))
 
 
 @pytest.mark.parametrize(

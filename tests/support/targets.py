@@ -28,7 +28,8 @@ def plugin(spec):
     from bench.runner.specs import create_all
 
     registry = bench.Registry()
-    shelf = registry.defenses if spec.partition(":")[0] in registry.defenses.names else registry.attacks
+    name = spec.partition(":")[0] if isinstance(spec, str) else next(iter(spec))
+    shelf = registry.defenses if name in registry.defenses.names else registry.attacks
     return create_all(shelf, [spec], {})[0]
 
 
@@ -42,7 +43,7 @@ def serve(defense, net=None):
     """`defense` is a spec, a plugin, or a function from the victim to a deployment."""
     network, codec = examine(net or tiny.network()), Codec(tiny.tokenizer())
     victim = bench.Victim(network, codec)
-    defense = plugin(defense) if isinstance(defense, str) else defense
+    defense = plugin(defense) if isinstance(defense, str | dict) else defense
     deployment = defense.protect(victim, context(network)) if isinstance(defense, bench.Defense) else defense(victim)
     return Served(network, codec, deployment, stream=7)
 
