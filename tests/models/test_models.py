@@ -53,12 +53,14 @@ def test_packed_queries_attend_only_to_themselves_and_at_their_own_cost():
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_several_packed_rows_equal_targets.logits(family, monkeypatch):
+def test_several_packed_rows_equal_one_by_one(family, monkeypatch):
     monkeypatch.setattr("bench.models.batch.LONGEST_ROW", 0)
     net, batch = tiny.network(family), mixed_batch()
     network = examine(net)
     assert network.anatomy.packs
-    torch.testing.assert_close(network.run(network.anatomy.whole, batch), targets.logits(net, batch), atol=1e-5, rtol=1e-5)
+    torch.testing.assert_close(
+        network.run(network.anatomy.whole, batch), targets.logits(net, batch), atol=1e-5, rtol=1e-5
+    )
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
