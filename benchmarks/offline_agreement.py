@@ -23,7 +23,6 @@ RECIPES: dict[str, tuple[str, str, dict[str, Any]]] = {
     "darknetz-untrained": ("darknetz", "untrained", {}),
     "solid-sem": ("solid", "sem", {}),
     "solid-sem-tuned-2e12": ("solid", "sem-tuned", {"flops": 2e12}),
-    "solid-sem-tuned-3.5e12": ("solid", "sem-tuned", {"flops": 3.5e12}),
     "solid-sem-tuned-7e12": ("solid", "sem-tuned", {"flops": 7e12}),
 }
 """Each copy's defense, attack and settings. They are made under `offline`."""
