@@ -54,11 +54,11 @@ from .records.store import Store as Store
 from .report.difficulty_plots import plot_difficulty as plot_difficulty
 from .report.leaderboard.render import render_leaderboard as render_leaderboard
 from .report.progress import ProgressBars as ProgressBars
-from .report.wandb.nights import WandbNights as WandbNights
+from .report.wandb.leaderboard import publish as publish
+from .report.wandb.observers import WandbNights as WandbNights
+from .report.wandb.observers import WandbRuns as WandbRuns
 from .report.wandb.project import fetch_records as fetch_records
 from .report.wandb.project import sync as sync
-from .report.wandb.publishing import publish as publish
-from .report.wandb.runs import WandbRuns as WandbRuns
 from .runner.events import Observer as Observer
 from .training.language import language_stage as language_stage
 from .training.loop import Stage as Stage

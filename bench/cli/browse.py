@@ -1,12 +1,14 @@
-"""`bench list`, `bench show` and `bench data`."""
+"""`bench list`, `bench show`, `bench data` and `bench cache`."""
 
 import json
 import sys
+from dataclasses import asdict
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from bench.cli import options as o
+from bench.errors import InputError
 
 
 def list_plugins(
@@ -17,14 +19,9 @@ def list_plugins(
     """List the defenses, attacks, profiles, configs and query mixes."""
     from bench.report import formats
     from bench.report.terminal.listings import print_catalogue, print_plugin
-    from bench.workflows.catalogue import catalogue, describe
+    from bench.workflows.catalogue import catalogue, described
 
-    if name:
-        from bench.api.registry import Registry
-
-        found = describe(Registry(plugin or ()).find(name))
-    else:
-        found = catalogue(plugin or ())
+    found = described(name, plugin or ()) if name else catalogue(plugin or ())
     for problem in found.get("problems", ()):
         print(problem, file=sys.stderr)
     if as_json:
@@ -39,20 +36,18 @@ def show(
     as_json: o.Json = False,
 ) -> None:
     """Show a stored record."""
-    from bench.metrics.comparison import compared
     from bench.records.store import Store
     from bench.report import formats
     from bench.report.record import print_record, record_list
+    from bench.workflows.show import stored_record, stored_records
 
-    store = Store(out)
-    records = store.records() if id else store.some_records()
     if id:
-        record = compared(store.find(id), records)
+        record = stored_record(out, id)
         print(record.model_dump_json()) if as_json else print_record(record, formats.console())
     elif as_json:
-        print(json.dumps([compared(record, records).model_dump(mode="json") for record in records]))
+        print(json.dumps([record.model_dump(mode="json") for record in stored_records(out)]))
     else:
-        formats.console().print(record_list(records))
+        formats.console().print(record_list(Store(out).some_records()))
 
 
 def data(
@@ -68,8 +63,6 @@ def data(
     as_json: o.Json = False,
 ) -> None:
     """Show which datasets a profile needs, which are present, and their licences."""
-    from dataclasses import asdict
-
     from bench.report import formats
     from bench.report.terminal.listings import dataset_table
     from bench.workflows.data import datasets
@@ -90,3 +83,21 @@ def data(
         formats.console().print(dataset_table(found) if found else "This needs no dataset.")
     if any(dataset.problem for dataset in found):
         raise Exit(1)
+
+
+def cache(
+    prune: Annotated[bool, Option("--prune", help="Remove what no run can use, and each --kind.")] = False,
+    kind: Annotated[list[str] | None, Option(help="A kind to remove, or all. Repeats.")] = None,
+    older_than: Annotated[float, Option(help="Spare what is newer.", metavar="DAYS", min=0)] = 0,
+    out: o.Out = o.RESULTS,
+    as_json: o.Json = False,
+) -> None:
+    """Show what is cached, or prune it. Records stay."""
+    from bench.report import formats
+    from bench.report.terminal.listings import print_cache
+    from bench.workflows import cache
+
+    if (kind or older_than) and not prune:
+        raise InputError("--kind and --older-than say what to remove. Add --prune.")
+    found = cache.cache(out, prune=prune, kinds=kind or (), older_than=older_than)
+    print(json.dumps(list(map(asdict, found)))) if as_json else print_cache(found, prune, formats.console())

@@ -10,7 +10,7 @@ from bench.cli.run import finish
 
 
 def customize(
-    defense: Annotated[list[str] | None, Option(help="NAME, NAME:key=value,... or all. Repeats.")] = None,
+    defense: o.Specs = None,
     domain: Annotated[
         list[str] | None, Option(help="code, math, medical, finance, law, alignment or all. Repeats.")
     ] = None,
@@ -40,7 +40,7 @@ def customize(
 ) -> None:
     """Fine-tune what each defense leaves open, and show the gain beside that with no defense."""
     from bench.report.progress import ProgressBars
-    from bench.report.wandb.runs import WandbRuns
+    from bench.report.wandb.observers import WandbRuns
     from bench.runner.specs import parse_values
     from bench.workflows.customize import customize
 

@@ -31,7 +31,7 @@ def export(
     """Split a checkpoint into public/ and secured/, with a manifest of sizes and hashes."""
     from bench.report import formats
     from bench.report.progress import ProgressBars
-    from bench.report.terminal.export import print_export
+    from bench.report.terminal.listings import print_export
     from bench.workflows.export.split import export
 
     manifest = export(

@@ -9,7 +9,6 @@ from typer import Option
 from bench.cli import options as o
 
 _FILTERS = "Filters"
-_WANDB = "wandb:"
 
 
 def leaderboard(
@@ -32,16 +31,15 @@ def leaderboard(
     from bench.report import formats
     from bench.report.leaderboard.documents import print_leaderboard
     from bench.report.leaderboard.render import format_of, render_leaderboard, write_leaderboard
-    from bench.report.wandb import project, publishing
+    from bench.report.wandb import leaderboard as publishing
+    from bench.report.wandb.project import fetch_sources
     from bench.workflows.leaderboard import leaderboard
 
     if out.suffix in (".html", ".md", ".csv", ".tex", ".svg") and not out.is_dir():
         raise InputError(f"--out names the results folder. To write {out}, give --output.")
     chosen = "json" if as_json else None if format in (None, "terminal") else format_of(str(format))
     files = {path: chosen or format_of(path.suffix) for path in output or ()}
-    given: list[str | Path] = []
-    for source in sources or [str(out)]:
-        given += project.fetch_records(source.removeprefix(_WANDB)) if source.startswith(_WANDB) else [source]
+    given = fetch_sources(sources or [str(out)])
     found = leaderboard(given, models=model or (), defenses=defense or (), attacks=attack or ())
     for path, its_format in files.items():
         write_leaderboard(found, path, its_format)

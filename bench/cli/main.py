@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from bench.cli import browse, cache, customize, difficulty, export, leaderboard, regress, run, submit
+from bench.cli import browse, customize, difficulty, export, leaderboard, regress, run, submit
 from bench.data.user_files import notices
 from bench.errors import InputError, WandbFailure
 
@@ -15,8 +15,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command("run", help="Run attacks against defenses, and show how much of the model each copies.")(run.run)
-app.command("plan", help="List the cells that `run` would run, with their time, memory and disk.")(run.run)
+app.command("run")(run.run)
+app.command("plan")(run.plan)
 app.command("eval")(run.evaluate)
 app.command("customize")(customize.customize)
 app.command("leaderboard")(leaderboard.leaderboard)
@@ -31,7 +31,7 @@ app.command("difficulty")(difficulty.difficulty)
 app.command("list")(browse.list_plugins)
 app.command("show")(browse.show)
 app.command("data")(browse.data)
-app.command("cache")(cache.cache)
+app.command("cache")(browse.cache)
 
 
 class _Notices(logging.Handler):

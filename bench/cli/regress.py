@@ -31,7 +31,7 @@ def regress(
     from bench.report import formats
     from bench.report.progress import ProgressBars
     from bench.report.terminal.checks import print_regression, regression_json
-    from bench.report.wandb.nights import WandbNights
+    from bench.report.wandb.observers import WandbNights
     from bench.workflows.regress.nightly import regress
 
     found = regress(

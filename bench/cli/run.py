@@ -1,11 +1,13 @@
 """`bench run`, `bench plan` and `bench eval`."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
-from typer import Context, Exit, Option
+from typer import Exit, Option
 
 from bench.cli import options as o
 
@@ -15,10 +17,18 @@ if TYPE_CHECKING:
 _BUDGET = "Budget"
 
 
-def run(
-    context: Context,
-    defense: Annotated[list[str] | None, Option(help="NAME, NAME:key=value,... or all. Repeats.")] = None,
-    attack: Annotated[list[str] | None, Option(help="NAME, NAME:key=value,... or all. Repeats.")] = None,
+class _Flags(NamedTuple):
+    matrix: dict[str, Any]
+    """The arguments that `bench.run` and `bench.forecast` share."""
+    running: dict[str, Any]
+    """Those that only `bench.run` takes."""
+    wandb: o.Wandb
+    as_json: bool
+
+
+def _flags(
+    defense: o.Specs = None,
+    attack: o.Specs = None,
     config: Annotated[str | None, Option(help="A shipped config's name, or a YAML file. Flags win over it.")] = None,
     profile: o.Profile = None,
     seed: o.Seeds = None,
@@ -46,9 +56,8 @@ def run(
     wandb: o.Wandb = None,
     force: o.Force = False,
     as_json: o.Json = False,
-) -> None:
-    """`bench plan` takes the same flags, so that one word turns a command into its forecast."""
-    shared = dict(
+) -> _Flags:
+    matrix = dict(
         defenses=defense or (),
         attacks=attack or (),
         config=config,
@@ -76,34 +85,49 @@ def run(
             flops=flops,
         ),
     )
-    if context.info_name == "plan":
-        _plan(shared, as_json)
-        return
+    running = {"save_replica": save_replica, "executor": executor, "check_fit": check_fit}
+    return _Flags(matrix, running, wandb, as_json)
+
+
+def _takes_flags(command: Callable[[_Flags], None]) -> Callable[..., None]:
+    """`run` and `plan` take the same flags, so that one word turns a command into its forecast."""
+
+    @wraps(_flags)  # Typer reads the flags from this signature.
+    def parsed(**given: Any) -> None:
+        command(_flags(**given))
+
+    parsed.__doc__ = command.__doc__
+    return parsed
+
+
+@_takes_flags
+def run(flags: _Flags) -> None:
+    """Run attacks against defenses, and show how much of the model each copies."""
     from bench.report.progress import ProgressBars
-    from bench.report.wandb.runs import WandbRuns
+    from bench.report.wandb.observers import WandbRuns
     from bench.runner.refusals import ModelsRefused
     from bench.workflows import run
 
-    observers = [WandbRuns(out, wandb), ProgressBars()]
+    observers = [WandbRuns(flags.matrix["out"], flags.wandb), ProgressBars()]
     try:
-        records = run.run(
-            **shared, save_replica=save_replica, observers=observers, executor=executor, check_fit=check_fit
-        )
+        records = run.run(**flags.matrix, **flags.running, observers=observers)
     except ModelsRefused as refused:
         if refused.records:
-            _show(refused.records, as_json)
+            _show(refused.records, flags.as_json)
         raise
     if records:  # Under torchrun, only the first process has any.
-        finish(records, as_json)
+        finish(records, flags.as_json)
 
 
-def _plan(arguments: dict[str, Any], as_json: bool) -> None:
+@_takes_flags
+def plan(flags: _Flags) -> None:
+    """List the cells that `run` would run, with their time, memory and disk."""
     from bench.report import formats
     from bench.report.terminal.plan import print_forecasts
     from bench.workflows.plan.forecast import forecast
 
-    found = forecast(**arguments)
-    print(json.dumps(list(map(asdict, found)))) if as_json else print_forecasts(found, formats.console())
+    found = forecast(**flags.matrix)
+    print(json.dumps(list(map(asdict, found)))) if flags.as_json else print_forecasts(found, formats.console())
 
 
 def _show(records: "list[Record]", as_json: bool) -> None:
@@ -148,7 +172,7 @@ def evaluate(
     """Score a model, or a defense's served model."""
     from bench.report import formats
     from bench.report.progress import ProgressBars
-    from bench.report.terminal.evaluation import outcome_json, outcome_table
+    from bench.report.terminal.listings import outcome_json, outcome_table
     from bench.workflows import evaluate
 
     results = evaluate.evaluate(

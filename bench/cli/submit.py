@@ -63,7 +63,7 @@ def submit(
     from bench.report import formats
     from bench.report.progress import ProgressBars
     from bench.report.terminal.checks import print_submission
-    from bench.report.wandb.runs import WandbRuns
+    from bench.report.wandb.observers import WandbRuns
     from bench.workflows.submit import submit
 
     done = submit(

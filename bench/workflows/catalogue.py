@@ -37,6 +37,12 @@ def describe(plugin: type[Plugin]) -> dict[str, Any]:
     return {"name": plugin.name, "version": plugin.version, **texts, "params": params}
 
 
+def described(name: str, files: Iterable[str | Path] = ()) -> dict[str, Any]:
+    from bench.api.registry import Registry
+
+    return describe(Registry(files).find(name))
+
+
 def catalogue(files: Iterable[str | Path] = ()) -> dict[str, Any]:
     """`files` are those of `--plugin`."""
     found = {**json.loads(built_in_file().read_bytes()), "problems": []}

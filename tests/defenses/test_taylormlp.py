@@ -205,7 +205,7 @@ def test_another_release_is_not_applicable():
 
 def test_a_sweep_calibrates_once_and_prints_each_price(tmp_path, capsys):
     from bench.report import formats
-    from bench.report.terminal.prices import print_prices
+    from bench.report.terminal.run import print_prices
 
     class Calibrations(bench.Observer):
         count = 0

@@ -114,7 +114,7 @@ def test_sync_skips_what_the_project_holds_or_is_private_and_the_project_is_a_so
 def test_the_report_is_valid_and_shows_the_leaderboards_run(monkeypatch):
     from wandb_workspaces.reports.v2 import interface
 
-    from bench.report.wandb.publishing import build_report
+    from bench.report.wandb.leaderboard import build_report
 
     monkeypatch.setattr(interface, "_get_api", lambda: None)
     monkeypatch.setattr(interface, "execute_graphql", lambda *_: {"project": {"internalId": "id"}})
@@ -127,7 +127,7 @@ def test_the_report_is_valid_and_shows_the_leaderboards_run(monkeypatch):
 def test_the_report_asks_for_what_runs_log(world, tmp_path, monkeypatch):
     from wandb_workspaces.reports.v2 import interface
 
-    from bench.report.wandb.publishing import build_report
+    from bench.report.wandb.leaderboard import build_report
 
     monkeypatch.setattr(interface, "_get_api", lambda: None)
     monkeypatch.setattr(interface, "execute_graphql", lambda *_: {"project": {"internalId": "id"}})

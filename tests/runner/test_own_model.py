@@ -18,7 +18,7 @@ from bench.models.codec import Codec
 from bench.models.loading.networks import load_network
 from bench.models.loading.source import find_model
 from bench.report import formats
-from bench.report.terminal.paper import print_beside_paper
+from bench.report.terminal.run import print_beside_paper
 from bench.runner.corpus import tokenize
 from bench.runner.games.customization.job import Customization
 from bench.runner.settings import merge, read_config, settle

@@ -66,18 +66,9 @@ def heat_map(board: Board) -> Chart:
 
 def against_size(board: Board) -> Chart:
     values = [
-        {
-            "defense": row.defense,
-            "attack": best.attack,
-            "size": 100 * size,
-            "secured": f"{size:.2%}",
-            "share": best.recovered,
-            **dict(zip(("low", "high"), best.interval or (None, None), strict=True)),
-            "recovered": wording.recovered(best),
-            "anchor": anchor(best),
-        }
+        {**_worst_case(row.defense, row.strongest), "size": 100 * size, "secured": f"{size:.2%}"}
         for row in board.rows
-        if (best := row.strongest) and (size := row.price.get("secured_fraction")) is not None
+        if row.strongest and (size := row.price.get("secured_fraction")) is not None
     ]
     x = {
         "field": "size",
@@ -135,22 +126,20 @@ def customisations(board: Board, tables: Sequence[GameTable]) -> dict[str, dict[
 def against_customisation(board: Board, scores: Mapping[str, Mapping[str, float]]) -> Chart:
     """The SOLID paper's Figure 6."""
     shared = list(scores.values())
+    after = {defense: fmean(table[defense] for table in shared) for defense in shared[0]}
     values = [
-        {
-            "defense": row.defense,
-            "attack": best.attack,
-            "after": (after := fmean(table[row.defense] for table in shared)),
-            "customised": f"{after:.1%}",
-            "share": best.recovered,
-            **dict(zip(("low", "high"), best.interval or (None, None), strict=True)),
-            "recovered": wording.recovered(best),
-            "anchor": anchor(best),
-        }
+        {**_worst_case(row.defense, row.strongest), "after": score, "customised": f"{score:.1%}"}
         for row in board.rows
-        if row.defense in shared[0] and (best := row.strongest)
+        if row.strongest and (score := after.get(row.defense)) is not None
     ]
     x = {**_SHARE, "field": "after", "title": "score after fine-tuning", "scale": {"zero": False, "padding": 12}}
     return _with_intervals(board, values, x, "customised")
+
+
+def _worst_case(defense: str, best: Result) -> dict[str, Any]:
+    low, high = best.interval or (None, None)
+    figures = {"share": best.recovered, "low": low, "high": high, "recovered": wording.recovered(best)}
+    return {"defense": defense, "attack": best.attack, "anchor": anchor(best), **figures}
 
 
 def _with_intervals(board: Board, values: list[dict[str, Any]], x: Chart, detail: str) -> Chart:

@@ -1,15 +1,19 @@
-"""A leaderboard as one HTML file that needs no network."""
+"""A leaderboard with its charts drawn: as one HTML file that needs no network, or as one picture."""
 
 from base64 import b64encode
 from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from bench.errors import InputError
 from bench.metrics.warnings import MEANINGS
 from bench.ranking.board import Leaderboard
+from bench.ranking.choose import is_broken
 from bench.report import formats
-from bench.report.leaderboard import charts, picture, sheets, wording
+from bench.report.leaderboard import charts, sheets, wording
 from bench.report.record import facts, score_rows
+
+COLUMN_WIDTH = 76
 
 
 def as_html(found: Leaderboard, scripts: bool = True) -> str:
@@ -27,14 +31,37 @@ def as_html(found: Leaderboard, scripts: bool = True) -> str:
         formats=formats,
         sheets=sheets,
         wording=wording,
+        is_broken=is_broken,
         facts=facts,
         score_rows=score_rows,
         meanings=MEANINGS,
     )
 
 
+def as_svg(found: Leaderboard) -> str:
+    """The heat map of the fullest board."""
+    if not found.boards:
+        raise InputError("A picture needs results of an attack that copies the model. Choose another format.")
+    board = found.boards[0]
+    title = {
+        "text": "Share of the model's skill that each attack recovers",
+        "subtitle": formats.one_line(wording.setting(board)),
+        "anchor": "start",
+    }
+    return _drawn({**charts.heat_map(board), "title": title}, COLUMN_WIDTH * len(board.attacks)) + "\n"
+
+
+def _drawn(chart: charts.Chart, width: int) -> str:
+    """As SVG, on white."""
+    import vl_convert
+
+    legend = {"orient": "bottom", "columns": 3}
+    looks = {"view": {"stroke": None}, "axis": {"labelFontSize": 12}, "legend": legend, "text": {"fontSize": 13}}
+    return vl_convert.vegalite_to_svg({**chart, "width": width, "padding": 12, "config": looks})
+
+
 def _picture(chart: charts.Chart, width: int) -> str:
-    return f"data:image/svg+xml;base64,{b64encode(picture.drawn(chart, width).encode()).decode()}"
+    return f"data:image/svg+xml;base64,{b64encode(_drawn(chart, width).encode()).decode()}"
 
 
 @cache

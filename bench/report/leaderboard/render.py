@@ -8,8 +8,7 @@ from bench.errors import unknown
 from bench.files import write_text
 from bench.ranking.board import Leaderboard
 from bench.report.leaderboard.documents import as_csv, as_latex, as_markdown
-from bench.report.leaderboard.page import as_html
-from bench.report.leaderboard.picture import as_svg
+from bench.report.leaderboard.page import as_html, as_svg
 
 FORMATS: dict[str, Callable[[Leaderboard], str]] = {
     "markdown": as_markdown,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from bench.ranking.board import Board, GameTable, Result, Row
+from bench.ranking.choose import by_base, closed
 from bench.report.formats import number, percent, with_interval
 from bench.report.leaderboard import wording
 from bench.report.record import MILESTONE_HEADERS, milestone_figures
@@ -30,9 +31,8 @@ def everything(board: Board) -> list[Sheet]:
 
 def from_base(board: Board) -> Sheet:
     rows = [
-        [wording.name(row), best.attack, percent(wording.closed(best)), *_fidelity(best), percent(_secured(row))]
-        for row in wording.by_base(board)
-        if (best := row.from_base)
+        [wording.name(row), best.attack, percent(closed(best)), *_fidelity(best), percent(_secured(row))]
+        for row, best in by_base(board)
     ]
     headers = ["defense", "attack", "base's KL closed", "agreement", "KL", "secured"]
     return Sheet(f"Starting from the public base {board.base}", headers, rows, left=2)

@@ -1,8 +1,7 @@
 """What every format says about a board."""
 
-from collections import defaultdict
-
-from bench.ranking.board import BROKEN, Board, Result, Row, Spend
+from bench.ranking.board import Board, Result, Row, Spend
+from bench.ranking.choose import best_defense, breakers, by_base, closed, is_broken
 from bench.report import formats
 
 THREAT_MODEL = (
@@ -34,10 +33,11 @@ def answer(board: Board) -> list[str]:
 
 
 def _from_base(board: Board) -> list[str]:
-    rows = [row for row in by_base(board) if not row.reference]
-    if not rows or not (best := rows[0].from_base):
+    rivals = [(row, result) for row, result in by_base(board) if not row.reference]
+    if not rivals:
         return []
-    against = f"{rows[0].defense}, which holds best" if len(rows) > 1 else rows[0].defense
+    row, best = rivals[0]
+    against = f"{row.defense}, which holds best" if len(rivals) > 1 else row.defense
     return [
         f"This model's base is public, and an attacker would start from it. Against {against}, {best.attack} closes "
         f"{formats.percent(closed(best))} of the base's distance from the victim."
@@ -45,39 +45,23 @@ def _from_base(board: Board) -> list[str]:
 
 
 def _choice(board: Board) -> list[str]:
-    rivals = [(row, row.strongest) for row in board.ranked if row.strongest and not row.reference]
-    if not rivals:
+    if not (best := best_defense(board)):
         return ["Only the references are ranked so far." if board.ranked else "No defense is ranked in this setting."]
-    first, worst = rivals[0]
-    holding = [row.defense for row, result in rivals if not is_broken(result)]
-    opening = "" if holding else "Every ranked defense that leaves weights open is broken. "
-    verdict = "is not broken within this budget" if first.defense in holding else "holds best"
-    text = f"{opening}{first.defense} {verdict}: its strongest attack, {worst.attack}, recovers {recovered(worst)}."
-    if ties := [row.defense for row in board.ranked if row is not first and row.rank == first.rank]:
-        text += f" These runs can't tell it from {', '.join(ties)}."
+    name, worst = best.row.defense, best.strongest
+    opening = "Every ranked defense that leaves weights open is broken. " if best.all_broken else ""
+    verdict = "holds best" if is_broken(worst) else "is not broken within this budget"
+    text = f"{opening}{name} {verdict}: its strongest attack, {worst.attack}, recovers {recovered(worst)}."
+    if best.ties:
+        text += f" These runs can't tell it from {', '.join(row.defense for row in best.ties)}."
     return [text]
 
 
 def _breakers(board: Board) -> list[str]:
-    broken = defaultdict(list)
-    for row in board.rows:
-        if row.strongest and not row.reference and is_broken(row.strongest):
-            broken[row.strongest.attack].append(f"{row.defense} ({row.strongest.recovered:.0%})")
-    return [" ".join(f"{attack} breaks {', '.join(names)}." for attack, names in broken.items())] if broken else []
-
-
-def by_base(board: Board) -> list[Row]:
-    return sorted(
-        (row for row in board.rows if row.from_base), key=lambda row: (row.from_base and closed(row.from_base)) or 0
-    )
-
-
-def closed(result: Result) -> float:
-    return result.metrics["base_kl_closed"] or 0.0
-
-
-def is_broken(result: Result) -> bool:
-    return (result.recovered or 0) >= BROKEN
+    sentences = []
+    for attack, broken in breakers(board).items():
+        names = (f"{defense} ({result.recovered:.0%})" for defense, result in broken.items())
+        sentences.append(f"{attack} breaks {', '.join(names)}.")
+    return [" ".join(sentences)] if sentences else []
 
 
 def rank(row: Row) -> str:

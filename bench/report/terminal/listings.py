@@ -1,4 +1,7 @@
-"""What can be run, and the data that it needs."""
+"""The short tables of `bench list`, `data`, `cache`, `eval` and `export`.
+
+`bench list` answers at once only while nothing here imports torch.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,15 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.table import Table
 
+from bench.files import size
 from bench.report import formats
+from bench.report.formats import number, percent
 
 if TYPE_CHECKING:
+    from bench.tasks.task import Outcome
+    from bench.workflows.cache import Cached
     from bench.workflows.data import NeededData
+    from bench.workflows.export.manifest import Manifest
 
 
 def print_catalogue(catalogue: Mapping[str, Any], out: Console) -> None:
@@ -44,3 +52,47 @@ def dataset_table(needed: Sequence[NeededData]) -> Table:
         state = f"{data.state}: {data.problem}" if data.problem else data.state
         table.add_row(data.name, data.split, state, data.hub or "-", data.licence, data.credit)
     return table
+
+
+def print_cache(found: Sequence[Cached], pruned: bool, out: Console) -> None:
+    table = formats.table("kind", "holds", "folder", "files", "size", *["freed"] * pruned, left=3)
+    for kind in found:
+        table.add_row(
+            kind.kind, kind.holds, kind.folder, f"{kind.files:,}", size(kind.bytes), *[size(kind.freed)] * pruned
+        )
+    out.print(table if found else "Nothing is cached.")
+
+
+def outcome_json(results: Mapping[str, Mapping[str, Outcome]]) -> dict[str, Any]:
+    """By task. A task with several rows gives its first, and all of them under `rows`."""
+    found = {}
+    for task, outcomes in results.items():
+        rows = {row: outcome.model_dump(mode="json") for row, outcome in outcomes.items()}
+        found[task] = {**next(iter(rows.values())), **({"rows": rows} if len(rows) > 1 else {})}
+    return found
+
+
+def outcome_table(results: Mapping[str, Mapping[str, Outcome]]) -> Table:
+    table = formats.table("task", "metric", "shots", "items", "chance", "score", left=2)
+    for outcomes in results.values():
+        for row, found in outcomes.items():
+            figures = (
+                [percent(found.chance), percent(found.score)]
+                if found.kind == "accuracy"
+                else ["-", number(found.score)]
+            )
+            table.add_row(row, found.metric, str(found.shots), f"{found.n:,} of {found.total:,}", *figures)
+    return table
+
+
+def print_export(manifest: Manifest, out: Console) -> None:
+    from bench.workflows.export.manifest import SIDES
+
+    share = percent(manifest.secured_parameters / manifest.parameters)
+    out.print(f"{manifest.model} under {manifest.defense}: {manifest.secured_parameters:,} weights secured ({share})")
+    table = formats.table("folder", "files", "megabytes")
+    for side in SIDES:
+        sizes = [entry.bytes for name, entry in manifest.files.items() if name.startswith(f"{side}/")]
+        table.add_row(f"{side}/", str(len(sizes)), f"{sum(sizes) / 1e6:,.1f}")
+    out.print(table)
+    out.print("Only public/ is for the customer to read.")

@@ -1,22 +1,21 @@
-"""The defense-by-attack table that ends a run."""
+"""The tables that end a run: defense by attack, the paper's figures beside ours, and what each defense serves."""
 
+import csv
 from collections.abc import Sequence
-from statistics import fmean
 
 from rich.console import Console
 
+from bench.files import configs_folder
 from bench.metrics.comparison import recovered_over_seeds
 from bench.metrics.warnings import MEANINGS
 from bench.ranking.games import game_tables
 from bench.ranking.rank import caveats
-from bench.records.grouping import grouped
-from bench.records.schema import COPY, Record
+from bench.records.grouping import grouped, means
+from bench.records.schema import COPY, Record, Score
 from bench.report import formats
 from bench.report.formats import number, percent, with_interval
 from bench.report.leaderboard.documents import print_games
 from bench.report.record import milestone_table
-from bench.report.terminal.paper import print_beside_paper
-from bench.report.terminal.prices import print_prices
 
 
 def print_matrix(records: Sequence[Record], out: Console) -> None:
@@ -62,11 +61,7 @@ def _cell(seeds: Sequence[Record]) -> str:
         return "FAILED"
     if any(record.status == "not_applicable" for record in seeds):
         return "n/a"
-
-    def mean(metric: str) -> float | None:
-        values = [value for record in seeds if (value := record.metrics.get(metric)) is not None]
-        return fmean(values) if len(values) == len(seeds) else None
-
+    mean = means([record.metrics for record in seeds]).get
     lines = [f"recovered {with_interval(mean('recovered'), recovered_over_seeds(seeds))}"]
     if len(seeds) > 1 and mean("recovered") is not None:
         values = [record.metrics["recovered"] or 0.0 for record in seeds]
@@ -78,3 +73,62 @@ def _cell(seeds: Sequence[Record]) -> str:
     if (closed := mean("base_kl_closed")) is not None:
         lines.append(f"base's KL closed {percent(closed)}")
     return "\n".join(lines)
+
+
+def print_beside_paper(records: Sequence[Record], out: Console) -> None:
+    """`records` are of one group. Nothing is printed unless the paper has their model, attack and defenses."""
+    with (configs_folder() / "figures" / "solid-table1.csv").open(encoding="utf-8", newline="") as file:
+        model = records[0].model.rpartition("/")[2].lower()
+        printed = [row for row in csv.DictReader(file) if row["model"].lower() == model]
+    if not printed:
+        return
+    done = [record for record in records if record.status == "ok" and record.attack.label == printed[0]["attack"]]
+    seeds = grouped(done, lambda record: record.defense.label)
+    columns = {name: means(list(map(_ratios, seeds[name]))) for name in list(printed[0])[3:] if name in seeds}
+    if not columns:
+        return
+    table = formats.table("ratio, %", *(header for name in columns for header in (name, "paper")))
+    for row in printed:
+        pairs = ((percent(ours.get(row["row"])).removesuffix("%"), row[name]) for name, ours in columns.items())
+        table.add_row(row["row"], *(text for pair in pairs for text in pair))
+    out.print(f"\n{printed[0]['attack']}, beside Table 1 of the SOLID paper", table)
+    first = done[0]
+    whole = len(first.scores) >= 17 and all(
+        row.n == row.total and not row.partial_source for row in first.scores.values()
+    )
+    if not whole or first.budget.flops or first.budget.query_tokens:
+        out.print("This run has a smaller budget or fewer items than the paper's, so the figures don't compare.")
+
+
+def _ratios(record: Record) -> dict[str, float | None]:
+    """By the names of the paper's rows."""
+    return {
+        **record.domains,
+        **{task: score.ratio for task, score in record.scores.items()},
+        "adr": record.metrics["adr"],
+    }
+
+
+def print_prices(records: Sequence[Record], out: Console) -> None:
+    """`records` are of one group. Nothing is printed if every defense serves the victim as it is."""
+    changed = [record for record in records if record.status == "ok" and "latency_ratio" in record.price]
+    if not changed:
+        return
+    first = changed[0]
+    table = formats.table("served by", *first.scores, "perplexity", "KL", "ROUGE-1", "latency")
+    scores = [_score(score.victim, score) for score in first.scores.values()]
+    table.add_row("victim", *scores, number(first.price["victim_perplexity"]), "0", "1.00", "1.00x")
+    # All attacks on one deployment hold the same figures, so each seed counts once.
+    for label, own in grouped(changed, lambda record: record.defense.label).items():
+        seeds = {record.seed: record for record in own}.values()
+        served = means([{task: score.deployed for task, score in record.scores.items()} for record in seeds])
+        price = means([record.price for record in seeds])
+        scores = [_score(served[task], like) for task, like in first.scores.items()]
+        fidelity = [number(price["perplexity"]), number(price["kl"]), f"{price['rouge1']:.2f}"]
+        table.add_row(label, *scores, *fidelity, f"{price['latency_ratio']:.2f}x")
+    out.print(f"\nWhat each defense serves in place of {first.model}")
+    out.print(table)
+
+
+def _score(value: float | None, like: Score) -> str:
+    return percent(value) if like.accuracy else number(value)

@@ -70,6 +70,15 @@ def choose_destination(folder: str | Path, asked: Mode | None, private: bool) ->
     return found
 
 
+def asked_destination(folder: str | Path, mode: Literal["online", "offline"], what: str) -> Destination:
+    """For a command whose whole job is to log, so that W&B is never off."""
+    if mode == "online":
+        need_login(what)
+    destination = choose_destination(folder, mode, private=False)
+    assert destination
+    return destination
+
+
 def table_of(rows: Sequence[dict[str, Any]]) -> Any:
     import wandb
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,9 +13,11 @@ from bench.hashing import digest
 from bench.records.schema import Record
 from bench.records.store import Store
 from bench.report.wandb import cells
-from bench.report.wandb.destination import choose_destination, need_login, reaching
+from bench.report.wandb.destination import asked_destination, need_login, reaching
 
 log = logging.getLogger(__name__)
+
+PREFIX = "wandb:"
 
 
 def sync(
@@ -26,10 +28,7 @@ def sync(
     Records of a local model or the user's own data go online only with `private`.
     """
     records = Store(out).some_records()
-    if mode == "online":
-        need_login("Uploading")
-    destination = choose_destination(out, mode, private)
-    assert destination
+    destination = asked_destination(out, mode, "Uploading")
     if mode == "offline":
         new = [record for record in records if not cells.offline_receipt(destination, record).exists()]
     else:
@@ -62,6 +61,14 @@ def fetch_records(project: str) -> list[Path]:
             for artifact in run.logged_artifacts()
             if artifact.type == cells.ARTIFACT
         ]
+
+
+def fetch_sources(sources: Iterable[str]) -> list[str | Path]:
+    """The same sources, with each `wandb:PROJECT` replaced by the files of its records."""
+    found: list[str | Path] = []
+    for source in sources:
+        found += fetch_records(source.removeprefix(PREFIX)) if source.startswith(PREFIX) else [source]
+    return found
 
 
 def _cell_runs(project: str, may_be_new: bool) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""A leaderboard as a W&B Report."""
+"""A leaderboard as one W&B run, and as a Report around that run."""
 
 from __future__ import annotations
 
@@ -7,16 +7,44 @@ from typing import Any, Literal
 
 from bench.ranking.board import Leaderboard
 from bench.report.leaderboard.documents import as_markdown
+from bench.report.leaderboard.page import as_html
 from bench.report.wandb import cells
-from bench.report.wandb.boards import log_leaderboard, tables_of
-from bench.report.wandb.destination import choose_destination, need_login, reaching
+from bench.report.wandb.destination import Destination, asked_destination, reaching, table_of
+
+JOB = "leaderboard"
+
+
+def _tables(found: Leaderboard) -> dict[str, list[dict[str, Any]]]:
+    """Those that have rows, by the key that they are logged under."""
+    frames = {"ranking": found.to_frame(), "cells": found.to_frame("attack"), "games": found.to_frame("game")}
+    # To W&B a NaN is a number, and only None is an empty cell.
+    return {name: f.astype(object).where(f.notna(), None).to_dict("records") for name, f in frames.items() if len(f)}
+
+
+def log_leaderboard(destination: Destination, found: Leaderboard, matrix: str | None = None) -> Any:
+    """Returns the finished run."""
+    import wandb
+
+    tables = _tables(found)
+    defenses = tables.get("ranking", [])
+    logged = {name: table_of(rows) for name, rows in tables.items()}
+    logged["page"] = wandb.Html(as_html(found), inject=False, data_is_not_path=True)
+    for board in found.boards:  # Settings that don't compare share no chart.
+        if scored := [row for row in defenses if row["group"] == board.group and row["recovered"] is not None]:
+            what = f"Under {', '.join(board.only)} only" if board.only else "Worst case"
+            where = f"{board.model}, {board.profile}"
+            bars, points = (table_of(scored) for _ in range(2))
+            logged[f"{board.group}/worst_case"] = wandb.plot.bar(bars, "defense", "recovered", f"{what}: {where}")
+            logged[f"{board.group}/against_size"] = wandb.plot.scatter(
+                points, "secured_fraction", "recovered", f"{what}, against secured size: {where}"
+            )
+    with destination.start(JOB, JOB, matrix, {"groups": [b.group for b in found.boards]}) as run:
+        run.log(logged)
+    return run
 
 
 def log_leaderboard_run(found: Leaderboard, out: str | Path, mode: Literal["online", "offline"]) -> Any:
-    if mode == "online":
-        need_login("Uploading a leaderboard")
-    destination = choose_destination(out, mode, private=False)
-    assert destination
+    destination = asked_destination(out, mode, "Uploading a leaderboard")
     with reaching("take the leaderboard"):
         return log_leaderboard(destination, found)
 
@@ -39,7 +67,7 @@ def build_report(found: Leaderboard, entity: str, project: str, run_id: str) -> 
     def row(number: int, height: int = 8) -> Any:
         return wr.Layout(x=0, y=number * height, w=24, h=height)
 
-    tables = [wr.WeavePanelSummaryTable(table_name=name, layout=row(n)) for n, name in enumerate(tables_of(found))]
+    tables = [wr.WeavePanelSummaryTable(table_name=name, layout=row(n)) for n, name in enumerate(_tables(found))]
     blocks = [
         wr.MarkdownBlock(as_markdown(found)),
         wr.H1("Tables"),
