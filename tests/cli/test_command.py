@@ -17,7 +17,7 @@ CELL = ["run", "--defense", "darknetz", "--attack", "untrained", "--wandb", "off
 def test_a_matrix_prints_a_table_and_show_prints_a_record(world, command):
     status, out, err = command(*CELL, "--defense", "FULLY_secured", "--attack", "sem", *world.flags())
     assert status == 0
-    assert err.startswith("W&B: off")
+    assert err.index("W&B: off") < err.index("Cells:")
     (row,) = [line for line in out.splitlines() if line.split()[:1] == ["fully-secured"]]
     assert row.split()[-1] == "n/a"
     record = next(r for r in bench.Store().records() if (r.defense.name, r.attack.name) == ("darknetz", "sem"))
