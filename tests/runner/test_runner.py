@@ -13,7 +13,7 @@ from world import rows, write
 
 import bench
 from bench import Attack, Defense, Deployment, Game, InputError, Replacement, Verdict
-from bench.runner import fingerprint
+from bench.runner import plugin_code
 from bench.workflows.check import tiny
 
 
@@ -49,7 +49,7 @@ def test_a_record_has_the_contracts_fields_and_nothing_of_the_machine(world, tmp
     (record,) = world.run("sap-dp", "ft-closed", tmp_path, milestones=[0.5], milestone_limit=16)
     stored = (tmp_path / "records" / f"{record.id}.json").read_text()
     found = json.loads(stored)
-    assert (found["schema"], found["status"], found["reason"]) == (1, "ok", None)
+    assert (found["schema"], found["status"], found["reason"]) == (2, "ok", None)
     assert (found["model"], found["profile"], found["seed"]) == ("victim", "offline", 42)
     assert found["defense"].keys() >= {"name", "params", "secured_layers", "secured_fraction"}
     assert found["attack"]["params"]["lr"] == 2e-5
@@ -228,10 +228,10 @@ def test_damaged_files_are_named_and_computed_again(world, tmp_path, caplog):
 def test_a_record_of_a_later_format_is_refused_and_left_alone(world, tmp_path):
     (first,) = world.run("none", "untrained", tmp_path)
     record = tmp_path / "records" / f"{first.id}.json"
-    record.write_text('{"schema": 2}')
-    with pytest.raises(InputError, match="has format 2"):
+    record.write_text('{"schema": 99}')
+    with pytest.raises(InputError, match="has format 99"):
         world.run("none", "untrained", tmp_path, force=True)
-    assert record.read_text() == '{"schema": 2}'
+    assert record.read_text() == '{"schema": 99}'
 
 
 def test_a_saved_replica_reloads_as_an_ordinary_model(world, tmp_path):
@@ -360,7 +360,7 @@ def test_a_label_means_one_plugin_whatever_a_configs_defaults(world, tmp_path):
 
 def test_a_built_in_attacks_fingerprint_covers_the_files_that_it_shares(monkeypatch):
     hashed = []
-    monkeypatch.setattr(fingerprint, "file_digest", lambda file: hashed.append(file.name) or "")
-    fingerprint.source_digest(targets.plugin("sem-tuned"))
+    monkeypatch.setattr(plugin_code, "file_digest", lambda file: hashed.append(file.name) or "")
+    plugin_code.source_digest(targets.plugin("sem-tuned"))
     assert {"soap.py", "rate_search.py"} <= set(hashed)
     assert "solid.py" not in hashed
