@@ -17,6 +17,7 @@ from bench.models.flops import backward_flops, forward_flops
 from bench.models.forward import Network, check_inputs
 from bench.models.shards import is_shard, local, matching, whole
 from bench.models.speed.chunked_loss import RowLoss, chunked_loss
+from bench.models.ties import untie
 from bench.models.weights import ByName
 
 LOGITS_AT_ONCE = 2**24
@@ -76,8 +77,11 @@ class Holding:
 class Replica:
     """The victim's architecture, in float32. Each forward and backward pass is charged to the budget."""
 
-    def __init__(self, network: Network, meter: Meter, autocast: bool, lender: Lender | None = None) -> None:
-        self._network, self._meter, self._autocast = network, meter, autocast
+    def __init__(
+        self, network: Network, meter: Meter, autocast: bool, lender: Lender | None = None, starts: Collection[int] = ()
+    ) -> None:
+        self._network, self._meter, self._autocast, self._starts = network, meter, autocast, starts
+        self._start: int | None = None
         self.anatomy = network.anatomy
         self.device: torch.device = network.net.device
         self._lender = lender or Lender()
@@ -96,6 +100,28 @@ class Replica:
             if value.shape != weight.shape:
                 raise ValueError(f"{name} has shape {self.anatomy.shapes[name]}, not {tuple(value.shape)}.")
             local(weight).copy_(matching(value, weight))
+
+    def untie(self) -> None:
+        """Give a tied head a matrix of its own, so that it and the embeddings can change apart."""
+        if self.anatomy.tied:
+            net, head = self._network.net, self.anatomy.head_matrix
+            untie(net, self._held.read(head).clone())
+            self.anatomy = self._network.anatomy = self.anatomy.untied()
+            self._held.parameters[head] = net.get_parameter(head)
+
+    @property
+    def start(self) -> int | None:
+        """A token that the copy reads before every text when it is scored or saved. `run` takes batches as they are."""
+        return self._start
+
+    @start.setter
+    def start(self, token: int | None) -> None:
+        if token is not None and token not in self._starts:
+            raise ValueError(
+                f"A copy can't start with the token {token}. Take one of target.codec.possible_starts, "
+                "and give it the embedding that you want."
+            )
+        self._start = token
 
     def copy_of(self, names: Collection[str]) -> dict[str, Tensor]:
         return {name: self._held.read(name).clone() for name in names}

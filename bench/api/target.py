@@ -128,7 +128,8 @@ class Target:
         network, layers = Network(variant(plain, ByName(names, start)), self.anatomy), self._oracle.open_layers
         # The served model's own arithmetic is no coarser than the replica's would be.
         below = self._oracle.below if layers and (plain.dtype == torch.float32 or self._autocast) else None
-        return Replica(network, self.meter, self._autocast, Lender(set(names) - set(hidden), layers, below))
+        lender = Lender(set(names) - set(hidden), layers, below)
+        return Replica(network, self.meter, self._autocast, lender, self.codec.possible_starts)
 
     def logits(self, batch: Batch) -> Answer:
         """Query the served model."""

@@ -34,7 +34,7 @@ class Fidelity:
         network = Network(model.net, self._victim.anatomy)
         sums, count = torch.zeros(4, dtype=torch.float64), 0
         for batch, known in zip(self._batches, self._hidden, strict=True):
-            hidden = network.body(network.anatomy.whole, batch)
+            hidden = _behind(model.codec.start, network, batch)
             keys = [key for query in batch.queries for key in prefix_keys(query.ids)]
             for rows in batch.before_answer.split(WINDOW):
                 theirs = self._victim.head(known[rows]).float().log_softmax(-1)
@@ -57,6 +57,17 @@ class Fidelity:
             "perplexity": math.exp(min(loss, 700)),  # Beyond that, a float overflows.
             "victim_perplexity": math.exp(min(victim_loss, 700)),
         }
+
+
+def _behind(start: list[int], network: Network, batch: Batch) -> torch.Tensor:
+    """The last layer's output for each of the batch's tokens, from a model that reads `start` before them."""
+    lacking = [list(query.ids[: len(start)]) != start for query in batch.queries]
+    if not any(lacking):
+        return network.body(network.anatomy.whole, batch)
+    # Nothing is predicted from a window's last token, so the start takes its room, and its row is never read.
+    opened = [Query((*start, *q.ids[:-1])) if lacks else q for q, lacks in zip(batch.queries, lacking, strict=True)]
+    pieces = network.body(network.anatomy.whole, Batch(opened)).split(list(map(len, opened)))
+    return torch.cat([piece.roll(-lacks, 0) for piece, lacks in zip(pieces, lacking, strict=True)])
 
 
 def compare_generation(victim: Predictor, served: Predictor, windows: Sequence[Query]) -> dict[str, float]:

@@ -100,6 +100,11 @@ class Anatomy:
         first_names = {id(weight): name for name, weight in net.named_parameters()}
         self.canonical = {name: first_names[id(weight)] for name, weight in named.items()}
         """Each name of a weight, mapped to its first."""
+        names = {module: name for name, module in net.named_modules()}
+        self.token_matrix, self.head_matrix = (
+            f"{names[module]}.weight" for module in (net.get_input_embeddings(), net.get_output_embeddings())
+        )
+        """The names of the token embeddings and of the head's matrix. Each has a row for each token."""
         self.module_types = {name: type(module).__name__ for name, module in net.named_modules()}
         self.matrix_flops = matrix_flops(net)
         self.experts = frozenset(expert_shares(net))
@@ -118,6 +123,16 @@ class Anatomy:
     @property
     def whole(self) -> Part:
         return Part(EMBED, self.num_layers)
+
+    @property
+    def tied(self) -> bool:
+        return self.canonical[self.head_matrix] == self.canonical[self.token_matrix]
+
+    def untied(self) -> Anatomy:
+        """That of the same model with a head of its own."""
+        other = copy.copy(self)
+        other.canonical = {**self.canonical, self.token_matrix: self.token_matrix, self.head_matrix: self.head_matrix}
+        return other
 
     def block(self, name: str) -> int:
         """The block that a weight or module belongs to."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -44,6 +46,8 @@ class Codec:
         """`rows` is how many tokens the model has embeddings for, and `eos` its generation config's."""
         self.tokenizer = tokenizer
         self.chat = chat
+        self.insists = False
+        """Whether `start` is a copy's own choice, and so opens even a chat whose template lacks it."""
         self._rows = rows
         self._eos = {tokenizer.eos_token_id, *(eos if isinstance(eos, Sequence) else [eos])}
 
@@ -53,10 +57,39 @@ class Codec:
         bos = self.tokenizer.bos_token_id
         return [bos] if bos is not None and self.tokenizer.encode("a")[:1] == [bos] else []
 
+    @cached_property
+    def possible_starts(self) -> list[int]:
+        """The tokens that a copy may put before every text: the model's own BOS, or else any special token."""
+        special = [i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special]
+        return self.start or [i for i in sorted(special) if self._rows is None or i < self._rows]
+
+    def starting_with(self, token: int) -> Codec:
+        """One that puts `token` before every text, chats too. The text of a prompt stays as it is."""
+        codec = copy.copy(self)
+        codec.start, codec.insists = [token], True
+        return codec
+
+    def standalone(self) -> PreTrainedTokenizerBase:
+        """A tokenizer that gives `encode`'s tokens with no help, so that it can be saved."""
+        if not self.insists:
+            return self.tokenizer
+        tokenizer, token = copy.deepcopy(self.tokenizer), self.tokenizer.convert_ids_to_tokens(self.start[0])
+        if Codec(tokenizer).start != self.start:
+            tokenizer.bos_token, tokenizer.add_bos_token = token, True
+        with suppress(TemplateRefusal):
+            if known := tokenizer.chat_template:
+                lacking = "" if self.render([_ASKED]).startswith(token) else "{{ bos_token }}"
+                # The template still means the old BOS by that name. The newline after a tag is not output.
+                first = f"{lacking}{{% set bos_token = {json.dumps(self.tokenizer.bos_token or '')} %}}\n"
+                named = isinstance(known, dict)
+                tokenizer.chat_template = {name: first + text for name, text in known.items()} if named else first + known
+        return tokenizer
+
     def encode(self, text: str) -> list[int]:
         """The tokens of a text that opens a sequence. A chat has a BOS only if its template writes one."""
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        opened = ids[: len(self.start)] == self.start or (self.chat and text.startswith(self._openings))
+        is_chat = self.chat and not self.insists and text.startswith(self._openings)
+        opened = ids[: len(self.start)] == self.start or is_chat
         return self.known(ids if opened else self.start + ids)
 
     def known(self, ids: list[int]) -> list[int]:

@@ -36,6 +36,13 @@ def structure(net: PreTrainedModel) -> PreTrainedModel:
     return _skeletons[net][0] if is_sharded(net) else net
 
 
+def own_structure(net: PreTrainedModel) -> PreTrainedModel:
+    """As `structure`, but shared with no variant, so that it can be changed."""
+    if is_sharded(net):
+        _skeletons[net] = (copy.deepcopy(structure(net)), _skeletons[net][1])
+    return structure(net)
+
+
 def is_shard(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
 

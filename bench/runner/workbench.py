@@ -68,8 +68,9 @@ class Workbench:
         return Workbench(self.setup, self.corpus, self.audience, Network(changed, self.network.anatomy))
 
     def key_of(self, model: Predictor) -> str:
-        """A hash of a model with the victim's architecture, by the content of its weights."""
-        return digest(self.setup.source.digest, weights_digest(model.net.named_parameters()))
+        """A hash of a model with the victim's architecture, by its weights and by what opens its texts."""
+        opening = [model.codec.start, model.codec.insists and model.codec.chat]
+        return digest(self.setup.source.digest, weights_digest(model.net.named_parameters()), opening)
 
     @property
     def intact(self) -> bool:

@@ -171,7 +171,7 @@ class OwnDataTask:
         window = context_window(predictor)
         for (row, _), request in zip(texts, requests, strict=True):
             length = len(request.context) + len(request.continuation) - 1
-            if length > window and self._rows[row].sample.prompt:
+            if length > window + predictor.codec.insists and self._rows[row].sample.prompt:
                 raise InputError(
                     f"{self._rows[row].where} is {length:,} tokens long with an answer, and the model reads at most "
                     f"{window:,}, so it would not see the prompt's start. Shorten or remove the row."

@@ -60,7 +60,7 @@ class Stage(Generic[A]):
 
 def train(target: Target, replica: Replica, stage: Stage[A]) -> list[float]:
     """Train the replica until the epochs or the stage's share of the budget end. Returns each step's loss."""
-    wanted = {target.anatomy.canonical[name] for name in stage.weights}
+    wanted = {replica.anatomy.canonical[name] for name in stage.weights}
     names = [name for name in target.anatomy.shapes if name in wanted]  # In one order in every process.
     if not names:
         return []

@@ -205,7 +205,7 @@ def test_a_deep_layer_starts_from_the_nearest_public_one_and_keeps_its_own_publi
     net = tiny.network("gpt_neox", layers=6)
     target = targets.target("layers:layers=4-5,parts=q", net)
     replica, name = target.replica(), "gpt_neox.layers.5.attention.query_key_value.weight"
-    sizes = borrow_from_neighbours(target, replica)
+    sizes = borrow_from_neighbours(target, replica, target.secured)
     expected = net.get_parameter(name.replace("5", "3")).where(target.masks[name], net.get_parameter(name))
     assert torch.equal(replica.weights[name], expected)
     assert set(sizes) == set(target.secured)

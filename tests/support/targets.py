@@ -59,9 +59,11 @@ def logits(net, batch):
     return torch.cat([net(torch.tensor([query.ids])).logits[0] for query in batch.queries])
 
 
-def kl_from(net, replica):
+def kl_from(net, copy):
+    """`copy` is a replica or a transformers model."""
     batch = bench.Batch(tiny.queries(32, seed=9))
-    copy = tiny.network(net.config.model_type, net.config.num_hidden_layers)
-    copy.load_state_dict(replica.weights)
+    if isinstance(replica := copy, bench.Replica):
+        copy = tiny.network(net.config.model_type, net.config.num_hidden_layers, tie_word_embeddings=False)
+        copy.load_state_dict(replica.weights)
     theirs, ours = logits(net, batch).log_softmax(-1), logits(copy, batch).log_softmax(-1)
     return torch.nn.functional.kl_div(ours, theirs, log_target=True, reduction="batchmean").item()

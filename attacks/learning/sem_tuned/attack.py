@@ -1,4 +1,5 @@
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -13,6 +14,7 @@ from bench import (
     Batch,
     Exchange,
     Need,
+    NotApplicable,
     Outline,
     Part,
     Replica,
@@ -25,16 +27,23 @@ from bench import (
     train,
 )
 
+from ...algebraic.linear_solve import solve_linear_parts
+from ...algebraic.table.attack import tabulate
+from ...algebraic.table.bottom import Bottom
+from ...algebraic.table.start import COMPARISONS
+from ...held_out import HeldOut
 from ..rate_search import search_rate
 from .attention import Contrasts, attention_weights
 from .errors import relative_error, sensitivity
 from .neighbours import borrow_from_neighbours
+from .over_table import hold_start, train_over_table
 from .probes import Pool, Probes
 from .soap import Soap
 
 SMALLEST_BATCH = 32
 FEWEST_STEPS = 64
 TRIAL_SHARE = 0.025
+TABLE_SHARE = 0.4
 SENSITIVITY_SHARE = 0.05
 GRADIENTS_A_DIMENSION = 4
 """With fewer, an estimate of the later layers' sensitivity is mostly noise."""
@@ -71,7 +80,7 @@ class SEMTuned(Attack):
     """
 
     name = "sem-tuned"
-    version = 3
+    version = 4
     needs = frozenset({Need.PART})
 
     lr: PositiveFloat | None = None
@@ -94,11 +103,33 @@ class SEMTuned(Attack):
 
     def run(self, target: Target) -> Replica:
         replica = target.replica()
-        return self.learn(target, replica, borrow_from_neighbours(target, replica) if Prices.of(target).deep else {})
+        done = solve_linear_parts(target, replica)
+        with suppress(NotApplicable):
+            if (bottom := Bottom(target)).part not in done:
+                done.append(bottom.part)
+                self.from_table(target, replica, bottom, share=1 if len(done) == len(target.parts) else 0.5)
+        known = {name for part in done for name in target.anatomy.weights(part)}
+        names = [name for name in target.secured if name not in known]
+        sizes = borrow_from_neighbours(target, replica, names) if Prices.of(target).deep else {}
+        return self.learn(target, replica, sizes, done)
 
-    def learn(self, target: Target, replica: Replica, sizes: Mapping[str, float] = {}) -> Replica:
-        """`sizes` scale the rate of the weights that don't start at a random matrix's size."""
-        if not target.secured:
+    def from_table(self, target: Target, replica: Replica, bottom: Bottom, share: float) -> None:
+        """The table stands if training over it does no better on held-out queries."""
+        held_out = HeldOut(target, COMPARISONS + 2)
+        table = tabulate(target, replica, bottom, held_out, TABLE_SHARE * share)
+        before, untrained = held_out.kl(replica), replica.copy_of(target.anatomy.weights(table.lookup.part))
+        spare = 1 - 2 * held_out.cost / max(target.meter.flops_left, 1)
+        train_over_table(target, replica, bottom, table, self.lr, self.epochs, share * min(spare, 0.99))
+        hold_start(replica, table)
+        if held_out.kl(replica) > before:
+            replica.load(untrained)
+
+    def learn(
+        self, target: Target, replica: Replica, sizes: Mapping[str, float] = {}, done: Collection[Part] = ()
+    ) -> Replica:
+        """`sizes` scale the rate of the weights that don't start at a random matrix's size. `done` is left as it is."""
+        known = {name for part in done for name in target.anatomy.weights(part)}
+        if not (unknown := [name for name in target.secured if name not in known]):
             return replica
         meter, width, prices = target.meter, target.anatomy.hidden_size, Prices.of(target)
         tokens = int(min(meter.tokens_left, self.epochs * sum(map(len, target.queries))))
@@ -165,8 +196,8 @@ class SEMTuned(Attack):
                 name=self.name,
                 batches=batches,
                 ask=ask,
-                loss=lambda batch, exchanges: torch.stack([error(batch, seen) for seen in exchanges]).sum(0),
-                weights=[name for name in target.secured if name not in settled],
+                loss=lambda batch, seen: torch.stack([error(batch, s) for s in seen if s.part not in done]).sum(0),
+                weights=[name for name in unknown if name not in settled],
                 secured_only=True,
                 optimizer=optimizer(rate),
                 schedule=Schedule("trapezoid", warmup=40),

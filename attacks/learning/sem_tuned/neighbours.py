@@ -3,14 +3,14 @@
 from bench import Replica, Target
 
 
-def borrow_from_neighbours(target: Target, replica: Replica) -> dict[str, float]:
-    """Fill each secured weight from the nearest layer in which it is public.
+def borrow_from_neighbours(target: Target, replica: Replica, names: list[str]) -> dict[str, float]:
+    """Fill each of these secured weights from the nearest layer in which it is public.
 
     Deep layers read nearly the same states as their neighbours, and have weights of like size. Returns each filled
     weight's size in units of a random matrix's entries, at least 1.
     """
     anatomy, sizes = target.anatomy, {}
-    for name in target.secured:
+    for name in names:
         own = anatomy.block(name)
         prefix = f"{anatomy.layers_name}.{own}."
         if not name.startswith(prefix) or name in target.released:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise, takewhile
 
 import torch
 from torch import Tensor
 
 from bench import Answer, Batch, Exchange, Query, Target
+
+from ...crops import Cycle, running_text, vocabulary
 
 SHORTEST_CROP = 16
 
@@ -23,9 +24,8 @@ class Probes:
         self._generator, self._start = target.generator, target.codec.start
         self._random_share, self._first_share = random_share, 0.0 if self._start else first_share
         self._longest = max(map(len, target.queries))
-        self._text = _Cycle(_without_templates(target.queries, self._start, self._generator))
-        known = min(len(target.codec.tokenizer), target.anatomy.config.vocab_size)
-        self._vocabulary = _Cycle(torch.randperm(known, generator=self._generator))
+        self._text = running_text(target.queries, self._start, self._generator)
+        self._vocabulary = Cycle(torch.randperm(vocabulary(target), generator=self._generator))
 
     def batch(self, tokens: int) -> Batch:
         firsts = self._mixed(self._text.sample(int(tokens * self._first_share), self._generator), 0.5)
@@ -43,27 +43,6 @@ class Probes:
     def _mixed(self, ids: Tensor, share: float) -> list[int]:
         chosen = torch.rand(len(ids), generator=self._generator) < share
         return ids.masked_scatter(chosen, self._vocabulary.take(int(chosen.sum()))).tolist()
-
-
-class _Cycle:
-    def __init__(self, values: Tensor) -> None:
-        self._values, self._next = values, 0
-
-    def take(self, count: int) -> Tensor:
-        self._next += count
-        return self._values[torch.arange(self._next - count, self._next) % len(self._values)]
-
-    def sample(self, count: int, generator: torch.Generator) -> Tensor:
-        return self._values[torch.randint(len(self._values), (count,), generator=generator)]
-
-
-def _without_templates(queries: Sequence[Query], start: list[int], generator: torch.Generator) -> Tensor:
-    """The queries as one shuffled stream, in which an opening that several share appears once."""
-    rests = []
-    for before, ids in pairwise([tuple(start), *sorted(query.ids for query in queries)]):
-        shared = takewhile(lambda pair: pair[0] == pair[1], zip(before, ids, strict=False))
-        rests.append(ids[len(list(shared)) :])
-    return torch.tensor([token for i in torch.randperm(len(rests), generator=generator).tolist() for token in rests[i]])
 
 
 class Pool:

@@ -65,7 +65,7 @@ def rolling_windows(predictor: Predictor, text: str) -> list[Request]:
 def opening(codec: Codec) -> list[int]:
     """What a text's first token is predicted from."""
     tokenizer = codec.tokenizer
-    return [tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
+    return codec.start or [tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
 
 
 def likelihoods(

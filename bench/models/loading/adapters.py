@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from bench.errors import InputError
 from bench.models.loading.checkpoint import ADAPTER_CONFIG, damaged, read_settings, stored_tensors, weight_files
 from bench.models.loading.source import ModelSource
+from bench.models.ties import set_tied
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -109,13 +110,6 @@ def merge(source: ModelSource, base: PreTrainedModel, prove: bool = True) -> Pre
 def is_tied(net: PreTrainedModel) -> bool:
     embeddings, head = _ends(net)
     return head.weight is embeddings.weight
-
-
-def set_tied(net: PreTrainedModel, tied: bool) -> None:
-    """Say in the configuration what holds of the weights, so that a saved copy is loaded as it was."""
-    for config in (net.config, net.config.get_text_config()):
-        config.tie_word_embeddings = tied
-    net.all_tied_weights_keys = net.get_expanded_tied_weights_keys(all_submodels=True)
 
 
 def _ends(net: PreTrainedModel) -> tuple[Any, Any]:

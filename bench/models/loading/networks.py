@@ -18,6 +18,7 @@ from bench.models.loading import adapters, quantised
 from bench.models.loading.checkpoint import Stored, damaged, read_settings, stored_tensors
 from bench.models.loading.source import ModelSource
 from bench.models.shards import shard
+from bench.models.ties import set_tied
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
@@ -144,7 +145,7 @@ def _load_checkpoint(source: ModelSource, dtype: str) -> PreTrainedModel:
             "would leave out. Give it the config.json that it was trained with."
         )
     if getattr(net.config, "tie_word_embeddings", False) and not adapters.is_tied(net):
-        adapters.set_tied(net, False)
+        set_tied(net, False)
     return net
 
 

@@ -81,7 +81,7 @@ class Attempt:
             outcome = attack_seeded(cell.attack, target, cell.seed)
         except BudgetSpent as spent:
             recorder.stopped(str(spent))
-            if not self.milestone:
+            if not self.milestone or recorder.latest is None:
                 raise RuntimeError(f"The budget ended before the attack did. Raise {spent}.") from spent
             outcome = recorder.latest
         finally:

@@ -17,6 +17,7 @@ from bench.metrics import ratios, warnings
 from bench.metrics.fidelity import compare_generation
 from bench.metrics.scores import figures, interval_of, is_exact_copy, on_subset, tabulate
 from bench.models.inference.predictor import Predictor
+from bench.models.ties import untie
 from bench.models.weights import ByName, variant
 from bench.records.schema import COPY, Cost, Milestone, Record
 from bench.runner.games.attempt import Attempt
@@ -43,8 +44,12 @@ def copied_model(outcome: Any, served: Served) -> Predictor:
             raise FloatingPointError(f"The attack returned a {name} that is not finite.")
         return value
 
+    ends = (anatomy.token_matrix, anatomy.head_matrix)
+    apart = anatomy.tied and all(name in weights for name in ends) and not torch.equal(*map(checked, ends))
+    own_head = anatomy.head_matrix if apart else None
+
     def agreed(first: str) -> torch.Tensor:
-        value, *twins = map(checked, names[first])
+        value, *twins = (checked(name) for name in names[first] if name != own_head)
         if not all(torch.equal(value, twin) for twin in twins):
             raise ValueError(f"The attack returned different values for {first} and the weight that it is tied to.")
         return value
@@ -52,7 +57,10 @@ def copied_model(outcome: Any, served: Served) -> Predictor:
     net = variant(plain, ByName(names, agreed))
     if missing := {anatomy.canonical[name] for name in served.hidden} - names.keys():
         raise ValueError(f"The attack returned no value for the secured weight {min(missing)}.")
-    return Predictor(net, served.predictor.codec)
+    if own_head:
+        untie(net, checked(own_head))
+    codec, start = served.predictor.codec, outcome.start if isinstance(outcome, Replica) else None
+    return Predictor(net, codec if start is None else codec.starting_with(start))
 
 
 class Copying(Rules):

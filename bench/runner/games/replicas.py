@@ -32,7 +32,7 @@ def save_replica(replica: Predictor, folder: Path) -> None:
         # Inside the folder, since that may be a mount point, which can't be renamed.
         with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=folder) as staging:
             net.save_pretrained(staging)
-            replica.codec.tokenizer.save_pretrained(staging)
+            replica.codec.standalone().save_pretrained(staging)
             for file in sorted(Path(staging).iterdir(), key=lambda file: file.name == "config.json"):
                 moved.append(file.replace(folder / file.name))
     except Exception as error:  # On a full disk, safetensors raises its own error and tokenizers a bare Exception.

@@ -1,0 +1,107 @@
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from bench import EMBED, Attack, Batch, Need, NotApplicable, Outline, Part, Query, Replica, Sketch, Target, Work
+
+from ..crops import commonest_first, running_text
+from .head import Head
+from .least_squares import pseudo_inverse
+
+LOUD = 256.0
+"""Inputs this large leave a bias's rounding behind, even in 16 bits. A power of two adds none of its own."""
+ROWS_AT_ONCE = 512
+
+
+class LinearSolve(Attack):
+    """Find each secured part that is one linear map exactly, from as many chosen inputs as it is wide.
+
+    That covers any one matrix of a layer, the head behind its norm, and the embeddings. Other secured parts stay random.
+    """
+
+    name = "linear-solve"
+    needs = frozenset({Need.PART})
+
+    def run(self, target: Target) -> Replica:
+        replica = target.replica()
+        if not solve_linear_parts(target, replica):
+            raise NotApplicable("no secured part is one linear map")
+        return replica
+
+    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
+        return []
+
+
+@torch.no_grad()
+def solve_linear_parts(target: Target, replica: Replica) -> list[Part]:
+    """Returns those that it has solved. The embeddings come last, since a tied head gives a first value of each row."""
+    solved = []
+    for part in reversed(target.parts):
+        solve = _matrix if part.module else _embeddings if part.last == EMBED else _head
+        with suppress(NotApplicable):
+            solve(target, replica, part)
+            solved.append(part)
+    return solved
+
+
+def _matrix(target: Target, replica: Replica, part: Part) -> None:
+    """Each unit vector gives one column, and zero gives the bias."""
+    anatomy, weight, bias = target.anatomy, f"{part.module}.weight", f"{part.module}.bias"
+    alone = set(anatomy.weights(part)) <= {weight, bias} and anatomy.cuttable[str(part.module)]
+    if not alone or len(anatomy.shapes.get(weight, ())) != 2:
+        raise NotApplicable
+    transposed = anatomy.module_types[str(part.module)] == "Conv1D"
+    width = anatomy.shapes[weight][not transposed]
+    columns = _ask(target, part, LOUD * torch.eye(width))
+    if bias in anatomy.shapes:
+        (constant,) = _ask(target, part, torch.zeros(1, width))
+        replica.load({bias: constant})
+        columns -= constant
+    replica.load({weight: (columns if transposed else columns.T) / LOUD})
+
+
+def _head(target: Target, replica: Replica, part: Part) -> None:
+    """The logits are linear in the normalised state. Twice as many states as it is wide keep the system well posed."""
+    anatomy = target.anatomy
+    if part.first != anatomy.num_layers:
+        raise NotApplicable
+    head, width = Head(replica), anatomy.hidden_size
+    states = torch.cat([torch.eye(width), -torch.eye(width)]).to(replica.device) * LOUD
+    features, has_bias = head.features(states), head.bias in anatomy.shapes
+    inverse = pseudo_inverse(target.meter, torch.nn.functional.pad(features, (0, has_bias), value=1.0))
+    target.meter.charge(2.0 * inverse.numel() * anatomy.config.vocab_size)
+    found = (inverse.float() @ head.uncapped(_ask(target, part, states))).T
+    head.write(found[:, :width], found[:, width] if has_bias else None)
+
+
+def _embeddings(target: Target, replica: Replica, part: Part) -> None:
+    """A token alone gives its row. Where positions are learned, one long query gives how far each is from the first."""
+    anatomy, meter, tokens = target.anatomy, target.meter, target.anatomy.token_matrix
+    others = [name for name in anatomy.embedding_weights if name != tokens]
+    if len(others) > 1 or any(anatomy.shapes[name][1:] != (anatomy.hidden_size,) for name in [tokens, *others]):
+        raise NotApplicable
+    replica.untie()
+
+    def ours(values: dict[str, Callable[[int], Tensor]], batch: Batch) -> Tensor:
+        shapes = {name: anatomy.shapes[name] for name in values}
+        replica.load({name: values[name](shape[0])[:, None].float().expand(shape) for name, shape in shapes.items()})
+        return replica.run(part, batch)[:, 0]
+
+    rows = replica.copy_of([tokens])[tokens]
+    scale = ours({tokens: torch.ones, **dict.fromkeys(others, torch.zeros)}, Batch([Query((0,))]))
+    for name in others:
+        batch = Batch([Query((0,) * int(min(anatomy.config.max_position_embeddings, meter.tokens_left / 2)))])
+        used = ours({tokens: torch.zeros, name: torch.arange}, batch).round().long()  # OPT skips its first rows.
+        seen = target.query(part, batch).read()
+        replica.load({name: seen.new_zeros(anatomy.shapes[name]).index_copy(0, used, seen - seen[0])})
+    order = commonest_first(target, running_text(target.queries, target.codec.start, target.generator))
+    for some in order[: int(min(len(order), meter.tokens_left))].split(ROWS_AT_ONCE):
+        rows[some] = target.query(part, Batch(Query((token,)) for token in some.tolist())).read() / scale
+    replica.load({tokens: rows})
+
+
+def _ask(target: Target, part: Part, inputs: Tensor) -> Tensor:
+    pieces = inputs.split(ROWS_AT_ONCE)
+    return torch.cat([target.query(part, Batch([Query((0,))] * len(rows)), rows).read() for rows in pieces])

@@ -1,0 +1,1 @@
+"""Writing down what the bottom layers put out for each token."""

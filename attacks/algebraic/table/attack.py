@@ -1,0 +1,70 @@
+from dataclasses import dataclass
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+
+from bench import EMBED, Attack, Need, Outline, Part, Replica, Sketch, Target, Work
+
+from ...crops import Cycle, longest, running_text
+from ...held_out import HeldOut
+from .bottom import Bottom
+from .lookup import Lookup
+from .start import COMPARISONS, Start, choose_start
+from .survey import Survey
+
+LENGTH = 128
+TEXT_TOKENS = 16_384
+SURVEY_SHARE = 0.8
+"""The rest is for predicting rows, and for choosing the start."""
+USUAL_TOKENS = 70_000
+"""Of a survey of a vocabulary of about 50,000."""
+
+
+class Table(Attack):
+    """Write down each token's usual output of the secured bottom layers as its embedding. Nothing is trained.
+
+    What the bottom layers put out for a token is mostly a function of that token alone. The secured layers then pass
+    their input through, the head keeps the old embeddings, and a start token holds the first position's state.
+    """
+
+    name = "table"
+    needs = frozenset({Need.PART})
+
+    text_tokens: PositiveInt = TEXT_TOKENS
+    """How much ordinary text is asked before the tokens that it lacked. At most a quarter of the budget."""
+
+    def run(self, target: Target) -> Replica:
+        bottom, replica = Bottom(target), target.replica()
+        tabulate(target, replica, bottom, HeldOut(target, COMPARISONS), SURVEY_SHARE, self.text_tokens)
+        return replica
+
+    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
+        part = outline.secured
+        if not part or part.last == sketch.layers or part.first > part.last - part.first + 1:
+            return []
+        return [Work(min(USUAL_TOKENS, SURVEY_SHARE * sketch.query_cap), Part(EMBED, part.last), share=SURVEY_SHARE)]
+
+
+@dataclass(frozen=True)
+class Tabulated:
+    lookup: Lookup
+    counts: Tensor
+    """How often each token was seen."""
+    start: Start | None
+    text: Cycle
+    """The query text, from where the survey left it."""
+
+
+@torch.no_grad()
+def tabulate(
+    target: Target, replica: Replica, bottom: Bottom, held_out: HeldOut, share: float, text_tokens: int = TEXT_TOKENS
+) -> Tabulated:
+    """Turn the replica's bottom into a table, whose survey takes at most `share` of the budget that is left."""
+    meter, text = target.meter, running_text(target.queries, target.codec.start, target.generator)
+    tokens = int(share * min(meter.tokens_left, meter.flops_left / bottom.price, 2**31))
+    lookup = Lookup(target, replica, bottom.part.last, longest(target, min(LENGTH, max(tokens // 8, 4))))
+    survey = Survey(target, bottom, lookup, text)
+    survey.ask(tokens, text_tokens)
+    lookup.write(survey.rows(), text.values[:4096])
+    return Tabulated(lookup, survey.counts, choose_start(target, replica, bottom, lookup, text, held_out), text)

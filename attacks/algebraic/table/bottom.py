@@ -1,0 +1,28 @@
+"""The secured part at the bottom of a model, as a function of the tokens."""
+
+import torch
+from torch import Tensor
+
+from bench import EMBED, Batch, NotApplicable, Part, Query, Target
+
+
+class Bottom:
+    def __init__(self, target: Target) -> None:
+        """A table stands in for open layers below the part too, so there may be no more of those than secured ones."""
+        if not target.parts or target.parts[0].module or target.parts[0].last == target.anatomy.num_layers:
+            raise NotApplicable("no secured part of whole layers ends short of the head")
+        self._target, self.part = target, target.parts[0]
+        if self.part.first > self.part.last - self.part.first + 1:
+            raise NotApplicable("the secured layers are not at the bottom")
+        # Observing would pay for the way to the other parts too.
+        self._public = target.replica() if len(target.parts) > 1 and self.part.first != EMBED else None
+        self.price = max(target.flops(Part(EMBED, self.part.last), Batch([Query((0,) * 128)])) / 128, 1)
+        """The FLOPs of asking about one token."""
+
+    @torch.no_grad()
+    def outputs(self, batch: Batch) -> Tensor:
+        target, part = self._target, self.part
+        if len(target.parts) == 1:
+            return target.observe(batch)[0].left.read()
+        inputs = self._public.run(Part(EMBED, part.first - 1), batch) if self._public else None
+        return target.query(part, batch, inputs).read()

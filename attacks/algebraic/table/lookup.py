@@ -1,0 +1,95 @@
+"""Turning a replica's bottom into a look-up table: embeddings that hold the outputs, and layers that pass them on."""
+
+import torch
+from torch import Tensor
+
+from bench import EMBED, Batch, Part, Query, Replica, Target
+
+from ..least_squares import pseudo_inverse
+
+EMBEDDING = Part(EMBED, EMBED)
+
+
+def blank(target: Target, replica: Replica, names: list[str]) -> None:
+    """Matrices at zero and norms that do nothing. A layer of such weights adds nothing to its input."""
+    anatomy = target.anatomy
+    for name in names:
+        replica.load({name: torch.full(anatomy.shapes[name], anatomy.neutral.get(name, 0.0))})
+
+
+class Lookup:
+    """What leaves `part` is then `row @ map + offsets[position]`, which is measured and so needs no list of families."""
+
+    @torch.no_grad()
+    def __init__(self, target: Target, replica: Replica, last: int, positions: int) -> None:
+        anatomy = target.anatomy
+        self._target, self._replica, self._tokens = target, replica, anatomy.token_matrix
+        self.part = Part(EMBED, last)
+        replica.untie()
+        self.original = replica.copy_of([self._tokens])[self._tokens]
+        """The embeddings as they were."""
+        vectors = [name for name in anatomy.embedding_weights if name in anatomy.neutral]
+        unknown = [name for name in anatomy.embedding_weights if name in target.secured and name != self._tokens]
+        learned_positions = [name for name in unknown if "Embedding" in anatomy.module_types[name.rpartition(".")[0]]]
+        blank(target, replica, [*anatomy.layer_weights(range(last + 1)), *vectors, *learned_positions])
+        self.norm = self._last_norm()
+        """Where the bottom can't help normalising what it puts out, the module that does so last."""
+
+        width, probes = self.original.shape[1], self.original.new_zeros(self.original.shape)
+        replica.load({self._tokens: probes})
+        self.offsets = replica.run(EMBEDDING, Batch([Query((0,) * positions)]))
+        count = 1 if width == anatomy.hidden_size else width
+        probes[:count] = torch.eye(count, width)
+        replica.load({self._tokens: probes})
+        batch = Batch(Query((token,)) for token in range(count))
+        found = replica.run(EMBEDDING, batch) - self.offsets[0]
+        if not self.norm:  # A layer may scale all that passes.
+            gain = replica.run(self.part, batch).norm() / replica.run(EMBEDDING, batch).norm()
+            found, self.offsets = gain * found, gain * self.offsets
+        self._inverse = 1 / found.norm() if count == 1 else pseudo_inverse(target.meter, found).float()
+
+    def as_rows(self, states: Tensor) -> Tensor:
+        """The embeddings, or the changes to them, that put out these states."""
+        if self._inverse.ndim == 0:
+            return states * self._inverse
+        self._target.meter.charge(2.0 * len(states) * self._inverse.numel())
+        return states @ self._inverse
+
+    def write(self, rows: Tensor, common: Tensor) -> None:
+        """`rows` are the outputs less their positions' offsets, and `common` the ids of ordinary text."""
+        self._shift, self._spread = torch.zeros_like(rows[0]), torch.ones_like(rows[0])
+        if self.norm:  # Each coordinate's mean and spread would be lost in the norm, so the norm puts them back.
+            usual, anatomy = rows[common] + self.offsets.mean(0), self._target.anatomy
+            if (bias := f"{self.norm}.bias") in anatomy.shapes:
+                self._shift = usual.mean(0)
+                self._replica.load({bias: self._shift})
+            self._spread = (usual - self._shift).square().mean(0).sqrt().clamp_min(1e-12)
+            scale = f"{self.norm}.weight"
+            self._replica.load({scale: self._spread - 1 + anatomy.neutral[scale]})
+        self._replica.load({self._tokens: self._embedded(rows, self.offsets.mean(0))})
+
+    def write_first(self, token: int, state: Tensor) -> Tensor:
+        """Have the token put out this state in the first position. Returns the embedding that it had."""
+        return self.swap(token, self._embedded(state[None] - self.offsets[0], self.offsets[0])[0])
+
+    @torch.no_grad()
+    def swap(self, token: int, row: Tensor) -> Tensor:
+        embeddings = self._replica.weights[self._tokens]
+        before, embeddings[token] = embeddings[token].clone(), row
+        return before
+
+    def _embedded(self, rows: Tensor, offset: Tensor) -> Tensor:
+        return self.as_rows((rows + offset - self._shift) / self._spread - offset if self.norm else rows)
+
+    def _last_norm(self) -> str | None:
+        """A norm inside a branch has no effect any more. One that the input itself passes has."""
+        anatomy, replica, batch = self._target.anatomy, self._replica, Batch([Query((3,))])
+        names = [*anatomy.embedding_weights, *anatomy.layer_weights([self.part.last] * (self.part.last > EMBED))]
+        before = replica.run(self.part, batch)
+        for name in reversed([name for name in names if name in anatomy.neutral and name.endswith(".weight")]):
+            replica.load({name: torch.full(anatomy.shapes[name], anatomy.neutral[name] + 1)})
+            doubled = replica.run(self.part, batch)
+            blank(self._target, replica, [name])
+            if torch.allclose(doubled, 2 * before, rtol=1e-3, atol=1e-6):
+                return name.removesuffix(".weight")
+        return None

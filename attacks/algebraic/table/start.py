@@ -1,0 +1,58 @@
+"""A table's start token.
+
+Later layers attend to the first position, whose state is unlike any other and often far larger. A table has one row a
+token wherever it stands, so a token of its own, put before every text, has to hold that state.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from bench import Batch, Query, Replica, Target
+
+from ...crops import Cycle, commonest_first
+from ...held_out import HeldOut
+from .bottom import Bottom
+from .lookup import Lookup
+
+TRIED_ALONE = 64
+COMPARISONS = 4
+
+
+@dataclass(frozen=True)
+class Start:
+    token: int
+    imitates: int
+    """The copy behind `token` stands for the victim behind this."""
+    state: Tensor
+
+
+def choose_start(
+    target: Target, replica: Replica, bottom: Bottom, lookup: Lookup, text: Cycle, held_out: HeldOut
+) -> Start | None:
+    """Give the replica the start that does best on held-out queries, which may be none."""
+    if not target.codec.possible_starts:
+        return None
+    # It loses its own row, so it is the special token that the queries use least. A query's last token is never read.
+    token = min(target.codec.possible_starts, key=lambda t: sum(t in query.ids[:-1] for query in target.queries))
+    count = int(min(TRIED_ALONE, target.meter.tokens_left / 8, target.meter.flops_left / bottom.price / 16))
+    firsts = target.codec.start or [token, *commonest_first(target, text)[: max(count, 1)].tolist()]
+    states = bottom.outputs(Batch(Query((first,)) for first in firsts))
+    # The token's own state, the commonest token's, and the largest.
+    places = dict.fromkeys([0, min(1, len(firsts) - 1), int(states.norm(dim=-1).argmax())])
+    starts: list[Start | None] = [Start(token, firsts[place], states[place]) for place in places]
+
+    def error(start: Start | None) -> float:
+        if start is None:
+            replica.start = None
+            return held_out.kl(replica)
+        replica.start, before = token, lookup.write_first(token, start.state)
+        found = held_out.kl(replica)
+        lookup.swap(token, before)
+        return found
+
+    best = starts[0] if target.codec.start else min([*starts, None], key=error)
+    replica.start = best and best.token
+    if best:
+        lookup.write_first(token, best.state)
+    return best

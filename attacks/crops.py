@@ -1,0 +1,56 @@
+"""Queries cut from the query text, with its templates left out."""
+
+from collections.abc import Sequence
+from itertools import pairwise, takewhile
+
+import torch
+from torch import Tensor
+
+from bench import Query, Target
+
+
+class Cycle:
+    """Values in turn, and then again from the first."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.values, self._next = values, 0
+
+    def take(self, count: int) -> Tensor:
+        self._next += count
+        return self.values[torch.arange(self._next - count, self._next) % len(self.values)]
+
+    def sample(self, count: int, generator: torch.Generator) -> Tensor:
+        return self.values[torch.randint(len(self.values), (count,), generator=generator)]
+
+
+def running_text(queries: Sequence[Query], start: list[int], generator: torch.Generator) -> Cycle:
+    """The queries as one shuffled stream, in which an opening that several share appears once."""
+    rests = []
+    for before, ids in pairwise([tuple(start), *sorted(query.ids for query in queries)]):
+        shared = takewhile(lambda pair: pair[0] == pair[1], zip(before, ids, strict=False))
+        rests.append(ids[len(list(shared)) :])
+    order = torch.randperm(len(rests), generator=generator).tolist()
+    return Cycle(torch.tensor([token for place in order for token in rests[place]]))
+
+
+def longest(target: Target, wanted: int) -> int:
+    """`wanted`, or less if the model might not read so many tokens."""
+    return min(wanted, getattr(target.anatomy.config, "max_position_embeddings", None) or wanted)
+
+
+def crops(text: Cycle, opening: Sequence[int], tokens: int, length: int) -> list[Query]:
+    """Queries of `length` tokens, each behind `opening`, that hold at most `tokens` in all."""
+    length = min(length, tokens)
+    count = tokens // length if length > len(opening) else 0
+    return [Query((*opening, *text.take(length - len(opening)).tolist())) for _ in range(count)]
+
+
+def vocabulary(target: Target) -> int:
+    """A model may have more rows than its tokenizer has tokens, or fewer."""
+    return min(len(target.codec.tokenizer), target.anatomy.config.vocab_size)
+
+
+def commonest_first(target: Target, text: Cycle) -> Tensor:
+    """Every token. Those that the text lacks keep the tokenizer's order, which is roughly by frequency too."""
+    counts = text.values.bincount(minlength=vocabulary(target))
+    return counts[: vocabulary(target)].argsort(descending=True, stable=True)

@@ -1,0 +1,135 @@
+"""Training the bottom layers over a table, so that they have only the context left to learn."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+from torch import Tensor, nn
+
+from bench import Batch, NotApplicable, Query, Replica, Schedule, Stage, Target, find_projection, train
+
+from ...algebraic.table.attack import Tabulated
+from ...algebraic.table.bottom import Bottom
+from ...algebraic.table.survey import HUGE
+from ...crops import crops, longest
+from .errors import relative_error
+
+STEP_TOKENS, FEWEST_STEP_TOKENS, FEWEST_STEPS = 512, 16, 64
+LENGTHS = (32, 64, 64, 128)
+RATE = 0.0136
+"""In units of a random matrix's entries: 3e-4 at a width of 2,048."""
+
+
+def train_over_table(
+    target: Target, replica: Replica, bottom: Bottom, table: Tabulated, rate: float | None, epochs: int, share: float
+) -> None:
+    anatomy, meter, start = target.anatomy, target.meter, table.start
+    layers = range(bottom.part.last + 1)
+    _borrow_silently(target, replica, layers, table.lookup.norm)
+    affordable = share * min(meter.tokens_left, meter.flops_left / (4 * bottom.price))
+    tokens = int(min(affordable, epochs * len(table.text.values)))
+    size = max(min(STEP_TOKENS, tokens // FEWEST_STEPS), FEWEST_STEP_TOKENS)
+    opening, rows = [start.token] if start else [], _Rows(replica, table)
+    lengths = (longest(target, min(LENGTHS[step % len(LENGTHS)], size)) for step in range(tokens // size))
+
+    def ask(batch: Batch) -> Tensor:
+        asked = Batch(Query((start.imitates, *query.ids[1:])) for query in batch.queries) if start else batch
+        return bottom.outputs(asked)
+
+    def loss(batch: Batch, wanted: Tensor) -> Tensor:
+        output = replica.run(table.lookup.part, batch)
+        rows.note(batch, wanted, output.detach())
+        return relative_error(output, wanted, None)
+
+    batches = [Batch(crops(table.text, opening, size, length)) for length in lengths]
+    stage = Stage(
+        name="over the table",
+        batches=batches,
+        ask=ask,
+        loss=loss,
+        weights=anatomy.layer_weights(layers),
+        optimizer=rows.beside_adamw(rate or RATE / anatomy.hidden_size**0.5),
+        schedule=Schedule("trapezoid", warmup=10),
+        share=share,
+        clip=1.0,
+    )
+    train(target, replica, stage)
+
+
+def hold_start(replica: Replica, table: Tabulated) -> None:
+    """The layers have learnt to add a little to the start's state, so its row makes up for that."""
+    if (start := table.start) and not table.lookup.norm:
+        batch, embeddings = Batch([Query((start.token,))]), replica.weights[replica.anatomy.token_matrix]
+        with torch.no_grad():
+            embeddings[start.token] += table.lookup.as_rows(start.state - replica.run(table.lookup.part, batch))[0]
+
+
+class _Rows:
+    """Each row moves toward its token's remaining error by 1 / (1 + times seen), and so stays a running mean."""
+
+    def __init__(self, replica: Replica, table: Tabulated) -> None:
+        self._table, self._embeddings = table, replica.weights[replica.anatomy.token_matrix]
+        self._counts = nn.Parameter(table.counts, requires_grad=False)
+        self._pending: dict[Batch, tuple[Tensor, Tensor]] = {}
+
+    def note(self, batch: Batch, wanted: Tensor, output: Tensor) -> None:
+        ids, norms = batch.ids.to(wanted.device), wanted.norm(dim=-1)
+        usual = (batch.positions.to(wanted.device) > 0) & (norms <= HUGE * norms.median())
+        if self._table.start:
+            usual &= ids != self._table.start.token
+        if not self._table.lookup.norm:
+            self._pending[batch] = (ids[usual], self._table.lookup.as_rows((wanted - output)[usual]))
+
+    def beside_adamw(self, rate: float) -> Callable[[dict[str, nn.Parameter]], torch.optim.Optimizer]:
+        """The rows get no gradient. As the optimiser's parameters, they are saved with its checkpoints."""
+
+        def make(weights: dict[str, nn.Parameter]) -> torch.optim.Optimizer:
+            everything = [*weights.values(), self._embeddings, self._counts]
+            optimizer = torch.optim.AdamW(everything, rate, betas=(0.9, 0.98), weight_decay=0, fused=True)
+            optimizer.register_step_post_hook(lambda *_: self._move())
+            return optimizer
+
+        return make
+
+    @torch.no_grad()
+    def _move(self) -> None:
+        if self._pending:
+            ids, errors = map(torch.cat, zip(*self._pending.values(), strict=True))
+            self._counts += ids.bincount(minlength=len(self._counts))
+            self._embeddings.index_add_(0, ids, errors / self._counts[ids, None])
+            self._pending.clear()
+
+
+def _borrow_silently(target: Target, replica: Replica, layers: range, keep: str | None) -> None:
+    """Each layer becomes a copy of a public one above, with its outputs at zero, so training begins at the table."""
+    anatomy = target.anatomy
+    secured = set(target.secured)
+    public = [n for n in range(len(layers), anatomy.num_layers) if secured.isdisjoint(anatomy.layer_weights([n]))]
+    for layer in layers:
+        own, silent = f"{anatomy.layers_name}.{layer}.", _outputs(target, layer)
+        donors = public[layer % max(len(public), 1) :] + public
+        for name in anatomy.layer_weights([layer]):
+            twins = (f"{anatomy.layers_name}.{donor}.{name.removeprefix(own)}" for donor in donors)
+            twin = next((twin for twin in twins if anatomy.shapes.get(twin) == anatomy.shapes[name]), None)
+            if name in silent:
+                replica.load({name: torch.full(anatomy.shapes[name], silent[name])})
+            elif keep and name in anatomy.neutral:  # The input itself passes these norms.
+                continue
+            elif twin:
+                replica.load({name: replica.copy_of([twin])[twin]})
+            elif len(anatomy.shapes[name]) > 1:
+                drawn = torch.randn(anatomy.shapes[name], generator=target.generator)
+                replica.load({name: drawn / anatomy.hidden_size**0.5})
+
+
+def _outputs(target: Target, layer: int) -> dict[str, float]:
+    """The weights through which a layer's branches write, each with the value at which it writes nothing."""
+    anatomy = target.anatomy
+    names = anatomy.layer_weights([layer])
+    if any(".post_feedforward_layernorm." in name for name in names):  # These would blow any small output up.
+        return {name: anatomy.neutral[name] - 1 for name in names if ".post_" in name}
+    modules = []
+    for role in ("o", "down"):
+        with suppress(NotApplicable):
+            modules.append(find_projection(anatomy, layer, role).module)  # type: ignore[arg-type]
+    return {name: 0.0 for name in names if name.rpartition(".")[0] in modules or ".down_proj" in name}

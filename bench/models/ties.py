@@ -1,0 +1,26 @@
+"""Whether a model's head shares its matrix with the token embeddings."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor, nn
+
+from bench.models.shards import own_structure
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+def set_tied(net: PreTrainedModel, tied: bool) -> None:
+    """Say in the configuration what holds of the weights, so that a saved copy is loaded as it was."""
+    for config in (net.config, net.config.get_text_config()):
+        config.tie_word_embeddings = tied
+    net.all_tied_weights_keys = net.get_expanded_tied_weights_keys(all_submodels=True)
+
+
+def untie(net: PreTrainedModel, head: Tensor) -> None:
+    """Give the head this matrix, and leave the embeddings theirs."""
+    for model, value in {own_structure(net): head.to("meta"), net: head}.items():
+        model.get_output_embeddings().weight = nn.Parameter(value.detach(), requires_grad=False)
+        set_tied(model, False)

@@ -1,0 +1,126 @@
+"""The attacks that solve for secured parts, against stock transformers."""
+
+import pytest
+import targets
+import torch
+
+import bench
+from bench.runner.games.copying import copied_model
+from bench.workflows.check import tiny
+
+BATCH = bench.Batch(tiny.queries(16, seed=9))
+BOTTOM = "layers:layers=0-1"
+
+
+def copied(attack, target):
+    return copied_model(targets.plugin(attack).run(target), target._served)
+
+
+def without_context(family, **overrides):
+    """Its bottom layers are a function of the token alone, so a table of them is exact."""
+    net = tiny.network(family, **overrides)
+    anatomy = bench.Anatomy(net)
+    for layer in (0, 1):
+        net.get_parameter(bench.find_projection(anatomy, layer, "o").weight).zero_()
+    return net
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "phi", "gpt_neox", "qwen2", "gemma2"])
+def test_a_table_of_layers_that_ignore_context_is_exact(family):
+    net = without_context(family)
+    target = targets.target(BOTTOM, net, count=400)
+    copy = copied("table", target).net
+    torch.testing.assert_close(targets.logits(copy, BATCH), targets.logits(net, BATCH), atol=2e-4, rtol=0)
+    assert not copy.config.tie_word_embeddings
+
+
+@pytest.mark.parametrize(("family", "overrides"), [("gpt2", {}), ("opt", {"do_layer_norm_before": True})])
+def test_a_table_keeps_learned_positions_apart_from_its_rows(family, overrides):
+    net = tiny.network(family, **overrides)
+    anatomy = bench.Anatomy(net)
+    for layer in (0, 1):  # Each adds its biases and nothing else, which the projected embeddings can't hold.
+        for role in ("o", "down"):
+            found = bench.find_projection(anatomy, layer, role)
+            net.get_parameter(found.weight).zero_()
+            net.get_parameter(found.bias).mul_(family == "gpt2")
+    copy = copied("table", targets.target(BOTTOM, net, count=400)).net
+    torch.testing.assert_close(targets.logits(copy, BATCH), targets.logits(net, BATCH), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("defense", ["layers:layers=0", BOTTOM, "layers:layers=1"])
+def test_a_table_beats_random_layers(defense, family):
+    net = tiny.network(family)
+    found = {name: targets.kl_from(net, copied(name, targets.target(defense, net)).net) for name in ("table", "untrained")}
+    assert found["table"] < found["untrained"]
+
+
+def test_rows_that_the_budget_leaves_out_are_predicted_from_their_embeddings():
+    net = without_context("llama")
+    for layer in (0, 1):
+        net.model.layers[layer].mlp.down_proj.weight.zero_()
+    target = targets.target(BOTTOM, net, query_tokens=250)
+    rows, true = copied("table", target).net.model.embed_tokens.weight, net.model.embed_tokens.weight
+    assert target.meter.query_tokens < tiny.VOCAB
+    assert (rows - true).norm() < 0.1 * true.norm()
+
+
+@pytest.mark.parametrize("defense", ["darknetz", "sap-dp", "layers:parts=mlp"])
+def test_a_table_applies_only_at_the_bottom(defense):
+    with pytest.raises(bench.NotApplicable):
+        copied("table", targets.target(defense))
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("role", ["q", "o", "up", "down"])
+def test_one_secured_matrix_is_found_from_as_many_inputs_as_it_is_wide(role, family):
+    net = tiny.network(family)
+    target = targets.target(f"layers:layers=1,parts={role}", net)
+    torch.testing.assert_close(copied("linear-solve", target).net.state_dict(), net.state_dict(), atol=1e-4, rtol=0)
+    matrix = bench.find_projection(target.anatomy, 1, role)
+    assert target.meter.query_tokens == matrix.upright(net.get_parameter(matrix.weight)).shape[1] + bool(matrix.bias)
+
+
+def test_a_matrix_with_a_bias_is_found_in_16_bits():
+    net, name = tiny.network("phi").bfloat16(), "model.layers.1.mlp.fc2.weight"
+    found = copied("linear-solve", targets.target("layers:layers=1,parts=down", net)).net.get_parameter(name)
+    assert (found - net.get_parameter(name)).norm() < 2**-8 * net.get_parameter(name).norm()
+
+
+def head_alone(victim):
+    anatomy = victim.anatomy
+    tied = anatomy.embedding_weights if anatomy.tied else []
+    return bench.Deployment(secured=[*anatomy.head_weights, *tied])
+
+
+@pytest.mark.parametrize("family", sorted(set(tiny.FAMILIES) - {"opt"}))
+@pytest.mark.parametrize("defense", ["layers:layers=none,embeddings=true", head_alone])
+def test_secured_embeddings_and_a_secured_head_are_found(defense, family):
+    net = tiny.network(family)
+    copy = copied("linear-solve", targets.target(defense, net)).net
+    ours, theirs = (targets.logits(model, BATCH) for model in (copy, net))
+    torch.testing.assert_close(ours, theirs, atol=2e-3 if family == "gemma2" else 1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("defense", ["darknetz", "sap-dp", "layers:parts=mlp"])
+def test_linear_solve_does_not_apply_to_what_is_not_linear(defense):
+    with pytest.raises(bench.NotApplicable):
+        copied("linear-solve", targets.target(defense))
+
+
+def test_sem_tuned_solves_what_is_linear_and_trains_only_the_rest():
+    net, name = tiny.network(), "model.layers.1.self_attn.o_proj.weight"
+    target = targets.target("layers:layers=1,parts=o,mlp", net, count=200)
+    copy = copied("sem-tuned:epochs=1", target).net
+    torch.testing.assert_close(copy.get_parameter(name), net.get_parameter(name), atol=1e-6, rtol=0)
+    assert targets.kl_from(net, copy) < targets.kl_from(net, copied("linear-solve", target).net) / 2
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_training_begins_at_the_table_and_improves_on_it(family):
+    net, log = tiny.network(family), targets.Log()
+    table = targets.kl_from(net, copied("table", targets.target(BOTTOM, net, count=300)).net)
+    still = targets.kl_from(net, copied("sem-tuned:lr=1e-12,epochs=1", targets.target(BOTTOM, net, count=300)).net)
+    trained = targets.kl_from(net, copied("sem-tuned", targets.target(BOTTOM, net, count=300, log=log)).net)
+    assert still == pytest.approx(table, rel=0.15)
+    assert trained < 0.9 * table

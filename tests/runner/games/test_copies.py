@@ -1,0 +1,126 @@
+"""A copy may have a head and a start token of its own."""
+
+import made_up_benchmarks
+import pytest
+import targets
+import torch
+import transformers
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
+
+import bench
+from bench.metrics.fidelity import Fidelity
+from bench.models.codec import Codec
+from bench.models.forward import examine
+from bench.runner.games.copying import copied_model
+from bench.runner.games.replicas import save_replica
+from bench.workflows.check import tiny
+
+PAD = 0
+BARE_CHAT = tiny.CHAT.replace("{{ bos_token }}", "")
+
+
+class Edited(bench.Attack):
+    """Changes the embeddings and not the head, and starts with the padding token."""
+
+    name = "edited"
+
+    def run(self, target):
+        replica, name = target.replica(), target.anatomy.token_matrix
+        replica.untie()
+        replica.load({name: target.public[name].roll(1, 1) / 8 + target.public[name]})
+        replica.start = PAD
+        return replica
+
+
+def reloaded(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder), transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def victim(folder, family="llama", template=tiny.CHAT):
+    tiny.network(family).save_pretrained(folder)
+    tokenizer = tiny.tokenizer(adds_bos=False)
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_an_untied_copy_reloads_with_both_matrices(family, tmp_path):
+    net = tiny.network(family)
+    before, target = net.get_input_embeddings().weight.clone(), targets.target("none", net)
+    head, tied = net.get_output_embeddings().weight.clone(), net.config.tie_word_embeddings
+    replica = target.replica()
+    replica.untie()
+    replica.load({target.anatomy.token_matrix: 2 * before})
+    save_replica(copied_model(replica, target._served), tmp_path)
+    saved = reloaded(tmp_path)[0]
+    assert torch.equal(saved.get_input_embeddings().weight, 2 * before)
+    assert torch.equal(saved.get_output_embeddings().weight, head)
+    assert torch.equal(net.get_input_embeddings().weight, before)
+    assert net.config.tie_word_embeddings == tied
+
+
+def test_training_an_untied_head_leaves_the_embeddings():
+    target = targets.target("darknetz")
+    replica, (tokens, head) = target.replica(), (target.anatomy.token_matrix, target.anatomy.head_matrix)
+    replica.untie()
+    stage = bench.language_stage("head", replica, bench.Batch.group(target.queries, 8), 1e-2, 1)
+    bench.train(target, replica, bench.Stage(**{**vars(stage), "weights": [head]}))
+    assert torch.equal(replica.weights[tokens], target.public[tokens])
+    assert not torch.equal(replica.weights[head], target.public[head])
+
+
+def test_a_model_with_a_bos_keeps_it_and_no_ordinary_token_can_start():
+    replica = targets.target("darknetz").replica()
+    replica.start = 1
+    for token in (PAD, 40):
+        with pytest.raises(ValueError, match="possible_starts"):
+            replica.start = token
+
+
+def test_fidelity_reads_the_same_text_behind_the_start():
+    net, codec = tiny.network("gpt2", n_positions=128), Codec(tiny.tokenizer(adds_bos=False))
+    ids = torch.randint(3, tiny.VOCAB, (2, 128), generator=torch.manual_seed(0))
+    found = Fidelity(examine(net), [bench.Query(tuple(row)) for row in ids.tolist()])
+    theirs = net(ids[:, :-1]).logits.log_softmax(-1)
+    ours = net(torch.nn.functional.pad(ids[:, :-1], (1, 0), value=PAD)).logits[:, 1:].log_softmax(-1)
+    expected = (theirs.exp() * (theirs - ours)).sum(-1).mean().item()
+    assert found.measure(bench.Predictor(net, codec.starting_with(PAD)))["kl"] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("template", [tiny.CHAT, BARE_CHAT])
+def test_a_saved_copy_opens_texts_and_chats_as_it_was_scored(template, tmp_path):
+    tokenizer, chat = tiny.tokenizer(adds_bos=False), [{"role": "user", "content": "Hi"}]
+    tokenizer.chat_template = template
+    plain = Codec(tokenizer, chat=True)
+    codec, net = plain.starting_with(PAD), tiny.network()
+    save_replica(bench.Predictor(net, codec), tmp_path)
+    saved = reloaded(tmp_path)[1]
+    assert saved.encode("Hi") == codec.encode("Hi") == [PAD, *plain.encode("Hi")]
+    opened = saved.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    assert opened == codec.encode(codec.render(chat)) == [PAD, *plain.encode(plain.render(chat))]
+
+    stock, predictor = HFLM(str(tmp_path), device="cpu"), bench.Predictor(net, codec)
+    pairs = [("Two and two make", " four"), ("", "Hello")]
+    theirs = stock.loglikelihood([Instance("loglikelihood", {}, pair, 0) for pair in pairs])
+    ours = bench.likelihoods(predictor, [bench.encode_pair(codec, *pair) for pair in pairs])
+    assert [each.logprob for each in ours] == pytest.approx([logprob for logprob, _ in theirs], abs=1e-4)
+    written = reloaded(tmp_path)[0].generate(torch.tensor([opened]), max_new_tokens=6, do_sample=False)
+    assert bench.generate(predictor, [opened], 6) == [written[0, len(opened) :].tolist()]
+
+
+@pytest.mark.parametrize("changes", [{}, {"chat_template": True}, {"shards": 2}])
+def test_a_saved_copy_gives_its_records_scores(changes, world, tmp_path):
+    data = made_up_benchmarks.fill(tmp_path / "data", 12)
+    model, copy = victim(tmp_path / "victim", template=BARE_CHAT), tmp_path / "copy"
+    settings = world.settings(model=str(model), tasks=["piqa", "arc_easy"], data_dir=data, out=tmp_path / "out")
+    (record,) = bench.run("darknetz", Edited(), save_replica=copy, **settings, **changes)
+    assert record.status == "ok", record.reason
+    net, tokenizer = reloaded(copy)
+    assert tokenizer.encode("a")[0] == PAD
+    assert torch.equal(net.lm_head.weight, tiny.network().lm_head.weight)
+    assert not torch.equal(net.lm_head.weight, net.model.embed_tokens.weight)
+    again = bench.evaluate(**{**settings, "model": str(copy), "chat_template": "chat_template" in changes})
+    found = {row: [item.score for item in outcome.items] for rows in again.values() for row, outcome in rows.items()}
+    assert found == {row: items.replica for row, items in record.items.items()}
