@@ -82,7 +82,9 @@ class Codec:
                 # The template still means the old BOS by that name. The newline after a tag is not output.
                 first = f"{lacking}{{% set bos_token = {json.dumps(self.tokenizer.bos_token or '')} %}}\n"
                 named = isinstance(known, dict)
-                tokenizer.chat_template = {name: first + text for name, text in known.items()} if named else first + known
+                tokenizer.chat_template = (
+                    {name: first + text for name, text in known.items()} if named else first + known
+                )
         return tokenizer
 
     def encode(self, text: str) -> list[int]:

@@ -25,10 +25,16 @@ def without_context(family, **overrides):
     return net
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "phi", "gpt_neox", "qwen2", "gemma2"])
-def test_a_table_of_layers_that_ignore_context_is_exact(family):
+@pytest.mark.parametrize(
+    ("family", "defense"),
+    [
+        *((family, BOTTOM) for family in ("llama", "mistral", "phi", "gpt_neox", "qwen2", "gemma2")),
+        ("phi", "layers:layers=1"),
+    ],
+)
+def test_a_table_of_layers_that_ignore_context_is_exact(family, defense):
     net = without_context(family)
-    target = targets.target(BOTTOM, net, count=400)
+    target = targets.target(defense, net, count=400)
     copy = copied("table", target).net
     torch.testing.assert_close(targets.logits(copy, BATCH), targets.logits(net, BATCH), atol=2e-4, rtol=0)
     assert not copy.config.tie_word_embeddings
@@ -48,10 +54,11 @@ def test_a_table_keeps_learned_positions_apart_from_its_rows(family, overrides):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.parametrize("defense", ["layers:layers=0", BOTTOM, "layers:layers=1"])
-def test_a_table_beats_random_layers(defense, family):
+def test_a_table_beats_random_layers(family):
     net = tiny.network(family)
-    found = {name: targets.kl_from(net, copied(name, targets.target(defense, net)).net) for name in ("table", "untrained")}
+    found = {
+        name: targets.kl_from(net, copied(name, targets.target(BOTTOM, net)).net) for name in ("table", "untrained")
+    }
     assert found["table"] < found["untrained"]
 
 

@@ -33,8 +33,7 @@ def choose_start(
     """Give the replica the start that does best on held-out queries, which may be none."""
     if not target.codec.possible_starts:
         return None
-    # It loses its own row, so it is the special token that the queries use least. A query's last token is never read.
-    token = min(target.codec.possible_starts, key=lambda t: sum(t in query.ids[:-1] for query in target.queries))
+    token = _spare_token(target)
     count = int(min(TRIED_ALONE, target.meter.tokens_left / 8, target.meter.flops_left / bottom.price / 16))
     firsts = target.codec.start or [token, *commonest_first(target, text)[: max(count, 1)].tolist()]
     states = bottom.outputs(Batch(Query((first,)) for first in firsts))
@@ -56,3 +55,14 @@ def choose_start(
     if best:
         lookup.write_first(token, best.state)
     return best
+
+
+def _spare_token(target: Target) -> int:
+    """It loses its own row, so it is the one that queries read least. transformers would mask a padding token."""
+    tokenizer = target.codec.tokenizer
+    padding = {tokenizer.pad_token_id} - {tokenizer.eos_token_id}
+
+    def uses(token: int) -> tuple[int, bool]:
+        return sum(token in query.ids[:-1] for query in target.queries), token in padding
+
+    return min(target.codec.possible_starts, key=uses)

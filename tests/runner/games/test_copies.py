@@ -106,7 +106,8 @@ def test_a_saved_copy_opens_texts_and_chats_as_it_was_scored(template, tmp_path)
     theirs = stock.loglikelihood([Instance("loglikelihood", {}, pair, 0) for pair in pairs])
     ours = bench.likelihoods(predictor, [bench.encode_pair(codec, *pair) for pair in pairs])
     assert [each.logprob for each in ours] == pytest.approx([logprob for logprob, _ in theirs], abs=1e-4)
-    written = reloaded(tmp_path)[0].generate(torch.tensor([opened]), max_new_tokens=6, do_sample=False)
+    inputs = saved.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    written = reloaded(tmp_path)[0].generate(**inputs, max_new_tokens=6, do_sample=False)
     assert bench.generate(predictor, [opened], 6) == [written[0, len(opened) :].tolist()]
 
 
