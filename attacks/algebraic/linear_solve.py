@@ -18,7 +18,7 @@ ROWS_AT_ONCE = 512
 class LinearSolve(Attack):
     """Find each secured part that is one linear map exactly, from as many chosen inputs as it is wide.
 
-    That covers any one matrix of a layer, the head behind its norm, and the embeddings. Other secured parts stay random.
+    That covers any one matrix of a layer, the head behind its norm, and the embeddings. Other parts stay random.
     """
 
     name = "linear-solve"

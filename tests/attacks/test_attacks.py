@@ -39,6 +39,8 @@ def test_every_pair_ends_ok_or_not_applicable(family, world, tmp_path):
             "sem": defense not in ("none", "fully-secured"),
             "sem-tuned": defense not in ("none", "fully-secured"),
             "taylor-invert": defense == "taylormlp",
+            "table": defense in ("solid", "layers"),
+            "linear-solve": False,
         }.get(attack, True)
         has_mlp = (defense, family) != ("taylormlp", "opt")
         assert (status == "ok") == (applies and has_mlp), (defense, attack)

@@ -18,7 +18,7 @@ def blank(target: Target, replica: Replica, names: list[str]) -> None:
 
 
 class Lookup:
-    """What leaves `part` is then `row @ map + offsets[position]`, which is measured and so needs no list of families."""
+    """What leaves `part` is then `row @ map + offsets[position]`, with both measured on the replica in hand."""
 
     @torch.no_grad()
     def __init__(self, target: Target, replica: Replica, last: int, positions: int) -> None:
