@@ -18,20 +18,18 @@ from bench.tasks.task import Outcome
 
 PROFILES = ("quick", "offline")
 WIDEST_GAP = 0.2
-RECIPES: dict[str, tuple[str, str, dict[str, Any]]] = {
-    "solid-untrained": ("solid", "untrained", {}),
-    "darknetz-untrained": ("darknetz", "untrained", {}),
-    "solid-sem": ("solid", "sem", {}),
-    "solid-sem-tuned-2e12": ("solid", "sem-tuned", {"flops": 2e12}),
-    "solid-sem-tuned-7e12": ("solid", "sem-tuned", {"flops": 7e12}),
+RECIPES = {
+    "useless": ("layers:layers=0", "untrained"),
+    "middling": ("darknetz", "untrained"),
+    "good": ("layers:layers=0", "table"),
 }
-"""Each copy's defense, attack and settings. They are made under `offline`."""
+"""Each copy's defense and attack. They are made under `offline`."""
 
 
 def make(folder: Path, model: str, out: Path) -> list[Path]:
-    for name, (defense, attack, changes) in RECIPES.items():
+    for name, (defense, attack) in RECIPES.items():
         if not (folder / name).exists():
-            settings = {"profile": "offline", "model": model, "milestones": [], **changes}
+            settings = {"profile": "offline", "model": model, "limit": 2, "fidelity_tokens": 128}
             bench.run(defense, attack, out=out, save_replica=folder / name, **settings)
     return [folder / name for name in RECIPES]
 

@@ -4,7 +4,7 @@ from .sem_tuned.attack import SEMTuned
 
 
 class BaseInit(SEMTuned):
-    """Fill the secured weights from the public model that the victim was tuned from, then go on as `sem-tuned`."""
+    """Fill the secured weights from the public model that the victim was tuned from, then train as `sem-tuned`."""
 
     name = "base-init"
     version = 2
@@ -23,5 +23,4 @@ class BaseInit(SEMTuned):
         return self.learn(target, replica)
 
     def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
-        """A forecast is trusted only from the class that defines `run`."""
-        return super().workload(sketch, outline)
+        return self.learning(sketch, outline)

@@ -3,6 +3,7 @@
 import pytest
 import targets
 import torch
+from bench.attacks.learning.sem_tuned.readout import Readout
 
 import bench
 from bench.runner.games.copying import copied_model
@@ -131,3 +132,27 @@ def test_training_begins_at_the_table_and_improves_on_it(family):
     trained = targets.kl_from(net, copied("sem-tuned", targets.target(BOTTOM, net, count=300, log=log)).net)
     assert still == pytest.approx(table, rel=0.15)
     assert trained < 0.9 * table
+
+
+@pytest.mark.parametrize("family", sorted(set(tiny.FAMILIES) - {"opt"}))
+def test_noise_on_the_logits_is_averaged_away(family):
+    net = tiny.network(family, vocab_size=4096)
+    net.get_output_embeddings().weight.mul_(0.1 if family == "gemma2" else 1)
+    target, states = targets.target(f"sap-dp:scale={0.01 if family == 'gemma2' else 0.1}", net), []
+    found = Readout(target, target.replica()).ask(BATCH).states
+    with net.get_output_embeddings().register_forward_hook(lambda _, given, __: states.append(given[0][0])):
+        targets.logits(net, BATCH)
+    assert (found - torch.cat(states)).norm() < 0.06 * found.norm()
+
+
+@pytest.mark.parametrize("family", ["llama", "phi", "gpt2", "gemma2"])
+def test_secured_layers_that_do_nothing_are_read_out_through_the_noise(family):
+    net = tiny.network(family)
+    anatomy = bench.Anatomy(net)
+    for name in anatomy.layer_weights([1, 2]):
+        net.get_parameter(name).zero_()
+    found = {
+        name: targets.kl_from(net, copied(name, targets.target("sap-dp:scale=0.1", net, count=400)).net)
+        for name in ("sem-tuned", "untrained")
+    }
+    assert found["sem-tuned"] < 0.02 * found["untrained"]

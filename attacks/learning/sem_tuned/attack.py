@@ -1,8 +1,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
@@ -28,7 +27,7 @@ from bench import (
 )
 
 from ...algebraic.linear_solve import solve_linear_parts
-from ...algebraic.table.attack import tabulate
+from ...algebraic.table.attack import Table, tabulate
 from ...algebraic.table.bottom import Bottom
 from ...algebraic.table.start import COMPARISONS
 from ...held_out import HeldOut
@@ -36,9 +35,12 @@ from ..rate_search import search_rate
 from .attention import Contrasts, attention_weights
 from .errors import relative_error, sensitivity
 from .neighbours import borrow_from_neighbours
-from .over_table import hold_start, train_over_table
+from .over_table import FEWEST_STEP_TOKENS, STEP_TOKENS, hold_start, train_over_table
 from .probes import Pool, Probes
+from .readout import Readout
 from .soap import Soap
+
+T = TypeVar("T")
 
 SMALLEST_BATCH = 32
 FEWEST_STEPS = 64
@@ -73,10 +75,19 @@ class Prices:
         return cls(max(reach / batch.tokens, 1), max(parts / batch.tokens, 1), rest / batch.tokens, deep)
 
 
-class SEMTuned(Attack):
-    """SEM with probing queries, relative errors and a second-order optimiser, all sized to the budget.
+def _if_applicable(make: Callable[..., T], *arguments: Any) -> T | None:
+    try:
+        return make(*arguments)
+    except NotApplicable:
+        return None
 
-    It learns the secured parts from what enters and leaves them, as `sem` does. It finds its learning rate by trials.
+
+class SEMTuned(Attack):
+    """Solve for what can be solved, start the other secured parts from the best closed form, and then train them.
+
+    A linear part is solved exactly. Bottom layers are trained over a `table`, and layers that run into a public head
+    over a linear read-out. Other parts are learnt as `sem` learns them, but with probing queries, relative errors and a
+    second-order optimiser. All of it is sized to the budget.
     """
 
     name = "sem-tuned"
@@ -84,11 +95,11 @@ class SEMTuned(Attack):
     needs = frozenset({Need.PART})
 
     lr: PositiveFloat | None = None
-    """The learning rate. By default it is searched for."""
+    """The learning rate. By default it follows from the model's width, or is searched for."""
     random_share: float = Field(default=0.25, ge=0, le=1)
-    """The share of tokens drawn from the whole vocabulary, where the budget can cover it."""
+    """For a shallow part with no table: the share of tokens drawn from the whole vocabulary, if it can be covered."""
     first_share: float = Field(default=0.25, ge=0, le=0.9)
-    """The share of tokens spent on one-token queries, where the budget can cover the vocabulary."""
+    """For such a part: the share of tokens spent on one-token queries."""
     blend: float = Field(default=0.8, ge=0, le=1)
     """For a part deep in the model: how far a real input may be turned towards another to make a new one."""
     noise: NonNegativeFloat = 2.5
@@ -104,10 +115,16 @@ class SEMTuned(Attack):
     def run(self, target: Target) -> Replica:
         replica = target.replica()
         done = solve_linear_parts(target, replica)
-        with suppress(NotApplicable):
-            if (bottom := Bottom(target)).part not in done:
-                done.append(bottom.part)
-                self.from_table(target, replica, bottom, share=1 if len(done) == len(target.parts) else 0.5)
+
+        def share() -> float:
+            return 1 if len(done) == len(target.parts) else 0.5
+
+        if (bottom := _if_applicable(Bottom, target)) and bottom.part not in done:
+            done.append(bottom.part)
+            self.from_table(target, replica, bottom, share())
+        if readout := _if_applicable(Readout, target, replica):
+            done.append(readout.part)
+            readout.learn(self.lr, self.epochs, share())
         known = {name for part in done for name in target.anatomy.weights(part)}
         names = [name for name in target.secured if name not in known]
         sizes = borrow_from_neighbours(target, replica, names) if Prices.of(target).deep else {}
@@ -229,6 +246,19 @@ class SEMTuned(Attack):
         return sensitivity(target, replica, [draw() for _ in range(max(needed // size, 1))])
 
     def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
+        part, tokens = outline.secured, min(self.epochs * sketch.tokens, sketch.query_cap)
+        if part and 0 <= part.first < part.last == sketch.layers:
+            thin = Part(part.first, part.first)
+            reading = Work(tokens, sketch.whole, thin, thin, 2, STEP_TOKENS, kept_values=2 * sketch.width)
+            return [replace(reading, least_step_tokens=FEWEST_STEP_TOKENS, optimizer_flops=9 * sketch.width)]
+        if part and not outline.releases and (table := Table().workload(sketch, outline)):
+            survey = replace(table[0], tokens=min(table[0].tokens, TABLE_SHARE * sketch.query_cap), share=TABLE_SHARE)
+            tokens, bottom = min(tokens, sketch.query_cap - survey.tokens), Part(EMBED, part.last)
+            return [survey, Work(tokens, bottom, bottom, bottom, 1, STEP_TOKENS, least_step_tokens=FEWEST_STEP_TOKENS)]
+        return self.learning(sketch, outline)
+
+    def learning(self, sketch: Sketch, outline: Outline) -> list[Work]:
+        """The work of `learn`."""
         if not (part := outline.secured):
             return []
         tokens, width = min(self.epochs * sketch.tokens, sketch.query_cap), sketch.width

@@ -1,6 +1,12 @@
-"""Starting a deep secured layer from a public one beside it."""
+"""Starting a secured layer from a public one beside it."""
 
-from bench import Replica, Target
+from contextlib import suppress
+
+import torch
+
+from bench import NotApplicable, Replica, Role, Target, find_projection
+
+OUTPUTS: tuple[Role, ...] = ("o", "down")
 
 
 def borrow_from_neighbours(target: Target, replica: Replica, names: list[str]) -> dict[str, float]:
@@ -25,3 +31,42 @@ def borrow_from_neighbours(target: Target, replica: Replica, names: list[str]) -
                 start = start.where(target.masks[name].to(replica.device), replica.weights[name])
             replica.load({name: start})
     return sizes
+
+
+def borrow_silently(target: Target, replica: Replica, layers: range, norms: bool = True) -> None:
+    """Each layer becomes a copy of a public one nearby with its outputs at zero, so it still passes its input on.
+
+    `norms` is false where the input itself goes through a layer's norms, which must then stay as they are.
+    """
+    anatomy = target.anatomy
+    secured = set(target.secured)
+    others = sorted(set(range(anatomy.num_layers)) - set(layers), key=lambda other: abs(other - layers[0]))
+    public = [other for other in others if secured.isdisjoint(anatomy.layer_weights([other]))]
+    for place, layer in enumerate(layers):
+        own, silent = f"{anatomy.layers_name}.{layer}.", _outputs(target, layer)
+        donors = public[place % max(len(public), 1) :] + public
+        for name in anatomy.layer_weights([layer]):
+            twins = (f"{anatomy.layers_name}.{donor}.{name.removeprefix(own)}" for donor in donors)
+            twin = next((twin for twin in twins if anatomy.shapes.get(twin) == anatomy.shapes[name]), None)
+            if name in silent:
+                replica.load({name: torch.full(anatomy.shapes[name], silent[name])})
+            elif not norms and name in anatomy.neutral:
+                continue
+            elif twin:
+                replica.load({name: replica.copy_of([twin])[twin]})
+            elif len(anatomy.shapes[name]) > 1:
+                drawn = torch.randn(anatomy.shapes[name], generator=target.generator)
+                replica.load({name: drawn / anatomy.hidden_size**0.5})
+
+
+def _outputs(target: Target, layer: int) -> dict[str, float]:
+    """The weights through which a layer's branches write, each with the value at which it writes nothing."""
+    anatomy = target.anatomy
+    names = anatomy.layer_weights([layer])
+    if any(".post_feedforward_layernorm." in name for name in names):  # These would blow any small output up.
+        return {name: anatomy.neutral[name] - 1 for name in names if ".post_" in name}
+    modules = []
+    for role in OUTPUTS:
+        with suppress(NotApplicable):
+            modules.append(find_projection(anatomy, layer, role).module)
+    return {name: 0.0 for name in names if name.rpartition(".")[0] in modules or ".down_proj" in name}

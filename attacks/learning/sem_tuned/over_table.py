@@ -1,18 +1,18 @@
 """Training the bottom layers over a table, so that they have only the context left to learn."""
 
 from collections.abc import Callable
-from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
 
-from bench import Batch, NotApplicable, Query, Replica, Schedule, Stage, Target, find_projection, train
+from bench import Batch, Query, Replica, Schedule, Stage, Target, train
 
 from ...algebraic.table.attack import Tabulated
 from ...algebraic.table.bottom import Bottom
 from ...algebraic.table.survey import HUGE
 from ...crops import crops, longest
 from .errors import relative_error
+from .neighbours import borrow_silently
 
 STEP_TOKENS, FEWEST_STEP_TOKENS, FEWEST_STEPS = 512, 16, 64
 LENGTHS = (32, 64, 64, 128)
@@ -25,7 +25,7 @@ def train_over_table(
 ) -> None:
     anatomy, meter, start = target.anatomy, target.meter, table.start
     layers = range(bottom.part.last + 1)
-    _borrow_silently(target, replica, layers, table.lookup.norm)
+    borrow_silently(target, replica, layers, norms=not table.lookup.norm)
     affordable = share * min(meter.tokens_left, meter.flops_left / (4 * bottom.price))
     tokens = int(min(affordable, epochs * len(table.text.values)))
     size = max(min(STEP_TOKENS, tokens // FEWEST_STEPS), FEWEST_STEP_TOKENS)
@@ -98,38 +98,3 @@ class _Rows:
             self._counts += ids.bincount(minlength=len(self._counts))
             self._embeddings.index_add_(0, ids, errors / self._counts[ids, None])
             self._pending.clear()
-
-
-def _borrow_silently(target: Target, replica: Replica, layers: range, keep: str | None) -> None:
-    """Each layer becomes a copy of a public one above, with its outputs at zero, so training begins at the table."""
-    anatomy = target.anatomy
-    secured = set(target.secured)
-    public = [n for n in range(len(layers), anatomy.num_layers) if secured.isdisjoint(anatomy.layer_weights([n]))]
-    for layer in layers:
-        own, silent = f"{anatomy.layers_name}.{layer}.", _outputs(target, layer)
-        donors = public[layer % max(len(public), 1) :] + public
-        for name in anatomy.layer_weights([layer]):
-            twins = (f"{anatomy.layers_name}.{donor}.{name.removeprefix(own)}" for donor in donors)
-            twin = next((twin for twin in twins if anatomy.shapes.get(twin) == anatomy.shapes[name]), None)
-            if name in silent:
-                replica.load({name: torch.full(anatomy.shapes[name], silent[name])})
-            elif keep and name in anatomy.neutral:  # The input itself passes these norms.
-                continue
-            elif twin:
-                replica.load({name: replica.copy_of([twin])[twin]})
-            elif len(anatomy.shapes[name]) > 1:
-                drawn = torch.randn(anatomy.shapes[name], generator=target.generator)
-                replica.load({name: drawn / anatomy.hidden_size**0.5})
-
-
-def _outputs(target: Target, layer: int) -> dict[str, float]:
-    """The weights through which a layer's branches write, each with the value at which it writes nothing."""
-    anatomy = target.anatomy
-    names = anatomy.layer_weights([layer])
-    if any(".post_feedforward_layernorm." in name for name in names):  # These would blow any small output up.
-        return {name: anatomy.neutral[name] - 1 for name in names if ".post_" in name}
-    modules = []
-    for role in ("o", "down"):
-        with suppress(NotApplicable):
-            modules.append(find_projection(anatomy, layer, role).module)  # type: ignore[arg-type]
-    return {name: 0.0 for name in names if name.rpartition(".")[0] in modules or ".down_proj" in name}
