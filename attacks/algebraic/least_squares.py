@@ -15,7 +15,7 @@ def ridge(meter: Meter, inputs: Tensor, outputs: Tensor, penalty: float) -> Tens
 
     `penalty` is in units of an input's mean square, so it is about how many rows of zeros it weighs as much as.
     """
-    meter.charge(ridge_cost(*inputs.shape, outputs.shape[1]))
+    meter.charge(ridge_cost(len(inputs), inputs.shape[1], outputs.shape[1]))
     gram, moments = matmul(inputs.T, inputs).double(), matmul(inputs.T, outputs).double()
     # Rounding in float32 leaves the Gram matrix that far from positive.
     gram.diagonal().add_(gram.diagonal().mean() * (penalty / len(inputs) + 1e-5) + 1e-30)

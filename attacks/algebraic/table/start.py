@@ -51,7 +51,7 @@ def choose_start(
         return found
 
     best = starts[0] if target.codec.start else min([*starts, None], key=error)
-    replica.start = best and best.token
+    replica.start = token if best else None
     if best:
         lookup.write_first(token, best.state)
     return best

@@ -43,7 +43,7 @@ def borrow_silently(target: Target, replica: Replica, layers: range, norms: bool
     others = sorted(set(range(anatomy.num_layers)) - set(layers), key=lambda other: abs(other - layers[0]))
     public = [other for other in others if secured.isdisjoint(anatomy.layer_weights([other]))]
     for place, layer in enumerate(layers):
-        own, silent = f"{anatomy.layers_name}.{layer}.", _outputs(target, layer)
+        own, silent = f"{anatomy.layers_name}.{layer}.", _silencers(target, layer)
         donors = public[place % max(len(public), 1) :] + public
         for name in anatomy.layer_weights([layer]):
             twins = (f"{anatomy.layers_name}.{donor}.{name.removeprefix(own)}" for donor in donors)
@@ -59,7 +59,7 @@ def borrow_silently(target: Target, replica: Replica, layers: range, norms: bool
                 replica.load({name: drawn / anatomy.hidden_size**0.5})
 
 
-def _outputs(target: Target, layer: int) -> dict[str, float]:
+def _silencers(target: Target, layer: int) -> dict[str, float]:
     """The weights through which a layer's branches write, each with the value at which it writes nothing."""
     anatomy = target.anatomy
     names = anatomy.layer_weights([layer])

@@ -95,6 +95,6 @@ class _Rows:
     def _move(self) -> None:
         if self._pending:
             ids, errors = map(torch.cat, zip(*self._pending.values(), strict=True))
-            self._counts += ids.bincount(minlength=len(self._counts))
+            self._counts.add_(ids.bincount(minlength=len(self._counts)))
             self._embeddings.index_add_(0, ids, errors / self._counts[ids, None])
             self._pending.clear()
