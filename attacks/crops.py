@@ -39,10 +39,9 @@ def longest(target: Target, wanted: int) -> int:
 
 
 def crops(text: Cycle, opening: Sequence[int], tokens: int, length: int) -> list[Query]:
-    """Queries of `length` tokens, each behind `opening`, that hold at most `tokens` in all."""
-    length = min(length, tokens)
-    count = tokens // length if length > len(opening) else 0
-    return [Query((*opening, *text.take(length - len(opening)).tolist())) for _ in range(count)]
+    """Queries of `length` tokens and perhaps a shorter one, each behind `opening`, that hold at most `tokens`."""
+    lengths = (min(length, left) for left in range(tokens, 0, -length))
+    return [Query((*opening, *text.take(n - len(opening)).tolist())) for n in lengths if n > len(opening)]
 
 
 def vocabulary(target: Target) -> int:

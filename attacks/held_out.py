@@ -20,14 +20,19 @@ class HeldOut:
         price = price_of_a_token(target) * (1 + comparisons)
         tokens = int(min(MOST_TOKENS, SHARE * meter.tokens_left, SHARE * meter.flops_left / price))
         self._queries = crops(text, start, max(tokens, 4), longest(target, LENGTH + 1) - 1)
-        self._opened = bool(start)
+        self._meter, self._opened = meter, bool(start)
         self._logits = target.logits(Batch(self._queries)).read()
         self.cost = price_of_a_token(target) * sum(len(query) + 1 for query in self._queries)
         """About what one call of `kl` is charged."""
 
     @torch.no_grad()
     def kl(self, replica: Replica) -> float:
-        """From the served model, on the same text as it is, or behind the copy's own start token."""
+        """From the served model, on the same text as it is, or behind the copy's own start token.
+
+        It is NaN, and so neither better nor worse than another, if the budget can't pay for it.
+        """
+        if self.cost > self._meter.flops_left:
+            return math.nan
         opening = [] if self._opened or replica.start is None else [replica.start]
         batch = Batch(Query((*opening, *query.ids)) for query in self._queries)
         logits = replica.logits(batch)[batch.positions >= len(opening)]

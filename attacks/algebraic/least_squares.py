@@ -5,6 +5,8 @@ from torch import Tensor
 
 from bench import Meter, matmul
 
+FITTED_ROWS_A_DIMENSION = 8
+
 
 def ridge_cost(rows: int, inputs: int, outputs: int) -> float:
     return 2.0 * rows * inputs * (inputs + outputs) + inputs**2 * (inputs / 3 + 2 * outputs)
@@ -26,3 +28,16 @@ def pseudo_inverse(meter: Meter, matrix: Tensor) -> Tensor:
     """In float64, for a system that has an exact solution."""
     meter.charge(4.0 * max(matrix.shape) * min(matrix.shape) ** 2)
     return torch.linalg.pinv(matrix.double(), rtol=1e-6)
+
+
+def predict_rows(meter: Meter, rows: Tensor, features: Tensor, known: Tensor, wanted: Tensor) -> Tensor:
+    """The `wanted` rows, by a regression of the first `known` ones on their features, or their mean if that is dear."""
+    known = known[: FITTED_ROWS_A_DIMENSION * rows.shape[1]]
+    middle, (inputs, outputs) = rows[known].mean(0), (features.shape[1], rows.shape[1])
+    applying = 2.0 * len(wanted) * inputs * outputs
+    if not len(wanted) or applying + ridge_cost(len(known), inputs, outputs) > meter.flops_left / 2:
+        return middle.expand(len(wanted), -1)
+    centre = features[known].mean(0)
+    slope = ridge(meter, features[known] - centre, rows[known] - middle, penalty=0.1 * inputs)
+    meter.charge(applying)
+    return middle + (features[wanted] - centre) @ slope

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import torch
@@ -8,7 +8,7 @@ from bench import EMBED, Attack, Batch, Need, NotApplicable, Outline, Part, Quer
 
 from ..crops import commonest_first, running_text
 from .head import Head
-from .least_squares import pseudo_inverse
+from .least_squares import predict_rows, pseudo_inverse
 
 LOUD = 256.0
 """Inputs this large leave a bias's rounding behind, even in 16 bits. A power of two adds none of its own."""
@@ -35,10 +35,10 @@ class LinearSolve(Attack):
 
 
 @torch.no_grad()
-def solve_linear_parts(target: Target, replica: Replica) -> list[Part]:
-    """Returns those that it has solved. The embeddings come last, since a tied head gives a first value of each row."""
+def solve_linear_parts(target: Target, replica: Replica, parts: Sequence[Part] | None = None) -> list[Part]:
+    """Returns those that it has solved. The embeddings come last, since the head's rows help to predict theirs."""
     solved = []
-    for part in reversed(target.parts):
+    for part in reversed(target.parts if parts is None else parts):
         solve = _matrix if part.module else _embeddings if part.last == EMBED else _head
         with suppress(NotApplicable):
             solve(target, replica, part)
@@ -65,7 +65,7 @@ def _matrix(target: Target, replica: Replica, part: Part) -> None:
 def _head(target: Target, replica: Replica, part: Part) -> None:
     """The logits are linear in the normalised state. Twice as many states as it is wide keep the system well posed."""
     anatomy = target.anatomy
-    if part.first != anatomy.num_layers:
+    if part.first != anatomy.num_layers or set(anatomy.head_weights).isdisjoint(target.secured):
         raise NotApplicable
     head, width = Head(replica), anatomy.hidden_size
     states = torch.cat([torch.eye(width), -torch.eye(width)]).to(replica.device) * LOUD
@@ -73,6 +73,8 @@ def _head(target: Target, replica: Replica, part: Part) -> None:
     inverse = pseudo_inverse(target.meter, torch.nn.functional.pad(features, (0, has_bias), value=1.0))
     target.meter.charge(2.0 * inverse.numel() * anatomy.config.vocab_size)
     found = (inverse.float() @ head.uncapped(_ask(target, part, states))).T
+    if not found.isfinite().all():  # The defense withholds some logits.
+        raise NotApplicable
     head.write(found[:, :width], found[:, width] if has_bias else None)
 
 
@@ -82,7 +84,6 @@ def _embeddings(target: Target, replica: Replica, part: Part) -> None:
     others = [name for name in anatomy.embedding_weights if name != tokens]
     if len(others) > 1 or any(anatomy.shapes[name][1:] != (anatomy.hidden_size,) for name in [tokens, *others]):
         raise NotApplicable
-    replica.untie()
 
     def ours(values: dict[str, Callable[[int], Tensor]], batch: Batch) -> Tensor:
         shapes = {name: anatomy.shapes[name] for name in values}
@@ -97,9 +98,15 @@ def _embeddings(target: Target, replica: Replica, part: Part) -> None:
         seen = target.query(part, batch).read()
         replica.load({name: seen.new_zeros(anatomy.shapes[name]).index_copy(0, used, seen - seen[0])})
     order = commonest_first(target, running_text(target.queries, target.codec.start, target.generator))
-    for some in order[: int(min(len(order), meter.tokens_left))].split(ROWS_AT_ONCE):
+    affordable = int(min(len(order), meter.tokens_left))
+    asked, rest = order[:affordable], order[affordable:]
+    for some in asked.split(ROWS_AT_ONCE):
         rows[some] = target.query(part, Batch(Query((token,)) for token in some.tolist())).read() / scale
+    # A head that is still tied is unknown, and so predicts no more than the mean.
+    features = torch.zeros_like(rows) if replica.anatomy.tied else replica.weights[anatomy.head_matrix].detach()
+    rows[rest] = predict_rows(meter, rows, features, asked.flip(0), rest)
     replica.load({tokens: rows})
+    replica.untie()
 
 
 def _ask(target: Target, part: Part, inputs: Tensor) -> Tensor:

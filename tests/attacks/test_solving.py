@@ -156,3 +156,64 @@ def test_secured_layers_that_do_nothing_are_read_out_through_the_noise(family):
         for name in ("sem-tuned", "untrained")
     }
     assert found["sem-tuned"] < 0.02 * found["untrained"]
+
+
+def rounded(layers, enclosed=False):
+    def protect(victim):
+        names = victim.anatomy.layer_weights(layers)
+        released = {name: (victim.weights[name] * 64).round() / 64 for name in names}
+        head = victim.anatomy.head_weights if enclosed else ()
+        return bench.Deployment(secured=names, released=released, start_from_released=True, enclosed=head)
+
+    return protect
+
+
+@pytest.mark.parametrize("defense", [rounded([0, 1]), rounded([1, 2], enclosed=True)])
+def test_sem_tuned_does_not_throw_away_weights_that_it_knows(defense):
+    net = tiny.network()
+    start, found = (copied(name, targets.target(defense, net)).net for name in ("untrained", "sem-tuned:lr=1e-5"))
+    assert targets.kl_from(net, found) < 1.1 * targets.kl_from(net, start)
+
+
+def test_a_table_over_secured_embeddings_solves_the_head_that_is_tied_to_them():
+    net = without_context("llama")
+    copy = copied("table", targets.target(f"{BOTTOM},embeddings=true", net, count=400)).net
+    torch.testing.assert_close(targets.logits(copy, BATCH), targets.logits(net, BATCH), atol=2e-4, rtol=0)
+
+
+def test_solved_embeddings_give_the_head_that_is_tied_to_them():
+    net = tiny.network()
+    copy = copied("linear-solve", targets.target("layers:layers=-1,embeddings=true", net)).net
+    assert torch.equal(copy.lm_head.weight, net.lm_head.weight)
+
+
+def test_a_solved_head_gives_the_embeddings_that_the_budget_leaves_out():
+    net = tiny.network()
+    copy = copied("linear-solve", targets.target("layers:layers=none,embeddings=true", net, query_tokens=200)).net
+    true = net.model.embed_tokens.weight
+    assert (copy.model.embed_tokens.weight - true).norm() < 0.05 * true.norm()
+
+
+class TopTwenty(bench.Transform):
+    def __call__(self, logits, generator):
+        return logits.where(logits >= logits.topk(20).values[-1], -torch.inf)
+
+
+@pytest.mark.parametrize("layer", [1, 2])
+def test_sem_tuned_learns_where_most_logits_are_withheld(layer):
+    def protect(victim):
+        secured, head = victim.anatomy.layer_weights([layer]), victim.anatomy.head_weights
+        return bench.Deployment(secured=secured, enclosed=head, transform=TopTwenty())
+
+    net = tiny.network()
+    start, found = (copied(name, targets.target(protect, net, count=200)).net for name in ("untrained", "sem-tuned"))
+    assert targets.kl_from(net, found) < targets.kl_from(net, start)
+
+
+@pytest.mark.parametrize("defense", [BOTTOM, "sap-dp", "layers:layers=0,-1", "layers:layers=none,embeddings=true"])
+def test_sem_tuned_uses_its_queries_and_beats_the_untrained_copy(defense):
+    net = tiny.network("opt" if "embeddings" in defense else "llama")
+    target = targets.target(defense, net, count=400, query_tokens=4000)
+    found = copied("sem-tuned", target).net
+    assert targets.kl_from(net, found) < targets.kl_from(net, copied("untrained", target).net)
+    assert target.meter.query_tokens > 3600

@@ -8,8 +8,9 @@ from bench import EMBED, Attack, Need, Outline, Part, Replica, Sketch, Target, W
 
 from ...crops import Cycle, longest, running_text
 from ...held_out import HeldOut
+from ..linear_solve import solve_linear_parts
 from .bottom import Bottom
-from .lookup import Lookup
+from .lookup import Lookup, blank, is_opaque
 from .start import COMPARISONS, Start, choose_start
 from .survey import Survey
 
@@ -36,6 +37,8 @@ class Table(Attack):
 
     def run(self, target: Target) -> Replica:
         bottom, replica = Bottom(target), target.replica()
+        solve_linear_parts(target, replica, target.parts[1:])
+        skip_layers_above(target, replica)
         tabulate(target, replica, bottom, HeldOut(target, COMPARISONS), SURVEY_SHARE, self.text_tokens)
         return replica
 
@@ -44,6 +47,15 @@ class Table(Attack):
         if not part or part.last == sketch.layers or part.first > part.last - part.first + 1:
             return []
         return [Work(min(USUAL_TOKENS, SURVEY_SHARE * sketch.query_cap), Part(EMBED, part.last), share=SURVEY_SHARE)]
+
+
+def skip_layers_above(target: Target, replica: Replica) -> dict[str, Tensor]:
+    """Unknown layers further up do less harm blank than random. Returns the weights that they had."""
+    parts = [part for part in target.parts[1:] if not part.module and is_opaque(target, part)]
+    names = [name for part in parts for name in target.anatomy.weights(part) if name not in target.anatomy.head_weights]
+    before = replica.copy_of(names)
+    blank(target, replica, names)
+    return before
 
 
 @dataclass(frozen=True)

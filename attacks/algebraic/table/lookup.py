@@ -17,6 +17,12 @@ def blank(target: Target, replica: Replica, names: list[str]) -> None:
         replica.load({name: torch.full(anatomy.shapes[name], anatomy.neutral.get(name, 0.0))})
 
 
+def is_opaque(target: Target, part: Part) -> bool:
+    """Whether nothing is known of the part's layers, so that blanking them loses nothing."""
+    layers = range(max(part.first, 0), min(part.last + 1, target.anatomy.num_layers))
+    return set(target.anatomy.layer_weights(layers)) <= set(target.secured) - {*target.masks, *target.released}
+
+
 class Lookup:
     """What leaves `part` is then `row @ map + offsets[position]`, with both measured on the replica in hand."""
 
@@ -26,8 +32,9 @@ class Lookup:
         self._target, self._replica, self._tokens = target, replica, anatomy.token_matrix
         self.part = Part(EMBED, last)
         replica.untie()
-        self.original = replica.copy_of([self._tokens])[self._tokens]
-        """The embeddings as they were."""
+        known = anatomy.head_matrix if self._tokens in target.secured else self._tokens
+        self.original = replica.copy_of([known])[known]
+        """The embeddings as they were. Where they are secured, the head's rows say the most about each token."""
         vectors = [name for name in anatomy.embedding_weights if name in anatomy.neutral]
         unknown = [name for name in anatomy.embedding_weights if name in target.secured and name != self._tokens]
         learned_positions = [name for name in unknown if "Embedding" in anatomy.module_types[name.rpartition(".")[0]]]

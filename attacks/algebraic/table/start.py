@@ -37,8 +37,8 @@ def choose_start(
     count = int(min(TRIED_ALONE, target.meter.tokens_left / 8, target.meter.flops_left / bottom.price / 16))
     firsts = target.codec.start or [token, *commonest_first(target, text)[: max(count, 1)].tolist()]
     states = bottom.outputs(Batch(Query((first,)) for first in firsts))
-    # The token's own state, the commonest token's, and the largest.
-    places = dict.fromkeys([0, min(1, len(firsts) - 1), int(states.norm(dim=-1).argmax())])
+    # The largest state, the commonest token's, and the token's own.
+    places = dict.fromkeys([int(states.norm(dim=-1).argmax()), min(1, len(firsts) - 1), 0])
     starts: list[Start | None] = [Start(token, firsts[place], states[place]) for place in places]
 
     def error(start: Start | None) -> float:

@@ -6,7 +6,7 @@ from torch import Tensor
 from bench import Batch, Query, Target
 
 from ...crops import Cycle, commonest_first, crops
-from ..least_squares import ridge, ridge_cost
+from ..least_squares import predict_rows
 from .bottom import Bottom
 from .lookup import Lookup
 
@@ -16,7 +16,6 @@ CONTEXT_SHARE = 1 / 8
 """Of a query of rare tokens, the opening that is ordinary text."""
 HUGE = 3.0
 """A state over this many times the median's norm marks a place to attend to, and says nothing of its token."""
-FITTED_ROWS_A_DIMENSION = 8
 
 
 class Survey:
@@ -49,16 +48,9 @@ class Survey:
 
     def rows(self) -> Tensor:
         """Each token's mean output. That of a token that wasn't seen is predicted from its embedding."""
-        rows, meter = self._sums / self.counts.clamp_min(1)[:, None], self._target.meter
+        rows = self._sums / self.counts.clamp_min(1)[:, None]
         (seen,), (unseen,) = (self.counts > 0).nonzero(as_tuple=True), (self.counts == 0).nonzero(as_tuple=True)
-        known, width = self._lookup.original, rows.shape[1]
         # The unseen tokens are rare, so they are fitted on the rarest that were seen.
-        fitted = seen[self.counts[seen].argsort(stable=True)[: FITTED_ROWS_A_DIMENSION * width]]
-        rows[unseen] = middle = rows[fitted].mean(0)
-        applying = 2.0 * len(unseen) * known.shape[1] * width
-        if len(unseen) and applying + ridge_cost(len(fitted), known.shape[1], width) < meter.flops_left / 2:
-            centre = known[fitted].mean(0)
-            slope = ridge(meter, known[fitted] - centre, rows[fitted] - middle, penalty=0.1 * width)
-            meter.charge(applying)
-            rows[unseen] += (known[unseen] - centre) @ slope
+        rarest_first = seen[self.counts[seen].argsort(stable=True)]
+        rows[unseen] = predict_rows(self._target.meter, rows, self._lookup.original, rarest_first, unseen)
         return rows

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -27,8 +28,9 @@ from bench import (
 )
 
 from ...algebraic.linear_solve import solve_linear_parts
-from ...algebraic.table.attack import Table, tabulate
+from ...algebraic.table.attack import Table, skip_layers_above, tabulate
 from ...algebraic.table.bottom import Bottom
+from ...algebraic.table.lookup import is_opaque
 from ...algebraic.table.start import COMPARISONS
 from ...held_out import HeldOut
 from ..rate_search import search_rate
@@ -117,29 +119,37 @@ class SEMTuned(Attack):
         done = solve_linear_parts(target, replica)
 
         def share() -> float:
-            return 1 if len(done) == len(target.parts) else 0.5
+            return 1 if len(done) == len(target.parts) - 1 else 0.5
 
         if (bottom := _if_applicable(Bottom, target)) and bottom.part not in done:
-            done.append(bottom.part)
-            self.from_table(target, replica, bottom, share())
+            skipped = skip_layers_above(target, replica)
+            done += [bottom.part] * self.from_table(target, replica, bottom, share())
+            replica.load(skipped)
         if readout := _if_applicable(Readout, target, replica):
-            done.append(readout.part)
             readout.learn(self.lr, self.epochs, share())
+            done.append(readout.part)
         known = {name for part in done for name in target.anatomy.weights(part)}
         names = [name for name in target.secured if name not in known]
         sizes = borrow_from_neighbours(target, replica, names) if Prices.of(target).deep else {}
         return self.learn(target, replica, sizes, done)
 
-    def from_table(self, target: Target, replica: Replica, bottom: Bottom, share: float) -> None:
-        """The table stands if training over it does no better on held-out queries."""
-        held_out = HeldOut(target, COMPARISONS + 2)
+    def from_table(self, target: Target, replica: Replica, bottom: Bottom, share: float) -> bool:
+        """False, with the replica as it was, if what is known of the layers already does better than a table."""
+        held_out, names = HeldOut(target, COMPARISONS + 3), target.anatomy.weights(Part(EMBED, bottom.part.last))
+        fresh = {} if is_opaque(target, bottom.part) else replica.copy_of(names)
+        at_first = held_out.kl(replica) if fresh else math.inf
         table = tabulate(target, replica, bottom, held_out, TABLE_SHARE * share)
-        before, untrained = held_out.kl(replica), replica.copy_of(target.anatomy.weights(table.lookup.part))
-        spare = 1 - 2 * held_out.cost / max(target.meter.flops_left, 1)
-        train_over_table(target, replica, bottom, table, self.lr, self.epochs, share * min(spare, 0.99))
-        hold_start(replica, table)
-        if held_out.kl(replica) > before:
-            replica.load(untrained)
+        if (before := held_out.kl(replica)) > at_first:
+            replica.load(fresh)
+            replica.start = None
+            return False
+        if bottom.part.last > EMBED:
+            untrained, spare = replica.copy_of(names), 1 - 2 * held_out.cost / max(target.meter.flops_left, 1)
+            train_over_table(target, replica, bottom, table, self.lr, self.epochs, share * min(spare, 0.99))
+            hold_start(replica, table)
+            if held_out.kl(replica) > before:
+                replica.load(untrained)
+        return True
 
     def learn(
         self, target: Target, replica: Replica, sizes: Mapping[str, float] = {}, done: Collection[Part] = ()

@@ -7,6 +7,10 @@ import torch
 from bench import NotApplicable, Replica, Role, Target, find_projection
 
 OUTPUTS: tuple[Role, ...] = ("o", "down")
+AFTER_BRANCHES = (
+    ("post_attention_layernorm", "post_feedforward_layernorm"),
+    ("post_self_attn_layernorm", "post_mlp_layernorm"),
+)
 
 
 def borrow_from_neighbours(target: Target, replica: Replica, names: list[str]) -> dict[str, float]:
@@ -63,8 +67,10 @@ def _silencers(target: Target, layer: int) -> dict[str, float]:
     """The weights through which a layer's branches write, each with the value at which it writes nothing."""
     anatomy = target.anatomy
     names = anatomy.layer_weights([layer])
-    if any(".post_feedforward_layernorm." in name for name in names):  # These would blow any small output up.
-        return {name: anatomy.neutral[name] - 1 for name in names if ".post_" in name}
+    for norms in AFTER_BRANCHES:  # These would blow any small output up.
+        found = [name for name in names if name.split(".")[-2] in norms and name.endswith(".weight")]
+        if len(found) == len(norms):
+            return {name: anatomy.neutral[name] - 1 for name in found}
     modules = []
     for role in OUTPUTS:
         with suppress(NotApplicable):

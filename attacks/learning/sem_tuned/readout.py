@@ -15,7 +15,7 @@ from bench import Batch, NotApplicable, Part, Query, Replica, Schedule, Stage, T
 
 from ...algebraic.head import Head
 from ...algebraic.least_squares import pseudo_inverse, ridge
-from ...algebraic.table.lookup import blank
+from ...algebraic.table.lookup import blank, is_opaque
 from ...crops import crops, longest, running_text, vocabulary
 from ...held_out import price_of_a_token
 from .neighbours import borrow_silently
@@ -49,6 +49,10 @@ class Readout:
             raise NotApplicable("no secured layers run into the head")
         if set(anatomy.head_weights) & set(target.secured):
             raise NotApplicable("the head is secured")
+        if not is_opaque(target, self.part):
+            raise NotApplicable("the layers' known weights are a better start")
+        if not target.logits(Batch([Query(target.queries[0].ids[:2])])).read().isfinite().all():
+            raise NotApplicable("some logits are withheld")
         self._target, self._replica, self._head = target, replica, Head(replica)
         self._matrix, self._bias = target.public[anatomy.head_matrix].float(), None
         if self._head.bias in anatomy.shapes:
@@ -91,12 +95,12 @@ class Readout:
             crops(text, target.codec.start, size, longest(target, LENGTH)) for _ in range(max(tokens // size, 1))
         )
         batches = [Batch(map(self._with_strangers, some)) for some in queries]
-        fitted = [
-            piece for batch in batches[: FITTED_A_DIMENSION * width // size + 1] for piece in target.passes(batch)
-        ]
-        known = {batch.queries: self.ask(batch) for batch in fitted}
+        # What is used twice is kept, so it can all be asked now.
+        early = batches if passes > 1 else batches[: FITTED_A_DIMENSION * width // size + 1]
+        known = {piece.queries: self.ask(piece) for batch in early for piece in target.passes(batch)}
         features = torch.cat([self._head.features(seen.inputs) for seen in known.values()])
         linear = nn.Parameter(ridge(meter, features, torch.cat([seen.states for seen in known.values()]), width))
+        del features
         counts = torch.cat([seen.likely for seen in known.values()]).flatten().bincount(minlength=len(self._matrix))
         common = counts.argsort(descending=True, stable=True)[:COMMON]
         self._write(linear)
