@@ -4,7 +4,21 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from bench import EMBED, Attack, Batch, Need, NotApplicable, Outline, Part, Query, Replica, Sketch, Target, Work
+from bench import (
+    EMBED,
+    Anatomy,
+    Attack,
+    Batch,
+    Need,
+    NotApplicable,
+    Outline,
+    Part,
+    Query,
+    Replica,
+    Sketch,
+    Target,
+    Work,
+)
 
 from ..crops import commonest_first, running_text
 from .head import Head
@@ -13,6 +27,7 @@ from .least_squares import predict_rows, pseudo_inverse
 LOUD = 256.0
 """Inputs this large leave a bias's rounding behind, even in 16 bits. A power of two adds none of its own."""
 ROWS_AT_ONCE = 512
+NOTHING_LINEAR = "no secured part is one linear map"
 
 
 class LinearSolve(Attack):
@@ -24,10 +39,14 @@ class LinearSolve(Attack):
     name = "linear-solve"
     needs = frozenset({Need.PART})
 
+    def check_applies(self, target: Target) -> None:
+        if not any(_solver(target.anatomy, part) for part in target.parts):
+            raise NotApplicable(NOTHING_LINEAR)
+
     def run(self, target: Target) -> Replica:
         replica = target.replica()
         if not solve_linear_parts(target, replica):
-            raise NotApplicable("no secured part is one linear map")
+            raise NotApplicable(NOTHING_LINEAR)
         return replica
 
     def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
@@ -39,19 +58,24 @@ def solve_linear_parts(target: Target, replica: Replica, parts: Sequence[Part] |
     """Returns those that it has solved. The embeddings come last, since the head's rows help to predict theirs."""
     solved = []
     for part in reversed(target.parts if parts is None else parts):
-        solve = _matrix if part.module else _embeddings if part.last == EMBED else _head
-        with suppress(NotApplicable):
-            solve(target, replica, part)
-            solved.append(part)
+        if solve := _solver(target.anatomy, part):
+            with suppress(NotApplicable):
+                solve(target, replica, part)
+                solved.append(part)
     return solved
+
+
+def _solver(anatomy: Anatomy, part: Part) -> Callable[[Target, Replica, Part], None] | None:
+    if not part.module:
+        return _embeddings if part.last == EMBED else _head if part.first == anatomy.num_layers else None
+    weight, bias = f"{part.module}.weight", f"{part.module}.bias"
+    alone = set(anatomy.weights(part)) <= {weight, bias} and anatomy.cuttable[part.module]
+    return _matrix if alone and len(anatomy.shapes.get(weight, ())) == 2 else None
 
 
 def _matrix(target: Target, replica: Replica, part: Part) -> None:
     """Each unit vector gives one column, and zero gives the bias."""
     anatomy, weight, bias = target.anatomy, f"{part.module}.weight", f"{part.module}.bias"
-    alone = set(anatomy.weights(part)) <= {weight, bias} and anatomy.cuttable[str(part.module)]
-    if not alone or len(anatomy.shapes.get(weight, ())) != 2:
-        raise NotApplicable
     transposed = anatomy.module_types[str(part.module)] == "Conv1D"
     width = anatomy.shapes[weight][not transposed]
     columns = _ask(target, part, LOUD * torch.eye(width))
@@ -65,7 +89,7 @@ def _matrix(target: Target, replica: Replica, part: Part) -> None:
 def _head(target: Target, replica: Replica, part: Part) -> None:
     """The logits are linear in the normalised state. Twice as many states as it is wide keep the system well posed."""
     anatomy = target.anatomy
-    if part.first != anatomy.num_layers or set(anatomy.head_weights).isdisjoint(target.secured):
+    if set(anatomy.head_weights).isdisjoint(target.secured):
         raise NotApplicable
     head, width = Head(replica), anatomy.hidden_size
     states = torch.cat([torch.eye(width), -torch.eye(width)]).to(replica.device) * LOUD

@@ -78,6 +78,9 @@ class Attack(Plugin):
         In the default game, return a `Replica`, or a mapping from names to weights that has every secured one.
         """
 
+    def check_applies(self, target: Target) -> None:
+        """Raise `NotApplicable` where `needs` can't say so, before the victim is scored for nothing. Make no query."""
+
     def game(self) -> Game | None:
         """What is played. None is the default game: copy the model."""
         return None

@@ -217,3 +217,9 @@ def test_sem_tuned_uses_its_queries_and_beats_the_untrained_copy(defense):
     found = copied("sem-tuned", target).net
     assert targets.kl_from(net, found) < targets.kl_from(net, copied("untrained", target).net)
     assert target.meter.query_tokens > 3600
+
+
+def test_an_attack_that_does_not_apply_has_nothing_scored(world, tmp_path, monkeypatch):
+    monkeypatch.delattr("bench.runner.workbench.Workbench.outcomes")
+    records = world.run("sap-dp", ["table", "linear-solve"], tmp_path)
+    assert [record.status for record in records] == ["not_applicable"] * 2

@@ -35,6 +35,9 @@ class Table(Attack):
     text_tokens: PositiveInt = TEXT_TOKENS
     """How much ordinary text is asked before the tokens that it lacked. At most a quarter of the budget."""
 
+    def check_applies(self, target: Target) -> None:
+        Bottom(target)
+
     def run(self, target: Target) -> Replica:
         bottom, replica = Bottom(target), target.replica()
         solve_linear_parts(target, replica, target.parts[1:])

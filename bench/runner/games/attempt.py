@@ -32,6 +32,7 @@ def check_needs(attack: Attack, target: Target) -> None:
     for need in Need:
         if need in attack.needs and not target.offers(need):
             raise NotApplicable(need.value)
+    attack.check_applies(target)
 
 
 def attack_seeded(attack: Attack, target: Target, seed: int) -> Any:
