@@ -35,7 +35,7 @@ class ProgressBars(Observer):
         self._logged = time.monotonic()
 
     def planned(self, pending: Sequence[Cell], stored: int) -> None:
-        self._total = len(pending)
+        self._count, self._total = 0, len(pending)
         self._console.print(f"Cells: {len(pending)} to run, {stored} from the store.")
         if len(pending) > 1:
             self._cells = self._bars.add_task("All cells", total=len(pending))
