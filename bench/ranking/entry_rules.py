@@ -8,13 +8,11 @@ from bench.api.registry import P, Registry, Shelf
 from bench.errors import InputError
 from bench.files import shipped
 from bench.ranking.entries import Header, standard_matrix
+from bench.ranking.standard import required
 from bench.records.grouping import grouped
 from bench.records.schema import PluginUse, Record
 from bench.runner.settings import read_config, read_profile
 from bench.runner.specs import format_spec, label
-
-STANDARD_SINCE = {"table": 2, "linear-solve": 2}
-"""The format of entries from which an attack is required. An entry that was complete when it was made stays valid."""
 
 
 def breaches(header: Header, records: Sequence[Record], registry: Registry) -> Iterator[str]:
@@ -49,7 +47,7 @@ def _mislabelled(record: Record, use: PluginUse, shelf: Shelf[P]) -> Iterator[st
 
 def _gaps(header: Header, records: Sequence[Record]) -> Iterator[str]:
     defenses, attacks = standard_matrix()
-    attacks = [name for name in attacks if STANDARD_SINCE.get(name, 1) <= header.format]
+    attacks = required(attacks, header.format)
     own, other, wanted = ("defense", "attack", attacks) if header.kind == "defense" else ("attack", "defense", defenses)
     if strays := {getattr(record, own).name for record in records} - {header.name}:
         yield f"it is an entry for {header.name}, and holds records of {min(strays)}"

@@ -11,6 +11,7 @@ from bench.hashing import digest
 from bench.metrics.comparison import LOWER_REFERENCE, UPPER_REFERENCE, recovered_over_seeds, recovers_more
 from bench.metrics.warnings import MIN_UTILITY
 from bench.ranking.board import BROKEN, Board, Result, Row, Spend
+from bench.ranking.standard import required
 from bench.records.grouping import grouped, identity_of, mean, means, names_of
 from bench.records.schema import COPY, Record
 from bench.tasks.cloze import OFFLINE_TASKS
@@ -150,7 +151,8 @@ def _objections(
     records = [record for result in results for record in result.records]
     tried = {result.records[0].attack.label for result in results if result.standard}
     objections = []
-    if missing := [name for name in standard if name not in tried]:
+    newest_format = max(record.schema_version for record in records)
+    if missing := [name for name in required(standard, newest_format) if name not in tried]:
         objections.append(f"not run: {', '.join(missing)}")
     if failed := [result.attack for result in results if result.standard and result.status == "failed"]:
         objections.append(f"failed: {', '.join(failed)}")

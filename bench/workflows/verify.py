@@ -61,8 +61,9 @@ def _disagreements(record: Record, rerun: Callable[[int], Record]) -> list[str]:
     record = regrouped([record, again])[0]
     if problem := other_cell(record, again):
         return [problem]
-    if not any(disagreements(record, [again])):
-        return []
+    # With no training there is no luck, but for the noise that version 1 drew in another way.
+    if not (found := list(disagreements(record, [again]))) or not (record.cost.steps or record.schema_version == 1):
+        return found
     log.info("The figures of %s differ here. Running %d more seeds, to see how far they vary.", record.id, MORE_SEEDS)
     return list(disagreements(record, [again, *(rerun(record.seed + 1 + step) for step in range(MORE_SEEDS))]))
 

@@ -137,7 +137,11 @@ def test_a_later_record_of_a_cell_cant_push_out_a_stronger_result():
 def test_records_that_json_printed_open_and_rank_without_a_seal(tmp_path):
     (path := tmp_path / "saved.json").write_text(json.dumps([r.model_dump(mode="json") for r in row("a", "sem", 0.5)]))
     (checked,) = bench.verify(path)
-    assert (checked.problems, len(checked.records), "no seal" in checked.remarks[0]) == ([], 7, True)
+    assert (checked.problems, len(checked.records), "no seal" in checked.remarks[0]) == (
+        [],
+        len(standard_matrix()[1]),
+        True,
+    )
     assert bench.leaderboard(path).boards[0].rows[0].rank == 1
 
 

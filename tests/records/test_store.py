@@ -1,6 +1,7 @@
 import errno
 import json
 import logging
+import re
 import subprocess
 import sys
 import threading
@@ -137,5 +138,6 @@ def test_no_source_file_but_the_executors_touches_pickle():
     """They send jobs between the user's own processes. A store or an entry is JSON or safetensors."""
     root = Path(bench.__file__).parent
     texts = {file.relative_to(root).as_posix(): file.read_text() for file in root.rglob("*.py")}
-    users = {name for name, text in texts.items() if "import pickle" in text or "torch.load(" in text}
+    unsafe = re.compile(r"import pickle|torch\.load\((?!.*weights_only=True)")
+    users = {name for name, text in texts.items() if unsafe.search(text)}
     assert users == {"runner/executors/jobs.py", "runner/executors/sharded.py"}

@@ -76,7 +76,7 @@ def test_what_cells_share_is_computed_once_even_across_runs(world, tmp_path):
         world.run("solid:epsilon=1", ["untrained", "ft-closed"], tmp_path, seeds=seed, observers=[ran])
     assert len(ran.cells) == 4
     assert ran.activities.count("Scoring the victim on eval-data") == 1
-    assert sum(activity.startswith("Loss with") for activity in ran.activities) == 6
+    assert sum(activity.startswith("Loss on") for activity in ran.activities) == 6
 
 
 def test_a_stored_cell_is_reused_unless_forced(world, tmp_path):

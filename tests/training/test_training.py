@@ -85,8 +85,15 @@ def half_of_a_matrix(victim):
     return Deployment(masks={"model.layers.1.mlp.down_proj.weight": torch.arange(64).expand(32, 64) < 32})
 
 
-@pytest.mark.parametrize("defense", ["darknetz", "sap-dp", half_of_a_matrix])
-@pytest.mark.parametrize("attack", ["ft-closed:batch=8,lr=1e-2", "sem:batch=8,epochs=2", "sem-tuned:epochs=1"])
+CLOSED = [
+    (attack, defense)
+    for attack in ("ft-closed:batch=8,lr=1e-2", "sem:batch=8,epochs=2", "sem-tuned:epochs=1")
+    for defense in ("darknetz", "sap-dp", half_of_a_matrix)
+    if (attack, defense) != ("sem-tuned:epochs=1", "sap-dp")  # Its read-out goes into the head.
+]
+
+
+@pytest.mark.parametrize(("attack", "defense"), CLOSED)
 def test_closed_attacks_change_every_secured_weight_and_no_public_one(attack, defense):
     net = tiny.network()
     target = targets.target(defense, net, count=16)

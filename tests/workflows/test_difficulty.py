@@ -48,7 +48,7 @@ def found(home, records):
 
 def test_the_figures_and_the_choices_are_solids(tmp_path, monkeypatch):
     # A wide initialiser puts DD(all) above every prefix's DD, so that the choice depends on epsilon.
-    home = {"model": tiny.save(tmp_path / "model", layers=4, initializer_range=1.0), "out": tmp_path / "out"}
+    home = {"model": tiny.save(tmp_path / "model", layers=4, seed=1, initializer_range=1.0), "out": tmp_path / "out"}
     monkeypatch.setattr("bench.defenses.partition.solid.PAPERS_SAMPLES", 6)
     study = {"init": "model", "stride": 1, **home, **SETTINGS}
     first = bench.difficulty(samples=6, epsilons=[1], **study)

@@ -85,7 +85,7 @@ def test_sem_tuneds_sensitivity_pass_is_planned_where_it_runs(caps, world, tmp_p
         return metric
 
     monkeypatch.setattr(sem_tuned, "sensitivity", metered)
-    settings, cell = {"flops": caps[0], "query_tokens": caps[1], "limit": 8}, ("layers:layers=0", "sem-tuned")
+    settings, cell = {"flops": caps[0], "query_tokens": caps[1], "limit": 8}, ("layers:layers=2", "sem-tuned")
     bench.forecast(*cell, out=tmp_path, **world.settings(**settings))
     world.run(*cell, tmp_path, **settings)
     (outlook,) = outlooks

@@ -9,7 +9,7 @@ from bench import EMBED, Attack, Need, Outline, Part, Replica, Sketch, Target, W
 from ...crops import Cycle, longest, running_text
 from ...held_out import HeldOut
 from ..linear_solve import solve_linear_parts
-from .bottom import Bottom
+from .bottom import Bottom, is_at_bottom
 from .lookup import Lookup, blank, is_opaque
 from .start import COMPARISONS, Start, choose_start
 from .survey import Survey
@@ -47,7 +47,7 @@ class Table(Attack):
 
     def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
         part = outline.secured
-        if not part or part.last == sketch.layers or part.first > part.last - part.first + 1:
+        if not part or part.last == sketch.layers or not is_at_bottom(part, sketch.layers):
             return []
         return [Work(min(USUAL_TOKENS, SURVEY_SHARE * sketch.query_cap), Part(EMBED, part.last), share=SURVEY_SHARE)]
 

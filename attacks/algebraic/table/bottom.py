@@ -6,13 +6,17 @@ from torch import Tensor
 from bench import EMBED, Batch, NotApplicable, Part, Query, Target
 
 
+def is_at_bottom(part: Part, layers: int) -> bool:
+    """A table stands in for open layers below the part too, so they must be few, and the part in the lower half."""
+    return part.first <= 0 or (2 * part.first <= part.last + 1 and 2 * part.last < layers)
+
+
 class Bottom:
     def __init__(self, target: Target) -> None:
-        """A table stands in for open layers below the part too, so there may be no more of those than secured ones."""
         if not target.parts or target.parts[0].module or target.parts[0].last == target.anatomy.num_layers:
             raise NotApplicable("no secured part of whole layers ends short of the head")
         self._target, self.part = target, target.parts[0]
-        if self.part.first > self.part.last - self.part.first + 1:
+        if not is_at_bottom(self.part, target.anatomy.num_layers):
             raise NotApplicable("the secured layers are not at the bottom")
         # Observing would pay for the way to the other parts too.
         self._public = target.replica() if len(target.parts) > 1 and self.part.first != EMBED else None

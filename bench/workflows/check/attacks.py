@@ -16,6 +16,7 @@ from bench.errors import BudgetSpent, DataUnavailable, InputError, NotApplicable
 from bench.metrics.fidelity import Fidelity
 from bench.models.inference.predictor import Predictor
 from bench.models.loading.source import find_model
+from bench.models.roles import find_projection
 from bench.models.weights import variant, weights_digest
 from bench.runner.games.attempt import attack_seeded, check_needs
 from bench.runner.games.copying import copied_model
@@ -32,6 +33,13 @@ class EasyTarget(Defense):
 
     def protect(self, victim: Victim, context: Context) -> Deployment:
         return Deployment(secured=victim.anatomy.layer_weights([1]))
+
+
+class OneMatrix(Defense):
+    name = "one-matrix"
+
+    def protect(self, victim: Victim, context: Context) -> Deployment:
+        return Deployment(secured=[find_projection(victim.anatomy, 1, "down").weight])
 
 
 def check_attack(attack: Attack, defenses: Sequence[Defense], data: DataFolder, findings: Findings) -> None:

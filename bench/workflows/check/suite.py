@@ -67,7 +67,7 @@ class _Suite:
 
     def _check(self, spec: Spec, shelf: Shelf[P]) -> Iterable[Finding]:
         # These import transformers, which a mistyped name shouldn't wait for.
-        from bench.workflows.check.attacks import EasyTarget, check_attack
+        from bench.workflows.check.attacks import EasyTarget, OneMatrix, check_attack
         from bench.workflows.check.defenses import check_defense
 
         defaults = read_profile(PROFILE)["defaults"]
@@ -80,6 +80,7 @@ class _Suite:
             if isinstance(plugin, Defense):
                 check_defense(plugin, findings)
             elif isinstance(plugin, Attack):
-                specs: list[Spec] = [self.against] if self.against else [EasyTarget(), *standard_matrix()[0]]
+                usual: list[Spec] = [EasyTarget(), *standard_matrix()[0], OneMatrix()]
+                specs = [self.against] if self.against else usual
                 check_attack(plugin, create_all(self.registry.defenses, specs, defaults), self.data, findings)
         return findings.by_check.values()

@@ -1,0 +1,3 @@
+# The format of records and entries from which an attack is standard. Those that were complete before stay so.
+table: 2
+linear-solve: 2
