@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from functools import cache
-from importlib.resources import files
-from pathlib import Path
 
+from bench.files import configs_folder
 from bench.yaml_files import read_yaml
 
 
@@ -14,4 +13,4 @@ def required(standard: Sequence[str], format: int) -> list[str]:
 
 @cache
 def _since() -> dict[str, int]:
-    return read_yaml(Path(str(files("bench.configs") / "standard-since.yaml")))
+    return read_yaml(configs_folder() / "standard-since.yaml")

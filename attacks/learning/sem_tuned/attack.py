@@ -264,7 +264,8 @@ class SEMTuned(Attack):
         if part and not outline.releases and (table := Table().workload(sketch, outline)):
             survey = replace(table[0], tokens=min(table[0].tokens, TABLE_SHARE * sketch.query_cap), share=TABLE_SHARE)
             tokens, bottom = min(tokens, sketch.query_cap - survey.tokens), Part(EMBED, part.last)
-            return [survey, Work(tokens, bottom, bottom, bottom, 1, STEP_TOKENS, least_step_tokens=FEWEST_STEP_TOKENS)]
+            step = min(STEP_TOKENS, sketch.width)
+            return [survey, Work(tokens, bottom, bottom, bottom, 1, step, least_step_tokens=FEWEST_STEP_TOKENS)]
         return self.learning(sketch, outline)
 
     def learning(self, sketch: Sketch, outline: Outline) -> list[Work]:
