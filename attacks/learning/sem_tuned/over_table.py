@@ -16,8 +16,8 @@ from .neighbours import borrow_silently
 
 STEP_TOKENS, FEWEST_STEP_TOKENS, FEWEST_STEPS = 512, 16, 64
 LENGTHS = (32, 64, 64, 128)
-RATE = 3e-4 * 2048
-"""Over the model's width."""
+RATE = 0.0136
+"""In units of a random matrix's entries: 3e-4 at a width of 2,048."""
 
 
 def train_over_table(
@@ -48,7 +48,7 @@ def train_over_table(
         ask=ask,
         loss=loss,
         weights=anatomy.layer_weights(layers),
-        optimizer=rows.beside_adamw(rate or RATE / anatomy.hidden_size),
+        optimizer=rows.beside_adamw(rate or RATE / anatomy.hidden_size**0.5),
         schedule=Schedule("trapezoid", warmup=10),
         share=share,
         clip=1.0,
