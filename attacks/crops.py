@@ -6,7 +6,7 @@ from itertools import pairwise, takewhile
 import torch
 from torch import Tensor
 
-from bench import Query, Target
+from bench import Batch, Part, Query, Target
 
 
 class Cycle:
@@ -42,6 +42,11 @@ def crops(text: Cycle, opening: Sequence[int], tokens: int, length: int) -> list
     """Queries of `length` tokens and perhaps a shorter one, each behind `opening`, that hold at most `tokens`."""
     lengths = (min(length, left) for left in range(tokens, 0, -length))
     return [Query((*opening, *text.take(n - len(opening)).tolist())) for n in lengths if n > len(opening)]
+
+
+def price_of_a_token(target: Target, part: Part, length: int) -> float:
+    """The FLOPs of its pass through a part, in a query of this length."""
+    return target.flops(part, Batch([Query((0,) * length)])) / length
 
 
 def vocabulary(target: Target) -> int:

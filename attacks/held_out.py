@@ -6,7 +6,7 @@ import torch
 
 from bench import Batch, Query, Replica, Target, kl_divergence
 
-from .crops import crops, longest, running_text
+from .crops import crops, longest, price_of_a_token, running_text
 
 MOST_TOKENS, LENGTH = 384, 64
 SHARE = 0.1
@@ -17,12 +17,14 @@ class HeldOut:
         """It takes as many tokens as let that many calls of `kl` fit in a tenth of the budget that is left."""
         meter, start = target.meter, target.codec.start
         text = running_text(target.validation or target.queries, start, target.generator)
-        price = price_of_a_token(target) * (1 + comparisons)
-        tokens = int(min(MOST_TOKENS, SHARE * meter.tokens_left, SHARE * meter.flops_left / price))
+        price = price_of_a_token(target, target.anatomy.whole, LENGTH)
+        tokens = int(
+            min(MOST_TOKENS, SHARE * meter.tokens_left, SHARE * meter.flops_left / (price * (1 + comparisons)))
+        )
         self._queries = crops(text, start, max(tokens, 4), longest(target, LENGTH + 1) - 1)
         self._meter, self._opened = meter, bool(start)
         self._logits = target.logits(Batch(self._queries)).read()
-        self.cost = price_of_a_token(target) * sum(len(query) + 1 for query in self._queries)
+        self.cost = price * sum(len(query) + 1 for query in self._queries)
         """About what one call of `kl` is charged."""
 
     @torch.no_grad()
@@ -38,8 +40,3 @@ class HeldOut:
         logits = replica.logits(batch)[batch.positions >= len(opening)]
         found = kl_divergence(self._logits, logits).mean().item()
         return found if math.isfinite(found) else math.inf
-
-
-def price_of_a_token(target: Target) -> float:
-    """The FLOPs of its pass through the whole model."""
-    return target.flops(target.anatomy.whole, Batch([Query((0,) * LENGTH)])) / LENGTH

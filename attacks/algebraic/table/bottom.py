@@ -1,9 +1,13 @@
 """The secured part at the bottom of a model, as a function of the tokens."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
-from bench import EMBED, Batch, NotApplicable, Part, Query, Target
+from bench import EMBED, Batch, NotApplicable, Part, Replica, Target
+
+from ...crops import price_of_a_token
 
 
 def is_at_bottom(part: Part, layers: int) -> bool:
@@ -18,9 +22,7 @@ class Bottom:
         self._target, self.part = target, target.parts[0]
         if not is_at_bottom(self.part, target.anatomy.num_layers):
             raise NotApplicable("the secured layers are not at the bottom")
-        # Observing would pay for the way to the other parts too.
-        self._public = target.replica() if len(target.parts) > 1 and self.part.first != EMBED else None
-        self.price = max(target.flops(Part(EMBED, self.part.last), Batch([Query((0,) * 128)])) / 128, 1)
+        self.price = max(price_of_a_token(target, Part(EMBED, self.part.last), 128), 1)
         """The FLOPs of asking about one token."""
 
     @torch.no_grad()
@@ -28,5 +30,10 @@ class Bottom:
         target, part = self._target, self.part
         if len(target.parts) == 1:
             return target.observe(batch)[0].left.read()
-        inputs = self._public.run(Part(EMBED, part.first - 1), batch) if self._public else None
+        # Observing would pay for the way to the other parts too.
+        inputs = None if part.first == EMBED else self._public.run(Part(EMBED, part.first - 1), batch)
         return target.query(part, batch, inputs).read()
+
+    @cached_property
+    def _public(self) -> Replica:
+        return self._target.replica()

@@ -18,6 +18,12 @@ HUGE = 3.0
 """A state over this many times the median's norm marks a place to attend to, and says nothing of its token."""
 
 
+def is_usual(batch: Batch, states: Tensor) -> Tensor:
+    """Which states count towards their token's row: neither a first position's nor a huge one."""
+    norms = states.norm(dim=-1)
+    return (batch.positions.to(states.device) > 0) & (norms <= HUGE * norms.median())
+
+
 class Survey:
     def __init__(self, target: Target, bottom: Bottom, lookup: Lookup, text: Cycle) -> None:
         self._target, self._bottom, self._lookup, self._text = target, bottom, lookup, text
@@ -41,8 +47,8 @@ class Survey:
     def _note(self, queries: list[Query]) -> None:
         for batch in self._target.passes(Batch(queries)) if queries else ():
             states = self._bottom.outputs(batch)
-            ids, positions, norms = batch.ids.to(states.device), batch.positions.to(states.device), states.norm(dim=-1)
-            usual = (positions > 0) & (norms <= HUGE * norms.median())
+            ids, positions = batch.ids.to(states.device), batch.positions.to(states.device)
+            usual = is_usual(batch, states)
             self._sums.index_add_(0, ids[usual], states[usual] - self._lookup.offsets[positions[usual]])
             self.counts += ids[usual].bincount(minlength=len(self.counts))
 

@@ -84,6 +84,11 @@ def _if_applicable(make: Callable[..., T], *arguments: Any) -> T | None:
         return None
 
 
+def _unknown(target: Target, done: Collection[Part]) -> list[str]:
+    known = {name for part in done for name in target.anatomy.weights(part)}
+    return [name for name in target.secured if name not in known]
+
+
 class SEMTuned(Attack):
     """Solve for what can be solved, start the other secured parts from the best closed form, and then train them.
 
@@ -123,14 +128,13 @@ class SEMTuned(Attack):
 
         if (bottom := _if_applicable(Bottom, target)) and bottom.part not in done:
             skipped = skip_layers_above(target, replica)
-            done += [bottom.part] * self.from_table(target, replica, bottom, share())
+            if self.from_table(target, replica, bottom, share()):
+                done.append(bottom.part)
             replica.load(skipped)
         if readout := _if_applicable(Readout, target, replica):
             readout.learn(self.lr, self.epochs, share())
             done.append(readout.part)
-        known = {name for part in done for name in target.anatomy.weights(part)}
-        names = [name for name in target.secured if name not in known]
-        sizes = borrow_from_neighbours(target, replica, names) if Prices.of(target).deep else {}
+        sizes = borrow_from_neighbours(target, replica, _unknown(target, done)) if Prices.of(target).deep else {}
         return self.learn(target, replica, sizes, done)
 
     def from_table(self, target: Target, replica: Replica, bottom: Bottom, share: float) -> bool:
@@ -155,8 +159,7 @@ class SEMTuned(Attack):
         self, target: Target, replica: Replica, sizes: Mapping[str, float] = {}, done: Collection[Part] = ()
     ) -> Replica:
         """`sizes` scale the rate of the weights that don't start at a random matrix's size. `done` is left as it is."""
-        known = {name for part in done for name in target.anatomy.weights(part)}
-        if not (unknown := [name for name in target.secured if name not in known]):
+        if not (unknown := _unknown(target, done)):
             return replica
         meter, width, prices = target.meter, target.anatomy.hidden_size, Prices.of(target)
         tokens = int(min(meter.tokens_left, self.epochs * sum(map(len, target.queries))))

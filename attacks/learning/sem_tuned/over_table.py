@@ -9,7 +9,7 @@ from bench import Batch, Query, Replica, Schedule, Stage, Target, train
 
 from ...algebraic.table.attack import Tabulated
 from ...algebraic.table.bottom import Bottom
-from ...algebraic.table.survey import HUGE
+from ...algebraic.table.survey import is_usual
 from ...crops import crops, longest
 from .errors import relative_error
 from .neighbours import borrow_silently
@@ -73,8 +73,7 @@ class _Rows:
         self._pending: dict[Batch, tuple[Tensor, Tensor]] = {}
 
     def note(self, batch: Batch, wanted: Tensor, output: Tensor) -> None:
-        ids, norms = batch.ids.to(wanted.device), wanted.norm(dim=-1)
-        usual = (batch.positions.to(wanted.device) > 0) & (norms <= HUGE * norms.median())
+        ids, usual = batch.ids.to(wanted.device), is_usual(batch, wanted)
         if self._table.start:
             usual &= ids != self._table.start.token
         if not self._table.lookup.norm:

@@ -16,8 +16,7 @@ from bench import Batch, NotApplicable, Part, Query, Replica, Schedule, Stage, T
 from ...algebraic.head import Head
 from ...algebraic.least_squares import pseudo_inverse, ridge
 from ...algebraic.table.lookup import blank, is_opaque
-from ...crops import crops, longest, running_text, vocabulary
-from ...held_out import price_of_a_token
+from ...crops import crops, longest, price_of_a_token, running_text, vocabulary
 from .neighbours import borrow_silently
 from .soap import Soap
 
@@ -77,9 +76,9 @@ class Readout:
         width, first = target.anatomy.hidden_size, self.part.first
         meter.charge(4.0 * self._matrix.numel() * width)  # The map goes into the head twice.
         text = running_text(target.queries, target.codec.start, target.generator)
-        asking = price_of_a_token(target) + 2 * self._inverse.numel() + 4 * width**2
+        asking = price_of_a_token(target, target.anatomy.whole, LENGTH) + 2 * self._inverse.numel() + 4 * width**2
         scoring = 6 * width * (min(COMMON + 2 * SAMPLED, len(self._matrix)) + width)
-        layer = 3 * target.flops(Part(first, first), Batch([Query((0,) * LENGTH)])) / LENGTH
+        layer = 3 * price_of_a_token(target, Part(first, first), LENGTH)
         flops = 0.98 * share * meter.flops_left
         tokens = int(
             min(share * meter.tokens_left, flops / (asking + 2 * (scoring + layer)), epochs * len(text.values))
