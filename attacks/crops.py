@@ -19,6 +19,11 @@ class Cycle:
         self._next += count
         return self.values[torch.arange(self._next - count, self._next) % len(self.values)]
 
+    def without(self, unwanted: Sequence[int]) -> "Cycle":
+        """It goes on from where this one stands."""
+        rest = self.values.roll(-self._next)
+        return Cycle(rest[~torch.isin(rest, rest.new_tensor(unwanted))])
+
     def sample(self, count: int, generator: torch.Generator) -> Tensor:
         return self.values[torch.randint(len(self.values), (count,), generator=generator)]
 

@@ -30,14 +30,19 @@ def pseudo_inverse(meter: Meter, matrix: Tensor) -> Tensor:
     return torch.linalg.pinv(matrix.double(), rtol=1e-6)
 
 
-def predict_rows(meter: Meter, rows: Tensor, features: Tensor, known: Tensor, wanted: Tensor) -> Tensor:
-    """The `wanted` rows, by a regression of the first `known` ones on their features, or their mean if that is dear."""
+def predict_rows(
+    meter: Meter, rows: Tensor, features: Tensor, known: Tensor, wanted: Tensor, penalty: float = 0.1
+) -> Tensor:
+    """The `wanted` rows, by a regression of the first `known` ones on their features, or their mean if that is dear.
+
+    `penalty` is `ridge`'s, for each feature.
+    """
     known = known[: FITTED_ROWS_A_DIMENSION * rows.shape[1]]
     middle, (inputs, outputs) = rows[known].mean(0), (features.shape[1], rows.shape[1])
     applying = 2.0 * len(wanted) * inputs * outputs
     if not len(wanted) or applying + ridge_cost(len(known), inputs, outputs) > meter.flops_left / 2:
         return middle.expand(len(wanted), -1)
     centre = features[known].mean(0)
-    slope = ridge(meter, features[known] - centre, rows[known] - middle, penalty=0.1 * inputs)
+    slope = ridge(meter, features[known] - centre, rows[known] - middle, penalty * inputs)
     meter.charge(applying)
     return middle + (features[wanted] - centre) @ slope

@@ -18,7 +18,7 @@ LENGTH = 128
 TEXT_TOKENS = 16_384
 SURVEY_SHARE = 0.8
 """The rest is for predicting rows, and for choosing the start."""
-USUAL_TOKENS = 70_000
+USUAL_TOKENS = 73_000
 """Of a survey of a vocabulary of about 50,000."""
 
 
@@ -30,10 +30,11 @@ class Table(Attack):
     """
 
     name = "table"
+    version = 2
     needs = frozenset({Need.PART})
 
     text_tokens: PositiveInt = TEXT_TOKENS
-    """How much ordinary text is asked before the tokens that it lacked. At most a quarter of the budget."""
+    """How much ordinary text is asked before the shuffled vocabulary. At most a quarter of the budget."""
 
     def check_applies(self, target: Target) -> None:
         Bottom(target)

@@ -101,7 +101,7 @@ class SEMTuned(Attack):
     """
 
     name = "sem-tuned"
-    version = 5
+    version = 6
     needs = frozenset({Need.PART})
 
     lr: PositiveFloat | None = None

@@ -1,6 +1,7 @@
 """Training the bottom layers over a table, so that they have only the context left to learn."""
 
 from collections.abc import Callable
+from statistics import fmean
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +17,8 @@ from .neighbours import borrow_silently
 
 STEP_TOKENS, FEWEST_STEP_TOKENS, FEWEST_STEPS = 512, 16, 64
 LENGTHS = (32, 64, 64, 128)
-RATE = 0.0136
-"""In units of a random matrix's entries: 3e-4 at a width of 2,048."""
+RATE = 0.009
+"""In units of the borrowed matrices' entries, which are four times as large in SmolLM2 as in Phi-1.5."""
 
 
 def train_over_table(
@@ -41,19 +42,28 @@ def train_over_table(
         rows.note(batch, wanted, output.detach())
         return relative_error(output, wanted, None)
 
-    batches = [Batch(crops(table.text, opening, size, length)) for length in lengths]
+    # In a text, the start token would bring its huge row, and that one error would drown the batch's gradient.
+    text = table.text.without(opening)
+    batches = [Batch(crops(text, opening, size, length)) for length in lengths]
     stage = Stage(
         name="over the table",
         batches=batches,
         ask=ask,
         loss=loss,
         weights=anatomy.layer_weights(layers),
-        optimizer=rows.beside_adamw(rate or RATE / anatomy.hidden_size**0.5),
+        optimizer=rows.beside_adamw(rate or RATE * _entry_size(replica, layers)),
         schedule=Schedule("trapezoid", warmup=10),
         share=share,
         clip=1.0,
     )
     train(target, replica, stage)
+
+
+def _entry_size(replica: Replica, layers: range) -> float:
+    """The root mean square of the layers' matrices, but for those that start at zero."""
+    names = (name for name in replica.anatomy.layer_weights(layers) if len(replica.anatomy.shapes[name]) > 1)
+    squares = [replica.copy_of([name])[name].square().mean().item() for name in names]
+    return fmean([square for square in squares if square] or [1 / replica.anatomy.hidden_size]) ** 0.5
 
 
 def hold_start(replica: Replica, table: Tabulated) -> None:
