@@ -49,6 +49,7 @@ from .models.anatomy import Anatomy as Anatomy
 from .models.anatomy import Part as Part
 from .models.batch import Batch as Batch
 from .models.batch import Query as Query
+from .models.batch import upload as upload
 from .models.inference.generation import generate as generate
 from .models.inference.likelihood import Request as Request
 from .models.inference.likelihood import encode_pair as encode_pair

@@ -24,6 +24,7 @@ from bench import (
     adamw,
     kl_divergence,
     train,
+    upload,
 )
 
 from ..crops import longest, price_of_a_token
@@ -71,7 +72,7 @@ class BaseDistill(Attack):
         batches = list(Batch(queries).split(int(min(max(tokens / STEPS, FEWEST_STEP_TOKENS), MOST_STEP_TOKENS))))
 
         def loss(batch: Batch, answer: Answer) -> Tensor:
-            weight = emphasis(batch).to(replica.device)
+            weight = upload(emphasis(batch), replica.device)
             return replica.losses(
                 batch, lambda rows, logits: weight[rows] * kl_divergence(answer.read(rows.start, rows.stop), logits)
             )

@@ -65,7 +65,7 @@ class Oracle:
         self._passes = Passes(served.plain.device, folder)
         self.asked = 0
         """Each query draws its noise by its number."""
-        self.open_layers = max(served.parts[0].first, 0) if served.parts else 0
+        self.open_layers = served.open_layers
 
     def below(self, batch: Batch) -> Tensor:
         """What leaves the `open_layers`. A replica that hasn't changed them needs it too, so it is computed once."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from bench import distributed
+from bench.models.batch import upload
 from bench.tensor_files import read_tensors, write_tensors
 
 MEMORY_BYTES = 32 * 2**20
@@ -39,7 +40,7 @@ class Passes:
         path = self._folder / f"{key}.safetensors"
         stored = read_tensors(path)
         if all(distributed.everyones(stored is not None)):
-            return [tensor.to(self._device) for tensor in stored]
+            return [upload(tensor, self._device) for tensor in stored]
         tensors = compute()
         if _size(tensors) <= self._room:
             try:

@@ -57,7 +57,7 @@ class Holding:
 
     def read(self, name: str) -> Tensor:
         self.check_current()
-        weight = whole(self.parameters[name].detach(), name)
+        weight = whole(self.parameters[name].detach(), name).float()
         return weight + self.updates[name].delta() if name in self.updates else weight
 
     def check_current(self) -> None:
@@ -65,12 +65,12 @@ class Holding:
             raise NotReplayable
 
     def own(self, name: str) -> nn.Parameter:
-        """The parameter, with memory of its own, so that it can be written to."""
+        """The parameter, in float32 and with memory of its own, so that it can be written to."""
         weight = self.parameters[name]
         if (first := self.network.anatomy.canonical[name]) in self.lent:
             self.lent.remove(first)
             if not is_shard(weight):
-                weight.data = weight.data.clone()
+                weight.data = weight.data.to(torch.float32, copy=True)
         return weight
 
     def shown(self, name: str) -> Tensor:
@@ -86,7 +86,7 @@ class Holding:
 
 
 class Replica:
-    """The victim's architecture, in float32. Each forward and backward pass is charged to the budget."""
+    """The victim's architecture, which computes in float32. Each forward and backward pass is charged to the budget."""
 
     def __init__(
         self, network: Network, meter: Meter, autocast: bool, lender: Lender | None = None, starts: Collection[int] = ()

@@ -61,6 +61,11 @@ class Served:
         return bool(self.deployment.released or self.deployment.rewritten or self.deployment.replaced)
 
     @property
+    def open_layers(self) -> int:
+        """How many layers come before any secured part."""
+        return max(self.parts[0].first, 0) if self.parts else 0
+
+    @property
     def secured_layers(self) -> list[int]:
         return sorted({self.anatomy.block(name) for name in self.hidden} - {EMBED, self.anatomy.num_layers})
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bench.api.budget import Meter
 from bench.api.deployment import Replacement
-from bench.api.enclave import Disguised, disguised
+from bench.api.enclave import Disguised, disguised, is_product
 from bench.api.journal import Journal
 from bench.api.needs import Need, offered
 from bench.api.oracle import Answer, Exchange, Oracle
@@ -29,7 +29,8 @@ from bench.models.codec import Codec
 from bench.models.flops import forward_flops
 from bench.models.forward import Network
 from bench.models.inference.likelihood import Likelihood, Request
-from bench.models.shards import whole
+from bench.models.shards import is_sharded, whole
+from bench.models.speed.matmul import widens
 from bench.models.weights import ByName, Init, redraw, variant
 
 
@@ -130,6 +131,8 @@ class Target:
         def start(name: str) -> Tensor:
             if name not in hidden:
                 value = whole(plain.get_parameter(name))
+                if not is_sharded(plain) and is_product(self.anatomy, name) and widens(plain, name):
+                    return value  # It stays in the victim's dtype and memory until the attack writes to it.
             elif deployment.start_from_released and name in self.released:
                 value = self.released[name]
             else:

@@ -35,12 +35,19 @@ class Overlap:
 
     def __init__(self, eval_texts: Iterable[str]) -> None:
         self._short: set[tuple[str, ...]] = set()
-        self._by_opening: dict[tuple[str, ...], set[str]] = defaultdict(set)
-        for words in map(_words, eval_texts):
+        self._long: set[tuple[str, ...]] = set()
+        self._checkpoints: set[tuple[str, ...]] = set()
+        """The long questions' openings of `MIN_WORDS` words, of twice as many, and so on."""
+        self._lengths: dict[tuple[str, ...], set[int]] = defaultdict(set)
+        """Of the questions whose longest checkpoint this is."""
+        for words in map(tuple, map(_words, eval_texts)):
             if len(words) >= MIN_WORDS:
-                self._by_opening[tuple(words[:MIN_WORDS])].add(f" {' '.join(words)} ")
+                self._long.add(words)
+                openings = [words[: MIN_WORDS << n] for n in range((len(words) // MIN_WORDS).bit_length())]
+                self._checkpoints.update(openings)
+                self._lengths[openings[-1]].add(len(words))
             elif words:
-                self._short.add(tuple(words))
+                self._short.add(words)
 
     def holds(self, sample: Sample) -> bool:
         questions = {sample.question or sample.prompt or sample.answer}
@@ -53,8 +60,16 @@ class Overlap:
         return self._contained(f"{apart}\n{sample.prompt}\n{sample.answer}")
 
     def _contained(self, text: str) -> bool:
-        words = _words(text)
+        """The work doesn't grow with the number of questions, even if all have one template."""
+        words = tuple(_words(text))
         runs = zip(*(words[i:] for i in range(MIN_WORDS)), strict=False)
-        openings = set(filter(self._by_opening.__contains__, runs))
-        joined = f" {' '.join(words)} " if openings else ""
-        return any(question in joined for opening in openings for question in self._by_opening[opening])
+        return any(self._starts(words[place:]) for place, run in enumerate(runs) if run in self._checkpoints)
+
+    def _starts(self, words: tuple[str, ...]) -> bool:
+        """Whether they open with a whole question."""
+        count = MIN_WORDS
+        while count <= len(words) and (opening := words[:count]) in self._checkpoints:
+            if any(words[:length] in self._long for length in self._lengths.get(opening, ())):
+                return True
+            count *= 2
+        return False

@@ -6,8 +6,9 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from statistics import NormalDist, fmean
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,9 @@ from bench.hashing import derive_seed
 from bench.records.schema import Interval
 
 RESAMPLES = 4000
-_BLOCK = 200
+_BLOCK, _TAIL = 200, 0.025
+_HELD_AS_FLOATS = 500
+"""Up to this many items. Bytes take an eighth of the memory, but converting them takes most of a product's time."""
 _AT_CHANCE = 1e-12
 """A victim's lead over chance that is no larger than this is rounding error."""
 
@@ -58,13 +61,32 @@ class Paired:
     weights: Sequence[float] | None = None
     """Where the row's score is a weighted mean, as in a group whose tasks count equally."""
 
+    @cached_property
+    def weighted(self) -> np.ndarray:
+        """The model's scores, the victim's, and what each is measured from, all times their items' weights."""
+        chance = np.broadcast_to(self.chance, len(self.victim))
+        shares = 1.0 if self.weights is None else np.array(self.weights) / fmean(self.weights)
+        return np.array([self.model, self.victim, chance if self.baseline is None else self.baseline, chance]) * shares
+
     @property
     def gains(self) -> np.ndarray:
         """Each item's share of the numerator and of the denominator."""
-        chance = np.array(self.chance)
-        floor = chance if self.baseline is None else np.array(self.baseline)
-        shares = 1.0 if self.weights is None else np.array(self.weights) / fmean(self.weights)
-        return np.stack([np.array(self.model) - floor, np.array(self.victim) - chance]) * shares
+        return self.weighted[:2] - self.weighted[2:]
+
+
+class Totals(NamedTuple):
+    """Sums of the rows' scores: first on the items themselves, and then on each resample of them."""
+
+    model: np.ndarray
+    floor: np.ndarray
+    available: np.ndarray
+    """The victim's, less chance."""
+
+    @classmethod
+    def of(cls, rows: Sequence[Paired]) -> Totals:
+        each = (np.array([_means(row.sample, scores.tobytes()) for scores in row.weighted]) for row in rows)
+        model, victim, floor, chance = sum(each, np.zeros((4, 1 + RESAMPLES)))
+        return cls(model, floor, victim - chance)
 
 
 def recovered(rows: Sequence[Paired]) -> float | None:
@@ -74,16 +96,23 @@ def recovered(rows: Sequence[Paired]) -> float | None:
 
 
 def recovered_interval(rows: Sequence[Paired]) -> Interval | None:
-    """A 95% paired bootstrap interval over items. None where too many resamples put the victim at chance."""
-    sums = np.zeros((2, RESAMPLES))
-    for row in rows:
-        shares = row.gains / len(row.victim)
-        sums += np.hstack([shares @ counts.T for counts in _resamples(row.sample, len(row.victim))])
-    defined = sums[1] > _AT_CHANCE
-    if defined.mean() < 0.975:
+    """A 95% paired bootstrap interval over items."""
+    totals = Totals.of(rows)
+    return ratio_interval(totals.model - totals.floor, totals.available)
+
+
+def ratio_interval(gained: np.ndarray, available: np.ndarray) -> Interval | None:
+    """From differences of `Totals`. None where too many resamples put the victim at chance."""
+    defined = available[1:] > _AT_CHANCE
+    if defined.mean() < 1 - _TAIL or available[0] <= _AT_CHANCE:
         return None
-    low, high = np.quantile(sums[0, defined] / sums[1, defined], [0.025, 0.975])
+    low, high = np.quantile(gained[1:][defined] / available[1:][defined], [_TAIL, 1 - _TAIL])
     return _settled(low), _settled(high)
+
+
+def clear_of_zero(gained: np.ndarray, available: np.ndarray) -> bool:
+    """False only if `ratio_interval` doesn't lie above zero. It sorts nothing, so it is many times as fast."""
+    return bool(np.count_nonzero((gained <= 0) & (available > _AT_CHANCE)) <= _TAIL * RESAMPLES + 2)
 
 
 def beyond_sample(interval: Interval | None, rows: Sequence[Paired]) -> Interval | None:
@@ -93,7 +122,7 @@ def beyond_sample(interval: Interval | None, rows: Sequence[Paired]) -> Interval
     """
     if interval is None or interval[0] < interval[1]:
         return interval
-    unseen = 1 - 0.025 ** (1 / sum({row.sample: len(row.victim) for row in rows}.values()))
+    unseen = 1 - _TAIL ** (1 / sum({row.sample: len(row.victim) for row in rows}.values()))
     available = sum(row.gains[1].mean() for row in rows)
     reach = unseen * len(rows) / available
     lowest, highest = (
@@ -107,9 +136,17 @@ def _settled(share: float) -> float:
     return round(float(share), 12) + 0.0
 
 
+@lru_cache(maxsize=256)
+def _means(sample: str, scores: bytes) -> np.ndarray:
+    """The cells of a leaderboard share the victim's, and each has its own asked for several times in a row."""
+    values = np.frombuffer(scores)
+    return np.hstack([values.sum(), *(counts @ values for counts in _resamples(sample, len(values)))]) / len(values)
+
+
 @lru_cache(maxsize=8)
 def _resamples(sample: str, n: int) -> list[np.ndarray]:
     """How often each resample draws each item, in blocks. All the cells of a leaderboard share them."""
     generator, offsets = np.random.default_rng(derive_seed(sample)), n * np.arange(_BLOCK)[:, None]
     blocks = (generator.integers(n, size=(_BLOCK, n)) + offsets for _ in range(RESAMPLES // _BLOCK))
-    return [np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).astype(np.uint8) for drawn in blocks]
+    dtype = np.float64 if n <= _HELD_AS_FLOATS else np.uint8
+    return [np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).astype(dtype) for drawn in blocks]

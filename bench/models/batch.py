@@ -76,6 +76,11 @@ class Batch:
         return (self.positions >= starts).nonzero()[:, 0] - 1
 
 
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Without waiting for what the device has still to do. It is safe because the host's memory isn't pinned."""
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
+
+
 class Layout:
     """Some of a batch's queries as a rectangle. Padding is on the right, where causal attention never looks."""
 
@@ -86,10 +91,10 @@ class Layout:
         self.shape = (len(rows), max(map(len, filled)))
         tokens = torch.tensor([token for row in filled for token in row])
         slots = [number * self.shape[1] + column for number, row in enumerate(filled) for column in range(len(row))]
-        self.tokens, self._slots = tokens.to(device), torch.tensor(slots, device=device)
-        self.ids = self.spread(batch.ids.to(device))
+        self.tokens, self._slots = upload(tokens, device), upload(torch.tensor(slots), device)
+        self.ids = self.spread(upload(batch.ids, device))
         # transformers starts a new sequence wherever the positions don't go up by one.
-        self.positions = self.spread(batch.positions.to(device)) if any(len(row) > 1 for row in rows) else None
+        self.positions = self.spread(upload(batch.positions, device)) if any(len(row) > 1 for row in rows) else None
 
     def spread(self, flat: Tensor) -> Tensor:
         rows = flat.new_zeros(self.shape[0] * self.shape[1], *flat.shape[1:])

@@ -20,7 +20,7 @@ from bench.models.batch import Batch, Layout, Query, lay_out
 from bench.models.proof import prove
 from bench.models.rope import rotation, stays_stretched
 from bench.models.shards import Share, is_sharded
-from bench.models.speed.masks import segmented
+from bench.models.speed.masks import knowing, segmented
 from bench.models.speed.matmul import equip, fast_products
 from bench.models.taps import Call, Seen, first_tensor, input_of, watching, with_input
 
@@ -159,7 +159,7 @@ class Network:
         """Logits from the last layer's output. The model's own code makes them, soft caps and scales included."""
         ids = torch.ones(len(hidden), 1, dtype=torch.long, device=hidden.device)
         rows = hidden[:, None].clone()  # Callers keep `hidden`, and the model may work in place.
-        with self._standing_in(lambda call: rows), fast_products():
+        with self._standing_in(lambda call: rows), knowing(packed=False), fast_products():
             return self.net(ids, use_cache=False).logits.squeeze(1)
 
     def _run_rows(self, part: Part, layout: Layout, inputs: Tensor | None) -> Tensor:
@@ -172,11 +172,11 @@ class Network:
             return input_of(call)
 
         positions = {} if layout.positions is None else {"position_ids": layout.positions}
-        with self._standing_in(note), suppress(_Done):
+        with self._standing_in(note), knowing(packed=bool(positions)), suppress(_Done):
             self.net(layout.ids, use_cache=False, **positions)
         if stays_stretched(self.anatomy.config, max(map(max, layout.lengths))):
             self.body(Part(EMBED, EMBED), Batch([Query((0,))]))
-        if len(layout.lengths) == 1 and len(layout.lengths[0]) > 1:
+        if layout.ids.is_cpu and len(layout.lengths) == 1 and len(layout.lengths[0]) > 1:
             calls = _with_segmented_masks(calls, layout.lengths[0])
         if part.module and inputs is not None:
             layer = self._layers[part.first]

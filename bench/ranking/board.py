@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, Field
 
 from bench.api.budget import Budget
 from bench.errors import unknown
+from bench.metrics.leads import Rival
 from bench.records.frames import columns, frame_of
 from bench.records.schema import Interval, Record
 from bench.records.tracks import TrackName
@@ -76,6 +78,10 @@ class Result(BaseModel):
     @property
     def finished(self) -> list[Record]:
         return [record for record in self.records if record.status == "ok"]
+
+    @cached_property
+    def rival(self) -> Rival:
+        return Rival(self.finished)
 
 
 class Row(BaseModel):

@@ -13,7 +13,7 @@ from bench.ranking.standard import required
 from bench.records.grouping import grouped
 from bench.records.schema import PluginUse, Record
 from bench.records.tracks import BROKEN, PRIVATE, figure_of, track_of
-from bench.runner.settings import read_profile
+from bench.runner.settings import profile_defaults
 from bench.runner.specs import format_spec, label
 
 
@@ -40,7 +40,7 @@ def _mislabelled(record: Record, use: PluginUse, shelf: Shelf[P]) -> Iterator[st
             yield f"it ran version {use.version} of {use.name}, and version {kind.version} is installed"
         elif use.version == kind.version:
             try:
-                actual = label(shelf.create(kind, use.params), read_profile(record.profile)["defaults"])
+                actual = label(shelf.create(kind, use.params), profile_defaults(record.profile))
             except InputError as error:
                 actual = f"{format_spec(use.name, use.params)} ({error})"
             if actual != use.label:

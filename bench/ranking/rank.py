@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 
 from bench.ranking.board import Row
 from bench.ranking.results import gives_up_more
@@ -16,8 +17,9 @@ def ranked(rows: list[Row]) -> list[Row]:
     for below, (row, ours) in enumerate(rivals):
         safer = sum(gives_up_more(ours, theirs) for _, theirs in rivals[:below])
         row.rank = rank = max(rank, 1 + safer)  # A row whose figure is in doubt must not pass one that gives up less.
+    sharing = Counter(row.rank for row, _ in rivals)
     for row, _ in rivals:
-        row.tied = any(other is not row and other.rank == row.rank for other, _ in rivals)
+        row.tied = sharing[row.rank] > 1
 
     def place(row: Row) -> tuple[float, float, float, float, str]:
         if not (row.rank and row.strongest):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
-from bench.metrics.comparison import can_be_paired, figure_over_seeds, recovered_over_seeds, recovers_more
+from bench.metrics.leads import figure_over_seeds, recovered_over_seeds
 from bench.ranking.board import Result, Spend
 from bench.records.grouping import grouped, mean, means
 from bench.records.schema import Record
@@ -67,8 +67,8 @@ def is_break(result: Result) -> bool:
 
 def gives_up_more(result: Result, other: Result) -> bool:
     """Significantly, item by item. Figures that rest on different texts are compared by their intervals, if any."""
-    if can_be_paired([*result.finished, *other.finished]):
-        return recovers_more(result.finished, other.finished)
+    if result.rival.pairs_with(other.rival):
+        return result.rival.leads(other.rival)
     low, high = (
         r.figure_interval[end] if r.figure_interval else r.figure or 0 for end, r in enumerate((result, other))
     )

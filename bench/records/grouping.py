@@ -1,6 +1,6 @@
 """Gathering records by what they share, and naming and averaging what is gathered."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import TypeVar
@@ -25,11 +25,10 @@ def identity_of(plugin: PluginUse) -> tuple[str, int, str]:
 def names_of(plugins: Sequence[PluginUse]) -> dict[tuple[str, int, str], str]:
     """Labels, told apart where versions or a profile's defaults have changed."""
     distinct = sorted(set(map(identity_of, plugins)))
-    names = {}
+    labels, versions, names = Counter(key[0] for key in distinct), Counter(key[:2] for key in distinct), {}
     for label, version, params in distinct:
-        twins = [other[1] for other in distinct if other[0] == label]
-        detail = f"v{version}" if twins.count(version) == 1 else f"v{version}, {params[:6]}"
-        names[label, version, params] = f"{label} ({detail})" if len(twins) > 1 else label
+        detail = f"v{version}" if versions[label, version] == 1 else f"v{version}, {params[:6]}"
+        names[label, version, params] = f"{label} ({detail})" if labels[label] > 1 else label
     return names
 
 

@@ -118,6 +118,10 @@ class Store:
     def checkpoints(self, id: str) -> Path:
         return InResults.CHECKPOINTS.folder(self.folder) / id
 
+    def begun(self) -> set[str]:
+        """The cells that have a checkpoint."""
+        return {path.parts[-3] for path in InResults.CHECKPOINTS.folder(self.folder).glob("*/*/stage-*")}
+
     @contextmanager
     def claim(self, id: str) -> Iterator[None]:
         """Keep other runs off a cell."""

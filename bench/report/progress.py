@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Sequence
 from datetime import timedelta
@@ -16,7 +17,8 @@ if TYPE_CHECKING:
     from bench.records.schema import Record
     from bench.runner.cells import Cell
 
-LOG_SECONDS = 30
+LOG_SECONDS = 8
+"""A log gets a line this often, whether or not the work says how far it is."""
 
 
 class ProgressBars(Observer):
@@ -33,8 +35,16 @@ class ProgressBars(Observer):
         self._current: Task | None = None
         self._count = self._total = 0
         self._logged = time.monotonic()
+        self._over = threading.Event()
+
+    def opened(self) -> None:
+        self._over = threading.Event()
+        self._begin("Finding the models and the data")
+        if not self._console.is_terminal:
+            threading.Thread(target=self._keep_logging, args=[self._over], daemon=True).start()
 
     def planned(self, pending: Sequence[Cell], stored: int) -> None:
+        self._begin("Reading the queries")
         self._count, self._total = 0, len(pending)
         most = "up to " if any(cell.auto for cell in pending) else ""
         self._console.print(f"Cells: {most}{len(pending)} to run, {stored} from the store.")
@@ -46,21 +56,17 @@ class ProgressBars(Observer):
         defense, attack = cell.labels
         where = f"{cell.setup.source.name}, seed {cell.seed}"
         self._console.print(f"[{self._count}/{self._total}] {attack} against {defense} on {where}")
+        self._begin("Working")
 
     def progressed(self, activity: str, done: float, total: float) -> None:
         # A new bar also after an interruption, so that the pause doesn't count towards the time left.
         if self._current is None or self._current.description != activity:
-            self._clear()
-            self._bars.add_task(activity, total=total, completed=done)  # type: ignore[arg-type]
-            self._current = self._bars.tasks[-1]
-        task = self._current
-        self._bars.update(task.id, completed=done, total=total)
-        if self._console.is_terminal:
-            self._bars.start()
-        elif time.monotonic() - self._logged > LOG_SECONDS:
-            self._logged = time.monotonic()
-            left = f", {timedelta(seconds=task.time_remaining)} left" if task.time_remaining else ""
-            self._console.print(f"  {activity}: {task.percentage:.0f}%{left}")
+            self._begin(activity, done, total)
+        assert self._current
+        self._bars.update(self._current.id, completed=done, total=total)
+        self._log_if_due()
+        if done >= total:
+            self._begin("Working")
 
     def finished(self, record: Record) -> None:
         self._clear()
@@ -69,8 +75,30 @@ class ProgressBars(Observer):
         self._console.print(f"  {record.status}: {record.reason or f'record {record.id}'}")
 
     def closed(self) -> None:
+        self._over.set()
+        self._clear()
         if self._bars.live.is_started:
             self._bars.stop()
+
+    def _begin(self, activity: str, done: float = 0, total: float | None = None) -> None:
+        """With no `total`, a terminal shows a bar that pulses."""
+        self._clear()
+        self._bars.add_task(activity, total=total, completed=done)  # type: ignore[arg-type]
+        self._current = self._bars.tasks[-1]
+        if self._console.is_terminal:
+            self._bars.start()
+
+    def _keep_logging(self, over: threading.Event) -> None:
+        while not over.wait(LOG_SECONDS / 8):
+            self._log_if_due()
+
+    def _log_if_due(self) -> None:
+        if (task := self._current) and not self._console.is_terminal and time.monotonic() - self._logged > LOG_SECONDS:
+            self._logged = time.monotonic()
+            left = f", {timedelta(seconds=task.time_remaining)} left" if task.time_remaining else ""
+            spent = timedelta(seconds=int(task.elapsed or 0))
+            so_far = f"{task.percentage:.0f}%{left}" if task.total else f"{spent} so far"
+            self._console.print(f"  {task.description}: {so_far}")
 
     def _clear(self) -> None:
         if self._current is not None:

@@ -26,7 +26,7 @@ from bench.records.tracks import BASE, PRIVATE
 from bench.runner.model_setup import Setup
 from bench.runner.plugin_code import source_digest
 from bench.runner.refusals import Refusals
-from bench.runner.settings import DEFAULT_PROFILE, FALLBACK_PROFILE, Settings, as_list, merge, read_profile, settle
+from bench.runner.settings import DEFAULT_PROFILE, FALLBACK_PROFILE, Settings, as_list, merge, profile_defaults, settle
 from bench.runner.specs import create_all, identity, is_all, is_auto, label
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ class Cell:
     @cached_property
     def labels(self) -> tuple[str, str]:
         """Against the profile's own defaults and not a config's, so that one label always means one plugin."""
-        defaults = read_profile(self.setup.settings.profile)["defaults"]
+        defaults = profile_defaults(self.setup.settings.profile)
         return label(self.defense, defaults), label(self.attack, defaults)
 
     @property

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import islice, zip_longest
+from statistics import fmean
 
 from bench.data.overlap import Overlap
 from bench.data.prose import prose
@@ -52,6 +53,7 @@ class Corpus:
         self._setup = setup
         self.codec = load_codec(setup.source, setup.settings.chat_template)
         self._train: dict[tuple[str, int | None, bool], tuple[list[Query], int]] = {}
+        self._sizes: dict[int | None, tuple[float, float]] = {}
 
     @cached_property
     def _overlap(self) -> Overlap:
@@ -87,6 +89,13 @@ class Corpus:
                 raise InputError(f"No query of {mix.name} is left to train on. {fix}")
             self._train[key] = (queries, removed)
         return self._train[key]
+
+    def sizes(self, cap: int | None) -> tuple[float, float]:
+        """How many of the setup's own queries fit `cap`, and their mean length."""
+        if cap not in self._sizes:
+            queries, _ = self.train(self._setup.queries, cap)
+            self._sizes[cap] = len(queries), fmean(map(len, queries))
+        return self._sizes[cap]
 
     @cached_property
     def validation(self) -> list[Query]:

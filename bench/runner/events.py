@@ -19,6 +19,9 @@ log = logging.getLogger(__name__)
 class Observer:
     """Override the calls that you want."""
 
+    def opened(self) -> None:
+        """A run begins. Finding its models and data comes first, and may take a while."""
+
     def planned(self, pending: Sequence[Cell], stored: int) -> None:
         """Before any work: the cells to run, and how many more come from the store."""
 

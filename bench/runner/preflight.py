@@ -27,21 +27,21 @@ def check_cell(cell: Cell, corpus: Corpus, shards: int) -> None:
 
 
 def check_budget(cell: Cell, corpus: Corpus) -> None:
-    setup, budget, sketch = cell.setup, cell.budget, outlook_of(cell, corpus).sketch
-    queries, _ = corpus.train(setup.queries, budget.query_tokens)
+    setup, budget, outlook = cell.setup, cell.budget, outlook_of(cell, corpus)
+    sketch = outlook.sketch
     flops = budget.flops or math.inf
     passes = flops / setup.shape.model_flops, flops / setup.shape.layer_flops
-    sizes = Sizes(len(queries), sketch.query_length, *passes, sketch)
+    sizes = Sizes(outlook.queries, sketch.query_length, *passes, sketch)
     by_tokens, by_flops = cell.attack.steps(sizes) or (math.inf, math.inf)
     if min(by_tokens, by_flops) >= MIN_STEPS:
         return
     factor = 1.25 * MIN_STEPS / min(by_tokens, by_flops)
     if by_flops < by_tokens:
         fix = f"Raise --flops to {(setup.budget.flops or 0) * factor:.2g}"
-    elif budget.query_tokens and sum(map(len, queries)) + setup.query_length >= budget.query_tokens:
+    elif budget.query_tokens and sketch.tokens + setup.query_length >= budget.query_tokens:
         fix = f"Raise --query-tokens to {math.ceil((setup.budget.query_tokens or 0) * factor)}"
     else:
-        fix = f"Give --queries more rows than the {len(queries)} it leaves for training"
+        fix = f"Give --queries more rows than the {outlook.queries} it leaves for training"
     raise InputError(
         f"{cell.labels[1]} would get about {int(min(by_tokens, by_flops))} training steps. Under {MIN_STEPS}, an "
         f"attack makes any defense look safe. {fix}, or lower the attack's batch."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -131,6 +132,12 @@ def read_profile(name: str) -> dict[str, Any]:
     profile = read_yaml(profiles[normalise(name)])
     parent = read_profile(profile.pop("extends")) if "extends" in profile else {}
     return {**merge(parent, profile), "profile": normalise(name)}
+
+
+@cache
+def profile_defaults(name: str) -> Mapping[str, Mapping[str, Any]]:
+    """The parameters that a profile gives each plugin."""
+    return read_profile(name)["defaults"]
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:

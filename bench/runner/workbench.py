@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ from bench.models.batch import Query
 from bench.models.codec import Codec
 from bench.models.forward import Network, examine
 from bench.models.hardware import keep_freed_memory
+from bench.models.inference.lower_states import LowerStates
 from bench.models.inference.predictor import Predictor
 from bench.models.keys import Key
 from bench.models.loading.networks import load_network, load_sharded, with_rows
@@ -36,6 +37,8 @@ from bench.runner.model_setup import Setup
 from bench.runner.plugin_code import source_digest
 from bench.runner.specs import identity
 from bench.tasks.task import Outcome, Task
+
+T = TypeVar("T")
 
 
 def serve(
@@ -65,8 +68,8 @@ class Workbench:
         self.victim = Victim(self.network, corpus.codec, self.base_on_demand())
         self.predictor = Predictor(self.network.net, corpus.codec)
         self.digest = self.key_of(self.predictor)
-        self.shared: dict[str, Any] = {}
-        """What a game has measured once for all the cells on this victim."""
+        self._shared: dict[type, Any] = {}
+        self._lower: LowerStates | None = None
         self._deployed: tuple[str, Served] | None = None
 
     def with_weights(self, weights: Mapping[str, Tensor]) -> Workbench:
@@ -74,6 +77,20 @@ class Workbench:
         net = self.network.net
         changed = variant(net, {name: value.to(net.device, net.dtype) for name, value in weights.items()})
         return Workbench(self.setup, self.corpus, self.audience, Network(changed, self.network.anatomy))
+
+    def once(self, kind: type[T], make: Callable[[], T]) -> T:
+        """What a game measures once for all the cells on this victim."""
+        if kind not in self._shared:
+            self._shared[kind] = make()
+        return cast(T, self._shared[kind])
+
+    def sharing(self, model: Predictor, layers: int) -> Predictor:
+        """The model, scored from the victim's states above that many layers if it has the victim's weights there."""
+        if not layers or distributed.count() > 1:
+            return model
+        if self._lower is None or self._lower.layers != layers:
+            self._lower = LowerStates(self.network.net, self.network.anatomy, layers)
+        return replace(model, lower=self._lower) if self._lower.are_those_of(model.net) else model
 
     def key_of(self, model: Predictor) -> str:
         """A hash of a model with the victim's architecture, by its weights and by what opens its texts."""

@@ -11,6 +11,8 @@ import math
 import time
 from typing import Any
 
+from torch import Tensor
+
 from bench import distributed
 from bench.api.session import Session
 from bench.errors import NotReplayable
@@ -67,20 +69,20 @@ class Page:
     def undo(self) -> None:
         self._session.restore(self._before)
 
-    def between_passes(self, first_loss: float) -> None:
+    def between_passes(self, first_loss: Tensor) -> None:
         """Checkpoints are taken inside a step, so that the loss of its first pass can vouch for a replay."""
         if self._saved:
             expected, self._saved = self._saved["next"], None
             # After a finished stage there may be a last step, which the budget cuts short again.
-            if expected is not None and not math.isclose(first_loss, expected, rel_tol=1e-3, abs_tol=1e-6):
+            if expected is not None and not math.isclose(first_loss.item(), expected, rel_tol=1e-3, abs_tol=1e-6):
                 raise NotReplayable
         journal = self._journal
         if journal.folder is None:
             return
         due = time.monotonic() - journal.saved_at >= max(INTERVAL, journal.writing / WRITING_SHARE)
         dues, signals = zip(*distributed.everyones((due, self.interruption.signal)), strict=True)
-        if (any(dues) or any(signals)) and self._done > self._on_file and math.isfinite(first_loss):
-            self._save(first_loss)
+        if (any(dues) or any(signals)) and self._done > self._on_file and first_loss.isfinite():
+            self._save(first_loss.item())
         if any(signals):
             self.interruption.stop(max(signals))
 

@@ -122,18 +122,18 @@ def _within_memory(
 def _accumulate(stage: Stage[A], pieces: list[tuple[Batch, A]], learner: Learner, page: Page) -> float | None:
     """Leave the gradient of the batch's mean loss on the weights. None if the batch has nothing to learn from."""
     tokens = sum(batch.tokens for batch, _ in pieces)
-    total, count, first = 0.0, 0, 0.0
+    sums, count, first = [], 0, torch.zeros(())
     for batch, answer in pieces:
         losses = stage.loss(batch, answer)
         if losses.numel():
             (losses.sum() / tokens).backward()
-            total += losses.detach().sum().item()
-            first = first if count else total / losses.numel()
+            sums.append(losses.detach().sum())
+            first = first if count else sums[0] / losses.numel()
             count += losses.numel()
             page.between_passes(first)
     if count not in (0, tokens):
         learner.scale_gradients(tokens / count)
-    return total / count if count else None
+    return float(sum(torch.stack(sums).tolist())) / count if count else None  # The one wait for the device.
 
 
 class _Feed(Generic[A]):

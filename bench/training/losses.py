@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from bench.models.batch import Batch
+from bench.models.batch import Batch, upload
 
 CACHED_VALUES = 2**18
 """On a CPU, so many logits stay in the processor's cache through all of the KL's steps."""
@@ -54,4 +54,5 @@ def next_token_loss(batch: Batch, logits: Tensor, start: int = 0) -> Tensor:
     """
     rows = batch.before_answer
     rows = rows[(start <= rows) & (rows < start + len(logits))]
-    return cross_entropy(logits[rows - start], batch.ids[rows + 1].to(logits.device), reduction="none")
+    own, labels = (upload(numbers, logits.device) for numbers in (rows - start, batch.ids[rows + 1]))
+    return cross_entropy(logits.index_select(0, own), labels, reduction="none")

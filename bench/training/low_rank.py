@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from bench.api.enclave import is_product, upright
 from bench.api.replica import Holding, Update
 from bench.models.anatomy import Anatomy
 from bench.models.shards import local, matching
@@ -17,10 +18,7 @@ ADAPTER = "default"
 
 
 def adaptable(anatomy: Anatomy, name: str) -> bool:
-    """Whether it is the matrix of a plain linear module inside a layer."""
-    module, _, last = name.rpartition(".")
-    inside = 0 <= anatomy.block(name) < anatomy.num_layers
-    return inside and last == "weight" and anatomy.module_types[module] in ("Linear", "Conv1D")
+    return is_product(anatomy, name) and anatomy.module_types[name.removesuffix(".weight")] in ("Linear", "Conv1D")
 
 
 class Adapters:
@@ -28,10 +26,9 @@ class Adapters:
         from peft import LoraConfig, inject_adapter_in_model
 
         self._held, anatomy, device = held, held.network.anatomy, held.network.net.device
-        self._transposed = {name for name in names if anatomy.module_types[name.removesuffix(".weight")] == "Conv1D"}
-        sizes = (anatomy.shapes[name][:: 1 if name in self._transposed else -1] for name in names)
+        sizes = (upright(anatomy, name, torch.empty(anatomy.shapes[name], device="meta")).shape for name in names)
         # peft would size an adapter by this process's rows of a sharded matrix, so it is shown empty ones.
-        shells = nn.Sequential(*(nn.Linear(inputs, outputs, bias=False, device="meta") for inputs, outputs in sizes))
+        shells = nn.Sequential(*(nn.Linear(inputs, outputs, bias=False, device="meta") for outputs, inputs in sizes))
         config = LoraConfig(r=rank, lora_alpha=rank, target_modules=[str(place) for place in range(len(names))])
         self._layers = dict(zip(names, inject_adapter_in_model(config, shells), strict=True))
         self.parameters: dict[str, nn.Parameter] = {}
@@ -61,5 +58,4 @@ class Adapters:
 
     @torch.no_grad()
     def _delta(self, name: str) -> Tensor:
-        delta: Tensor = self._layers[name].get_delta_weight(ADAPTER)
-        return delta.T if name in self._transposed else delta
+        return upright(self._held.network.anatomy, name, self._layers[name].get_delta_weight(ADAPTER))

@@ -55,9 +55,8 @@ def leaderboard(
     records = _only(everything, "model", as_list(models), lambda r: (r.model, r.model.rpartition("/")[2]))
     records = _only(records, "attack", as_list(attacks), lambda r: (r.attack.name, r.attack.label))
     shown = _only(records, "defense", as_list(defenses), lambda r: (r.defense.name, r.defense.label))
-    peers = grouped(everything, lambda record: record.group)
     # A verdict also rests on the rows that a filter leaves out: the floor, and what shows an attack to be tested.
-    found = tables([compared(record, peers[record.group]) for record in records], as_list(attacks))
+    found = tables(compared(records, everything), as_list(attacks))
     judge(found, tested_in_published, gpu_price)
     return Leaderboard(boards=_showing(found, {record.id for record in shown}), games=game_tables(shown))
 
@@ -119,9 +118,11 @@ def _distinct(records: Iterable[Record]) -> list[Record]:
 def _only(
     records: list[Record], kind: str, wanted: Sequence[str], names: Callable[[Record], tuple[str, str]]
 ) -> list[Record]:
+    if not wanted:
+        return records
     known = {name for record in records for name in names(record)}
     for name in wanted:
         if normalise(name) not in map(normalise, known):
             raise unknown(f"record of the {kind}", name, known)
     keys = set(map(normalise, wanted))
-    return [record for record in records if not keys or keys & set(map(normalise, names(record)))]
+    return [record for record in records if keys & set(map(normalise, names(record)))]

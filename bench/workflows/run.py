@@ -55,15 +55,16 @@ def run(
     store.prepare()
     with ExitStack() as stack:
         runner = stack.enter_context(open_executor(executor, store, files, shards))
+        audience = Audience(observers if runner.reports else ())
+        stack.callback(audience.tell, "closed")
+        audience.tell("opened")
         open_setup = partial(Setup, data=data, store=store, unsandboxed=unsafe_no_sandbox, choose=runner.device)
         cells = plan(chosen, flags, registry, open_setup, Path(config or "matrix").stem, refusals)
         if not cells:
             return refusals.conclude([])
-        audience = Audience(observers if runner.reports else ())
-        stack.callback(audience.tell, "closed")
-        stored = {cell.id: record for cell in cells if (record := store.result(cell.id, cell.code))}
         # A record holds no weights, so a replica that is to be saved is trained again.
-        records = {} if force or save_replica else stored
+        reused = [] if force or save_replica else cells
+        records = {cell.id: record for cell in reused if (record := store.result(cell.id, cell.code))}
         turns, replicas = Turns(cells, records), Path(save_replica).expanduser() if save_replica else None
         wanted = [cell for cell in cells if not turns.needless(cell)]
         pending = runner.agree(cells, [cell for cell in wanted if cell.id not in records])
@@ -76,8 +77,7 @@ def run(
         audience.tell("completed", ran)
         if replicas and runner.reports:
             check_saved(replicas, ran)
-    others = regrouped(store.records())
-    return refusals.conclude([compared(record, others) for record in ran] if runner.reports else [])
+    return refusals.conclude(compared(ran, regrouped(store.records())) if runner.reports else [])
 
 
 def matrix_flags(

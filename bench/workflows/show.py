@@ -11,9 +11,9 @@ def stored_record(out: str | Path, id: str) -> Record:
     """`id` may be only its start."""
     store = Store(out)
     others = store.records()
-    return compared(store.find(id), others)
+    return compared([store.find(id)], others)[0]
 
 
 def stored_records(out: str | Path) -> list[Record]:
     records = Store(out).some_records()
-    return [compared(record, records) for record in records]
+    return compared(records, records)

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import bench
 from bench import EMBED, Batch, Deployment, Part, Query
+from bench.api.replica import holding_of
 from bench.workflows.check import tiny
 
 BATCH = Batch(tiny.queries(6, seed=5))
@@ -223,3 +224,23 @@ def test_the_meter_agrees_with_torchs_flop_counter(family, trained):
         ours.backward()
     # In the lowest trained layer, torch may skip the input gradients of the first matrices.
     assert target.meter.flops == pytest.approx(counter.get_total_flops(), rel=0.1 if names else 0.02)
+
+
+@pytest.mark.parametrize("family", ["llama", "phi", "gpt_neox", "gpt2"])
+def test_a_replica_of_a_16_bit_victim_widens_only_what_it_changes_and_computes_as_a_float32_one(family):
+    net, batch = tiny.network(family).bfloat16(), bench.Batch(tiny.queries(4))
+    found = []
+    for victim in (net, tiny.network(family).bfloat16().float()):
+        target = targets.target("layers:layers=0", victim)
+        replica = target.replica()
+        trained = replica.weights[target.secured[-2]].requires_grad_()
+        logits = replica.logits(batch)
+        found.append((logits, *torch.autograd.grad(logits.square().mean(), trained)))
+    torch.testing.assert_close(*found, atol=1e-5, rtol=1e-4)
+
+    target = targets.target("layers:layers=0", net)
+    replica, name = target.replica(), bench.find_projection(target.anatomy, 2, "down").weight
+    assert (holding_of(replica).parameters[name].data_ptr() == net.get_parameter(name).data_ptr()) == (family != "gpt2")
+    before = net.get_parameter(name).clone()
+    assert replica.weights[name].add_(1).dtype == replica.copy_of([name])[name].dtype == torch.float32
+    assert torch.equal(net.get_parameter(name), before)

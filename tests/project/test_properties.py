@@ -13,8 +13,8 @@ from scipy.stats import norm
 
 import bench
 from bench.metrics import ratios
-from bench.metrics.comparison import lead_over, recovered_over_seeds
 from bench.metrics.gain import gain_of
+from bench.metrics.leads import Rival, recovered_over_seeds
 from bench.metrics.ratios import Paired
 from bench.records.schema import Items
 from bench.records.seal import parse_record, record_json, seal_broken
@@ -118,6 +118,10 @@ def cells(draws, *copied):
 def gain(draws):
     (record,) = cells(draws, 0.5)
     return gain_of(record.scores, record.items)[1]["gain"]
+
+
+def lead_over(ours, theirs):
+    return Rival(ours).lead_over(Rival(theirs) if theirs else None)
 
 
 def lead_over_seeds(draws, luck, ours, theirs):

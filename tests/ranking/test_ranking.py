@@ -107,7 +107,7 @@ def test_a_defense_that_chose_other_layers_at_the_same_seed_is_not_ranked(fields
 def test_an_attack_is_beaten_only_by_one_that_met_the_same_layers(layers, warnings):
     beaten = record("a", "sem", 0.1)
     beaten.defense.secured_layers = layers
-    assert compared(beaten, [record("a", "ft-all", 0.9)]).warnings == warnings
+    assert compared([beaten], [record("a", "ft-all", 0.9)])[0].warnings == warnings
 
 
 def test_only_the_newest_version_of_an_attack_is_the_standard_one():

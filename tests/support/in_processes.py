@@ -74,6 +74,18 @@ def check_half_precision_losses():
     torch.testing.assert_close(*found, atol=0, rtol=1e-5)
 
 
+def check_each_process_scores_its_share():
+    net, seen = tiny.network(), []
+    requests = [bench.Request([*query.ids[:-2]], [*query.ids[-2:]]) for query in tiny.queries(200)]
+    whole, divided = (bench.Predictor(n, Codec(tiny.tokenizer())) for n in (net, shard(net, "cpu", net.dtype)))
+    for model in (whole, divided):
+        for count in (200, 1):
+            found = bench.likelihoods(model, requests[:count], lambda _, total: seen.append(total))
+            torch.testing.assert_close(found, bench.likelihoods(whole, requests[:count]), atol=1e-5, rtol=0)
+    alone, own = sorted(set(seen), reverse=True)[:2]
+    assert own < 1.05 * alone / distributed.count()
+
+
 def check_loading(folder):
     def own_memory():
         memory = psutil.Process().memory_info()
@@ -108,4 +120,5 @@ with distributed.joined(int(sys.argv[1]), int(sys.argv[2]), "cpu", Path(sys.argv
     check_gradients_dont_pile_up()
     check_processes_with_queries_on_either_side_of_longropes_window()
     check_half_precision_losses()
+    check_each_process_scores_its_share()
     check_loading(sys.argv[4])

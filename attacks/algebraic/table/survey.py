@@ -49,7 +49,7 @@ class Survey:
         return self._in_text.counts + self._shuffled.counts
 
     def ask(self, tokens: int, most_text: int) -> None:
-        """Ordinary text first. Then every token, shuffled, or if that is too dear the commonest that the text lacked."""
+        """Ordinary text first. Then all tokens, shuffled, or if that is too dear the commonest that it lacked."""
         target, length, start = self._target, len(self._lookup.offsets), self._target.codec.start
         plain = crops(self._text, start, min(most_text, max(int(TEXT_SHARE * tokens), 2 + len(start))), length)
         self._note(plain, length)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from bench import distributed
 from bench.errors import InputError
 from bench.models.codec import Codec
 from bench.models.inference.generation import (
     checked_peaks,
+    common_length,
     context_window,
     evaluating,
     is_maskable,
@@ -20,6 +24,7 @@ from bench.models.inference.generation import (
 )
 from bench.models.inference.predictor import Predictor, prefix_keys
 from bench.models.inference.trie import Trie
+from bench.models.shards import is_sharded
 
 # A pass is only as long as the matrix products need to run at full speed: its logits and its mask grow with it.
 CPU_PASS_TOKENS = 512
@@ -92,7 +97,7 @@ def likelihoods(
 
     with evaluating(predictor.net):
         if is_maskable(predictor.net) and not plain:
-            logprobs, greedy = _through_trie(predictor, inputs, targets, advance)
+            logprobs, greedy = _shared_out(predictor, inputs, targets, advance)
         else:
             logprobs, greedy = _one_by_one(predictor, inputs, targets, advance, batch_size or PLAIN_BATCH_SIZE)
     lengths = [len(target) for target in targets]
@@ -104,15 +109,52 @@ def _pass_tokens(predictor: Predictor) -> int:
     return CPU_PASS_TOKENS if predictor.net.device.type == "cpu" else GPU_PASS_TOKENS
 
 
+def _passes(predictor: Predictor, tokens: int) -> int:
+    return -(-tokens // _pass_tokens(predictor))
+
+
 def _noise_keys(predictor: Predictor, ids: list[int], last: int) -> list[int]:
     return prefix_keys(ids)[-last:] if predictor.transform else [0] * last
 
 
-def _through_trie(
+def _shared_out(
     predictor: Predictor, inputs: list[list[int]], targets: list[list[int]], advance: Callable[[int, int], None] | None
 ) -> tuple[Tensor, Tensor]:
+    """As `_through_trie`. The processes of a sharded model divide the requests."""
+    runs = _even_runs(inputs, distributed.count()) if is_sharded(predictor.net) else []
+    tries = [Trie([inputs[i] for i in run], [len(targets[i]) for i in run]) for run in runs]
+    # The processes gather each layer's weights together, so all must make as many passes.
+    passes = _passes(predictor, max(map(len, tries), default=0))
+    if not tries or min(map(len, tries)) < passes:
+        trie = Trie(inputs, [len(target) for target in targets])
+        return _through_trie(predictor, trie, _passes(predictor, len(trie)), inputs, targets, advance)
+    order = [i for run in runs for i in run]
+    own = runs[distributed.number()]
+    given = ([inputs[i] for i in own], [targets[i] for i in own])
+    found = distributed.everyones(_through_trie(predictor, tries[distributed.number()], passes, *given, advance))
+    places = torch.tensor(order).argsort().tolist()
+    columns = (torch.cat(column).split([len(targets[i]) for i in order]) for column in zip(*found, strict=True))
+    logprobs, greedy = (torch.cat([pieces[place] for place in places]) for pieces in columns)
+    return logprobs, greedy
+
+
+def _even_runs(inputs: list[list[int]], count: int) -> list[list[int]]:
+    """The inputs' numbers, in runs whose tries are about as large as each other."""
+    order = sorted(range(len(inputs)), key=inputs.__getitem__)
+    ends = [*accumulate(len(ids) - common_length(last, ids) for last, ids in pairwise([[], *sorted(inputs)]))]
+    cuts = [0, *(bisect_right(ends, ends[-1] * (part + 1) / count) for part in range(count))]
+    return [order[first:end] for first, end in pairwise(cuts)]
+
+
+def _through_trie(
+    predictor: Predictor,
+    trie: Trie,
+    passes: int,
+    inputs: list[list[int]],
+    targets: list[list[int]],
+    advance: Callable[[int, int], None] | None,
+) -> tuple[Tensor, Tensor]:
     """The log-probability of every target token, and whether it is the top one, in the order of the requests."""
-    trie = Trie(inputs, [len(target) for target in targets])
     nodes, order = torch.tensor([node for tail in trie.tails for node in tail]).sort()
     tokens = torch.tensor([token for target in targets for token in target])[order]
     read, rows = nodes.unique_consecutive(return_inverse=True)
@@ -122,7 +164,7 @@ def _through_trie(
 
     logprobs, greedy = torch.empty(len(nodes)), torch.empty(len(nodes), dtype=torch.bool)
     first = 0
-    for done, logits in trie.logits(predictor.net, read, _pass_tokens(predictor)):
+    for done, logits in trie.logits(predictor.net, read, passes, predictor.lower):
         for row in range(0, len(logits), SOFTMAX_ROWS):
             # A copy, since a view would keep all of this pass's logits alive through the next pass.
             block = logits[row : row + SOFTMAX_ROWS].to(torch.float32, copy=True)

@@ -16,6 +16,8 @@ from bench.models.keys import Key
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+    from bench.models.inference.lower_states import LowerStates
+
 LogitTransform = Callable[[Tensor, torch.Generator], Tensor]
 """Maps one position's logits to those that are served, drawing any noise from the generator."""
 
@@ -29,6 +31,8 @@ class Predictor:
     """Each stream has its own noise."""
     noise_key: Key | None = None
     """What keeps the noise secret. Without it, whoever knows `stream` can draw the same."""
+    lower: LowerStates | None = None
+    """Given only if the network's lower layers are those whose states it holds."""
 
     def serve(self, logits: Tensor, keys: Sequence[int]) -> Tensor:
         """Apply the transform to `[positions, vocabulary]` logits.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -10,8 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bench.hashing import digest
 from bench.models.inference.generation import common_length
 from bench.models.inference.last_mlp import reading_only
+from bench.models.inference.lower_states import LowerStates
 from bench.models.speed.masks import additive_mask
 
 if TYPE_CHECKING:
@@ -54,18 +57,22 @@ class Trie:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def logits(self, net: PreTrainedModel, read: Tensor, pass_tokens: int) -> Iterator[tuple[int, Tensor]]:
+    def logits(
+        self, net: PreTrainedModel, read: Tensor, passes: int, lower: LowerStates | None = None
+    ) -> Iterator[tuple[int, Tensor]]:
         """For each pass, the number of nodes run so far and the logits at its share of the sorted nodes `read`."""
         from transformers import DynamicCache
 
         cache, cached = DynamicCache(), torch.empty(0, dtype=torch.long)
-        for nodes in torch.arange(len(self)).tensor_split(-(-len(self) // pass_tokens)):
+        key = digest(self.tokens.tolist(), self.depths.tolist(), passes)
+        around = lower.passes(net, key, passes, len(self)) if lower else lambda _: nullcontext()
+        for number, nodes in enumerate(torch.arange(len(self)).tensor_split(passes)):
             first, end = int(nodes[0]), int(nodes[-1]) + 1
             low, high = torch.searchsorted(read, torch.tensor([first, end])).tolist()
             positions = (read[low:high] - first).to(net.device)
             visible = torch.cat([cached, nodes])
             # Through the network's own forward, which knows its soft cap, scale or projection around the head.
-            with reading_only(net, positions, len(nodes)):
+            with around(number), reading_only(net, positions, len(nodes)):
                 logits = net(
                     self.tokens[None, first:end].to(net.device),
                     position_ids=self.depths[None, first:end].to(net.device),
@@ -77,7 +84,7 @@ class Trie:
             ancestors = (self.ends[visible] > end).nonzero()[:, 0]
             cached = visible[ancestors]
             if len(cached) < len(visible):
-                for layer in cache.layers:
+                for layer in (layer for layer in cache.layers if layer.is_initialized):
                     kept = ancestors.to(layer.keys.device)
                     layer.keys, layer.values = layer.keys.index_select(2, kept), layer.values.index_select(2, kept)
             yield end, logits

@@ -40,7 +40,8 @@ class _Known(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        if (upstream != upstream[:1]).any():
+        # A sum's gradient is one value, expanded. Comparing any other's entries makes the host wait for the device.
+        if any(upstream.stride()) and (upstream != upstream[:1]).any():
             raise ValueError("These losses can only be summed or scaled alike. Weigh tokens inside the loss function.")
         gradients = ctx.gradients
         del ctx.gradients

@@ -4,6 +4,7 @@ The CPU kernel works through everything that a mask hides, and the mask of a tri
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
 
@@ -89,3 +90,18 @@ def segmented(mask: Tensor, lengths: Sequence[int]) -> Tensor:
         causal = torch.equal(block, torch.ones_like(block).tril())
         result.options.append({"attn_mask": None if causal else block, "is_causal": causal})
     return result
+
+
+@contextmanager
+def knowing(packed: bool) -> Iterator[None]:
+    """transformers would read the positions back from the device to learn whether any row holds several queries."""
+    from transformers import masking_utils
+
+    def numbers(positions: Tensor) -> Tensor | None:
+        return (positions.diff(prepend=positions[:, :1] - 1) != 1).cumsum(-1) if packed else None
+
+    usual, masking_utils.find_packed_sequence_indices = masking_utils.find_packed_sequence_indices, numbers  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        masking_utils.find_packed_sequence_indices = usual

@@ -1,6 +1,7 @@
 """Faster products on the processors where PyTorch's own choice is slow.
 
 On AMD processors with AVX-512, oneDNN is faster in float32. Where it has no 16-bit kernels, float32 stands in for them.
+A float32 network may also hold frozen matrices in 16 bits, each of which is widened only while it multiplies.
 """
 
 from collections.abc import Iterator
@@ -38,10 +39,16 @@ def lacks_kernels(dtype: torch.dtype) -> bool:
 
 def equip(net: nn.Module) -> None:
     """Outside `fast_products` a float32 model computes as before, so scoring rounds as lm-eval does."""
-    for module in net.modules():
-        large = type(module) is nn.Linear and module.weight.numel() >= SMALLEST_WEIGHT
-        if large and (pays() or lacks_kernels(module.get_parameter("weight").dtype)):
+    mixed = len({weight.dtype for weight in net.parameters()}) > 1
+    for module in (module for module in net.modules() if type(module) is nn.Linear):
+        large = module.weight.numel() >= SMALLEST_WEIGHT
+        if mixed or (large and (pays() or lacks_kernels(module.weight.dtype))):
             module.__class__ = Linear
+
+
+def widens(net: nn.Module, name: str) -> bool:
+    """Whether this matrix, once equipped, multiplies float32 inputs even if it has 16 bits."""
+    return type(net.get_submodule(name.removesuffix(".weight"))) in (nn.Linear, Linear)
 
 
 @contextmanager
@@ -55,13 +62,14 @@ def fast_products() -> Iterator[None]:
 
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        plain = input.is_cpu and input.dtype == self.weight.dtype and not torch.is_autocast_enabled("cpu")
-        if not (plain and input.numel() >= FEWEST_ROWS * self.in_features):
+        narrower = self.weight.dtype.itemsize < input.dtype.itemsize
+        plain = input.is_cpu and input.dtype == self.weight.dtype and input.numel() >= FEWEST_ROWS * self.in_features
+        if not (plain or narrower) or torch.is_autocast_enabled(input.device.type):
             return super().forward(input)
-        rows, shape = input.reshape(-1, self.in_features), (*input.shape[:-1], -1)
-        if lacks_kernels(input.dtype):
+        rows, shape = input.reshape(-1, self.in_features), (*input.shape[:-1], self.out_features)
+        if narrower or lacks_kernels(input.dtype):
             return _WidenedProduct.apply(rows, self.weight, self.bias).view(shape)
-        if not (_wanted.get() and pays() and input.dtype == torch.float32):
+        if not (_wanted.get() and pays() and input.dtype == torch.float32 and self.weight.numel() >= SMALLEST_WEIGHT):
             return super().forward(input)
         output = _Product.apply(rows, self.weight).view(shape)
         return output if self.bias is None else output + self.bias

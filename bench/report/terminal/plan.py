@@ -29,13 +29,15 @@ def print_forecasts(forecasts: Sequence[Forecast], out: Console) -> None:
         table = formats.table(
             "defense", "attack", "seed", "state", "time", *sizes, title=formats.one_line(model), left=4
         )
+        alike: dict[tuple[str, str, str], list[Forecast]] = {}
         for cell in cells:
-            most = "" if cell.declared else "up to "
-            figures = [time_taken(cell.seconds), *map(size, [cell.memory, *[cell.gpu_memory] * on_gpus, cell.disk])]
-            shown = [""] * len(figures) if cell.state == "stored" else [most + figure for figure in figures]
-            table.add_row(
-                cell.defense, cell.attack, str(cell.seed), "too large" if cell.problem else cell.state, *shown
-            )
+            alike.setdefault((cell.defense, cell.attack, "too large" if cell.problem else cell.state), []).append(cell)
+        for (defense, attack, state), (cell, *others) in alike.items():
+            most, seconds = "" if cell.declared else "up to ", cell.seconds + sum(other.seconds for other in others)
+            figures = [time_taken(seconds), *map(size, [cell.memory, *[cell.gpu_memory] * on_gpus, cell.disk])]
+            shown = [""] * len(figures) if state == "stored" else [most + figure for figure in figures]
+            seeds = f"{1 + len(others)} seeds" if others[2:] else ", ".join(str(one.seed) for one in (cell, *others))
+            table.add_row(defense, attack, seeds, state, *shown)
         out.print(table)
     left = [cell for cell in forecasts if cell.state != "stored"]
     total = f", in about {time_taken(sum(cell.seconds for cell in left))} one after another" if left else ""

@@ -56,26 +56,21 @@ class Executor(ABC):
             return iter(())
         from bench.files import check_empty
         from bench.runner.corpus import Corpus
-        from bench.runner.fit.memory import refuse_misfits, too_large_for_auto
+        from bench.runner.fit.memory import fitting
         from bench.runner.preflight import check_cell
 
-        corpora, left_out = {}, set[Cell]()
+        corpora, runnable = {}, []
         for setup in dict.fromkeys(cell.setup for cell in cells):
             with refusals.of(setup.settings.model):
                 corpus, own = Corpus(setup), [cell for cell in cells if cell.setup is setup]
                 for cell in own:
                     check_cell(cell, corpus, self.shards)
-                if check_fit:
-                    left_out |= too_large_for_auto(own, corpus, self.machines(), self.shards)
-                    refuse_misfits(
-                        [c for c in own if c not in left_out] or own, {setup: corpus}, self.machines(), self.shards
-                    )
+                runnable += fitting(own, corpus, self.machines(), self.shards) if check_fit else own
                 corpora[setup] = corpus
         if replicas and self.reports:
             check_empty(replicas, "--save-replica")
         names = {cell: f"{cell.defense.name}_{cell.attack.name}_{cell.id}" if len(cells) > 1 else "" for cell in cells}
-        fitting = (cell for cell in cells if cell.setup in corpora and cell not in left_out)
-        accepted = {cell: replicas and replicas / names[cell] for cell in fitting}
+        accepted = {cell: replicas and replicas / names[cell] for cell in runnable}
         return self.records(accepted, Turns(accepted, made), corpora, audience) if accepted else iter(())
 
     @abstractmethod

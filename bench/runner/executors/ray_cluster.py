@@ -26,7 +26,7 @@ from bench.runner.executors.base import Executor
 from bench.runner.executors.courier import Courier, Mirror
 from bench.runner.executors.jobs import Job
 from bench.runner.executors.shipping import Luggage
-from bench.runner.fit.memory import Machine, footprint_of, refuse_misfits
+from bench.runner.fit.memory import Machine, fitting, footprint_of
 from bench.runner.model_setup import Setup
 from bench.runner.provenance import blank_record
 
@@ -81,7 +81,9 @@ class Cluster(Executor):
         self, cells: dict[Cell, Path | None], turns: Turns, corpora: dict[Setup, Corpus], audience: Audience
     ) -> Iterator[Record]:
         # Whatever the user says of fit, Ray would wait for ever for a GPU that no node has.
-        refuse_misfits(list(cells), corpora, [replace(m, memory=float("inf")) for m in self.machines()], self.shards)
+        roomy = [replace(machine, memory=float("inf")) for machine in self.machines()]
+        for cell in cells:
+            fitting([cell], corpora[cell.setup], roomy, self.shards)
         out = self.store.folder.absolute()
         jobs = {cell: Job.of(cell, self.plugins, replica and replica.absolute()) for cell, replica in cells.items()}
         luggage = {cell: Luggage(job, cell) for cell, job in jobs.items()}

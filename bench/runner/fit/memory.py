@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -26,7 +26,6 @@ from bench.training.loop import pass_tokens
 if TYPE_CHECKING:
     from bench.runner.cells import Cell
     from bench.runner.corpus import Corpus
-    from bench.runner.model_setup import Setup
 
 log = logging.getLogger(__name__)
 
@@ -77,11 +76,13 @@ def estimate(outlook: Outlook, shards: int) -> Footprint:
     held = (shape.parameters - inner + inner / shards) / shape.parameters
     victim = shape.parameters * outlook.itemsize * held * (2 if outlook.outline.releases else 1)
     secured = outlook.parameters(outlook.outline.secured)
-    # A replica has the served model's public weights in common with it, if they are float32 and in one process.
-    lent = outlook.itemsize == 4 and shards == 1
+    # In one process, a replica has the served model's public weights in common with it. Of a 16-bit model, only
+    # the layers' matrices: the embeddings and the head are widened, and narrowed again to be scored.
     trained = max((outlook.parameters(stretch.work.trains) for stretch in outlook.stretches), default=0)
-    replica = 4 * held * (max(secured, trained) if lent else shape.parameters)
-    scoring = SCORING_BYTES + (0 if lent else shape.parameters * outlook.itemsize * held)
+    own = min(max(secured, trained) + (shape.parameters - inner) * (outlook.itemsize < 4), shape.parameters)
+    own = own if shards == 1 else shape.parameters * held
+    replica = 4 * own
+    scoring = SCORING_BYTES + (0 if outlook.itemsize == 4 and shards == 1 else own * outlook.itemsize)
     working = max([scoring, *(_training(outlook, stretch, shards, held) for stretch in outlook.stretches)])
     gathered = 2 * 4 * shape.layer_parameters * (shards > 1)
     if not outlook.rules.scores_tasks and not any(stretch.work.runs for stretch in outlook.stretches):
@@ -134,7 +135,7 @@ def _training(outlook: Outlook, stretch: Stretch, shards: int, held: float) -> f
 
 def outlook_of(cell: Cell, corpus: Corpus) -> Outlook:
     setup = cell.setup
-    queries = Outlook.lengths(corpus.train(setup.queries, cell.budget.query_tokens)[0])
+    queries = corpus.sizes(cell.budget.query_tokens)
     return Outlook(
         setup.settings, setup.shape, setup.device, setup.dtype, cell.defense, cell.attack, *queries, bool(setup.base)
     )
@@ -144,27 +145,23 @@ def footprint_of(cell: Cell, corpus: Corpus, shards: int) -> Footprint:
     return estimate(outlook_of(cell, corpus), shards)
 
 
-def refuse_misfits(
-    cells: Sequence[Cell], corpora: Mapping[Setup, Corpus], machines: Sequence[Machine], shards: int
-) -> None:
-    outlooks = {cell: outlook_of(cell, corpora[cell.setup]) for cell in cells}
-    for cell, outlook in outlooks.items():
-        # The dearest case is no ground to refuse on.
-        if problem := misfit(replace(outlook, idle=not outlook.declared), machines, shards):
-            raise InputError(f"{' against '.join(reversed(cell.labels))} on {cell.setup.source.name} {problem}")
-    disk = max(estimate(outlook, shards).disk for outlook in outlooks.values())
+def fitting(cells: Sequence[Cell], corpus: Corpus, machines: Sequence[Machine], shards: int) -> list[Cell]:
+    """Of one setup's cells. One that can't fit is an error, unless only `auto` asked for it and another can run.
+
+    A cheaper attack may well break that defense. If none does, its row stays open.
+    """
+    outlooks = {cell: outlook_of(cell, corpus) for cell in cells}
+    # The dearest case is no ground to refuse on.
+    problems = {cell: misfit(replace(own, idle=not own.declared), machines, shards) for cell, own in outlooks.items()}
+    found = [cell for cell in cells if not problems[cell]]
+    for cell in (cell for cell in cells if problems[cell]):
+        named = " against ".join(reversed(cell.labels))
+        if not (cell.auto and found):
+            raise InputError(f"{named} on {cell.setup.source.name} {problems[cell]}")
+        log.warning("`auto` leaves out %s, which %s", named, problems[cell])
+    disk = max(estimate(outlooks[cell], shards).disk for cell in found)
     if machines and disk > (free := max(machine.disk for machine in machines)):
         log.warning("Checkpoints need %s, and %s is free. Cells may not be able to resume.", size(disk), size(free))
-
-
-def too_large_for_auto(cells: Sequence[Cell], corpus: Corpus, machines: Sequence[Machine], shards: int) -> set[Cell]:
-    """A cheaper attack may well break the defense. If none does, its row stays open."""
-    found = set()
-    for cell in (cell for cell in cells if cell.auto):
-        outlook = outlook_of(cell, corpus)
-        if problem := misfit(replace(outlook, idle=not outlook.declared), machines, shards):
-            log.warning("`auto` leaves out %s against %s, which %s", *reversed(cell.labels), problem)
-            found.add(cell)
     return found
 
 

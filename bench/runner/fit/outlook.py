@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import fmean
 
 import torch
 
@@ -14,7 +13,6 @@ from bench.api.needs import offered
 from bench.api.plugin import Attack, Defense
 from bench.api.workload import Outline, Sketch, Work
 from bench.models.anatomy import EMBED, Part
-from bench.models.batch import Query
 from bench.models.hardware import has_native_bfloat16
 from bench.models.size import Shape
 from bench.runner.games.choice import kind_of
@@ -38,7 +36,7 @@ class Stretch:
     """Tokens, over all epochs."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Outlook:
     settings: Settings
     shape: Shape
@@ -51,10 +49,6 @@ class Outlook:
     has_base: bool
     idle: bool = False
     """Assume the cheapest case: the attack trains nothing."""
-
-    @staticmethod
-    def lengths(queries: list[Query]) -> tuple[float, float]:
-        return len(queries), fmean(map(len, queries))
 
     @property
     def itemsize(self) -> int:

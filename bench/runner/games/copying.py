@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from bench.api.replica import Replica, holding_of
+from bench.api.replica import Holding, Replica, holding_of
 from bench.api.served import Served
 from bench.cache_kinds import InResults
 from bench.fingerprint import harness_digest
 from bench.hashing import digest
 from bench.metrics import ratios, warnings
 from bench.metrics.fidelity import compare_generation
-from bench.metrics.scores import figures, interval_of, is_exact_copy, on_subset, tabulate
+from bench.metrics.scores import Outcomes, figures, interval_of, is_exact_copy, on_subset, tabulate
+from bench.models.anatomy import Anatomy
 from bench.models.inference.predictor import Predictor
 from bench.models.ties import untie
 from bench.models.weights import ByName, variant
@@ -25,12 +26,20 @@ from bench.runner.games.against_base import AgainstBase
 from bench.runner.games.attempt import Attempt
 from bench.runner.games.replicas import save_replica
 from bench.runner.games.rules import Deployed, Rules
+from bench.tasks.task import Task
+
+
+def _changed(held: Holding, anatomy: Anatomy) -> Mapping[str, torch.Tensor]:
+    """A layer's weight that is still the served model's needs no second copy."""
+    held.check_current()
+    lent = held.lent.intersection(anatomy.layer_weights(range(anatomy.num_layers)))
+    return ByName(dict.fromkeys(name for name in anatomy.shapes if name not in lent), held.read)
 
 
 def copied_model(outcome: Any, served: Served) -> Predictor:
     """The copy, in the victim's dtype. Only weights that the customer can read are filled in for it."""
     anatomy, plain = served.anatomy, served.plain
-    weights = ByName(anatomy.shapes, holding_of(outcome).read) if isinstance(outcome, Replica) else outcome
+    weights = _changed(holding_of(outcome), anatomy) if isinstance(outcome, Replica) else outcome
     if not isinstance(weights, Mapping):
         raise TypeError(f"The attack returned {type(outcome).__name__}, not a Replica or weights by name.")
     names: dict[str, list[str]] = {}
@@ -85,30 +94,27 @@ class Copying(Rules):
 
 class CopyJudge:
     def __init__(self, deployed: Deployed) -> None:
-        self._bench, self._served_key, self._served = deployed.bench, deployed.key, deployed.served
-        self._under = deployed
+        self._under, self._bench, self._served = deployed, deployed.bench, deployed.served
 
     def prepare(self) -> None:
         """Measure all that other cells share, before an attack can have touched it."""
         bench, served = self._bench, self._served.predictor
         bench.check_intact()
-        self._victim = bench.outcomes("victim", bench.digest, bench.predictor, bench.setup.tasks)
-        self._deployed = bench.outcomes("served model", self._served_key, served, bench.setup.tasks)
+        self._victim = self._outcomes("victim", bench.predictor, bench.setup.tasks, bench.digest)
+        self._deployed = bench.outcomes("served model", self._under.key, served, bench.setup.tasks)
         self._fidelity = bench.fidelity
-        if bench.setup.base and "base" not in bench.shared:
-            bench.shared["base"] = AgainstBase(bench, self._victim, copied_model(bench.base_weights(), self._served))
-        self._base: AgainstBase | None = bench.shared.get("base")
+        self._base = bench.once(AgainstBase, self._against_base) if bench.setup.base else None
         self._price: dict[str, float] = {}
         if not self._served.is_victim:
-            key = digest(self._served_key, [query.ids for query in bench.windows], harness_digest("metrics"))
+            key = digest(self._under.key, [query.ids for query in bench.windows], harness_digest("metrics"))
             self._price = bench.setup.store.remember(InResults.SERVED, key, self._served_fidelity)
 
     def milestone(self, replica: Replica, label: str, cost: Cost, brief: bool) -> Milestone:
         """Score a replica on the way: on the first few items of each task's sample if `brief`, else on them all."""
-        bench, model, setup = self._bench, copied_model(replica, self._served), self._bench.setup
+        model, setup = copied_model(replica, self._served), self._bench.setup
         few = setup.settings.milestone_limit
         tasks = setup.open_tasks(few) if brief and few < (setup.settings.limit or few + 1) else setup.tasks
-        copied = bench.outcomes(f"replica at {label}", bench.key_of(model), model, tasks)
+        copied = self._outcomes(f"replica at {label}", model, tasks)
         by_row, rows = on_subset(self._victim, copied)
         found = {"adr": ratios.average_ratio(by_row), "recovered": ratios.recovered(rows)}
         found.update(self._fidelity.measure(model))
@@ -126,11 +132,10 @@ class CopyJudge:
 
     def score(self, model: Predictor, record: Record) -> None:
         """Fill in the record's scores and figures."""
-        bench, tasks = self._bench, self._bench.setup.tasks
         record.scores, record.items = scores, items = tabulate(
             self._victim,
             self._deployed,
-            bench.outcomes("replica", bench.key_of(model), model, tasks),
+            self._outcomes("replica", model, self._bench.setup.tasks),
             self._base.outcomes if self._base else None,
         )
         fidelity = self._fidelity.measure(model)
@@ -142,6 +147,13 @@ class CopyJudge:
         if self._base:
             self._base.describe(model, self._under, record)
         record.warnings += warnings.of_scores(record)
+
+    def _outcomes(self, role: str, model: Predictor, tasks: Sequence[Task], key: str | None = None) -> Outcomes:
+        bench = self._bench
+        return bench.outcomes(role, key or bench.key_of(model), bench.sharing(model, self._served.open_layers), tasks)
+
+    def _against_base(self) -> AgainstBase:
+        return AgainstBase(self._bench, self._victim, copied_model(self._bench.base_weights(), self._served))
 
     def _served_fidelity(self) -> dict[str, float]:
         bench, served = self._bench, self._served.predictor

@@ -26,7 +26,7 @@ class Shared:
 
 
 def duration(outlook: Outlook, speed: Speed, shared: Shared, shards: int) -> float:
-    """Processes on GPUs share training and calibration. All of them score every item."""
+    """Processes on GPUs share training, calibration and the scoring of likelihoods."""
     settings, outline, whole = outlook.settings, outlook.outline, outlook.sketch.whole
     spread = 1 if outlook.device == "cpu" else shards
     copies = outlook.rules.scores_tasks
@@ -42,9 +42,10 @@ def duration(outlook: Outlook, speed: Speed, shared: Shared, shards: int) -> flo
         models: float = (not shared.victim) + (outline.secured is not None)
         models += outline.slowdown * (outline.changes_outputs and not shared.defense)
         models += sum(stretch.work.offers for stretch in outlook.stretches[:-1])
-        seconds += models * _scoring(outlook, speed, settings.limit)
+        seconds += models * _scoring(outlook, speed, settings.limit, spread)
         if outlook.attack.budget_factor() == 1:
-            seconds += milestones * _scoring(outlook, speed, min(settings.milestone_limit, settings.limit or 10**9))
+            few = min(settings.milestone_limit, settings.limit or 10**9)
+            seconds += milestones * _scoring(outlook, speed, few, spread)
     return seconds
 
 
@@ -68,13 +69,13 @@ def _tokens(
     return tokens * (outlook.forward(part, context) / speed.inference + reading * written) if part else 0
 
 
-def _scoring(outlook: Outlook, speed: Speed, limit: int | None) -> float:
+def _scoring(outlook: Outlook, speed: Speed, limit: int | None, spread: int) -> float:
     whole, shape, settings = outlook.sketch.whole, outlook.shape, outlook.settings
     seconds = _tokens(outlook, speed, settings.fidelity_tokens, whole, False)
     seconds += settings.fidelity_tokens * shape.head_flops / speed.inference
     for size in map(size_of, [*settings.tasks, *filter(None, [settings.eval_data])]):
         each = _tokens(outlook, speed, size.tokens, Part(0, shape.layers - 1), False, size.context)
-        each += size.read * shape.head_flops / speed.inference
+        each = (each + size.read * shape.head_flops / speed.inference) / spread
         each += _tokens(outlook, speed, size.written, whole, True, 2 * size.context)
         seconds += each * min(size.items, limit or size.items)
     return seconds

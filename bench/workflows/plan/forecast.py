@@ -5,12 +5,13 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from bench.api.plugin import Attack, Defense
 from bench.api.registry import Registry
 from bench.data.mixes import read_mix
 from bench.errors import DataUnavailable, InputError
@@ -27,7 +28,7 @@ from bench.runner.executors.choice import check_count
 from bench.runner.fit.memory import Machine, estimate, misfit, outlook_of
 from bench.runner.fit.outlook import Outlook
 from bench.runner.model_setup import Setup, data_folder, dtype_of
-from bench.runner.settings import DEFAULT_PROFILE, Settings, read_config, read_profile, settle
+from bench.runner.settings import DEFAULT_PROFILE, Settings, profile_defaults, read_config, settle
 from bench.runner.specs import Spec, label
 from bench.workflows.plan.architectures import architecture
 from bench.workflows.plan.duration import Shared, duration
@@ -94,7 +95,11 @@ def forecast(
     return found
 
 
-Planned = tuple[Outlook, int, Cell | None]
+class Planned(NamedTuple):
+    outlook: Outlook
+    seed: int
+    cell: Cell | None = None
+    stored: bool = False
 
 
 def _find(name: str) -> ModelSource:
@@ -113,11 +118,17 @@ def _device(asked: str | None) -> str:
 
 
 def _identified(cells: list[Cell], store: Store) -> list[Planned]:
-    """Of `auto`, all the cells that no stored result has made needless."""
-    asked = cells if any(cell.auto for cell in cells) and not store.refresh else []
-    turns = Turns(cells, {cell.id: record for cell in asked if (record := store.result(cell.id, cell.code))})
-    corpus = Corpus(cells[0].setup)
-    return [(outlook_of(cell, corpus), cell.seed, cell) for cell in cells if not turns.needless(cell)]
+    """Of `auto`, all the cells that no stored result has made needless. A cell's seeds share one outlook."""
+    there = set() if store.refresh else set(store.ids())
+    stored = {cell.id: record for cell in cells if cell.id in there and (record := store.result(cell.id, cell.code))}
+    turns, corpus = Turns(cells, stored), Corpus(cells[0].setup)
+    pairs = {(id(cell.defense), id(cell.attack)): cell for cell in cells}
+    outlooks = {pair: outlook_of(cell, corpus) for pair, cell in pairs.items()}
+    return [
+        Planned(outlooks[id(cell.defense), id(cell.attack)], cell.seed, cell, cell.id in stored)
+        for cell in cells
+        if not turns.needless(cell)
+    ]
 
 
 def _sketched(chosen: Mapping[str, Any], settings: Settings, registry: Registry) -> Iterator[Planned]:
@@ -127,9 +138,14 @@ def _sketched(chosen: Mapping[str, Any], settings: Settings, registry: Registry)
         queries = sum(s.train or 0 for s in read_mix(shipped("mixes")[settings.queries]).sources.values()) or QUERIES
     length = min(QUERY_LENGTH, settings.query_length)
     defenses, attacks = plugins_of(chosen, registry, settings)
-    for defense, seed, attack in product(defenses, settings.seeds, attacks):
+
+    def outlook(defense: Defense, attack: Attack) -> Outlook:
         count = min(queries, (settings.query_tokens or queries * length) * attack.budget_factor() / length)
-        yield Outlook(settings, shape, device, dtype, defense, attack, count, length, bool(settings.base)), seed, None
+        return Outlook(settings, shape, device, dtype, defense, attack, count, length, bool(settings.base))
+
+    for defense in defenses:
+        for seed, one in product(settings.seeds, [outlook(defense, attack) for attack in attacks]):
+            yield Planned(one, seed)
 
 
 def _shares_scores(record: Record, setup: Setup) -> bool:
@@ -138,37 +154,39 @@ def _shares_scores(record: Record, setup: Setup) -> bool:
 
 
 def _forecasts(rows: list[Planned], store: Store, shards: int, started: bool) -> Iterator[Forecast]:
-    machine = Machine.here(store.folder)
-    cells = [cell for _, _, cell in rows if cell]
+    machine, cells = Machine.here(store.folder), [row.cell for row in rows if row.cell]
     earlier = [] if store.refresh or not cells else [r for r in store.records() if _shares_scores(r, cells[0].setup)]
-    deployed = {(record.defense.label, record.seed) for record in earlier}
-    scored = bool(earlier)
-    for outlook, seed, cell in rows:
-        settings, speed, footprint = outlook.settings, speed_of(outlook), estimate(outlook, shards)
-        labels = [
-            label(plugin, read_profile(settings.profile)["defaults"]) for plugin in (outlook.defense, outlook.attack)
-        ]
-        state, seconds = "to run" if outlook.applies else "not applicable", 0.0
-        if cell and not store.refresh and store.result(cell.id, cell.code):
-            state = "stored"
-        else:
-            if cell and not store.refresh and any(store.checkpoints(cell.id).glob("*/stage-*")):
-                state = "resumes"
-            seconds = duration(outlook, speed, Shared(started, scored, (labels[0], seed) in deployed), shards)
-            started, scored = True, scored or (outlook.applies and outlook.rules.scores_tasks)
-            deployed.add((labels[0], seed))
-        yield Forecast(
-            cell.setup.source.name if cell else settings.model,
-            labels[0],
-            labels[1],
-            seed,
-            id=cell.id if cell else None,
-            state=state,
-            seconds=seconds,
+    deployed, scored = {(record.defense.label, record.seed) for record in earlier}, bool(earlier)
+    begun = set() if store.refresh else store.begun()
+
+    @cache
+    def alike(outlook: Outlook) -> Forecast:
+        """What the cell's seeds have in common."""
+        defaults, speed = profile_defaults(outlook.settings.profile), speed_of(outlook)
+        footprint = estimate(outlook, shards)
+        return Forecast(
+            cells[0].setup.source.name if cells else outlook.settings.model,
+            label(outlook.defense, defaults),
+            label(outlook.attack, defaults),
+            seed=0,
+            id=None,
+            state="to run" if outlook.applies else "not applicable",
+            seconds=0.0,
             memory=footprint.memory,
             gpu_memory=footprint.gpu_memory,
             disk=footprint.disk,
             declared=outlook.declared,
             speed_assumed=speed.assumed,
-            problem=None if state == "stored" or speed.assumed else misfit(outlook, [machine], shards),
+            problem=None if speed.assumed else misfit(outlook, [machine], shards),
         )
+
+    seconds = cache(lambda outlook, shared: duration(outlook, speed_of(outlook), shared, shards))
+    for outlook, seed, cell, stored in rows:
+        found = replace(alike(outlook), seed=seed, id=cell.id if cell else None)
+        if stored:
+            yield replace(found, state="stored", problem=None)
+            continue
+        shared = Shared(started, scored, (found.defense, seed) in deployed)
+        yield replace(found, state="resumes" if found.id in begun else found.state, seconds=seconds(outlook, shared))
+        started, scored = True, scored or (outlook.applies and outlook.rules.scores_tasks)
+        deployed.add((found.defense, seed))

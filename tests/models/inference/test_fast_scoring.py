@@ -4,11 +4,14 @@ import transformers as tf
 
 from bench.errors import InputError
 from bench.models.codec import Codec
+from bench.models.forward import examine
 from bench.models.inference import likelihood
 from bench.models.inference.generation import MASKABLE, generate, is_maskable
 from bench.models.inference.likelihood import Request, encode_pair, likelihoods, rolling_windows
+from bench.models.inference.lower_states import LowerStates
 from bench.models.inference.predictor import Predictor, prefix_keys
 from bench.models.speed import masks
+from bench.models.weights import redraw, variant
 from bench.workflows.check import tiny
 
 CODEC = Codec(tiny.tokenizer())
@@ -208,3 +211,35 @@ def test_rolling_windows_predict_each_token_once_behind_one_bos():
     windows = rolling_windows(Predictor(tiny.network("gpt2", n_positions=16), CODEC), text)
     assert [token for window in windows for token in window.continuation] == CODEC.encode(text)[1:]
     assert all(window.context[0] == 1 and window.context.count(1) == 1 for window in windows)
+
+
+def with_a_new_top(family):
+    net = tiny.network(family)
+    anatomy = examine(net).anatomy
+    copy = variant(net, {name: redraw(anatomy, name, 0) for name in anatomy.layer_weights([2])})
+    return net, copy, LowerStates(net, anatomy, 2), copy.get_submodule(anatomy.layers_name)
+
+
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *MORE_FAMILIES])
+def test_a_copy_is_scored_from_the_victims_lower_states_and_gets_the_same_scores(family):
+    (net, copy, lower, layers), ran = with_a_new_top(family), []
+    wanted = likelihoods(Predictor(copy, CODEC), REQUESTS)
+    likelihoods(Predictor(net, CODEC, lower=lower), REQUESTS)
+    for place, layer in enumerate(layers):
+        next(layer.children()).register_forward_hook(lambda *_, place=place: ran.append(place))
+    assert lower.are_those_of(copy)
+    assert [likelihoods(Predictor(copy, CODEC, lower=lower), REQUESTS) for _ in range(2)] == [wanted] * 2
+    assert set(ran) == {2}
+    others = REQUESTS[1:]
+    assert likelihoods(Predictor(copy, CODEC, lower=lower), others) == likelihoods(Predictor(copy, CODEC), others)
+
+
+def test_lower_states_are_neither_another_models_nor_kept_beyond_their_cap(monkeypatch):
+    (net, copy, lower, layers), ran = with_a_new_top("llama"), []
+    name = "model.layers.1.mlp.down_proj.weight"
+    assert not lower.are_those_of(variant(net, {name: net.get_parameter(name) + 1e-6}))
+    monkeypatch.setattr("bench.models.inference.lower_states.MOST_BYTES", 1000)
+    likelihoods(Predictor(net, CODEC, lower=lower), REQUESTS)
+    layers[0].mlp.register_forward_hook(lambda *_: ran.append(0))
+    likelihoods(Predictor(copy, CODEC, lower=lower), REQUESTS)
+    assert ran

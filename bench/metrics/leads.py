@@ -1,0 +1,120 @@
+"""A cell's figure over its seeds, and whether it leads another cell's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import product
+
+import numpy as np
+
+from bench.metrics.ratios import Paired, Totals, clear_of_zero, ratio_interval, recovered
+from bench.metrics.scores import interval_of, is_exact_copy, paired
+from bench.metrics.seeds import RowsBySeed, Spread, spread_of, widened
+from bench.metrics.tuning import tuning_interval, tuning_rows
+from bench.records.schema import Interval, Record
+
+
+def recovered_over_seeds(records: Sequence[Record]) -> Interval | None:
+    """The interval, over items and seeds, of the mean `recovered` of one cell's seeds."""
+    return _over_seeds(records, [paired(records[0].scores, record.items) for record in records], interval_of)
+
+
+def figure_over_seeds(records: Sequence[Record]) -> Interval | None:
+    """The same for the figure of the records' track."""
+    tuning = records[0].tuning
+    if not (seeds := _rows(records, records[0])):
+        return None
+    return _over_seeds(records, seeds, partial(tuning_interval, tuning) if tuning else interval_of)
+
+
+def _over_seeds(
+    records: Sequence[Record], seeds: RowsBySeed, over_items: Callable[[Sequence[Paired], bool], Interval | None]
+) -> Interval | None:
+    rows = _mean_rows(seeds)
+    mean, interval = recovered(rows), over_items(rows, all(is_exact_copy(record.metrics) for record in records))
+    return None if mean is None or interval is None else widened(mean, interval, spread_of(seeds))
+
+
+class Rival:
+    """One cell's records, one for each seed. Its items are resampled once, however many cells it is set against."""
+
+    def __init__(self, records: Sequence[Record]) -> None:
+        self._records = records
+        self._known: dict[Hashable, tuple[Totals, list[Spread]] | None] = {}
+
+    def pairs_with(self, other: Rival) -> bool:
+        """Whether both hold their figures' results on the very same items or texts."""
+        return bool(self._like(self) and other._like(self))
+
+    def leads(self, other: Rival) -> bool:
+        """Significantly, and guessing or the bare base too: less than those is no safer."""
+        # Two or three seeds far apart leave their mean in doubt, even where the worst of them leads plainly.
+        return self._beats_chance and (
+            self._clear_of(other) or all(ours._clear_of(theirs) for ours, theirs in product(self._seeds, other._seeds))
+        )
+
+    def lead_over(self, other: Rival | None) -> Interval | None:
+        """The interval, over items and seeds, of how much more it recovers than another cell, or else than chance."""
+        if not (found := self._lead(other)):
+            return None
+        gained, available, spreads = found
+        interval = ratio_interval(gained, available)
+        return interval and widened(float(gained[0] / available[0]), interval, spreads)
+
+    @cached_property
+    def _seeds(self) -> list[Rival]:
+        return [Rival([record]) for record in self._records] if self._records[1:] else [self]
+
+    @cached_property
+    def _beats_chance(self) -> bool:
+        return self._clear_of(None) or all(seed._clear_of(None) for seed in self._seeds)
+
+    def _clear_of(self, other: Rival | None) -> bool:
+        if not (found := self._lead(other)) or not clear_of_zero(*found[:2]):
+            return False  # The seeds could only widen the interval.
+        return (lead := self.lead_over(other)) is not None and lead[0] > 0
+
+    def _lead(self, other: Rival | None) -> tuple[np.ndarray, np.ndarray, list[Spread]] | None:
+        ours, theirs = self._like(self), other._like(self) if other else None
+        if not ours or (other and not theirs):
+            return None
+        totals, spreads = ours
+        floor, more = (theirs[0].model, theirs[1]) if theirs else (totals.floor, [])
+        return totals.model - floor, totals.available, [*spreads, *more]
+
+    def _like(self, judge: Rival) -> tuple[Totals, list[Spread]] | None:
+        if judge._basis not in self._known:
+            seeds = _rows(self._records, judge._records[0])
+            self._known[judge._basis] = (Totals.of(_mean_rows(seeds)), spread_of(seeds)) if seeds else None
+        return self._known[judge._basis]
+
+    @cached_property
+    def _basis(self) -> Hashable:
+        """All that `_rows` reads of the record that says which rows count."""
+        record = self._records[0]
+        if record.base:
+            return record.tuning and record.tuning.model_dump_json(exclude={"deployed_kl", "replica_kl"})
+        return tuple((row, score.chance) for row, score in record.scores.items() if score.above_chance)
+
+
+def _rows(records: Sequence[Record], like: Record) -> RowsBySeed:
+    """The rows of the track's figure. There are none unless all the records hold what that of `like` rests on.
+
+    On another machine the victim may fall on the other side of a test, so one record says which rows count.
+    """
+    if not like.base:
+        return [paired(like.scores, record.items) for record in records]
+    tunings = [record.tuning for record in records if record.tuning]
+    if not like.tuning or len(tunings) < len(records):
+        return []
+    if like.tuning.basis == "scores":
+        return [tuning_rows(like.tuning, record.items) for record in records]
+    if any((own.texts, len(own.replica_kl)) != (like.tuning.texts, len(like.tuning.base_kl)) for own in tunings):
+        return []
+    return [tuning_rows(like.tuning.model_copy(update={"replica_kl": own.replica_kl}), {}) for own in tunings]
+
+
+def _mean_rows(seeds: RowsBySeed) -> list[Paired]:
+    return [replace(same[0], model=np.mean([row.model for row in same], 0)) for same in zip(*seeds, strict=True)]

@@ -1,0 +1,62 @@
+"""Scoring a copy that keeps the victim's lower layers, without running those layers again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from bench.models.anatomy import EMBED, Anatomy, Part
+from bench.models.taps import first_tensor
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+MOST_BYTES = 500_000_000
+"""Of main memory. A task that no longer fits runs through all the layers."""
+
+
+class LowerStates:
+    """What leaves the victim's first `layers` layers in each pass over a trie. The first model to run it notes them."""
+
+    def __init__(self, victim: PreTrainedModel, anatomy: Anatomy, layers: int) -> None:
+        self._victim, self._anatomy, self.layers = victim, anatomy, layers
+        self._known: dict[str, list[Tensor]] = {}
+
+    def are_those_of(self, net: PreTrainedModel) -> bool:
+        """`net` has the victim's architecture."""
+        names = self._anatomy.weights(Part(EMBED, self.layers - 1))
+        return all(torch.equal(net.get_parameter(name), self._victim.get_parameter(name)) for name in names)
+
+    def passes(
+        self, net: PreTrainedModel, key: str, count: int, tokens: int
+    ) -> Callable[[int], AbstractContextManager[Any]]:
+        """What to run each of a trie's `count` passes in, by its number. `key` names the trie and its passes."""
+        lower = list(net.get_submodule(self._anatomy.layers_name))[: self.layers]
+        if known := self._known.get(key):
+            return lambda number: self._skipping(lower, known[number].to(net.device, copy=True))
+        held = sum(state.nbytes for states in self._known.values() for state in states)
+        if held + tokens * self._anatomy.hidden_size * net.dtype.itemsize > MOST_BYTES:
+            return lambda _: nullcontext()
+        noted: list[Tensor] = []
+
+        def note(_: nn.Module, __: Any, output: Any) -> None:
+            noted.append(first_tensor(output).to("cpu", copy=True))
+            if len(noted) == count:
+                self._known[key] = noted
+
+        return lambda _: lower[-1].register_forward_hook(note)
+
+    @contextmanager
+    def _skipping(self, layers: list[nn.Module], state: Tensor) -> Iterator[None]:
+        outputs = self._anatomy.layer_outputs
+        for layer in layers:
+            vars(layer)["forward"] = lambda *_, **__: (state, *[None] * (outputs - 1)) if outputs else state
+        try:
+            yield
+        finally:
+            for layer in layers:
+                del vars(layer)["forward"]
