@@ -27,18 +27,19 @@ def new(
 
 
 def check(
-    name: Annotated[str, Argument(help="NAME, NAME:key=value,... or all.")] = "all",
+    name: Annotated[str | None, Argument(help="NAME or NAME:key=value,... By default all.")] = None,
     against: Annotated[str | None, Option(help="For an attack: the defense to try it on.")] = None,
+    device: Annotated[str | None, Option(help="Check this device against the CPU instead, and time it.")] = None,
     data_dir: o.DataDir = None,
     plugin: o.Plugins = None,
     as_json: o.Json = False,
 ) -> None:
-    """Check a defense or an attack on tiny models."""
+    """Check a defense, an attack or a device on tiny models."""
     from bench.report import formats
     from bench.report.terminal.checks import print_findings
     from bench.workflows.check.suite import check
 
-    findings = check(name, against=against, plugins=plugin or (), data_dir=data_dir)
+    findings = check(name, against=against, plugins=plugin or (), data_dir=data_dir, device=device)
     print(json.dumps([*map(asdict, findings)])) if as_json else print_findings(findings, formats.console())
     if any(finding.problems for finding in findings):
         raise Exit(1)

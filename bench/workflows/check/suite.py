@@ -14,7 +14,7 @@ from bench.data.folder import DataFolder
 from bench.errors import InputError, unknown
 from bench.records.tracks import BASE, PRIVATE
 from bench.runner.model_setup import data_folder
-from bench.runner.settings import read_profile
+from bench.runner.settings import profile_defaults
 from bench.runner.specs import Spec, create_all, create_one, label
 from bench.workflows.check.findings import Finding, Findings
 
@@ -23,16 +23,25 @@ PROFILE = "nightly"
 
 
 def check(
-    plugin: str | Plugin = "all",
+    plugin: str | Plugin | None = None,
     *,
     against: Spec | None = None,
     plugins: Iterable[str | Path] = (),
     data_dir: str | Path | None = None,
+    device: str | None = None,
 ) -> list[Finding]:
     """Check a defense or an attack on tiny models. It conforms if no finding has `problems`.
 
-    An attack runs `against` that defense, or else against the easiest target to which it applies.
+    An attack runs `against` that defense, or else against the easiest target to which it applies. With no `plugin`,
+    all are checked. Given a `device` instead, it checks that against the CPU, and says how fast it trains.
     """
+    if device:
+        if plugin or against:
+            raise InputError("--device checks the device itself. Leave out the plugin's name, or --device.")
+        from bench.workflows.check.device import check_device
+
+        return list(check_device(device))
+    plugin = plugin or "all"
     registry = Registry(plugins)
     suite = _Suite(registry, against, data_folder(data_dir))
     found = [*suite.on_shelf(plugin, registry.defenses), *suite.on_shelf(plugin, registry.attacks)]
@@ -70,7 +79,7 @@ class _Suite:
         from bench.workflows.check.attacks import EasyTarget, OneMatrix, check_attack
         from bench.workflows.check.defenses import check_defense
 
-        defaults = read_profile(PROFILE)["defaults"]
+        defaults = profile_defaults(PROFILE)
         plugin = create_one(shelf, spec, defaults)
         findings = Findings(label(plugin, defaults))
         with redirect_stdout(sys.stderr):

@@ -1,0 +1,145 @@
+"""Run by test_second_device.py, in a process of its own: all that a GPU would run, beside the same on the CPU."""
+
+import offloading
+import privacy_data
+import pytest
+import second_device
+import targets
+import torch
+from comparing import close
+
+import bench
+from bench.api.target import Queries
+from bench.runner.games.copying import copied_model
+from bench.training import checkpoints
+from bench.training.learner import Learner
+from bench.workflows.check import tiny
+from bench.workflows.check.device import check_device
+
+DEVICE = second_device.NAME
+TINY = {"limit": 4, "fidelity_tokens": 32, "query_length": 32}
+CELLS = [
+    *offloading.UNDONE_BY.items(),
+    ("none", "untrained"),
+    ("fully-secured", "base-distill:epochs=1"),
+    ("fully-secured", "ft-tuned:epochs=1,batch=4"),
+    ("darknetz", "ft-closed:epochs=1,batch=4,labels=answers"),
+    ("darknetz", "base-init:epochs=1"),
+    ("darknetz", "base-fill"),
+    ("layers:layers=5", "sem-tuned:epochs=1"),
+    ("sap-dp", "sem-tuned:epochs=1,lr=1e-5"),
+    ("solid:epsilon=1", "sem-tuned:epochs=1"),
+    ("solid:epsilon=1", "table"),
+    ("taylormlp:tokens=256", "taylor-invert"),
+    ("taylormlp:tokens=256", "sem:epochs=1,batch=4"),
+    ("layers:layers=1,parts=q,down", "linear-solve"),
+    ("layers:layers=1,parts=q,down", "ft-all:epochs=1,batch=4"),
+]
+WHOLE_CELLS = [
+    "distill:epochs=1,batch=1,scale=1,sizes=51k",
+    "mia:records=5,length=16,perturbations=1,batch=2,victim_epochs=1,filler={filler}",
+    "aia:authors=2,length=32,method=likelihood",
+    "prompt-injection:tuning=1,population=2,generations=1,reply_tokens=2",
+]
+
+
+def target_on(device, defense, count, log=None, **options):
+    net, base = offloading.pair(layers=6 if defense == "layers:layers=5" else 2)
+    served, queries = offloading.serve(defense, net.to(device), base), Queries(tiny.queries(count), tiny.queries(2, 3))
+    meter, weights = bench.Meter(bench.Budget(query_tokens=900)), offloading.weights(base)
+    return bench.Target(served, queries, meter, 0, log or targets.Log(), base=weights, **options)
+
+
+def test_the_device_refuses_what_a_gpu_would():
+    ours = torch.ones(3).to(DEVICE)
+    for mistake in (
+        lambda: ours + torch.ones(3),
+        lambda: ours.numpy(),
+        lambda: ours.normal_(generator=torch.Generator()),
+        lambda: torch.ones(3)[ours.long()],
+    ):
+        with pytest.raises((RuntimeError, TypeError)):
+            mistake()
+
+
+def test_every_built_in_plugin_is_tried():
+    registry = bench.Registry()
+    tried = {spec.partition(":")[0] for spec in [*WHOLE_CELLS, *(spec for cell in CELLS for spec in cell)]}
+    assert {plugin.name for shelf in (registry.defenses, registry.attacks) for plugin in shelf.every()} <= tried
+
+
+@pytest.mark.parametrize(("defense", "attack"), CELLS)
+def test_a_copy_is_the_cpus(defense, attack):
+    found = []
+    for device in ("cpu", DEVICE):
+        torch.manual_seed(0)
+        target = target_on(device, defense, 24)
+        copy = copied_model(targets.plugin(attack).run(target), target._served).net
+        found.append(copy(torch.arange(3, 19)[None].to(device)).logits.softmax(-1).cpu())
+    assert (found[0] - found[1]).abs().sum(-1).mean() < 0.02
+
+
+@pytest.mark.parametrize(
+    "attack",
+    [
+        *(f"{name}:batch=4,epochs=1" for name in ("sem", "ft-all")),
+        "ft-closed:batch=4,epochs=1,labels=answers",
+        "base-distill:epochs=1",
+    ],
+)
+def test_the_host_waits_once_in_a_step_of_several_passes(attack):
+    class Waits(targets.Log):
+        def step(self, step, replica):
+            self.steps.append(dict(second_device.WAITS))
+            second_device.WAITS.clear()
+
+    targets.plugin(attack).run(target_on(DEVICE, "darknetz", 12, log := Waits(), pass_tokens=30, autocast=True))
+    assert {sum(waits.values()) for waits in log.steps[1:]} == {1}, log.steps[1]
+
+
+@pytest.mark.parametrize("attack", WHOLE_CELLS)
+def test_a_whole_cell_ends_well(attack, world, tmp_path):
+    attack = attack.format(filler=privacy_data.fill(tmp_path) / "t5")
+    caps = {"flops": None, "flops_per_parameter": None, "query_tokens": 300 if "distill" in attack else None}
+    (record,) = world.run("sap-dp", attack, tmp_path / "out", device=DEVICE, data_dir=tmp_path, **caps, **TINY)
+    assert (record.status, record.reason) == ("ok", None)
+
+
+def test_a_run_resumes_and_saves_its_copy(world, tmp_path, monkeypatch):
+    def run(name, **options):
+        return world.run("darknetz", "sem:batch=1,epochs=1", tmp_path / name, query_tokens=250, **TINY, **options)[0]
+
+    def step(self, *arguments, real=Learner.step):
+        steps.append(real(self, *arguments))
+        if len(steps) == 10:
+            raise KeyboardInterrupt
+
+    wanted, steps = run("cpu"), []
+    monkeypatch.setattr(Learner, "step", step)
+    for name, value in {"INTERVAL": 0, "WRITING_SHARE": 1e9}.items():
+        monkeypatch.setattr(checkpoints, name, value)
+    with pytest.raises(KeyboardInterrupt):
+        run("out", device=DEVICE)
+    found = run("out", device=DEVICE, save_replica=tmp_path / "copy")
+    assert len(steps) == wanted.cost.steps + 1
+    assert found.metrics == close(wanted.metrics, 1e-3)
+    assert (tmp_path / "copy" / "model.safetensors").is_file()
+
+
+@pytest.mark.parametrize("defense", ["sap-dp", "bishield", "taylormlp:tokens=256"])
+def test_an_export_made_on_the_device_serves_on_either(defense, world, tmp_path):
+    bench.export(defense, tmp_path / "shipment", **world.settings(device=DEVICE, **TINY))
+    served = [bench.load_export(tmp_path / "shipment", device=device) for device in ("cpu", DEVICE)]
+    texts = [bench.generate(model, [(1, 5, 6, 7)], 4) for model in served]
+    assert texts[0] == texts[1]
+
+
+def test_the_devices_check_passes_and_finds_a_wrong_kernel(command, monkeypatch):
+    status, out, _ = command("check", "--device", DEVICE)
+    assert (status, "5 passed" in out, "TFLOP/s" in out) == (0, True, True)
+
+    def wrong(x, inplace=False):
+        return x * x.sigmoid() * (1 if x.is_cpu else 1.5)
+
+    monkeypatch.setattr(torch.nn.functional, "silu", wrong)
+    assert "and the CPU's" in next(iter(check_device(DEVICE))).problems[0]
