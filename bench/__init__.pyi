@@ -92,6 +92,7 @@ from .workflows.export.split import load_export as load_export
 from .workflows.leaderboard import leaderboard as leaderboard
 from .workflows.new.scaffold import new as new
 from .workflows.plan.forecast import forecast as forecast
+from .workflows.recommend.recommend import recommend as recommend
 from .workflows.regress.nightly import regress as regress
 from .workflows.run import run as run
 from .workflows.submit import submit as submit

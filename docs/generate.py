@@ -12,9 +12,9 @@ from typer.main import get_command
 
 import bench
 from bench.cli.main import app
-from bench.records.tracks import TRACKS
-from bench.report.leaderboard import sheets, wording
-from bench.report.leaderboard.documents import markdown_table, markdown_text
+from bench.report.leaderboard import charts, sheets
+from bench.report.leaderboard.documents import markdown_table
+from bench.report.leaderboard.page import titled
 from bench.runner.specs import format_value
 from bench.workflows.catalogue import KINDS, built_in
 
@@ -97,16 +97,15 @@ def plugins() -> Iterator[str]:
 
 def pages() -> dict[str, str]:
     found = bench.leaderboard(ROOT / "leaderboards")
-    fullest = [next(board for board in found.boards if board.track == track) for track in TRACKS]
-    ranking = "".join(
-        f"\n{markdown_text(wording.setting(board))}:\n\n{markdown_table(sheets.verdicts(board))}\n" for board in fullest
-    )
+    overview = f"\n{markdown_table(sheets.overview(found.overview))}\n"
+    deep = next(board for board in found.boards if charts.bottom_rows(board))
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     return {
         "docs/reference/commands.md": "\n\n".join(commands()) + "\n",
         "docs/reference/plugins.md": "\n\n".join(plugins()) + "\n",
         **{f"leaderboards/{name}": bench.render_leaderboard(found, format) for name, format in PUBLISHED.items()},
-        "README.md": re.sub(r"(?s)(?<=<!-- ranking -->\n).*(?=\n<!-- /ranking -->)", lambda _: ranking, readme),
+        "leaderboards/depth.svg": titled(charts.against_depth(deep), "How deep must a vendor go?", deep, 640),
+        "README.md": re.sub(r"(?s)(?<=<!-- ranking -->\n).*(?=\n<!-- /ranking -->)", lambda _: overview, readme),
     }
 
 

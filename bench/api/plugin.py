@@ -53,6 +53,10 @@ def summarise(plugin: type[Plugin]) -> str:
 
 
 class Defense(Plugin):
+    paper: ClassVar[str] = ""
+    claim: ClassVar[str] = ""
+    """What its authors say that it achieves. Both are shown on its card."""
+
     @abstractmethod
     def protect(self, victim: Victim, context: Context) -> Deployment:
         """Decide what the customer gets. Raise `NotApplicable` if this defense can't protect this model."""
@@ -60,6 +64,11 @@ class Defense(Plugin):
     def outline(self, sketch: Sketch) -> Outline | None:
         """What it will probably secure, for `bench plan`."""
         return None
+
+    @classmethod
+    def choices(cls, layers: Sequence[float], megabytes: float) -> Sequence[Mapping[str, Any]]:
+        """The parameters that `bench recommend` should try for an enclave, given each layer's megabytes."""
+        return [{}]
 
 
 class Attack(Plugin):

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from bench.cli import browse, customize, difficulty, export, leaderboard, regress, run, submit
+from bench.cli import browse, customize, difficulty, export, leaderboard, recommend, regress, run, submit
 from bench.data.user_files import notices
 from bench.errors import InputError, WandbFailure
 
@@ -16,6 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command("run")(run.run)
+app.command("recommend")(recommend.recommend)
 app.command("plan")(run.plan)
 app.command("eval")(run.evaluate)
 app.command("customize")(customize.customize)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
-_MODEL, _DATA, SCALE = "Model", "Data", "Scale"
+_MODEL, _DATA, _BUDGET, SCALE = "Model", "Data", "Budget", "Scale"
 
 Specs = Annotated[list[str] | None, Option(help="NAME, NAME:key=value,... or all. Repeats.")]
 Model = Annotated[str | None, Option(help="A hub id, a folder, or a PEFT adapter.", rich_help_panel=_MODEL)]
@@ -29,6 +29,8 @@ CodeJudge = Annotated[str | None, Option(help="What runs code tasks: builtin or 
 NoSandbox = Annotated[
     bool, Option("--unsafe-no-sandbox", help="Run generated code where bubblewrap is missing.", rich_help_panel=_DATA)
 ]
+QueryTokens = Annotated[str | None, Option(help="Cap on queries.", metavar="N", rich_help_panel=_BUDGET)]
+Flops = Annotated[float | None, Option(help="Cap on the attacker's compute.", rich_help_panel=_BUDGET)]
 Profile = Annotated[str | None, Option(help="quick (the default), standard, offline, nightly or paper.")]
 Set = Annotated[list[str] | None, Option("--set", help="Any config setting. Repeats.", metavar="NAME=VALUE")]
 Plugins = Annotated[list[Path] | None, Option("--plugin", help="A .py file of defenses or attacks. Repeats.")]

@@ -14,8 +14,6 @@ from bench.cli import options as o
 if TYPE_CHECKING:
     from bench.records.schema import Record
 
-_BUDGET = "Budget"
-
 
 class _Flags(NamedTuple):
     matrix: dict[str, Any]
@@ -44,8 +42,8 @@ def _flags(
     data_dir: o.DataDir = None,
     code_judge: o.CodeJudge = None,
     unsafe_no_sandbox: o.NoSandbox = False,
-    query_tokens: Annotated[str | None, Option(help="Cap on queries.", metavar="N", rich_help_panel=_BUDGET)] = None,
-    flops: Annotated[float | None, Option(help="Cap on the attacker's compute.", rich_help_panel=_BUDGET)] = None,
+    query_tokens: o.QueryTokens = None,
+    flops: o.Flops = None,
     assignments: o.Set = None,
     plugin: o.Plugins = None,
     out: o.Out = o.RESULTS,

@@ -51,7 +51,7 @@ def submit(
     against: Annotated[list[str] | None, Option(help="For an attack: a defense that it aims at. Repeats.")] = None,
     source: Annotated[str | None, Option(help="Where others get the plugin, as pip takes it.")] = None,
     to: Annotated[Path, Option(help="The leaderboards folder.")] = Path("leaderboards"),
-    profile: Annotated[str | None, Option(help="By default standard, the published leaderboard's.")] = None,
+    profile: Annotated[str | None, Option(help="By default that of the track's published table.")] = None,
     seed: o.Seeds = None,
     model: o.Model = None,
     base: o.Base = None,

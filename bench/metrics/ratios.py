@@ -136,9 +136,9 @@ def _settled(share: float) -> float:
     return round(float(share), 12) + 0.0
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=8192)
 def _means(sample: str, scores: bytes) -> np.ndarray:
-    """The cells of a leaderboard share the victim's, and each has its own asked for several times in a row."""
+    """A leaderboard asks for each several times. One takes 32 kB, less than the record that it comes from."""
     values = np.frombuffer(scores)
     return np.hstack([values.sum(), *(counts @ values for counts in _resamples(sample, len(values)))]) / len(values)
 

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 from bench.api.budget import Budget
 from bench.errors import unknown
 from bench.metrics.leads import Rival
+from bench.metrics.warnings import MIN_UTILITY
 from bench.records.frames import columns, frame_of
 from bench.records.schema import Interval, Record
 from bench.records.tracks import TrackName
@@ -143,6 +144,55 @@ class Board(BaseModel):
         return Leaderboard(boards=[self]).to_frame(per)
 
 
+class Column(BaseModel):
+    model: str
+    base: str | None
+    track: TrackName
+
+
+class Entry(BaseModel):
+    """A defense on one victim, over all of that victim's tables."""
+
+    verdict: Verdict
+    figure: float | None
+    interval: Interval | None
+    attack: str | None
+    cost: AttackersCost | None
+    budget: Budget
+    price: dict[str, float | None]
+    doubts: list[Doubt]
+    command: str
+    """It repeats the finding."""
+    row: Row = Field(exclude=True, repr=False)
+
+    @property
+    def utility(self) -> float | None:
+        """The lower of `utility` and `tuning_utility`."""
+        kept = (self.price.get(name) for name in ("utility", "tuning_utility"))
+        return min((share for share in kept if share is not None), default=None)
+
+    @property
+    def stands(self) -> bool:
+        """It isn't broken, was really tried, and still serves a model worth having."""
+        useful = self.utility is None or self.utility >= MIN_UTILITY
+        return self.verdict != "broken" and self.figure is not None and useful
+
+
+class OverviewRow(BaseModel):
+    defense: str
+    reference: bool
+    summary: str
+    paper: str
+    claim: str
+    cells: list[Entry | None]
+    """One for each column."""
+
+
+class Overview(BaseModel):
+    columns: list[Column] = []
+    rows: list[OverviewRow] = []
+
+
 class GameRow(BaseModel):
     """Figures are means over the seeds that finished, and each interval spans those of all the seeds."""
 
@@ -172,6 +222,8 @@ class GameTable(BaseModel):
     summary: str
     columns: list[str]
     rows: list[GameRow]
+    untried: dict[str, str | None] = {}
+    """The leaderboard's other defenses, each with the row whose function it serves, if any."""
 
     def to_frame(self) -> pd.DataFrame:
         """One row for each figure under each defense."""
@@ -179,6 +231,7 @@ class GameTable(BaseModel):
 
 
 class Leaderboard(BaseModel):
+    overview: Overview = Overview()
     boards: list[Board]
     games: list[GameTable] = []
 
@@ -187,9 +240,10 @@ class Leaderboard(BaseModel):
         played = [record for table in self.games for row in table.rows for record in row.records]
         return [record for board in self.boards for row in board.rows for record in row.records] + played
 
-    def to_frame(self, per: Literal["defense", "attack", "game"] = "defense") -> pd.DataFrame:
-        """The rows that `Board.to_frame` gives, of every board, or with `game` those of every `GameTable`."""
+    def to_frame(self, per: Literal["defense", "attack", "game", "victim"] = "defense") -> pd.DataFrame:
+        """Every board's or game's rows, as their own `to_frame` gives them, or with `victim` the overview's cells."""
         frames = {
+            "victim": (_overview_rows(self.overview), _VICTIM),
             "defense": (_defense_rows(self.boards), _DEFENSE),
             "attack": (_attack_rows(self.boards), _ATTACK),
             "game": (_game_rows(self.games), _GAME),
@@ -207,19 +261,42 @@ _SETTING = _WHERE | columns(text="track base", whole="query_tokens", number="flo
 _FIGURES = columns(
     text="measure", number="copied copied_low copied_high recovered recovered_low recovered_high"
 ) | columns(whole="seeds", number="tuning_recovered adr agreement kl")
+_COST = columns(text="cost_attack", flag="cost_breaks") | columns(
+    number="cost_query_tokens cost_flops cost_h100_seconds cost_dollars"
+)
 _DEFENSE = (
     _SETTING
     | columns(text="defense verdict", whole="rank", flag="tied")
     | columns(text="missing unranked only_attacks strongest_attack")
     | _FIGURES
-    | columns(text="cost_attack", flag="cost_breaks")
-    | columns(number="cost_query_tokens cost_flops cost_h100_seconds cost_dollars")
+    | _COST
     | columns(number="half_query_tokens half_flops base_kl_closed")
     | _PRICES
     | columns(text="summary")
 )
 _ATTACK = _SETTING | columns(text="defense verdict attack status reason warnings") | _FIGURES | columns(text="ids")
 _GAME = _WHERE | columns(text="attack defense status figure", number="value low high")
+_VICTIM = (
+    columns(text="defense model base track verdict strongest_attack", number="copied copied_low copied_high")
+    | _COST
+    | columns(number="secured_megabytes")
+)
+
+
+def _overview_rows(overview: Overview) -> Iterator[dict[str, Any]]:
+    for row in overview.rows:
+        for column, entry in zip(overview.columns, row.cells, strict=True):
+            if entry:
+                low, high = entry.interval or (None, None)
+                yield {
+                    "defense": row.defense,
+                    **dict(column),
+                    "verdict": entry.verdict,
+                    "strongest_attack": entry.attack,
+                    "copied": entry.figure, "copied_low": low, "copied_high": high,
+                    **{f"cost_{name}": value for name, value in entry.cost or ()},
+                    "secured_megabytes": entry.price.get("secured_megabytes"),
+                }
 
 
 def _defense_rows(boards: Iterable[Board]) -> Iterator[dict[str, Any]]:

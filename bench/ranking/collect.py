@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -121,6 +121,11 @@ def _claims(header: Header, records: list[Record]) -> Iterator[Recount]:
 
 
 @cache
-def tested_in_published() -> set[AttackVersion]:
+def published_records() -> Sequence[Record]:
     found = check_source(PUBLISHED, Registry())
-    return tested_by(record for checked in found if not checked.problems for record in checked.records)
+    return [record for checked in found if not checked.problems for record in checked.records]
+
+
+@cache
+def tested_in_published() -> set[AttackVersion]:
+    return tested_by(published_records())

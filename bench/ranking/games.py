@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from bench.ranking.board import GameRow, GameTable
+from bench.metrics.comparison import UPPER_REFERENCE
+from bench.ranking.board import GameRow, GameTable, Overview
 from bench.ranking.results import over_seeds
 from bench.records.grouping import grouped, identity_of, means, names_of
 from bench.records.schema import COPY, CUSTOMIZE, Record
@@ -12,6 +13,19 @@ def game_tables(records: Sequence[Record]) -> list[GameTable]:
     played = sorted((r for r in records if r.attack.game != COPY), key=lambda r: (r.defense.label, r.seed, r.id))
     found = grouped(played, lambda record: (record.group, record.provenance.model_digest, identity_of(record.attack)))
     return sorted(map(_table, found.values()), key=lambda table: (table.game == CUSTOMIZE, table.model, table.attack))
+
+
+def with_untried(table: GameTable, overview: Overview) -> GameTable:
+    """A black-box attack can't tell a defense that serves the victim itself from no defense."""
+    if not table.rows[0].records[0].attack.black_box:
+        return table
+    tried, untried = {row.defense for row in table.rows}, {}
+    for row in (row for row in overview.rows if row.defense not in tried):
+        prices = [entry.price for entry in row.cells if entry and entry.figure is not None]
+        # Only a served model that differs from the victim is compared with it.
+        same = prices and UPPER_REFERENCE in tried and not any("kl" in price for price in prices)
+        untried[row.defense] = UPPER_REFERENCE if same else None
+    return table.model_copy(update={"untried": untried})
 
 
 def _table(records: list[Record]) -> GameTable:

@@ -6,7 +6,7 @@ from functools import cache
 from bench.files import configs_folder
 from bench.records.built_in import built_in
 from bench.records.schema import SCHEMA, DefenseUse, Record
-from bench.records.tracks import Track
+from bench.records.tracks import FALLEN, Track, figure_of, track_of
 from bench.yaml_files import read_yaml
 
 
@@ -15,6 +15,15 @@ def required(track: Track, records: Sequence[Record], format: int = SCHEMA) -> l
     deployed = [record.defense for record in records if record.defense.releases is not None]
     standard = (name for name in track.attacks if _since().get(name, 1) <= format)
     return [name for name in standard if not deployed or any(_may_apply(name, defense) for defense in deployed)]
+
+
+def settles_auto(records: Sequence[Record]) -> bool:
+    """Whether one defense's records leave `auto` nothing to run."""
+    if not records or any((figure_of(record) or 0) >= FALLEN for record in records):
+        return bool(records)
+    versions = {name: known["version"] for name, known in built_in("attacks").items()}
+    ran = {r.attack.label for r in records if r.status != "failed" and r.attack.version == versions.get(r.attack.name)}
+    return ran.issuperset(required(track_of(records[0]), records))
 
 
 def schemes_of(records: Iterable[Record]) -> set[str]:

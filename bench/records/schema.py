@@ -38,6 +38,8 @@ class PluginUse(Section):
 
 
 class DefenseUse(PluginUse):
+    paper: str = ""
+    claim: str = ""
     secured_layers: list[int] = []
     secured_fraction: float | None = None
     releases: bool | None = None

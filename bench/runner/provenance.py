@@ -43,7 +43,7 @@ def blank_record(cell: Cell) -> Record:
         seed=cell.seed,
         dtype=setup.dtype,
         budget=cell.budget,
-        defense=DefenseUse(**_use(defense, cell.labels[0])),
+        defense=DefenseUse(**_use(defense, cell.labels[0]), paper=defense.paper, claim=defense.claim),
         attack=AttackUse(
             **_use(attack, cell.labels[1]),
             needs=sorted(need.name.lower() for need in attack.needs),

@@ -24,7 +24,7 @@ KINDS = ("defenses", "attacks")
 
 
 def describe(plugin: type[Plugin]) -> dict[str, Any]:
-    from bench.api.plugin import Attack, summarise
+    from bench.api.plugin import Attack, Defense, summarise
 
     params = {
         name: {
@@ -38,6 +38,8 @@ def describe(plugin: type[Plugin]) -> dict[str, Any]:
     found = {"name": plugin.name, "version": plugin.version, **texts, "params": params}
     if issubclass(plugin, Attack):
         found.update(needs=sorted(need.name.lower() for need in plugin.needs), aims=sorted(plugin.aims))
+    elif issubclass(plugin, Defense):
+        found.update(paper=plugin.paper, claim=plugin.claim)
     return found
 
 

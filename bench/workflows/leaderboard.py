@@ -13,8 +13,9 @@ from bench.metrics.comparison import LOWER_REFERENCE, compared
 from bench.ranking.board import Board, Leaderboard
 from bench.ranking.collect import check_source, tested_in_published
 from bench.ranking.costs import GPU_PRICE
-from bench.ranking.games import game_tables
+from bench.ranking.games import game_tables, with_untried
 from bench.ranking.migrations import regrouped
+from bench.ranking.overview import overview_of
 from bench.ranking.rank import ranked
 from bench.ranking.tables import tables, victim_of
 from bench.ranking.verdicts import judge
@@ -58,7 +59,9 @@ def leaderboard(
     # A verdict also rests on the rows that a filter leaves out: the floor, and what shows an attack to be tested.
     found = tables(compared(records, everything), as_list(attacks))
     judge(found, tested_in_published, gpu_price)
-    return Leaderboard(boards=_showing(found, {record.id for record in shown}), games=game_tables(shown))
+    boards = _showing(found, {record.id for record in shown})
+    overview = overview_of(boards)
+    return Leaderboard(overview=overview, boards=boards, games=[with_untried(t, overview) for t in game_tables(shown)])
 
 
 def standings(records: Sequence[Record], out: str | Path) -> list[Board]:

@@ -19,7 +19,7 @@ from bench.records.store import Store
 from bench.records.tracks import BASE, PRIVATE
 from bench.redaction import without_secrets
 from bench.runner.events import Observer
-from bench.runner.settings import as_list
+from bench.runner.settings import MATRIX_KEYS, as_list
 from bench.runner.specs import Spec, create_one
 from bench.workflows.check.findings import Finding
 from bench.workflows.check.suite import check
@@ -49,7 +49,8 @@ def submit(
 ) -> Submission:
     """Check a defense and run `auto` against it, or an attack against the standard defenses and those of `against`.
 
-    `settings` are those of `run`. The profile is `standard` unless they name another. An attack that needs a base
+    `settings` are those of `run`. The profile is that of the track's published table, unless they name another.
+    An attack that needs a base
     runs on the published model of the track `base`, unless they name a model.
     """
     aimed = as_list(against or None)
@@ -75,6 +76,7 @@ def submit(
     needs_base = isinstance(plugin, Attack) and Need.BASE in plugin.needs
     track = BASE if needs_base or settings.get("base") else PRIVATE
     usual = track.matrix["models"][0] if needs_base and "model" not in settings else {}
+    standard = {name: value for name, value in track.matrix.items() if name not in MATRIX_KEYS}
     try:
         ran = run(
             [spec] if defense else [*track.defenses, *aimed],
@@ -83,7 +85,7 @@ def submit(
             data_dir=data_dir,
             plugins=plugins,
             observers=observers,
-            **{"profile": track.matrix["profile"], **usual, **settings},
+            **{**standard, **usual, **settings},
         )
     except DataUnavailable as error:
         if "profile" in settings:

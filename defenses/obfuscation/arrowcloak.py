@@ -14,6 +14,8 @@ class ArrowCloak(EachMatrix):
     """
 
     name = "arrowcloak"
+    paper = "Wang et al., Game of Arrows (USENIX Security 2025)"
+    claim = "Hiding directions defends 6.5 times as well as earlier obfuscations."
 
     def disguise(self, matrix: Tensor, generator: torch.Generator) -> Offloaded:
         def integers(low: int, high: int) -> Tensor:

@@ -16,6 +16,8 @@ class BiShield(EachMatrix):
     """
 
     name = "bishield"
+    paper = "BiShield-TEE (NeurIPS 2026)"
+    claim = "A thief who has the base gains no more than from a black box."
 
     reach: float = Field(default=10.0, ge=1)
     """The scales are log-uniform from 1 / reach to this, with random signs."""

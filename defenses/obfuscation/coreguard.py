@@ -13,6 +13,8 @@ class CoreGuard(Offloading):
     """
 
     name = "coreguard"
+    paper = "Li et al., CoreGuard (NeurIPS 2025)"
+    claim = "One authorisation for each token protects about as well as a black box."
 
     share: float = Field(default=0.5, gt=0, lt=1)
     """Of the layers, which are locked."""

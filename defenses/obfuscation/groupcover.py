@@ -19,6 +19,8 @@ class GroupCover(EachMatrix):
     """
 
     name = "groupcover"
+    paper = "Zhang et al., GroupCover (ICML 2024)"
+    claim = "It protects over three times as well as earlier obfuscations."
 
     permutes: Literal["inputs", "outputs"] = "inputs"
     """With `outputs`, it is the variant that the BiShield paper attacks."""

@@ -15,6 +15,8 @@ class LoRO(EachMatrix):
     """
 
     name = "loro"
+    paper = "LoRO (NeurIPS 2025)"
+    claim = "A dense mask of low rank protects as well as a black box."
 
     rank: PositiveInt = 8
     """The mask's."""

@@ -17,6 +17,8 @@ class Magnitude(EachMatrix):
     """
 
     name = "magnitude"
+    paper = "Hou et al., Model Protection (IEEE TDSC, 2022)"
+    claim = "Hiding a small share of the weights makes the released model useless to a thief."
 
     share: float = Field(default=0.01, gt=0, le=1)
     """How much of each matrix gets noise."""

@@ -16,6 +16,8 @@ class ShadowNet(EachMatrix):
     """
 
     name = "shadownet"
+    paper = "Sun et al., ShadowNet (IEEE S&P, 2023)"
+    claim = "Linear layers can run on an untrusted accelerator without giving their weights away."
 
     decoys: float = Field(default=0.2, gt=0, le=1)
     """How many random rows there are for each output."""

@@ -13,6 +13,8 @@ class Soter(Offloading):
     """
 
     name = "soter"
+    paper = "Shen et al., SOTER (USENIX ATC, 2022)"
+    claim = "Scaled operators can run on an untrusted GPU while the model stays confidential."
 
     share: float = Field(default=0.2, ge=0, lt=1)
     """Of the matrices, which run inside."""

@@ -18,6 +18,8 @@ class TEESlice(Offloading):
     """
 
     name = "teeslice"
+    paper = "Zhang et al., No Privacy Left Outside (IEEE S&P, 2024)"
+    claim = "It protects as well as securing the whole model, at a tenth of the cost."
 
     rank: PositiveInt = 32
     """What is kept of a change that has no low rank."""

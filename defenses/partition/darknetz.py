@@ -8,6 +8,8 @@ class DarkneTZ(Defense):
     """
 
     name = "darknetz"
+    paper = "Mo et al., DarkneTZ (MobiSys 2020)"
+    claim = "Securing the last layers defends against membership inference. The SOLID paper tries it against copying."
 
     def protect(self, victim: Victim, context: Context) -> Deployment:
         return Deployment(secured=victim.anatomy.layer_weights([victim.anatomy.num_layers - 1]))

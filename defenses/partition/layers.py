@@ -1,4 +1,5 @@
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 import torch
@@ -90,6 +91,16 @@ class Layers(Defense):
     def outline(self, sketch: Sketch) -> Outline:
         blocks = indices(self.layers, sketch.layers) + indices(self.whole, sketch.layers) + [EMBED] * self.embeddings
         return Outline(Part(min(blocks), min(blocks) + len(set(blocks)) - 1))  # As if they were neighbours.
+
+    @classmethod
+    def choices(cls, layers: Sequence[float], megabytes: float) -> list[dict[str, str]]:
+        """As many whole layers as fit: at the bottom, in the middle, at the top, and at both ends."""
+        total = len(layers)
+        count = min(int(megabytes / max(layers) + 1e-9), total)
+        runs = [[(first, count)] for first in (0, (total - count) // 2, total - count)]
+        runs += [[(0, count - count // 2), (total - count // 2, count // 2)]] * (1 < count < total)
+        spans = (",".join(f"{first}-{first + n - 1}" if n > 1 else str(first) for first, n in run) for run in runs)
+        return [{"layers": text} for text in dict.fromkeys(spans)] if count else []
 
     def masks(self, anatomy: Anatomy, layers: list[int]) -> dict[str, Tensor]:
         """Where `parts` lie in the weights. Some families keep several of them in one matrix."""

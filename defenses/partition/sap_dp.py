@@ -21,6 +21,11 @@ class SapDP(Defense):
     """
 
     name = "sap-dp"
+    paper = "Shen et al., A Split-and-Privatize Framework for Large Language Model Fine-Tuning (2023)"
+    claim = (
+        "Splitting a model protects the vendor's weights and the customer's data. The SOLID paper adds the "
+        "noise on the logits."
+    )
 
     open_layers: NonNegativeInt | None = None
     """How many bottom layers stay public. By default 6; under 12 layers, a fifth of them, and at least one."""

@@ -20,6 +20,8 @@ class Solid(Defense):
     """
 
     name = "solid"
+    paper = "Huang et al., A Middle Path for On-Premises LLM Deployment"
+    claim = "Securing a few bottom layers resists distillation about as well as securing the whole model."
 
     epsilon: float = Field(default=0.05, ge=0, le=1)
     """How far below DD(all) the secured layers' DD may be."""

@@ -3,34 +3,20 @@
 import csv
 import io
 import json
-import shutil
 from xml.etree import ElementTree
 
 import pytest
-from made_up_records import record, row
+from made_up_records import record
 from markdown_it import MarkdownIt
+from odd_results import ODD, SUMMARY, stored_in
 
 import bench
 from bench.report import formats
 
-ODD = "odd:note=<script>window.ran=1</script>=cmd()|%_&[a](b)"
-SUMMARY = "=cmd() <img src=x onerror=window.ran=1> </script><script>window.ran=1</script> | %_& \x1b[31m"
-
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    store = bench.Store(tmp_path_factory.mktemp("results"))
-    rows = [
-        row("none", "untrained", 1, secured=0),
-        row("fully-secured", "ft-tuned", 0.02, secured=1),
-        row("strong", "ft-tuned", 0.2, secured=0.6),
-        row("thin", "sem-tuned", 0.9, secured=0.03, half_at=2e12),
-        row(ODD, "sem", 0.6, summary=SUMMARY),
-        [record("unfinished", "sem", 0.1), record("unfinished", "ft-all", status="failed"), record("thin", ODD)],
-    ]
-    for found in (found for records in rows for found in records):
-        store.put(found)
-    return store.folder
+    return stored_in(tmp_path_factory.mktemp("results"))
 
 
 @pytest.fixture
@@ -82,7 +68,8 @@ def test_markdown_parses_to_tables_that_hold_the_text(render):
     inline = [token.children for token in tokens if token.type == "inline"]
     assert {child.type for children in inline for child in children} == {"text"}
     texts = ["".join(child.content for child in children) for children in inline]
-    place = texts.index(ODD)
+    assert texts[texts.index(ODD) + 1] == "broken 60% (sem, 0.051 s)"
+    place = texts.index(ODD, texts.index("Verdicts"))
     assert texts[place - 1 : place + 3] == ["broken", ODD, "3", "sem"]
     assert texts[place + 3].startswith("60.0% [")
 
@@ -116,36 +103,3 @@ def test_files_take_their_format_from_their_ending(render, command, results, tmp
         status, _, err = command("leaderboard", "--from", results, *flags)
         assert (status, message in err) == (2, True)
     assert command("leaderboard")[0] == 2
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.mark.parametrize(("width", "height", "scheme"), [(1280, 800, "light"), (375, 740, "dark")])
-def test_the_page_draws_with_no_error_and_no_request(width, height, scheme, browser, render, tmp_path):
-    render("--output", "page.html")
-    page = browser.new_page(viewport={"width": width, "height": height}, color_scheme=scheme, offline=True)
-    complaints, requests = [], []
-    page.on("console", lambda message: complaints.append(message.text))
-    page.on("pageerror", lambda error: complaints.append(error))
-    page.on("request", lambda request: requests.append(request.url))
-    page.goto(address := (tmp_path / "page.html").as_uri())
-    page.wait_for_function("() => document.querySelectorAll('.chart svg').length === 3")
-
-    assert page.locator(".ranking li").nth(4).bounding_box()["y"] < height  # The last that has a rank.
-    assert page.locator(".role-legend").count() == 3
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert page.locator(".ranking .defense").nth(2).text_content() == ODD
-    assert page.get_by_text("<img src=x").count() == 1
-    page.locator(".chart svg").first.get_by_text("90%", exact=True).click()
-    assert "--defense thin --attack sem-tuned" in page.locator("details[open] pre").text_content()
-    page.locator(".chart svg").first.get_by_text("60%", exact=True).first.hover()
-    assert ODD in page.locator("#vg-tooltip-element.visible").text_content()
-    assert (page.evaluate("window.ran"), complaints, requests) == (None, [], [address])

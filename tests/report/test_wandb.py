@@ -56,6 +56,12 @@ def test_a_matrix_with_one_crash_gives_four_runs_and_a_table_of_four_rows(world,
     assert table(folder, "scores")[0]["replica"] == trained.scores["eval-data"].replica
     assert (run["config"]["defense"]["name"], run["config"]["attack"]["name"]) == ("darknetz", "ft-closed")
     assert all(trained.provenance.matrix.encode() in Path(run["file"]).read_bytes() for _, run in runs.values())
+    assert [(row["defense"], row["track"]) for row in table(runs[None][0], "overview")] == [
+        ("darknetz", "private"),
+        ("none", "private"),
+    ]
+    for tagged in (records[0].id, None):
+        assert all(tag in Path(runs[tagged][1]["file"]).read_bytes() for tag in (b"track:private", b"verdict:broken"))
     cells = table(runs[None][0], "cells")
     assert sorted((row["ids"], row["status"]) for row in cells) == sorted((r.id, r.status) for r in records)
     assert bench.sync(tmp_path, mode="offline") == []
@@ -79,7 +85,7 @@ def server(logged_out, monkeypatch, tmp_path):
     from wandb.sdk.artifacts.artifact_manifest_entry import ArtifactManifestEntry
 
     def start(**settings):
-        run = create_autospec(wandb.Run, instance=True, config={}, summary={}, logged_artifacts=None)
+        run = create_autospec(wandb.Run, instance=True, config={}, summary={}, tags=(), logged_artifacts=None)
         run.logged_artifacts = lambda: [as_served(call.args[0]) for call in run.log_artifact.call_args_list]
         runs.append(run)
         return run
@@ -144,7 +150,7 @@ def test_the_report_asks_for_what_runs_log(world, tmp_path, monkeypatch):
     assert filters(tables) == [("run", "name", "=", "run123")]
     assert filters(charts) == [("run", "jobType", "=", "cell"), ("config", "id", "IN", [records[1].id])]
     shown = [panel.table_name for panel in report.blocks[2].panels]
-    assert shown == ["ranking", "cells"]
+    assert shown == ["overview", "ranking", "cells"]
     assert all(table(runs[None][0], name) for name in shown)
     bars, points, lines = (panel["config"] for panel in charts["panelBankSectionConfig"]["panels"])
     folder, run = runs[records[1].id]

@@ -81,6 +81,7 @@ def _scored(found, recovered, utility, half_at):
     found.metrics = {**found.metrics, "adr": got.adr, "recovered": got.recovered, "agreement": 0.5, "kl": 1.0}
     found.intervals, found.domains = {"recovered": got.interval}, got.domains
     found.price = {"utility": got.utility, "secured_parameters": 1000 * found.defense.secured_fraction}
+    found.price["secured_megabytes"] = 100 * found.defense.secured_fraction
     if found.base:  # The base only guesses, so both figures are the same.
         for task in TASKS:
             found.scores[task].base, found.items[task].base = CHANCE, answers(0)

@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from bench.ranking.board import Board, GameTable, Result
+from bench.ranking.board import Board, GameTable, Result, Row
 from bench.records.schema import CUSTOMIZE
 from bench.records.tracks import BROKEN
 from bench.report.leaderboard import wording
 
 Chart = dict[str, Any]
+FEWEST_DEPTHS = 3
 
 # Okabe and Ito's palette, without its black and yellow, which vanish on one of the two backgrounds.
 _COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#8C8C8C"]
@@ -21,6 +22,13 @@ _HALF = {"mark": {"type": "rule", "strokeDash": [4, 4], "color": "#8C8C8C"}, "en
 
 def anchor(result: Result) -> str:
     return f"cell-{''.join(filter(str.isalnum, result.ids[0]))}"
+
+
+def card_anchor(defense: str) -> str:
+    """The same on every page, so that an address can be shared."""
+    return "defense-" + "".join(
+        sign if (sign.isascii() and sign.isalnum()) or sign == "-" else f"_{ord(sign):x}_" for sign in defense
+    )
 
 
 def heat_map(board: Board) -> Chart:
@@ -80,6 +88,47 @@ def against_size(board: Board) -> Chart:
         "axis": {"values": [0, 1, 3, 10, 30, 100]},
     }
     return _with_intervals(board, values, x, "secured")
+
+
+def bottom_rows(board: Board) -> list[Row]:
+    """Those that secure only bottom layers and release nothing, if they differ enough in depth to draw."""
+    rows = [
+        row
+        for row in board.rows
+        if row.strongest and not row.reference and not row.records[0].defense.releases
+        if row.secured_layers and row.secured_layers == list(range(len(row.secured_layers)))
+    ]
+    return rows if len(rows) == len({len(row.secured_layers) for row in rows}) >= FEWEST_DEPTHS else []
+
+
+def against_depth(board: Board) -> Chart:
+    values = [
+        {**_worst_case(row.defense, result), "layers": len(row.secured_layers), "MB": row.price["secured_megabytes"]}
+        for row in bottom_rows(board)
+        for result in row.results
+        if _shown(result)
+    ]
+
+    def axis(field: str, title: str, **looks: str) -> Chart:
+        ticks = sorted({value[field] for value in values})
+        scale = {"type": "log", "domain": [ticks[0] / 1.2, ticks[-1] * 1.2], "nice": False}
+        return {
+            "field": field,
+            "type": "quantitative",
+            "title": title,
+            "scale": scale,
+            "axis": {"values": ticks, **looks},
+        }
+
+    x, named = axis("layers", "secured bottom layers"), {"field": "attack", "type": "nominal", "title": None}
+    place = {"x": x, "y": {"field": "share", **_SHARE}, "color": {**named, "scale": {"range": _COLOURS}}}
+    bars = {**place, "y": {"field": "low", **_SHARE}, "y2": {"field": "high"}}
+    points = {**place, "shape": named, "tooltip": _tooltip("defense", "attack", "recovered")}
+    plot = _plot(values, {"mark": {"type": "line", "aria": False}, "encoding": place}, points)
+    shown = {"layer": [*plot["layer"], {"mark": {"type": "rule", "aria": False}, "encoding": bars}]}
+    sizes = {"x": axis("MB", "enclave, MB", orient="top", format=",.0f")}
+    above = {"mark": {"type": "point", "opacity": 0, "aria": False}, "encoding": sizes}
+    return {**plot, "layer": [shown, above], "resolve": {"scale": {"x": "independent"}}}
 
 
 def against_cost(board: Board) -> Chart:

@@ -26,6 +26,9 @@ _LATEX = str.maketrans(
 
 
 def print_leaderboard(found: Leaderboard, out: Console) -> None:
+    if found.boards:
+        print_sheet(sheets.overview(found.overview), out)
+        out.print(wording.OVERVIEW)
     for board in found.boards:
         out.print("", *map(one_line, [wording.setting(board), *wording.answer(board)]), "", sep="\n")
         print_sheets(board, sheets.everything(board), out)
@@ -36,7 +39,6 @@ def print_leaderboard(found: Leaderboard, out: Console) -> None:
 
 
 def print_sheets(board: Board, chosen: Sequence[Sheet], out: Console) -> None:
-    """The doubts are lines, since a command that a table had wrapped couldn't be copied."""
     doubts = sheets.doubts(board)
     for sheet in (sheet for sheet in chosen if sheet.rows):
         if sheet != doubts:
@@ -44,14 +46,14 @@ def print_sheets(board: Board, chosen: Sequence[Sheet], out: Console) -> None:
             continue
         for row in board.rows:
             for doubt in row.doubts:
-                command = f"\n    {one_line(doubt.command)}" if doubt.command else ""
-                out.print(one_line(f"{row.defense} is open: {doubt.missing}.") + command, soft_wrap=True)
+                out.print(wording.doubt(row.defense, doubt), soft_wrap=True)
         out.print()
 
 
 def print_games(tables: Sequence[GameTable], out: Console) -> None:
     for table in tables:
         print_sheet(sheets.game(table), out)
+        out.print(one_line(wording.game_finding(table)))
     if tables:
         out.print(wording.GAMES)
 
@@ -63,23 +65,25 @@ def print_sheet(sheet: Sheet, out: Console) -> None:
     out.print(table)
 
 
-def as_markdown(found: Leaderboard) -> str:
-    blocks = ["# Leaderboard", wording.READING, f"Threat model: {wording.THREAT_MODEL}"]
+def as_markdown(found: Leaderboard, folded: bool = True) -> str:
+    """Folding takes HTML, which not every reader of Markdown shows."""
+    blocks = ["# Leaderboard"]
+    if found.boards:
+        blocks += [markdown_table(sheets.overview(found.overview)), wording.OVERVIEW]
+    blocks += [wording.READING, f"Threat model: {wording.THREAT_MODEL}"]
     for board in found.boards:
         blocks += [f"## {markdown_text(wording.setting(board))}", *map(markdown_text, wording.answer(board))]
-        blocks += map(_markdown_section, _with_ratios(board))
-        blocks.append("\n".join(f"- {markdown_text(note)}" for note in board.notes))
+        tables = [*map(_markdown_section, _with_ratios(board))]
+        tables.append("\n".join(f"- {markdown_text(note)}" for note in board.notes))
+        blocks += ["<details><summary>Tables</summary>", *tables, "</details>"] if folded else tables
     if found.games:
-        blocks += [
-            "## Privacy and customisation",
-            wording.GAMES,
-            *map(_markdown_section, map(sheets.game, found.games)),
-        ]
+        blocks += ["## Privacy and customisation", wording.GAMES]
+        blocks += [_markdown_section(sheets.game(table), wording.game_finding(table)) for table in found.games]
     return "\n\n".join(blocks) + "\n"
 
 
-def _markdown_section(sheet: Sheet) -> str:
-    return f"### {markdown_text(sheet.title)}\n\n{markdown_table(sheet)}"
+def _markdown_section(sheet: Sheet, *sentences: str) -> str:
+    return "\n\n".join([f"### {markdown_text(sheet.title)}", *map(markdown_text, sentences), markdown_table(sheet)])
 
 
 def markdown_table(sheet: Sheet) -> str:
@@ -94,10 +98,13 @@ def markdown_text(text: str) -> str:
 
 def as_latex(found: Leaderboard) -> str:
     blocks = [r"% Needs \usepackage{booktabs,adjustbox}."]
+    if found.boards:
+        blocks.append("\n".join(_latex_table(sheets.overview(found.overview), [wording.OVERVIEW])))
     for board in found.boards:
         about = [f"{wording.setting(board)}.", *wording.answer(board), *board.notes]
         blocks += ["\n".join(_latex_table(sheet, about)) for sheet in _with_ratios(board)]
-    blocks += ["\n".join(_latex_table(sheets.game(table), [table.summary])) for table in found.games]
+    for table in found.games:
+        blocks.append("\n".join(_latex_table(sheets.game(table), [wording.game_finding(table), table.summary])))
     return "\n\n".join(blocks) + "\n"
 
 

@@ -3,11 +3,11 @@
 from base64 import b64encode
 from functools import cache
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from bench.errors import InputError
 from bench.metrics.warnings import MEANINGS
-from bench.ranking.board import Leaderboard
+from bench.ranking.board import Board, Leaderboard
 from bench.records.tracks import TRACKS
 from bench.report import formats
 from bench.report.leaderboard import charts, sheets, wording
@@ -16,22 +16,21 @@ from bench.report.record import facts, score_rows
 COLUMN_WIDTH = 76
 
 
-def as_html(found: Leaderboard, scripts: bool = True) -> str:
-    """With no `scripts`, the charts are pictures."""
+def template(name: str) -> Template:
     loader = PackageLoader(__package__, "assets")
     templates = Environment(
         loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    return templates.get_template("page.html").render(
-        boards=found.boards,
-        games=found.games,
+    templates.globals.update(charts=charts, formats=formats, sheets=sheets, wording=wording, tracks=TRACKS)
+    return templates.get_template(name)
+
+
+def as_html(found: Leaderboard, scripts: bool = True) -> str:
+    """With no `scripts`, the charts are pictures and there are no filters."""
+    return template("page.html").render(
+        **dict(found),
         vega=_vega() if scripts else None,
         picture=_picture,
-        charts=charts,
-        formats=formats,
-        sheets=sheets,
-        wording=wording,
-        tracks=TRACKS,
         facts=facts,
         score_rows=score_rows,
         meanings=MEANINGS,
@@ -43,12 +42,14 @@ def as_svg(found: Leaderboard) -> str:
     if not found.boards:
         raise InputError("A picture needs results of an attack that copies the model. Choose another format.")
     board = found.boards[0]
-    title = {
-        "text": f"Share of {TRACKS[board.track].copied} that each attack recovers",
-        "subtitle": formats.one_line(wording.setting(board)),
-        "anchor": "start",
-    }
-    return _drawn({**charts.heat_map(board), "title": title}, COLUMN_WIDTH * len(board.attacks)) + "\n"
+    title = f"Share of {TRACKS[board.track].copied} that each attack recovers"
+    return titled(charts.heat_map(board), title, board, COLUMN_WIDTH * len(board.attacks))
+
+
+def titled(chart: charts.Chart, title: str, board: Board, width: int) -> str:
+    """As an SVG file."""
+    heading = {"text": title, "subtitle": formats.one_line(wording.setting(board)), "anchor": "start"}
+    return _drawn({**chart, "title": heading}, width) + "\n"
 
 
 def _drawn(chart: charts.Chart, width: int) -> str:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from bench.ranking.board import Board, GameTable, Result, Row
+from bench.ranking.board import Board, GameTable, Overview, Result, Row
 from bench.records.grouping import mean
 from bench.report.formats import number, percent, with_interval
 from bench.report.leaderboard import wording
 from bench.report.record import MILESTONE_HEADERS, milestone_figures
 
+_NOT_MEASURED = "not measured"
 _PRICE = ("secured", "utility")
 _LOAD = {
     "secured_megabytes": ("enclave MB", "{:,.2f}"),
@@ -30,6 +32,13 @@ class Sheet:
     """The first columns hold names, and the others numbers."""
     totals: set[int] = field(default_factory=set)
     """The rows that sum others up."""
+
+
+def overview(found: Overview) -> Sheet:
+    headers = ["defense", *map(wording.column, found.columns)]
+    return Sheet(
+        "Overview", headers, [[row.defense, *map(wording.glance, row.cells)] for row in found.rows], len(headers)
+    )
 
 
 def everything(board: Board) -> list[Sheet]:
@@ -141,6 +150,8 @@ def game(table: GameTable) -> Sheet:
         remarks += [f"one run with {', '.join(row.same_as)}"] * bool(row.same_as)
         remarks += [f"{len(row.seeds)} seeds"] * (len(row.seeds) > 1)
         rows.append([row.defense, "; ".join(remarks), *figures])
+    for defense, twin in table.untried.items():
+        rows.append([defense, f"serves the same function as {twin}" if twin else "not run", *[""] * len(table.columns)])
     title = f"{table.attack} on {table.model}, profile {table.profile}"
     return Sheet(title, ["defense", "remarks", *table.columns], rows, left=2)
 
@@ -155,5 +166,17 @@ def _price(row: Row) -> list[str]:
 
 
 def _load(row: Row) -> list[str]:
-    found = ((row.price.get(name), form) for name, (_, form) in _LOAD.items())
-    return ["not measured" if value is None else form.format(value) for value, form in found]
+    return list(load_of(row.price).values())
+
+
+def load_of(price: Mapping[str, float | None]) -> dict[str, str]:
+    found = ((header, price.get(name), form) for name, (header, form) in _LOAD.items())
+    return {header: _NOT_MEASURED if value is None else form.format(value) for header, value, form in found}
+
+
+def price_in_words(price: Mapping[str, float | None]) -> str:
+    figures = {**load_of(price), "utility": percent(price.get("tuning_utility", price.get("utility")))}
+    return (
+        "; ".join(f"{name} {text}" for name, text in figures.items() if text not in (_NOT_MEASURED, "-"))
+        or _NOT_MEASURED
+    )

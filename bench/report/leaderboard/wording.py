@@ -2,9 +2,12 @@
 
 from decimal import Decimal
 
-from bench.ranking.board import AttackersCost, Board, Result, Row, Spend
+from bench.api.budget import Budget
+from bench.metrics.comparison import UPPER_REFERENCE
+from bench.ranking.board import AttackersCost, Board, Column, Doubt, Entry, GameTable, Result, Row, Spend
 from bench.ranking.costs import H100_FLOPS
 from bench.ranking.results import is_break
+from bench.records.schema import CUSTOMIZE
 from bench.records.tracks import KL_CLOSED, TRACKS
 from bench.report import formats
 
@@ -19,6 +22,11 @@ READING = (
     "is then a lower bound. It is open while an attack or a measurement is missing. Held means not broken within this "
     "budget, never secure. Ranks allow for the items, and for the luck of training where an attack has several seeds."
 )
+OVERVIEW = (
+    "Each cell has the verdict, the share that the strongest attack copies, and the cheapest known break with its time "
+    "on one H100. On the track base, the customer has the public model that was tuned, and only the tuning counts. A "
+    "break under any budget counts. An empty cell has not been run."
+)
 GAMES = (
     "The privacy attacks query the served model as a black box, so defenses that serve the same function share one "
     "run. Lower is better, but a model too weak to beat the baseline is no win for its defense. A customisation's "
@@ -29,12 +37,68 @@ GAMES = (
 def setting(board: Board) -> str:
     items = f", on {sum(board.items.values()):,} items" if board.items else ""
     model = f"{board.model}, tuned from {board.base}" if board.base else board.model
-    return f"{model}, track {board.track}, profile {board.profile}, {board.dtype}{items}, within {budget(board)}"
+    return f"{model}, track {board.track}, profile {board.profile}, {board.dtype}{items}, within {budget(board.budget)}"
 
 
-def budget(board: Board) -> str:
-    seconds = f" ({_seconds(board.budget.flops / H100_FLOPS)} of one H100)" if board.budget.flops else ""
-    return formats.budget(board.budget) + seconds
+def budget(caps: Budget) -> str:
+    return formats.budget(caps) + (f" ({_seconds(caps.flops / H100_FLOPS)} of one H100)" if caps.flops else "")
+
+
+def column(victim: Column) -> str:
+    return f"{victim.model.rpartition('/')[2]}, {victim.track}"
+
+
+def share(entry: Entry) -> str:
+    return "-" if entry.figure is None else f"{entry.figure:z.0%}"
+
+
+def attack_cost(found: AttackersCost | None) -> str:
+    if not found:
+        return "-"
+    spent = _seconds(found.h100_seconds) if found.flops else "free"
+    return f"{found.attack}, {spent}" if found.breaks else f"no break in {spent}" if found.flops else "no break"
+
+
+def glance(entry: Entry | None) -> str:
+    return f"{entry.verdict} {share(entry)} ({attack_cost(entry.cost)})" if entry else ""
+
+
+def finding(entry: Entry, victim: Column) -> str:
+    sentences = [
+        f"Held within {budget(entry.budget)}." if entry.verdict == "held" else f"{entry.verdict.capitalize()}."
+    ]
+    if best := entry.row.strongest:
+        sentences.append(f"{best.attack} recovers {figure(best)} of {TRACKS[victim.track].copied}.")
+    if entry.cost and entry.cost.breaks:
+        tokens, flops, seconds, money = cost(entry.cost)
+        spent = f"{tokens} query tokens and {flops} FLOPs, or {seconds} of one H100 and {money}"
+        sentences.append(f"The cheapest known break, by {entry.cost.attack}, takes {spent}.")
+    return " ".join([*sentences, *(f"In doubt: {each.missing}." for each in entry.doubts)])
+
+
+def doubt(defense: str, found: Doubt) -> str:
+    """As lines, since a command that a table had wrapped couldn't be copied."""
+    command = f"\n    {formats.one_line(found.command)}" if found.command else ""
+    return formats.one_line(f"{defense} is open: {found.missing}.") + command
+
+
+def game_finding(table: GameTable) -> str:
+    """In one sentence, by the first column. Only intervals that don't overlap count as a difference."""
+    name = "gain" if table.game == CUSTOMIZE else next(iter(table.columns), "")
+    rows = [row for row in table.rows if row.metrics.get(name) is not None]
+    if not rows:
+        return "No cell has a figure."
+    plain = next((row for row in rows if row.defense == UPPER_REFERENCE), rows[0])
+    show = formats.percent if rows[0].records[0].attack.columns else formats.number
+    opening = f"Under {plain.defense}, {name} is {show(plain.metrics[name])}"
+    if {"no_better_than_baseline", "no_better_than_guessing"} & set(plain.warnings):
+        return f"{opening}, which is no better than guessing, so this table shows nothing about the defenses."
+    if not rows[1:] or not all(name in row.intervals for row in rows):
+        return f"{opening}."
+    low, high = plain.intervals[name]
+    apart = [row for row in rows if row.intervals[name][1] < low or row.intervals[name][0] > high]
+    changes = ", and ".join(f"{row.defense} makes it {show(row.metrics[name])}" for row in apart)
+    return f"{opening}, but {changes}." if apart else f"{opening}, and no defense that was tried clearly changes that."
 
 
 def figure_name(board: Board) -> str:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from bench.hashing import digest
 from bench.ranking.tables import caveats
-from bench.records.schema import CurvePoint, Record
+from bench.records.schema import COPY, CurvePoint, Record
 from bench.records.seal import record_json
+from bench.records.tracks import BROKEN, figure_of, track_of
 from bench.report.wandb.destination import Destination
 
 JOB, ARTIFACT, FILE, KEY = "cell", "record", "record.json", "record_key"
@@ -47,6 +49,14 @@ def finish_cell(destination: Destination, run: Any, record: Record) -> None:
         receipt.touch()
 
 
+def tag(run: Any, findings: Iterable[tuple[str, str | None]]) -> None:
+    """With each track, and each verdict that is known."""
+    tags = {
+        f"{kind}:{name}" for both in findings for kind, name in zip(("track", "verdict"), both, strict=True) if name
+    }
+    run.tags = (*(run.tags or ()), *sorted(tags))
+
+
 def _mirror(run: Any, record: Record) -> None:
     import wandb
 
@@ -71,4 +81,8 @@ def _mirror(run: Any, record: Record) -> None:
             **{f"price/{name}": value for name, value in record.price.items()},
         }
     )
+    if record.attack.game == COPY:  # One cell can break a defense. Any other verdict takes a whole leaderboard.
+        track, verdict = track_of(record).name, "broken" if (figure_of(record) or 0) >= BROKEN else None
+        run.summary.update({"track": track, "verdict": verdict})
+        tag(run, [(track, verdict)])
     run.config.update({KEY: record_key(record)})  # Last, so that a run that broke off is sent again.

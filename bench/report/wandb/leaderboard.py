@@ -18,7 +18,12 @@ JOB = "leaderboard"
 
 def _tables(found: Leaderboard) -> dict[str, list[dict[str, Any]]]:
     """Those that have rows, by the key that they are logged under."""
-    frames = {"ranking": found.to_frame(), "cells": found.to_frame("attack"), "games": found.to_frame("game")}
+    frames = {
+        "overview": found.to_frame("victim"),
+        "ranking": found.to_frame(),
+        "cells": found.to_frame("attack"),
+        "games": found.to_frame("game"),
+    }
     # To W&B a NaN is a number, and only None is an empty cell.
     return {name: f.astype(object).where(f.notna(), None).to_dict("records") for name, f in frames.items() if len(f)}
 
@@ -42,6 +47,7 @@ def log_leaderboard(destination: Destination, found: Leaderboard, matrix: str | 
             )
     with destination.start(JOB, JOB, matrix, {"groups": [b.group for b in found.boards]}) as run:
         run.log(logged)
+        cells.tag(run, [(row["track"], row["verdict"]) for row in tables.get("overview", [])])
     return run
 
 
@@ -71,7 +77,7 @@ def build_report(found: Leaderboard, entity: str, project: str, run_id: str) -> 
 
     tables = [wr.WeavePanelSummaryTable(table_name=name, layout=row(n)) for n, name in enumerate(_tables(found))]
     blocks = [
-        wr.MarkdownBlock(as_markdown(found)),
+        wr.MarkdownBlock(as_markdown(found, folded=False)),
         wr.H1("Tables"),
         grid("Leaderboard", [expr.Metric("ID") == run_id], tables),
     ]

@@ -37,6 +37,8 @@ class TaylorMLP(Defense):
     """
 
     name = "taylormlp"
+    paper = "Secured Weight Release for Large Language Models via Taylor Expansion"
+    claim = "The weights can't be rebuilt from the released coefficients, and accuracy is kept."
 
     order: NonNegativeInt = 8
     """N, the highest order of the series."""

@@ -31,12 +31,13 @@ let drawnAt;
 
 function drawAll() {
   drawnAt = innerWidth;
-  drawing = drawing.then(() => Promise.all([...document.querySelectorAll("figure")].map(draw)));
+  drawing = drawing.then(() => Promise.all([...document.querySelectorAll(".setting[open] figure")].map(draw)));
 }
 
 function openTarget() {
   const target = document.getElementById(location.hash.slice(1));
-  if (target instanceof HTMLDetailsElement) target.open = true;
+  for (let fold = target?.closest("details"); fold; fold = fold.parentElement.closest("details")) fold.open = true;
+  target?.querySelector("summary")?.focus();
 }
 
 const dark = matchMedia("(prefers-color-scheme: dark)");
@@ -44,5 +45,7 @@ dark.addEventListener("change", drawAll);
 // A phone resizes its window whenever its address bar hides.
 addEventListener("resize", () => innerWidth !== drawnAt && drawAll());
 addEventListener("hashchange", openTarget);
-drawAll();
+for (const fold of document.querySelectorAll(".setting")) fold.addEventListener("toggle", drawAll);
+// A link to the place that the address names already changes no hash.
+addEventListener("click", (event) => event.target.hash === location.hash && openTarget());
 openTarget();

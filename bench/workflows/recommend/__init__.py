@@ -1,0 +1,1 @@
+"""`bench recommend`: the defense to use, for one model and one enclave."""

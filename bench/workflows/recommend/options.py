@@ -1,0 +1,81 @@
+"""The defenses that a vendor could use, each with the enclave that it needs and what is published about it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from bench.api.plugin import Defense
+from bench.api.registry import Registry
+from bench.errors import InputError, NotApplicable
+from bench.metrics.comparison import UPPER_REFERENCE
+from bench.metrics.price import price_of
+from bench.ranking.collect import published_records
+from bench.ranking.standard import settles_auto
+from bench.records.schema import COPY, Record
+from bench.runner.model_setup import Setup
+from bench.runner.settings import profile_defaults
+from bench.runner.specs import identity, label
+from bench.runner.workbench import Workbench
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Option:
+    defense: Defense
+    label: str
+    megabytes: float
+    published: Sequence[Record]
+    """Empty unless they are all that `auto` would run."""
+
+
+def options(bench: Workbench, registry: Registry, megabytes: float) -> list[Option]:
+    """The smallest enclave first. Besides those that fit, it has each defense as it would be set for larger ones."""
+    setup, anatomy = bench.setup, bench.network.anatomy
+    itemsize = getattr(torch, setup.checkpoint_dtype).itemsize
+    sizes = (anatomy.layer_weights([layer]) for layer in range(anatomy.num_layers))
+    layers = [sum(torch.Size(anatomy.shapes[name]).numel() for name in names) * itemsize / 1e6 for names in sizes]
+    published = [] if setup.store.refresh else [record for record in published_records() if _is_like(record, setup)]
+    found: dict[str, Option] = {}
+    for kind in (kind for kind in registry.defenses.every() if kind.name != UPPER_REFERENCE):
+        for params in (params for size in _ladder(megabytes, layers) for params in kind.choices(layers, size)):
+            defense = registry.defenses.create(kind, {**setup.settings.defaults.get(kind.name, {}), **params})
+            name = label(defense, profile_defaults(setup.settings.profile))
+            if name not in found and (option := _priced(bench, defense, name, published, itemsize)):
+                found[name] = option
+    return sorted(found.values(), key=lambda option: option.megabytes)
+
+
+def _ladder(megabytes: float, layers: Sequence[float]) -> Iterator[float]:
+    """The vendor's enclave, and then ones that hold a layer, two, four and so on."""
+    yield megabytes
+    doubling = (max(layers) * 2**power for power in range(len(layers).bit_length()))
+    yield from (size for size in doubling if size > megabytes)
+
+
+def _priced(bench: Workbench, defense: Defense, name: str, published: Sequence[Record], itemsize: int) -> Option | None:
+    own = [r for r in published if (r.defense.name, r.defense.version, r.defense.params) == identity(defense)]
+    if settles_auto(own) and (sizes := [r.price["secured_megabytes"] or 0.0 for r in own if r.status == "ok"]):
+        return Option(defense, name, max(sizes), own)
+    bench.audience.tell("progressed", f"Sizing {name}", 0, 1)
+    try:
+        prices = [price_of(bench.deploy(defense, seed)[1], itemsize) for seed in bench.setup.settings.seeds]
+    except (NotApplicable, InputError) as error:
+        log.info("%s is left out: %s", name, error)
+        return None
+    return Option(defense, name, max(price["secured_megabytes"] or 0.0 for price in prices), [])
+
+
+def _is_like(record: Record, setup: Setup) -> bool:
+    """The same victim, budget, queries and tasks. How many items each task had changes only an interval's width."""
+    settings, made = setup.settings, record.provenance
+    victim = (made.model_digest, made.base_digest, bool(record.base), record.dtype, record.budget)
+    if victim != (setup.source.digest, setup.base and setup.base.digest, bool(setup.base), setup.dtype, setup.budget):
+        return False
+    same_text = bool(made.settings.get("chat_template")) == settings.chat_template and not setup.private
+    same_mix = [mix.name for mix in record.queries] == [setup.queries.name]
+    return record.attack.game == COPY and same_text and same_mix and made.data.keys() >= setup.scored.keys()

@@ -1,0 +1,161 @@
+"""Trying what fits, and choosing."""
+
+from __future__ import annotations
+
+import logging
+import math
+import shlex
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from bench.api.budget import Budget
+from bench.api.registry import Registry
+from bench.errors import InputError
+from bench.metrics.comparison import LOWER_REFERENCE
+from bench.ranking.choose import Candidate, choose
+from bench.ranking.tables import caveats
+from bench.records.schema import Record
+from bench.records.store import Store
+from bench.records.tracks import BASE, PRIVATE, TrackName
+from bench.runner.events import Audience, Observer
+from bench.runner.model_setup import Setup
+from bench.runner.specs import format_value
+from bench.runner.standalone import open_workbench
+from bench.workflows.leaderboard import leaderboard
+from bench.workflows.recommend.options import Option, options
+from bench.workflows.run import run
+
+log = logging.getLogger(__name__)
+
+_EXPORT_FLAGS = ("model", "base", "queries", "profile", "dtype")
+_EXPORT_SETTINGS = ("eval_data", "tasks", "limit", "query_length", "prose")
+"""They decide which text a defense calibrates on."""
+
+
+class Recommendation(BaseModel):
+    model: str
+    base: str | None
+    track: TrackName
+    enclave_megabytes: float
+    budget: Budget
+    choice: str | None
+    candidates: list[Candidate]
+    """All that fit, the smallest first."""
+    least: Candidate | None
+    """Where none of them stands, the smallest larger one that does."""
+    floor: Candidate | None
+    """Securing everything, if that was tried."""
+    export: str | None
+    """The command that ships the choice."""
+    notes: list[str]
+    records: list[Record] = Field(exclude=True, repr=False)
+
+    @property
+    def chosen(self) -> Candidate | None:
+        return next((candidate for candidate in self.candidates if candidate.defense == self.choice), None)
+
+
+def recommend(
+    model: str | Path,
+    enclave_mb: float,
+    *,
+    out: str | Path = "results",
+    data_dir: str | Path | None = None,
+    plugins: Iterable[str | Path] = (),
+    force: bool = False,
+    observers: Sequence[Observer] = (),
+    **settings: Any,
+) -> Recommendation:
+    """Attack with `auto` every defense that fits an enclave of `enclave_mb` megabytes, and choose one that stands.
+
+    `settings` are those of `run`. Stored cells are reused, and so are published ones of the same model and budget.
+    """
+    if not 0 <= enclave_mb < math.inf:
+        raise InputError(
+            f"--enclave-mb can't be {enclave_mb}. Give the megabytes that your enclave holds, such as 128."
+        )
+    given, plugins, audience = {"model": str(model), **settings}, list(plugins), Audience(observers)
+    audience.tell("opened")
+    try:
+        bench, _ = open_workbench(
+            given, Store(out, refresh=force), audience, data_dir=data_dir, scores=True, calibrates=True
+        )
+        setup, known = bench.setup, options(bench, Registry(plugins), enclave_mb)
+        del bench  # Each run loads the victim itself.
+    finally:
+        audience.tell("closed")
+    given["profile"], records = setup.settings.profile, list[Record]()
+
+    def attack(some: Sequence[Option]) -> list[Candidate]:
+        records.extend(record for option in some for record in option.published)
+        if defenses := [option.defense for option in some if not option.published]:
+            places: dict[str, Any] = {"out": out, "data_dir": data_dir, "plugins": plugins}
+            records.extend(run(defenses, "auto", **places, force=force, observers=observers, **given))
+        return _judged(some, records)
+
+    fitting, larger = ([o for o in known if (o.megabytes <= enclave_mb) == fits] for fits in (True, False))
+    _tell_plan(fitting, enclave_mb)
+    candidates = attack(fitting)
+    choice = choose(candidates)
+    tried = [] if choice else _until_one_stands(larger, attack)
+    return Recommendation(
+        model=setup.source.name,
+        base=setup.base and setup.base.name,
+        track=(BASE if setup.base else PRIVATE).name,
+        enclave_megabytes=enclave_mb,
+        budget=setup.budget,
+        choice=choice and choice.defense,
+        candidates=candidates,
+        least=min((c for c in tried if c.stands), key=lambda c: c.secured_megabytes, default=None),
+        floor=next((c for c in [*candidates, *tried] if c.defense == LOWER_REFERENCE), None),
+        export=choice and _export(choice, setup, given, plugins, data_dir),
+        notes=caveats(records),
+        records=records,
+    )
+
+
+def _tell_plan(fitting: Sequence[Option], megabytes: float) -> None:
+    log.info("Defenses that fit %g MB: %d. They are tried in this order.", megabytes, len(fitting))
+    for option in fitting:
+        log.info("  %s, %.3g MB%s", option.label, option.megabytes, ", from published records" * bool(option.published))
+
+
+def _judged(some: Sequence[Option], records: Sequence[Record]) -> list[Candidate]:
+    rows = leaderboard(records).overview.rows if records else []
+    entries = {row.defense: next(filter(None, row.cells)) for row in rows}
+    return [
+        Candidate(defense=o.label, secured_megabytes=o.megabytes, published=bool(o.published)).judged(
+            entries.get(o.label)
+        )
+        for o in some
+    ]
+
+
+def _until_one_stands(
+    larger: Sequence[Option], attack: Callable[[Sequence[Option]], list[Candidate]]
+) -> list[Candidate]:
+    """Securing everything comes first. If that fails, no enclave is large enough."""
+    log.info("None of those stands. Now for the least that would.")
+    tried = attack([option for option in larger if option.label == LOWER_REFERENCE])
+    if not (tried and tried[0].stands):
+        return tried
+    for option in (option for option in larger if option.label != LOWER_REFERENCE):
+        tried += attack([option])
+        if tried[-1].stands:
+            break
+    return tried
+
+
+def _export(
+    choice: Candidate, setup: Setup, given: dict[str, Any], plugins: Sequence[str | Path], data_dir: str | Path | None
+) -> str:
+    values = {name: value for name, value in setup.settings if name in given and value}
+    flags = {**{name: values.get(name) for name in _EXPORT_FLAGS}, "data-dir": data_dir, "defense": choice.defense}
+    words = [word for name, value in flags.items() if value for word in (f"--{name}", str(value))]
+    words += ["--chat-template"] * setup.settings.chat_template
+    words += [word for n in _EXPORT_SETTINGS if n in values for word in ("--set", f"{n}={format_value(values[n])}")]
+    words += [word for file in plugins for word in ("--plugin", str(file))]
+    return shlex.join(["bench", "export", *words, "--out", "shipment"])

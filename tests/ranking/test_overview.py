@@ -1,0 +1,71 @@
+"""The overview, and the choice that rests on it."""
+
+import pytest
+from made_up_records import record, row
+
+import bench
+from bench.ranking.choose import Candidate, choose
+from bench.ranking.standard import settles_auto
+from bench.report.leaderboard import sheets, wording
+
+LARGER = {"group": "larger", "budget": {"query_tokens": 4_000_000, "flops": 2e14}}
+
+
+def cells(records):
+    return {found.defense: found.cells for found in bench.leaderboard(records).overview.rows}
+
+
+def test_budgets_share_a_column_and_a_break_under_any_of_them_counts():
+    small = [*row("a", "sem", 0.1), *row("b", "sem", 0.1), *row("c", "sem", 0.6)]
+    large = [record("a", "sem", 0.9, **LARGER), record("b", "sem", 0.2, **LARGER)]
+    large.append(record("c", "ft-all", 0.9, half_at=1e12, **LARGER))
+    found = {
+        name: (own.verdict, round(own.figure, 2), own.cost.attack) for name, (own,) in cells(small + large).items()
+    }
+    assert found == {"a": ("broken", 0.9, "sem"), "b": ("open", 0.2, "sem"), "c": ("broken", 0.6, "ft-all")}
+
+
+def test_a_track_has_a_column_of_its_own():
+    found = cells([*row("a", "sem", 0.1), record("b", "base-fill", 0.9, base="some/base", group="tuned")])
+    assert {name: [own and own.verdict for own in both] for name, both in found.items()} == {
+        "a": ["held", None],
+        "b": [None, "broken"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("rows", "choice"),
+    [
+        ([row("small", "sem", 0.6, secured=0.1), row("large", "sem", 0.3, secured=0.5)], "large"),
+        ([row("small", "sem", 0.3, secured=0.1), row("large", "sem", 0.05, secured=0.5)], "large"),
+        ([row("small", "sem", 0.05, secured=0.1), row("large", "sem", 0.047, secured=0.5)], "small"),
+        ([[record("open", "sem", 0.0, secured=0.1)], row("held", "sem", 0.3, secured=0.5)], "held"),
+        ([[record("open", "sem", 0.0)], row("broken", "sem", 0.5)], "open"),
+        ([row("useless", "sem", 0.0, utility=0.5), [record("failed", "sem", status="failed")]], None),
+    ],
+)
+def test_the_choice(rows, choice):
+    found = cells([record for records in rows for record in records]).items()
+    candidates = [
+        Candidate(defense=n, secured_megabytes=e.price.get("secured_megabytes", 0)).judged(e) for n, (e,) in found
+    ]
+    assert getattr(choose(candidates), "defense", None) == choice
+
+
+def test_records_settle_auto_once_a_defense_has_fallen_or_met_every_attack_in_its_newest_version():
+    assert settles_auto([record("a", "sem", 0.9)])
+    assert settles_auto(row("a", "sem", 0.6))
+    assert not settles_auto([])
+    assert not settles_auto([record("a", "sem", 0.6)])
+    assert not settles_auto([*row("a", "sem", 0.1, without=["sem-tuned"]), record("a", "sem-tuned", version=1)])
+
+
+def test_each_published_privacy_table_has_a_finding_and_a_row_for_every_defense():
+    found = bench.leaderboard("published")
+    for table in (table for table in found.games if table.game != "customize"):
+        remarks = {line[0]: line[1] for line in sheets.game(table).rows}
+        assert remarks.keys() >= {own.defense for own in found.overview.rows}
+        assert (remarks["layers:layers=0-1"], remarks["taylormlp"]) == ("serves the same function as none", "not run")
+    findings = {table.attack.partition(":")[0]: wording.game_finding(table) for table in found.games}
+    assert findings["mia"].endswith("and no defense that was tried clearly changes that.")
+    assert "no better than guessing" in findings["aia"]

@@ -1,0 +1,81 @@
+"""`bench recommend`, on a tiny model and a few defenses."""
+
+import json
+import shlex
+
+import pytest
+
+import bench
+from bench.api.registry import Shelf
+from bench.records.tracks import BASE, PRIVATE
+from bench.workflows.check import tiny
+
+LAYER = 4 * 9280 / 1e6
+"""The tiny model's: four attention matrices with two narrow ones, three of the MLP, and two norms."""
+
+
+@pytest.fixture(autouse=True)
+def _few(monkeypatch):
+    names = ("none", "fully-secured", "darknetz", "layers", "teeslice", "loro")
+    monkeypatch.setattr(Shelf, "every", lambda shelf: [shelf.get(name) for name in names])
+    monkeypatch.setitem(PRIVATE.matrix, "attacks", ["untrained", "table"])
+    monkeypatch.setitem(BASE.matrix, "attacks", ["base-fill"])
+
+
+@pytest.mark.parametrize(
+    ("megabytes", "placements"),
+    [(6.9, []), (7, ["0", "4", "9"]), (22, ["0-2", "3-5", "7-9", "0-1,9"]), (500, ["0-9"])],
+)
+def test_whole_layers_are_placed_four_ways(megabytes, placements):
+    choices = bench.Registry().defenses.get("layers").choices([7.0] * 10, megabytes)
+    assert [choice["layers"] for choice in choices] == placements
+
+
+def test_it_tries_what_fits_names_one_that_stands_and_its_command_exports(world, command, tmp_path):
+    flags = ["--model", world.model, "--enclave-mb", LAYER, *world.flags(), "--wandb", "off"]
+    status, out, err = command("recommend", *flags, "--json", "--output", "report.html")
+    found = json.loads(out)
+    sizes = {candidate["defense"]: candidate["secured_megabytes"] for candidate in found["candidates"]}
+    assert (status, found["track"]) == (0, "private")
+    assert sizes.keys() == {"darknetz", "layers", "layers:layers=1", "layers:layers=2"}
+    assert list(sizes.values()) == pytest.approx([LAYER] * 4)
+    assert "teeslice is left out" in err
+    (chosen,) = (candidate for candidate in found["candidates"] if candidate["defense"] == found["choice"])
+    assert chosen["figure"] < 0.5
+    assert all((c["verdict"] == "broken") == (c["figure"] >= 0.5) for c in found["candidates"])
+    assert f"{found['choice']} (0.0371 MB)" in (tmp_path / "report.html").read_text()
+
+    status, out, err = command("recommend", *flags)
+    assert "Cells: 0 to run" in err
+    assert ("only open, not held" in out) == (chosen["verdict"] == "open")
+    assert command(*shlex.split(out.rpartition("To ship it:")[2])[1:])[0] == 0
+    assert (tmp_path / "shipment" / "secured").is_dir()
+
+
+def test_where_nothing_fits_it_finds_the_least_that_stands_and_reruns_nothing_published(world, tmp_path, monkeypatch):
+    base = tiny.save(tmp_path / "base")
+    settings = world.settings(base=base)
+    first = bench.recommend(enclave_mb=0, out=tmp_path / "first", **settings)
+    assert (first.track, first.choice, first.export, first.candidates) == ("base", None, None, [])
+    assert first.floor.figure == 0
+    assert 0 < first.least.secured_megabytes < first.floor.secured_megabytes
+    assert first.least.figure < 0.5
+
+    monkeypatch.setattr("bench.workflows.recommend.options.published_records", lambda: first.records)
+    monkeypatch.setattr("bench.runner.model_setup.Setup.private", False)
+    again = bench.recommend(enclave_mb=0, out=tmp_path / "again", **settings)
+    assert (again.least.defense, again.least.figure, again.least.published) == (
+        first.least.defense,
+        first.least.figure,
+        True,
+    )
+    assert not bench.Store(tmp_path / "again").records()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--enclave-mb", "-1"], "can't be -1"), (["--enclave-mb", "1", "--output", "a.pdf"], ".html")],
+)
+def test_wrong_input_is_refused_before_any_work(flags, message, command):
+    status, _, err = command("recommend", "--model", "absent", *flags)
+    assert (status, message in err) == (2, True)
