@@ -29,12 +29,13 @@ from bench import (
 
 from ..crops import longest, price_of_a_token
 from ..from_base import filled_from_base
-from .rate_search import search_rate
+from .rate_search import entry_size, search_rate
 
 STEPS, FEWEST_STEP_TOKENS, MOST_STEP_TOKENS = 200, 16, 4096
-RATE = 0.01
-"""In units of a random matrix's entries."""
-TRIAL_SHARE, FEWEST_TRIAL_STEPS = 0.04, 6
+RATE, RATE_BY_SIZE = 0.01, 0.005
+"""In units of a random matrix's entries, and of the trained ones'. The larger rate is taken."""
+TRIAL_SHARE, FEWEST_TRIAL_STEPS = 0.04, 20
+"""A shorter trial is mostly warm-up, and favours a rate at which a whole run learns little."""
 PROMPT_SHARE = 0.2
 """Of the loss. A tuning shows in the answers, however few their tokens are."""
 
@@ -46,12 +47,13 @@ class BaseDistill(Attack):
     """
 
     name = "base-distill"
+    version = 2
     needs = frozenset({Need.BASE, Need.LOGITS})
 
     rank: PositiveInt | None = 16
     """Of the update of each secured matrix. Norms and biases are trained whole, and with null so is all."""
     lr: PositiveFloat | None = None
-    """AdamW's learning rate. By default it follows from the model's width, or is searched for."""
+    """AdamW's learning rate. By default it follows from the weights' size, or is searched for."""
     epochs: PositiveInt = 4
     """The most passes over the answers."""
 
@@ -91,10 +93,12 @@ class BaseDistill(Attack):
                 rank=self.rank,
             )
 
-        rate = self.lr or RATE / anatomy.hidden_size**0.5
+        rate = self.lr or max(RATE / anatomy.hidden_size**0.5, RATE_BY_SIZE * entry_size(replica, weights))
         tried = int(TRIAL_SHARE * len(batches) * tokens / sum(map(len, queries)))
         if self.lr is None and FEWEST_TRIAL_STEPS <= tried < len(batches):
-            rate, batches = search_rate(target, replica, partial(stage, batches[:tried]), rate), batches[tried:]
+            # The best rate falls slowly as a run gets longer than the trials.
+            rate = search_rate(target, replica, partial(stage, batches[:tried]), rate) * TRIAL_SHARE**0.25
+            batches = batches[tried:]
         train(target, replica, stage(batches, rate))
         return replica
 

@@ -1,7 +1,7 @@
-"""Finding a learning rate by short trials, which the budget pays for."""
+"""Finding a learning rate from the weights, or by short trials, which the budget pays for."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from statistics import fmean
 from typing import TypeVar
@@ -12,6 +12,13 @@ A = TypeVar("A")
 
 STRIDE = 3.0
 MOST_TRIALS = 5
+
+
+def entry_size(replica: Replica, names: Iterable[str]) -> float:
+    """The root mean square of these weights' matrices, but for those that are zero. AdamW's rate should follow it."""
+    matrices = (name for name in names if len(replica.anatomy.shapes[name]) > 1)
+    squares = [replica.copy_of([name])[name].square().mean().item() for name in matrices]
+    return fmean([square for square in squares if square] or [1 / replica.anatomy.hidden_size]) ** 0.5
 
 
 def search_rate(target: Target, replica: Replica, stage_at: Callable[[float], Stage[A]], first: float) -> float:

@@ -1,7 +1,6 @@
 """Training the bottom layers over a table, so that they have only the context left to learn."""
 
 from collections.abc import Callable
-from statistics import fmean
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +11,7 @@ from ...algebraic.table.attack import Tabulated
 from ...algebraic.table.bottom import Bottom
 from ...algebraic.table.survey import is_usual
 from ...crops import crops, longest
+from ..rate_search import entry_size
 from .errors import relative_error
 from .neighbours import borrow_silently
 
@@ -51,19 +51,12 @@ def train_over_table(
         ask=ask,
         loss=loss,
         weights=anatomy.layer_weights(layers),
-        optimizer=rows.beside_adamw(rate or RATE * _entry_size(replica, layers)),
+        optimizer=rows.beside_adamw(rate or RATE * entry_size(replica, anatomy.layer_weights(layers))),
         schedule=Schedule("trapezoid", warmup=10),
         share=share,
         clip=1.0,
     )
     train(target, replica, stage)
-
-
-def _entry_size(replica: Replica, layers: range) -> float:
-    """The root mean square of the layers' matrices, but for those that start at zero."""
-    names = (name for name in replica.anatomy.layer_weights(layers) if len(replica.anatomy.shapes[name]) > 1)
-    squares = [replica.copy_of([name])[name].square().mean().item() for name in names]
-    return fmean([square for square in squares if square] or [1 / replica.anatomy.hidden_size]) ** 0.5
 
 
 def hold_start(replica: Replica, table: Tabulated) -> None:
