@@ -293,7 +293,9 @@ def _overview_rows(overview: Overview) -> Iterator[dict[str, Any]]:
                     **dict(column),
                     "verdict": entry.verdict,
                     "strongest_attack": entry.attack,
-                    "copied": entry.figure, "copied_low": low, "copied_high": high,
+                    "copied": entry.figure,
+                    "copied_low": low,
+                    "copied_high": high,
                     **{f"cost_{name}": value for name, value in entry.cost or ()},
                     "secured_megabytes": entry.price.get("secured_megabytes"),
                 }

@@ -136,11 +136,12 @@ def test_training_begins_at_the_table_and_improves_on_it(family):
 
 def test_a_start_token_that_ends_every_query_is_kept_out_of_the_training_text(monkeypatch):
     target, seen = targets.target(BOTTOM, count=100), []
-    target.queries = [bench.Query((*query.ids, 2)) for query in target.queries]
-    monkeypatch.setattr("bench.attacks.algebraic.table.start._spare_token", lambda _: 2)
-    monkeypatch.setattr("bench.attacks.learning.sem_tuned.over_table.train", lambda *given: seen.extend(given[2].batches))
-    assert targets.plugin("sem-tuned:epochs=1").run(target).start == 2
-    assert {(query.ids[0], query.ids.count(2)) for batch in seen for query in batch.queries} == {(2, 1)}
+    target.queries = [bench.Query((*query.ids, 1)) for query in target.queries]
+    monkeypatch.setattr(
+        "bench.attacks.learning.sem_tuned.over_table.train", lambda *given: seen.extend(given[2].batches)
+    )
+    assert targets.plugin("sem-tuned:epochs=1").run(target).start == 1
+    assert {(query.ids[0], query.ids.count(1)) for batch in seen for query in batch.queries} == {(1, 1)}
 
 
 @pytest.mark.parametrize("family", sorted(set(tiny.FAMILIES) - {"opt"}))

@@ -55,10 +55,14 @@ def shown(page):
 
 def test_the_overview_leads_and_a_table_draws_once_it_is_unfolded(page):
     assert page.locator("#overview tbody tr").nth(3).bounding_box()["y"] < page.viewport_size["height"]
-    assert (
-        page.locator("#overview tr", has_text="thin").inner_text().split()
-        == ["thin", "broken", "90%", "sem-tuned,", "0.0051", "s"]
-    )
+    assert page.locator("#overview tr", has_text="thin").inner_text().split() == [
+        "thin",
+        "broken",
+        "90%",
+        "sem-tuned,",
+        "0.0051",
+        "s",
+    ]
     assert not page.locator(".ranking").first.is_visible()
     page.locator("#setting-1 > summary").click()
     page.wait_for_function("() => document.querySelectorAll('.chart svg').length === 3")

@@ -100,7 +100,7 @@ def knowing(packed: bool) -> Iterator[None]:
     def numbers(positions: Tensor) -> Tensor | None:
         return (positions.diff(prepend=positions[:, :1] - 1) != 1).cumsum(-1) if packed else None
 
-    usual, masking_utils.find_packed_sequence_indices = masking_utils.find_packed_sequence_indices, numbers  # type: ignore[assignment]
+    usual, masking_utils.find_packed_sequence_indices = masking_utils.find_packed_sequence_indices, numbers
     try:
         yield
     finally:

@@ -33,7 +33,13 @@ CELLS = {
     "darknetz": "ft-all:batch=1,epochs=1",
     "taylormlp:tokens=256": "taylor-invert",
 }
-SMALL = {"profile": "nightly", "limit": 4, "query_length": 32, "query_tokens": 800, "fidelity_tokens": 128}
+SMALL: dict[str, Any] = {
+    "profile": "nightly",
+    "limit": 4,
+    "query_length": 32,
+    "query_tokens": 800,
+    "fidelity_tokens": 128,
+}
 TOLERANCE = 0.02
 """Of a loss or a KL. Another order of adding moves them far less, and a wrong kernel far more."""
 TIMED = {True: (256, 512), False: (2048, 16_384)}
@@ -91,7 +97,7 @@ def _rates(device: str) -> str:
     """Counting only the FLOPs that a budget is charged, after a first step that warms up."""
     (width, tokens), autocast = TIMED[not device.startswith("cuda")], has_native_bfloat16(device)
     dtype, length = torch.bfloat16 if autocast else torch.float32, tokens // 32
-    shape = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": width // 64}
+    shape: dict[str, Any] = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": width // 64}
     network, meter = examine(tiny.network(layers=4, **shape).to(device, dtype)), Meter(Budget())
     served = Served(network, Codec(tiny.tokenizer()), Deployment(secured=list(network.anatomy.shapes)), 0)
     queries = [
