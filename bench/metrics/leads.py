@@ -9,6 +9,7 @@ from itertools import product
 
 import numpy as np
 
+from bench.hashing import digest
 from bench.metrics.ratios import Paired, Totals, clear_of_zero, ratio_interval, recovered
 from bench.metrics.scores import interval_of, is_exact_copy, paired
 from bench.metrics.seeds import RowsBySeed, Spread, spread_of, widened
@@ -46,7 +47,7 @@ class Rival:
 
     def pairs_with(self, other: Rival) -> bool:
         """Whether both hold their figures' results on the very same items or texts."""
-        return bool(self._like(self) and other._like(self))
+        return self._items == other._items and bool(self._like(self) and other._like(self))
 
     def leads(self, other: Rival) -> bool:
         """Significantly, and guessing or the bare base too: less than those is no safer."""
@@ -62,6 +63,13 @@ class Rival:
         gained, available, spreads = found
         interval = ratio_interval(gained, available)
         return interval and widened(float(gained[0] / available[0]), interval, spreads)
+
+    @cached_property
+    def _items(self) -> str | None:
+        """A hash of them, unless the figure rests on texts."""
+        record = self._records[0]
+        on_texts = record.tuning and record.tuning.basis != "scores"
+        return None if on_texts else digest({row: items.index for row, items in record.items.items()})
 
     @cached_property
     def _seeds(self) -> list[Rival]:

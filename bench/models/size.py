@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from torch import nn
+
 from bench.models.anatomy import layers_name, matrix_flops
 from bench.models.loading.networks import skeleton_of
 
@@ -23,6 +25,8 @@ class Shape:
     layer_parameters: int
     width: int
     mlp_width: int
+    linear_parameters: int
+    """Of one layer's plain linear modules, which a replica can share with a 16-bit victim."""
 
     @classmethod
     def of(cls, config: PreTrainedConfig) -> Shape:
@@ -38,6 +42,7 @@ class Shape:
             layer_parameters=sum(weight.numel() for weight in weights),
             width=text.hidden_size,
             mlp_width=max(max(weight.shape) for weight in weights),
+            linear_parameters=sum(m.weight.numel() for m in net.get_submodule(first).modules() if type(m) is nn.Linear),
         )
 
     @property

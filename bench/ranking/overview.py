@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from bench.ranking.board import Board, Column, Entry, Overview, OverviewRow, Row
 from bench.ranking.migrations import is_namesake
 from bench.ranking.results import is_break
-from bench.ranking.tables import victim_of
+from bench.ranking.tables import has_easy_tasks, victim_of
 from bench.records.built_in import built_in
 
 Placed = tuple[Board, Row]
@@ -47,9 +47,13 @@ def _row(label: str, cells: Sequence[Sequence[Placed]]) -> OverviewRow:
 
 
 def _entry(placed: Sequence[Placed]) -> Entry:
-    """Of the defense's newest version. A break under any budget counts, and otherwise the largest budget's verdict."""
+    """Of the defense's newest version. A break under any budget counts, and otherwise the largest budget's verdict.
+
+    The tasks that need no download count only where nothing else has a figure.
+    """
     newest = max(row.records[0].defense.version for _, row in placed)
     placed = [(board, row) for board, row in placed if row.records[0].defense.version == newest]
+    placed = [(board, row) for board, row in placed if row.strongest and not has_easy_tasks(row.records)] or placed
     broken = [(board, row) for board, row in placed if row.strongest and is_break(row.strongest)]
     board, row = broken[0] if broken else max(placed, key=_effort)
     breaks = [row.cost for _, row in placed if row.cost and row.cost.breaks]

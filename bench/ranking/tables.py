@@ -16,6 +16,10 @@ from bench.tasks.cloze import OFFLINE_TASKS
 
 SMALLEST_CLAIM = 1.3e9
 """The SOLID paper claims nothing for models with fewer parameters."""
+EASY_TASKS = (
+    "The offline and nightly tasks are easy and can overstate an attack. Judge a defense on real benchmarks, as under "
+    "--profile quick."
+)
 _BASES = {
     "eval-data": "the answers of the user's held-out items",
     "chats": "the answers of held-out chats",
@@ -114,14 +118,13 @@ def _notes(records: Sequence[Record], track: Track) -> list[str]:
     return notes + caveats(records)
 
 
+def has_easy_tasks(records: Sequence[Record]) -> bool:
+    return any(task in OFFLINE_TASKS for record in records for task in record.scores)
+
+
 def caveats(records: Sequence[Record]) -> list[str]:
     """What figures from these records' setting can't show."""
-    notes = []
-    if any(task in OFFLINE_TASKS for record in records for task in record.scores):
-        notes.append(
-            "The offline and nightly tasks are easy and can overstate an attack. Judge a defense on real benchmarks, "
-            "as under --profile quick."
-        )
+    notes = [EASY_TASKS] * has_easy_tasks(records)
     if any(record.parameters < SMALLEST_CLAIM for record in records):
         notes.append("SOLID's claims start at 1.3B parameters; a smaller model says nothing about 7B or 70B ones.")
     return notes

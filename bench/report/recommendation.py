@@ -39,7 +39,7 @@ def answer(found: Recommendation) -> str:
 
 
 def _sized(candidate: Candidate) -> str:
-    return f"{candidate.defense} ({candidate.secured_megabytes:,.3g} MB)"
+    return f"{candidate.defense} ({formats.number(candidate.secured_megabytes)} MB)"
 
 
 def candidates(found: Recommendation) -> Sheet:

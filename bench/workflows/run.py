@@ -62,9 +62,10 @@ def run(
         cells = plan(chosen, flags, registry, open_setup, Path(config or "matrix").stem, refusals)
         if not cells:
             return refusals.conclude([])
+        # They are read even under `force`, so that one of a later format is refused and not overwritten.
+        stored = {cell.id: record for cell in cells if (record := store.result(cell.id, cell.code))}
         # A record holds no weights, so a replica that is to be saved is trained again.
-        reused = [] if force or save_replica else cells
-        records = {cell.id: record for cell in reused if (record := store.result(cell.id, cell.code))}
+        records = {} if force or save_replica else stored
         turns, replicas = Turns(cells, records), Path(save_replica).expanduser() if save_replica else None
         wanted = [cell for cell in cells if not turns.needless(cell)]
         pending = runner.agree(cells, [cell for cell in wanted if cell.id not in records])

@@ -85,7 +85,7 @@ def submit(
             data_dir=data_dir,
             plugins=plugins,
             observers=observers,
-            **{**standard, **usual, **settings},
+            **{**({} if "profile" in settings else standard), **usual, **settings},
         )
     except DataUnavailable as error:
         if "profile" in settings:

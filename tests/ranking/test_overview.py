@@ -5,6 +5,7 @@ from made_up_records import record, row
 
 import bench
 from bench.ranking.choose import Candidate, choose
+from bench.ranking.results import gives_up_more
 from bench.ranking.standard import settles_auto
 from bench.report.leaderboard import sheets, wording
 
@@ -69,3 +70,21 @@ def test_each_published_privacy_table_has_a_finding_and_a_row_for_every_defense(
     findings = {table.attack.partition(":")[0]: wording.game_finding(table) for table in found.games}
     assert findings["mia"].endswith("and no defense that was tried clearly changes that.")
     assert "no better than guessing" in findings["aia"]
+
+
+def test_a_break_on_the_easy_tasks_does_not_outweigh_real_ones_and_is_marked_where_it_is_alone():
+    easy = [record(name, "sem", 0.9, group="easy") for name in "ab"]
+    for own in easy:
+        own.scores, own.items = ({"offline_facts": rows["piqa"]} for rows in (own.scores, own.items))
+    found = bench.leaderboard([*row("a", "sem", 0.1), *easy]).overview
+    said = [wording.finding(own.cells[0], found.columns[0]) for own in found.rows]
+    assert [(text.split()[0], "overstate" in text) for text in said] == [("Held", False), ("Broken.", True)]
+
+
+def test_cells_on_other_items_are_compared_by_their_intervals():
+    ours, theirs = record("a", "sem", 0.12), record("b", "sem", 0.1, group="other")
+    for items in theirs.items.values():
+        items.index = [number + 1000 for number in items.index]
+    first, second = (own.row.strongest for (own,) in cells([ours, theirs]).values())
+    assert not gives_up_more(first, second)
+    assert not gives_up_more(second, first)

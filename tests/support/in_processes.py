@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import psutil
+import pytest
 import targets
 import torch
 
@@ -84,6 +85,12 @@ def check_each_process_scores_its_share():
             torch.testing.assert_close(found, bench.likelihoods(whole, requests[:count]), atol=1e-5, rtol=0)
     alone, own = sorted(set(seen), reverse=True)[:2]
     assert own < 1.05 * alone / distributed.count()
+
+    def spoilt(logits, _):
+        return logits * (torch.nan if distributed.number() == 0 else 1)
+
+    with pytest.raises(FloatingPointError):
+        bench.likelihoods(bench.Predictor(divided.net, divided.codec, spoilt), requests)
 
 
 def check_loading(folder):

@@ -43,7 +43,7 @@ def test_it_tries_what_fits_names_one_that_stands_and_its_command_exports(world,
     (chosen,) = (candidate for candidate in found["candidates"] if candidate["defense"] == found["choice"])
     assert chosen["figure"] < 0.5
     assert all((c["verdict"] == "broken") == (c["figure"] >= 0.5) for c in found["candidates"])
-    assert f"{found['choice']} (0.0371 MB)" in (tmp_path / "report.html").read_text()
+    assert f"{found['choice']} (0.03712 MB)" in (tmp_path / "report.html").read_text()
 
     status, out, err = command("recommend", *flags)
     assert "Cells: 0 to run" in err

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -131,7 +131,13 @@ def _shared_out(
     order = [i for run in runs for i in run]
     own = runs[distributed.number()]
     given = ([inputs[i] for i in own], [targets[i] for i in own])
-    found = distributed.everyones(_through_trie(predictor, tries[distributed.number()], passes, *given, advance))
+    try:
+        outcome: Any = _through_trie(predictor, tries[distributed.number()], passes, *given, advance)
+    except FloatingPointError as error:
+        outcome = error
+    found = distributed.everyones(outcome)
+    if failure := next((each for each in found if isinstance(each, FloatingPointError)), None):
+        raise failure
     places = torch.tensor(order).argsort().tolist()
     columns = (torch.cat(column).split([len(targets[i]) for i in order]) for column in zip(*found, strict=True))
     logprobs, greedy = (torch.cat([pieces[place] for place in places]) for pieces in columns)
@@ -163,7 +169,7 @@ def _through_trie(
     keys[rows] = torch.tensor([key for some in each for key in some])[order]
 
     logprobs, greedy = torch.empty(len(nodes)), torch.empty(len(nodes), dtype=torch.bool)
-    first = 0
+    first, failure = 0, None
     for done, logits in trie.logits(predictor.net, read, passes, predictor.lower):
         for row in range(0, len(logits), SOFTMAX_ROWS):
             # A copy, since a view would keep all of this pass's logits alive through the next pass.
@@ -171,11 +177,18 @@ def _through_trie(
             end = first + len(block)
             here = slice(*torch.searchsorted(rows, torch.tensor([first, end])).tolist())
             served = predictor.serve(block, keys[first:end].tolist())
-            logprobs[order[here]], greedy[order[here]] = _pick(served, rows[here] - first, tokens[here])
+            try:
+                logprobs[order[here]], greedy[order[here]] = _pick(served, rows[here] - first, tokens[here])
+            except FloatingPointError as error:
+                if not is_sharded(predictor.net):
+                    raise
+                failure = error  # The other processes need this one in their remaining passes.
             first = end
         del logits
         if advance:
             advance(done, len(trie))
+    if failure:
+        raise failure
     return logprobs, greedy
 
 

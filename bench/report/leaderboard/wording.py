@@ -7,6 +7,7 @@ from bench.metrics.comparison import UPPER_REFERENCE
 from bench.ranking.board import AttackersCost, Board, Column, Doubt, Entry, GameTable, Result, Row, Spend
 from bench.ranking.costs import H100_FLOPS
 from bench.ranking.results import is_break
+from bench.ranking.tables import EASY_TASKS, has_easy_tasks
 from bench.records.schema import CUSTOMIZE
 from bench.records.tracks import KL_CLOSED, TRACKS
 from bench.report import formats
@@ -73,6 +74,7 @@ def finding(entry: Entry, victim: Column) -> str:
         tokens, flops, seconds, money = cost(entry.cost)
         spent = f"{tokens} query tokens and {flops} FLOPs, or {seconds} of one H100 and {money}"
         sentences.append(f"The cheapest known break, by {entry.cost.attack}, takes {spent}.")
+    sentences += [EASY_TASKS] * has_easy_tasks(entry.row.records)
     return " ".join([*sentences, *(f"In doubt: {each.missing}." for each in entry.doubts)])
 
 

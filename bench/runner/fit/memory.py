@@ -77,9 +77,10 @@ def estimate(outlook: Outlook, shards: int) -> Footprint:
     victim = shape.parameters * outlook.itemsize * held * (2 if outlook.outline.releases else 1)
     secured = outlook.parameters(outlook.outline.secured)
     # In one process, a replica has the served model's public weights in common with it. Of a 16-bit model, only
-    # the layers' matrices: the embeddings and the head are widened, and narrowed again to be scored.
+    # the layers' linear modules: the rest is widened, and narrowed again to be scored.
     trained = max((outlook.parameters(stretch.work.trains) for stretch in outlook.stretches), default=0)
-    own = min(max(secured, trained) + (shape.parameters - inner) * (outlook.itemsize < 4), shape.parameters)
+    widened = (shape.parameters - shape.layers * shape.linear_parameters) * (outlook.itemsize < 4)
+    own = min(max(secured, trained) + widened, shape.parameters)
     own = own if shards == 1 else shape.parameters * held
     replica = 4 * own
     scoring = SCORING_BYTES + (0 if outlook.itemsize == 4 and shards == 1 else own * outlook.itemsize)

@@ -78,4 +78,5 @@ def _is_like(record: Record, setup: Setup) -> bool:
         return False
     same_text = bool(made.settings.get("chat_template")) == settings.chat_template and not setup.private
     same_mix = [mix.name for mix in record.queries] == [setup.queries.name]
-    return record.attack.game == COPY and same_text and same_mix and made.data.keys() >= setup.scored.keys()
+    same_tasks = made.data.keys() - {"calibration"} == setup.scored.keys()
+    return record.attack.game == COPY and same_text and same_mix and same_tasks

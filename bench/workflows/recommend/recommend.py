@@ -120,7 +120,7 @@ def recommend(
 def _tell_plan(fitting: Sequence[Option], megabytes: float) -> None:
     log.info("Defenses that fit %g MB: %d. They are tried in this order.", megabytes, len(fitting))
     for option in fitting:
-        log.info("  %s, %.3g MB%s", option.label, option.megabytes, ", from published records" * bool(option.published))
+        log.info("  %s, %.4g MB%s", option.label, option.megabytes, ", from published records" * bool(option.published))
 
 
 def _judged(some: Sequence[Option], records: Sequence[Record]) -> list[Candidate]:
