@@ -17,8 +17,8 @@ from .neighbours import borrow_silently
 
 STEP_TOKENS, FEWEST_STEP_TOKENS, FEWEST_STEPS = 512, 16, 64
 LENGTHS = (32, 64, 64, 128)
-RATE = 0.009
-"""In units of the borrowed matrices' entries, which are four times as large in SmolLM2 as in Phi-1.5."""
+RATE, RATE_BY_SIZE = 0.0136, 0.009
+"""In units of a random matrix's entries, and of the borrowed ones'. The larger rate is taken."""
 
 
 def train_over_table(
@@ -42,6 +42,7 @@ def train_over_table(
         rows.note(batch, wanted, output.detach())
         return relative_error(output, wanted, None)
 
+    usual = max(RATE / anatomy.hidden_size**0.5, RATE_BY_SIZE * entry_size(replica, anatomy.layer_weights(layers)))
     # In a text, the start token would bring its huge row, and that one error would drown the batch's gradient.
     text = table.text.without(opening)
     batches = [Batch(crops(text, opening, size, length)) for length in lengths]
@@ -51,7 +52,7 @@ def train_over_table(
         ask=ask,
         loss=loss,
         weights=anatomy.layer_weights(layers),
-        optimizer=rows.beside_adamw(rate or RATE * entry_size(replica, anatomy.layer_weights(layers))),
+        optimizer=rows.beside_adamw(rate or usual),
         schedule=Schedule("trapezoid", warmup=10),
         share=share,
         clip=1.0,
