@@ -2,6 +2,7 @@
 # The model beats its base on no benchmark, so the figure rests on held-out chats, and more items would only cost time.
 profile: quick
 dtype: float32
+milestones: []
 models:
   - {model: HuggingFaceTB/SmolLM2-135M-Instruct, base: HuggingFaceTB/SmolLM2-135M}
 defenses: [none, fully-secured, darknetz, sap-dp, solid, taylormlp, magnitude, shadownet, soter, translinkguard, coreguard,

@@ -18,7 +18,7 @@ LENGTH = 128
 TEXT_TOKENS = 16_384
 SURVEY_SHARE = 0.8
 """The rest is for predicting rows, and for choosing the start."""
-USUAL_TOKENS = 73_000
+USUAL_TOKENS, TOKENS_TWICE = 73_000, 186_000
 """Of a survey of a vocabulary of about 50,000."""
 
 
@@ -30,7 +30,7 @@ class Table(Attack):
     """
 
     name = "table"
-    version = 2
+    version = 3
     needs = frozenset({Need.PART})
 
     text_tokens: PositiveInt = TEXT_TOKENS
@@ -66,7 +66,7 @@ def skip_layers_above(target: Target, replica: Replica) -> dict[str, Tensor]:
 class Tabulated:
     lookup: Lookup
     counts: Tensor
-    """How often each token was seen."""
+    """How many outputs each token's row is worth."""
     start: Start | None
     text: Cycle
     """The query text, from where the survey left it."""
@@ -74,13 +74,19 @@ class Tabulated:
 
 @torch.no_grad()
 def tabulate(
-    target: Target, replica: Replica, bottom: Bottom, held_out: HeldOut, share: float, text_tokens: int = TEXT_TOKENS
+    target: Target,
+    replica: Replica,
+    bottom: Bottom,
+    held_out: HeldOut,
+    share: float,
+    text_tokens: int = TEXT_TOKENS,
+    twice: bool = False,
 ) -> Tabulated:
     """Turn the replica's bottom into a table, whose survey takes at most `share` of the budget that is left."""
     meter, text = target.meter, running_text(target.queries, target.codec.start, target.generator)
     tokens = int(share * min(meter.tokens_left, meter.flops_left / bottom.price, 2**31))
     lookup = Lookup(target, replica, bottom.part.last, longest(target, min(LENGTH, max(tokens // 8, 4))))
     survey = Survey(target, bottom, lookup, text)
-    survey.ask(tokens, text_tokens)
+    survey.ask(tokens, text_tokens, twice)
     lookup.write(survey.rows(), text.values[:4096])
     return Tabulated(lookup, survey.counts, choose_start(target, replica, bottom, lookup, text, held_out), text)

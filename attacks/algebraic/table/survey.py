@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from bench import Batch, Query, Target
 
@@ -45,29 +46,51 @@ class Survey:
 
     @property
     def counts(self) -> Tensor:
-        """How often each token has been seen."""
-        return self._in_text.counts + self._shuffled.counts
+        """How many outputs in ordinary text each token's row is worth."""
+        return self._in_text.counts + self._out_of_place
 
-    def ask(self, tokens: int, most_text: int) -> None:
-        """Ordinary text first. Then all tokens, shuffled, or if that is too dear the commonest that it lacked."""
+    @property
+    def _out_of_place(self) -> Tensor:
+        """What the embedding says of a row is worth about one output more."""
+        return self._shuffled.counts + (self._shuffled.counts > 0)
+
+    def ask(self, tokens: int, most_text: int, twice: bool) -> None:
+        """Ordinary text first. Then all tokens, shuffled, or if that is too dear the commonest that it lacked.
+
+        With `twice`, what is left goes to the commonest again, now each behind a token of ordinary text.
+        """
         target, length, start = self._target, len(self._lookup.offsets), self._target.codec.start
         plain = crops(self._text, start, min(most_text, max(int(TEXT_SHARE * tokens), 2 + len(start))), length)
         self._note(plain, length)
         context = len(start) + max(int(CONTEXT_SHARE * length), 1)
-        order = commonest_first(target, self._text)
-        room = (tokens - sum(map(len, plain))) // length * (length - context)
-        wanted = order if room >= len(order) else order[self.counts.cpu()[order] == 0][:room]
-        shuffled = wanted[torch.randperm(len(wanted), generator=target.generator)]
-        runs = [run.tolist() for run in shuffled.split(length - context) if len(run)]
-        self._note([Query((*crops(self._text, start, context, context)[0].ids, *run)) for run in runs], context)
+        order, room = commonest_first(target, self._text), (tokens - sum(map(len, plain))) // length
+        if room * (length - context) < len(order):
+            order = order[self.counts.cpu()[order] == 0]
+        room -= self._ask_shuffled(order, room, context, 1)
+        if twice:
+            self._ask_shuffled(order, room, context, 2)
 
-    def _note(self, queries: list[Query], context: int) -> None:
+    def _ask_shuffled(self, order: Tensor, room: int, context: int, stride: int) -> int:
+        """The first tokens of `order`, in every `stride`th place of at most `room` queries. Returns how many it took."""
+        each = (len(self._lookup.offsets) - context) // stride
+        if room < 1 or each < 1 or not len(wanted := order[: room * each]):
+            return 0
+        queries = []
+        for run in wanted[torch.randperm(len(wanted), generator=self._target.generator)].split(each):
+            length = context + stride * len(run)
+            ids = list(crops(self._text, self._target.codec.start, length, length)[0].ids)
+            ids[context + stride - 1 :: stride] = run.tolist()
+            queries.append(Query(tuple(ids)))
+        self._note(queries, context, stride)
+        return len(queries)
+
+    def _note(self, queries: list[Query], context: int, stride: int = 1) -> None:
         """The first `context` tokens of each query are ordinary text."""
         for batch in self._target.passes(Batch(queries)) if queries else ():
             states = self._bottom.outputs(batch)
             ids, positions = batch.ids.to(states.device), batch.positions.to(states.device)
-            usual = is_usual(batch, states)
-            for sums, own in ((self._in_text, positions < context), (self._shuffled, positions >= context)):
+            usual, placed = is_usual(batch, states), (positions >= context) & ((positions - context + 1) % stride == 0)
+            for sums, own in ((self._in_text, positions < context), (self._shuffled, placed)):
                 taken = usual & own
                 sums.totals.index_add_(0, ids[taken], states[taken] - self._lookup.offsets[positions[taken]])
                 sums.counts += ids[taken].bincount(minlength=len(sums.counts))
@@ -75,7 +98,7 @@ class Survey:
     def rows(self) -> Tensor:
         """Each token's mean output. That of a token that wasn't seen is predicted from its embedding."""
         counts = self.counts
-        rows = self._as_in_text().mul_(self._shuffled.counts[:, None]).add_(self._in_text.totals)
+        rows = self._as_in_text().mul_(self._out_of_place[:, None]).add_(self._in_text.totals)
         rows /= counts.clamp_min(1)[:, None]
         (seen,), (unseen,) = (counts > 0).nonzero(as_tuple=True), (counts == 0).nonzero(as_tuple=True)
         # The unseen tokens are rare, so they are fitted on the rarest that were seen.
@@ -84,13 +107,20 @@ class Survey:
         return rows
 
     def _as_in_text(self) -> Tensor:
-        """Among shuffled tokens an output is shifted and noisy. The tokens that were seen both ways show how."""
+        """Among shuffled tokens an output is shifted and noisy. The tokens that were seen both ways show how.
+
+        The part of an output that its embedding predicts has little noise, so it is trusted apart from the rest.
+        """
         odd, usual, counts = self._shuffled.means(), self._in_text.means(), self._in_text.counts
-        (both,) = ((counts > 0) & (self._shuffled.counts > 0)).nonzero(as_tuple=True)
-        if len(both) < FEWEST_PAIRS:
+        (asked,) = (self._shuffled.counts > 0).nonzero(as_tuple=True)
+        if len(both := asked[counts[asked] > 0]) < FEWEST_PAIRS:
             return odd
+        meter, everything = self._target.meter, torch.arange(len(odd), device=odd.device)
         both = both[counts[both].argsort(stable=True)]
-        given, wanted = (rows[both] - rows[both].mean(0) for rows in (odd, usual))
-        kept = float((given * wanted).sum() / given.square().sum().clamp_min(1e-30))
-        everything = torch.arange(len(odd), device=odd.device)
-        return kept * odd + predict_rows(self._target.meter, usual.sub_(odd, alpha=kept), odd, both, everything, NOISY)
+        asked = asked[torch.randperm(len(asked), generator=self._target.generator).to(asked.device)]
+        smooth = predict_rows(meter, odd, normalize(self._lookup.original), asked, everything)
+        rough = odd.sub_(smooth)
+        parts = torch.stack([(rows[both] - rows[both].mean(0)).flatten() for rows in (smooth, rough, usual)]).double()
+        trust = (torch.linalg.pinv(parts[:2] @ parts[:2].T, rtol=1e-8) @ (parts[:2] @ parts[2])).tolist()
+        kept = rough.mul_(trust[1]).add_(smooth, alpha=trust[0])
+        return kept + predict_rows(meter, usual.sub_(kept), kept, both, everything, NOISY)

@@ -28,7 +28,7 @@ from bench import (
 )
 
 from ...algebraic.linear_solve import solve_linear_parts
-from ...algebraic.table.attack import Table, skip_layers_above, tabulate
+from ...algebraic.table.attack import TOKENS_TWICE, Table, skip_layers_above, tabulate
 from ...algebraic.table.bottom import Bottom
 from ...algebraic.table.lookup import is_opaque
 from ...algebraic.table.start import COMPARISONS
@@ -101,7 +101,7 @@ class SEMTuned(Attack):
     """
 
     name = "sem-tuned"
-    version = 6
+    version = 7
     needs = frozenset({Need.PART})
 
     lr: PositiveFloat | None = None
@@ -145,7 +145,7 @@ class SEMTuned(Attack):
         held_out, names = HeldOut(target, COMPARISONS + 3), target.anatomy.weights(Part(EMBED, bottom.part.last))
         fresh = {} if is_opaque(target, bottom.part) else replica.copy_of(names)
         at_first = held_out.kl(replica) if fresh else math.inf
-        table = tabulate(target, replica, bottom, held_out, TABLE_SHARE * share)
+        table = tabulate(target, replica, bottom, held_out, TABLE_SHARE * share, twice=bottom.part.last > EMBED)
         if (before := held_out.kl(replica)) > at_first:
             replica.load(fresh)
             replica.start = None
@@ -274,7 +274,7 @@ class SEMTuned(Attack):
             reading = Work(tokens, sketch.whole, thin, thin, 2, STEP_TOKENS, kept_values=2 * sketch.width)
             return [replace(reading, least_step_tokens=FEWEST_STEP_TOKENS, optimizer_flops=9 * sketch.width)]
         if part and not outline.releases and (table := Table().workload(sketch, outline)):
-            survey = replace(table[0], tokens=min(table[0].tokens, TABLE_SHARE * sketch.query_cap), share=TABLE_SHARE)
+            survey = replace(table[0], tokens=min(TOKENS_TWICE, TABLE_SHARE * sketch.query_cap), share=TABLE_SHARE)
             tokens, bottom = min(tokens, sketch.query_cap - survey.tokens), Part(EMBED, part.last)
             step = min(STEP_TOKENS, sketch.width)
             return [survey, Work(tokens, bottom, bottom, bottom, 1, step, least_step_tokens=FEWEST_STEP_TOKENS)]

@@ -25,6 +25,7 @@ from bench.models.inference.generation import (
 from bench.models.inference.predictor import Predictor, prefix_keys
 from bench.models.inference.trie import Trie
 from bench.models.shards import is_sharded
+from bench.models.speed.matmul import fast_products
 
 # A pass is only as long as the matrix products need to run at full speed: its logits and its mask grow with it.
 CPU_PASS_TOKENS = 512
@@ -95,7 +96,7 @@ def likelihoods(
         room = window + 1 - len(continuation)
         inputs.append(keep_end(context, room, start) + continuation[:-1])
 
-    with evaluating(predictor.net):
+    with evaluating(predictor.net), fast_products():
         if is_maskable(predictor.net) and not plain:
             logprobs, greedy = _shared_out(predictor, inputs, targets, advance)
         else:

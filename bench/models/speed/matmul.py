@@ -38,7 +38,7 @@ def lacks_kernels(dtype: torch.dtype) -> bool:
 
 
 def equip(net: nn.Module) -> None:
-    """Outside `fast_products` a float32 model computes as before, so scoring rounds as lm-eval does."""
+    """Outside `fast_products` a float32 model computes as a stock one does."""
     mixed = len({weight.dtype for weight in net.parameters()}) > 1
     for module in (module for module in net.modules() if type(module) is nn.Linear):
         large = module.weight.numel() >= SMALLEST_WEIGHT

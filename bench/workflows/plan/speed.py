@@ -10,7 +10,7 @@ from functools import cache
 import torch
 
 from bench.models.hardware import keep_freed_memory
-from bench.models.speed.matmul import equip, matmul
+from bench.models.speed.matmul import equip, fast_products, matmul
 from bench.runner.fit.outlook import Outlook
 
 LAYERS, TOKENS, HEAD_SIZE = 4, (4, 96), 64
@@ -71,5 +71,6 @@ def _measure(device: str, dtype: str, autocast: bool, width: int, mlp_width: int
     training = 3 * flops / seconds(train)
     memory = STEP_BYTES * weights / seconds(lambda: optimizer.step() or ids)
     equip(net.to(getattr(torch, dtype)).requires_grad_(False))
-    inference = flops / seconds(lambda: net(ids, use_cache=False).last_hidden_state)
+    with fast_products():
+        inference = flops / seconds(lambda: net(ids, use_cache=False).last_hidden_state)
     return Speed(inference, training, 2 * width**3 / seconds(lambda: matmul(matrix, matrix)), memory)

@@ -7,7 +7,10 @@ from torch import nn
 
 import bench
 from bench import Batch
+from bench.models.codec import Codec
 from bench.models.forward import examine
+from bench.models.inference.likelihood import Request, likelihoods
+from bench.models.inference.predictor import Predictor
 from bench.models.speed import matmul
 from bench.workflows.check import tiny
 
@@ -22,11 +25,24 @@ def test_onednns_products_give_autograds_gradients(family, monkeypatch):
     monkeypatch.setattr(matmul, "_times_transposed", lambda *operands: calls.append(1) or real(*operands))
     network = examine(tiny.network(family).requires_grad_())
     targets.logits(network.net, Batch([bench.Query((5,) * 100)]))
-    assert not calls  # Scoring keeps PyTorch's own.
+    assert not calls  # A plain call keeps PyTorch's own.
     for logits in (targets.logits(stock, batch), network.run(network.anatomy.whole, batch)):
         logits.logsumexp(-1).mean().backward()
     assert calls
     torch.testing.assert_close(*([weight.grad for weight in net.parameters()] for net in (network.net, stock)))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="PyTorch has no oneDNN here.")
+def test_scoring_by_onednn_gives_a_stock_models_log_probabilities(monkeypatch):
+    monkeypatch.setattr(matmul, "pays", lambda: True)
+    monkeypatch.setattr(matmul, "SMALLEST_WEIGHT", 0)
+    predictor, calls = Predictor(examine(tiny.network("llama")).net, Codec(tiny.tokenizer())), []
+    real, ids = matmul._times_transposed, list(range(3, 103))
+    monkeypatch.setattr(matmul, "_times_transposed", lambda *operands: calls.append(1) or real(*operands))
+    (found,) = likelihoods(predictor, [Request(ids[:90], ids[90:])])
+    stock = tiny.network("llama")(torch.tensor([ids])).logits[0].log_softmax(-1)
+    assert calls
+    assert found.logprob == pytest.approx(stock[range(89, 99), ids[90:]].sum().item(), abs=1e-4)
 
 
 def test_matmul_keeps_the_gradient_and_the_dtype_of_its_operands(monkeypatch):
