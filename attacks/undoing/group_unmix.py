@@ -4,10 +4,11 @@ from torch.nn.functional import normalize
 
 from bench import Disguised, Meter
 
-from .matching import Undoing, assigned, cosines, distance, is_lost, kinds, times
+from .matching import Undoing, assigned, cosines, distance, is_lost, kinds, like, times
 
 DOUBTFUL = 1.3
 """A row this many times as far from its base as most is tried again."""
+REMATCHES = 3
 MENDED = 0.8
 """More candidates always bring a row a little nearer to its base. A missed one brings it this near."""
 
@@ -27,13 +28,18 @@ class GroupUnmix(Undoing):
 
     def undo(self, found: Disguised, base: Tensor, meter: Meter) -> Tensor:
         mixed, size = normalize(found.public.float()), max(hint.size for hint in found.outputs if hint.kind == "mix")
-        if not found.inputs:
-            return unmixed(meter, mixed, base, size)
-        mixed = mixed[:, assigned(meter, cosines(meter, normalize(base).T, mixed.T))]
-        # The rows of a first try show the columns that were matched wrongly.
-        first = unmixed(meter, mixed, base, size)
-        order = assigned(meter, cosines(meter, base.T, first.T))
-        return first if torch.equal(order, order.sort().values) else unmixed(meter, mixed[:, order], base, size)
+        if found.inputs:
+            mixed = mixed[:, assigned(meter, cosines(meter, normalize(base).T, mixed.T))]
+        rows = unmixed(meter, mixed, base, size)
+        for _ in range(REMATCHES if found.inputs else 0):
+            # The rows of a try show the columns that were matched wrongly. Now their lengths count too, since
+            # those that write a model's huge activations all point one way.
+            order = assigned(meter, times(meter, base.T, rows))
+            if torch.equal(order, order.sort().values):
+                break
+            mixed = mixed[:, order]
+            rows = unmixed(meter, mixed, base, size)
+        return like(meter, rows, base)  # A projection is shorter than the row that it stands for.
 
 
 def unmixed(meter: Meter, mixed: Tensor, base: Tensor, size: int) -> Tensor:

@@ -18,6 +18,7 @@ def regress(
     ] = None,
     defense: Annotated[list[str] | None, Option(help="Run only these of the matrix. Repeats.")] = None,
     attack: Annotated[list[str] | None, Option(help="Run only these of the matrix. Repeats.")] = None,
+    model: Annotated[str | None, Option(help="Run only this model of the matrix.")] = None,
     data_dir: o.DataDir = None,
     plugin: o.Plugins = None,
     out: o.Out = o.RESULTS / "regress",
@@ -46,6 +47,7 @@ def regress(
         data_dir=data_dir,
         plugins=plugin or (),
         observers=[WandbNights(out, wandb), ProgressBars()],
+        **({"model": model} if model else {}),
     )
     print(json.dumps(regression_json(found))) if as_json else print_regression(found, formats.console())
     if not found.passed:

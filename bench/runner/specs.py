@@ -85,8 +85,12 @@ def create_all(shelf: Shelf[P], specs: Iterable[Spec], defaults: Mapping[str, Ma
     return list(plugins.values())
 
 
+def name_of(spec: Spec) -> str:
+    return spec.name if isinstance(spec, Plugin) else normalise(_split(spec, "plugin")[0])
+
+
 def is_all(spec: Spec) -> bool:
-    return not isinstance(spec, Plugin) and normalise(_split(spec, "plugin")[0]) == "all"
+    return name_of(spec) == "all"
 
 
 def is_auto(spec: Spec) -> bool:

@@ -28,7 +28,7 @@ def run(
     defenses: Spec | Sequence[Spec] = (),
     attacks: Spec | Sequence[Spec] = (),
     *,
-    config: str | Path | None = None,
+    config: str | Path | dict[str, Any] | None = None,
     out: str | Path = "results",
     data_dir: str | Path | None = None,
     plugins: Iterable[str | Path] = (),
@@ -50,7 +50,12 @@ def run(
     """
     flags = matrix_flags(defenses, attacks, settings)
     store, files = Store(out, refresh=force), [Path(file).resolve() for file in plugins]
-    chosen, registry, data = read_config(config) if config else {}, Registry(files), data_folder(data_dir)
+    chosen, name = (
+        (read_config(config), Path(config).stem)
+        if config and not isinstance(config, dict)
+        else (config or {}, "matrix")
+    )
+    registry, data = Registry(files), data_folder(data_dir)
     refusals = Refusals(several="model" not in flags and len(chosen.get("models", ())) > 1)
     store.prepare()
     with ExitStack() as stack:
@@ -59,7 +64,7 @@ def run(
         stack.callback(audience.tell, "closed")
         audience.tell("opened")
         open_setup = partial(Setup, data=data, store=store, unsandboxed=unsafe_no_sandbox, choose=runner.device)
-        cells = plan(chosen, flags, registry, open_setup, Path(config or "matrix").stem, refusals)
+        cells = plan(chosen, flags, registry, open_setup, name, refusals)
         if not cells:
             return refusals.conclude([])
         # They are read even under `force`, so that one of a later format is refused and not overwritten.

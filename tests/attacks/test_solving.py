@@ -3,6 +3,9 @@
 import pytest
 import targets
 import torch
+from bench.attacks.algebraic.table.attack import tabulate
+from bench.attacks.algebraic.table.bottom import Bottom
+from bench.attacks.held_out import HeldOut
 from bench.attacks.learning.sem_tuned.readout import Readout
 
 import bench
@@ -71,6 +74,20 @@ def test_rows_that_the_budget_leaves_out_are_predicted_from_their_embeddings():
     rows, true = copied("table", target).net.model.embed_tokens.weight, net.model.embed_tokens.weight
     assert target.meter.query_tokens < tiny.VOCAB
     assert (rows - true).norm() < 0.1 * true.norm()
+
+
+def test_asking_twice_brings_rows_nearer_to_their_tokens_mean_outputs():
+    net, gaps = tiny.network("llama"), {}
+    for layer in (0, 1):  # As in a real model, the token counts for more than its context.
+        net.model.layers[layer].self_attn.o_proj.weight.mul_(0.1)
+    ids = torch.randint(tiny.VOCAB, (200, 128), generator=torch.Generator().manual_seed(1))
+    states = net(ids, output_hidden_states=True).hidden_states[2][:, 1:].flatten(0, 1)
+    means = torch.stack([states[ids[:, 1:].flatten() == token].mean(0) for token in range(tiny.VOCAB)])
+    for twice in (False, True):
+        replica = (target := targets.target(BOTTOM, net)).replica()
+        tabulate(target, replica, Bottom(target), HeldOut(target, 4), 0.8, text_tokens=16, twice=twice)
+        gaps[twice] = (replica.weights["model.embed_tokens.weight"] - means).norm(dim=1).median()
+    assert gaps[True] < 0.95 * gaps[False]
 
 
 @pytest.mark.parametrize("defense", ["darknetz", "sap-dp", "layers:parts=mlp"])

@@ -35,6 +35,16 @@ def test_each_disguise_gives_up_most_of_the_tuning_with_no_query(defense, attack
     assert seen.meter.flops > 0
 
 
+def test_group_unmix_tells_apart_columns_that_differ_only_in_length():
+    net, base = pair(layers=2, **WIDE["llama"])
+    name = "model.layers.1.mlp.down_proj.weight"
+    for model in (net, base):
+        matrix = model.get_parameter(name)
+        matrix[:, :6] += base.get_parameter(name)[:, 9:10] * torch.arange(2.0, 8) - base.get_parameter(name)[:, :6]
+    replica = targets.plugin("group-unmix").run(target(serve("groupcover", net, base), base))
+    assert change_left(replica, net, base, [name]) < 0.25
+
+
 @pytest.mark.parametrize("defense", UNDONE_BY)
 def test_one_attack_applies_to_each_defense_and_aims_at_it(defense):
     net, base = pair(layers=2)

@@ -11,7 +11,8 @@ from bench.files import leaderboards_folder, shipped
 from bench.metrics.drift import Regression
 from bench.records.schema import Record
 from bench.runner.events import Audience, Observer
-from bench.runner.specs import Spec
+from bench.runner.settings import as_list, read_config
+from bench.runner.specs import Spec, is_all, name_of
 from bench.workflows.regress.baseline import Baseline, read_baseline, write_baseline
 from bench.workflows.run import run
 
@@ -31,7 +32,7 @@ def regress(
     observers: Sequence[Observer] = (),
     **settings: Any,
 ) -> Regression:
-    """Run the nightly matrix, or `config`, with nothing from the store. `defenses` and `attacks` run a part of it.
+    """Run the nightly matrix, or `config`, with nothing from the store. `defenses`, `attacks` and `model` run a part.
 
     `update` accepts the results. `calibrate` names the conditions of a run of unchanged code, whose distance from
     the baseline then widens the tolerances: each attack's, or with `per_cell` those of the cells that ran.
@@ -44,10 +45,9 @@ def regress(
         raise InputError("--per-cell changes what --calibrate widens. Give --calibrate CONDITIONS too.")
     path = Path(baseline).expanduser() if baseline else leaderboards_folder() / "nightly.json"
     known = Baseline() if update and not path.exists() else read_baseline(path)
+    matrix = config or shipped("matrices")["nightly"]
     records = run(
-        defenses,
-        attacks,
-        config=config or shipped("matrices")["nightly"],
+        config=_part(read_config(matrix), defenses=defenses, attacks=attacks) if defenses or attacks else matrix,
         out=out,
         data_dir=data_dir,
         plugins=plugins,
@@ -55,9 +55,26 @@ def regress(
         observers=observers,
         **settings,
     )
-    found = _settle(known, records, path, not (defenses or attacks), update, calibrate, per_cell)
+    whole = not (defenses or attacks or settings.get("model"))
+    found = _settle(known, records, path, whole, update, calibrate, per_cell)
     Audience(observers).tell("compared", found)
     return found
+
+
+def _part(matrix: dict[str, Any], **wanted: Spec | Sequence[Spec]) -> dict[str, Any]:
+    """Where a model has its own list of defenses or attacks, it meets only those of the wanted ones that it lists."""
+    entries = [dict(entry) for entry in matrix["models"] or [{}]]
+    for key, specs in ((key, as_list(specs)) for key, specs in wanted.items() if specs):
+        for entry in entries:
+            own = set(map(name_of, as_list(entry.get(key))))
+            if not own or own & {"all", "auto"}:
+                entry[key] = specs
+            elif not any(map(is_all, specs)):
+                entry[key] = [spec for spec in specs if name_of(spec) in own]
+        entries = [entry for entry in entries if entry[key]]
+    if not entries:
+        raise InputError("The matrix has no cell of these defenses and attacks. Leave out --defense or --attack.")
+    return {**matrix, "models": entries}
 
 
 def _settle(
