@@ -71,7 +71,7 @@ class Survey:
             self._ask_shuffled(order, room, context, 2)
 
     def _ask_shuffled(self, order: Tensor, room: int, context: int, stride: int) -> int:
-        """The first tokens of `order`, in every `stride`th place of at most `room` queries. Returns how many it took."""
+        """The first tokens of `order`, in every `stride`th place of at most `room` queries. Returns their number."""
         each = (len(self._lookup.offsets) - context) // stride
         if room < 1 or each < 1 or not len(wanted := order[: room * each]):
             return 0
