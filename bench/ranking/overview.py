@@ -27,8 +27,14 @@ def overview_of(boards: Sequence[Board]) -> Overview:
     rows = (_row(label, cells) for label, cells in by_defense.items())
     return Overview(
         columns=[Column(**same[0].model_dump(include={"model", "base", "track"})) for same in by_victim.values()],
-        rows=sorted(rows, key=lambda row: (row.reference, not row.cells[0])),
+        rows=sorted(rows, key=_place),
     )
+
+
+def _place(row: OverviewRow) -> tuple[bool, bool, float]:
+    """As the first column ranks them. Those that it lacks follow, the smallest enclave first."""
+    size = next(filter(None, row.cells)).price.get("secured_megabytes") or 0
+    return row.reference, not row.cells[0], 0 if row.cells[0] else size
 
 
 def _row(label: str, cells: Sequence[Sequence[Placed]]) -> OverviewRow:

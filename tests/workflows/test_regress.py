@@ -9,6 +9,7 @@ from bench.defenses.partition import sap_dp
 
 import bench
 from bench.files import leaderboards_folder
+from bench.records.built_in import built_in
 from bench.runner.settings import read_config
 from bench.workflows.regress.baseline import read_baseline
 
@@ -97,6 +98,18 @@ def test_calibrating_per_cell_leaves_the_attack_tight_against_other_defenses(reg
     assert baseline.tolerance(other, "perplexity") == 0.01
 
 
+def test_a_part_leaves_out_the_models_that_list_other_attacks(regress, tmp_path):
+    config = yaml.safe_load((tmp_path / "mine.yaml").read_text())
+    config["models"] = [
+        {key: config.pop(key) for key in ("defenses", "attacks")},
+        {"defenses": ["darknetz"], "attacks": ["sem"]},
+    ]
+    (tmp_path / "mine.yaml").write_text(yaml.safe_dump(config))
+    assert regress("--attack", "untrained") == (0, set())
+    with pytest.raises(bench.InputError, match="no cell"):
+        bench.regress("darknetz", "untrained", config=tmp_path / "mine.yaml", baseline=tmp_path / "mine.json")
+
+
 def test_per_cell_needs_calibrate(command):
     status, _, err = command("regress", "--per-cell")
     assert (status, "Give --calibrate" in err) == (2, True)
@@ -104,7 +117,10 @@ def test_per_cell_needs_calibrate(command):
 
 def test_the_committed_baseline_covers_the_nightly_matrix_and_rests_on_measured_variation():
     baseline, nightly = read_baseline(leaderboards_folder() / "nightly.json"), read_config("nightly")
-    pairs = {f"{attack} against {defense}" for attack in nightly["attacks"] for defense in nightly["defenses"]}
-    assert {cell.name.partition(" on ")[0] for cell in baseline.cells} == pairs
+    cells = [(a, d, entry["model"]) for entry in nightly["models"] for a in entry["attacks"] for d in entry["defenses"]]
+    assert {cell.name for cell in baseline.cells} == {"{} against {} on {}, seed 42".format(*cell) for cell in cells}
+    assert {defense for _, defense, _ in cells} == set(built_in("defenses")) - {"layers"}
+    breaks = [cell for cell in baseline.cells if (cell.figures.get("tuning_recovered") or 0) >= 0.9]
+    assert len(breaks) >= 8
     assert baseline.measured_on
     assert max(baseline.tolerance(cell, name) for cell in baseline.cells for name in cell.figures) <= 0.15

@@ -123,7 +123,7 @@ def against_depth(board: Board) -> Chart:
     x, named = axis("layers", "secured bottom layers"), {"field": "attack", "type": "nominal", "title": None}
     place = {"x": x, "y": {"field": "share", **_SHARE}, "color": {**named, "scale": {"range": _COLOURS}}}
     bars = {**place, "y": {"field": "low", **_SHARE}, "y2": {"field": "high"}}
-    points = {**place, "shape": named, "tooltip": _tooltip("defense", "attack", "recovered")}
+    points = {**place, "tooltip": _tooltip("defense", "attack", "recovered")}
     plot = _plot(values, {"mark": {"type": "line", "aria": False}, "encoding": place}, points)
     shown = {"layer": [*plot["layer"], {"mark": {"type": "rule", "aria": False}, "encoding": bars}]}
     sizes = {"x": axis("MB", "enclave, MB", orient="top", format=",.0f")}
