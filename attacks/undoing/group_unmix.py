@@ -9,6 +9,8 @@ from .matching import Undoing, assigned, cosines, distance, is_lost, kinds, like
 DOUBTFUL = 1.3
 """A row this many times as far from its base as most is tried again."""
 REMATCHES = 3
+ASTRAY = 3.0
+"""A column this many times as far from its base as most may be in another's place."""
 MENDED = 0.8
 """More candidates always bring a row a little nearer to its base. A missed one brings it this near."""
 
@@ -32,14 +34,23 @@ class GroupUnmix(Undoing):
             mixed = mixed[:, assigned(meter, cosines(meter, normalize(base).T, mixed.T))]
         rows = unmixed(meter, mixed, base, size)
         for _ in range(REMATCHES if found.inputs else 0):
-            # The rows of a try show the columns that were matched wrongly. Now their lengths count too, since
-            # those that write a model's huge activations all point one way.
-            order = assigned(meter, times(meter, base.T, rows))
+            order = rematched(meter, mixed, base, size, rows)
             if torch.equal(order, order.sort().values):
                 break
             mixed = mixed[:, order]
             rows = unmixed(meter, mixed, base, size)
         return like(meter, rows, base)  # A projection is shorter than the row that it stands for.
+
+
+def rematched(meter: Meter, mixed: Tensor, base: Tensor, size: int, rows: Tensor) -> Tensor:
+    """The columns' order, as the `rows` of a try show it."""
+    errors = (rows - base).norm(dim=0)
+    if (astray := errors > ASTRAY * errors.median()).any():
+        # Rows bend to hide a wrong match, so they are found again from the other columns.
+        say = torch.where(astray, 0.01, 1)
+        rows = unmixed(meter, mixed * say, base * say, size) / say
+    # Lengths count too, since the columns that write a model's huge activations all point one way.
+    return assigned(meter, times(meter, base.T, rows))
 
 
 def unmixed(meter: Meter, mixed: Tensor, base: Tensor, size: int) -> Tensor:

@@ -9,6 +9,7 @@ from offloading import UNDONE_BY, pair, serve, target
 
 import bench
 from bench.records.tracks import BASE
+from bench.api.enclave import disguised
 from bench.runner.games.attempt import check_needs
 
 WIDE = {"llama": {"hidden_size": 128, "intermediate_size": 256}, "gpt2": {"n_embd": 128}}
@@ -43,6 +44,19 @@ def test_group_unmix_tells_apart_columns_that_differ_only_in_length():
         matrix[:, :6] += base.get_parameter(name)[:, 9:10] * torch.arange(2.0, 8) - base.get_parameter(name)[:, :6]
     replica = targets.plugin("group-unmix").run(target(serve("groupcover", net, base), base))
     assert change_left(replica, net, base, [name]) < 0.25
+
+
+def test_group_unmix_finds_two_swapped_columns_that_its_rows_could_hide():
+    draw = torch.Generator().manual_seed(0)
+    base = torch.randn(128, 256, generator=draw)
+    base[:, 1] = base[:, 0]
+    base[0, 0] = base[1, 1] = 30
+    tuned = base + 0.15 * torch.randn(base.shape, generator=draw)
+    blocks = torch.eye(4) + 0.3 * torch.rand(32, 4, 4, generator=draw)
+    blocks[0, :2] = blocks[0, :2].flip(0)  # Each of the first two rows stands mostly in the other's place.
+    released = bench.Offloaded(tuned, inputs=[bench.Permute.drawn(256, draw)], outputs=[bench.Mix(blocks)])
+    undone = targets.plugin("group-unmix").undo(disguised({"": released})[""], base, bench.Meter(bench.Budget()))
+    assert (undone - tuned).norm() < 0.5 * (base - tuned).norm()
 
 
 @pytest.mark.parametrize("defense", UNDONE_BY)

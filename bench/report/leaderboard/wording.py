@@ -57,7 +57,9 @@ def attack_cost(found: AttackersCost | None) -> str:
     if not found:
         return "-"
     spent = _seconds(found.h100_seconds) if found.flops else "free"
-    return f"cheapest: {found.attack}, {spent}" if found.breaks else f"no break in {spent}" if found.flops else "no break"
+    return (
+        f"cheapest: {found.attack}, {spent}" if found.breaks else f"no break in {spent}" if found.flops else "no break"
+    )
 
 
 def glance(entry: Entry | None) -> str:
