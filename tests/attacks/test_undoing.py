@@ -8,8 +8,8 @@ import torch
 from offloading import UNDONE_BY, pair, serve, target
 
 import bench
-from bench.records.tracks import BASE
 from bench.api.enclave import disguised
+from bench.records.tracks import BASE
 from bench.runner.games.attempt import check_needs
 
 WIDE = {"llama": {"hidden_size": 128, "intermediate_size": 256}, "gpt2": {"n_embd": 128}}
