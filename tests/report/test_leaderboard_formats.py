@@ -68,7 +68,7 @@ def test_markdown_parses_to_tables_that_hold_the_text(render):
     inline = [token.children for token in tokens if token.type == "inline"]
     assert {child.type for children in inline for child in children} == {"text"}
     texts = ["".join(child.content for child in children) for children in inline]
-    assert texts[texts.index(ODD) + 1] == "broken 60% (sem, 0.051 s)"
+    assert texts[texts.index(ODD) + 1] == "broken 60% (cheapest: sem, 0.051 s)"
     place = texts.index(ODD, texts.index("Verdicts"))
     assert texts[place - 1 : place + 3] == ["broken", ODD, "3", "sem"]
     assert texts[place + 3].startswith("60.0% [")

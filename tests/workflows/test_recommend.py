@@ -72,6 +72,11 @@ def test_where_nothing_fits_it_finds_the_least_that_stands_and_reruns_nothing_pu
     assert not bench.Store(tmp_path / "again").records()
 
 
+def test_it_says_once_how_a_file_was_read(world, tmp_path, caplog):
+    bench.recommend(enclave_mb=0, out=tmp_path, **world.settings(base=tiny.save(tmp_path / "base")))
+    assert caplog.text.count("rows of items.jsonl") == 1
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [(["--enclave-mb", "-1"], "can't be -1"), (["--enclave-mb", "1", "--output", "a.pdf"], ".html")],

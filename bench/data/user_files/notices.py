@@ -1,7 +1,9 @@
 """Telling the user how their files were read, once in a run however often it opens them."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,23 @@ log = logging.getLogger(__name__)
 
 EXCERPT = 40
 _said: set[tuple[Path, str]] = set()
+_joined = ContextVar("joined", default=False)
 
 
 def forget() -> None:
     """Between two runs in one process, so that each says it."""
-    _said.clear()
+    if not _joined.get():
+        _said.clear()
+
+
+@contextmanager
+def as_one_run() -> Iterator[None]:
+    token = _joined.set(True)
+    try:
+        yield
+    finally:
+        _joined.reset(token)
+        forget()
 
 
 def announce(path: Path, notice: str) -> None:

@@ -56,10 +56,10 @@ def share(entry: Entry) -> str:
 def attack_cost(found: AttackersCost | None) -> str:
     if not found:
         return "-"
-    spent = _seconds(found.h100_seconds) if found.flops else "free"
-    return (
-        f"cheapest: {found.attack}, {spent}" if found.breaks else f"no break in {spent}" if found.flops else "no break"
-    )
+    if not found.flops:
+        return f"cheapest: {found.attack}, free" if found.breaks else "no break"
+    spent = _seconds(found.h100_seconds) if found.h100_seconds >= 0.001 else "under 0.001 s"
+    return f"cheapest: {found.attack}, {spent}" if found.breaks else f"no break in {spent}"
 
 
 def glance(entry: Entry | None) -> str:

@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field
 
 from bench.api.budget import Budget
 from bench.api.registry import Registry
+from bench.data.user_files import notices
 from bench.errors import InputError
 from bench.metrics.comparison import LOWER_REFERENCE
 from bench.ranking.choose import Candidate, choose
@@ -58,6 +59,7 @@ class Recommendation(BaseModel):
         return next((candidate for candidate in self.candidates if candidate.defense == self.choice), None)
 
 
+@notices.as_one_run()
 def recommend(
     model: str | Path,
     enclave_mb: float,

@@ -45,8 +45,11 @@ def supervise(
 
         def compute_loss(self, model: Any, inputs: dict[str, Tensor], num_items_in_batch: Tensor) -> Tensor:
             labels = inputs.pop("labels")[:, 1:]
-            logits, counted = model(**inputs, use_cache=False).logits[:, :-1], labels != IGNORED
-            total = cross_entropy(logits[counted].float(), labels[counted], reduction="sum")
+            counted, head = labels != IGNORED, net.get_output_embeddings()
+            # Most of a small model's work is its head, which only the answers need.
+            with head.register_forward_pre_hook(lambda _, states: states[0][:, :-1][counted][None]):
+                logits = model(**inputs, use_cache=False).logits[0]
+            total = cross_entropy(logits.float(), labels[counted], reduction="sum")
             return total / num_items_in_batch.clamp_min(1)
 
     rows = [{"input_ids": list(q.ids), "labels": [*[IGNORED] * q.answer, *q.ids[q.answer :]]} for q in queries]
