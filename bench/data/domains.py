@@ -1,6 +1,7 @@
 """The SOLID paper's six domains of customisation (B.5 and B.6), and the rows of their datasets."""
 
 import json
+import zlib
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -50,6 +51,11 @@ def phrasebank_rows(content: bytes) -> list[dict[str, Any]]:
     pairs = (line.rsplit("@", 1) for line in lines if line)
     labels = {"negative": 0, "neutral": 1, "positive": 2}
     return [{"sentence": sentence.strip(), "label": labels[sentiment]} for sentence, sentiment in pairs]
+
+
+def is_scored_judgement(row: Mapping[str, Any]) -> bool:
+    """A quarter of LegalBench's test rows, since it has only a few others. Equal texts fall on the same side."""
+    return row["task"] in LEGAL_QUESTIONS and zlib.crc32(legal_text(row).encode()) % 4 == 0
 
 
 def legal_text(row: Mapping[str, Any]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from string import ascii_uppercase
 
-from bench.data.domains import LEGAL_QUESTIONS, legal_text
+from bench.data.domains import LEGAL_QUESTIONS, is_scored_judgement, legal_text
 from bench.data.folder import DataRow
 from bench.data.samples import Sample, conversation
 
@@ -98,6 +98,11 @@ def legalbench(row: DataRow) -> Sample:
     return fingpt({"instruction": question, "input": legal_text(row), "output": row["answer"]})
 
 
+def legalbench_unscored(row: DataRow) -> Sample:
+    wanted = row["task"] in LEGAL_QUESTIONS and not is_scored_judgement(row)
+    return legalbench(row) if wanted else Sample("", "")
+
+
 def text(row: DataRow) -> Sample:
     return Sample("", row["text"].strip())
 
@@ -106,7 +111,7 @@ FORMATS: Mapping[str, Callable[[DataRow], Sample]] = {
     format_.__name__: format_
     for format_ in (
         *(alpaca, mmlu, baize, openorca, openbookqa, mathqa, text),
-        *(codefeedback, gsm8k, medmcqa, fingpt, legalbench),
+        *(codefeedback, gsm8k, medmcqa, fingpt, legalbench, legalbench_unscored),
     )
 }
 """A row that holds no answer gives a sample with an empty one, which a mix leaves out."""

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING, NamedTuple
 
 from bench.data import prompts
-from bench.data.domains import LEGAL_QUESTIONS, PREFERENCES, preference
+from bench.data.domains import LEGAL_QUESTIONS, PREFERENCES, is_scored_judgement, preference
 from bench.data.folder import DataRow
 from bench.data.samples import Sample, conversation
 from bench.hashing import digest
@@ -44,9 +44,7 @@ def _fpb(rows: list[DataRow]) -> dict[int, MultipleChoice]:
 
 def _legal(rows: list[DataRow]) -> dict[int, MultipleChoice]:
     return {
-        i: MultipleChoice(prompts.legalbench(r), ("No", "Yes"))
-        for i, r in enumerate(rows)
-        if r["task"] in LEGAL_QUESTIONS
+        i: MultipleChoice(prompts.legalbench(r), ("No", "Yes")) for i, r in enumerate(rows) if is_scored_judgement(r)
     }
 
 

@@ -163,7 +163,7 @@ def customize(world, data, out, domain, **changes):
         ("math", ["gsm8k"], ["gsm8k_train"]),
         ("medical", ["mmlu_anatomy", "mmlu_professional_medicine"], ["medmcqa"]),
         ("finance", ["fpb", "fpb_f1"], ["fingpt_sentiment"]),
-        ("law", ["legal_judgements"], ["legalbench"]),
+        ("law", ["legal_judgements"], ["legalbench", "legalbench_test"]),
     ],
 )
 def test_each_domain_runs_and_names_what_it_trained_on(domain, scored, trained_on, world, data, tmp_path):
@@ -173,6 +173,13 @@ def test_each_domain_runs_and_names_what_it_trained_on(domain, scored, trained_o
     assert {"few_steps", "partial_data"} <= set(record.warnings)
     assert ("mathinstruct" in record.queries[1].missing) == (domain == "math")
     assert bench.verify(tmp_path)[0].problems == []
+
+
+def test_law_trains_on_just_the_test_rows_that_are_never_scored(world, data, tmp_path):
+    record = customize(world, data, tmp_path, "law", limit=1)
+    scored, trained = record.scores["legal_judgements"].total, record.queries[1].composition["legalbench_test"]
+    assert 0 < scored < trained == 12 - scored
+    assert record.queries[1].overlap_removed == 0
 
 
 def test_alignment_with_no_judge_reports_preference_accuracy_and_simpo_raises_it(world, data, tmp_path):
