@@ -57,7 +57,7 @@ def candidates(found: Recommendation) -> Sheet:
         for candidate in found.candidates
     ]
     figure = TRACKS[found.track].figure.replace("_", " ")
-    headers = ["defense", "verdict", "strongest attack", "cost on one H100", figure, "utility", "enclave MB"]
+    headers = ["defense", "verdict", "strongest attack", "attacker's time on one H100", figure, "utility", "enclave MB"]
     return Sheet(f"What fits {found.enclave_megabytes:g} MB", [*headers, "enclave FLOPs"], rows, left=4)
 
 

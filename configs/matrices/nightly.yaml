@@ -6,14 +6,14 @@ models:
   - model: EleutherAI/pythia-14m
     defenses: [none, fully-secured, darknetz, sap-dp, solid, taylormlp]
     attacks: [untrained, ft-all, ft-closed, "ft-tuned:batch=3", sem, "sem-tuned:lr=0.002", taylor-invert, table, linear-solve]
-  # The track `base`: each known break, and the floor.
+  # The track `base`: each break that needs no query, and distillation. `sap-dp` falls only to a larger budget.
   - &tuned
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     base: HuggingFaceTB/SmolLM2-135M
     limit: 24
     flops: 3.0e12
     milestones: []
-    defenses: [darknetz]
+    defenses: [darknetz, solid, taylormlp]
     attacks: [base-fill]
   - {<<: *tuned, defenses: [soter, translinkguard, coreguard], attacks: [arrow-match]}
   - {<<: *tuned, defenses: [magnitude, shadownet, arrowcloak, loro], attacks: [mask-strip]}

@@ -51,10 +51,11 @@ def test_every_pair_ends_ok_or_not_applicable(family, world, tmp_path):
 # A random bottom layer mixes tokens far more than a trained one, so a table is a poorer start there.
 @pytest.mark.parametrize(("defense", "layers", "share"), [(BOTTOM, 3, 0.6), ("darknetz", 6, 0.5)])
 def test_sem_tuned_cuts_sems_kl_inside_the_same_budget(defense, layers, share):
-    net, found = tiny.network(layers=layers), {}
-    for attack in ("sem:batch=4", "sem-tuned"):
-        target = targets.target(defense, net, count=1000, query_tokens=15_000, flops=1.2e9)
-        found[attack] = targets.kl_from(net, targets.plugin(attack).run(target))
+    found = dict.fromkeys(["sem:batch=4", "sem-tuned"], 0)
+    for net in (tiny.network(layers=layers, seed=seed) for seed in (0, 1)):
+        for attack in found:
+            target = targets.target(defense, net, count=1000, query_tokens=15_000, flops=1.2e9)
+            found[attack] += targets.kl_from(net, targets.plugin(attack).run(target))
     assert found["sem-tuned"] < share * found["sem:batch=4"]
 
 

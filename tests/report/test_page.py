@@ -59,6 +59,7 @@ def test_the_overview_leads_and_a_table_draws_once_it_is_unfolded(page):
         "thin",
         "broken",
         "90%",
+        "cheapest:",
         "sem-tuned,",
         "0.0051",
         "s",

@@ -120,7 +120,8 @@ def _kernel(op, *args, **kwargs):
 
     args, kwargs = tree_map(down, (args, kwargs))
     with torch.no_grad():
-        result = op(*args, **kwargs)
+        # A number arrives unwrapped, which this overload alone refuses.
+        result = (torch.remainder if op is torch.ops.aten.remainder.Tensor else op)(*args, **kwargs)
     for given, host in originals.values() if op._schema.is_mutable else ():
         if given is not host and (given.shape, given.stride()) != (host.shape, host.stride()):
             _as_ours(host, given)  # An `out` was resized.

@@ -120,7 +120,7 @@ def test_the_committed_baseline_covers_the_nightly_matrix_and_rests_on_measured_
     cells = [(a, d, entry["model"]) for entry in nightly["models"] for a in entry["attacks"] for d in entry["defenses"]]
     assert {cell.name for cell in baseline.cells} == {"{} against {} on {}, seed 42".format(*cell) for cell in cells}
     assert {defense for _, defense, _ in cells} == set(built_in("defenses")) - {"layers"}
-    breaks = [cell for cell in baseline.cells if (cell.figures.get("tuning_recovered") or 0) >= 0.9]
-    assert len(breaks) >= 8
+    tuned = [cell for cell in baseline.cells if "tuning_recovered" in cell.figures]
+    assert {cell.attack for cell in tuned if cell.figures["tuning_recovered"] < 0.85} == {"base-distill"}
     assert baseline.measured_on
     assert max(baseline.tolerance(cell, name) for cell in baseline.cells for name in cell.figures) <= 0.15

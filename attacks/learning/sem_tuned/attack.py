@@ -48,6 +48,8 @@ T = TypeVar("T")
 SMALLEST_BATCH = 32
 FEWEST_STEPS = 64
 TRIAL_SHARE = 0.025
+CLEARLY_WORSE = 1.25
+"""The held-out queries are few, so a smaller rise of their KL is no reason to undo a training."""
 TABLE_SHARE = 0.4
 SENSITIVITY_SHARE = 0.05
 GRADIENTS_A_DIMENSION = 4
@@ -154,7 +156,7 @@ class SEMTuned(Attack):
             untrained, spare = replica.copy_of(names), 1 - 2 * held_out.cost / max(target.meter.flops_left, 1)
             train_over_table(target, replica, bottom, table, self.lr, self.epochs, share * min(spare, 0.99))
             hold_start(replica, table)
-            if held_out.kl(replica) > before:
+            if held_out.kl(replica) > CLEARLY_WORSE * before:
                 replica.load(untrained)
         return True
 

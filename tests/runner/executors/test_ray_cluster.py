@@ -29,20 +29,16 @@ PLUGINS = SUPPORT / "plugins_for_scale.py"
 WORKER = {"num_cpus": 1, "memory": 8e9}
 
 
-def kill_the_node_that_stops(cluster, nodes):
+def kill_the_node_that_stops(cluster, nodes, over):
     """The attack stops its own process midway."""
     raylets = [(node, psutil.Process(node.all_processes["raylet"][0].process.pid)) for node in nodes]
-    deadline = time.monotonic() + 200
-    while time.monotonic() < deadline:
+    while len(cluster.worker_nodes) == len(nodes) and not over.wait(0.5):
         for node, raylet in raylets:
             for child in raylet.children(recursive=True):
                 with suppress(psutil.NoSuchProcess):
                     if child.status() == psutil.STATUS_STOPPED:
                         cluster.remove_node(node, allow_graceful=False)
                         child.kill()
-        if len(cluster.worker_nodes) < len(nodes):
-            return
-        time.sleep(0.5)
 
 
 def interrupt_once_gone(file):
@@ -60,10 +56,12 @@ def test_a_matrix_on_two_nodes_with_one_killed_gives_the_local_records(world, tm
     with local_cluster(WORKER, WORKER, BENCH_TEST_FUSE=str(fuse)) as (cluster, nodes):
         with pytest.raises(bench.InputError, match="needs 1 GPUs, and no machine has over 0"):
             world.run(*matrix, tmp_path / "out", plugins=[PLUGINS], executor="ray", device="cuda", check_fit=False)
-        killer = threading.Thread(target=kill_the_node_that_stops, args=(cluster, nodes), daemon=True)
+        over = threading.Event()
+        killer = threading.Thread(target=kill_the_node_that_stops, args=(cluster, nodes, over), daemon=True)
         killer.start()
         options = {"plugins": [PLUGINS], "executor": "ray", "save_replica": tmp_path / "copies"}
         remote = world.run(*matrix, tmp_path / "out", **options)
+        over.set()
         killer.join()
         assert len(cluster.worker_nodes) == 1
         (sharded,) = world.run("darknetz", "sem", tmp_path / "sharded", executor="ray", shards=2)
