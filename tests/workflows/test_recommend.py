@@ -71,6 +71,12 @@ def test_where_nothing_fits_it_finds_the_least_that_stands_and_reruns_nothing_pu
     )
     assert not bench.Store(tmp_path / "again").records()
 
+    floor = [record for record in first.records if record.defense.name == "fully-secured"]
+    monkeypatch.setattr("bench.workflows.recommend.options.published_records", lambda: floor)
+    again = bench.recommend(enclave_mb=0, out=tmp_path / "again", **settings)
+    assert (again.least.defense, "only published ones" in again.notes[0]) == ("fully-secured", True)
+    assert not bench.Store(tmp_path / "again").records()
+
 
 def test_it_says_once_how_a_file_was_read(world, tmp_path, caplog):
     bench.recommend(enclave_mb=0, out=tmp_path, **world.settings(base=tiny.save(tmp_path / "base")))

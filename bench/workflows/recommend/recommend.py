@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 _EXPORT_FLAGS = ("model", "base", "queries", "profile", "dtype")
 _EXPORT_SETTINGS = ("eval_data", "tasks", "limit", "query_length", "prose")
 """They decide which text a defense calibrates on."""
+_ONLY_PUBLISHED = "Of the defenses that don't fit, only published ones were weighed. A larger --enclave-mb tries more."
 
 
 class Recommendation(BaseModel):
@@ -102,7 +103,9 @@ def recommend(
     _tell_plan(fitting, enclave_mb)
     candidates = attack(fitting)
     choice = choose(candidates)
-    tried = [] if choice else _until_one_stands(larger, attack)
+    # For a model that the leaderboard knows, hours of attacks on what doesn't even fit would add little.
+    on_record = not choice and any(option.published for option in larger if option.label == LOWER_REFERENCE)
+    tried = [] if choice else _until_one_stands([o for o in larger if o.published or not on_record], attack)
     return Recommendation(
         model=setup.source.name,
         base=setup.base and setup.base.name,
@@ -114,7 +117,7 @@ def recommend(
         least=min((c for c in tried if c.stands), key=lambda c: c.secured_megabytes, default=None),
         floor=next((c for c in [*candidates, *tried] if c.defense == LOWER_REFERENCE), None),
         export=choice and _export(choice, setup, given, plugins, data_dir),
-        notes=caveats(records),
+        notes=[_ONLY_PUBLISHED] * on_record + caveats(records),
         records=records,
     )
 
