@@ -1,0 +1,64 @@
+"""What a copy costs beside its victim: the time to score one whose top layer differs, and a 16-bit replica's memory.
+
+    python benchmarks/copy_costs.py --data-dir DIR [--model ID] [--items N]
+"""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+import bench
+from bench.api.replica import holding_of
+from bench.api.served import Served
+from bench.api.target import Queries
+from bench.models.weights import variant
+from bench.runner.events import Audience
+from bench.runner.games.vendor import Onlooker
+from bench.runner.standalone import open_workbench
+from bench.runner.workbench import Workbench
+
+
+def scoring(desk: Workbench) -> None:
+    """The victim's run notes the states, as in a cell. Each task is timed on both in turn."""
+    net, anatomy = desk.network.net, desk.network.anatomy
+    top = anatomy.num_layers - 1
+    changed = variant(net, {name: net.get_parameter(name) / 2 for name in anatomy.layer_weights([top])})
+    models = [desk.sharing(model, top) for model in (desk.predictor, type(desk.predictor)(changed, desk.corpus.codec))]
+    seconds = [0.0, 0.0]
+    for task in desk.setup.tasks:
+        task.identity()
+        for place, model in enumerate(models):
+            start = time.perf_counter()
+            task.score(model, lambda *_: None)
+            seconds[place] += time.perf_counter() - start
+    print(f"Scoring: the victim {seconds[0]:.1f} s, the copy {seconds[1]:.1f} s, {seconds[0] / seconds[1]:.1f} times.")
+
+
+def memory(desk: Workbench) -> None:
+    """Of the weights that the replica doesn't share with the victim, once its secured layer can be trained."""
+    network = desk.network
+    served = Served(network, desk.corpus.codec, bench.Deployment(secured=network.anatomy.layer_weights([0])), 0)
+    target = bench.Target(served, Queries([], []), bench.Meter(bench.Budget()), 0, Onlooker())
+    holding, victims = holding_of(target.replica()), {weight.data_ptr() for weight in network.net.parameters()}
+    for name in target.secured:
+        holding.own(name)
+    own = {weight.data_ptr(): weight.nbytes for weight in holding.parameters.values()}
+    held, whole = sum(size for place, size in own.items() if place not in victims), 4 * network.net.num_parameters()
+    print(f"A replica of a bfloat16 victim: {held / 1e6:.0f} MB, against {whole / 1e6:.0f} MB for a float32 copy.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data-dir", type=Path, required=True)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--items", type=int, default=100, help="of each quick task")
+    args = parser.parse_args()
+    for work, dtype in ((scoring, "float32"), (memory, "bfloat16")):
+        with tempfile.TemporaryDirectory() as folder:
+            settings = {"model": args.model, "profile": "quick", "dtype": dtype, "limit": args.items}
+            work(open_workbench(settings, bench.Store(folder), Audience([]), data_dir=args.data_dir)[0])
+
+
+if __name__ == "__main__":
+    main()
