@@ -1,6 +1,6 @@
 """What a copy costs beside its victim: the time to score one whose top layer differs, and a 16-bit replica's memory.
 
-    python benchmarks/copy_costs.py --data-dir DIR [--model ID] [--items N]
+python benchmarks/copy_costs.py --data-dir DIR [--model ID] [--items N]
 """
 
 import argparse

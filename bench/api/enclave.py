@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 from bench.api.deployment import Deployment, Replacement
 from bench.api.disguises import KINDS, Boundary, Keyed, Offloaded
 from bench.errors import NotApplicable
 from bench.models.anatomy import Anatomy
 from bench.models.shards import whole
+from bench.models.speed.matmul import linear
 from bench.models.weights import ByName
 
 if TYPE_CHECKING:
@@ -165,6 +165,6 @@ def _replacement(own: Offloaded, bias: tuple[Tensor | None, bool]) -> Replacemen
 def is_faithful(module: nn.Module, matrix: Tensor, bias: Tensor | None) -> bool:
     """Whether it computes the product of this upright matrix, to rounding."""
     x = torch.randn(8, matrix.shape[1], generator=torch.Generator().manual_seed(0)).to(matrix)
-    wanted = linear(x.float(), matrix.float(), None if bias is None else bias.float())
+    wanted = nn.functional.linear(x.float(), matrix.float(), None if bias is None else bias.float())
     error = (module(x).float() - wanted).norm() / wanted.norm()
     return bool(error <= max(ROUNDING, 2 * torch.finfo(matrix.dtype).eps))

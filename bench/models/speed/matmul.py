@@ -75,6 +75,14 @@ class Linear(nn.Linear):
         return output if self.bias is None else output + self.bias
 
 
+def linear(input: Tensor, weight: Tensor) -> Tensor:
+    """For a matrix that is no `nn.Linear`'s. It widens where `Linear` would for want of 16-bit kernels."""
+    many = input.numel() >= FEWEST_ROWS * weight.shape[1]
+    if not (input.is_cpu and many and lacks_kernels(weight.dtype)) or torch.is_autocast_enabled("cpu"):
+        return nn.functional.linear(input, weight)
+    return _WidenedProduct.apply(input.reshape(-1, weight.shape[1]), weight, None).view(*input.shape[:-1], -1)
+
+
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for two matrices, by the faster library. It is for an optimiser's own products."""
     plain = all(

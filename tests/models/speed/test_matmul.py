@@ -59,6 +59,14 @@ def no_16_bit_kernels(monkeypatch):
     monkeypatch.setattr(matmul, "WIDENED_AT_ONCE", 2**15)
 
 
+def test_a_bare_matrix_is_widened_too(no_16_bit_kernels):
+    torch.manual_seed(0)
+    inputs, weight = torch.randn(2, 40, 256).bfloat16().requires_grad_(), torch.randn(300, 256).bfloat16()
+    found = matmul.linear(inputs, weight)
+    assert "Widened" in found.grad_fn.next_functions[0][0].name()
+    torch.testing.assert_close(found, (inputs.double() @ weight.double().T).bfloat16())
+
+
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_widened_products_are_the_exact_ones_rounded_once(dtype, bias, no_16_bit_kernels):
