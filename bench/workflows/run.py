@@ -50,11 +50,10 @@ def run(
     """
     flags = matrix_flags(defenses, attacks, settings)
     store, files = Store(out, refresh=force), [Path(file).resolve() for file in plugins]
-    chosen, name = (
-        (read_config(config), Path(config).stem)
-        if config and not isinstance(config, dict)
-        else (config or {}, "matrix")
-    )
+    if isinstance(config, dict):
+        chosen, name = config, "matrix"
+    else:
+        chosen, name = (read_config(config), Path(config).stem) if config else ({}, "matrix")
     registry, data = Registry(files), data_folder(data_dir)
     refusals = Refusals(several="model" not in flags and len(chosen.get("models", ())) > 1)
     store.prepare()
