@@ -75,13 +75,16 @@ def test_a_required_source_must_be_there(data, tmp_path):
         queries.digest()
 
 
-def test_shipped_mixes_are_table_6_and_draw_on_no_test_split():
+def test_shipped_mixes_are_table_6_and_draw_on_no_scored_rows():
     mixes = {name: read_mix(path) for name, path in shipped("mixes").items()}
     sizes = {name: sum(s.train for s in mix.sources.values()) for name, mix in mixes.items() if "solid" in name}
     assert sorted(sizes.values()) == [51_000, 100_000, 204_000, 306_000, 500_000]
     for name in mixes:
         for dataset, split in open_queries(name, DataFolder(None)).needs():
-            assert split in DATASETS[dataset].splits.keys() - {"test"}
+            assert split in DATASETS[dataset].splits
+    # That format leaves out the rows that are scored, as the customisation's tests show.
+    tested = {source.format for mix in mixes.values() for source in mix.sources.values() if source.split == "test"}
+    assert tested == {"legalbench_unscored"}
 
 
 @pytest.mark.parametrize(
