@@ -6,12 +6,13 @@ python benchmarks/copy_costs.py --data-dir DIR [--model ID] [--items N]
 import argparse
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
+
+from training_speed import target_of
 
 import bench
 from bench.api.replica import holding_of
-from bench.api.served import Served
-from bench.api.target import Queries
 from bench.models.weights import variant
 from bench.runner.events import Audience
 from bench.runner.games.vendor import Onlooker
@@ -24,7 +25,7 @@ def scoring(desk: Workbench) -> None:
     net, anatomy = desk.network.net, desk.network.anatomy
     top = anatomy.num_layers - 1
     changed = variant(net, {name: net.get_parameter(name) / 2 for name in anatomy.layer_weights([top])})
-    models = [desk.sharing(model, top) for model in (desk.predictor, type(desk.predictor)(changed, desk.corpus.codec))]
+    models = [desk.sharing(model, top) for model in (desk.predictor, replace(desk.predictor, net=changed))]
     seconds = [0.0, 0.0]
     for task in desk.setup.tasks:
         task.identity()
@@ -38,8 +39,7 @@ def scoring(desk: Workbench) -> None:
 def memory(desk: Workbench) -> None:
     """Of the weights that the replica doesn't share with the victim, once its secured layer can be trained."""
     network = desk.network
-    served = Served(network, desk.corpus.codec, bench.Deployment(secured=network.anatomy.layer_weights([0])), 0)
-    target = bench.Target(served, Queries([], []), bench.Meter(bench.Budget()), 0, Onlooker())
+    target = target_of(network.net, desk.corpus.codec, [], Onlooker(), None)
     holding, victims = holding_of(target.replica()), {weight.data_ptr() for weight in network.net.parameters()}
     for name in target.secured:
         holding.own(name)

@@ -60,11 +60,15 @@ def fast_products() -> Iterator[None]:
         _wanted.reset(token)
 
 
+def _is_plain(input: Tensor, weight: Tensor) -> bool:
+    """On the CPU, in one dtype, and with rows enough to pay for another kernel."""
+    return input.is_cpu and input.dtype == weight.dtype and input.numel() >= FEWEST_ROWS * weight.shape[1]
+
+
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         narrower = self.weight.dtype.itemsize < input.dtype.itemsize
-        plain = input.is_cpu and input.dtype == self.weight.dtype and input.numel() >= FEWEST_ROWS * self.in_features
-        if not (plain or narrower) or torch.is_autocast_enabled(input.device.type):
+        if not (_is_plain(input, self.weight) or narrower) or torch.is_autocast_enabled(input.device.type):
             return super().forward(input)
         rows, shape = input.reshape(-1, self.in_features), (*input.shape[:-1], self.out_features)
         if narrower or lacks_kernels(input.dtype):
@@ -77,8 +81,7 @@ class Linear(nn.Linear):
 
 def linear(input: Tensor, weight: Tensor) -> Tensor:
     """For a matrix that is no `nn.Linear`'s. It widens where `Linear` would for want of 16-bit kernels."""
-    many = input.numel() >= FEWEST_ROWS * weight.shape[1]
-    if not (input.is_cpu and many and lacks_kernels(weight.dtype)) or torch.is_autocast_enabled("cpu"):
+    if not (_is_plain(input, weight) and lacks_kernels(weight.dtype)) or torch.is_autocast_enabled("cpu"):
         return nn.functional.linear(input, weight)
     return _WidenedProduct.apply(input.reshape(-1, weight.shape[1]), weight, None).view(*input.shape[:-1], -1)
 
