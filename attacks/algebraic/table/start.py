@@ -22,8 +22,6 @@ COMPARISONS = 4
 @dataclass(frozen=True)
 class Start:
     token: int
-    imitates: int
-    """The copy behind `token` stands for the victim behind this."""
     state: Tensor
 
 
@@ -39,7 +37,7 @@ def choose_start(
     states = bottom.outputs(Batch(Query((first,)) for first in firsts))
     # The largest state, the commonest token's, and the token's own.
     places = dict.fromkeys([int(states.norm(dim=-1).argmax()), min(1, len(firsts) - 1), 0])
-    starts: list[Start | None] = [Start(token, firsts[place], states[place]) for place in places]
+    starts: list[Start | None] = [Start(token, states[place]) for place in places]
 
     def error(start: Start | None) -> float:
         if start is None:

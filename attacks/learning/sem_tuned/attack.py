@@ -103,7 +103,7 @@ class SEMTuned(Attack):
     """
 
     name = "sem-tuned"
-    version = 7
+    version = 8
     needs = frozenset({Need.PART})
 
     lr: PositiveFloat | None = None

@@ -14,10 +14,11 @@ from ...crops import crops, longest
 from ..rate_search import entry_size
 from .errors import relative_error
 from .neighbours import borrow_silently
+from .words import with_split_words
 
 STEP_TOKENS, FEWEST_STEP_TOKENS, FEWEST_STEPS = 512, 16, 64
 LENGTHS = (32, 64, 64, 128)
-RATE, RATE_BY_SIZE = 0.0136, 0.009
+RATE, RATE_BY_SIZE = 0.0136, 0.02
 """In units of a random matrix's entries, and of the borrowed ones'. The larger rate is taken."""
 
 
@@ -32,19 +33,28 @@ def train_over_table(
     size = max(min(STEP_TOKENS, anatomy.hidden_size, tokens // FEWEST_STEPS), FEWEST_STEP_TOKENS)
     opening, rows = [start.token] if start else [], _Rows(replica, table)
     lengths = (longest(target, min(LENGTHS[step % len(LENGTHS)], size)) for step in range(tokens // size))
+    added = start if not target.codec.start else None
 
     def ask(batch: Batch) -> Tensor:
-        asked = Batch(Query((start.imitates, *query.ids[1:])) for query in batch.queries) if start else batch
-        return bottom.outputs(asked)
+        """The victim is scored with no start token that it lacks, so it is asked with none."""
+        if not added:
+            return bottom.outputs(batch)
+        texts = [Query(query.ids[1:]) for query in batch.queries]
+        states = bottom.outputs(Batch(texts)).split([len(text) for text in texts])
+        return torch.cat([rows for text in states for rows in (added.state[None], text)])
 
     def loss(batch: Batch, wanted: Tensor) -> Tensor:
-        output = replica.run(table.lookup.part, batch)
-        rows.note(batch, wanted, output.detach())
-        return relative_error(output, wanted, None)
+        output, positions = replica.run(table.lookup.part, batch), batch.positions.to(wanted.device)
+        # The start token has taken over the part that the victim's first position plays.
+        usual = is_usual(batch, wanted) & (positions > bool(added))
+        rows.note(batch, usual, wanted - output.detach())
+        return relative_error(output, wanted, None) * (usual | (positions == 0))
 
-    usual = max(RATE / anatomy.hidden_size**0.5, RATE_BY_SIZE * entry_size(replica, anatomy.layer_weights(layers)))
+    rate = rate or max(
+        RATE / anatomy.hidden_size**0.5, RATE_BY_SIZE * entry_size(replica, anatomy.layer_weights(layers))
+    )
     # In a text, the start token would bring its huge row, and that one error would drown the batch's gradient.
-    text = table.text.without(opening)
+    text = with_split_words(target, table.text.without(opening), tokens)
     batches = [Batch(crops(text, opening, size, length)) for length in lengths]
     stage = Stage(
         name="over the table",
@@ -52,7 +62,7 @@ def train_over_table(
         ask=ask,
         loss=loss,
         weights=anatomy.layer_weights(layers),
-        optimizer=rows.beside_adamw(rate or usual),
+        optimizer=rows.beside_adamw(rate),
         schedule=Schedule("trapezoid", warmup=10),
         share=share,
         clip=1.0,
@@ -76,12 +86,9 @@ class _Rows:
         self._counts = nn.Parameter(table.counts, requires_grad=False)
         self._pending: dict[Batch, tuple[Tensor, Tensor]] = {}
 
-    def note(self, batch: Batch, wanted: Tensor, output: Tensor) -> None:
-        ids, usual = batch.ids.to(wanted.device), is_usual(batch, wanted)
-        if self._table.start:
-            usual &= ids != self._table.start.token
+    def note(self, batch: Batch, usual: Tensor, errors: Tensor) -> None:
         if not self._table.lookup.norm:
-            self._pending[batch] = (ids[usual], self._table.lookup.as_rows((wanted - output)[usual]))
+            self._pending[batch] = (batch.ids.to(usual.device)[usual], self._table.lookup.as_rows(errors[usual]))
 
     def beside_adamw(self, rate: float) -> Callable[[dict[str, nn.Parameter]], torch.optim.Optimizer]:
         """The rows get no gradient. As the optimiser's parameters, they are saved with its checkpoints."""
