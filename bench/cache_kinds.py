@@ -33,7 +33,7 @@ class InUsersCache(CacheKind):
     DIGESTS = "hashes of large files"
     ROW_DIGESTS = "hashes of datasets"
     ASKED = "hashes of scored items"
-    QUERY_SETS = "hashes of query mixes"
+    QUERY_SETS = "hashes and sizes of query mixes"
     FILE_NOTICES = "how your own files were read, with the first value of each column"
     PYTHON_TEXT = "the prose that ships with Python"
     WANDB = "records that were fetched from W&B"

@@ -1,12 +1,13 @@
-"""Times `ft-all` beside a plain transformers loop and trl's GKDTrainer, and `ft-all` and `sem` beside bare products.
+"""Times `ft-all` beside plain transformers loops and trl's GKDTrainer, and `ft-all` and `sem` beside bare products.
 
-    python benchmarks/training_speed.py --data-dir DIR [--model ID] [--only speed,memory,efficiency]
+    python benchmarks/training_speed.py --data-dir DIR [--model ID] [--only speed,memory,efficiency,tuned]
 
 All in float32, each in a process of its own, from the same weights and on the same queries. Loading is not timed.
 A shared machine's speed drifts by a quarter within minutes, so rivals take turns of a second or so on the cores.
 """
 
 import argparse
+import math
 import multiprocessing
 import os
 import resource
@@ -23,6 +24,7 @@ from torch import Tensor
 from torch.nn.functional import kl_div, linear, pad
 
 import bench
+from bench.api.journal import Journal
 from bench.api.served import Served
 from bench.api.session import Step
 from bench.api.target import Queries
@@ -34,7 +36,7 @@ from bench.models.loading.source import find_model
 from bench.runner.corpus import Corpus
 from bench.runner.games.vendor import Onlooker
 from bench.runner.model_setup import Setup, data_folder
-from bench.runner.settings import settle
+from bench.runner.settings import profile_defaults, settle
 
 PADDED, ROWS_AT_ONCE, IGNORED = 512, 4, -100
 Ids = list[tuple[int, ...]]
@@ -51,6 +53,12 @@ def wait_for_turn() -> None:
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
+def queries_of(model: str, data_dir: Path) -> Ids:
+    with tempfile.TemporaryDirectory() as folder:
+        setup = Setup(settle({"model": model}, "quick"), data_folder(data_dir), bench.Store(folder))
+        return [query.ids for query in Corpus(setup).train(setup.queries, 400_000)[0]]
+
+
 def models(name: str) -> tuple[Any, Any]:
     """The victim, and a replica of it whose first layer is random."""
     teacher, student = (load_network(find_model(name), "cpu", "float32") for _ in range(2))
@@ -59,11 +67,16 @@ def models(name: str) -> tuple[Any, Any]:
     return teacher, student.requires_grad_()
 
 
-def target_of(net: Any, codec: Codec, queries: Ids, watcher: Onlooker, folder: Path | None) -> bench.Target:
+def target_of(
+    net: Any, codec: Codec, queries: Ids, watcher: Onlooker, folder: Path | None, layers: int = 1, **caps: float
+) -> bench.Target:
+    """With a folder, it keeps answers and checkpoints as in a cell."""
     network = examine(net)
-    served = Served(network, codec, bench.Deployment(secured=network.anatomy.layer_weights([0])), 0)
-    given = Queries(list(map(bench.Query, queries)), [])
-    return bench.Target(served, given, bench.Meter(bench.Budget()), 0, watcher, answers=folder)
+    served = Served(network, codec, bench.Deployment(secured=network.anatomy.layer_weights(range(layers))), 0)
+    given, meter = Queries(list(map(bench.Query, queries)), []), bench.Meter(bench.Budget(**caps))
+    return bench.Target(
+        served, given, meter, 0, watcher, answers=folder and folder / "answers", journal=Journal(folder)
+    )
 
 
 def padded(rows: Ids, length: int) -> tuple[Tensor, Tensor]:
@@ -93,6 +106,18 @@ def ours(name: str, queries: Ids, batch: int, attack: str = "ft-all") -> Trained
         return Trained(losses[0], target.meter.flops)
 
 
+def on_a_budget(name: str, queries: Ids, attack: str, flops: float) -> Trained:
+    """Through two bottom layers, with `quick`'s settings."""
+    keep_freed_memory()
+    plugin, source = bench.Registry().attacks.get(attack)(**profile_defaults("quick").get(attack, {})), find_model(name)
+    with tempfile.TemporaryDirectory() as folder:
+        net, codec = load_network(source, "cpu", "float32"), load_codec(source, False)
+        target = target_of(net, codec, queries, Onlooker(), Path(folder), layers=2, flops=flops)
+        wait_for_turn()
+        plugin.run(target)
+        return Trained(flops=target.meter.flops)
+
+
 def plain(name: str, queries: Ids, batch: int) -> Trained:
     teacher, student = models(name)
     losses = []
@@ -111,6 +136,25 @@ def plain(name: str, queries: Ids, batch: int) -> Trained:
         optimizer.step()
         optimizer.zero_grad()
     return Trained(losses[0])
+
+
+def packed(name: str, queries: Ids, batch: int, row: int = 256) -> Trained:
+    """A plain loop with no padding, since each step's queries are run together in full rows, and with fused AdamW."""
+    teacher, student = models(name)
+    wait_for_turn()
+    optimizer = torch.optim.AdamW(student.parameters(), lr=2e-5, weight_decay=0.1, fused=True)
+    for rows in groups(queries, batch):
+        stream = torch.tensor([token for query in rows for token in query])
+        for some in stream.split(2 * row):
+            ids = some.view(-1, row) if len(some) % row == 0 else some[None]
+            with torch.no_grad():
+                theirs = teacher(ids, use_cache=False).logits.log_softmax(-1)
+            own = student(ids, use_cache=False).logits.log_softmax(-1)
+            (kl_div(own, theirs, log_target=True, reduction="sum") / len(stream)).backward()
+            del theirs, own
+        optimizer.step()
+        optimizer.zero_grad()
+    return Trained(math.nan)
 
 
 def gkd(name: str, queries: Ids, batch: int, row: int = 256) -> Trained:
@@ -203,16 +247,17 @@ def main() -> None:
     parser.add_argument("--queries", type=int, default=24, help="in the epoch")
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--only", default="speed,memory,efficiency")
+    parser.add_argument("--without", default="", help="rivals to leave out of `speed`: plain, packed or gkd")
+    parser.add_argument("--flops", type=float, default=2e13, help="of each attack in `tuned`")
     args = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as folder:
-        setup = Setup(settle({"model": args.model}, "quick"), data_folder(args.data_dir), bench.Store(folder))
-        pool = [query.ids for query in Corpus(setup).train(setup.queries, 200_000)[0]]
+    pool = queries_of(args.model, args.data_dir)
     queries = pool[: args.queries]
     tokens = sum(map(len, queries))
     print(f"{args.model}, float32, {describe_hardware('cpu')}, torch {torch.__version__}\n", flush=True)
     if "speed" in args.only:
-        turns = {plain: 3.0, ours: 1.0, gkd: 1.4}  # So that they end at about the same time.
+        lengths = {plain: 3.0, ours: 1.0, packed: 1.2, gkd: 1.4}  # So that they end at about the same time.
+        turns = {work: turn for work, turn in lengths.items() if work.__name__ not in args.without}
         found = race(*((turn, work, args.model, queries, args.batch) for work, turn in turns.items()))
         runs = {work.__name__: run for work, run in zip(turns, found, strict=True)}
         print(f"| {tokens:,} real tokens | tokens a second | ours is faster by | first loss |\n{'| --- ' * 4}|")
@@ -225,10 +270,15 @@ def main() -> None:
             run.peak / 1e9 for run in race(*((2, work, args.model, full, ROWS_AT_ONCE) for work in (plain, ours)))
         )
         print(f"\nPeak at 2,048 tokens a step: plain {theirs:.2f} GB, ours {own:.2f} GB, {own / theirs:.2f} of it.")
+    if "tuned" in args.only:
+        sem, tuned = race(*((2, on_a_budget, args.model, pool, attack, args.flops) for attack in ("sem", "sem-tuned")))
+        for name, run in {"sem": sem, "sem-tuned": tuned}.items():
+            print(f"`{name}`: {run.flops:.3g} FLOPs in {run.seconds:.0f} s")
+        print(f"For each FLOP, that is {tuned.seconds / tuned.flops / (sem.seconds / sem.flops):.2f} times the time.")
     if "efficiency" in args.only:
         print(f"\n| attack | GFLOP/s | `torch.mm` | share | oneDNN | share |\n{'| --- ' * 6}|")
         for attack, count, beside in (("ft-all", 2 * args.queries, 160), ("sem", 25 * args.queries, 50)):
-            training = (3.0, ours, args.model, pool[:count], setup.settings.defaults[attack]["batch"], attack)
+            training = (3.0, ours, args.model, pool[:count], profile_defaults("quick")[attack]["batch"], attack)
             found = race(training, (0.5, products, beside, False), (0.5, products, beside, True))
             rate, *rates = (run.flops / run.seconds for run in found)
             bare = " | ".join(f"{other / 1e9:.0f} | {rate / other:.0%}" for other in rates)

@@ -164,15 +164,16 @@ class Network:
 
     def _run_rows(self, part: Part, layout: Layout, inputs: Tensor | None) -> Tensor:
         calls: list[Call] = []
+        needed = min(max(part.last, 0) + 1, self.anatomy.num_layers)
 
         def note(call: Call) -> Tensor:
             calls.append(call)
-            if len(calls) > min(part.last, self.anatomy.num_layers - 1):
+            if len(calls) == needed:
                 raise _Done
             return input_of(call)
 
         positions = {} if layout.positions is None else {"position_ids": layout.positions}
-        with self._standing_in(note), knowing(packed=bool(positions)), suppress(_Done):
+        with self._standing_in(note, needed), knowing(packed=bool(positions)), suppress(_Done):
             self.net(layout.ids, use_cache=False, **positions)
         if stays_stretched(self.anatomy.config, max(map(max, layout.lengths))):
             self.body(Part(EMBED, EMBED), Batch([Query((0,))]))
@@ -206,8 +207,8 @@ class Network:
         return seen[name][1]
 
     @contextmanager
-    def _standing_in(self, act: Callable[[Call], Tensor]) -> Iterator[None]:
-        real = list(self._layers)
+    def _standing_in(self, act: Callable[[Call], Tensor], count: int | None = None) -> Iterator[None]:
+        real = list(self._layers)[:count]
         try:
             for index, layer in enumerate(real):
                 self._layers[index] = _StandIn(layer, act, self.anatomy.layer_outputs)

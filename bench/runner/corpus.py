@@ -9,11 +9,15 @@ from functools import cached_property
 from itertools import islice, zip_longest
 from statistics import fmean
 
+from bench.cache_kinds import InUsersCache
 from bench.data.overlap import Overlap
 from bench.data.prose import prose
 from bench.data.queries import QuerySet
 from bench.data.samples import Sample
 from bench.errors import InputError
+from bench.fingerprint import harness_digest
+from bench.hashing import digest
+from bench.memo import remembered
 from bench.models.batch import Query
 from bench.models.codec import Codec
 from bench.models.inference.generation import common_length, keep_end
@@ -92,9 +96,18 @@ class Corpus:
 
     def sizes(self, cap: int | None) -> tuple[float, float]:
         """How many of the setup's own queries fit `cap`, and their mean length."""
+        setup = self._setup
+
+        def count() -> tuple[float, float]:
+            queries, _ = self.train(setup.queries, cap)
+            return len(queries), fmean(map(len, queries))
+
         if cap not in self._sizes:
-            queries, _ = self.train(self._setup.queries, cap)
-            self._sizes[cap] = len(queries), fmean(map(len, queries))
+            read_as = (setup.source.digest, setup.settings.chat_template, setup.query_length)
+            key = digest(setup.queries.digest(), cap, read_as, setup.scored, harness_digest("runner"))
+            # Reading a user's own files also tells them what is wrong in them, so that is never skipped.
+            number, length = count() if setup.private else remembered(InUsersCache.QUERY_SETS, key, count)
+            self._sizes[cap] = number, length
         return self._sizes[cap]
 
     @cached_property

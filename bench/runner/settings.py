@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Mapping
+from copy import deepcopy
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -126,6 +127,11 @@ def _anchored(layer: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def read_profile(name: str) -> dict[str, Any]:
+    return deepcopy(_profile(name))
+
+
+@cache
+def _profile(name: str) -> dict[str, Any]:
     profiles = shipped("profiles")
     if normalise(name) not in profiles:
         raise unknown("profile", name, profiles)
@@ -134,10 +140,9 @@ def read_profile(name: str) -> dict[str, Any]:
     return {**merge(parent, profile), "profile": normalise(name)}
 
 
-@cache
 def profile_defaults(name: str) -> Mapping[str, Mapping[str, Any]]:
     """The parameters that a profile gives each plugin."""
-    return read_profile(name)["defaults"]
+    return _profile(name)["defaults"]
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,9 +22,10 @@ BOTTOM = "solid:epsilon=1"
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_every_pair_ends_ok_or_not_applicable(family, world, tmp_path):
+def test_every_pair_ends_ok_or_not_applicable(family, world, tmp_path, monkeypatch):
+    monkeypatch.setattr("bench.runner.preflight.MIN_STEPS", 1)  # A few steps run all the code that many would.
     model, base = tiny.save(tmp_path / "victim", family), tiny.save(tmp_path / "base", family, seed=1)
-    queries = write(tmp_path / "few.jsonl", rows(range(100, 320)))
+    queries = write(tmp_path / "few.jsonl", rows(range(100, 124)))
     short = {"batch": 8, "epochs": 1}
     defaults = {
         **dict.fromkeys(["ft-all", "ft-closed", "ft-tuned", "sem"], short),
@@ -32,7 +33,7 @@ def test_every_pair_ends_ok_or_not_applicable(family, world, tmp_path):
         **{name: {"epochs": 1} for name in ("sem-tuned", "base-init", "base-distill")},
         "taylormlp": {"tokens": 512},
     }
-    changes = {"model": model, "base": base, "queries": queries, "defaults": defaults}
+    changes = {"model": model, "base": base, "queries": queries, "defaults": defaults, "prose": "nightly-text"}
     records = world.run(OTHERS, COPYING, tmp_path / "out", limit=2, fidelity_tokens=16, flops=1e10, **changes)
     outcome = {(record.defense.name, record.attack.name): record.status for record in records}
     assert not [record.reason for record in records if record.status == "failed"]

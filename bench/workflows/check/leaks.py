@@ -23,17 +23,44 @@ SAME = 0.999
 
 def leaks(served: Served, target: Target, victim: Mapping[str, Tensor]) -> Iterator[str]:
     visible = {where: tensor.detach().float() for where, tensor in _visible(target)}
-    lines = _Lines(visible)
+    tensors, lines = _Tensors(visible), _Lines(visible)
     for name, own in served.offloaded.items():
         if torch.equal(own.public, upright(served.anatomy, name, victim[name])) and own.public.numel() >= FEWEST_VALUES:
             yield f"{name} is offloaded, but its keys leave it as it is"
     for name, tensor, mask in _secrets(served, victim):
         views = [(tensor.detach().float(), torch.ones(tensor.shape, dtype=torch.bool) if mask is None else mask)]
         views += [(values.T, hidden.T) for values, hidden in views if values.ndim == 2]
-        found = (where for where, seen in visible.items() if any(_shows(seen, *view) for view in views))
+        found = (tensors.find(*view) for view in views)
         whole = [values for values, _ in views if mask is None and values.ndim == 2]
-        if where := next(chain(found, filter(None, map(lines.find, whole))), None):
+        if where := next(filter(None, chain(found, map(lines.find, whole))), None):
             yield f"{name} is called secured, but the customer can read it in {where}"
+
+
+class _Tensors:
+    """Every tensor that can be read, by size, so that all of one size are compared at once."""
+
+    def __init__(self, visible: Mapping[str, Tensor]) -> None:
+        self._owners: dict[int, list[str]] = {}
+        for where, tensor in visible.items():
+            self._owners.setdefault(tensor.numel(), []).append(where)
+        self._flat = {n: torch.stack([visible[where].flatten() for where in own]) for n, own in self._owners.items()}
+
+    def find(self, values: Tensor, hidden: Tensor) -> str | None:
+        """Where the secured values or their weight stand, but for rounding and scale, or exactly inside a tensor."""
+        secret = values[hidden]
+        if len(secret) < FEWEST_VALUES or secret.std() == 0:
+            return None
+        for size, flat in self._flat.items():
+            if size in (len(secret), values.numel()):
+                candidates = flat if size == len(secret) else flat[:, hidden.flatten()]
+                found = ((_standard(candidates) @ _standard(secret)).abs() > SAME).nonzero()[:, 0].tolist()
+            else:
+                runs = (run for run in (secret, values.flatten()) if len(run) < size)
+                starts = ((run, *place) for run in runs for place in (flat == run[0]).nonzero().tolist())
+                found = [row for run, row, start in starts if torch.equal(flat[row, start : start + len(run)], run)]
+            if found:
+                return self._owners[size][found[0]]
+        return None
 
 
 class _Lines:
@@ -64,7 +91,7 @@ def alike(first: Tensor, second: Tensor) -> bool:
 
 
 def _standard(rows: Tensor) -> Tensor:
-    return normalize(rows - rows.mean(-1, keepdim=True), dim=-1)
+    return normalize(rows - rows.mean(-1, keepdim=True), dim=-1, eps=1e-30)
 
 
 def _secrets(served: Served, victim: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor, Tensor | None]]:
@@ -92,15 +119,3 @@ def _numbers(value: Any) -> Iterator[float]:
     elif isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _numbers(item)
-
-
-def _shows(seen: Tensor, values: Tensor, hidden: Tensor) -> bool:
-    """Whether `seen` is the secured values or their weight, but for rounding and scale, or holds them in a run."""
-    secret, flat = values[hidden], seen.flatten()
-    if len(secret) < FEWEST_VALUES or len(flat) < len(secret) or secret.std() == 0:
-        return False
-    if len(flat) in (len(secret), values.numel()):
-        candidate = flat if len(flat) == len(secret) else flat[hidden.flatten()]
-        return alike(candidate, secret)
-    runs = (secret, values.flatten())
-    return any(torch.equal(flat[start : start + len(run)], run) for run in runs for start in (flat == run[0]).nonzero())

@@ -48,11 +48,11 @@ def _measure(device: str, dtype: str, autocast: bool, width: int, mlp_width: int
 
     def seconds(work: Callable[[], torch.Tensor]) -> float:
         times = []
-        for _ in range(4):
+        for _ in range(3):
             start = time.perf_counter()
             work().sum().item()  # A GPU has finished once a value is back.
             times.append(time.perf_counter() - start)
-        return sum(times[1:]) / 3
+        return sum(times[1:]) / 2
 
     def train() -> torch.Tensor:
         with torch.autocast(ids.device.type, torch.bfloat16, enabled=autocast):
