@@ -47,15 +47,16 @@ def profile(name: str, work: Callable[[], object], operators: bool) -> None:
         start = time.perf_counter()
         work()
         whole = time.perf_counter() - start
-    seconds, flops = Counter[str](), 0
+    seconds = Counter[str]()
     events = [event for event in profiler.key_averages() if "::" in event.key and "autograd" not in event.key]
     for event in events:
         kind = next((kind for kind, words in KINDS.items() if any(word in event.key for word in words)), OTHER)
         seconds[kind] += event.self_cpu_time_total / 1e6
-        flops += event.flops * (kind == "products")
     seconds[PYTHON] = whole - seconds.total()
     shares = " | ".join(f"{seconds[kind] / whole:.0%}" for kind in [*KINDS, OTHER, PYTHON])
-    print(f"| {name} | {whole:.1f} | {shares} | {flops / seconds['products'] / 1e9:.0f} |", flush=True)
+    counted = [event for event in events if event.key.endswith("mm")]  # The profiler has no count of oneDNN's FLOPs.
+    rate = sum(event.flops for event in counted) / sum(event.self_cpu_time_total for event in counted) / 1e3
+    print(f"| {name} | {whole:.1f} | {shares} | {rate:.0f} |", flush=True)
     for event in sorted(events, key=lambda event: -event.self_cpu_time_total)[: 14 * operators]:
         print(f"    {event.self_cpu_time_total / 1e6 / whole:.1%} {event.key}, {event.count} calls")
 
@@ -71,7 +72,7 @@ def main() -> None:
 
     keep_freed_memory()
     print(f"{args.model}, float32, {describe_hardware('cpu')}, torch {torch.__version__}\n")
-    print(f"| work | seconds | {' | '.join([*KINDS, OTHER, PYTHON])} | the products' GFLOP/s |\n{'| --- ' * 8}|")
+    print(f"| work | seconds | {' | '.join([*KINDS, OTHER, PYTHON])} | `torch.mm`'s GFLOP/s |\n{'| --- ' * 8}|")
     for name in args.only.split(","):
         with tempfile.TemporaryDirectory() as folder:
             profile(name, scoring(args) if name == "scoring" else training(args, name, Path(folder)), args.operators)

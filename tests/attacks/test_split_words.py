@@ -6,7 +6,11 @@ import pytest
 import targets
 import torch
 import transformers as tf
+from bench.attacks.algebraic.table.attack import tabulate
+from bench.attacks.algebraic.table.bottom import Bottom
 from bench.attacks.crops import Cycle
+from bench.attacks.held_out import HeldOut
+from bench.attacks.learning.sem_tuned.over_table import train_over_table
 from bench.attacks.learning.sem_tuned.words import with_split_words
 from places import ROOT
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -56,3 +60,12 @@ def test_a_victim_with_no_start_token_is_asked_without_the_copys(monkeypatch):
         assert query.ids[0] == start
         stock = net(torch.tensor([query.ids[1:]]), output_hidden_states=True).hidden_states[1][0]
         torch.testing.assert_close(states[1:], stock)
+
+
+def test_a_budget_that_the_table_has_spent_leaves_the_table():
+    target = targets.target("layers:layers=0", flops=1e9)
+    replica, bottom = target.replica(), Bottom(target)
+    table = tabulate(target, replica, bottom, HeldOut(target, 4), 0.5)
+    before = replica.logits(batch := bench.Batch(tiny.queries(2)))
+    train_over_table(target, replica, bottom, table, None, 1, share=-0.1)
+    torch.testing.assert_close(replica.logits(batch), before)

@@ -29,7 +29,7 @@ def train_over_table(
     layers = range(bottom.part.last + 1)
     borrow_silently(target, replica, layers, norms=not table.lookup.norm)
     affordable = share * min(meter.tokens_left, meter.flops_left / (4 * bottom.price))
-    tokens = int(min(affordable, epochs * len(table.text.values)))
+    tokens = max(int(min(affordable, epochs * len(table.text.values))), 0)
     size = max(min(STEP_TOKENS, anatomy.hidden_size, tokens // FEWEST_STEPS), FEWEST_STEP_TOKENS)
     opening, rows = [start.token] if start else [], _Rows(replica, table)
     lengths = (longest(target, min(LENGTHS[step % len(LENGTHS)], size)) for step in range(tokens // size))

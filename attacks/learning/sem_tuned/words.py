@@ -62,8 +62,8 @@ def _made_up(words: list[str], count: int, draw: random.Random) -> Iterable[str]
 
 
 def _split(target: Target, words: Iterable[str]) -> list[list[int]]:
-    """The tokens of those words that take a few."""
+    """The tokens of those words that take a few, none of them unknown."""
     texts, known = [ANCHOR, *(ANCHOR + word for word in words)], vocabulary(target)
     anchor, *encoded = target.codec.tokenizer(texts, add_special_tokens=False)["input_ids"]
-    found = (ids[len(anchor) :] for ids in encoded)
-    return [ids for ids in found if 1 < len(ids) <= MOST_PIECES and max(ids) < known]
+    found, special = (ids[len(anchor) :] for ids in encoded), set(target.codec.tokenizer.all_special_ids)
+    return [ids for ids in found if 1 < len(ids) <= MOST_PIECES and max(ids) < known and special.isdisjoint(ids)]

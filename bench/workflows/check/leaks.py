@@ -91,7 +91,8 @@ def alike(first: Tensor, second: Tensor) -> bool:
 
 
 def _standard(rows: Tensor) -> Tensor:
-    return normalize(rows - rows.mean(-1, keepdim=True), dim=-1, eps=1e-30)
+    """In float64, where the squares of a tensor that was scaled far down don't vanish."""
+    return normalize(rows.double() - rows.double().mean(-1, keepdim=True), dim=-1, eps=1e-300).float()
 
 
 def _secrets(served: Served, victim: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor, Tensor | None]]:
