@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -10,6 +11,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("BENCH_DATA_DIR", None)
 # A shell's background job inherits Ctrl-C as ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# The libraries keep millions of objects, which Python would otherwise search for cycles again and again.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True, scope="session")
