@@ -53,7 +53,7 @@ class _Tensors:
         for size, flat in self._flat.items():
             if size in (len(secret), values.numel()):
                 candidates = flat if size == len(secret) else flat[:, hidden.flatten()]
-                found = ((_standard(candidates) @ _standard(secret)).abs() > SAME).nonzero()[:, 0].tolist()
+                found = _matches(secret, candidates).nonzero()[:, 0].tolist()
             else:
                 runs = (run for run in (secret, values.flatten()) if len(run) < size)
                 starts = ((run, *place) for run in runs for place in (flat == run[0]).nonzero().tolist())
@@ -87,12 +87,17 @@ class _Lines:
 
 def alike(first: Tensor, second: Tensor) -> bool:
     """Whether they hold the same values, but for rounding, scale and shift."""
-    return bool(torch.corrcoef(torch.stack([first.flatten().float(), second.flatten().float()]))[0, 1].abs() > SAME)
+    return bool(_matches(first.flatten(), second.flatten()))
+
+
+def _matches(values: Tensor, rows: Tensor) -> Tensor:
+    return (_standard(rows) @ _standard(values)).abs() > SAME
 
 
 def _standard(rows: Tensor) -> Tensor:
     """In float64, where the squares of a tensor that was scaled far down don't vanish."""
-    return normalize(rows.double() - rows.double().mean(-1, keepdim=True), dim=-1, eps=1e-300).float()
+    wide = rows.double()
+    return normalize(wide - wide.mean(-1, keepdim=True), dim=-1, eps=1e-300).float()
 
 
 def _secrets(served: Served, victim: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor, Tensor | None]]:
