@@ -22,6 +22,7 @@ class InResults(CacheKind):
     SERVED = "the fidelity and latency of served models"
     GAMES = "privacy results that like defenses share"
     SHAPES = "models' sizes"
+    COMMANDS = "where each cell's local files lie, for the command that repeats it"
 
     def folder(self, results: Path) -> Path:
         return results / "cache" / self.label

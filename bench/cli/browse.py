@@ -36,18 +36,19 @@ def show(
     as_json: o.Json = False,
 ) -> None:
     """Show a stored record."""
-    from bench.records.store import Store
+    from bench.records.local_commands import with_local_commands
     from bench.report import formats
     from bench.report.record import print_record, record_list
     from bench.workflows.show import stored_record, stored_records
 
     if id:
         record = stored_record(out, id)
-        print(record.model_dump_json()) if as_json else print_record(record, formats.console())
+        (local,) = with_local_commands([record], out)
+        print(record.model_dump_json()) if as_json else print_record(local, formats.console())
     elif as_json:
         print(json.dumps([record.model_dump(mode="json") for record in stored_records(out)]))
     else:
-        formats.console().print(record_list(Store(out).some_records()))
+        formats.console().print(record_list(stored_records(out)))
 
 
 def data(

@@ -19,6 +19,7 @@ def leaderboard(
     model: Annotated[list[str] | None, Option(help="Repeats.", rich_help_panel=_FILTERS)] = None,
     defense: Annotated[list[str] | None, Option(help="A name or a label. Repeats.", rich_help_panel=_FILTERS)] = None,
     attack: Annotated[list[str] | None, Option(help="A name or a label. Repeats.", rich_help_panel=_FILTERS)] = None,
+    threat: o.Threat = None,
     gpu_price: Annotated[float, Option(help="Dollars for an hour of one H100, for the attacker's cost.")] = 3.0,
     format: Annotated[str | None, Option(help="terminal, markdown, csv, json, latex, html, static or svg.")] = None,
     output: Annotated[list[Path] | None, Option(help="A file, in the format that its ending says. Repeats.")] = None,
@@ -41,7 +42,8 @@ def leaderboard(
     chosen = "json" if as_json else None if format in (None, "terminal") else format_of(str(format))
     files = {path: chosen or format_of(path.suffix) for path in output or ()}
     given = fetch_sources(sources or [str(out)])
-    found = leaderboard(given, models=model or (), defenses=defense or (), attacks=attack or (), gpu_price=gpu_price)
+    filters = {"models": model or (), "defenses": defense or (), "attacks": attack or ()}
+    found = leaderboard(given, **filters, gpu_price=gpu_price, threat=threat or ())
     for path, its_format in files.items():
         write_leaderboard(found, path, its_format)
         print(f"Wrote {path}", file=sys.stderr)

@@ -31,6 +31,13 @@ NoSandbox = Annotated[
 ]
 QueryTokens = Annotated[str | None, Option(help="Cap on queries.", metavar="N", rich_help_panel=_BUDGET)]
 Flops = Annotated[float | None, Option(help="Cap on the attacker's compute.", rich_help_panel=_BUDGET)]
+Threat = Annotated[
+    list[str] | None,
+    Option(
+        help="What verdicts assume a customer can spend: H100 arithmetic, such as 10min (by default 1h). "
+        "Give it again to limit query tokens, such as 10M."
+    ),
+]
 Profile = Annotated[str | None, Option(help="quick (the default), standard, offline, nightly or paper.")]
 Set = Annotated[list[str] | None, Option("--set", help="Any config setting. Repeats.", metavar="NAME=VALUE")]
 Plugins = Annotated[list[Path] | None, Option("--plugin", help="A .py file of defenses or attacks. Repeats.")]

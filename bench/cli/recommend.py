@@ -13,6 +13,7 @@ def recommend(
     model: Annotated[str, Option(help="Yours: a hub id, a folder, or a PEFT adapter.")],
     enclave_mb: Annotated[float, Option(help="The megabytes that your trusted hardware holds.")],
     output: Annotated[Path | None, Option(help="The report. By default recommendation.html in --out.")] = None,
+    threat: o.Threat = None,
     profile: o.Profile = None,
     seed: o.Seeds = None,
     base: o.Base = None,
@@ -33,7 +34,7 @@ def recommend(
     force: o.Force = False,
     as_json: o.Json = False,
 ) -> None:
-    """Attack every defense that fits your enclave, and say which to use."""
+    """Attack every defense that fits your enclave, and say whether one is safe to ship."""
     from bench.errors import InputError
     from bench.files import write_text
     from bench.report import formats
@@ -51,6 +52,7 @@ def recommend(
         data_dir=data_dir,
         plugins=plugin or (),
         force=force,
+        threat=threat or (),
         observers=[WandbRuns(out, wandb), ProgressBars()],
         **o.settings(
             assignments,

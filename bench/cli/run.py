@@ -12,6 +12,7 @@ from typer import Exit, Option
 from bench.cli import options as o
 
 if TYPE_CHECKING:
+    from bench.ranking.threat import Threat
     from bench.records.schema import Record
 
 
@@ -20,6 +21,7 @@ class _Flags(NamedTuple):
     """The arguments that `bench.run` and `bench.forecast` share."""
     running: dict[str, Any]
     """Those that only `bench.run` takes."""
+    threat: "Threat"
     wandb: o.Wandb
     as_json: bool
 
@@ -51,10 +53,13 @@ def _flags(
     executor: o.Executor = "local",
     shards: o.Shards = 1,
     check_fit: Annotated[bool, Option(help="Refuse a cell that can't fit.", rich_help_panel=o.SCALE)] = True,
+    threat: o.Threat = None,
     wandb: o.Wandb = None,
     force: o.Force = False,
     as_json: o.Json = False,
 ) -> _Flags:
+    from bench.ranking.threat import parse_threat
+
     matrix = dict(
         defenses=defense or (),
         attacks=attack or (),
@@ -84,7 +89,7 @@ def _flags(
         ),
     )
     running = {"save_replica": save_replica, "executor": executor, "check_fit": check_fit}
-    return _Flags(matrix, running, wandb, as_json)
+    return _Flags(matrix, running, parse_threat(threat or ()), wandb, as_json)
 
 
 def _takes_flags(command: Callable[[_Flags], None]) -> Callable[..., None]:
@@ -111,10 +116,10 @@ def run(flags: _Flags) -> None:
         records = run.run(**flags.matrix, **flags.running, observers=observers)
     except ModelsRefused as refused:
         if refused.records:
-            _show(refused.records, flags.matrix["out"], flags.as_json)
+            _show(refused.records, flags.matrix["out"], flags.as_json, flags.threat)
         raise
     if records:  # Under torchrun, only the first process has any.
-        finish(records, flags.matrix["out"], flags.as_json)
+        finish(records, flags.matrix["out"], flags.as_json, flags.threat)
 
 
 @_takes_flags
@@ -128,20 +133,20 @@ def plan(flags: _Flags) -> None:
     print(json.dumps(list(map(asdict, found)))) if flags.as_json else print_forecasts(found, formats.console())
 
 
-def _show(records: "list[Record]", out: Path, as_json: bool) -> None:
+def _show(records: "list[Record]", out: Path, as_json: bool, threat: "Threat | None") -> None:
     from bench.report import formats
     from bench.report.terminal.run import print_matrix
 
     if as_json:
         print(json.dumps([record.model_dump(mode="json") for record in records]))
     else:
-        print_matrix(records, out, formats.console())
+        print_matrix(records, out, formats.console(), threat)
 
 
-def finish(records: "list[Record]", out: Path, as_json: bool) -> None:
+def finish(records: "list[Record]", out: Path, as_json: bool, threat: "Threat | None" = None) -> None:
     from bench.records.schema import WRONG_INPUT
 
-    _show(records, out, as_json)
+    _show(records, out, as_json, threat)
     if reasons := [str(record.reason) for record in records if record.status == "failed"]:
         raise Exit(2 if any(reason.startswith(WRONG_INPUT) for reason in reasons) else 1)
 

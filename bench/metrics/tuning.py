@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from statistics import NormalDist
 from typing import Literal
@@ -24,20 +25,39 @@ def beats_base(items: Items) -> bool:
     return bool(leads.sum() > CLEARLY * np.sqrt(np.square(leads).sum()))
 
 
-def tuned_rows(scores: Mapping[str, Score], items: Mapping[str, Items]) -> list[str]:
-    return [row for row, score in scores.items() if score.accuracy and items[row].base and beats_base(items[row])]
+def tuning_on_scores(scores: Mapping[str, Score], items: Mapping[str, Items]) -> Tuning:
+    """The rows on which the victim clearly beats the better of its base and chance. There may be none.
+
+    A copy that only gives the commonest label reaches chance, so the way up to it is no part of a tuning.
+    """
+    tuning = Tuning(basis="scores")
+    for row, score in scores.items():
+        if not (score.accuracy and items[row].base and beats_base(items[row])):
+            continue
+        if (score.base or 0) >= score.chance:
+            tuning.rows.append(row)
+        elif score.victim - score.chance > CLEARLY * math.sqrt(score.chance * (1 - score.chance) / score.n):
+            tuning.rows.append(row)
+            tuning.chance[row] = score.chance
+    return tuning
 
 
 def tuning_rows(
     tuning: Tuning, items: Mapping[str, Items], model: Literal["replica", "deployed"] = "replica"
 ) -> list[Paired]:
-    """Where it rests on the KL, a text's score is minus its KL."""
+    """The paired scores that the figure is computed from. Where it rests on the KL, a text scores minus its KL."""
     if tuning.basis != "scores":
         base, ours = (-np.array(kl) for kl in (tuning.base_kl, getattr(tuning, f"{model}_kl")))
         distinct = -base.mean() > LEAST_KL
         return [Paired(str(tuning.texts), base.tolist(), [0.0] * len(base), ours.tolist())] if distinct else []
     return [
-        Paired(sample_name(row, own.index), own.base or [], own.victim, getattr(own, model), weights=own.weight)
+        Paired(
+            sample_name(row, own.index),
+            tuning.chance.get(row, own.base or []),
+            own.victim,
+            getattr(own, model),
+            weights=own.weight,
+        )
         for row, own in ((row, items[row]) for row in tuning.rows)
     ]
 

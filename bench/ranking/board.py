@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
@@ -12,7 +12,9 @@ from bench.api.budget import Budget
 from bench.errors import unknown
 from bench.metrics.leads import Rival
 from bench.metrics.warnings import MIN_UTILITY
+from bench.ranking.threat import Threat
 from bench.records.frames import columns, frame_of
+from bench.records.grouping import mean
 from bench.records.schema import Interval, Record
 from bench.records.tracks import TrackName
 
@@ -20,6 +22,23 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Verdict = Literal["broken", "open", "held"]
+
+
+class Spent(NamedTuple):
+    flops: float
+    query_tokens: float
+
+
+def spent_by(seeds: Sequence[Record]) -> Spent:
+    """What one whole run spent, as a mean over its seeds."""
+    return Spent(*(mean([getattr(record.cost, name) for record in seeds]) or 0.0 for name in Spent._fields))
+
+
+def utility_of(price: Mapping[str, float | None]) -> float | None:
+    """The utility that every table shows: the lower of `utility` and `tuning_utility`."""
+    return min(
+        (share for name in ("utility", "tuning_utility") if (share := price.get(name)) is not None), default=None
+    )
 
 
 class Spend(BaseModel):
@@ -32,14 +51,18 @@ class Spend(BaseModel):
 
 
 class AttackersCost(BaseModel):
-    """Of the cheapest known break under any budget. Where none is known, what the dearest attack spent."""
+    """What the cheapest finished run that breaks a defense spent, or if none is known, what the dearest spent."""
 
     attack: str
     breaks: bool
     query_tokens: float
     flops: float
     h100_seconds: float
+    """The FLOPs over an H100's assumed throughput. It is arithmetic, and not the time that anything took."""
     dollars: float
+    seconds: float
+    """The time that the attack took, as measured on `hardware`."""
+    hardware: str
 
 
 class Doubt(BaseModel):
@@ -71,7 +94,7 @@ class Result(BaseModel):
     domains: dict[str, float | None]
     curve: list[Spend]
     half: Spend | None
-    """The first point from which at least half stays recovered."""
+    """What the finished run spent, if it recovers half or more."""
     warnings: list[str]
     ids: list[str]
     records: list[Record] = Field(exclude=True, repr=False)
@@ -79,6 +102,10 @@ class Result(BaseModel):
     @property
     def finished(self) -> list[Record]:
         return [record for record in self.records if record.status == "ok"]
+
+    @cached_property
+    def spent(self) -> Spent:
+        return spent_by(self.finished)
 
     @cached_property
     def rival(self) -> Rival:
@@ -99,10 +126,13 @@ class Row(BaseModel):
     unranked: list[str] = []
     """Why it has no rank."""
     strongest: Result | None
+    """The strongest attack of this table."""
+    worst_case: Result | None = Field(default=None, exclude=True, repr=False)
+    """The run that the verdict rests on, which may be in another table."""
     from_base: Result | None
     """The strongest of the attacks that start from a public base."""
     half: Spend | None
-    """The cheapest way to recover half, by any attack."""
+    """The cheapest finished run of this table that recovers half."""
     secured_layers: list[int]
     price: dict[str, float | None]
     results: list[Result]
@@ -110,6 +140,11 @@ class Row(BaseModel):
     @property
     def records(self) -> list[Record]:
         return [record for result in self.results for record in result.records]
+
+    @property
+    def broken_elsewhere(self) -> bool:
+        """Whether it is broken by a run that is not in this table."""
+        return self.verdict == "broken" and not any(result is self.worst_case for result in self.results)
 
 
 class Board(BaseModel):
@@ -124,6 +159,8 @@ class Board(BaseModel):
     profile: str
     dtype: str
     budget: Budget
+    threat: Threat = Threat()
+    """What the verdicts assume that a customer can spend."""
     items: dict[str, int]
     attacks: list[str]
     only: list[str]
@@ -167,15 +204,12 @@ class Entry(BaseModel):
 
     @property
     def utility(self) -> float | None:
-        """The lower of `utility` and `tuning_utility`."""
-        kept = (self.price.get(name) for name in ("utility", "tuning_utility"))
-        return min((share for share in kept if share is not None), default=None)
+        return utility_of(self.price)
 
     @property
-    def stands(self) -> bool:
-        """It isn't broken, was really tried, and still serves a model worth having."""
-        useful = self.utility is None or self.utility >= MIN_UTILITY
-        return self.verdict != "broken" and self.figure is not None and useful
+    def is_usable_and_tried(self) -> bool:
+        """Whether some attack has a figure, and the served model is still worth having."""
+        return self.figure is not None and (self.utility is None or self.utility >= MIN_UTILITY)
 
 
 class OverviewRow(BaseModel):
@@ -231,6 +265,7 @@ class GameTable(BaseModel):
 
 
 class Leaderboard(BaseModel):
+    threat: Threat = Threat()
     overview: Overview = Overview()
     boards: list[Board]
     games: list[GameTable] = []
@@ -262,7 +297,7 @@ _FIGURES = columns(
     text="measure", number="copied copied_low copied_high recovered recovered_low recovered_high"
 ) | columns(whole="seeds", number="tuning_recovered adr agreement kl")
 _COST = columns(text="cost_attack", flag="cost_breaks") | columns(
-    number="cost_query_tokens cost_flops cost_h100_seconds cost_dollars"
+    number="cost_query_tokens cost_flops cost_h100_seconds cost_dollars cost_seconds", text="cost_hardware"
 )
 _DEFENSE = (
     _SETTING

@@ -34,17 +34,27 @@ class Candidate(BaseModel):
         return self.model_copy(update={**{name: getattr(entry, name) for name in shared}, "entry": entry})
 
     @property
-    def stands(self) -> bool:
-        return self.entry is not None and self.entry.stands
+    def survives(self) -> bool:
+        """Whether it is useful, was attacked, and has no known break at any cost. No threat changes this."""
+        return self.entry is not None and self.entry.is_usable_and_tried and not (self.cost and self.cost.breaks)
 
 
 def choose(candidates: Sequence[Candidate]) -> Candidate | None:
-    """One that held, if any did. Of those that give up no more than the best, the one with the smallest enclave."""
-    standing = [candidate for candidate in candidates if candidate.stands]
-    standing = [candidate for candidate in standing if candidate.verdict == "held"] or standing
-    results = [(c, c.entry.row.strongest) for c in standing if c.entry and c.entry.row.strongest]
+    """The best of the candidates that held, if any did."""
+    return _best([candidate for candidate in candidates if candidate.verdict == "held"])
+
+
+def best_so_far(candidates: Sequence[Candidate]) -> Candidate | None:
+    """The best of the open candidates. One that lacks a needed attack comes last, since its figure says little."""
+    entries = [(c, c.entry) for c in candidates if c.verdict == "open" and c.entry and c.entry.is_usable_and_tried]
+    return _best([c for c, entry in entries if not entry.row.unranked] or [c for c, _ in entries])
+
+
+def _best(candidates: Sequence[Candidate]) -> Candidate | None:
+    """Of those that give up no more than the safest, the one with the smallest enclave."""
+    results = [(c, c.entry.row.worst_case) for c in candidates if c.entry and c.entry.row.worst_case]
     if not results:
         return None
-    best = min((result for _, result in results), key=lambda result: result.figure or 0.0)
-    as_good = (candidate for candidate, result in results if not gives_up_more(result, best))
+    safest = min((result for _, result in results), key=lambda result: result.figure or 0.0)
+    as_good = (candidate for candidate, result in results if not gives_up_more(result, safest))
     return min(as_good, key=lambda candidate: (candidate.secured_megabytes, candidate.figure))

@@ -14,8 +14,8 @@ from bench.files import leaderboards_folder
 from bench.metrics.audit import Recount, audit, claims_of_figures, mismatches
 from bench.ranking.entries import Header, claims_of, parse_header
 from bench.ranking.entry_rules import breaches
-from bench.ranking.migrations import with_current_intervals
-from bench.ranking.verdicts import AttackVersion, tested_by
+from bench.ranking.migrations import regrouped, with_current_intervals
+from bench.ranking.schemes import TestedAttack, tested_by
 from bench.records.schema import COPY, Record
 from bench.records.seal import Damaged, parse_record, read_json, seal_broken
 
@@ -42,10 +42,15 @@ def check_source(source: str | Path, registry: Registry) -> list[Checked]:
         return [_check_file(path, registry, False)]
     if not path.is_dir():
         raise InputError(f"There is no file or folder {path}. Give a results folder, an entry, or `{PUBLISHED}`.")
+    return [_check_file(file, registry, is_entry) for file, is_entry in _files_in(path)]
+
+
+def _files_in(path: Path) -> list[tuple[Path, bool]]:
+    """A folder's records and entries, each with whether it lies among the entries."""
     laid_out = any((path / sign).exists() for sign in ("records", "cache", ENTRIES, "nightly.json"))
     records = sorted((path / "records" if laid_out else path).glob("*.json"))
     entries = sorted(file for file in (path / ENTRIES).rglob("[!.]*") if file.is_file())
-    return [_check_file(file, registry, file in entries) for file in [*records, *entries]]
+    return [(file, file in entries) for file in [*records, *entries]]
 
 
 def _check_file(path: Path, registry: Registry, among_entries: bool) -> Checked:
@@ -121,11 +126,14 @@ def _claims(header: Header, records: list[Record]) -> Iterator[Recount]:
 
 
 @cache
-def published_records() -> Sequence[Record]:
-    found = check_source(PUBLISHED, Registry())
-    return [record for checked in found if not checked.problems for record in checked.records]
+def published_records(model_digest: str = "") -> Sequence[Record]:
+    """The published records of one model, or by default of all. Only files that name the model are checked."""
+    registry, files = Registry(), _files_in(leaderboards_folder())
+    found = (_check_file(file, registry, entry) for file, entry in files if model_digest.encode() in file.read_bytes())
+    records = [record for checked in found if not checked.problems for record in checked.records]
+    return regrouped([record for record in records if model_digest in ("", record.provenance.model_digest)])
 
 
 @cache
-def tested_in_published() -> set[AttackVersion]:
+def tested_in_published() -> set[TestedAttack]:
     return tested_by(published_records())

@@ -15,7 +15,7 @@ from bench.ranking.tables import tables
 from bench.records.schema import Interval, Record
 from bench.records.seal import Damaged, record_json, refuse_later, sealed
 
-FORMAT = 2
+FORMAT = 3
 
 
 class Claim(BaseModel):
@@ -31,7 +31,7 @@ class Claim(BaseModel):
 class Header(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    format: Literal[1, 2] = 2
+    format: Literal[1, 2, 3] = 3
     kind: Literal["defense", "attack"]
     name: str
     source: str | None

@@ -21,11 +21,8 @@ def breaches(header: Header, records: Sequence[Record], registry: Registry) -> I
     for record in records:
         wrong = [*_mislabelled(record, record.defense, registry.defenses)]
         wrong += _mislabelled(record, record.attack, registry.attacks)
-        published = record.profile == track_of(record).matrix["profile"]
         if record.status == "failed":
             wrong.append("its cell failed")
-        if published and {"milestones", "milestone_limit"} & record.provenance.settings.keys():
-            wrong.append("it lacks the profile's milestones, by which tied rows are ordered")
         yield from (f"record {record.id}: {problem}" for problem in wrong)
     yield from _gaps(header, records)
 

@@ -1,19 +1,22 @@
-"""Reading records of format 1 beside later ones. Their files, and what `bench show` prints of them, stay as they are.
+"""Reading records of earlier formats beside today's. Their files stay as they are.
 
-Format 1 grouped records by the bytes of their data, and gave an interval no width where all items agreed.
+Format 1 grouped records by the bytes of their data, and gave an interval no width where all items agreed. Formats 1
+and 2 didn't say whether a defense changes its output. Format 2 counted a tuning from a base that is below chance.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
 from bench.hashing import digest
+from bench.metrics import warnings
 from bench.metrics.gain import gain_of
 from bench.metrics.scores import figures, is_exact_copy
+from bench.metrics.tuning import tuning_on_scores, tuning_recovered, tuning_utility
 from bench.records.built_in import built_in
 from bench.records.conditions import Conditions
 from bench.records.grouping import grouped
 from bench.records.schema import COPY, CUSTOMIZE, PluginUse, Record
-from bench.records.tracks import KL_CLOSED
+from bench.records.tracks import KL_CLOSED, TUNING_RECOVERED
 from bench.tasks.lm_eval.papers import find_benchmark
 
 _USUAL = {"query_length": 512, "prose": "wikitext", "fidelity_tokens": 4096, "chat_template": False}
@@ -51,7 +54,7 @@ def regrouped(records: Sequence[Record]) -> list[Record]:
 
     Only scores show what a model was asked, so a cell that has none follows one that was scored on the same files.
     """
-    records = _with_what_peers_know(records)
+    records = _with_what_peers_know([with_current_tuning(_with_output(record)) for record in records])
     found = [record.model_copy(update={"group": _group(record)}) if _is_old(record) else record for record in records]
     if not any(map(_awaits_scores, found)):
         return found
@@ -62,6 +65,35 @@ def regrouped(records: Sequence[Record]) -> list[Record]:
         else record
         for record in found
     ]
+
+
+def _with_output(record: Record) -> Record:
+    """Fill in `changes_output`. A served model that differs from the victim with no release has a `Transform`."""
+    if record.schema_version > 2 or "kl" not in record.price or record.defense.releases:
+        return record
+    return record.model_copy(update={"defense": record.defense.model_copy(update={"changes_output": True})})
+
+
+def with_current_tuning(record: Record) -> Record:
+    """Work `tuning_recovered` out again from the items, where format 2 counted it from a base that is below chance.
+
+    If no row is left, the record is judged by `base_kl_closed`, since it has no KL on held-out text.
+    """
+    if record.schema_version > 2 or not record.tuning or record.tuning.basis != "scores":
+        return record
+    if (tuning := tuning_on_scores(record.scores, record.items)) == record.tuning:
+        return record
+    new = record.model_copy(deep=True, update={"schema_version": 3, "tuning": tuning if tuning.rows else None})
+    new.intervals.pop(TUNING_RECOVERED, None)
+    new.metrics[TUNING_RECOVERED] = new.price["tuning_utility"] = None
+    if tuning.rows:
+        new.metrics[TUNING_RECOVERED], interval = tuning_recovered(tuning, new.items, is_exact_copy(new.metrics))
+        new.intervals.update({TUNING_RECOVERED: interval} if interval else {})
+        new.price["tuning_utility"] = tuning_utility(tuning, new.items)
+    for milestone in new.milestones:  # They hold no items to count again.
+        milestone.metrics[TUNING_RECOVERED] = None
+    new.warnings += [code for code in warnings.of_scores(new) if code not in new.warnings]
+    return new
 
 
 def _with_what_peers_know(records: Sequence[Record]) -> list[Record]:

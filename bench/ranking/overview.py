@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from bench.ranking.board import Board, Column, Entry, Overview, OverviewRow, Row
+from bench.ranking.costs import NEARLY_ALL
 from bench.ranking.migrations import is_namesake
-from bench.ranking.results import is_break
 from bench.ranking.tables import has_easy_tasks, victim_of
 from bench.records.built_in import built_in
 
@@ -53,34 +53,50 @@ def _row(label: str, cells: Sequence[Sequence[Placed]]) -> OverviewRow:
 
 
 def _entry(placed: Sequence[Placed]) -> Entry:
-    """Of the defense's newest version. A break under any budget counts, and otherwise the largest budget's verdict.
-
-    The tasks that need no download count only where nothing else has a figure.
-    """
+    """Sum up a defense's rows on one victim, at its newest version. A break in any of them counts."""
     newest = max(row.records[0].defense.version for _, row in placed)
-    placed = [(board, row) for board, row in placed if row.records[0].defense.version == newest]
-    placed = [(board, row) for board, row in placed if row.strongest and not has_easy_tasks(row.records)] or placed
-    broken = [(board, row) for board, row in placed if row.strongest and is_break(row.strongest)]
-    board, row = broken[0] if broken else max(placed, key=_effort)
-    breaks = [row.cost for _, row in placed if row.cost and row.cost.breaks]
-    best = row.strongest
-    cells = best.finished if best else row.records
+    by_tasks: dict[frozenset[str], list[Placed]] = {}
+    for board, row in placed:
+        if row.records[0].defense.version == newest:
+            by_tasks.setdefault(frozenset(board.items), []).append((board, row))
+    # More items of the same tasks settle a doubt, but other tasks don't.
+    fullest = [max(same, key=_weight_on_same_tasks) for same in by_tasks.values()]
+    board, row = max(fullest, key=_weight_across_tasks)
+    worst = row.worst_case
+    records = worst.finished if worst else row.records
     return Entry(
         verdict=row.verdict,
-        figure=best and best.figure,
-        interval=best and best.figure_interval,
-        attack=best and best.attack,
-        cost=min(breaks, key=lambda cost: (cost.flops, cost.query_tokens), default=row.cost),
-        budget=board.budget,
+        figure=worst and worst.figure,
+        interval=worst and worst.figure_interval,
+        attack=worst and worst.attack,
+        cost=row.cost,
+        budget=records[0].budget,
         price=row.price,
         doubts=row.doubts,
-        command=cells[0].provenance.command,
+        command=records[0].provenance.command,
         row=row,
     )
 
 
-def _effort(placed: Placed) -> tuple[bool, bool, float, float, bool]:
-    """Of equal budgets, a doubt wins."""
+def _weight(placed: Placed) -> tuple[bool, bool, bool, bool, float]:
+    """Sort key: a break first, then a figure, then real benchmarks, then about the most FLOPs up to the threat."""
     board, row = placed
-    caps = (board.budget.flops or math.inf, board.budget.query_tokens or math.inf)
-    return row.verdict == "broken", bool(row.strongest), *caps, row.verdict == "open"
+    broken = row.verdict == "broken"
+    flops = 0 if broken or not row.cost else min(row.cost.flops, NEARLY_ALL * board.threat.flops)
+    has_figure, real_tasks = row.worst_case is not None, not has_easy_tasks(row.records)
+    return broken, has_figure, real_tasks, not row.broken_elsewhere, round(math.log2(1 + flops))
+
+
+def _weight_across_tasks(placed: Placed) -> tuple[object, ...]:
+    """Sort key: as `_weight`, and then open before held, and the most query tokens."""
+    _, row = placed
+    return *_weight(placed), row.verdict == "open", row.cost.query_tokens if row.cost and not row.cost.breaks else 0
+
+
+def _weight_on_same_tasks(placed: Placed) -> tuple[object, ...]:
+    """Sort key: as `_weight`, and then the most items. Among broken rows the order of the boards decides."""
+    board, row = placed
+    if row.verdict == "broken":
+        return _weight(placed)
+    texts = max(len(record.tuning.base_kl) if record.tuning else 0 for record in row.records)
+    return *_weight(placed), sum(board.items.values()), texts, row.verdict == "open", not row.unranked

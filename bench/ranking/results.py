@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import takewhile
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from bench.metrics.leads import figure_over_seeds, recovered_over_seeds
-from bench.ranking.board import Result, Spend
+from bench.ranking.board import Result, Spend, spent_by
+from bench.ranking.threat import Threat
 from bench.records.grouping import grouped, mean, means
 from bench.records.schema import Record
 from bench.records.tracks import BROKEN, RECOVERED, figure_of, measure_of
@@ -40,7 +40,6 @@ def result_of(name: str, records: list[Record], standard: bool) -> Result:
     figure, recovered = metrics.get(measure), metrics.pop(RECOVERED, None)
     values = [figure_of(record) or 0.0 for record in done] if figure is not None else []
     curve = _curve(done, measure) if values else []
-    past_half = list(takewhile(lambda point: point.recovered >= BROKEN, reversed(curve)))
     interval = None if recovered is None else recovered_over_seeds(done)
     return Result(
         attack=name,
@@ -57,12 +56,17 @@ def result_of(name: str, records: list[Record], standard: bool) -> Result:
         ratios=means([{row: score.ratio for row, score in record.scores.items()} for record in done]),
         domains=means([record.domains for record in done]),
         curve=curve,
-        half=past_half[-1] if past_half else None,
+        half=Spend(**spent_by(done)._asdict(), recovered=figure) if figure and figure >= BROKEN else None,
     )
 
 
 def is_break(result: Result) -> bool:
     return (result.figure or 0) >= BROKEN
+
+
+def breaks_within(results: Iterable[Result], threat: Threat) -> list[Result]:
+    """The finished runs that recover half or more, and that a customer with the threat's means could repeat."""
+    return [result for result in results if is_break(result) and threat.allows(*result.spent)]
 
 
 def gives_up_more(result: Result, other: Result) -> bool:

@@ -1,9 +1,10 @@
 """Which of a track's standard attacks a defense must meet."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
 
 from bench.files import configs_folder
+from bench.ranking.schemes import scheme_name
 from bench.records.built_in import built_in
 from bench.records.schema import SCHEMA, DefenseUse, Record
 from bench.records.tracks import FALLEN, Track, figure_of, track_of
@@ -26,19 +27,11 @@ def settles_auto(records: Sequence[Record]) -> bool:
     return ran.issuperset(required(track_of(records[0]), records))
 
 
-def schemes_of(records: Iterable[Record]) -> set[str]:
-    return {_scheme(record.defense) for record in records if record.defense.releases}
-
-
-def _scheme(defense: DefenseUse) -> str:
-    return defense.scheme or defense.name
-
-
 def _may_apply(name: str, defense: DefenseUse) -> bool:
     """False only where a record shows that the deployment lacks what the attack needs."""
     attack = built_in("attacks").get(name, {})
     if "release" in attack.get("needs", ()):
-        return bool(defense.releases) and _scheme(defense) in (attack["aims"] or [_scheme(defense)])
+        return bool(defense.releases) and (not attack["aims"] or scheme_name(defense) in attack["aims"])
     return "part" not in attack.get("needs", ()) or bool(defense.releases) or defense.secured_fraction not in (0, 1)
 
 

@@ -20,6 +20,10 @@ EASY_TASKS = (
     "The offline and nightly tasks are easy and can overstate an attack. Judge a defense on real benchmarks, as under "
     "--profile quick."
 )
+_CHATS_FROM_THE_MIX = (
+    "Records of format 2 took their held-out chats from their own copy of the query mix. A rerun takes them from text "
+    "that ships with the project, so its figure can differ."
+)
 _BASES = {
     "eval-data": "the answers of the user's held-out items",
     "chats": "the answers of held-out chats",
@@ -69,14 +73,14 @@ def _board(records: list[Record], only: Sequence[str]) -> Board:
         items={row: score.n for row, score in first.scores.items()},
         attacks=columns,
         only=list(only),
-        floor=_strongest(list(floors)),
+        floor=strongest_of(list(floors)),
         notes=_notes(records, track),
         rows=rows,
     )
 
 
-def _strongest(results: Sequence[Result]) -> Result | None:
-    """Of attacks that recover the same, the cheapest."""
+def strongest_of(results: Sequence[Result]) -> Result | None:
+    """The result that recovers most, and among equals the cheapest."""
     by_cost = sorted((result for result in results if result.curve), key=lambda result: result.curve[-1].flops)
     return max(by_cost, key=lambda result: result.figure or 0.0, default=None)
 
@@ -90,8 +94,8 @@ def _row(name: str, results: list[Result]) -> Row:
         defense=name,
         summary=records[0].defense.summary,
         reference=records[0].defense.name in (UPPER_REFERENCE, LOWER_REFERENCE),
-        strongest=_strongest(results),
-        from_base=_strongest([result for result in results if result.uses_base]),
+        strongest=strongest_of(results),
+        from_base=strongest_of([result for result in results if result.uses_base]),
         half=min(halves, key=lambda half: (half.flops, half.query_tokens), default=None),
         secured_layers=sorted({layer for record in records for layer in record.defense.secured_layers}),
         price=means([{"secured_fraction": record.defense.secured_fraction, **record.price} for record in served]),
@@ -103,12 +107,15 @@ def _notes(records: Sequence[Record], track: Track) -> list[str]:
     notes = [f"On the track {track.name}, the customer has {track.has}."]
     for basis, rows in sorted({(r.tuning.basis, ", ".join(r.tuning.rows)) for r in records if r.tuning}):
         notes.append(
-            f"The figure rests on the scores of {rows}, where the victim clearly beats its base."
+            f"The figure rests on the scores of {rows}, where the victim clearly beats its base and chance."
             if basis == "scores"
-            else f"On no task is the victim clearly above its base. The figure is the KL closed on {_BASES[basis]}."
+            else f"On no task is the victim clearly above both its base and chance. "
+            f"The figure is the KL closed on {_BASES[basis]}."
         )
     if any(record.base and record.scores and not record.tuning for record in records):
         notes.append(f"A figure marked {KL_CLOSED} is from an earlier format: on the fidelity text, with no interval.")
+    if any(r.schema_version == 2 and r.tuning and r.tuning.basis == "chats" for r in records):
+        notes.append(_CHATS_FROM_THE_MIX)
     if len({record.queries[0].digest for record in records if record.queries}) > 1:
         notes.append("These records were made with slightly different copies of the query mix.")
     if len({record.provenance.data.get("fidelity") for record in records}) > 1:

@@ -14,7 +14,7 @@ from bench.records.frames import columns, frame_of
 if TYPE_CHECKING:
     import pandas as pd
 
-SCHEMA = 2
+SCHEMA = 3
 WRONG_INPUT = "Wrong input: "
 """Opens the reason of a cell that failed for a mistake that shows only once the model is loaded."""
 COPY = "copy"
@@ -44,8 +44,10 @@ class DefenseUse(PluginUse):
     secured_fraction: float | None = None
     releases: bool | None = None
     """Whether the customer gets transformed weights; None where the cell ended before its defense was deployed."""
+    changes_output: bool | None = None
+    """Whether a `Transform` changes the logits that are served."""
     scheme: str | None = None
-    """The name under which attacks aim at its release, if it has one."""
+    """The name under which attacks aim at its release or its changed output, if it has either."""
     served: str | None = None
     """A hash of the function that is served."""
     notes: dict[str, Any] = {}
@@ -105,7 +107,9 @@ class Tuning(Section):
     basis: Literal["scores", "eval-data", "chats", "fidelity"]
     """The tasks' scores, or else the KL on one of three kinds of held-out text."""
     rows: list[str] = []
-    """Those on which the victim clearly beats its base."""
+    """Those on which the victim clearly beats the better of its base and chance."""
+    chance: dict[str, float] = {}
+    """The score of guessing, for each of those rows on which the base is below it. The lead counts from there."""
     texts: str | None = None
     """A hash of the held-out texts."""
     base_kl: list[float] = []

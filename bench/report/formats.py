@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from rich import box
@@ -41,7 +42,14 @@ def number(value: float | None) -> str:
 
 
 def with_interval(value: float | None, interval: tuple[float, float] | None) -> str:
-    return percent(value) + (f" [{interval[0] * 100:z.0f}, {interval[1] * 100:z.0f}]" if interval else "")
+    """The interval's ends are whole percents, rounded outwards where the value would otherwise lie outside them."""
+    if not interval:
+        return percent(value)
+    low, high = (round(100 * end) for end in interval)
+    if value is not None and interval[0] <= value <= interval[1]:
+        shown = round(100 * value, 1)
+        low, high = min(low, math.floor(shown)), max(high, math.ceil(shown))
+    return f"{percent(value)} [{low}, {high}]"
 
 
 def budget(caps: Budget) -> str:

@@ -13,26 +13,30 @@ from bench.report.formats import one_line, percent, with_interval
 from bench.report.leaderboard import wording
 from bench.report.leaderboard.documents import print_sheet
 from bench.report.leaderboard.page import template
-from bench.report.leaderboard.sheets import Sheet, load_of
+from bench.report.leaderboard.sheets import Sheet, attackers_costs_of, load_of, tuned_skill
 
 if TYPE_CHECKING:
     from bench.workflows.recommend.recommend import Recommendation
 
 
 def answer(found: Recommendation) -> str:
-    """In one sentence."""
-    copied, within = TRACKS[found.track].copied, formats.budget(found.budget)
-    if chosen := found.chosen:
-        result = f"the strongest attack copied {percent(chosen.figure)} of {copied} within {within}"
-        if chosen.verdict == "held":
-            return f"Use {_sized(chosen)}, which held: {result}."
-        doubts = "; ".join(doubt.missing for doubt in chosen.doubts)
-        return f"The best that fits is {_sized(chosen)}, but it is only open, not held ({doubts}): {result}."
+    """What to do, in a sentence or two. Only a defense that held is offered."""
+    copied, threat = TRACKS[found.track].copied, wording.threat(found.threat)
+    if chosen := found.named(found.choice):
+        result = f"the strongest attack copied {percent(chosen.figure)} of {copied}"
+        return f"Use {_sized(chosen)}, which held against {threat}: {result}."
+    fitting = f"that fits {found.enclave_megabytes:g} MB"
+    if best := found.named(found.best_so_far):
+        return (
+            f"No defense {fitting} has held against {threat}, so ship none yet. The best so far is {_untested(best)}."
+        )
     if not any(candidate.figure is not None for candidate in [*found.candidates, *filter(None, [found.floor])]):
         return "No defense can be judged, because no attack has a figure on this model and these items."
-    nothing = f"Nothing that fits {found.enclave_megabytes:g} MB protects this model"
-    if least := found.least:
-        return f"{nothing}; the least that these attacks didn't break is {_sized(least)}, which is {least.verdict}."
+    nothing = f"Nothing {fitting} protects this model"
+    if (least := found.least) and least.verdict == "held":
+        return f"{nothing}. The smallest larger defense that held against {threat} is {_sized(least)}."
+    if least:
+        return f"{nothing}, and no larger defense has held. The smallest with no known break is {_untested(least)}."
     if (floor := found.floor) and floor.verdict == "broken":
         return f"{nothing}, and no enclave would: its answers alone give away {percent(floor.figure)} of {copied}."
     return f"{nothing}."
@@ -42,13 +46,27 @@ def _sized(candidate: Candidate) -> str:
     return f"{candidate.defense} ({formats.number(candidate.secured_megabytes)} MB)"
 
 
-def candidates(found: Recommendation) -> Sheet:
+def _untested(candidate: Candidate) -> str:
+    """How far an open candidate was tested, and what is missing."""
+    doubts = "; ".join(doubt.missing for doubt in candidate.doubts)
+    return f"{_sized(candidate)}, which is {wording.how_far_tested(candidate.cost)}. What is missing: {doubts}"
+
+
+def next_command(found: Recommendation) -> tuple[str, str] | None:
+    """A heading, and the command that exports the choice or else goes on testing the best open candidate."""
+    if found.export:
+        return "To ship it", found.export
+    best = found.named(found.best_so_far) or found.least
+    commands = [doubt.command for doubt in best.doubts if doubt.command] if best else []
+    return (f"To go on testing {best.defense}", commands[0]) if best and commands else None
+
+
+def tables(found: Recommendation) -> list[Sheet]:
     rows = [
         [
             candidate.defense,
-            candidate.verdict,
+            wording.how_far_tested(candidate.cost) if candidate.verdict == "open" else candidate.verdict,
             candidate.attack or "-",
-            wording.attack_cost(candidate.cost),
             with_interval(candidate.figure, candidate.interval),
             percent(candidate.utility),
             f"{candidate.secured_megabytes:,.2f}",
@@ -57,20 +75,24 @@ def candidates(found: Recommendation) -> Sheet:
         for candidate in found.candidates
     ]
     figure = TRACKS[found.track].figure.replace("_", " ")
-    headers = ["defense", "verdict", "strongest attack", "attacker's time on one H100", figure, "utility", "enclave MB"]
-    return Sheet(f"What fits {found.enclave_megabytes:g} MB", [*headers, "enclave FLOPs"], rows, left=4)
+    headers = ["defense", "verdict", "strongest attack", figure, "utility", "enclave MB", "enclave FLOPs"]
+    judged = [candidate.entry.row for candidate in found.shown if candidate.entry]
+    more = (sheet for sheet in (attackers_costs_of(judged), tuned_skill(judged)) if sheet.rows)
+    return [Sheet(f"What fits {found.enclave_megabytes:g} MB", headers, rows, left=3), *more]
 
 
 def print_recommendation(found: Recommendation, out: Console) -> None:
-    out.print(f"\n{one_line(answer(found))}\n", soft_wrap=True)
-    print_sheet(candidates(found), out)
-    for candidate in found.candidates:
+    for sheet in tables(found):
+        print_sheet(sheet, out)
+    for candidate in found.shown:
         for doubt in candidate.doubts:
             out.print(wording.doubt(candidate.defense, doubt), soft_wrap=True)
-    out.print(*found.notes, sep="\n")
-    if found.export:
-        out.print(f"\nTo ship it:\n    {one_line(found.export)}", soft_wrap=True)
+    out.print(wording.ARITHMETIC, *map(one_line, found.notes), sep="\n")
+    out.print(f"\n{one_line(answer(found))}", soft_wrap=True)
+    if command := next_command(found):
+        out.print(f"\n{one_line(command[0])}:\n    {one_line(command[1])}", soft_wrap=True)
 
 
 def as_html(found: Recommendation) -> str:
-    return template("recommendation.html").render(found=found, answer=answer(found), sheet=candidates(found))
+    page = template("recommendation.html")
+    return page.render(found=found, answer=answer(found), command=next_command(found), tables=tables(found))

@@ -6,7 +6,9 @@ from rich.console import Console
 from rich.table import Table
 
 from bench.metrics.warnings import MEANINGS
+from bench.ranking.migrations import is_namesake
 from bench.ranking.tables import caveats
+from bench.records.built_in import built_in
 from bench.records.schema import Milestone, Record
 from bench.records.tracks import TUNING_RECOVERED, figure_of, track_of
 from bench.report import formats
@@ -45,6 +47,8 @@ def print_record(record: Record, out: Console) -> None:
         out.print(milestone_table(record))
     for caveat in caveats([record]):
         out.print(caveat)
+    if older := older_versions(record):
+        out.print(older)
     out.print(record.provenance.command, soft_wrap=True)
 
 
@@ -58,7 +62,8 @@ def facts(record: Record) -> dict[str, str]:
         "secured": f"{percent(defense.secured_fraction)} of the parameters; layers {defense.secured_layers}",
         "attack": format_spec(record.attack.name, record.attack.params),
         "budget": formats.budget(record.budget),
-        "spent": f"{cost.query_tokens:,} tokens, {cost.flops:.3g} FLOPs, {cost.steps} steps, {cost.seconds:.0f} s",
+        "spent": f"{cost.query_tokens:,} tokens, {cost.flops:.3g} FLOPs, {cost.steps} steps",
+        "measured time": f"{cost.seconds:.0f} s on {record.provenance.hardware}",
     }
     if record.base:
         found["base"] = record.base
@@ -74,6 +79,17 @@ def facts(record: Record) -> dict[str, str]:
     found |= {f"ADR, {domain}": percent(ratio) for domain, ratio in record.domains.items()}
     found |= {f"price: {name}": (percent if name in _SHARES else number)(value) for name, value in record.price.items()}
     return found
+
+
+def older_versions(record: Record) -> str:
+    """Says so if the record's command would now run another version of a built-in plugin. Otherwise empty."""
+    uses = ((record.defense, built_in("defenses")), (record.attack, built_in("attacks")))
+    older = [
+        f"version {use.version} of {use.name} (now {known[use.name]['version']})"
+        for use, known in uses
+        if use.name in known and use.version < known[use.name]["version"] and not is_namesake(record, use)
+    ]
+    return f"This figure is from {' and '.join(older)}, so the command may give another." if older else ""
 
 
 def score_rows(record: Record) -> list[list[str]]:

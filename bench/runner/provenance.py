@@ -5,6 +5,7 @@ from __future__ import annotations
 import platform
 import shlex
 import sys
+from collections.abc import Callable
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -55,8 +56,8 @@ def blank_record(cell: Cell) -> Record:
         queries=[_describe(mix) for mix in [setup.queries, *cell.mixes.values()]],
         metrics=dict.fromkeys(["adr", "recovered", "agreement", "kl", "perplexity", "victim_perplexity"]),
         provenance=Provenance(
-            command=_command(rules),
-            settings=_changed(setup.settings),
+            command=shlex.join(_command(rules, bare)),
+            settings=_changed(setup.settings, bare),
             matrix=cell.matrix,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             versions={"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
@@ -86,36 +87,48 @@ def _describe(mix: QuerySet) -> QueryUse:
     return QueryUse(name=mix.name, digest=mix.digest(), composition=mix.composition(), missing=mix.missing())
 
 
-def _command(rules: Rules) -> str:
-    """The command that repeats a cell, from a folder that holds any local model and files."""
+def local_command(cell: Cell, data_dir: str | Path | None) -> list[str] | None:
+    """The words of a cell's command with absolute paths. None if it names no local file, and so the record's serves."""
+    rules = rules_of(cell)
+    words = _command(rules, _absolute) + (["--data-dir", _absolute(str(data_dir))] if data_dir else [])
+    return None if words == _command(rules, bare) else words
+
+
+def _absolute(text: str) -> str:
+    path = Path(text).expanduser()
+    return str(path.absolute()) if path.exists() else text
+
+
+def _command(rules: Rules, spell_path: Callable[[str], str]) -> list[str]:
+    """The words of the command that repeats a cell. `spell_path` gives the form of each local model and file."""
     cell, settings = rules.cell, rules.cell.setup.settings
     words = ["bench", rules.command, "--profile", settings.profile, "--seed", str(cell.seed)]
     words += ["--dtype", cell.setup.dtype, "--defense", cell.labels[0], *rules.arguments]
-    for plugin in (cell.defense, cell.attack):
-        module = sys.modules[type(plugin).__module__]
-        if module.__name__.startswith("bench_plugin_"):
-            words += ["--plugin", Path(str(module.__file__)).name]
-    for key, value in _changed(settings).items():
+    modules = (sys.modules[type(plugin).__module__] for plugin in (cell.defense, cell.attack))
+    for file in dict.fromkeys(str(m.__file__) for m in modules if m.__name__.startswith("bench_plugin_")):
+        words += ["--plugin", spell_path(file)]
+    for key, value in _changed(settings, spell_path).items():
         if key in rules.flags and value:
             words += [f"--{key.replace('_', '-')}", ",".join(map(str, as_list(value)))]
         elif key == "chat_template":
             words.append("--chat-template")
         else:
             words += ["--set", f"{key}={format_value(value)}"]
-    return shlex.join(words)
+    return words
 
 
-def _changed(settings: Settings) -> dict[str, Any]:
+def _changed(settings: Settings, spell_path: Callable[[str], str]) -> dict[str, Any]:
+    """The settings that differ from the profile's."""
     usual = settle({"eval_data": settings.eval_data}, settings.profile)
     return {
         # A server may name the judge by its folder.
-        key: _bare(value) if key in Rules.flags else without_paths(value) if key == "judge" else value
+        key: _spelled(value, spell_path) if key in Rules.flags else without_paths(value) if key == "judge" else value
         for key, value in settings.model_dump(exclude=set(_NOT_REPEATED)).items()
         if value != getattr(usual, key) or (key == "eval_data" and value)
     }
 
 
-def _bare(value: Any) -> Any:
+def _spelled(value: Any, spell_path: Callable[[str], str]) -> Any:
     if isinstance(value, list):
-        return list(map(_bare, value))
-    return bare(value) if isinstance(value, str) else value
+        return [_spelled(item, spell_path) for item in value]
+    return spell_path(value) if isinstance(value, str) else value

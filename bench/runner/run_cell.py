@@ -70,6 +70,7 @@ def _describe(served: Served, bench: Workbench, record: Record) -> None:
     record.defense.secured_layers = served.secured_layers
     record.defense.secured_fraction = secured / record.parameters
     record.defense.releases = served.releases
-    record.defense.scheme = served.deployment.scheme if served.releases else None
+    record.defense.changes_output = changes_output = served.deployment.transform is not None
+    record.defense.scheme = served.deployment.scheme if served.releases or changes_output else None
     record.defense.notes = json.loads(json.dumps(dict(served.deployment.notes), allow_nan=False))
     record.price = price_of(served, getattr(torch, bench.setup.checkpoint_dtype).itemsize)

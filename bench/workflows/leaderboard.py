@@ -10,17 +10,21 @@ from pathlib import Path
 from bench.api.registry import Registry, normalise
 from bench.errors import InputError, unknown
 from bench.metrics.comparison import LOWER_REFERENCE, compared
-from bench.ranking.board import Board, Leaderboard
-from bench.ranking.collect import check_source, tested_in_published
+from bench.ranking.board import Board, Leaderboard, Result
+from bench.ranking.collect import PUBLISHED, check_source, published_records, tested_in_published
 from bench.ranking.costs import GPU_PRICE
 from bench.ranking.games import game_tables, with_untried
+from bench.ranking.known_runs import same_defense
 from bench.ranking.migrations import regrouped
 from bench.ranking.overview import overview_of
 from bench.ranking.rank import ranked
+from bench.ranking.results import breaks_within
 from bench.ranking.tables import tables, victim_of
+from bench.ranking.threat import Threat, ThreatSpec, parse_threat
 from bench.ranking.verdicts import judge
-from bench.records.grouping import grouped
-from bench.records.schema import Record
+from bench.records.grouping import grouped, identity_of
+from bench.records.local_commands import with_local_commands
+from bench.records.schema import COPY, PluginUse, Record
 from bench.records.store import Store
 from bench.records.tracks import PRIVATE, figure_of
 from bench.runner.settings import as_list
@@ -38,12 +42,15 @@ def leaderboard(
     defenses: Names = (),
     attacks: Names = (),
     gpu_price: float = GPU_PRICE,
+    threat: ThreatSpec = (),
 ) -> Leaderboard:
     """Rank the records of results folders, entries and `published`. A file that fails its checks is left out.
 
     A filter takes a name, which covers all its parameters, or a whole label such as `solid:epsilon=0.1`.
-    `gpu_price` is in dollars for an hour of one H100.
+    `gpu_price` is in dollars for an hour of one H100. `threat` is what the customer can spend, as in `"10min"` or
+    `["1h", "10M"]`. Published runs on the same victim count for a verdict, whatever the sources.
     """
+    means = parse_threat(threat)
     if not 0 <= gpu_price < math.inf:
         raise InputError(
             f"--gpu-price can't be {gpu_price}. Give the dollars that an hour of one H100 costs, such as 3."
@@ -57,22 +64,50 @@ def leaderboard(
     records = _only(records, "attack", as_list(attacks), lambda r: (r.attack.name, r.attack.label))
     shown = _only(records, "defense", as_list(defenses), lambda r: (r.defense.name, r.defense.label))
     # A verdict also rests on the rows that a filter leaves out: the floor, and what shows an attack to be tested.
-    found = tables(compared(records, everything), as_list(attacks))
-    judge(found, tested_in_published, gpu_price)
+    found = _judged(compared(records, everything), means, gpu_price, as_list(attacks))
     boards = _showing(found, {record.id for record in shown})
     overview = overview_of(boards)
-    return Leaderboard(overview=overview, boards=boards, games=[with_untried(t, overview) for t in game_tables(shown)])
+    games = [with_untried(table, overview) for table in game_tables(shown)]
+    return Leaderboard(threat=means, overview=overview, boards=boards, games=games)
 
 
-def standings(records: Sequence[Record], out: str | Path) -> list[Board]:
-    """The rows of these records, judged together with what the results folder holds on the same victims."""
+def standings(records: Sequence[Record], out: str | Path, threat: Threat, same_tasks: bool = False) -> list[Board]:
+    """The rows of these records, judged together with what the results folder holds on the same victims.
+
+    With `same_tasks`, the stored rows that have their victim, defense and tasks are given too.
+    """
     defenses = {LOWER_REFERENCE, *(record.defense.name for record in records)}
     victims = {record.provenance.model_digest for record in records}
     stored = (record for record in Store(out).records() if record.provenance.model_digest in victims)
     bearing = [record for record in stored if record.defense.name in defenses or record.attack.aims]
-    found = tables(_distinct(regrouped([*records, *bearing])))
-    judge(found, tested_in_published, GPU_PRICE)
-    return _showing(found, {record.id for record in records})
+    everything = with_local_commands(_distinct(regrouped([*records, *bearing])), out)
+
+    def subject(record: Record) -> object:
+        return victim_of(record), identity_of(record.defense), frozenset(record.provenance.data)
+
+    subjects = {subject(record) for record in records if same_tasks}
+    shown = [*records, *(record for record in everything if subject(record) in subjects)]
+    return _showing(_judged(everything, threat, GPU_PRICE), {record.id for record in shown})
+
+
+def known_breaks(model_digest: str, defense: PluginUse, profile: str, out: str | Path, threat: Threat) -> list[Result]:
+    """The stored and published runs that break a defense on this model within the threat, on either track."""
+    stored = [record for record in Store(out).records() if record.provenance.model_digest == model_digest]
+    records = [*regrouped(stored), *published_records(model_digest)]
+    own = [record for record in records if same_defense(record, defense, profile)]
+    return breaks_within((r for board in tables(_distinct(own)) for row in board.rows for r in row.results), threat)
+
+
+def _judged(records: Sequence[Record], threat: Threat, gpu_price: float, attacks: Sequence[str] = ()) -> list[Board]:
+    """The records' tables with their verdicts, for which published runs count too. `attacks` is the filter, if any."""
+    ids, wanted = {record.id for record in records}, set(map(normalise, attacks))
+    victims = {record.provenance.model_digest for record in records if record.attack.game == COPY}
+    published = [record for victim in victims if victim for record in published_records(victim) if record.id not in ids]
+    if wanted:
+        published = [r for r in published if wanted & {normalise(r.attack.name), normalise(r.attack.label)}]
+    boards = tables(records, attacks)
+    judge(boards, tables(published), tested_in_published, threat, gpu_price)
+    return boards
 
 
 def _showing(boards: list[Board], ids: set[str]) -> list[Board]:
@@ -94,11 +129,12 @@ def _read(sources: Iterable[RecordSource]) -> Iterator[Record]:
         if isinstance(source, Record):
             yield source
             continue
+        is_results_folder = source != PUBLISHED and (Path(source).expanduser() / "cache").is_dir()
         for checked in check_source(source, registry):
             if checked.problems:
                 log.warning("%s is left out: %r. `bench verify` says more.", checked.path, checked.problems[0])
             else:
-                yield from checked.records
+                yield from with_local_commands(checked.records, source) if is_results_folder else checked.records
 
 
 def _distinct(records: Iterable[Record]) -> list[Record]:

@@ -11,6 +11,7 @@ from typing import Any
 from bench.api.registry import Registry
 from bench.metrics.comparison import compared
 from bench.ranking.migrations import regrouped
+from bench.records.local_commands import save_local_command
 from bench.records.schema import Record
 from bench.records.store import Store
 from bench.runner.auto import Turns
@@ -19,6 +20,7 @@ from bench.runner.events import Audience, Observer
 from bench.runner.executors.choice import ExecutorName, open_executor
 from bench.runner.games.replicas import check_saved
 from bench.runner.model_setup import Setup, data_folder
+from bench.runner.provenance import local_command
 from bench.runner.refusals import Refusals
 from bench.runner.settings import read_config, tidy
 from bench.runner.specs import Spec
@@ -73,6 +75,9 @@ def run(
         turns, replicas = Turns(cells, records), Path(save_replica).expanduser() if save_replica else None
         wanted = [cell for cell in cells if not turns.needless(cell)]
         pending = runner.agree(cells, [cell for cell in wanted if cell.id not in records])
+        for cell in wanted if runner.reports else ():
+            if words := local_command(cell, data_dir):
+                save_local_command(store.folder, cell.id, words)
         audience.tell("planned", pending, len(wanted) - len(pending))
         made: dict[str, Record] = {}  # Under torchrun, only these are the same in every process.
         for record in runner.run(pending, made, audience, replicas, check_fit, refusals):

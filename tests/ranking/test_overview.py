@@ -1,10 +1,10 @@
 """The overview, and the choice that rests on it."""
 
 import pytest
-from made_up_records import record, row
+from made_up_records import THREAT, record, row
 
 import bench
-from bench.ranking.choose import Candidate, choose
+from bench.ranking.choose import Candidate, best_so_far, choose
 from bench.ranking.results import gives_up_more
 from bench.ranking.standard import settles_auto
 from bench.report.leaderboard import sheets, wording
@@ -13,17 +13,17 @@ LARGER = {"group": "larger", "budget": {"query_tokens": 4_000_000, "flops": 2e14
 
 
 def cells(records):
-    return {found.defense: found.cells for found in bench.leaderboard(records).overview.rows}
+    return {found.defense: found.cells for found in bench.leaderboard(records, threat=THREAT).overview.rows}
 
 
 def test_budgets_share_a_column_and_a_break_under_any_of_them_counts():
     small = [*row("a", "sem", 0.1), *row("b", "sem", 0.1), *row("c", "sem", 0.6)]
     large = [record("a", "sem", 0.9, **LARGER), record("b", "sem", 0.2, **LARGER)]
-    large.append(record("c", "ft-all", 0.9, half_at=1e12, **LARGER))
+    large.append(record("c", "ft-all", 0.9, cost={"flops": 1e12}, **LARGER))
     found = {
         name: (own.verdict, round(own.figure, 2), own.cost.attack) for name, (own,) in cells(small + large).items()
     }
-    assert found == {"a": ("broken", 0.9, "sem"), "b": ("open", 0.2, "sem"), "c": ("broken", 0.6, "ft-all")}
+    assert found == {"a": ("broken", 0.9, "sem"), "b": ("held", 0.2, "untrained"), "c": ("broken", 0.6, "ft-all")}
 
 
 def test_a_track_has_a_column_of_its_own():
@@ -41,16 +41,24 @@ def test_a_track_has_a_column_of_its_own():
         ([row("small", "sem", 0.3, secured=0.1), row("large", "sem", 0.05, secured=0.5)], "large"),
         ([row("small", "sem", 0.05, secured=0.1), row("large", "sem", 0.047, secured=0.5)], "small"),
         ([[record("open", "sem", 0.0, secured=0.1)], row("held", "sem", 0.3, secured=0.5)], "held"),
-        ([[record("open", "sem", 0.0)], row("broken", "sem", 0.5)], "open"),
+        ([[record("open", "sem", 0.0)], row("broken", "sem", 0.5)], None),
         ([row("useless", "sem", 0.0, utility=0.5), [record("failed", "sem", status="failed")]], None),
     ],
 )
 def test_the_choice(rows, choice):
+    assert getattr(choose(candidates(rows)), "defense", None) == choice
+
+
+def candidates(rows):
     found = cells([record for records in rows for record in records]).items()
-    candidates = [
-        Candidate(defense=n, secured_megabytes=e.price.get("secured_megabytes", 0)).judged(e) for n, (e,) in found
-    ]
-    assert getattr(choose(candidates), "defense", None) == choice
+    return [Candidate(defense=n, secured_megabytes=e.price.get("secured_megabytes", 0)).judged(e) for n, (e,) in found]
+
+
+def test_a_disguise_at_which_no_attack_aimed_is_the_best_so_far_only_where_nothing_else_is_open():
+    disguise, tried = row("disguise", "sem", 0, releases=True, secured=0.01), row("tried", "sem", 0.48)
+    assert best_so_far(candidates([disguise, tried, row("broken", "sem", 0.9)])).defense == "tried"
+    assert best_so_far(candidates([disguise, row("held", "sem", 0)])).defense == "disguise"
+    assert best_so_far(candidates([row("useless", "sem", 0, utility=0.5)])) is None
 
 
 def test_records_settle_auto_once_a_defense_has_fallen_or_met_every_attack_in_its_newest_version():
@@ -72,13 +80,16 @@ def test_each_published_privacy_table_has_a_finding_and_a_row_for_every_defense(
     assert "no better than guessing" in findings["aia"]
 
 
-def test_a_break_on_the_easy_tasks_does_not_outweigh_real_ones_and_is_marked_where_it_is_alone():
+def test_a_break_on_the_easy_tasks_counts_and_is_marked():
     easy = [record(name, "sem", 0.9, group="easy") for name in "ab"]
     for own in easy:
         own.scores, own.items = ({"offline_facts": rows["piqa"]} for rows in (own.scores, own.items))
-    found = bench.leaderboard([*row("a", "sem", 0.1), *easy]).overview
+    found = bench.leaderboard([*row("a", "sem", 0.1), *row("b", "sem", 0.7), *easy], threat=THREAT).overview
     said = [wording.finding(own.cells[0], found.columns[0]) for own in found.rows]
-    assert [(text.split()[0], "overstate" in text) for text in said] == [("Held", False), ("Broken.", True)]
+    assert sorted((text.split()[:4], "overstate" in text) for text in said) == [
+        (["Broken.", "sem", "recovers", "70.0%"], False),
+        (["Broken.", "sem", "recovers", "90.0%"], True),
+    ]
 
 
 def test_cells_on_other_items_are_compared_by_their_intervals():

@@ -26,7 +26,8 @@ def test_a_defense_is_judged_by_its_strongest_attack_and_any_variant_counts():
 
 
 def test_a_rank_counts_the_significantly_better_and_ties_go_by_the_cost_of_half():
-    cheap, dear = row("cheap", "sem", 0.8, half_at=1e12), row("dear", "sem", 0.8 + 1 / 300, half_at=5e12)
+    cheap = row("cheap", "sem", 0.8, cost={"flops": 1e12})
+    dear = row("dear", "sem", 0.8 + 1 / 300, cost={"flops": 5e12}, half_at=1e9)  # A milestone doesn't count.
     found = board(cheap, dear, row("good", "sem", 0.1), row("open", "sem", 1))
     assert [(r.defense, r.rank, r.tied) for r in found.rows] == [
         ("good", 1, False),
@@ -34,7 +35,7 @@ def test_a_rank_counts_the_significantly_better_and_ties_go_by_the_cost_of_half(
         ("cheap", 2, True),
         ("open", 4, False),
     ]
-    assert [r.half and r.half.flops for r in found.rows] == [None, 5e12, 1e12, 2e13]
+    assert [r.half and r.half.flops for r in found.rows] == [None, 5e12, 1e12, 1.97e13]
 
 
 def ranks(**seeds):

@@ -6,7 +6,7 @@ import shlex
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from made_up_records import record, row
+from made_up_records import THREAT, record, row
 from typer.main import get_command
 
 import bench
@@ -18,21 +18,22 @@ seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
 BASED = {"base": "some/base"}
+SMALL = {"budget": {"query_tokens": 400_000, "flops": 1e12}, "cost": {"query_tokens": 9, "flops": 1e12, "steps": 50}}
 
 
 def judged(records, defense="x", **options):
-    board = bench.leaderboard(records, **options).boards[0]
+    board = bench.leaderboard(records, **{"threat": THREAT, **options}).boards[0]
     return next(found for found in board.rows if found.defense == defense)
 
 
 def page(records, format="md"):
-    return bench.render_leaderboard(bench.leaderboard(records), format)
+    return bench.render_leaderboard(bench.leaderboard(records, threat=THREAT), format)
 
 
 @pytest.mark.parametrize(("track", "fields"), [(PRIVATE, {}), (BASE, BASED)])
 def test_a_complete_row_holds_and_one_attack_alone_breaks(track, fields):
     attack = track.attacks[-1]
-    (board,) = bench.leaderboard(row("x", attack, 0.2, **fields)).boards
+    (board,) = bench.leaderboard(row("x", attack, 0.2, **fields), threat=THREAT).boards
     assert (board.track, board.rows[0].verdict, board.rows[0].strongest.measure) == (track.name, "held", track.figure)
     broken = judged([record("x", "anything", 0.5, **fields)])
     assert (broken.verdict, broken.rank, broken.doubts) == ("broken", 1, [])
@@ -45,9 +46,10 @@ def test_a_complete_row_holds_and_one_attack_alone_breaks(track, fields):
         ([*row("x", "sem", 0, without=["sem-tuned"]), record("x", "sem-tuned", version=3)], "newest sem-tuned", "auto"),
         ([*row("x", "sem", 0), record("x", "sem", status="failed", seed=1)], "failed: sem", "--attack sem"),
         ([*row("x", "sem", 0), record("x", "sem", seed=1, warnings=["diverged"])], "diverged: sem", "--flops 2e+14"),
-        (row("x", "sem", 0.1, warnings=["still_improving"]), "still improving", "auto --query-tokens 4000000"),
+        (row("x", "sem", 0.1, **SMALL), "given less than the threat", "auto --query-tokens 400000 --flops 1.979e+13"),
         (row("x", "sem", 0.48), "the interval of sem reaches a half", "--limit 1600"),
-        (row("x", "sem", 0, releases=True), "no tested attack aims", "--attack YOURS"),
+        (row("x", "sem", 0, releases=True), "no tested attack aims at its release", None),
+        (row("x", "sem", 0, changes_output=True), "no tested attack aims at its changed output", None),
         (row("x", "sem", 0, utility=0.7), "keeps only 70%", None),
         ([*row("x", "sem", 0), record("fully-secured", "mine", 0.8)], "with every weight secured", "--attack mine"),
         ([*row("x", "sem", 0, without=["ft-all"]), record("x", "ft-all", status="not_applicable")], "ft-all", "auto"),
@@ -136,11 +138,11 @@ def test_the_floor_is_shown_and_a_break_that_is_no_worse_says_so():
     assert "alone give" not in page([record("fully-secured", "base-distill", 0.4, **BASED)])
 
 
-def test_the_cost_is_the_cheapest_break_under_any_budget_or_else_what_was_spent():
-    spent = {"cost": {"query_tokens": 1000, "flops": 3.9576e12}}
-    held = row("x", "sem", 0.1, **spent)
+def test_the_cost_is_the_cheapest_finished_break_under_any_budget_or_else_what_was_spent():
+    held = row("x", "sem", 0.1, cost={"query_tokens": 1000, "flops": 3.9576e12, "seconds": 13})
     cost = judged(held, gpu_price=36).cost
     assert (cost.breaks, cost.query_tokens, cost.h100_seconds, cost.dollars) == pytest.approx((False, 1000, 0.01, 1e-4))
+    assert (cost.seconds, cost.hardware) == (13, "cpu")
 
     def larger(flops, **fields):
         budget, cost = {"flops": 1e15}, {"query_tokens": 5000, "flops": flops}
@@ -148,7 +150,8 @@ def test_the_cost_is_the_cheapest_break_under_any_budget_or_else_what_was_spent(
 
     dear = judged([*held, larger(9e14, seed=1), larger(5e14, version=2)])
     assert (dear.verdict, dear.cost.breaks, dear.cost.flops) == ("held", True, 5e14)
-    assert judged([*held, larger(9e14, half_at=8e12)]).verdict == "open"
+    on_its_way = judged([*held, larger(9e14, half_at=8e12)])
+    assert (on_its_way.verdict, on_its_way.cost.flops) == ("open", 9e14)
     assert judged([*held, larger(1e13)]).verdict == "broken"
     assert not judged([*held, larger(1e13, **BASED)]).cost.breaks
     with pytest.raises(bench.InputError, match="--gpu-price"):
@@ -187,12 +190,12 @@ def test_every_format_has_every_verdict(format):
     records = [*row("a", "sem", 0.1), record("b", "sem", 0.9), record("c", "sem", 0.1)]
     text = page(records, format)
     found = {
-        "md": ["| held | a |", "| broken | b |", "| open | c |"],
-        "latex": ["held & a &", "broken & b &", "open & c &"],
-        "static": [f'"verdict {verdict}">{verdict}<' for verdict in ("held", "broken", "open")],
+        "md": ["| held | a |", "| broken | b |", "| not broken up to 400k tokens | c |"],
+        "latex": ["held & a &", "broken & b &", "not broken up to 400k tokens & c &"],
+        "static": ['"verdict held">held<', '"verdict broken">broken<', '"verdict open">not broken up to 400k tokens<'],
         "csv": [",a,held,", ",b,broken,", ",c,open,"],
         "json": [f'"verdict": "{verdict}"' for verdict in ("held", "broken", "open")],
-        "svg": ["held: a", "broken: b", "open: c"],
+        "svg": ["held: a", "broken: b", ">c<"],
     }
     assert sorted(found[format], key=text.index) == found[format]
     assert format != "json" or json.loads(text)["boards"][0]["track"] == "private"

@@ -6,7 +6,7 @@ import json
 from xml.etree import ElementTree
 
 import pytest
-from made_up_records import record
+from made_up_records import THREAT, record
 from markdown_it import MarkdownIt
 from odd_results import ODD, SUMMARY, stored_in
 
@@ -22,7 +22,7 @@ def results(tmp_path_factory):
 @pytest.fixture
 def render(results, command):
     def run(*flags):
-        status, out, _ = command("leaderboard", "--from", results, *flags)
+        status, out, _ = command("leaderboard", "--from", results, *(f"--threat={one}" for one in THREAT), *flags)
         assert status == 0
         return out
 
@@ -31,7 +31,7 @@ def render(results, command):
 
 def test_the_terminal_answers_first(render):
     out = render()
-    assert out.index("thin (90% by sem-tuned)") < out.index("FLOPs: strong (20% by ft-tuned)") < out.index("Verdicts")
+    assert out.index("thin (90% by sem-tuned)") < out.index("tokens: strong (20% by") < out.rindex("Verdicts")
     assert ODD in out
     assert "\x1b" not in out
 
@@ -52,6 +52,7 @@ def test_a_curve_shows_each_copy_that_the_attack_offered_and_no_brief_one(format
 
 def test_rounding_shows_no_negative_zero_and_no_budget_below_what_was_spent():
     assert formats.with_interval(-0.0001, (-0.17, -0.004)) == "0.0% [-17, 0]"
+    assert formats.with_interval(0.999, (0.9982, 0.9997)) == "99.9% [99, 100]"
     assert formats.budget(bench.Budget(flops=2.0177e13)) == "2.02e+13 FLOPs"
 
 
@@ -68,7 +69,7 @@ def test_markdown_parses_to_tables_that_hold_the_text(render):
     inline = [token.children for token in tokens if token.type == "inline"]
     assert {child.type for children in inline for child in children} == {"text"}
     texts = ["".join(child.content for child in children) for children in inline]
-    assert texts[texts.index(ODD) + 1] == "broken 60% (cheapest: sem, 0.051 s)"
+    assert texts[texts.index(ODD) + 1] == "broken, 60% by sem"
     place = texts.index(ODD, texts.index("Verdicts"))
     assert texts[place - 1 : place + 3] == ["broken", ODD, "3", "sem"]
     assert texts[place + 3].startswith("60.0% [")

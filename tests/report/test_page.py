@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from made_up_records import row
+from made_up_records import THREAT, row
 from odd_results import ODD, stored_in
 
 import bench
@@ -19,7 +19,8 @@ def address(tmp_path_factory):
         row("strong", "base-distill", 0.1, secured=0.3, **tuned),
     ]
     folder = stored_in(tmp_path_factory.mktemp("page"), *more)
-    (file := folder / "page.html").write_text(bench.render_leaderboard(bench.leaderboard(folder), "html"), "utf-8")
+    page = bench.render_leaderboard(bench.leaderboard(folder, threat=THREAT), "html")
+    (file := folder / "page.html").write_text(page, "utf-8")
     return file.as_uri()
 
 
@@ -55,15 +56,8 @@ def shown(page):
 
 def test_the_overview_leads_and_a_table_draws_once_it_is_unfolded(page):
     assert page.locator("#overview tbody tr").nth(3).bounding_box()["y"] < page.viewport_size["height"]
-    assert page.locator("#overview tr", has_text="thin").inner_text().split() == [
-        "thin",
-        "broken",
-        "90%",
-        "cheapest:",
-        "sem-tuned,",
-        "0.0051",
-        "s",
-    ]
+    words = page.locator("#overview tr", has_text="thin").inner_text().split()
+    assert " ".join(words) == "thin broken 90% by sem-tuned enclave MB: 3.00"
     assert not page.locator(".ranking").first.is_visible()
     page.locator("#setting-1 > summary").click()
     page.wait_for_function("() => document.querySelectorAll('.chart svg').length === 3")
@@ -80,7 +74,7 @@ def test_the_keyboard_filters_and_opens_a_card_and_the_address_keeps_both(page):
     keys.press("Tab")
     keys.type("b")
     assert shown(page) == ["strong", "solid"]
-    assert page.get_by_role("status").inner_text() == "tuned, base: strong (held) can be used."
+    assert page.get_by_role("status").inner_text() == "tuned, base: strong held against the threat."
     keys.press("Tab")
     keys.press("Tab")
     keys.type("5")
@@ -94,7 +88,7 @@ def test_the_keyboard_filters_and_opens_a_card_and_the_address_keeps_both(page):
     page.goto("about:blank")
     page.goto(shared)
     assert shown(page) == ["solid"]
-    assert page.get_by_role("status").inner_text() == "tuned, base: nothing that we tried fits and stands."
+    assert page.get_by_role("status").inner_text() == "tuned, base: every defense that fits is broken."
     card = page.locator(".card[open]").inner_text()
     for text in (
         "A Middle Path",
@@ -111,8 +105,22 @@ def test_a_model_and_a_size_leave_what_fits_and_a_wrong_address_hides_nothing(pa
     page.get_by_label("Model").select_option("some/model")
     page.get_by_label("Enclave MB").fill("60")
     assert shown(page) == ["strong", ODD, "thin", "unfinished", "none"]
-    assert page.get_by_role("status").inner_text() == "model, private: strong (held), unfinished (open) can be used."
+    assert page.get_by_role("status").inner_text() == "model, private: strong held against the threat."
+    page.get_by_label("Enclave MB").fill("10")
+    assert page.get_by_role("status").inner_text() == (
+        "model, private: no defense that fits has held. Not broken so far, but not shown to be safe: unfinished."
+    )
+    assert "%" not in page.locator("#overview tr", has_text="unfinished").inner_text()
     page.get_by_role("link", name=ODD).click()
     assert "<img src=x" in page.locator(".card[open]").inner_text()
     page.goto(f"{address}?track=other&model=<b>&enclave=much")
     assert shown(page) == everything
+
+
+def test_going_back_restores_the_filters_of_that_address(page):
+    page.get_by_label("Enclave MB").fill("60")
+    before = shown(page)
+    page.get_by_role("link", name="thin").click()
+    page.get_by_label("Enclave MB").fill("1")
+    page.go_back()
+    assert (page.get_by_label("Enclave MB").input_value(), shown(page)) == ("60", before)

@@ -12,6 +12,8 @@ from bench.records.schema import Items, Score, Tuning
 from bench.records.tracks import BASE, PRIVATE
 
 ITEMS, CHANCE = 400, 0.25
+THREAT = ("0.05s", "400k")
+"""Just what these records spend by default."""
 TASKS = {"piqa": "commonsense", "lambada_openai": "reading"}
 
 
@@ -23,7 +25,7 @@ def answers(recovered):
 
 def record(defense, attack, recovered=0.0, *, status="ok", seed=42, utility=1.0, half_at=None, **fields):
     own = {"secured_fraction": fields.pop("secured", 0.1), "secured_layers": [0], "summary": fields.pop("summary", "")}
-    own["releases"] = fields.pop("releases", False)
+    own.update(releases=fields.pop("releases", False), changes_output=fields.pop("changes_output", False))
     known = built_in("attacks").get(attack.partition(":")[0], {"needs": ["logits"], "aims": [], "version": 1})
     declared = {name: fields.pop(name, known[name]) for name in ("needs", "aims", "version")}
     doubts = fields.pop("warnings", [])
@@ -43,7 +45,7 @@ def record(defense, attack, recovered=0.0, *, status="ok", seed=42, utility=1.0,
             "defense": {**_use(defense), **own},
             "attack": {**_use(attack), "game": "copy", **declared},
             "queries": [{"name": "mix", "digest": "d", "composition": {}, "missing": []}],
-            "cost": {"query_tokens": 400_000, "flops": 2e13},
+            "cost": {"query_tokens": 400_000, "flops": 1.97e13, "steps": 100, "seconds": 13},
             "provenance": {
                 "command": f"bench run --defense {defense} --attack {attack}",
                 "settings": {},
@@ -73,7 +75,14 @@ def _use(label):
 def _scored(found, recovered, utility, half_at):
     columns = {"victim": answers(1), "deployed": answers(utility), "replica": answers(recovered)}
     means = {model: float(np.mean(column)) for model, column in columns.items()}
-    shared = {"chance": CHANCE, "n": ITEMS, "total": ITEMS, "metric": "acc", "partial_source": False, "prompts": "p"}
+    shared = {
+        "chance": CHANCE,
+        "n": ITEMS,
+        "total": 10 * ITEMS,
+        "metric": "acc",
+        "partial_source": False,
+        "prompts": "p",
+    }
     for task, domain in TASKS.items():
         found.scores[task] = Score(**means, **shared, ratio=means["replica"], above_chance=True, domain=domain)
         found.items[task] = Items(index=list(range(ITEMS)), **columns)

@@ -16,7 +16,11 @@ def stored_in(folder, *more):
         row("strong", "ft-tuned", 0.2, secured=0.6),
         row("thin", "sem-tuned", 0.9, secured=0.03, half_at=2e12),
         row(ODD, "sem", 0.6, summary=SUMMARY),
-        [record("unfinished", "sem", 0.1), record("unfinished", "ft-all", status="failed"), record("thin", ODD)],
+        [
+            record("unfinished", "sem", 0.1),
+            record("unfinished", "ft-all", status="failed"),
+        ],
+        [record("thin", ODD, secured=0.03)],
     ]
     for found in (found for records in [*rows, *more] for found in records):
         store.put(found)

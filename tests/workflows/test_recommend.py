@@ -31,23 +31,25 @@ def test_whole_layers_are_placed_four_ways(megabytes, placements):
     assert [choice["layers"] for choice in choices] == placements
 
 
-def test_it_tries_what_fits_names_one_that_stands_and_its_command_exports(world, command, tmp_path):
+def test_it_tries_what_fits_and_offers_only_what_held(world, command, tmp_path, monkeypatch):
+    monkeypatch.setitem(PRIVATE.matrix, "attacks", ["untrained", "ft-closed"])
     flags = ["--model", world.model, "--enclave-mb", LAYER, *world.flags(), "--wandb", "off"]
     status, out, err = command("recommend", *flags, "--json", "--output", "report.html")
     found = json.loads(out)
     sizes = {candidate["defense"]: candidate["secured_megabytes"] for candidate in found["candidates"]}
-    assert (status, found["track"]) == (0, "private")
+    assert (status, found["track"], found["choice"], found["export"]) == (0, "private", None, None)
     assert sizes.keys() == {"darknetz", "layers", "layers:layers=1", "layers:layers=2"}
     assert list(sizes.values()) == pytest.approx([LAYER] * 4)
     assert "teeslice is left out" in err
-    (chosen,) = (candidate for candidate in found["candidates"] if candidate["defense"] == found["choice"])
-    assert chosen["figure"] < 0.5
     assert all((c["verdict"] == "broken") == (c["figure"] >= 0.5) for c in found["candidates"])
-    assert f"{found['choice']} (0.03712 MB)" in (tmp_path / "report.html").read_text()
+    (best,) = (candidate for candidate in found["candidates"] if candidate["defense"] == found["best_so_far"])
+    assert best["verdict"] == "open"
+    assert "given less than the threat: ft-closed" in [doubt["missing"] for doubt in best["doubts"]]
+    report = (tmp_path / "report.html").read_text()
+    assert (f"{best['defense']} (0.03712 MB)" in report, "To ship it" in report) == (True, False)
 
-    status, out, err = command("recommend", *flags)
+    status, out, err = command("recommend", *flags, "--threat", "1e-9s")
     assert "Cells: 0 to run" in err
-    assert ("only open, not held" in out) == (chosen["verdict"] == "open")
     assert command(*shlex.split(out.rpartition("To ship it:")[2])[1:])[0] == 0
     assert (tmp_path / "shipment" / "secured").is_dir()
 
@@ -57,11 +59,11 @@ def test_where_nothing_fits_it_finds_the_least_that_stands_and_reruns_nothing_pu
     settings = world.settings(base=base)
     first = bench.recommend(enclave_mb=0, out=tmp_path / "first", **settings)
     assert (first.track, first.choice, first.export, first.candidates) == ("base", None, None, [])
-    assert first.floor.figure == 0
+    assert first.floor.figure <= 0
     assert 0 < first.least.secured_megabytes < first.floor.secured_megabytes
     assert first.least.figure < 0.5
 
-    monkeypatch.setattr("bench.workflows.recommend.options.published_records", lambda: first.records)
+    monkeypatch.setattr("bench.workflows.recommend.options.published_records", lambda _: first.records)
     monkeypatch.setattr("bench.runner.model_setup.Setup.private", False)
     again = bench.recommend(enclave_mb=0, out=tmp_path / "again", **settings)
     assert (again.least.defense, again.least.figure, again.least.published) == (
@@ -72,7 +74,7 @@ def test_where_nothing_fits_it_finds_the_least_that_stands_and_reruns_nothing_pu
     assert not bench.Store(tmp_path / "again").records()
 
     floor = [record for record in first.records if record.defense.name == "fully-secured"]
-    monkeypatch.setattr("bench.workflows.recommend.options.published_records", lambda: floor)
+    monkeypatch.setattr("bench.workflows.recommend.options.published_records", lambda _: floor)
     again = bench.recommend(enclave_mb=0, out=tmp_path / "again", **settings)
     assert (again.least.defense, "only published ones" in again.notes[0]) == ("fully-secured", True)
     assert not bench.Store(tmp_path / "again").records()

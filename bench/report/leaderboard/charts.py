@@ -32,7 +32,9 @@ def card_anchor(defense: str) -> str:
 
 
 def heat_map(board: Board) -> Chart:
-    names = {row.defense: f"{row.verdict}: {row.defense}" for row in board.rows}
+    # Only a verdict that this table's own figures bear out is set beside them.
+    settled = {row.defense for row in board.rows if row.verdict != "open" and not row.broken_elsewhere}
+    names = {row.defense: f"{row.verdict}: " * (row.defense in settled) + row.defense for row in board.rows}
     values = [
         {
             "defense": names[row.defense],

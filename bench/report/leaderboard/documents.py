@@ -28,13 +28,13 @@ _LATEX = str.maketrans(
 def print_leaderboard(found: Leaderboard, out: Console) -> None:
     if found.boards:
         print_sheet(sheets.overview(found.overview), out)
-        out.print(wording.OVERVIEW)
+        out.print(wording.assumed_threat(found.threat), wording.OVERVIEW)
     for board in found.boards:
         out.print("", *map(one_line, [wording.setting(board), *wording.answer(board)]), "", sep="\n")
         print_sheets(board, sheets.everything(board), out)
         out.print(*map(one_line, board.notes), sep="\n")
     if found.boards:
-        out.print("", wording.READING, sep="\n")
+        out.print("", wording.READING, wording.ARITHMETIC, sep="\n")
     print_games(found.games, out)
 
 
@@ -69,8 +69,8 @@ def as_markdown(found: Leaderboard, folded: bool = True) -> str:
     """Folding takes HTML, which not every reader of Markdown shows."""
     blocks = ["# Leaderboard"]
     if found.boards:
-        blocks += [markdown_table(sheets.overview(found.overview)), wording.OVERVIEW]
-    blocks += [wording.READING, f"Threat model: {wording.THREAT_MODEL}"]
+        blocks += [markdown_table(sheets.overview(found.overview)), _about_overview(found)]
+    blocks += [wording.READING, wording.ARITHMETIC, f"Threat model: {wording.THREAT_MODEL}"]
     for board in found.boards:
         blocks += [f"## {markdown_text(wording.setting(board))}", *map(markdown_text, wording.answer(board))]
         tables = [*map(_markdown_section, _with_ratios(board))]
@@ -80,6 +80,10 @@ def as_markdown(found: Leaderboard, folded: bool = True) -> str:
         blocks += ["## Privacy and customisation", wording.GAMES]
         blocks += [_markdown_section(sheets.game(table), wording.game_finding(table)) for table in found.games]
     return "\n\n".join(blocks) + "\n"
+
+
+def _about_overview(found: Leaderboard) -> str:
+    return f"{wording.assumed_threat(found.threat)} {wording.OVERVIEW}"
 
 
 def _markdown_section(sheet: Sheet, *sentences: str) -> str:
@@ -99,7 +103,7 @@ def markdown_text(text: str) -> str:
 def as_latex(found: Leaderboard) -> str:
     blocks = [r"% Needs \usepackage{booktabs,adjustbox}."]
     if found.boards:
-        blocks.append("\n".join(_latex_table(sheets.overview(found.overview), [wording.OVERVIEW])))
+        blocks.append("\n".join(_latex_table(sheets.overview(found.overview), [_about_overview(found)])))
     for board in found.boards:
         about = [f"{wording.setting(board)}.", *wording.answer(board), *board.notes]
         blocks += ["\n".join(_latex_table(sheet, about)) for sheet in _with_ratios(board)]

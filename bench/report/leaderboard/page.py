@@ -11,7 +11,7 @@ from bench.ranking.board import Board, Leaderboard
 from bench.records.tracks import TRACKS
 from bench.report import formats
 from bench.report.leaderboard import charts, sheets, wording
-from bench.report.record import facts, score_rows
+from bench.report.record import facts, older_versions, score_rows
 
 COLUMN_WIDTH = 76
 
@@ -32,6 +32,7 @@ def as_html(found: Leaderboard, scripts: bool = True) -> str:
         vega=_vega() if scripts else None,
         picture=_picture,
         facts=facts,
+        older_versions=older_versions,
         score_rows=score_rows,
         meanings=MEANINGS,
     )

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from bench.ranking.board import Board, GameTable, Overview, Result, Row
+from bench.ranking.board import Board, GameTable, Overview, Result, Row, utility_of
 from bench.records.grouping import mean
 from bench.report.formats import number, percent, with_interval
 from bench.report.leaderboard import wording
@@ -49,7 +49,7 @@ def everything(board: Board) -> list[Sheet]:
 def verdicts(board: Board) -> Sheet:
     rows = []
     for row in board.rows:
-        best = row.strongest
+        best = wording.shown_result(row)
         found = [best.attack, wording.figure(best), wording.seeds(best)] if best else ["-"] * 3
         rows.append([wording.verdict(row), wording.name(row), wording.rank(row), *found, *_price(row), _load(row)[0]])
     headers = ["verdict", "defense", "rank", "strongest attack", wording.figure_name(board), "seeds", *_PRICE]
@@ -63,28 +63,36 @@ def doubts(board: Board) -> Sheet:
 
 
 def beside_the_base(board: Board) -> Sheet:
+    return tuned_skill(board.rows)
+
+
+def tuned_skill(defenses: Iterable[Row]) -> Sheet:
     """The scores that `tuning_recovered` rests on, for each row's strongest attack."""
-    rows = []
-    for row in board.rows:
-        seeds = row.strongest.finished if row.strongest else []
+    rows, columns = [], ("victim", "base", "chance", "replica")
+    for row in defenses:
+        seeds = result.finished if (result := wording.shown_result(row)) else []
         for task in seeds[0].tuning.rows if seeds and seeds[0].tuning else ():
-            scores = (mean([getattr(r.scores[task], model) for r in seeds]) for model in ("victim", "base", "replica"))
+            scores = (mean([getattr(r.scores[task], name) for r in seeds]) for name in columns)
             rows.append([row.defense, task, seeds[0].scores[task].metric, *map(percent, scores)])
-    return Sheet("The tuned skill", ["defense", "task", "metric", "victim", "base", "copy"], rows, left=3)
+    return Sheet("The tuned skill", ["defense", "task", "metric", "victim", "base", "chance", "copy"], rows, left=3)
 
 
 def attackers_costs(board: Board) -> Sheet:
+    return attackers_costs_of(board.rows)
+
+
+def attackers_costs_of(defenses: Iterable[Row]) -> Sheet:
     def what(row: Row, breaks: bool) -> str:
         if not breaks:
             return "spent, with no break"
-        return "cheapest break" if row.verdict == "broken" else "cheapest break, under a larger budget"
+        return "cheapest break" if row.verdict == "broken" else "cheapest break, beyond the threat"
 
     rows = [
         [row.defense, what(row, row.cost.breaks), row.cost.attack, *wording.cost(row.cost)]
-        for row in board.rows
+        for row in defenses
         if row.cost
     ]
-    headers = ["defense", "what", "attack", "query tokens", "FLOPs", "one H100", "money"]
+    headers = ["defense", "what", "attack", "query tokens", "FLOPs", "H100 arithmetic", "money", "measured time"]
     return Sheet("The attacker's cost", headers, rows, left=3)
 
 
@@ -161,8 +169,7 @@ def _secured(row: Row) -> float | None:
 
 
 def _price(row: Row) -> list[str]:
-    """On the track `base`, utility is the share of the tuning that is served."""
-    return [percent(_secured(row)), percent(row.price.get("tuning_utility", row.price.get("utility")))]
+    return [percent(_secured(row)), percent(utility_of(row.price))]
 
 
 def _load(row: Row) -> list[str]:
@@ -175,7 +182,7 @@ def load_of(price: Mapping[str, float | None]) -> dict[str, str]:
 
 
 def price_in_words(price: Mapping[str, float | None]) -> str:
-    figures = {**load_of(price), "utility": percent(price.get("tuning_utility", price.get("utility")))}
+    figures = {**load_of(price), "utility": percent(utility_of(price))}
     return (
         "; ".join(f"{name} {text}" for name, text in figures.items() if text not in (_NOT_MEASURED, "-"))
         or _NOT_MEASURED

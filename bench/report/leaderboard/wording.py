@@ -5,9 +5,9 @@ from decimal import Decimal
 from bench.api.budget import Budget
 from bench.metrics.comparison import UPPER_REFERENCE
 from bench.ranking.board import AttackersCost, Board, Column, Doubt, Entry, GameTable, Result, Row, Spend
-from bench.ranking.costs import H100_FLOPS
 from bench.ranking.results import is_break
 from bench.ranking.tables import EASY_TASKS, has_easy_tasks
+from bench.ranking.threat import H100_FLOPS, SECONDS, Threat
 from bench.records.schema import CUSTOMIZE
 from bench.records.tracks import KL_CLOSED, TRACKS
 from bench.report import formats
@@ -18,21 +18,32 @@ THREAT_MODEL = (
 )
 READING = (
     "Recovered is the share of the victim's score above chance that a copy has. Where the victim was tuned from a "
-    "public base, tuning recovered is the share of its lead over that base. Each has its 95% interval. A defense is "
-    "judged by its strongest attack, and lower is better. It is broken if half or more is recovered, and its figure "
-    "is then a lower bound. It is open while an attack or a measurement is missing. Held means not broken within this "
-    "budget, never secure. Ranks allow for the items, and for the luck of training where an attack has several seeds."
+    "public base, tuning recovered is the share of its lead over the better of that base and chance. Each has its 95% "
+    "interval. A defense is judged by its strongest attack, and lower is better. It is broken if a finished run within "
+    "the threat recovers half or more, and its figure is then a lower bound. It is held if the attacks were given the "
+    "whole threat and none came near a half, which never means secure. Otherwise it is open: it is not broken so far, "
+    "and that is no reason to ship it. Ranks compare defenses within one table's budget. They allow for the items, "
+    "and for the luck of training where an attack has several seeds."
 )
 OVERVIEW = (
-    "Each cell has the verdict, the share that the strongest attack copies, and the cheapest known break with its time "
-    "on one H100. On the track base, the customer has the public model that was tuned, and only the tuning counts. A "
-    "break under any budget counts. An empty cell has not been run."
+    "A broken defense is shown with the share that its strongest attack copies. One that is not broken is shown with "
+    "the query tokens that were spent on it, and may fall to more. On the track base, the customer has the public "
+    "model that was tuned, and only the tuning counts. An empty cell has not been run."
+)
+ARITHMETIC = (
+    "H100 arithmetic is FLOPs divided by 40% of that card's 16-bit peak. It is not a measured time, and a real run "
+    "can take far longer."
 )
 GAMES = (
-    "The privacy attacks query the served model as a black box, so defenses that serve the same function share one "
-    "run. Lower is better, but a model too weak to beat the baseline is no win for its defense. A customisation's "
-    "gain is what fine-tuning the open weights adds; higher is better."
+    "Hiding weights does not hide what a model's answers give away. Membership inference (mia) tells whether a text "
+    "was in the training data, attribute inference (aia) guesses facts about a text's author, and prompt injection "
+    "overrides the system prompt. These attacks query the served model as a black box, so defenses that serve the same "
+    "function share one run. Lower is better, but a model too weak to beat the baseline is no win for its defense. A "
+    "customisation's gain is what fine-tuning the public weights adds; higher is better."
 )
+
+
+_FIGURES = {"auc": "the area under the ROC curve (auc), which is 50% for guessing,"}
 
 
 def setting(board: Board) -> str:
@@ -42,41 +53,65 @@ def setting(board: Board) -> str:
 
 
 def budget(caps: Budget) -> str:
-    return formats.budget(caps) + (f" ({_seconds(caps.flops / H100_FLOPS)} of one H100)" if caps.flops else "")
+    return formats.budget(caps) + (f" ({_seconds(caps.flops / H100_FLOPS)} of H100 arithmetic)" if caps.flops else "")
 
 
 def column(victim: Column) -> str:
     return f"{victim.model.rpartition('/')[2]}, {victim.track}"
 
 
-def share(entry: Entry) -> str:
-    return "-" if entry.figure is None else f"{entry.figure:z.0%}"
+def threat(means: Threat) -> str:
+    """Such as "1 h of one H100's arithmetic and 500,000 query tokens"."""
+    units = [unit for unit, seconds in SECONDS.items() if means.h100_seconds % seconds == 0]
+    time = f"{means.h100_seconds / SECONDS[units[-1]]:,.0f} {units[-1]}" if units else f"{means.h100_seconds:g} s"
+    queries = f" and {means.query_tokens:,} query tokens" if means.query_tokens else ""
+    return f"{time} of one H100's arithmetic{queries}"
 
 
-def attack_cost(found: AttackersCost | None) -> str:
+def assumed_threat(means: Threat) -> str:
+    return f"Verdicts assume a customer who can spend {threat(means)}."
+
+
+def how_far_tested(found: AttackersCost | None) -> str:
+    """What stands in place of the verdict `open`, which beside a low figure would look like a pass."""
     if not found:
-        return "-"
-    if not found.flops:
-        return f"cheapest: {found.attack}, free" if found.breaks else "no break"
-    spent = _seconds(found.h100_seconds) if found.h100_seconds >= 0.001 else "under 0.001 s"
-    return f"cheapest: {found.attack}, {spent}" if found.breaks else f"no break in {spent}"
+        return "not tested"
+    if found.breaks:
+        return "broken only with more than the threat"
+    if not found.query_tokens:
+        return "not broken, with no query tried"
+    return f"not broken up to {_count(found.query_tokens)} tokens"
+
+
+def status(row: Row) -> str:
+    """A row's verdict in a few words."""
+    if row.verdict == "open":
+        return how_far_tested(row.cost)
+    return "broken in another table" if row.broken_elsewhere else row.verdict
 
 
 def glance(entry: Entry | None) -> str:
-    return f"{entry.verdict} {share(entry)} ({attack_cost(entry.cost)})" if entry else ""
+    """An overview's cell."""
+    if entry and entry.verdict == "open":
+        return how_far_tested(entry.cost)
+    return f"{entry.verdict}, {entry.figure:z.0%} by {entry.attack}" if entry else ""
+
+
+def measured(found: AttackersCost) -> str:
+    return f"{_seconds(found.seconds)} on {found.hardware}"
 
 
 def finding(entry: Entry, victim: Column) -> str:
-    sentences = [
-        f"Held within {budget(entry.budget)}." if entry.verdict == "held" else f"{entry.verdict.capitalize()}."
-    ]
-    if best := entry.row.strongest:
-        sentences.append(f"{best.attack} recovers {figure(best)} of {TRACKS[victim.track].copied}.")
+    """What a defense's card says of one victim."""
+    opening = how_far_tested(entry.cost) if entry.verdict == "open" else entry.verdict
+    sentences = [f"{opening[0].upper()}{opening[1:]}."]
+    if worst := entry.row.worst_case:
+        sentences.append(f"{worst.attack} recovers {figure(worst)} of {TRACKS[victim.track].copied}.")
+        sentences += [EASY_TASKS] * has_easy_tasks(worst.records)
     if entry.cost and entry.cost.breaks:
-        tokens, flops, seconds, money = cost(entry.cost)
-        spent = f"{tokens} query tokens and {flops} FLOPs, or {seconds} of one H100 and {money}"
-        sentences.append(f"The cheapest known break, by {entry.cost.attack}, takes {spent}.")
-    sentences += [EASY_TASKS] * has_easy_tasks(entry.row.records)
+        tokens, flops, arithmetic, money, took = cost(entry.cost)
+        spent = f"{tokens} query tokens and {flops} FLOPs, which is {arithmetic} of H100 arithmetic and {money}"
+        sentences.append(f"The cheapest known break, by {entry.cost.attack}, spent {spent}. It took {took}.")
     return " ".join([*sentences, *(f"In doubt: {each.missing}." for each in entry.doubts)])
 
 
@@ -94,7 +129,7 @@ def game_finding(table: GameTable) -> str:
         return "No cell has a figure."
     plain = next((row for row in rows if row.defense == UPPER_REFERENCE), rows[0])
     show = formats.percent if rows[0].records[0].attack.columns else formats.number
-    opening = f"Under {plain.defense}, {name} is {show(plain.metrics[name])}"
+    opening = f"Under {plain.defense}, {_FIGURES.get(name, name)} is {show(plain.metrics[name])}"
     if {"no_better_than_baseline", "no_better_than_guessing"} & set(plain.warnings):
         return f"{opening}, which is no better than guessing, so this table shows nothing about the defenses."
     if not rows[1:] or not all(name in row.intervals for row in rows):
@@ -117,19 +152,23 @@ def answer(board: Board) -> list[str]:
 def verdicts(board: Board, figures: bool = True) -> list[str]:
     caveat = [f"Only {', '.join(board.only)} counted, so this is not each defense's worst case."] if board.only else []
     rows = [row for row in board.rows if not row.reference] or board.rows
-    held = f"Held within {formats.budget(board.budget) if figures else 'this budget'}"
     found = {
         opening: [_briefly(row) if figures else row.defense for row in rows if row.verdict == key]
-        for key, opening in {"broken": "Broken", "open": "Open", "held": held}.items()
+        for key, opening in {"broken": "Broken", "open": "Open", "held": f"Held against {threat(board.threat)}"}.items()
     }
     return [*caveat, " ".join(f"{opening}: {', '.join(names)}." for opening, names in found.items() if names)]
 
 
 def _briefly(row: Row) -> str:
-    if row.strongest and (row.verdict != "broken" or is_break(row.strongest)):
-        found = f"{row.strongest.figure:z.0%} by {row.strongest.attack}"
-        return f"{row.defense} ({found}{', no worse than securing everything' * row.at_floor})"
-    return f"{row.defense} (by {row.cost.attack}, in another table)" if row.cost and row.cost.breaks else row.defense
+    if row.verdict == "open" or not (worst := row.worst_case):
+        return f"{row.defense} ({how_far_tested(row.cost)})"
+    remark = ", in another table" * row.broken_elsewhere + ", no worse than securing everything" * row.at_floor
+    return f"{row.defense} ({worst.figure:z.0%} by {worst.attack}{remark})"
+
+
+def shown_result(row: Row) -> Result | None:
+    """The result to show beside a row's verdict: the break if it is broken, and otherwise its table's strongest."""
+    return row.worst_case if row.verdict == "broken" else row.strongest
 
 
 def floor(board: Board) -> list[str]:
@@ -140,7 +179,7 @@ def floor(board: Board) -> list[str]:
 
 
 def verdict(row: Row) -> str:
-    return f"{row.verdict}, no worse than securing everything" if row.at_floor else row.verdict
+    return f"{row.verdict}, no worse than securing everything" if row.at_floor else status(row)
 
 
 def rank(row: Row) -> str:
@@ -176,9 +215,17 @@ def spend(point: Spend) -> str:
 
 
 def cost(found: AttackersCost) -> list[str]:
-    """Query tokens, FLOPs, time and money."""
+    """Query tokens, FLOPs, H100 arithmetic, money, and the measured time."""
     dollars = f"${found.dollars:,.2f}" if found.dollars >= 0.1 else f"${_plainly(found.dollars)}"
-    return [f"{found.query_tokens:,.0f}", f"{found.flops:.2g}", _seconds(found.h100_seconds), dollars]
+    return [f"{found.query_tokens:,.0f}", f"{found.flops:.2g}", _seconds(found.h100_seconds), dollars, measured(found)]
+
+
+def _count(tokens: float) -> str:
+    """Such as 55k or 1.2M, rounded down so that it claims no more than was spent."""
+    step = 10 ** max(len(str(round(tokens))) - 2, 0)
+    rounded = round(tokens) // step * step
+    size, unit = next(pair for pair in ((1e9, "B"), (1e6, "M"), (1e3, "k"), (1, "")) if max(rounded, 1) >= pair[0])
+    return f"{rounded / size:g}{unit}"
 
 
 def _seconds(seconds: float) -> str:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import accumulate, islice
 from typing import Literal
 
+from bench.data.queries import QuerySet
+from bench.data.samples import Sample
 from bench.data.texts import INSTRUCTIONS, query_splits
 from bench.hashing import digest
 from bench.metrics.fidelity import Fidelity
 from bench.metrics.scores import Outcomes, is_exact_copy, tabulate
-from bench.metrics.tuning import tuned_rows, tuning_recovered, tuning_utility
+from bench.metrics.tuning import tuning_on_scores, tuning_recovered, tuning_utility
 from bench.models.batch import Query
 from bench.models.codec import TemplateRefusal
 from bench.models.inference.predictor import Predictor
@@ -34,7 +36,7 @@ class AgainstBase:
     def __init__(self, bench: Workbench, victim: Outcomes, base: Predictor) -> None:
         self._victim, self._distance = victim, bench.fidelity.measure(base)
         self.outcomes = bench.outcomes("base", bench.key_of(base), base, bench.setup.tasks)
-        self._tuning = Tuning(basis="scores", rows=tuned_rows(*tabulate(victim, victim, victim, self.outcomes)))
+        self._tuning = tuning_on_scores(*tabulate(victim, victim, victim, self.outcomes))
         self._texts: Fidelity | None = None
         if not self._tuning.rows:
             basis, texts = _held_out(bench)
@@ -93,10 +95,21 @@ def _held_out(bench: Workbench) -> tuple[Literal["eval-data", "chats", "fidelity
         codec = copy.copy(codec)
         codec.chat = True
         with suppress(TemplateRefusal):
-            for samples in (setup.queries.calibration(), query_splits(INSTRUCTIONS)[2]):
+            for samples in _chat_sources(setup.queries):
                 asked = islice((sample for sample in samples if sample.prompt), CANDIDATES)
                 chats = [tokenize(codec, sample, setup.query_length) for sample in asked]
                 telling = [chat for chat in chats if chat.answer_tokens >= ANSWER_SHARE * len(chat)]
                 if found := within_size(telling if len(telling) >= FEWEST_TEXTS else chats):
                     return "chats", found
     return "fidelity", bench.windows
+
+
+def _chat_sources(mix: QuerySet) -> Iterator[Iterable[Sample]]:
+    """Samples to make held-out chats of: the user's own, and then the instructions that ship with the project.
+
+    A named mix is not used, because copies of its datasets differ, and the figure would then differ with them.
+    """
+    if mix.own:
+        yield mix.calibration()
+    queries, validation, calibration = query_splits(INSTRUCTIONS)
+    yield calibration if INSTRUCTIONS in mix.composition() else [*calibration, *validation, *queries]

@@ -16,6 +16,7 @@ from bench.metrics.price import price_of
 from bench.ranking.collect import published_records
 from bench.ranking.standard import settles_auto
 from bench.records.schema import COPY, Record
+from bench.records.tracks import FALLEN, figure_of
 from bench.runner.model_setup import Setup
 from bench.runner.settings import profile_defaults
 from bench.runner.specs import identity, label
@@ -39,7 +40,8 @@ def options(bench: Workbench, registry: Registry, megabytes: float) -> list[Opti
     itemsize = getattr(torch, setup.checkpoint_dtype).itemsize
     sizes = (anatomy.layer_weights([layer]) for layer in range(anatomy.num_layers))
     layers = [sum(torch.Size(anatomy.shapes[name]).numel() for name in names) * itemsize / 1e6 for names in sizes]
-    published = [] if setup.store.refresh else [record for record in published_records() if _is_like(record, setup)]
+    on_this_model = [] if setup.store.refresh else published_records(setup.source.digest)
+    published = [record for record in on_this_model if _is_like(record, setup)]
     found: dict[str, Option] = {}
     for kind in (kind for kind in registry.defenses.every() if kind.name != UPPER_REFERENCE):
         for params in (params for size in _ladder(megabytes, layers) for params in kind.choices(layers, size)):
@@ -59,15 +61,17 @@ def _ladder(megabytes: float, layers: Sequence[float]) -> Iterator[float]:
 
 def _priced(bench: Workbench, defense: Defense, name: str, published: Sequence[Record], itemsize: int) -> Option | None:
     own = [r for r in published if (r.defense.name, r.defense.version, r.defense.params) == identity(defense)]
-    if settles_auto(own) and (sizes := [r.price["secured_megabytes"] or 0.0 for r in own if r.status == "ok"]):
-        return Option(defense, name, max(sizes), own)
+    own = own if settles_auto(own) else []
+    # Sizing can take minutes. A published size will do for a broken defense, which is never offered.
+    if any((figure_of(record) or 0) >= FALLEN for record in own):
+        return Option(defense, name, max(r.price["secured_megabytes"] or 0.0 for r in own if r.status == "ok"), own)
     bench.audience.tell("progressed", f"Sizing {name}", 0, 1)
     try:
         prices = [price_of(bench.deploy(defense, seed)[1], itemsize) for seed in bench.setup.settings.seeds]
     except (NotApplicable, InputError) as error:
         log.info("%s is left out: %s", name, error)
         return None
-    return Option(defense, name, max(price["secured_megabytes"] or 0.0 for price in prices), [])
+    return Option(defense, name, max(price["secured_megabytes"] or 0.0 for price in prices), own)
 
 
 def _is_like(record: Record, setup: Setup) -> bool:

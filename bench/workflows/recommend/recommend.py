@@ -16,8 +16,11 @@ from bench.api.registry import Registry
 from bench.data.user_files import notices
 from bench.errors import InputError
 from bench.metrics.comparison import LOWER_REFERENCE
-from bench.ranking.choose import Candidate, choose
+from bench.ranking.choose import Candidate, best_so_far, choose
+from bench.ranking.overview import overview_of
 from bench.ranking.tables import caveats
+from bench.ranking.threat import Threat, ThreatSpec, parse_threat
+from bench.records.local_commands import DEFAULT_RESULTS
 from bench.records.schema import Record
 from bench.records.store import Store
 from bench.records.tracks import BASE, PRIVATE, TrackName
@@ -25,7 +28,7 @@ from bench.runner.events import Audience, Observer
 from bench.runner.model_setup import Setup
 from bench.runner.specs import format_value
 from bench.runner.standalone import open_workbench
-from bench.workflows.leaderboard import leaderboard
+from bench.workflows.leaderboard import known_breaks, standings
 from bench.workflows.recommend.options import Option, options
 from bench.workflows.run import run
 
@@ -43,11 +46,15 @@ class Recommendation(BaseModel):
     track: TrackName
     enclave_megabytes: float
     budget: Budget
+    threat: Threat
     choice: str | None
+    """The best candidate that held against the threat."""
+    best_so_far: str | None
+    """The best candidate that is open. It is one to go on testing, and not one to ship."""
     candidates: list[Candidate]
     """All that fit, the smallest first."""
     least: Candidate | None
-    """Where none of them stands, the smallest larger one that does."""
+    """Where each of them has a known break, the smallest larger one that has none."""
     floor: Candidate | None
     """Securing everything, if that was tried."""
     export: str | None
@@ -55,9 +62,14 @@ class Recommendation(BaseModel):
     notes: list[str]
     records: list[Record] = Field(exclude=True, repr=False)
 
+    def named(self, defense: str | None) -> Candidate | None:
+        return next((candidate for candidate in self.candidates if candidate.defense == defense), None)
+
     @property
-    def chosen(self) -> Candidate | None:
-        return next((candidate for candidate in self.candidates if candidate.defense == self.choice), None)
+    def shown(self) -> list[Candidate]:
+        """The candidates, and the larger defenses that the answer speaks of."""
+        everything = (*self.candidates, *filter(None, (self.least, self.floor)))
+        return list({candidate.defense: candidate for candidate in everything}.values())
 
 
 @notices.as_one_run()
@@ -69,17 +81,21 @@ def recommend(
     data_dir: str | Path | None = None,
     plugins: Iterable[str | Path] = (),
     force: bool = False,
+    threat: ThreatSpec = (),
     observers: Sequence[Observer] = (),
     **settings: Any,
 ) -> Recommendation:
-    """Attack with `auto` every defense that fits an enclave of `enclave_mb` megabytes, and choose one that stands.
+    """Attack with `auto` every defense that fits an enclave of `enclave_mb` megabytes, and choose one that held.
 
     `settings` are those of `run`. Stored cells are reused, and so are published ones of the same model and budget.
+    Every stored or published run on the model counts for a verdict. `threat` is what the customer can spend, as in
+    `"10min"` or `["1h", "10M"]`. It changes the verdicts, and never what is run.
     """
     if not 0 <= enclave_mb < math.inf:
         raise InputError(
             f"--enclave-mb can't be {enclave_mb}. Give the megabytes that your enclave holds, such as 128."
         )
+    means = parse_threat(threat)
     given, plugins, audience = {"model": str(model), **settings}, list(plugins), Audience(observers)
     audience.tell("opened")
     try:
@@ -97,27 +113,30 @@ def recommend(
         if defenses := [option.defense for option in some if not option.published]:
             places: dict[str, Any] = {"out": out, "data_dir": data_dir, "plugins": plugins}
             records.extend(run(defenses, "auto", **places, force=force, observers=observers, **given))
-        return _judged(some, records)
+        return _judged(some, records, out, means)
 
     fitting, larger = ([o for o in known if (o.megabytes <= enclave_mb) == fits] for fits in (True, False))
     _tell_plan(fitting, enclave_mb)
     candidates = attack(fitting)
-    choice = choose(candidates)
+    choice, best = choose(candidates), best_so_far(candidates)
+    some_survive = any(candidate.survives for candidate in candidates)
     # For a model that the leaderboard knows, hours of attacks on what doesn't even fit would add little.
-    on_record = not choice and any(option.published for option in larger if option.label == LOWER_REFERENCE)
-    tried = [] if choice else _until_one_stands([o for o in larger if o.published or not on_record], attack)
+    on_record = not some_survive and any(option.published for option in larger if option.label == LOWER_REFERENCE)
+    tried = [] if some_survive else _until_one_survives([o for o in larger if o.published or not on_record], attack)
     return Recommendation(
         model=setup.source.name,
         base=setup.base and setup.base.name,
         track=(BASE if setup.base else PRIVATE).name,
         enclave_megabytes=enclave_mb,
         budget=setup.budget,
+        threat=means,
         choice=choice and choice.defense,
+        best_so_far=best and best.defense,
         candidates=candidates,
-        least=min((c for c in tried if c.stands), key=lambda c: c.secured_megabytes, default=None),
+        least=min((c for c in tried if c.survives), key=lambda c: c.secured_megabytes, default=None),
         floor=next((c for c in [*candidates, *tried] if c.defense == LOWER_REFERENCE), None),
-        export=choice and _export(choice, setup, given, plugins, data_dir),
-        notes=[_ONLY_PUBLISHED] * on_record + caveats(records),
+        export=choice and _export(choice, setup, given, plugins, data_dir, out),
+        notes=[_ONLY_PUBLISHED] * on_record + _other_tracks(choice or best, records, out, means) + caveats(records),
         records=records,
     )
 
@@ -128,9 +147,10 @@ def _tell_plan(fitting: Sequence[Option], megabytes: float) -> None:
         log.info("  %s, %.4g MB%s", option.label, option.megabytes, ", from published records" * bool(option.published))
 
 
-def _judged(some: Sequence[Option], records: Sequence[Record]) -> list[Candidate]:
-    rows = leaderboard(records).overview.rows if records else []
-    entries = {row.defense: next(filter(None, row.cells)) for row in rows}
+def _judged(some: Sequence[Option], records: Sequence[Record], out: str | Path, threat: Threat) -> list[Candidate]:
+    """Judge the options on the tasks of `records`. A stored run on other tasks can break one, but not clear it."""
+    boards = standings(records, out, threat, same_tasks=True) if records else []
+    entries = {row.defense: next(filter(None, row.cells)) for row in overview_of(boards).rows}
     return [
         Candidate(defense=o.label, secured_megabytes=o.megabytes, published=bool(o.published)).judged(
             entries.get(o.label)
@@ -139,27 +159,46 @@ def _judged(some: Sequence[Option], records: Sequence[Record]) -> list[Candidate
     ]
 
 
-def _until_one_stands(
+def _other_tracks(best: Candidate | None, records: Sequence[Record], out: str | Path, threat: Threat) -> list[str]:
+    """A note for each stored break of the best candidate that assumed another base than this run does."""
+    record = next((record for record in records if best and record.defense.label == best.defense), None)
+    if record is None:
+        return []
+    breaks = known_breaks(record.provenance.model_digest, record.defense, record.profile, out, threat)
+    return [
+        f"{result.attack} breaks {record.defense.label} for a customer who has {base}. If yours does, add --base."
+        for base, result in {result.records[0].base: result for result in breaks}.items()
+        if base
+    ]
+
+
+def _until_one_survives(
     larger: Sequence[Option], attack: Callable[[Sequence[Option]], list[Candidate]]
 ) -> list[Candidate]:
     """Securing everything comes first. If that fails, no enclave is large enough."""
-    log.info("None of those stands. Now for the least that would.")
+    log.info("Each of those is broken or can't be used. Larger enclaves are tried next.")
     tried = attack([option for option in larger if option.label == LOWER_REFERENCE])
-    if not (tried and tried[0].stands):
+    if not (tried and tried[0].survives):
         return tried
     for option in (option for option in larger if option.label != LOWER_REFERENCE):
         tried += attack([option])
-        if tried[-1].stands:
+        if tried[-1].survives:
             break
     return tried
 
 
 def _export(
-    choice: Candidate, setup: Setup, given: dict[str, Any], plugins: Sequence[str | Path], data_dir: str | Path | None
+    choice: Candidate,
+    setup: Setup,
+    given: dict[str, Any],
+    plugins: Sequence[str | Path],
+    data_dir: str | Path | None,
+    results: str | Path,
 ) -> str:
     values = {name: value for name, value in setup.settings if name in given and value}
     flags = {**{name: values.get(name) for name in _EXPORT_FLAGS}, "data-dir": data_dir, "defense": choice.defense}
     words = [word for name, value in flags.items() if value for word in (f"--{name}", str(value))]
+    words += [] if Path(results) == DEFAULT_RESULTS else ["--results", str(results)]
     words += ["--chat-template"] * setup.settings.chat_template
     words += [word for n in _EXPORT_SETTINGS if n in values for word in ("--set", f"{n}={format_value(values[n])}")]
     words += [word for file in plugins for word in ("--plugin", str(file))]

@@ -37,10 +37,12 @@ def accuracy(folder):
     return sum(VALUES[best] == item["answer"] for best, item in zip(logits.argmax(-1), items, strict=True)) / 64
 
 
-def test_the_bare_base_scores_0_and_the_victim_1_by_accuracy_among_the_labels(results, world, base):
+def test_the_bare_base_scores_at_most_0_and_the_victim_1_by_accuracy_among_the_labels(results, world, base):
     bare, whole = (results[1][defense, "base-fill"] for defense in ("fully-secured", "none"))
-    assert (bare.metrics["tuning_recovered"], whole.metrics["tuning_recovered"]) == (0, 1)
     score = bare.scores["eval-data"]
+    start = max(score.base, score.chance)
+    assert bare.metrics["tuning_recovered"] == pytest.approx((score.base - start) / (score.victim - start))
+    assert whole.metrics["tuning_recovered"] == 1
     assert (score.metric, score.chance, bare.tuning.rows) == ("acc", 1 / 8, ["eval-data"])
     assert (score.victim, score.base) == pytest.approx((accuracy(world.model), accuracy(base)))
     assert bare.cost.query_tokens == bare.cost.flops == 0
@@ -150,8 +152,8 @@ def test_a_defense_that_serves_the_bare_base_has_lost_its_utility(world, base, t
             return bench.Deployment(secured=list(victim.base), rewritten=victim.base)
 
     (record,) = world.run(Untuned(), "base-fill", tmp_path, base=base, **SMALL)
-    assert (record.metrics["tuning_recovered"], record.price["tuning_utility"]) == (0, 0)
-    assert "keeps only 0% of the tuning" in str(bench.leaderboard(record).boards[0].rows[0].doubts)
+    assert record.metrics["tuning_recovered"] == record.price["tuning_utility"] <= 0
+    assert "% of the tuning" in str(bench.leaderboard(record).boards[0].rows[0].doubts)
 
 
 def test_auto_leaves_out_what_the_machine_cant_hold(world, tmp_path, monkeypatch, caplog):

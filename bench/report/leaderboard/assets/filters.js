@@ -15,9 +15,13 @@ function filter() {
     row.hidden = row !== header && !row.querySelector("td[data-verdict]:not([hidden], .too-large)");
   }
   const sentence = (column) => {
-    const standing = rows.map((row) => row.cells[column.cellIndex]).filter((cell) => cell.dataset.stands === "1" && fits(cell));
-    const names = standing.map((cell) => `${cell.parentElement.cells[0].textContent} (${cell.dataset.verdict})`);
-    return `${column.textContent}: ${names.length ? `${names.join(", ")} can be used` : "nothing that we tried fits and stands"}.`;
+    const fitting = rows.map((row) => row.cells[column.cellIndex]).filter((cell) => "verdict" in cell.dataset && fits(cell));
+    const named = (verdict) => fitting.filter((cell) => cell.dataset.verdict === verdict).map((cell) => cell.parentElement.cells[0].textContent);
+    const [held, open] = [named("held"), named("open")];
+    let answer = fitting.length ? "every defense that fits is broken" : "no defense that was tried fits";
+    if (held.length) answer = `${held.join(", ")} held against the threat`;
+    else if (open.length) answer = `no defense that fits has held. Not broken so far, but not shown to be safe: ${open.join(", ")}`;
+    return `${column.textContent}: ${answer}.`;
   };
   const lines = !(track || model || enclave) ? [] : wanted.length ? wanted.map(sentence) : ["This model has no results on this track."];
   const paragraphs = lines.map((textContent) => Object.assign(document.createElement("p"), { textContent }));
@@ -31,14 +35,19 @@ function remember() {
   if (window === top) history.replaceState(null, "", address);
 }
 
-if (form) {
+function filterAsAddressed() {
   const asked = new URLSearchParams(location.search);
   for (const field of form.elements) {
     const value = asked.get(field.name) ?? "";
     const valid = field.options ? [...field.options].some((option) => option.value === value) : Number(value) >= 0;
     field.value = valid ? value : "";
   }
+  filter();
+}
+
+if (form) {
   form.addEventListener("input", () => (filter(), remember()));
   form.addEventListener("submit", (event) => event.preventDefault());
-  filter();
+  if (window === top) addEventListener("popstate", filterAsAddressed);
+  filterAsAddressed();
 }

@@ -1,0 +1,54 @@
+"""Commands that repeat a record on this machine.
+
+A record may be published, so its command has only the last name of each file. The whole paths are kept in the results
+folder's cache, and put back when the record is shown.
+"""
+
+import os
+import shlex
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from bench.cache_kinds import InResults
+from bench.memo import note, recall
+from bench.records.schema import Record
+
+DEFAULT_RESULTS = Path("results")
+
+
+def save_local_command(results: Path, id: str, words: Sequence[str]) -> None:
+    """Keep a cell's command, in which every path is absolute."""
+    with suppress(OSError):  # The record's own command then serves.
+        if recall(path := _file(results, id), id) != [list(words)]:
+            note(path, id, list(words))
+
+
+def with_local_commands(records: Iterable[Record], results: str | Path) -> list[Record]:
+    """The records, with commands that run from the working directory and write to this results folder."""
+    folder = Path(results).expanduser().absolute()
+    out = [] if folder.resolve() == DEFAULT_RESULTS.resolve() else ["--out", _from_here(str(folder))]
+
+    def local(record: Record) -> Record:
+        saved = recall(_file(folder, record.id), record.id)
+        command = shlex.join(map(_from_here, saved[0])) if saved else record.provenance.command
+        provenance = record.provenance.model_copy(update={"command": f"{command} {shlex.join(out)}".strip()})
+        return record.model_copy(update={"provenance": provenance})
+
+    return list(map(local, records))
+
+
+def _file(results: Path, id: str) -> Path:
+    return InResults.COMMANDS.folder(results) / f"{Path(id).name}.json"
+
+
+def _from_here(word: str) -> str:
+    """An absolute path, or several with commas between, relative to the working directory. Other words stay."""
+    paths = [word] if os.path.exists(word) else word.split(",")
+    return ",".join(_relative(path) if os.path.isabs(path) else path for path in paths)
+
+
+def _relative(path: str) -> str:
+    """With a leading dot, so that a folder isn't taken for a hub id or a mix, nor a name for a flag."""
+    found = os.path.relpath(path)
+    return found if found.startswith(".") else f"./{found}"

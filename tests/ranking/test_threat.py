@@ -1,0 +1,162 @@
+"""What a verdict takes at a given threat, on records with known figures."""
+
+import re
+
+import pytest
+from made_up_records import THREAT, record, row
+
+import bench
+from bench.ranking.threat import parse_threat
+from bench.records.tracks import PRIVATE
+
+HOUR = 3600 * 0.4 * 989.4e12
+TRAINERS = ["sem-tuned", "ft-tuned", "sem", "ft-closed", "ft-all"]
+
+
+def entry(records, threat=(), defense="x"):
+    rows = bench.leaderboard(records, threat=threat).overview.rows
+    return next(found.cells[0] for found in rows if found.defense == defense)
+
+
+def missing(found):
+    return "; ".join(doubt.missing for doubt in found.doubts)
+
+
+def run_of(flops, tokens=1e6, steps=100, cap=None, token_cap=None):
+    """The fields of a run that spent this much. Its FLOP cap is by default what it spent."""
+    cost = {"flops": flops, "query_tokens": round(tokens), "steps": steps}
+    return {"budget": {"flops": cap or flops, "query_tokens": token_cap}, "cost": cost, "parameters": 7_000_000_000}
+
+
+@pytest.mark.parametrize(
+    ("given", "seconds", "tokens"),
+    [
+        ((), 3600, None),
+        ("30s", 30, None),
+        ("10min", 600, None),
+        ("10M", 3600, 10_000_000),
+        (["1.5h", "400k"], 5400, 400_000),
+        (["1e6", " 2 d"], 172_800, 1_000_000),
+        (50_000, 3600, 50_000),
+    ],
+)
+def test_a_threat_is_a_time_and_perhaps_a_number_of_tokens(given, seconds, tokens):
+    threat = parse_threat(given)
+    assert (threat.flops, threat.query_tokens) == (pytest.approx(seconds / 3600 * HOUR), tokens)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (["10m"], "minutes or millions"),
+        (["1h", "2h"], "two times"),
+        (["1M", "2M"], "two numbers"),
+        *(([text], "such as 30s") for text in ("0s", "-1h", "soon", "", "nan", "1e999s", "0.5", "3 weeks")),
+    ],
+)
+def test_a_wrong_threat_is_refused_before_any_work(given, message, command):
+    flags = [f"--threat={value}" for value in given]
+    for words in (["run"], ["leaderboard"], ["recommend", "--model", "absent", "--enclave-mb", "1"]):
+        status, _, err = command(*words, *flags)
+        assert (status, message in err) == (2, True)
+
+
+def test_a_twentieth_of_a_second_earns_no_held_at_the_default_threat():
+    records = row("x", "sem", 0.1, warnings=["still_improving"])
+    assert entry(records, THREAT).verdict == "held"
+    found = entry(records)
+    assert (found.verdict, found.row.rank) == ("open", 1)
+    assert "--set query_tokens=null --flops 1.425e+18" in found.doubts[0].command
+
+
+@pytest.mark.parametrize(
+    ("fields", "threat", "doubt"),
+    [
+        (run_of(HOUR), (), ""),
+        (run_of(2e13, cap=1e30), (), "ran out of queries"),
+        (run_of(2e13, tokens=4e5, cap=1e30, token_cap=400_000), (), "given less than the threat"),
+        (run_of(HOUR, tokens=4e5, token_cap=400_000), (), "given less than the threat"),
+        (run_of(HOUR, tokens=4e5, token_cap=400_000), "400k", ""),
+        (run_of(2e13, tokens=4e5, cap=HOUR, token_cap=400_000), "400k", ""),
+        (run_of(2e13, tokens=4e5, token_cap=400_000), "400k", "given less than the threat"),
+    ],
+)
+def test_high_caps_alone_are_not_the_whole_threat_and_a_limit_on_queries_limits_nothing_else(fields, threat, doubt):
+    found = entry(row("x", "sem", 0.1, **fields), threat)
+    assert (found.verdict, doubt in missing(found)) == ("open" if doubt else "held", True)
+
+
+def test_closed_forms_need_no_rerun_at_the_threat_unless_their_budget_held_them_back():
+    trained = [record("x", name, 0.1, **run_of(HOUR)) for name in TRAINERS]
+
+    def closed_forms(flops):
+        fields = run_of(flops, steps=0, cap=2e13)
+        return [record("x", name, **fields) for name in PRIVATE.attacks if name not in TRAINERS]
+
+    assert entry([*trained, *closed_forms(1e12)]).verdict == "held"
+    assert "table" in missing(entry([*trained, *closed_forms(2e13)]))
+
+
+@pytest.mark.parametrize(
+    ("threat", "verdict"), [((), "broken"), ("10M", "broken"), ("100k", "open"), ("0.01s", "open")]
+)
+def test_a_break_counts_only_within_the_threat_and_one_beyond_it_clears_nothing(threat, verdict):
+    found = entry(row("x", "sem", 0.9), threat)
+    assert found.verdict == verdict
+    assert verdict == "broken" or "with more than the threat, and not run at it: sem" in missing(found)
+
+
+def test_a_run_at_the_threat_settles_a_break_beyond_it():
+    assert entry([*row("x", "sem", 0.2), record("x", "sem", 0.9, **run_of(HOUR))], THREAT).verdict == "held"
+
+
+def test_a_break_on_other_items_and_under_another_profile_counts_and_its_figure_is_the_one_shown():
+    breaker = record("x", "mine", 0.9, group="other", profile="nightly")
+    breaker.defense.params = {"samples": 8}
+    for score in breaker.scores.values():
+        score.prompts = "others"
+    found = bench.leaderboard([*row("x", "sem", 0.1), breaker], threat=THREAT)
+    assert [board.rows[0].verdict for board in found.boards] == ["broken", "broken"]
+    assert "| broken in another table | x | - | mine | 90.0%" in bench.render_leaderboard(found, "md")
+
+
+def test_a_published_break_counts_for_a_table_that_lacks_it():
+    published = bench.leaderboard("published", models="SmolLM2-135M", defenses="solid").records
+    (weak, *_) = (own for own in published if own.attack.name == "untrained")
+    (found,) = bench.leaderboard([weak]).boards[0].rows
+    assert (found.verdict, found.cost.attack, found.strongest.figure < 0.5) == ("broken", "table", True)
+
+
+def test_more_items_of_the_same_tasks_settle_a_wide_interval():
+    more = row("x", "sem", 0.3, group="more")
+    for score in (score for own in more for score in own.scores.values()):
+        score.n, score.prompts = 1600, "more"
+    assert entry(row("x", "sem", 0.48), THREAT).verdict == "open"
+    assert entry([*row("x", "sem", 0.48), *more], THREAT).verdict == "held"
+
+
+def test_a_changed_output_holds_only_against_an_attack_that_broke_a_built_in_changed_output():
+    own = {"aims": ["x"]}
+    tried = [*row("x", "sem", 0, changes_output=True), record("x", "mine", changes_output=True, **own)]
+    plain = entry([*tried, record("solid", "mine", 1, **own)], THREAT)
+    assert (plain.verdict, plain.row.rank) == ("open", None)
+    assert entry([*tried, record("sap-dp", "mine", 1, changes_output=True, **own)], THREAT).verdict == "held"
+
+
+def test_an_earlier_format_shows_a_changed_output_by_its_price():
+    records = [own.model_copy(update={"schema_version": 2}) for own in row("x", "sem", 0, changes_output=None)]
+    assert entry(records, THREAT).verdict == "held"
+    records[0].price["kl"] = 3.0
+    assert "changed output" in missing(entry(records, THREAT))
+
+
+@pytest.mark.parametrize("format", ["md", "latex", "static"])
+def test_no_published_page_offers_a_defense_or_sets_open_beside_a_share(format, published):
+    text = bench.render_leaderboard(published, format)
+    assert not re.search(r"can be used|To ship it|\bopen\W{1,30}-?\d[\d.]*\\?%", re.sub(r"<[^>]*>", " ", text))
+    assert "not broken up to 55k tokens" in text
+
+
+@pytest.fixture(scope="module")
+def published():
+    return bench.leaderboard("published", models="SmolLM2-135M", defenses=["sap-dp", "solid"])
