@@ -50,7 +50,10 @@ class SEM(Attack):
 
         def squared_error(batch: Batch, seen: Exchange) -> Tensor:
             def on(rows: slice, output: Tensor) -> Tensor:
-                return (output - seen.left.read(rows.start, rows.stop)).square().mean(-1)
+                wanted = seen.left.read(rows.start, rows.stop)
+                if seen.part.last == target.anatomy.num_layers:  # A logit that is withheld has no error.
+                    wanted = output.detach().where(wanted.isneginf(), wanted)
+                return (output - wanted).square().mean(-1)
 
             return replica.losses(batch, on, seen.part, seen.entered.read() if seen.entered else None)
 

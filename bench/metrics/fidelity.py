@@ -15,6 +15,7 @@ from torch.nn.functional import kl_div
 from bench.models.batch import Batch, Query
 from bench.models.forward import Network
 from bench.models.inference.generation import generate
+from bench.models.inference.likelihood import RULED_OUT
 from bench.models.inference.predictor import Predictor, prefix_keys
 
 WINDOW = 128
@@ -38,6 +39,7 @@ class Fidelity:
             for rows in batch.before_answer.split(WINDOW):
                 theirs = self._victim.head(known[rows]).float().log_softmax(-1)
                 ours = model.serve(network.head(hidden[rows]).float(), [keys[row] for row in rows]).log_softmax(-1)
+                ours = ours.masked_fill(ours.isneginf(), RULED_OUT)
                 following = batch.ids[rows + 1, None].to(ours.device)
                 columns = [
                     (ours.argmax(-1) == theirs.argmax(-1)).float(),
