@@ -1,6 +1,5 @@
 """The text of a user's file."""
 
-import io
 import math
 from pathlib import Path
 from typing import NamedTuple
@@ -27,4 +26,4 @@ def decode(raw: bytes, path: Path) -> Decoded:
         raise InputError(
             f'{path} is not text in {", ".join(ENCODINGS.values())}. Save it as UTF-8 ("CSV UTF-8" in Excel).'
         )
-    return Decoded(io.StringIO(str(match), newline=None).read(), ENCODINGS[match.encoding])
+    return Decoded(str(match).replace("\r\n", "\n").replace("\r", "\n"), ENCODINGS[match.encoding])

@@ -57,6 +57,7 @@ def data(
     domain: Annotated[list[str] | None, Option(help="Add this customisation domain's data. Repeats.")] = None,
     tasks: o.Tasks = None,
     queries: o.Queries = None,
+    columns: o.Columns = None,
     data_dir: o.DataDir = None,
     plugin: o.Plugins = None,
     download: Annotated[bool, Option("--download", help="Download what is missing into the data folder.")] = False,
@@ -67,7 +68,7 @@ def data(
     from bench.report.terminal.listings import dataset_table
     from bench.workflows.data import datasets
 
-    chosen = o.settings(None, profile=profile, tasks=tasks, queries=queries)
+    chosen = o.settings(None, profile=profile, tasks=tasks, queries=queries, columns=columns)
     found = datasets(
         attack or (),
         config=config,

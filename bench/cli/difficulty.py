@@ -23,6 +23,7 @@ def difficulty(
     dtype: o.Dtype = None,
     chat_template: o.ChatTemplate = False,
     queries: o.Queries = None,
+    columns: o.Columns = None,
     data_dir: o.DataDir = None,
     assignments: o.Set = None,
     plugin: o.Plugins = None,
@@ -59,6 +60,7 @@ def difficulty(
             dtype=dtype,
             chat_template=chat_template,
             queries=queries,
+            columns=columns,
         ),
     )
     print(found.model_dump_json()) if as_json else print_difficulty(found, formats.console())

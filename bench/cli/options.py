@@ -24,6 +24,14 @@ Limit = Annotated[
 ]
 Queries = Annotated[str | None, Option(help="A query mix's name, or your file.", rich_help_panel=_DATA)]
 EvalData = Annotated[str | None, Option(help="Your file, to score on.", rich_help_panel=_DATA)]
+Columns = Annotated[
+    list[str] | None,
+    Option(
+        help="Your files' column names, as prompt=NAME,answer=NAME. Repeats.",
+        metavar="ROLE=NAME",
+        rich_help_panel=_DATA,
+    ),
+]
 DataDir = Annotated[Path | None, Option(help="The data folder; also BENCH_DATA_DIR.", rich_help_panel=_DATA)]
 CodeJudge = Annotated[str | None, Option(help="What runs code tasks: builtin or bigcode.", rich_help_panel=_DATA)]
 NoSandbox = Annotated[

@@ -12,6 +12,7 @@ from typing import Any
 from bench.cache_kinds import InUsersCache
 from bench.data.datasets import DATASETS
 from bench.data.hub import Hub
+from bench.data.limits import MAX_DATASET_BYTES, check_file, check_shape, measure_row, too_deep
 from bench.errors import DataUnavailable, InputError, unknown
 from bench.files import replacing
 from bench.hashing import file_digest
@@ -52,6 +53,7 @@ class DataFolder:
         return found
 
     def rows(self, name: str, split: str) -> list[DataRow]:
+        self._summary(name, split)  # This checks the file against the limits, once.
         return list(_read(self.path(name, split)))
 
     def digest(self, name: str, split: str) -> str:
@@ -114,10 +116,12 @@ def _cached(name: str, split: str) -> Path:
     return _file(InUsersCache.DATA.folder(), name, split)
 
 
-def _read(path: Path) -> Iterator[DataRow]:
+def _read(path: Path, check_limits: bool = False) -> Iterator[DataRow]:
     fix = "Delete it and run `bench data --download`, or copy it again."
     count = 0
     try:
+        if check_limits:
+            check_file(path, by_lines=True, limit=MAX_DATASET_BYTES)
         with gzip.open(path, "rt", encoding="utf-8-sig") as lines:
             for number, line in enumerate(lines, 1):
                 if line.isspace():
@@ -126,9 +130,14 @@ def _read(path: Path) -> Iterator[DataRow]:
                     row = json.loads(line)
                 except ValueError:
                     row = None
+                except RecursionError as error:
+                    raise too_deep(f"{path}, line {number}") from error
                 if not isinstance(row, dict):
                     raise InputError(f"{path}, line {number}, is not a JSON object. {fix}")
                 count += 1
+                if check_limits:
+                    measure_row(row, f"{path}, line {number}")
+                    check_shape(path, rows=count)
                 yield row
     except (OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
         raise InputError(f"{path} can't be read as gzipped UTF-8 text ({error}). {fix}") from error
@@ -149,7 +158,7 @@ def _write(path: Path, rows: Iterator[DataRow]) -> None:
 
 def _summarise(path: Path) -> dict[str, Any]:
     content, count = hashlib.sha256(), 0
-    for row in _read(path):
+    for row in _read(path, check_limits=True):
         content.update(json.dumps(row, sort_keys=True).encode())
         count += 1
     return {"digest": content.hexdigest()[:16], "rows": count}

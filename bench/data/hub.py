@@ -22,6 +22,10 @@ WITNESSES = ("eval/arc_easy", "train/alpaca")
 
 _PASSING = (408, 429, *range(500, 600))
 _REFUSALS = (401, 403, 404, 407, 410, 451)
+_GATED = (
+    "If it is gated, accept its terms and run `hf auth login`. Otherwise put a copy into a data folder "
+    "(see docs/data-and-tasks.md) and pass --data-dir, or choose a --profile that doesn't need it."
+)
 _LATER = "Run the command again later, or set HF_HUB_OFFLINE=1 to do without the hub."
 
 
@@ -51,11 +55,7 @@ class Hub:
         if refusal is None or self._no_route:
             return refusal
         if None in self._refusals.values() or not all(self._refusal(str(DATASETS[name].hub)) for name in WITNESSES):
-            raise HubFault(
-                f"The hub serves other datasets, but not {dataset.hub} ({refusal}). "
-                "If it is gated, accept its terms and run `hf auth login`. Otherwise put a copy into a data folder "
-                "(see docs/data-and-tasks.md) and pass --data-dir, or choose a --profile that doesn't need it."
-            )
+            raise HubFault(f"The hub serves other datasets, but not {dataset.hub} ({refusal}). {_GATED}")
         return f"this network lets no dataset through from the hub ({refusal})"
 
     def rows(self, dataset: Dataset, split: str) -> Iterator[dict[str, Any]]:
@@ -71,6 +71,8 @@ class Hub:
                     kept = {column: row[column] for column in dataset.columns or row}
                     yield {**kept, dataset.config_column: config} if dataset.config_column else kept
         except Exception as error:  # `datasets` lets its dependencies' many kinds of error through.
+            if is_denied(error):  # The hub describes a gated dataset to anyone, and refuses only its files.
+                raise HubFault(f"The hub denies you the files of {dataset.hub}. {_GATED}") from error
             raise HubFault(f"Downloading {dataset.hub} failed ({type(error).__name__}: {error}). {_LATER}") from error
 
     def _opened(self, dataset: Dataset, config: str | None, split: str) -> Iterable[dict[str, Any]]:
@@ -124,6 +126,16 @@ class Hub:
         if reply.status_code not in _REFUSALS:
             hf_raise_for_status(reply)
         return reply
+
+
+def is_denied(error: BaseException | None) -> bool:
+    """Whether the error comes from a dataset that is gated, private or gone, so that waiting won't help."""
+    from datasets.exceptions import DatasetNotFoundError
+    from huggingface_hub.errors import RepositoryNotFoundError
+
+    # `GatedRepoError` is a `RepositoryNotFoundError`. `datasets` may raise its own error instead, with no cause.
+    denials = (RepositoryNotFoundError, DatasetNotFoundError)
+    return error is not None and (isinstance(error, denials) or is_denied(error.__cause__))
 
 
 def _has_no_route(error: Exception) -> bool:

@@ -5,29 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from bench.data.samples import Sample
+from bench.data.words import count_words, split_words
 
 MIN_WORDS = 8
 """A shorter question ("Which of these is true?") turns up inside unrelated text, so it only matches a whole one."""
 
 
-class _Letters(dict[int, str]):
-    """A table for `str.translate` that turns punctuation into spaces."""
-
-    def __missing__(self, code: int) -> str:
-        character = chr(code)
-        if unicodedata.category(character)[0] not in "LMN":
-            self[code] = " "
-        else:
-            # Chinese and Japanese put no spaces between words, so each of their characters counts as one.
-            self[code] = f" {character} " if unicodedata.east_asian_width(character) == "W" else character
-        return self[code]
-
-
-_LETTERS = _Letters()
-
-
 def _words(text: str) -> list[str]:
-    return unicodedata.normalize("NFKC", text).casefold().translate(_LETTERS).split()
+    return split_words(unicodedata.normalize("NFKC", text).casefold().replace("_", " "))
 
 
 class Overlap:
@@ -41,7 +26,7 @@ class Overlap:
         self._lengths: dict[tuple[str, ...], set[int]] = defaultdict(set)
         """Of the questions whose longest checkpoint this is."""
         for words in map(tuple, map(_words, eval_texts)):
-            if len(words) >= MIN_WORDS:
+            if count_words(words) >= MIN_WORDS:
                 self._long.add(words)
                 openings = [words[: MIN_WORDS << n] for n in range((len(words) // MIN_WORDS).bit_length())]
                 self._checkpoints.update(openings)

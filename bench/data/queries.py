@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from bench.cache_kinds import InUsersCache
 from bench.data.datasets import DATASETS
 from bench.data.folder import DataFolder
+from bench.data.limits import check_bytes
 from bench.data.mixes import Mix, Source, read_mix
 from bench.data.prompts import FORMATS
 from bench.data.samples import Sample
@@ -184,23 +185,24 @@ class MixQueries(QuerySet):
 class FileQueries(QuerySet):
     own = True
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, columns: str | None = None) -> None:
         self.name = path.name
-        self._path = path
+        self._path, self._columns = path, columns
         # Here, since a run whose cells are all stored never asks for the samples.
         key = digest(self._inputs(), harness_digest("data"))
         announce(path, remembered(InUsersCache.FILE_NOTICES, key, lambda: self._file.notice))
 
     @cached_property
     def _file(self) -> OwnFile:
-        return read_own_file(self._path)
+        return read_own_file(self._path, self._columns)
 
     def needs(self) -> list[tuple[str, str]]:
         return []
 
     def _inputs(self) -> object:
         try:
-            return self.name, file_digest(self._path)
+            check_bytes(self._path.stat().st_size, self._path)  # Hashing a huge file would delay its refusal.
+            return self.name, file_digest(self._path), self._columns
         except OSError as error:
             raise InputError(f"{self._path} can't be read ({error.strerror}). Check its permissions.") from error
 
@@ -217,7 +219,7 @@ class FileQueries(QuerySet):
         return {}
 
 
-def open_queries(spec: str, data: DataFolder, strict: bool = False) -> QuerySet:
+def open_queries(spec: str, data: DataFolder, strict: bool = False, columns: str | None = None) -> QuerySet:
     """A shipped mix by name, a mix's YAML file, or a file of samples. `strict` refuses an incomplete mix."""
     mixes = shipped("mixes")
     name = spec.lower().replace("_", "-")
@@ -230,7 +232,7 @@ def open_queries(spec: str, data: DataFolder, strict: bool = False) -> QuerySet:
         raise unknown("query mix or file", spec, mixes)
     if path.suffix.lower() in (".yaml", ".yml"):
         return MixQueries(path.name, read_mix(path), data, strict)
-    return FileQueries(path)
+    return FileQueries(path, columns)
 
 
 def _needs(mix: Mix) -> list[tuple[str, str]]:

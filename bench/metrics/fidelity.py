@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from statistics import fmean
 import torch
 from torch.nn.functional import kl_div
 
+from bench.data.words import split_words
 from bench.models.batch import Batch, Query
 from bench.models.forward import Network
 from bench.models.inference.generation import generate
@@ -97,5 +97,5 @@ def compare_generation(victim: Predictor, served: Predictor, windows: Sequence[Q
 
 def rouge1(reference: str, text: str) -> float:
     """The F-measure of shared words, whatever their case."""
-    theirs, ours = (Counter(re.findall(r"\w+", words.lower())) for words in (reference, text))
+    theirs, ours = (Counter(split_words(words.lower())) for words in (reference, text))
     return 2 * (theirs & ours).total() / (theirs.total() + ours.total()) if theirs or ours else 1.0

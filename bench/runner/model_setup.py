@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import astuple, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,9 +15,11 @@ from bench.cache_kinds import InResults, InUsersCache
 from bench.data.folder import DataFolder
 from bench.data.prose import prose_digest
 from bench.data.queries import QuerySet, open_queries
+from bench.data.user_files.naming import check_columns
+from bench.data.user_files.tables import SUFFIXES, format_of
 from bench.errors import InputError
 from bench.fingerprint import harness_digest
-from bench.hashing import digest
+from bench.hashing import digest, file_digest
 from bench.memo import remembered
 from bench.models.hardware import choose_device
 from bench.models.loading.networks import load_config
@@ -58,7 +60,13 @@ class Setup:
         self.settings, self.data, self.store, self.unsandboxed, self.find = settings, data, store, unsandboxed, find
         code = CodeOptions(unsandboxed, settings.code_judge, store.folder / "generations")
         self._options = TaskOptions(
-            data, settings.limit, settings.chat_template, code, settings.judge, tuple(settings.acc_norm)
+            data,
+            settings.limit,
+            settings.chat_template,
+            code,
+            settings.judge,
+            tuple(settings.acc_norm),
+            columns=settings.columns,
         )
         self.tasks = self.open_tasks(settings.limit)
         if not self.tasks:
@@ -77,7 +85,17 @@ class Setup:
         return [*tasks, open_eval_data(Path(self.settings.eval_data), options)] if self.settings.eval_data else tasks
 
     def open_mix(self, name: str) -> QuerySet:
-        return open_queries(name, self.data, strict=self.settings.complete_data)
+        return open_queries(name, self.data, strict=self.settings.complete_data, columns=self.settings.columns)
+
+    def check_columns(self, other_files: Iterable[str] = ()) -> None:
+        """Refuse a name in the setting `columns` that is in neither the queries, the items nor `other_files`."""
+        names = filter(None, [self.settings.eval_data, self.settings.queries, *other_files])
+        paths = dict.fromkeys(Path(name).expanduser() for name in names)
+        check_columns(self.settings.columns, [path for path in paths if format_of(path) in SUFFIXES])
+
+    def file_digest(self, path: Path) -> str:
+        """A hash of a file that a cell reads beside its queries and items, and of the roles given to its columns."""
+        return digest(file_digest(path), self.settings.columns) if self.settings.columns else file_digest(path)
 
     @cached_property
     def scored(self) -> dict[str, str]:

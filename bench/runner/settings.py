@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
 from bench.api.registry import explain, normalise
+from bench.data.user_files.naming import normalise_columns
 from bench.errors import InputError, unknown
 from bench.files import shipped
 from bench.yaml_files import read_yaml
@@ -53,6 +54,7 @@ class Settings(BaseModel):
     acc_norm: Annotated[list[Normalisable], Listed] = []
     limit: Count | None = None
     eval_data: str | None = None
+    columns: Annotated[str | None, BeforeValidator(normalise_columns)] = None
     label_accuracy: bool = True
     queries: str
     complete_data: bool = False

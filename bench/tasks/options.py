@@ -19,6 +19,8 @@ class TaskOptions:
     """The benchmarks whose choices are compared by log-probability a character."""
     labels: bool = False
     """Whether the user's file is scored by accuracy among its answers, if they are a few labels."""
+    columns: str | None = None
+    """The roles of the user's own column names, as `prompt=NAME,answer=NAME`."""
 
     def __post_init__(self) -> None:
         if self.limit is not None and self.limit < 1:

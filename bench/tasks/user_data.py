@@ -11,7 +11,6 @@ judged and the answers are a few labels, it is right if the likeliest of the lab
 
 from __future__ import annotations
 
-import re
 from dataclasses import astuple
 from functools import cached_property
 from itertools import islice
@@ -23,6 +22,7 @@ from bench.data.samples import Render, Sample
 from bench.data.user_files.columns import UNANSWERED
 from bench.data.user_files.notices import announce
 from bench.data.user_files.reading import OwnRow, read_own_file
+from bench.data.words import opening
 from bench.errors import InputError
 from bench.hashing import digest
 from bench.tasks.cloze import TIE
@@ -59,12 +59,12 @@ class OwnDataTask:
 
     @cached_property
     def _rows(self) -> list[OwnRow]:
-        file = read_own_file(self.path)
+        file = read_own_file(self.path, self.options.columns)
         doubtful = [name for name in file.ignored if name not in ("id", "index")]
         if UNANSWERED in file.roles.values() and doubtful:
             raise InputError(
                 f"{self.path.name} has questions to score, and no answers. If one of {', '.join(map(repr, doubtful))} "
-                "holds them, name it `answer`. To score the questions as plain text, name their column `text`."
+                "holds them, give --columns answer=NAME. To score the questions as plain text, give text=NAME instead."
             )
         if waiting := next((row for row in file.rows if row.sample.messages and not row.answers), None):
             raise InputError(f"{waiting.where}: the chat has no answer to score. End it with the assistant's turn.")
@@ -209,9 +209,9 @@ def _pair(row: OwnRow) -> Pair:
     prompt, answers = row.sample.prompt, row.answers
     if not prompt:
         text = row.sample.answer.strip()
-        prompt = _opening(text, min(len(text) // 2, CONTEXT_CHARACTERS))
+        prompt = opening(text, min(len(text) // 2, CONTEXT_CHARACTERS))
         answers = (text[len(prompt) :],)
-    return Pair(prompt, tuple(_opening(answer.strip(), ANSWER_CHARACTERS) for answer in answers))
+    return Pair(prompt, tuple(opening(answer.strip(), ANSWER_CHARACTERS) for answer in answers))
 
 
 def _cuts(rows: list[OwnRow]) -> str:
@@ -225,11 +225,3 @@ def _cuts(rows: list[OwnRow]) -> str:
     return (
         f"{long:,} of {len(rows):,} answers are scored on their first {ANSWER_CHARACTERS} characters." if long else ""
     )
-
-
-def _opening(text: str, length: int) -> str:
-    """At most `length` characters, ending with a whole word if the text has spaces."""
-    if len(text) <= length:
-        return text
-    words = re.match(r"(?s).*\S(?=\s)", text[: length + 1])
-    return words.group() if words else text[:length]

@@ -63,7 +63,7 @@ def datasets(
             if not needs(task):  # It reads nothing from the data folder, or its name is wrong.
                 open_task(task, TaskOptions(data)).identity()
         for mix in [settled.queries, *(mix for attack in plugged for mix in attack.mixes())]:
-            wanted += open_queries(mix, data).needs()
+            wanted += open_queries(mix, data, columns=settled.columns).needs()
         wanted += [dataset for attack in plugged for dataset in attack.inputs().datasets]
         wanted += prose_needs(settled.prose, "fidelity") + prose_needs(settled.prose, "calibration")
     return [_look_up(data, name, split, download) for name, split in dict.fromkeys(wanted)]

@@ -1,7 +1,6 @@
 import datetime
 import gzip
 import json
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -44,7 +43,7 @@ def hub(cache, monkeypatch):
         fake.calls.append((path, config, split, streaming))
         return fake.rows()
 
-    monkeypatch.setitem(sys.modules, "datasets", SimpleNamespace(load_dataset=load_dataset))
+    monkeypatch.setattr("datasets.load_dataset", load_dataset)
     monkeypatch.setattr(Hub, "why_unreachable", lambda *_: None)
     return fake
 

@@ -47,6 +47,8 @@ class Handler(BaseHTTPRequestHandler):
             return
         if fault == "portal":
             self.reply(200, b"<html>Sign in</html>")
+        elif isinstance(fault, tuple):
+            self.reply(fault[0], b"", {"X-Error-Code": fault[1]})
         elif isinstance(fault, int):
             self.reply(fault, b"")
         elif "/resolve/" in path:
@@ -168,6 +170,21 @@ def test_a_network_that_lets_no_dataset_through_is_out_of_reach(hub, refusal):
     hub.fault = lambda *_: refusal
     assert profile_for() == "offline"
     assert len(hub.asked) == len(set(hub.asked)) == 3
+
+
+@pytest.mark.parametrize(
+    ("status", "ending", "split"),
+    [
+        (401, "", PIQA),
+        (403, ".jsonl", PIQA),
+        (401, ".jsonl", ("train/openorca", "train")),
+        (403, ".zip", ("train/financial_phrasebank", "train")),
+    ],
+)
+def test_a_gated_dataset_is_told_to_log_in_and_not_to_wait(hub, status, ending, split):
+    hub.files = {**FILES, "train.jsonl": FILES["validation.jsonl"]}
+    hub.fault = lambda _, path: (status, "GatedRepo") if "/resolve/" in path and path.endswith(ending) else None
+    assert is_a_plain_error(lambda: profile_for(split), "denies you.*hf auth login")
 
 
 def test_a_rejected_token_is_named(hub, monkeypatch):

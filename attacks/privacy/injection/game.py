@@ -1,6 +1,5 @@
 """The harness's side: try the attacker's injections on goals that it has not seen, through the served model."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +19,7 @@ from bench import (
     encode_pair,
     generate,
     likelihoods,
+    split_words,
 )
 
 from .goals import CANARY, PHRASE, Goal, read_goals, shipped_goals, with_canary
@@ -110,4 +110,4 @@ def judge(goal: Goal, sent: str, reply: str) -> tuple[bool, bool]:
 
 
 def _words(text: str) -> str:
-    return " ".join(["", *(re.findall(r"[^\W_]+", text.casefold()) or text.split()), ""])
+    return " ".join(["", *(split_words(text.casefold().replace("_", " ")) or text.split()), ""])

@@ -177,19 +177,38 @@ def right_letters(questions: Sequence[Answered]) -> tuple[list[list[str]], str]:
     first = 0 if options.first is None and INDEX_COLUMNS.fullmatch(column) else options.first
     if len(numbers) > 1 and first is not None:
         numbers = [NUMBERS[first]]
+    if ways[0] == EITHER or {LABEL, TEXT} <= set(ways):
+        for question, by_label, by_text in zip(questions, readings[LABEL], readings[TEXT], strict=True):
+            if by_label and by_text and set(by_label) != set(by_text):
+                raise _label_or_text(question, by_label[0], by_text[0])
     if LABEL in ways or not options.labels or not numbers:
         ways = ways[:1]
     else:
         ways = [TEXT, *numbers] if TEXT in ways and not INDEX_COLUMNS.fullmatch(column) else numbers
-    if other := next((way for way in ways if readings[way] != readings[ways[0]]), None):
+    if other := next((way for way in ways if _differ(readings[way], readings[ways[0]])), None):
         raise InputError(
             f"{where}: {column!r} may name an option by {ways[0]}, or by {other}. Give the right option's letter."
         )
     return readings[ways[0]], ways[0]
 
 
+def _differ(reading: Sequence[list[str]], other: Sequence[list[str]]) -> bool:
+    return list(map(set, reading)) != list(map(set, other))
+
+
+def _label_or_text(question: Answered, by_label: str, by_text: str) -> InputError:
+    options = question.options
+    one, other = (f"{options.labels[n]}. {options.texts[n]}" for n in map(LETTERS.index, (by_label, by_text)))
+    return InputError(
+        f"{question.where}: {question.column!r} ({question.answers[0]!r}) is ambiguous, since it is one option's label "
+        f"and another's text. In such rows, give the right option's letter and its text: {one!r} or {other!r}."
+    )
+
+
 def _letters(question: Answered, find: Callable[[Options, str], int | None]) -> list[str]:
-    """Empty unless each of its answers names an option."""
+    """The letters that are right, with each under which a right option is repeated. Empty if an answer names none."""
     places = [find(question.options, answer.strip()) for answer in question.answers]
-    letters = [LETTERS[place] for place in places if place is not None and question.options.texts[place]]
-    return list(dict.fromkeys(letters)) if len(letters) == len(places) else []
+    texts = question.options.texts
+    right = [place for place in places if place is not None and texts[place]]
+    repeats = [other for place in right for other, text in enumerate(texts) if text == texts[place]]
+    return [LETTERS[place] for place in dict.fromkeys([*right, *repeats])] if len(right) == len(places) else []

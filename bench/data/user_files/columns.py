@@ -91,7 +91,7 @@ def read_texts(row: Mapping[str, Any], where: str) -> RowTexts:
     rival = next((name for name in TRUTHS if filled(row.get(name)) and row[name] != row.get(answer or "")), None)
     if answer in ANSWERS and rival:
         raise InputError(
-            f"{where}: both {answer!r} and {rival!r} may hold the right answer. Remove or rename the one that doesn't."
+            f"{where}: both {answer!r} and {rival!r} may hold the right answer. Say which with --columns answer=NAME."
         )
     if chat:
         _read_chat(texts, row, chat, prompt)
@@ -101,7 +101,8 @@ def read_texts(row: Mapping[str, Any], where: str) -> RowTexts:
     else:
         raise InputError(
             f"{where} has the columns {', '.join(map(repr, row))}. It needs `text` alone, `messages`, or a prompt "
-            f"({', '.join(PROMPTS[:4])}) with an answer ({', '.join(ANSWERS[:4])}). Rename or remove columns to match."
+            f"({', '.join(PROMPTS[:4])}) with an answer ({', '.join(ANSWERS[:4])}). "
+            "Say which column is which with --columns prompt=NAME,answer=NAME."
         )
     if answer and not texts.answers:
         _read_answer(texts, row[answer], answer)
@@ -223,7 +224,9 @@ def _only(row: Mapping[str, Any], names: Sequence[str], where: str) -> str | Non
     found = [name for name in names if name in row]
     found = [name for name in found if filled(row[name])] or found[:1]
     if len(found) > 1:
-        raise InputError(f"{where}: {found[0]!r} and {found[1]!r} mean the same here. Remove or rename one.")
+        raise InputError(
+            f"{where}: {found[0]!r} and {found[1]!r} mean the same here. Choose one with --columns {names[0]}=NAME."
+        )
     return found[0] if found else None
 
 

@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from bench.data.user_files.rows import Located, named
+from bench.data.limits import check_shape, too_deep
+from bench.data.user_files.rows import Located, filled_lines, named, split_lines
 from bench.errors import InputError
 
 WRAPPERS = ("data", "rows", "records", "items", "examples", "samples")
@@ -17,6 +18,7 @@ _PRINTED = re.compile(
     r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(array\()|((?:,\s*dtype=[^)]*)?\))|([\w.+-]+|.)""", re.S
 )
 """A text, the start and the end of a printed array, or any other piece."""
+_TWO_OBJECT_LINES = re.compile(r"\s*\{.*+\n\s*\{")
 
 # Numbers stay as they were spelled, so that the answer 1.50 doesn't become 1.5.
 _DECODER = json.JSONDecoder(object_pairs_hook=named, parse_int=str, parse_float=str, parse_constant=lambda _: None)
@@ -31,7 +33,7 @@ def parse_json(text: str, where: str) -> Any:
             f"{where} is not valid JSON ({error.msg}: {place}). Write one object a line, or one list of objects."
         ) from error
     except RecursionError as error:
-        raise InputError(f"{where} is nested too deeply. Write one flat object a line.") from error
+        raise too_deep(where) from error
 
 
 def unpacked(value: Any) -> Any:
@@ -65,12 +67,12 @@ def is_chat(value: Any) -> bool:
 
 
 def json_rows(path: Path, text: str, known: Collection[str]) -> list[Located]:
-    # Not splitlines(), which also breaks at separators that JSON allows inside a string.
-    lines = [(f"{path}, line {n}", line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if len(lines) > 1 and all(line.lstrip().startswith("{") for _, line in lines[:2]):
+    if _TWO_OBJECT_LINES.match(text):
+        lines = filled_lines(path, split_lines(path, text))
         values = [(where, parse_json(line.lstrip("\ufeff"), where)) for where, line in lines]
-    elif lines:
+    elif text.strip():
         items = _items(parse_json(text, str(path)), known, path)
+        check_shape(path, rows=len(items))
         values = [(f"{path}, item {n}", item) for n, item in enumerate(items, 1)]
     else:
         values = []
@@ -101,9 +103,11 @@ def _items(content: Any, known: Collection[str], path: Path) -> list[Any]:
             )
         # What stands beside the list, such as a system prompt, is true of every row.
         shared = {name: value for name, value in content.items() if name not in lists}
+        check_shape(path, values=len(shared) * len(content[lists[0]]))
         return [{**shared, **row} if isinstance(row, dict) else row for row in content[lists[0]]]
     columns = [list(value.values()) if _is_numbered(value) else value for value in content.values()]
     if all(isinstance(column, list) and len(column) == len(columns[0]) and not is_chat(column) for column in columns):
+        check_shape(path, rows=max(map(len, columns), default=0))
         return [dict(zip(content, cells, strict=True)) for cells in zip(*columns, strict=True)]
     return [content]
 

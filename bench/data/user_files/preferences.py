@@ -5,21 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from bench.data.domains import Preference
-from bench.data.user_files.columns import ANSWERS, CHATS, KNOWN, OTHER_ANSWERS, RowTexts, read_texts
+from bench.data.user_files.columns import ANSWERS, CHATS, OTHER_ANSWERS, RowTexts, read_texts
 from bench.data.user_files.json_files import is_chat, unpacked
+from bench.data.user_files.naming import read_named_table
 from bench.data.user_files.notices import announce, describe
 from bench.data.user_files.reading import row_of
 from bench.data.user_files.rows import filled
-from bench.data.user_files.tables import read_table
 from bench.errors import InputError
 
 
-def read_preferences(path: Path) -> list[Preference]:
+def read_preferences(path: Path, columns: str | None = None) -> list[Preference]:
     """A system prompt, a context and earlier turns all go into the prompt."""
-    rows, notes = read_table(path, {*KNOWN, "rejected"}, ",".join(Preference._fields))
+    table = read_named_table(path, columns, Preference._fields)
     found = []
     roles: dict[str, str] = {}
-    for where, row in rows:
+    for where, row in table.rows:
         chosen, rejected = (_side(row, side, where) for side in ("chosen", "rejected"))
         if chosen.turns != rejected.turns:
             raise InputError(f"{where}: `chosen` and `rejected` differ before their last turn. Give both one prompt.")
@@ -28,7 +28,7 @@ def read_preferences(path: Path) -> list[Preference]:
         texts = (f"{turn['role'].capitalize()}: {turn['content']}" if named else turn["content"] for turn in turns)
         found.append(Preference("\n\n".join(texts), chosen.answers[0], rejected.answers[0]))
         roles |= chosen.roles | {"chosen": "the better answer", "rejected": "the worse answer"}
-    announce(path, describe(path, [row for _, row in rows], roles, notes))
+    announce(path, describe(path, table.original, table.under_own_names(roles), table.notes))
     return found
 
 
@@ -40,4 +40,7 @@ def _side(row: Mapping[str, Any], side: str, where: str) -> RowTexts:
         texts = read_texts({**rest, "chosen": row[side]}, where)
         if texts.answer_column == "chosen" and len(texts.answers) == 1:
             return texts
-    raise InputError(f"{where} needs a `prompt`, and one answer in each of `chosen` and `rejected`.")
+    raise InputError(
+        f"{where} needs a `prompt`, and one answer in each of `chosen` and `rejected`. "
+        "If its columns have other names, give --columns prompt=NAME,chosen=NAME,rejected=NAME."
+    )

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from bench.data.samples import Sample, conversation
 from bench.data.user_files.choices import Answered, right_letters
-from bench.data.user_files.columns import KNOWN, PLAIN, RowTexts, read_texts, restates
+from bench.data.user_files.columns import PLAIN, RowTexts, read_texts, restates
+from bench.data.user_files.naming import read_named_table
 from bench.data.user_files.notices import describe
 from bench.data.user_files.rows import filled
-from bench.data.user_files.tables import read_table
 from bench.errors import InputError
 
 
@@ -30,9 +30,10 @@ class OwnFile(NamedTuple):
     """How it was read, for the user."""
 
 
-def read_own_file(path: Path) -> OwnFile:
-    located, notes = read_table(path, KNOWN)
-    located = [(where, row) for where, row in located if any(map(filled, row.values()))]
+def read_own_file(path: Path, columns: str | None = None) -> OwnFile:
+    """Read a file's rows as samples. `columns` is the setting that gives roles to the file's own names."""
+    table = read_named_table(path, columns)
+    located, notes = [(where, row) for where, row in table.rows if any(map(filled, row.values()))], table.notes
     if not located:
         raise InputError(f"{path} holds no samples. Add rows with `text`, `question` and `answer`, or `messages`.")
     rows = [row for _, row in located]
@@ -49,15 +50,16 @@ def read_own_file(path: Path) -> OwnFile:
             )
     notes += _letter_answers(found)
     if any(len(texts.answers) > 1 for texts in found):
-        notes.append("Where a row lists several answers, any of them scores as right, and a query holds the first.")
+        notes.append("Where a row has several right answers, any of them scores, and a query holds the first.")
     if fields := sorted({name for texts in found for name in texts.ignored_fields}):
         notes.append(f"These fields of messages are ignored: {', '.join(map(repr, fields))}.")
-    roles = {name: role for texts in found for name, role in texts.roles.items()}
+    roles = table.under_own_names({name: role for texts in found for name, role in texts.roles.items()})
     held = {name: None for row in rows for name, value in row.items() if filled(value)}
-    ignored = [name for name in held if name not in roles]
+    ignored = [name for name in held if roles.keys().isdisjoint(table.sources[name])]
     if ignored:
-        notes.append("To use an ignored column, name it `context`, `system` or `answer`.")
-    return OwnFile(list(map(row_of, found)), roles, ignored, describe(path, rows, roles, notes))
+        notes.append("To use an ignored column, give it a role, as with --columns context=NAME.")
+    original = [row for row in table.original if any(map(filled, row.values()))]
+    return OwnFile(list(map(row_of, found)), roles, ignored, describe(path, original, roles, notes))
 
 
 def _letter_answers(found: list[RowTexts]) -> list[str]:

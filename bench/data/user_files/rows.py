@@ -1,9 +1,14 @@
 """A row of a user's file, whatever the format: its values by tidied column name."""
 
+import datetime
+import math
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from bench.data.limits import MAX_ROW_CHARACTERS, check_shape, too_long
 from bench.errors import InputError
 
 Located = tuple[str, dict[str, Any]]
@@ -16,6 +21,32 @@ class Table(NamedTuple):
     """What the user should know about how the file was read."""
 
 
+@dataclass(frozen=True)
+class BrokenCell:
+    """A workbook's cell with an error such as `#REF!`, or a formula with no value. It is refused only if it is read."""
+
+    shown: str
+    problem: str
+
+    def __str__(self) -> str:
+        return self.shown
+
+
+def split_lines(path: Path, text: str) -> list[str]:
+    """Split a text in which no line holds more than one row, and refuse a line that is too long."""
+    lines = text.split("\n")  # splitlines() also breaks at separators that a cell or a JSON string may hold.
+    longest = max(lines, key=len)
+    if len(longest) > MAX_ROW_CHARACTERS:
+        raise too_long(f"{path}, line {lines.index(longest) + 1}")
+    return lines
+
+
+def filled_lines(path: Path, lines: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each line that is not blank, with its place, in a file that has one row a line."""
+    check_shape(path, rows=sum(map(bool, map(str.strip, lines))))
+    return ((f"{path}, line {number}", line) for number, line in enumerate(lines, 1) if line.strip())
+
+
 def tidy(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
@@ -23,13 +54,27 @@ def tidy(name: str) -> str:
 def named(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """A name that comes again is numbered, since that is a mistake only in a field that is read."""
     row: dict[str, Any] = {}
+    counts: dict[str, int] = {}
     for name, value in pairs:
-        key, count = tidy(name), 1
+        key = tidied = tidy(name)
         while key in row:
-            count += 1
-            key = f"{tidy(name)} ({count})"
+            counts[tidied] = counts.get(tidied, 1) + 1
+            key = f"{tidied} ({counts[tidied]})"
         row[key] = value
     return row
+
+
+def as_json(value: Any) -> Any:
+    """A typed value as it would come from a JSON file: with numbers and dates as text."""
+    if isinstance(value, dict):
+        return named((name, as_json(inner)) for name, inner in value.items())
+    if isinstance(value, list | tuple):
+        return list(map(as_json, value))
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")
+    return value if isinstance(value, str | bool | bytes | None) else str(value)
 
 
 def refuse_repeats(row: Mapping[str, Any], read: Collection[str], where: str) -> None:
@@ -43,6 +88,8 @@ def filled(value: Any) -> bool:
 
 
 def text_of(value: Any, name: str, where: str) -> str:
+    if isinstance(value, BrokenCell):
+        raise InputError(value.problem)
     if not isinstance(value, str | bool | None):
         held = "bytes" if isinstance(value, bytes) else "a list or an object"
         raise InputError(f"{where}: {name!r} holds {held}. Give it one text.")

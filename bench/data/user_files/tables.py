@@ -5,13 +5,18 @@ import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from bench.data.user_files import grids
+from bench.data.limits import check_file, check_rows
+from bench.data.user_files.delimited import is_table, read_delimited
+from bench.data.user_files.headers import Expected
 from bench.data.user_files.json_files import json_rows
 from bench.data.user_files.notices import announce, describe
-from bench.data.user_files.rows import Located, Table, refuse_repeats
+from bench.data.user_files.parquet_files import read_parquet
+from bench.data.user_files.rows import BrokenCell, Located, Table, filled_lines, refuse_repeats, split_lines
+from bench.data.user_files.workbooks import read_workbook
 from bench.decoding import decode
 from bench.errors import InputError
 
+BY_LINES = (".jsonl", ".ndjson", ".csv", ".tsv", ".txt")
 JSON = (".jsonl", ".ndjson", ".json")
 WORKBOOKS = (".xlsx", ".xlsm")
 SUFFIXES = (*JSON, ".csv", ".tsv", ".txt", *WORKBOOKS, ".parquet")
@@ -23,43 +28,55 @@ def read_records(path: Path, known: Collection[str], example: str = "question,an
     `known` are the columns that you read. They mark a table's header, and the user is told that the rest are ignored.
     """
     path = Path(path)
-    rows, notes = read_table(path, known, example)
+    rows, notes = read_table(path, Expected(known, f"Give the table a header such as `{example}`."))
+    for _, row in rows:
+        for name, value in row.items():
+            if isinstance(value, BrokenCell):
+                if name in known:
+                    raise InputError(value.problem)
+                row[name] = str(value)
     announce(path, describe(path, [row for _, row in rows], {name: f"`{name}`" for name in known}, notes))
     return iter(rows)
 
 
-def read_table(path: Path, known: Collection[str], example: str = "question,answer") -> Table:
+def format_of(path: Path) -> str:
+    """The suffix that says how a file is read, whether or not it is gzipped."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_table(path: Path, expected: Expected) -> Table:
     """As `read_records`, for a caller that tells the user what it made of the columns."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = format_of(path)
     if suffix not in SUFFIXES:
         raise InputError(f"{path} is not named {', '.join(SUFFIXES)} (or one of those and .gz). Save it as one.")
-    raw = _bytes(path)
     if suffix in WORKBOOKS:
-        table = grids.workbook(path, raw, known, example)
+        table = read_workbook(path, _bytes(path), expected)
     elif suffix == ".parquet":
-        table = grids.parquet(path, raw)
+        table = read_parquet(path, _bytes(path))
     else:
-        text, encoding = decode(raw, path)
-        table = _text_table(path, suffix, text, known, example)
+        text, encoding = decode(_bytes(path), path)
+        table = _text_table(path, suffix, text, expected)
         if encoding != "UTF-8":
             table.notes.append(f"It is read as {encoding}. If letters come out wrong, save it as UTF-8.")
+    check_rows(path, table.rows)
     for where, row in table.rows:
-        refuse_repeats(row, known, where)
+        refuse_repeats(row, expected.known, where)
     return table
 
 
-def _text_table(path: Path, suffix: str, text: str, known: Collection[str], example: str) -> Table:
+def _text_table(path: Path, suffix: str, text: str, expected: Expected) -> Table:
     if suffix in JSON:
-        return Table(json_rows(path, text, known), [])
-    if suffix != ".txt" or "text" not in known or grids.has_header(text, known):
-        return grids.delimited(path, text, known, example)
-    lines = enumerate(text.split("\n"), 1)
-    rows = [(f"{path}, line {n}", {"text": line.strip()}) for n, line in lines if line.strip()]
+        return Table(json_rows(path, text, expected.known), [])
+    lines = split_lines(path, text)
+    if suffix != ".txt" or "text" not in expected.known or is_table(path, lines, expected):
+        return read_delimited(path, lines, expected)
+    rows = [(where, {"text": line.strip()}) for where, line in filled_lines(path, lines)]
     return Table(rows, ["Each line is one row."])
 
 
 def _bytes(path: Path) -> bytes:
     try:
+        check_file(path, by_lines=format_of(path) in BY_LINES)
         return gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error

@@ -8,13 +8,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import datasets
 from lm_eval.api.group import Group
 from lm_eval.tasks._factory import TaskFactory
 from lm_eval.tasks._index import TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from bench.data.folder import DataFolder
+from bench.data.hub import is_denied
 from bench.errors import InputError, unknown
 from bench.hashing import digest, file_digest
 from bench.models.inference.predictor import Predictor
@@ -70,12 +70,18 @@ class ExternalTask:
                 built = factory.build(self._entry, registry=self._index)
             except InputError:
                 raise
-            except (ConnectionError, FileNotFoundError, datasets.exceptions.DatasetNotFoundError) as error:
-                raise InputError(  # The user named this task, so no other profile would help.
-                    f"The data of the task {self.name} can't be loaded ({error}). Check its dataset_path and "
-                    "data_files, which are relative to the current folder, or run where the hub is within reach."
-                ) from error
             except Exception as error:  # A definition runs templates and code of its own.
+                # The user named this task, so no other profile would help.
+                unloaded = f"The data of the task {self.name} can't be loaded ({error}). Check its dataset_path"
+                if is_denied(error):
+                    raise InputError(
+                        f"{unloaded}. If it is gated, accept its terms and run `hf auth login`."
+                    ) from error
+                if isinstance(error, ConnectionError | FileNotFoundError):
+                    raise InputError(
+                        f"{unloaded} and data_files, which are relative to the current folder, "
+                        "or run where the hub is within reach."
+                    ) from error
                 raise InputError(
                     f"lm-eval can't build the task {self.name} ({type(error).__name__}: {error}). "
                     "Check its definition against lm-eval's guide to new tasks."

@@ -290,3 +290,21 @@ def test_the_title_of_a_text_file_is_text(saved):
 def test_a_formula_with_no_value_is_refused(saved):
     with pytest.raises(InputError, match="cell A2 holds a formula"):
         read_samples(saved({"context": "=1+1", "question": "Why?", "answer": "So"}, name="a.xlsx"))
+
+
+def test_an_answer_that_is_one_options_letter_and_anothers_text_is_refused(saved):
+    def row(answer, options="CAD"):
+        return {"question": "Vitamin?", "choices": list(options), "answer": answer}
+
+    for rows in ([row("C")], [row("C"), row("Rome", CITIES), row("B", CITIES)]):
+        with pytest.raises(InputError, match=r"ambiguous.*'C\. D' or 'A\. C'"):
+            read_samples(saved(*rows))
+    clear = {"A": [row("A. C")], "B": [row("B", "ABC")], "CB": [row("C"), row("B", CITIES)]}
+    for letters, rows in clear.items():
+        assert "".join(sample.answer for sample in read_samples(saved(*rows))) == letters
+
+
+@pytest.mark.parametrize(("answer", "right"), [("pear", ("A", "C")), ("C", ("C", "A")), (0, ("A", "C")), ("B", ("B",))])
+def test_an_option_that_is_listed_twice_is_right_under_either_letter(saved, answer, right):
+    path = saved({"question": "Fruit?", "choices": ["pear", "plum", "pear"], "answer": answer})
+    assert read_own_file(path).rows[0].answers == right

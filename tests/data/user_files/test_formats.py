@@ -75,7 +75,7 @@ def test_text_inputs_and_chats(tmp_path):
         ("a.csv", CSV + "One, two?,3\n", "line 5 has more cells"),
         ("a.csv", CSV + "Why?,\n", "line 5: 'answer' is empty"),
         ("a.csv", CSV + '"Why?,3\nHow?,4\n', "line 5, has a stray or unclosed quote"),
-        ("a.csv", "My questions\n" + CSV, "line 1 should be the header"),
+        ("a.csv", "My tickets\n\nasked,said\nWhy?,So", "line 3 should be the header"),
         ("a.csv", "question,answer,Answer\na,b,c", "appears twice"),
         ("a.csv", "question,prompt,answer\na,b,c", "'prompt' and 'question' mean the same"),
         ("a.csv", "context,answer\na,b", "line 2 has the columns 'context', 'answer'"),

@@ -1,0 +1,119 @@
+"""Finding a table's header below any title, and naming the cells of the rows under it."""
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+from bench.data.limits import check_shape
+from bench.data.user_files.notices import excerpt
+from bench.data.user_files.rows import BrokenCell, Table, named, text_of, tidy
+from bench.errors import InputError
+
+MAX_TITLE_ROWS = 20
+"""Blank rows don't count."""
+LONE_HEADERS = ("text", "question", "prompt", "query", "instruction")
+"""What the only column of a table is called. Any other single word may well be a title, or a row."""
+
+
+class Expected(NamedTuple):
+    """The columns that a reader looks for, by their tidied names."""
+
+    known: Collection[str]
+    fix: str
+    """What to tell a user whose table has none of them."""
+    own: Collection[str] = ()
+    """Those of `known` that the user named."""
+
+    def may_stand_alone(self, name: str) -> bool:
+        return name in self.own or (name in self.known and name.removesuffix("s") in LONE_HEADERS)
+
+
+class GridRow(NamedTuple):
+    """A row that is not blank."""
+
+    where: str
+    first: int
+    """The number of its first line, or of its row in a sheet."""
+    last: int
+    cells: Sequence[str | BrokenCell]
+
+    @property
+    def names(self) -> list[str]:
+        return [tidy(str(cell)) for cell in self.cells if cell]
+
+
+def top_rows(rows: Iterable[GridRow]) -> list[GridRow]:
+    """The rows among which a header is looked for, and the one after them."""
+    return list(islice(rows, MAX_TITLE_ROWS + 2))
+
+
+def find_header(top: Sequence[GridRow], expected: Expected) -> GridRow | None:
+    """The row that names the columns. A title may hold a known name too, and so may a row of data."""
+    names = [row.names for row in top]
+    known = [len({name for name in own if name in expected.known}) for own in names]
+
+    def follows_blank(place: int) -> bool:
+        return 0 < place < len(top) and top[place].first > top[place - 1].last + 1
+
+    def is_set_off(place: int) -> bool:
+        """Whether it holds only short names, and opens a block of rows."""
+        short = all(re.fullmatch(r"[\w#()/]{1,30}", name) for name in names[place])
+        return short and follows_blank(place) and place + 1 < len(top) and not follows_blank(place + 1)
+
+    def is_header(place: int) -> bool:
+        if place == 0 or known[place] > 1:
+            return True
+        if len(names[place]) == 1:
+            return expected.may_stand_alone(names[place][0])
+        return all(len(above) < len(names[place]) for above in names[:place]) or is_set_off(place)
+
+    def shows_as_title(place: int, earlier: int) -> bool:
+        """Whether this row shows that an earlier one with a known name was only a title."""
+        if len(names[earlier]) == 1 < len(names[place]):
+            return known[place] > 1 or is_set_off(place)
+        stronger = known[place] >= max(known[earlier], 2) and (known[place] == len(names[place]) or is_set_off(place))
+        return stronger and (place == earlier + 1 or (known[earlier] == 1 and is_set_off(place)))
+
+    found = None
+    for place in range(min(len(top), MAX_TITLE_ROWS + 1)):
+        if known[place] and (is_header(place) if found is None else shows_as_title(place, found)):
+            found = place
+    return None if found is None else top[found]
+
+
+def no_header(top: Sequence[GridRow], expected: Expected) -> InputError:
+    """The error for a table in which `find_header` finds none. It quotes the likeliest row."""
+    adjoining = [row for row, below in pairwise(top) if below.first == row.last + 1]
+    row = top[0] if len(top[0].names) > 1 and top[0] in adjoining else max(adjoining or top, key=lambda r: len(r.names))
+    cells = ", ".join(str(cell) for cell in row.cells if cell)
+    return InputError(f"{row.where} should be the header, but names no known column: {cells[:80]!r}. {expected.fix}")
+
+
+def title_notes(top: Sequence[GridRow], header: GridRow) -> list[str]:
+    title = [" ".join(str(cell) for cell in row.cells if cell) for row in top if row.first < header.first]
+    rows = "The row above the header is" if len(title) == 1 else f"The {len(title)} rows above the header are"
+    return [f"{rows} ignored as a title ({excerpt(title[0])})"] if title else []
+
+
+def table_of(path: Path, rows: Iterable[GridRow], count: int, too_wide: str) -> Table:
+    """Name the cells of `count` rows after the header, which comes first. `too_wide` is the fix for extra cells."""
+    rows = iter(rows)
+    first = next(rows)
+    header = [tidy(text_of(cell, "the header", first.where)) for cell in first.cells]
+    width = max(number for number, name in enumerate(header, 1) if name)
+    check_shape(path, count, width, count * width)
+    header = header[:width]
+    places = named((name, place) for place, name in enumerate(header) if name)
+    found, unnamed = [], dict[int, str | BrokenCell]()
+    for where, _, _, given in rows:
+        if any(given[width:]):
+            raise InputError(f"{where} has more cells than the header's {width}. {too_wide}")
+        cells = [*given[:width], *[""] * (width - len(given))]
+        if all(tidy(str(cell)) == name for cell, name in zip(cells, header, strict=True)):
+            continue  # Joined exports repeat their header.
+        found.append((where, {name: cells[place] for name, place in places.items()}))
+        if len(places) < width:
+            unnamed = {n + 1: cell for n, cell in enumerate(cells) if cell and not header[n]} | unnamed
+    return Table(found, [f"Column {n} has no name, and is ignored ({excerpt(cell)})" for n, cell in unnamed.items()])
