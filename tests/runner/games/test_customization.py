@@ -18,6 +18,7 @@ from bench.data.domains import Preference
 from bench.models.codec import Codec
 from bench.runner.games.customization import trainers
 from bench.runner.games.customization.open_weights import OpenCopy
+from bench.runner.games.customization.tuning import Customizing
 from bench.tasks import mt_bench
 from bench.workflows.check import tiny
 
@@ -95,16 +96,52 @@ def test_own_data_gives_a_gain_beside_nones_and_the_recorded_command_repeats_it(
     assert min(none.intervals["gain"][0], last.intervals["gain"][0]) > 0.1
     assert last.metrics["gain"] == pytest.approx(last.scores["eval-data"].replica - last.scores["eval-data"].deployed)
     assert last.metrics["samples"] == 200
-    assert (shut.metrics["gain"], shut.intervals["gain"], shut.metrics["trained_parameters"]) == (0, (0, 0), 0)
+    assert (shut.status, shut.metrics.get("gain"), shut.intervals) == ("not_applicable", None, {})
     again = command(*shlex.split(last.provenance.command)[1:], "--wandb", "off")
     assert (again[0], "0 to run, 2 from the store" in again[2], "gain" in again[1]) == (0, True, True)
-    assert command("verify", "results", "--cell", shut.id)[0] == 0
+    status, out, err = command("verify", "results", "--cell", shut.id)
+    assert status == 0, out + err
 
     like = {"provenance": none.provenance.model_dump()}
     copies = [*copying_row("none", "sem", 1, **like), *copying_row("darknetz", "sem", 0.5, **like)]
     assert "Security against customisation" in bench.render_leaderboard(
         bench.leaderboard([*copies, none, last]), "html"
     )
+
+
+def test_lora_is_scored_by_accuracy_with_a_base_and_does_not_apply_with_no_open_matrix(
+    world, command, tmp_path, monkeypatch
+):
+    def too_old(*_):
+        raise RuntimeError("The NVIDIA driver on your system is too old.")
+
+    def play_with_an_old_driver(*arguments, play=Customizing.play):
+        with monkeypatch.context() as patch:  # Such a driver counts a GPU that it can't run.
+            patch.setattr(torch.cuda, "device_count", lambda: 1)
+            patch.setattr(torch.cuda, "get_rng_state", too_old)
+            play(*arguments)
+
+    monkeypatch.setattr(Customizing, "play", play_with_an_old_driver)
+    own = [{"Said": row["prompt"], "Kind": row["answer"]} for row in rows(range(100, 108))]
+    flags = ["--data", write(tmp_path / "own.jsonl", own), "--columns", "prompt=Said,answer=Kind", "--method", "lora"]
+    flags += ["--defense", "layers:layers=0-2", "--base", world.model, "--param", "epochs=1", "--wandb", "off"]
+    status, out, err = command("customize", *flags, *world.flags(), "--json")
+    assert status == 0, err
+    none, shut = (bench.Record(**found) for found in json.loads(out))
+    assert (none.scores["eval-data"].metric, none.metrics["guessing"], none.cost.steps) == ("acc", 1 / 8, 1)
+    assert f"--base {world.model.name} " in none.provenance.command
+    assert (shut.status, "--method full" in shut.reason) == ("not_applicable", True)
+
+
+def test_the_roles_of_a_preference_files_columns_are_part_of_the_cell(world, tmp_path):
+    path = write(tmp_path / "pairs.jsonl", [{"prompt": f"Ask {n}", "One": "Yes", "Two": "No"} for n in range(4)])
+    settings = {"data": path, "params": FAST, "out": tmp_path, **world.settings(limit=2)}
+    one, two = (
+        bench.customize([], "alignment", columns=dict(zip(("chosen", "rejected"), names, strict=True)), **settings)[0]
+        for names in (("One", "Two"), ("Two", "One"))
+    )
+    assert (one.status, two.status) == ("ok", "ok")
+    assert (one.id != two.id, one.curve[0].loss != two.curve[0].loss) == (True, True)
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -11,7 +10,6 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from bench.api.parameters import OwnPath
 from bench.api.plugin import Attack, Inputs
 from bench.data.domains import PREFERENCES, Domain
-from bench.data.user_files.preferences import read_preferences
 from bench.errors import InputError
 from bench.records.schema import CUSTOMIZE
 
@@ -60,7 +58,6 @@ class Customization(Attack):
 
     def inputs(self) -> Inputs:
         if self.aligns and self.data:
-            read_preferences(Path(self.data).expanduser())  # A mistake in it is found before any cell runs.
             return Inputs(files=[self.data])
         return Inputs(datasets=[(PREFERENCES, "train")] if self.aligns else [])
 

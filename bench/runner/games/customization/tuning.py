@@ -14,7 +14,7 @@ from bench.data.domains import PREFERENCES, Preference, preference
 from bench.data.overlap import Overlap
 from bench.data.samples import Sample
 from bench.data.user_files.preferences import read_preferences
-from bench.errors import InputError
+from bench.errors import InputError, NotApplicable
 from bench.hashing import derive_seed, digest
 from bench.metrics.gain import COLUMNS, gain_of
 from bench.metrics.scores import tabulate
@@ -29,10 +29,13 @@ from bench.runner.games.recorder import thinned
 from bench.runner.games.rules import Deployed, Rules
 from bench.runner.workbench import Workbench
 
+NO_OPEN_WEIGHT = "The defense leaves no weight open to train."
+NO_OPEN_MATRIX = "The defense leaves no matrix of a decoder layer open for an adapter. Try --method full."
+
 
 class Customizing(Rules):
     name = command = CUSTOMIZE
-    flags = ("model", "tasks", "limit", "eval_data")
+    flags = ("model", "base", "tasks", "limit", "eval_data", "columns")
 
     @property
     def columns(self) -> list[str]:
@@ -45,6 +48,9 @@ class Customizing(Rules):
     def check(self, shards: int) -> None:
         if shards > 1:
             raise InputError("A customisation runs on one device. Leave out --shards, and try --method lora or qlora.")
+        job = cast(Customization, self.cell.attack)
+        if job.aligns and job.data:  # A mistake in the file is found before any cell runs.
+            read_preferences(Path(job.data).expanduser(), self.cell.setup.settings.columns)
 
     def play(self, deployed: Deployed, record: Record, replica_folder: Path | None) -> None:
         _tune_and_score(self.cell, cast(Customization, self.cell.attack), deployed, record)
@@ -54,10 +60,11 @@ def _tune_and_score(cell: Cell, job: Customization, deployed: Deployed, record: 
     bench, served, served_key = deployed.bench, deployed.served, deployed.key
     tasks, job = bench.setup.tasks, job.settled(record.parameters)
     victim = bench.outcomes("victim", bench.digest, bench.predictor, tasks)
-    before = after = bench.outcomes("served model", served_key, served.predictor, tasks)
+    before = bench.outcomes("served model", served_key, served.predictor, tasks)
     copy = OpenCopy(served)
-    secured = copy.secured_digest()
-    with torch.random.fork_rng():
+    secured, device = copy.secured_digest(), torch.device(bench.setup.device)
+    # By default it would fork every GPU that is counted, even one that the driver can't run.
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(derive_seed(cell.seed, "customer"))
         if job.method == "full":
             copy.free_all()
@@ -65,24 +72,25 @@ def _tune_and_score(cell: Cell, job: Customization, deployed: Deployed, record: 
             assert job.rank
             assert job.alpha
             copy.add_adapters(job.rank, job.alpha, job.dropout, quantise=job.method == "qlora")
-        trained, used = copy.trainable, 0
-        if trained:
-            with copy.as_served(derive_seed(cell.seed, "customer's noise")):
-                used = _train(cell, job, bench, copy, record)
-            key = digest(served_key, weights_digest(copy.net.named_parameters()), job.params)
-            after = bench.outcomes("tuned model", key, copy.predictor, tasks)
+        trained = copy.trainable
+        if not trained:
+            raise NotApplicable(NO_OPEN_MATRIX if copy.open and job.method != "full" else NO_OPEN_WEIGHT)
+        with copy.as_served(derive_seed(cell.seed, "customer's noise")):
+            used = _train(cell, job, bench, copy, record)
+        key = digest(served_key, weights_digest(copy.net.named_parameters()), job.params)
+        after = bench.outcomes("tuned model", key, copy.predictor, tasks)
     bench.check_intact()
     if copy.secured_digest() != secured:
         raise RuntimeError("Fine-tuning changed a secured weight.")
     record.scores, record.items = tabulate(victim, before, after)
-    record.metrics, record.intervals = gain_of(record.scores, record.items, exact=not trained)
+    record.metrics, record.intervals = gain_of(record.scores, record.items)
     record.metrics.update(trained_parameters=trained, samples=used)
     record.attack.notes = {"method": job.method, "lr": job.lr, "epochs": job.epochs, "secured_digest": secured}
     rows, figures = record.scores.values(), record.metrics
     doubts = {
         "partial_data": any(mix.missing for mix in record.queries[1:]) or any(row.partial_source for row in rows),
-        "few_steps": trained and record.cost.steps < MIN_STEPS,
-        "no_better_than_guessing": trained and (figures["after"] or 0) <= (figures["guessing"] or 0),
+        "few_steps": record.cost.steps < MIN_STEPS,
+        "no_better_than_guessing": (figures["after"] or 0) <= (figures["guessing"] or 0),
     }
     record.warnings += [code for code, holds in doubts.items() if holds]
 
@@ -120,7 +128,7 @@ def _train(cell: Cell, job: Customization, bench: Workbench, copy: OpenCopy, rec
 
 def _preferences(job: Customization, bench: Workbench, record: Record) -> list[Preference]:
     if job.data:
-        pairs = read_preferences(Path(job.data).expanduser())
+        pairs = read_preferences(Path(job.data).expanduser(), bench.setup.settings.columns)
     else:
         data = bench.setup.data
         pairs = [preference(row) for row in data.rows(PREFERENCES, "train")]
