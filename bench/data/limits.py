@@ -20,6 +20,8 @@ MAX_VALUES = 20_000_000
 """Cells and items of lists. It is also the most lines of a file."""
 MAX_ROW_CHARACTERS = 10_000_000
 MAX_DEPTH = 50
+MAX_PRINTED_CHARACTERS = 1_000_000
+"""Of a cell that is read as a list in Python's notation, whose parser needs hundreds of bytes for each."""
 
 _CHUNK_BYTES = 1 << 20
 _MOST_BYTES_A_CHARACTER = 6

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import time
 import tracemalloc
 import zipfile
 
@@ -122,3 +123,11 @@ def test_a_wide_header_over_short_rows(tmp_path):
         (tmp_path / "a.csv").write_text(",".join(["text", *["x"] * (width - 1)]) + "\na" * rows)
         with pytest.raises(InputError, match=cause):
             read_own_file(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("cell", ["[" + "\\'" * 100_000 + "]", "[" + "1 " * MEGABYTE + "]"], ids=["quotes", "items"])
+def test_a_long_cell_that_only_looks_like_a_list_stays_text(tmp_path, cell):
+    (tmp_path / "a.csv").write_text(f"question,answers\nQ,{cell}")
+    started = time.process_time()
+    assert read_own_file(tmp_path / "a.csv").rows[0].answers == (cell,)
+    assert time.process_time() - started < 3

@@ -54,7 +54,7 @@ def is_table(path: Path, lines: Sequence[str], expected: Expected) -> bool:
     if "\t" in lines[header.first - 1]:
         return True
     if len(header.cells) == 1:
-        return header is top[0] and expected.may_stand_alone(header.names[0])
+        return header.names[0] in expected.own or (header is top[0] and expected.may_stand_alone(header.names[0]))
     known = sum(name in expected.known for name in header.names)
     return known > 1 and (header is top[0] or 2 * known > len(header.names))
 
@@ -98,8 +98,10 @@ def _rows(path: Path, lines: Sequence[str], start: int, delimiter: str, quoted: 
     try:
         for cells in reader:
             last = start + reader.line_num
-            if any(stripped := [cell.strip() for cell in cells]):
-                yield GridRow(f"{path}, line {first}", first, last, stripped)
+            while cells and not cells[-1].strip():  # Spreadsheets pad rows with empty cells.
+                cells.pop()
+            if cells:
+                yield GridRow(f"{path}, line {first}", first, last, [cell.strip() for cell in cells])
             first = last + 1
     except csv.Error as error:
         too_long = f", or a cell over the limit of {MAX_ROW_CHARACTERS:,} characters" * ("limit" in str(error))

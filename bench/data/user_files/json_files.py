@@ -9,13 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from bench.data.limits import check_shape, too_deep
+from bench.data.limits import MAX_PRINTED_CHARACTERS, check_shape, too_deep
 from bench.data.user_files.rows import Located, filled_lines, named, split_lines
 from bench.errors import InputError
 
 WRAPPERS = ("data", "rows", "records", "items", "examples", "samples")
 _PRINTED = re.compile(
-    r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(array\()|((?:,\s*dtype=[^)]*)?\))|([\w.+-]+|.)""", re.S
+    r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|(array\()|((?:,\s*dtype=[^)]{0,40})?\))|([\w.+-]+|.)""", re.S
 )
 """A text, the start and the end of a printed array, or any other piece."""
 _TWO_OBJECT_LINES = re.compile(r"\s*\{.*+\n\s*\{")
@@ -41,6 +41,8 @@ def unpacked(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return _DECODER.decode(value)
+        if len(value) > MAX_PRINTED_CHARACTERS:
+            return value
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return _DECODER.decode(json.dumps(ast.literal_eval(_with_commas(value.strip()))))

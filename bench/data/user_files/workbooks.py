@@ -49,7 +49,7 @@ def read_workbook(path: Path, raw: bytes, expected: Expected) -> Table:
     count = sum(number > header.first for number in sheet.cells)
     rows, notes = table_of(path, sheet.rows(header.first), count, "Give that column a name, or remove it.")
     notes += title_notes(tops[chosen], header)
-    notes += [f"The sheet {name!r} is ignored: it has no header of known columns." for name in sheets if name != chosen]
+    notes += [f"The sheet {name!r} is ignored: it has no clear header." for name in sheets if name != chosen]
     if sheet.has_formatted_values:
         notes.append("Numbers and dates are read without their format: 50% is 0.5. Cells of text stay as typed.")
     return Table(rows, notes)
