@@ -37,6 +37,7 @@ from .api.workload import Sizes as Sizes
 from .api.workload import Sketch as Sketch
 from .api.workload import Work as Work
 from .data.user_files.tables import read_records as read_records
+from .data.words import split_words as split_words
 from .errors import BudgetSpent as BudgetSpent
 from .errors import InputError as InputError
 from .errors import NotApplicable as NotApplicable

@@ -23,6 +23,7 @@ def export(
     dtype: o.Dtype = None,
     chat_template: o.ChatTemplate = False,
     queries: o.Queries = None,
+    columns: o.Columns = None,
     data_dir: o.DataDir = None,
     assignments: o.Set = None,
     plugin: o.Plugins = None,
@@ -53,6 +54,7 @@ def export(
             dtype=dtype,
             chat_template=chat_template,
             queries=queries,
+            columns=columns,
         ),
     )
     print(manifest.model_dump_json()) if as_json else print_export(manifest, formats.console())

@@ -76,6 +76,8 @@ def other_cell(record: Record, again: Record) -> str | None:
 
 def disagreements(record: Record, reruns: Sequence[Record]) -> Iterator[str]:
     """What other hardware can't explain. The first rerun has the record's seed, and any others show the cell's luck."""
+    if record.status != "ok":  # It states no result, and `other_cell` has compared its status.
+        return
     stated, found = figures_of(record), [figures_of(again) for again in reruns if again.status == "ok"] or [{}]
     for name in stated:
         low, high = record.intervals.get(name) or record.intervals.get("recovered", (0, 0))

@@ -19,7 +19,7 @@ from bench.data.hub import HubFault
 from bench.data.queries import QuerySet
 from bench.errors import DataUnavailable, InputError, unknown
 from bench.fingerprint import harness_digest
-from bench.hashing import digest, file_digest
+from bench.hashing import digest
 from bench.models.loading.source import ModelSource
 from bench.records.conditions import SCORING_VERSION, Conditions
 from bench.records.tracks import BASE, PRIVATE
@@ -72,7 +72,7 @@ class Cell:
         for path in (Path(file).expanduser() for file in named.files):
             if not path.is_file():
                 raise InputError(f"There is no file {path}, which {self.attack.name} is to read. Check the path.")
-            found.append(file_digest(path))
+            found.append(self.setup.file_digest(path))
         return found + [model.digest for model in self.models.values()]
 
     @property
@@ -209,6 +209,7 @@ def _cross(
     defenses, attacks = plugins_of(chosen, registry, settings, bool(setup.base))
     named = create_all(registry.attacks, [s for s in specs if not (is_all(s) or is_auto(s))], settings.defaults)
     attacks = [attack for attack in attacks if attack in named or _can_run(Cell(setup, defenses[0], attack, 0))]
+    setup.check_columns(file for attack in attacks for file in [*attack.mixes(), *attack.inputs().files])
     cells = [
         Cell(setup, defense, attack, seed, auto=attack not in named and not any(map(is_all, specs)))
         for defense, seed, attack in product(defenses, settings.seeds, attacks)

@@ -120,9 +120,14 @@ def _command(rules: Rules, spell_path: Callable[[str], str]) -> list[str]:
 def _changed(settings: Settings, spell_path: Callable[[str], str]) -> dict[str, Any]:
     """The settings that differ from the profile's."""
     usual = settle({"eval_data": settings.eval_data}, settings.profile)
+
+    def recorded(key: str, value: Any) -> Any:
+        if key == "judge":  # A server may name the judge by its folder.
+            return without_paths(value)
+        return _spelled(value, spell_path) if key in ("model", "base", "tasks", "queries", "eval_data") else value
+
     return {
-        # A server may name the judge by its folder.
-        key: _spelled(value, spell_path) if key in Rules.flags else without_paths(value) if key == "judge" else value
+        key: recorded(key, value)
         for key, value in settings.model_dump(exclude=set(_NOT_REPEATED)).items()
         if value != getattr(usual, key) or (key == "eval_data" and value)
     }

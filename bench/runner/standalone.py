@@ -37,6 +37,7 @@ def open_workbench(
     def attempt(settled: Settings) -> tuple[Setup, Defense | None]:
         chosen = None if defense is None else create_one(registry.defenses, defense, settled.defaults)
         setup = Setup(settled, data, store, unsandboxed)
+        setup.check_columns()
         calibrating = calibrates or chosen is not None
         if scores or calibrating:  # Calibration samples are checked against the tasks' items.
             for task in setup.tasks:

@@ -40,6 +40,7 @@ class Rules(ABC):
         "limit",
         "queries",
         "eval_data",
+        "columns",
         "query_tokens",
         "flops",
         "code_judge",

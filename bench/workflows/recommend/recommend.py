@@ -34,7 +34,7 @@ from bench.workflows.run import run
 
 log = logging.getLogger(__name__)
 
-_EXPORT_FLAGS = ("model", "base", "queries", "profile", "dtype")
+_EXPORT_FLAGS = ("model", "base", "queries", "columns", "profile", "dtype")
 _EXPORT_SETTINGS = ("eval_data", "tasks", "limit", "query_length", "prose")
 """They decide which text a defense calibrates on."""
 _ONLY_PUBLISHED = "Of the defenses that don't fit, only published ones were weighed. A larger --enclave-mb tries more."
