@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING
 
@@ -13,12 +13,23 @@ if TYPE_CHECKING:
     from bench.models.codec import Codec
 
 MOST_LABELS, ROWS_A_LABEL = 20, 3
+SKEWED = 3.0
+"""In standard errors."""
 
 
 def few_labels(answers: Sequence[Collection[str]]) -> list[str]:
     """The distinct answers of these rows, if they recur as labels do."""
     labels = sorted({answer for own in answers for answer in own})
     return labels if 2 <= len(labels) <= min(MOST_LABELS, len(answers) / ROWS_A_LABEL) else []
+
+
+def guessing_score(at_random: float, constant_scores: Iterable[float], items: int) -> float:
+    """The score of a guess: a random choice's, or that of always giving one option if that is clearly higher.
+
+    The test is strict, since among balanced items some option always leads by luck, and that is no way to guess.
+    """
+    best, error = max(constant_scores, default=0.0), math.sqrt(max(at_random * (1 - at_random), 0) / items)
+    return best if best - at_random > SKEWED * error else at_random
 
 
 def share_right(logprobs: Mapping[str, float], right: Collection[str]) -> float:

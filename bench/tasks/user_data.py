@@ -11,6 +11,7 @@ judged and the answers are a few labels, it is right if the likeliest of the lab
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import astuple
 from functools import cached_property
 from itertools import islice
@@ -26,7 +27,7 @@ from bench.data.words import opening
 from bench.errors import InputError
 from bench.hashing import digest
 from bench.tasks.cloze import TIE
-from bench.tasks.labels import alone, extensions, few_labels, share_right
+from bench.tasks.labels import alone, extensions, few_labels, guessing_score, share_right
 from bench.tasks.options import TaskOptions
 from bench.tasks.sampling import sample_indices, shuffled
 from bench.tasks.task import Advance, Item, Outcome
@@ -143,7 +144,10 @@ class OwnDataTask:
                 share_right({letter: logprob[row, letter] for letter in rows[row].options}, rows[row].answers)
                 for row in contests
             ]
-            chance = fmean(len(rows[row].answers) / len(rows[row].options) for row in contests)
+            at_random = fmean(len(rows[row].answers) / len(rows[row].options) for row in contests)
+            by_letter = Counter(letter for row in contests for letter in rows[row].answers)
+            constant = (count / len(contests) for count in by_letter.values())
+            chance = guessing_score(at_random, constant, len(contests))
         elif labels := self._labels:
             logprob, prompts = self._logprobs(
                 [(row, label) for row in contests for label in labels], predictor, advance

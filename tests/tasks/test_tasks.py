@@ -306,6 +306,12 @@ def test_a_users_task_file(data, predictor, tmp_path, monkeypatch):
     assert task.texts() == [f"Colour {i}?" for i in range(6)]
 
 
+def test_a_task_whose_labels_are_skewed_counts_the_commonest_as_a_guess(data, predictor, tmp_path):
+    path, rows = own_task(tmp_path, count=30), tmp_path / "colours.jsonl"
+    rows.write_text(rows.read_text().replace('"gold": 2', '"gold": 1'))
+    assert score(open_task(path, TaskOptions(data)), predictor)["colours"].chance == pytest.approx(2 / 3)
+
+
 def test_a_task_files_identity_is_its_content(data, tmp_path):
     def identity(path):
         return open_task(path, TaskOptions(data)).identity()

@@ -89,3 +89,9 @@ def test_a_run_says_how_many_queries_it_cut(world, tmp_path, caplog):
     queries = write(tmp_path / "long.jsonl", rows)
     world.run("none", "untrained", tmp_path, queries=str(queries), query_length=32)
     assert "rows of long.jsonl fill the 32 tokens" in caplog.text
+
+
+@pytest.mark.parametrize(("right", "chance"), [("A" * 14 + "BC" * 3, 0.7), ("A" * 8 + "BC" * 6, 1 / 3)])
+def test_always_giving_a_clearly_commonest_option_is_a_guess(right, chance, task, predictor):
+    rows = [{"question": f"Is it {n}?", "choices": list("xyz"), "answer": letter} for n, letter in enumerate(right)]
+    assert outcome(task(rows), predictor).chance == pytest.approx(chance)

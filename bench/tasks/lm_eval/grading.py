@@ -11,6 +11,7 @@ import numpy as np
 from lm_eval.api.metrics import mean
 
 from bench.hashing import digest
+from bench.tasks.labels import guessing_score
 from bench.tasks.lm_eval.definitions import contained
 from bench.tasks.lm_eval.questions import Question, Subtask
 from bench.tasks.task import Item, Outcome
@@ -50,7 +51,7 @@ def grade(
 
         is_mean = aggregate is mean and bool(items) and task.higher_is_better().get(metric)
         is_accuracy = is_mean and all(-1e-9 <= item.score <= 1 + 1e-9 for item in items)
-        chance = fmean([_chance(question, metric) for question in questions], weights) if is_accuracy else 0.0
+        chance = _guessing_score(questions, metric, weights) if is_accuracy else 0.0
     return Outcome(
         score=score,
         n=len(questions),
@@ -85,6 +86,16 @@ def _items(questions: Sequence[Question], values: dict[int, Any], metric: str, w
     ]
 
 
+def _guessing_score(questions: Sequence[Question], metric: str, weights: Sequence[float]) -> float:
+    """What a guess scores. Where every item has the same choices, a guess may always give the commonest."""
+    at_random = fmean([_chance(question, metric) for question in questions], weights)
+    choices = {tuple(q.subtask.task.doc_to_choice(q.doc)) for q in questions} if at_random else set()
+    if len(choices) != 1:
+        return at_random
+    by_choice = zip(*(_score_of_each_choice(question, metric) for question in questions), strict=True)
+    return guessing_score(at_random, (fmean(scores, weights) for scores in by_choice), len(questions))
+
+
 def _chance(question: Question, metric: str) -> float:
     """The item's mean score over all the choices that a guess could make."""
     task, count = question.subtask.task, len(question.requests)
@@ -92,6 +103,11 @@ def _chance(question: Question, metric: str) -> float:
         return 0.0
     if task.config.process_results is None and not task.multiple_target and metric != "acc_mutual_info":
         return 1 / (count // 2 if "acc_mutual_info" in task.aggregation() else count)
+    return fmean(_score_of_each_choice(question, metric))
+
+
+def _score_of_each_choice(question: Question, metric: str) -> list[float]:
+    task, count = question.subtask.task, len(question.requests)
     choices = len(task.doc_to_choice(question.doc))
     guesses = ([(-1.0 if i == guess else -1e6, False) for i in range(count)] for guess in range(choices))
-    return fmean(task.process_results(question.doc, guess)[metric] for guess in guesses)
+    return [task.process_results(question.doc, guess)[metric] for guess in guesses]
