@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from bench.models.anatomy import EMBED, Anatomy, Part
 from bench.models.batch import Batch, Layout, Query, lay_out
+from bench.models.overflow import check_overflow
 from bench.models.proof import prove
 from bench.models.rope import rotation, stays_stretched
 from bench.models.shards import Share, is_sharded
@@ -104,6 +105,7 @@ class Network:
             if part.first == self.anatomy.num_layers:
                 return inputs, {}
         found = self._by_rotation(part, batch, inputs, modules)
+        check_overflow(found[0], self.net.dtype, "The model's activations")
         return found[0], {name: (found[2 * i + 1], found[2 * i + 2]) for i, name in enumerate(modules)}
 
     def _by_rotation(self, part: Part, batch: Batch, inputs: Tensor | None, modules: Sequence[str]) -> list[Tensor]:
@@ -160,7 +162,10 @@ class Network:
         ids = torch.ones(len(hidden), 1, dtype=torch.long, device=hidden.device)
         rows = hidden[:, None].clone()  # Callers keep `hidden`, and the model may work in place.
         with self._standing_in(lambda call: rows), knowing(packed=False), fast_products():
-            return self.net(ids, use_cache=False).logits.squeeze(1)
+            logits: Tensor = self.net(ids, use_cache=False).logits.squeeze(1)
+        if self.net.dtype == torch.float16 and not self._sharded:  # One process must not stop without the others.
+            check_overflow(logits.amax(-1), torch.float16, "The model's logits")
+        return logits
 
     def _run_rows(self, part: Part, layout: Layout, inputs: Tensor | None) -> Tensor:
         calls: list[Call] = []

@@ -12,6 +12,7 @@ from torch import Tensor
 from bench.errors import InputError
 from bench.models.anatomy import EMBED, Anatomy, Part, within
 from bench.models.batch import Batch, Query
+from bench.models.overflow import check_overflow
 from bench.models.taps import Seen, watching
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ def prove(net: PreTrainedModel, anatomy: Anatomy, run: Run) -> None:
     layers = [f"{anatomy.layers_name}.{index}" for index in range(anatomy.num_layers)]
     inner = [[name for name in anatomy.cuttable if within(name, layer) and name != layer] for layer in layers]
     logits, truth = _alone(net, [name for names in inner for name in names])
+    check_overflow(logits, net.dtype, "The model's logits")
     if not logits.isfinite().all():
         raise InputError(f"The model's logits are not finite in {net.dtype}. Check its weights, or set --dtype.")
 

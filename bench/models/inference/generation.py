@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from bench.models.inference.predictor import Predictor, prefix_keys
+from bench.models.overflow import overflow
 from bench.models.rope import rotation
 
 if TYPE_CHECKING:
@@ -60,10 +61,12 @@ def keeps_logits(net: PreTrainedModel) -> bool:
     return "logits_to_keep" in inspect.signature(net.forward).parameters
 
 
-def checked_peaks(logits: Tensor) -> Tensor:
-    """Each position's largest logit. An argmax over NaN would pass for an answer, so that is an error."""
+def checked_peaks(logits: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each position's largest logit, from a model in `dtype`. NaN would pass for an answer, so it is an error."""
     peaks = logits.amax(-1)
     if not peaks.isfinite().all():
+        if dtype == torch.float16:
+            raise overflow("The model's logits")
         raise FloatingPointError(
             "The model's logits are NaN or infinite, so it can't be scored. Its training may have diverged; "
             "if its weights are sound, try --dtype float32."
@@ -148,6 +151,7 @@ def generate(
             logits = decoder.start(live)
             while live:
                 served = predictor.serve(logits.float(), [row.key for row in live])
+                checked_peaks(served, net.dtype)
                 tokens = _choose(served, temperature, live)
                 going = [i for i, row in enumerate(live) if extend(row, tokens[i])]
                 done += len(live) - len(going)
@@ -169,7 +173,6 @@ def _ending_tokens(predictor: Predictor, stop: Sequence[str]) -> set[int]:
 
 
 def _choose(logits: Tensor, temperature: float, rows: list[_Continuation]) -> list[int]:
-    checked_peaks(logits)
     if not temperature:
         return logits.argmax(-1).tolist()
     odds = (logits / temperature).softmax(-1).cpu()

@@ -170,7 +170,7 @@ def _through_trie(
     keys[rows] = torch.tensor([key for some in each for key in some])[order]
 
     logprobs, greedy = torch.empty(len(nodes)), torch.empty(len(nodes), dtype=torch.bool)
-    first, failure = 0, None
+    first, failure, dtype = 0, None, predictor.net.dtype
     for done, logits in trie.logits(predictor.net, read, passes, predictor.lower):
         for row in range(0, len(logits), SOFTMAX_ROWS):
             # A copy, since a view would keep all of this pass's logits alive through the next pass.
@@ -179,7 +179,7 @@ def _through_trie(
             here = slice(*torch.searchsorted(rows, torch.tensor([first, end])).tolist())
             served = predictor.serve(block, keys[first:end].tolist())
             try:
-                logprobs[order[here]], greedy[order[here]] = _pick(served, rows[here] - first, tokens[here])
+                logprobs[order[here]], greedy[order[here]] = _pick(served, rows[here] - first, tokens[here], dtype)
             except FloatingPointError as error:
                 if not is_sharded(predictor.net):
                     raise
@@ -218,7 +218,7 @@ def _one_by_one(
                 blocks = (t.split(SOFTMAX_ROWS) for t in (own[-count:], keys, torch.tensor(targets[i])))
                 for block, block_keys, tokens in zip(*blocks, strict=True):
                     served = predictor.serve(block.float(), block_keys.tolist())
-                    picked[i].append(_pick(served, torch.arange(len(block)), tokens))
+                    picked[i].append(_pick(served, torch.arange(len(block)), tokens, net.dtype))
         done += len(batch)
         if advance:
             advance(done, len(askers))
@@ -237,9 +237,9 @@ def _equal_lengths(sequences: list[tuple[int, ...]], size: int, tokens: int) -> 
     yield batch
 
 
-def _pick(logits: Tensor, rows: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+def _pick(logits: Tensor, rows: Tensor, tokens: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     rows, tokens = rows.to(logits.device), tokens.to(logits.device)
-    greedy = logits[rows, tokens] == checked_peaks(logits)[rows]
+    greedy = logits[rows, tokens] == checked_peaks(logits, dtype)[rows]
     # argmax is slow, but of tied tokens only the first is greedy: else flat logits would be right everywhere.
     greedy[greedy.clone()] = logits[rows[greedy]].argmax(-1) == tokens[greedy]
     return logits.log_softmax(-1)[rows, tokens].nan_to_num(neginf=RULED_OUT).cpu(), greedy.cpu()
