@@ -1,9 +1,12 @@
 """The device, the precision, and the allocator."""
 
 import ctypes
+import logging
 import mmap
 import os
 import platform
+import shutil
+from contextlib import AbstractContextManager
 from functools import cache
 
 import psutil
@@ -11,26 +14,72 @@ import torch
 
 from bench.errors import InputError
 
+log = logging.getLogger(__name__)
+
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
 _HUGE_HEAP_BYTES = 8 * 2**30
 KEPT_KERNELS = 64
 """oneDNN keeps one for each shape, and nearly every pass has new shapes. Its usual 1,024 fragment gigabytes of heap."""
+_NO_MPS = "Apple's GPU (mps) is not supported, because it lacks the float64 that several attacks use."
+
+
+def usable_gpus() -> int:
+    """How many GPUs torch can use. `device_count()` alone also counts those whose driver is too old for it."""
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def fork_rng() -> AbstractContextManager[None]:
+    """Restore the global generators of the CPU and the usable GPUs after the block."""
+    return torch.random.fork_rng(range(usable_gpus()), device_type="cuda")
 
 
 def choose_device(asked: str | None) -> str:
+    """The device that was asked for, if it works. By default a GPU that torch can use, or else the CPU."""
     if asked is None:
-        return "cuda" if torch.cuda.is_available() else "cpu"
+        if torch.cuda.is_available():
+            return "cuda"
+        if reason := _why_no_cuda() or (_NO_MPS if torch.backends.mps.is_available() else None):
+            _warn_once(f"This runs on the CPU. {reason}")
+        return "cpu"
+    if asked.startswith("mps"):
+        raise InputError(f"{_NO_MPS} Give --device cpu, or use a machine with an NVIDIA GPU.")
+    if asked.startswith("cuda") and (reason := _why_no_cuda()):
+        raise InputError(f"The device {asked!r} can't be used here. {reason} Or give --device cpu.")
     try:
-        torch.zeros(1, device=asked).item()
-    except (RuntimeError, AssertionError) as error:
+        torch.zeros(1, dtype=torch.float64, device=asked).item()
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise InputError(f"The device {asked!r} can't be used here: {error} Try --device cpu.") from error
     return asked
+
+
+def _why_no_cuda() -> str | None:
+    """Why torch can't use this machine's NVIDIA GPU, and the fix. None if it can, or if there is no such GPU."""
+    if torch.cuda.is_available():
+        return None
+    if torch.version.cuda and torch.cuda.device_count():
+        return (
+            f"There is a GPU, but torch {torch.__version__} can't start CUDA {torch.version.cuda} on it, which usually "
+            "means that the driver is too old. `nvidia-smi` shows the newest CUDA that the driver supports. Update "
+            "the driver or, for CUDA 12, install torch 2.10: `make run TORCH=torch==2.10.0`, or "
+            "`pip install torch==2.10.0`."
+        )
+    if not torch.version.cuda and shutil.which("nvidia-smi"):
+        return (
+            f"There is an NVIDIA driver, but torch {torch.__version__} was built without CUDA. "
+            "Install a build that has it: see https://pytorch.org/get-started/locally/."
+        )
+    return None
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
 
 
 def check_shards(device: str, shards: int) -> str:
     if shards > 1 and device not in ("cpu", "cuda"):
         raise InputError(f"A sharded cell can't run on {device!r}. Give --device cuda, and set CUDA_VISIBLE_DEVICES.")
-    if shards > 1 and device == "cuda" and (found := torch.cuda.device_count()) < shards:
+    if shards > 1 and device == "cuda" and (found := usable_gpus()) < shards:
         raise InputError(f"{shards} shards need as many GPUs, and there are {found}. Lower --shards.")
     return device
 

@@ -19,6 +19,7 @@ from bench.api.passes import DISK_BYTES
 from bench.api.replica import LOGITS_AT_ONCE
 from bench.errors import InputError
 from bench.files import size
+from bench.models.hardware import usable_gpus
 from bench.models.wide_loss import HELD_VALUES
 from bench.runner.fit.outlook import Outlook, Stretch
 from bench.training.loop import pass_tokens
@@ -48,7 +49,7 @@ class Machine:
 
     @classmethod
     def here(cls, folder: Path) -> Machine:
-        limit, gpus = Path("/sys/fs/cgroup/memory.max"), torch.cuda.device_count()
+        limit, gpus = Path("/sys/fs/cgroup/memory.max"), usable_gpus()
         allowed = float(limit.read_text().replace("max", "inf")) if limit.exists() else math.inf
         each = min((torch.cuda.get_device_properties(gpu).total_memory for gpu in range(gpus)), default=math.inf)
         free = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free

@@ -19,6 +19,7 @@ from bench.api.target import Queries, Target
 from bench.errors import BudgetSpent, NotApplicable
 from bench.hashing import derive_seed, digest
 from bench.models.batch import Query
+from bench.models.hardware import fork_rng
 from bench.records.schema import Record
 from bench.records.store import ANSWERS
 from bench.runner.cells import Cell
@@ -34,7 +35,7 @@ def check_needs(attack: Attack, target: Target) -> None:
 
 
 def attack_seeded(attack: Attack, target: Target, seed: int) -> Any:
-    with torch.random.fork_rng():
+    with fork_rng():
         torch.manual_seed(derive_seed(seed, "global"))
         return attack.run(target)
 

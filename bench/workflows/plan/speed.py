@@ -9,7 +9,7 @@ from functools import cache
 
 import torch
 
-from bench.models.hardware import keep_freed_memory
+from bench.models.hardware import fork_rng, keep_freed_memory
 from bench.models.speed.matmul import equip, fast_products, matmul
 from bench.runner.fit.outlook import Outlook
 
@@ -63,7 +63,7 @@ def _measure(device: str, dtype: str, autocast: bool, width: int, mlp_width: int
 
     keep_freed_memory()
     sizes = {"hidden_size": width, "intermediate_size": mlp_width, "num_attention_heads": width // HEAD_SIZE}
-    with torch.random.fork_rng(), torch.device(device):
+    with fork_rng(), torch.device(device):
         net = LlamaModel(LlamaConfig(vocab_size=8, num_hidden_layers=LAYERS, **sizes))
         ids, matrix = torch.randint(8, TOKENS), torch.randn(width, width)
     weights = sum(weight.numel() for weight in net.parameters())
