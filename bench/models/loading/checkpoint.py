@@ -9,20 +9,25 @@ from typing import Any, NamedTuple
 from bench.errors import InputError
 
 ADAPTER_CONFIG = "adapter_config.json"
-PICKLED = ["pytorch_model*.bin", "adapter_model.bin"]
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
+_PICKLED_INDEX = "pytorch_model.bin.index.json"
+PICKLED = ["pytorch_model*.bin", _PICKLED_INDEX, "adapter_model.bin"]
 _LFS_POINTER = b"version https://git-lfs"
 _SETTINGS = [
     "config.json",
     ADAPTER_CONFIG,
     "generation_config.json",
-    "*.index.json",
-    "tokenizer*.json",
-    "*tokens*.json",
-    "chat_template.*",
+    "tokenizer.json",
+    "tokenizer.[0-9]*.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
 ]
-_VOCABULARIES = ["*.model", "vocab.*", "merges.txt"]
-"""Read only where there is no tokenizer.json."""
+VOCABULARIES = ["*.model", "vocab.json", "vocab.txt", "merges.txt", "tekken.json", "emoji.json"]
+"""transformers fetches these beside a tokenizer.json too, but needs them only without one."""
+BESIDE_WEIGHTS = _SETTINGS + VOCABULARIES
 
 
 class Stored(NamedTuple):
@@ -47,13 +52,21 @@ def weight_files(folder: Path) -> list[Path]:
     """Those that transformers or peft would read. A shard that the index names may be absent."""
     if (folder / ADAPTER_CONFIG).exists():
         return [*folder.glob("adapter_model.safetensors"), *folder.glob("adapter_model.bin")][:1]
-    shards = sorted(folder.glob("pytorch_model*.bin"))
-    if (folder / _INDEX).exists():
+    shards = list(folder.glob("pytorch_model.bin")) or sorted(folder.glob("pytorch_model*.bin"))
+    if (folder / INDEX).exists():
         try:
-            shards = sorted({folder / shard for shard in read_settings(folder / _INDEX)["weight_map"].values()})
+            shards = sorted({folder / shard for shard in read_settings(folder / INDEX)["weight_map"].values()})
         except (KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"{folder / _INDEX} is damaged. Copy or save the model again.") from error
+            raise InputError(f"{folder / INDEX} is damaged. Copy or save the model again.") from error
     return list(folder.glob("model.safetensors")) or shards
+
+
+def loaded_files(folder: Path) -> list[Path]:
+    """The files that loading reads: the weights in one format, the configuration and the tokenizer."""
+    weights = weight_files(folder)
+    sharded = weights and weights[0].stem not in ("model", "pytorch_model", "adapter_model")
+    index = [INDEX if weights[0].suffix == ".safetensors" else _PICKLED_INDEX] if sharded else []
+    return [*weights, *(path for pattern in index + BESIDE_WEIGHTS for path in folder.glob(pattern))]
 
 
 def has_weights(folder: Path) -> bool:
@@ -63,8 +76,11 @@ def has_weights(folder: Path) -> bool:
 
 def refuse_pointers(folder: Path) -> None:
     """Of the files that loading reads. People leave a repository's other large files unfetched on purpose."""
-    patterns = _SETTINGS if (folder / "tokenizer.json").exists() else _SETTINGS + _VOCABULARIES
-    for path in [*weight_files(folder), *(path for pattern in patterns for path in folder.glob(pattern))]:
+    patterns = _SETTINGS if (folder / "tokenizer.json").exists() else BESIDE_WEIGHTS
+    for path in [
+        *weight_files(folder),
+        *(path for pattern in [*patterns, "*.index.json"] for path in folder.glob(pattern)),
+    ]:
         _refuse_pointer(path)
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import glob
 from contextlib import suppress
 from pathlib import Path
 
 from bench.errors import InputError
-from bench.models.loading.checkpoint import ADAPTER_CONFIG, PICKLED, has_weights
-from bench.models.loading.quantised import check_method
+from bench.models.loading.checkpoint import ADAPTER_CONFIG, BESIDE_WEIGHTS, INDEX, PICKLED, has_weights, weight_files
+from bench.models.loading.quantised import SIDE_FILES, check_method
 
-FILES = ["*.safetensors", "*.json", "*.model", "*.jinja", "merges.txt", "vocab.txt"]
+FILES = ["model.safetensors", "adapter_model.safetensors", INDEX, *BESIDE_WEIGHTS, *SIDE_FILES]
+"""What is fetched first. A repository may hold its weights again in other files, such as consolidated.safetensors."""
 
 
 def cached(name: str, revision: str | None) -> Path | None:
@@ -24,6 +26,7 @@ def download(name: str, revision: str | None) -> Path:
     from huggingface_hub import errors, is_offline_mode
 
     if folder := cached(name, revision):
+        _complete(name, folder.name)
         return folder
     try:
         if not is_offline_mode():
@@ -31,7 +34,9 @@ def download(name: str, revision: str | None) -> Path:
             check_method(folder, name)
             revision = folder.name
         folder = _fetch(name, revision, FILES)
-        folder = folder if has_weights(folder) else _fetch(name, revision, PICKLED)
+        if not has_weights(folder):
+            shards = [glob.escape(file.name) for file in weight_files(folder) if file.suffix == ".safetensors"]
+            folder = _fetch(name, revision, shards or PICKLED)
     except InputError:
         raise
     except errors.GatedRepoError as error:
@@ -56,6 +61,20 @@ def download(name: str, revision: str | None) -> Path:
             "--model one that has safetensors or PyTorch weights."
         )
     return folder
+
+
+def _complete(name: str, commit: str) -> None:
+    """Fetch the small files that another program left out of the cache, so that a commit has one digest for all.
+
+    Once the client has the commit's list of files, `cached` notices a missing one, and the hub is not asked again.
+    """
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    try:
+        get_cached_repo_tree(name, revision=commit)
+    except errors.CachedRepoTreeNotFoundError:
+        with suppress(Exception):  # The model loads as it is, so a hub that is out of reach must not stop the run.
+            _fetch(name, commit, BESIDE_WEIGHTS)
 
 
 def _configuration(name: str, revision: str | None) -> Path:

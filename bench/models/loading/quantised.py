@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
 BITSANDBYTES = "bitsandbytes"
-_SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 """Where tools that leave config.json as it was describe their work."""
 _FLOATS = {"F16", "BF16", "F32", "F64"}
 
@@ -50,7 +50,7 @@ def check_undeclared(folder: Path, name: str, tensors: Mapping[str, Stored]) -> 
     """transformers would cast such weights to floats, and leave out their scales."""
     packed = {t.dtype for key, t in tensors.items() if key.endswith("weight") and t.dtype not in _FLOATS}
     if packed and not method_of(folder):
-        named = [method for file, method in _SIDE_FILES.items() if (folder / file).exists()]
+        named = [method for file, method in SIDE_FILES.items() if (folder / file).exists()]
         raise refusal(name, named[0] if named else f"{min(packed)} weights")
 
 

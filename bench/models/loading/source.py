@@ -11,7 +11,7 @@ from bench.errors import DataUnavailable, InputError
 from bench.hashing import digest, file_digest
 from bench.memo import remembered
 from bench.models.loading import download as hub
-from bench.models.loading.checkpoint import ADAPTER_CONFIG, PICKLED, has_weights, read_settings, refuse_pointers
+from bench.models.loading.checkpoint import ADAPTER_CONFIG, has_weights, loaded_files, read_settings, refuse_pointers
 from bench.models.loading.quantised import check_method, refusal
 
 _WHOLE = ("model*.safetensors", "pytorch_model*.bin")
@@ -38,9 +38,8 @@ class ModelSource:
 
     @property
     def files(self) -> list[Path]:
-        """The weights, the configuration and the tokenizer."""
-        patterns = hub.FILES if any(self.folder.glob("*.safetensors")) else hub.FILES + PICKLED
-        return [path for pattern in patterns for path in self.folder.glob(pattern)]
+        """The weights, the configuration and the tokenizer. No other file in the folder bears on the digest."""
+        return loaded_files(self.folder)
 
     @cached_property
     def digest(self) -> str:
