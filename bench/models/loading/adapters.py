@@ -53,16 +53,21 @@ def check_kind(source: ModelSource) -> None:
         )
 
 
-def vocabulary_tensors(source: ModelSource, base: PreTrainedModel) -> dict[str, tuple[int, ...]]:
-    """The shapes of what the adapter holds for the embeddings and the head. `base` may be a skeleton."""
-    names = _end_names(base)
+def tensor_shapes(source: ModelSource) -> dict[str, tuple[int, ...]]:
+    """The name and the shape of each tensor that the adapter holds."""
     shapes = {key: tensor.shape for key, tensor in stored_tensors(source.folder, source.name).items()}
     for file in (file for file in weight_files(source.folder) if file.suffix == ".bin"):
         try:
             shapes = {key: tuple(value.shape) for key, value in torch.load(file, "meta", weights_only=True).items()}
         except (UnpicklingError, RuntimeError, EOFError, OSError) as error:
             raise damaged(source.name, error) from error
-    return {key: shape for key, shape in shapes.items() if names & set(key.split("."))}
+    return shapes
+
+
+def vocabulary_tensors(source: ModelSource, base: PreTrainedModel) -> dict[str, tuple[int, ...]]:
+    """The shapes of what the adapter holds for the embeddings and the head. `base` may be a skeleton."""
+    names = _end_names(base)
+    return {key: shape for key, shape in tensor_shapes(source).items() if names & set(key.split("."))}
 
 
 def tuned_rows(source: ModelSource, base: PreTrainedModel) -> int:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping
 from functools import cache
 from pickle import UnpicklingError
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from bench.errors import InputError
 from bench.models.codec import Codec
-from bench.models.loading import adapters, quantised
-from bench.models.loading.checkpoint import Stored, damaged, read_settings, stored_tensors
+from bench.models.loading import adapters, multimodal, quantised
+from bench.models.loading.checkpoint import VOCABULARIES, Stored, damaged, read_settings, stored_tensors
 from bench.models.loading.source import ModelSource
 from bench.models.shards import shard
 from bench.models.ties import set_tied
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 log = logging.getLogger(__name__)
+
+_HEADS = ("lm_head.weight", "embed_out.weight", "language_model.lm_head.weight")
 
 
 def load_config(source: ModelSource) -> PreTrainedConfig:
@@ -48,13 +50,12 @@ def load_config(source: ModelSource) -> PreTrainedConfig:
 @cache
 def _stays_tied(source: ModelSource, content: str) -> bool:
     """Only merging tells, since it depends on the adapter's kind, options and values. `content` keys the cache."""
-    assert source.adapts
-    return adapters.is_tied(adapters.merge(source, _load_checkpoint(source.adapts, "auto"), prove=False))
+    return adapters.is_tied(_load_merged(source, "auto", prove=False))
 
 
 def _stores_own_head(config: PreTrainedConfig, tensors: Mapping[str, Stored]) -> bool:
     """transformers leaves a head untied, whatever the configuration says, if the checkpoint gives it other values."""
-    head = next((key for key in ("lm_head.weight", "embed_out.weight") if key in tensors), None)
+    head = next((key for key in _HEADS if key in tensors), None)
     if not head or not getattr(config, "tie_word_embeddings", False):
         return False
 
@@ -62,8 +63,12 @@ def _stores_own_head(config: PreTrainedConfig, tensors: Mapping[str, Stored]) ->
         with safe_open(tensors[key].file, "pt") as opened:
             return opened.get_tensor(key)
 
-    embeddings = skeleton_of(config).all_tied_weights_keys.get(head)
-    return embeddings in tensors and not torch.equal(read(head), read(embeddings))
+    tied = skeleton_of(config).all_tied_weights_keys.get(head.removeprefix("language_model."), "")
+    # A multimodal checkpoint stores the embeddings under other parents than they have once loaded.
+    ending = "." + ".".join(tied.split(".")[-2:])
+    alike = (key for key in tensors if key.endswith(ending) and tensors[key].shape == tensors[head].shape)
+    embeddings = tied if tied in tensors else next(alike, None)
+    return embeddings is not None and not torch.equal(read(head), read(embeddings))
 
 
 def _stated_config(source: ModelSource) -> PreTrainedConfig:
@@ -77,7 +82,8 @@ def _stated_config(source: ModelSource) -> PreTrainedConfig:
         raise InputError(f"transformers can't read the configuration of {source.name}: {error}") from error
     # BERT and its kin have a causal class too, but their checkpoints were trained to look both ways.
     encoder = config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
-    if config.is_encoder_decoder or encoder or config.model_type not in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    causal = config.model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or multimodal.needs_multimodal_class(config)
+    if config.is_encoder_decoder or config.get_text_config().is_encoder_decoder or encoder or not causal:
         raise InputError(
             f"{source.name} is a {config.model_type} model, not a decoder-only one. "
             "Give --model a causal language model, such as HuggingFaceTB/SmolLM2-135M."
@@ -90,12 +96,20 @@ def load_skeleton(source: ModelSource) -> PreTrainedModel:
     return skeleton_of(load_config(source))
 
 
-def skeleton_of(config: PreTrainedConfig) -> PreTrainedModel:
-    from transformers import AutoModelForCausalLM
+def auto_class(config: PreTrainedConfig, whole: bool = False) -> Any:
+    """The auto class of transformers that loads a checkpoint with this configuration.
 
+    Of some multimodal families `AutoModelForCausalLM` takes only the language model, unless `whole` asks for all.
+    """
+    from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM
+
+    return AutoModelForMultimodalLM if whole or multimodal.needs_multimodal_class(config) else AutoModelForCausalLM
+
+
+def skeleton_of(config: PreTrainedConfig, whole: bool = False) -> PreTrainedModel:
     try:
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+            return auto_class(config, whole).from_config(config, trust_remote_code=False)
     except Exception as error:  # A value that the configuration lets through may fail anywhere in the model's code.
         raise InputError(
             f"transformers can't build a {config.model_type} model from its config.json ({error!r}). "
@@ -108,27 +122,47 @@ def load_network(source: ModelSource, device: str, dtype: str) -> PreTrainedMode
     if source.adapts:
         adapters.check_kind(source)
     stored = source.adapts or source
-    net = _load_checkpoint(stored, dtype)
+    net = _load_merged(source, dtype) if source.adapts else _load_checkpoint(source, dtype)
     if quantised.method_of(stored.folder):
         log.warning(
             "%s is quantised with bitsandbytes. Its weights are dequantised to %s, and every figure is for those.",
             stored.name,
             str(net.dtype).removeprefix("torch."),
         )
-    if source.adapts:
-        net = adapters.merge(source, net)
-        if (source.folder / "generation_config.json").exists():
-            net.generation_config = load_generation_config(source)
-    return net.to(device).eval().requires_grad_(False)
+    if source.adapts and (source.folder / "generation_config.json").exists():
+        net.generation_config = load_generation_config(source)
+    net = net.to(device).eval().requires_grad_(False)
+    multimodal.check_runs_on_text(net, source.name)
+    return net
 
 
-def _load_checkpoint(source: ModelSource, dtype: str) -> PreTrainedModel:
-    from transformers import AutoModelForCausalLM
+def _load_merged(adapter: ModelSource, dtype: str, prove: bool = True) -> PreTrainedModel:
+    """The adapter, merged into its base through the class that it was tuned on, and then in the base's usual class."""
+    assert adapter.adapts
+    config = load_config(adapter.adapts)
+    whole = _tuned_on_multimodal_class(adapter, config)
+    base = _load_checkpoint(adapter.adapts, dtype, whole)
+    multimodal.check_runs_on_text(base, adapter.adapts.name)
+    net = adapters.merge(adapter, base, prove)
+    if whole:
+        net = multimodal.move_language_model(net, skeleton_of(config))
+        set_tied(net, adapters.is_tied(net))
+    return net
 
+
+def _tuned_on_multimodal_class(adapter: ModelSource, config: PreTrainedConfig) -> bool:
+    """Whether the adapter names its modules as in the whole of a model that is loaded as its language model alone."""
+    if multimodal.multimodal_class(config) in (None, type(skeleton_of(config))):
+        return False
+    prefix = f"base_model.model.{multimodal.decoder_name(skeleton_of(config, whole=True))}."
+    return any(key.startswith(prefix) for key in adapters.tensor_shapes(adapter))
+
+
+def _load_checkpoint(source: ModelSource, dtype: str, whole: bool = False) -> PreTrainedModel:
     config, packed = load_config(source), quantised.method_of(source.folder)
     options = {"config": _stated_config(source), "device_map": "cpu"} if packed else {"config": config}
     try:
-        net, report = AutoModelForCausalLM.from_pretrained(
+        net, report = auto_class(config, whole).from_pretrained(
             source.folder, dtype=dtype, trust_remote_code=False, output_loading_info=True, **options
         )
         net = quantised.dequantise(net) if packed else net
@@ -190,6 +224,12 @@ def load_sharded(source: ModelSource, device: str, dtype: str) -> PreTrainedMode
     return shard(net, device, getattr(torch, dtype))
 
 
+def has_tokenizer(source: ModelSource) -> bool:
+    """Whether the model, or the base of an adapter, was saved with a tokenizer."""
+    folders = (source.folder, source.described)
+    return any(any(folder.glob(pattern)) for folder in folders for pattern in ["tokenizer*", *VOCABULARIES])
+
+
 def load_codec(source: ModelSource, chat: bool) -> Codec:
     from transformers import AutoTokenizer
 
@@ -202,6 +242,8 @@ def load_codec(source: ModelSource, chat: bool) -> Codec:
         raise InputError(f"{source.name} has no tokenizer that loads. {fix}") from error
     if owner is not source and (template := source.folder / "chat_template.jinja").exists():
         tokenizer.chat_template = template.read_text(encoding="utf-8")
+    if not tokenizer.chat_template:  # Older multimodal checkpoints keep it for their processor alone.
+        tokenizer.chat_template = read_settings(owner.folder / "chat_template.json").get("chat_template")
     codec = Codec(tokenizer, chat, rows, load_generation_config(source).eos_token_id)
     # Added tokens don't count until a text uses one: some published tokenizers have ones that their text models lack.
     if tokenizer.vocab_size > rows or codec.decode(codec.encode("the")[len(codec.start) :]).strip() != "the":
