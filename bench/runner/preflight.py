@@ -1,13 +1,13 @@
 """Checks that refuse a run before any long work starts."""
 
+import logging
 import math
 from functools import lru_cache
 
 from bench.api.budget import MIN_STEPS
-from bench.api.needs import Need
 from bench.api.workload import Sizes
 from bench.errors import InputError
-from bench.models.loading.networks import load_codec, load_config, load_skeleton, skeleton_of
+from bench.models.loading.networks import has_tokenizer, load_codec, load_config, load_skeleton, skeleton_of
 from bench.models.loading.source import ModelSource
 from bench.runner.cells import Cell
 from bench.runner.corpus import Corpus
@@ -15,15 +15,16 @@ from bench.runner.fit.memory import outlook_of
 from bench.runner.games.choice import rules_of
 from bench.runner.model_setup import Setup
 
+log = logging.getLogger(__name__)
+
 
 def check_cell(cell: Cell, corpus: Corpus, shards: int) -> None:
     rules, outlook = rules_of(cell), outlook_of(cell, corpus)
     rules.check(shards)
+    check_base(cell.setup)  # A defense may read the base, whatever the attack.
     outlook.outline  # noqa: B018  A defense refuses here a parameter that doesn't fit the model.
     if rules.makes_copy and not cell.auto:  # `auto` may never come to it, so it is checked when its turn comes.
         check_budget(cell, corpus)
-    if rules.makes_copy or Need.BASE in cell.attack.needs:
-        check_base(cell.setup)
 
 
 def check_budget(cell: Cell, corpus: Corpus) -> None:
@@ -50,24 +51,44 @@ def check_budget(cell: Cell, corpus: Corpus) -> None:
 
 @lru_cache(maxsize=1)
 def check_base(setup: Setup) -> None:
-    if setup.base is None or setup.base == setup.source.adapts:
+    """Refuse a base that the victim can't have been tuned from, by its shapes or by what its tokens mean."""
+    if setup.base is None:
         return
+    if setup.base == setup.source.adapts:
+        _check_tokens(setup.source, setup.base, "Merge the adapter, and give --model the result, with no --base.")
+        return
+    fix = "Give --base the model that the victim was tuned from."
     victim_net, config = load_skeleton(setup.source), load_config(setup.base)
-    tuned, original = victim_net.config.get_text_config(), config.get_text_config()
-    if tuned.vocab_size != original.vocab_size and _shares_tokens(setup.source, setup.base):
-        original.vocab_size = tuned.vocab_size
+    if has_tokenizer(setup.base):  # Tuning may have added tokens, and `_check_tokens` tells that from other changes.
+        config.get_text_config().vocab_size = victim_net.config.get_text_config().vocab_size
     victim, base = (
         {name: weight.shape for name, weight in net.named_parameters(remove_duplicate=False)}
         for net in (victim_net, skeleton_of(config))
     )
     if victim != base:
+        raise InputError(f"{setup.base.name} and {setup.source.name} have different weights or shapes. {fix}")
+    _check_tokens(setup.source, setup.base, fix)
+
+
+def _check_tokens(victim: ModelSource, base: ModelSource, fix: str) -> None:
+    """Refuse a base in which a token has another number than in the victim, since both are fed the victim's numbers.
+
+    Tuning may add tokens, at the end or in the place of unused ones.
+    """
+    if not has_tokenizer(base):
+        log.warning("%s has no tokenizer, so its tokens are taken to be those of %s.", base.name, victim.name)
+        return
+    tuned, original = (load_codec(source, chat=False).tokenizer for source in (victim, base))
+    numbers, added = tuned.get_vocab(), {*tuned.added_tokens_decoder, *original.added_tokens_decoder}
+    moved = [
+        (number, token)
+        for token, number in original.get_vocab().items()
+        if numbers.get(token) != number and (token in numbers or number not in added)
+    ]
+    if moved:
+        number, token = min(moved)
+        there = f"number {numbers[token]}" if token in numbers else "missing"
         raise InputError(
-            f"{setup.base.name} and {setup.source.name} have different weights or shapes. "
-            "Give --base the model that the victim was tuned from."
+            f"{victim.name} and its base {base.name} have different tokenizers: {token!r} is number {number} in the "
+            f"base, and {there} in the model. {fix}"
         )
-
-
-def _shares_tokens(victim: ModelSource, base: ModelSource) -> bool:
-    """Whether the victim's vocabulary is the base's, perhaps with tokens added."""
-    tuned, original = (load_codec(source, chat=False).tokenizer.get_vocab() for source in (victim, base))
-    return original.items() <= tuned.items()
