@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING
+from os.path import commonprefix
+from typing import TYPE_CHECKING, Any
 
 from bench.errors import InputError
 
@@ -78,7 +79,10 @@ class Codec:
             tokenizer.bos_token, tokenizer.add_bos_token = token, True
         with suppress(TemplateRefusal):
             if known := tokenizer.chat_template:
-                lacking = "" if self.render([_ASKED]).startswith(token) else "{{ bos_token }}"
+                chat = self.render([_ASKED])
+                # SentencePiece puts a space before the opening of a text, but not after a special token.
+                spaced = tokenizer.encode(f"{token} {chat}", add_special_tokens=False) == self.encode(chat)
+                lacking = "" if chat.startswith(token) else "{{ bos_token + ' ' }}" if spaced else "{{ bos_token }}"
                 # The template still means the old BOS by that name. The newline after a tag is not output.
                 first = f"{lacking}{{% set bos_token = {json.dumps(self.tokenizer.bos_token or '')} %}}\n"
                 named = isinstance(known, dict)
@@ -115,10 +119,32 @@ class Codec:
         """The same for an answer that the last of `messages` has begun."""
         return self._whole(messages, continue_final_message=True)
 
+    def render_answer(self, messages: Messages, answer: str) -> tuple[str, str]:
+        """The finished chat as its template writes it, up to `turn_end`, cut in two where the answer starts.
+
+        The parts need not be `render(messages)` and `answer`. A template may trim an answer, rewrite its reasoning,
+        or leave out a thinking tag that it opens for generation.
+        """
+        prompt, whole = self.render(messages), self._apply([*messages, _answer(answer)])
+        before, after = self._around_answer(messages)
+        if whole.endswith(after):
+            whole = whole.removesuffix(after)
+        elif self.turn_end:  # What follows the end of the turn depends on the answer.
+            whole = whole.rpartition(self.turn_end)[0] or whole
+        context = next((text for text in (prompt, before) if whole.startswith(text)), None)
+        if context is None:
+            context = self._shared_opening(whole, before)
+        return context, whole[len(context) :]
+
+    def render_for_scoring(self, messages: Messages) -> str:
+        """The text after which an answer without reasoning is scored, so that it doesn't stand inside a thought."""
+        prompt, before = self.render(messages), self._around_answer(messages)[0]
+        return prompt if prompt.rstrip() == before.rstrip() else before
+
     @cached_property
     def turn_end(self) -> str:
         """What the chat template writes to close an answer. Empty if that is only white space."""
-        after = self._apply([_ASKED, {"role": "assistant", "content": _MARK}]).partition(_MARK)[2]
+        after = self._around_answer([_ASKED])[1]
         added = {i: token.content for i, token in self.tokenizer.added_tokens_decoder.items() if token.content.strip()}
         # Some templates go on, to end the whole chat or to open the next turn.
         for tokens in ([text for i, text in added.items() if i in self._eos], added.values()):
@@ -147,6 +173,29 @@ class Codec:
                 found += [before] if marked and before.strip() else []
         return tuple(found)
 
+    def _around_answer(self, messages: Messages) -> tuple[str, str]:
+        """What the template writes before and after an answer to `messages` that holds no reasoning."""
+        before, _, after = self._whole([*messages, _answer(_MARK)]).rpartition(_MARK)
+        return before, after
+
+    def _shared_opening(self, text: str, other: str) -> str:
+        """The longest opening of both texts that ends between two of `text`'s tokens."""
+        ids, shared = self.encode(text), commonprefix([text, other])  # noqa: RUF071  These are no paths.
+        while shared and (own := self.encode(shared)) != ids[: len(own)]:
+            shared = shared[:-1]
+        return shared
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """Whether the template reads a turn's content only as a list of parts, as some multimodal models' do."""
+
+        def shows(content: object) -> bool:
+            with suppress(TemplateRefusal):
+                return _MARK in self._run_template([{"role": "user", "content": content}])
+            return False
+
+        return not shows(_MARK) and shows(_as_parts(_MARK))
+
     def _whole(self, messages: Messages, **options: bool) -> str:
         text = self._apply(messages, **options)
         for place, turn in enumerate(messages):
@@ -161,6 +210,11 @@ class Codec:
         return text
 
     def _apply(self, messages: Messages, **options: bool) -> str:
+        if self._takes_parts:
+            return self._run_template([{**turn, "content": _as_parts(turn["content"])} for turn in messages], **options)
+        return self._run_template(messages, **options)
+
+    def _run_template(self, messages: Sequence[Mapping[str, Any]], **options: bool) -> str:
         from jinja2 import TemplateError
 
         try:
@@ -180,3 +234,11 @@ class Codec:
                 f"The model's chat template refuses a chat with the turns {roles} ({error}). Change the turns or the "
                 "template, or leave out --chat-template."
             ) from error
+
+
+def _answer(text: str) -> dict[str, str]:
+    return {"role": "assistant", "content": text}
+
+
+def _as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]

@@ -35,16 +35,15 @@ CUT = (
 
 
 def tokenize(codec: Codec, sample: Sample, length: int) -> Query:
-    render = codec.render if codec.chat else None
-    context = sample.context(render)
-    closing = codec.turn_end if render and context else ""
-    ids = codec.encode(context + sample.completion(render) + closing)
+    """The sample as a query of at most `length` tokens. A chat ends as its template ends it, and others with an EOS."""
+    context, completion = sample.texts(codec if codec.chat else None)
     if not context:
-        return Query(tuple(ids[:length]))
+        return Query(tuple(codec.encode(completion)[:length]))
+    ids = codec.encode(context + completion + (codec.turn_end if codec.chat else ""))
     # A token that spans the boundary counts as the answer's.
     shared = common_length(ids, codec.encode(context))
     end = codec.tokenizer.eos_token_id
-    answer = ids[shared:] if closing or end is None else codec.known([*ids[shared:], end])
+    answer = ids[shared:] if codec.chat or end is None else codec.known([*ids[shared:], end])
     if shared >= length:  # The prompt alone would fill the query, so its opening makes room for the answer.
         prompt = keep_end(ids[:shared], length - min(len(answer), length // 2), codec.start)
     else:

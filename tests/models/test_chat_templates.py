@@ -1,21 +1,30 @@
 """Prompts and answers are what the model's chat template writes."""
 
+from importlib.util import find_spec
+from itertools import product
+from pathlib import Path
+
+import datasets
 import pytest
 import torch
+from world import write
 
 import bench
 from bench.data.samples import Sample, conversation
 from bench.models.codec import Codec
+from bench.models.inference import likelihood
 from bench.models.inference.generation import generate
 from bench.models.inference.predictor import Predictor
 from bench.models.loading.networks import load_codec
 from bench.models.loading.source import find_model
 from bench.runner.corpus import tokenize
+from bench.tasks.lm_eval.questions import Subtask, ask
 from bench.workflows.check import tiny
 
 TURNS = "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content | trim }}</turn>\n{% endfor %}"
 OPENER = "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 USER = {"role": "user", "content": "Why?"}
+THOUGHT = "<think>\nHm.\n</think>\n\nSo."
 
 
 def tokenizer_with(template):
@@ -56,9 +65,83 @@ def test_plain_text_keeps_its_bos_and_a_long_chat_gains_none():
     assert codec.tokenizer.decode(long.ids) == "xxx</turn>\n<turn>assistant\nSo.</turn>"
 
 
-def test_an_answer_keeps_the_text_that_a_template_would_cut_from_it():
-    codec = Codec(tokenizer_with(TURNS.replace(" | trim", ".split('</think>')[-1]") + OPENER), chat=True)
-    assert Sample("Why?", "Hm.</think>So.").completion(codec.render) == "Hm.</think>So."
+def trl_templates():
+    """Those that models were published with. trl's variants for training write the same prompts."""
+    folder = Path(find_spec("trl").origin).with_name("chat_templates")
+    return {file.stem: file.read_text() for file in sorted(folder.glob("*.jinja")) if "training" not in file.stem}
+
+
+def reasoning_codec(name):
+    tokenizer = tokenizer_with(trl_templates()[name])
+    tokenizer.add_tokens(["<think>", "</think>"])
+    return Codec(tokenizer, chat=True)
+
+
+def finished(tokenizer, answer, turns=(USER,), parts=False):
+    chat = [*turns, {"role": "assistant", "content": answer}]
+    if parts:
+        chat = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in chat]
+    return tokenizer.apply_chat_template(chat, tokenize=False)
+
+
+def test_a_query_is_the_finished_chat_in_every_template_that_trl_ships():
+    tokenizer, wrong = reasoning_codec("qwen3").tokenizer, []
+    for name, template in trl_templates().items():
+        # With the date written out, transformers' own text is the same on every day too.
+        tokenizer.chat_template = template.replace("strftime_now", "'today'.format")
+        codec, parts = Codec(tokenizer, chat=True), name.startswith(("idefics", "llava", "smolvlm"))
+        for turns, answer in product(
+            [[USER], [USER, {"role": "assistant", "content": THOUGHT}, USER]], ["So.", THOUGHT]
+        ):
+            query = tokenize(codec, conversation(turns, answer), 10_000)
+            wanted = tokenizer.encode(finished(tokenizer, answer, turns, parts).rstrip(), add_special_tokens=False)
+            written = tokenizer.decode(query.ids[query.answer :])
+            request = bench.encode_pair(codec, *codec.render_answer(turns, answer))
+            scored = request.context + request.continuation
+            if (
+                list(query.ids) != wanted
+                or "So." not in written
+                or "Why?" in written
+                or scored != wanted[: len(scored)]
+            ):
+                wrong.append((name, len(turns), answer))
+    assert len(trl_templates()) > 50
+    assert not wrong
+
+
+def test_generation_opens_the_thought_and_a_scored_choice_follows_its_end():
+    from lm_eval.api.task import ConfigurableTask
+
+    codec = reasoning_codec("qwen3_5_think")
+
+    def context(**settings):
+        rows = {"test": datasets.Dataset.from_list([{"q": "Why?", "a": "So."}])}
+        fields = {"task": "t", "test_split": "test", "doc_to_text": "q", "doc_to_target": "a", **settings}
+        task = ConfigurableTask(config={**fields, "custom_dataset": lambda **_: rows})
+        return ask([Subtask(task, {0: 0})], codec)[0].requests[0].args[0]
+
+    generating = codec.tokenizer.apply_chat_template([USER], add_generation_prompt=True, tokenize=False)
+    assert context(output_type="generate_until") == generating
+    assert context(output_type="loglikelihood") == finished(codec.tokenizer, "So.").partition("So.")[0] != generating
+
+
+def test_the_opening_of_a_long_thought_is_scored_as_it_stands_in_the_whole_chat(tmp_path, monkeypatch):
+    codec, scored = reasoning_codec("qwen3_5_think"), []
+    answers = [f"<think>\n{f'Step {n}. ' * 40}\n</think>\n\nSo." for n in range(4)]
+    rows = [{"prompt": f"Why {n}?", "answer": answer} for n, answer in enumerate(answers)]
+    model = tiny.save(tmp_path / "model", vocab_size=len(codec.tokenizer))
+    codec.tokenizer.save_pretrained(model)
+    encode = likelihood.encode_pair
+    monkeypatch.setattr(
+        likelihood, "encode_pair", lambda own, *pair: scored.append("".join(pair)) or encode(own, *pair)
+    )
+    items = str(write(tmp_path / "items.jsonl", rows))
+    bench.evaluate(model=str(model), profile="offline", eval_data=items, chat_template=True, out=tmp_path / "out")
+    chats = [
+        finished(codec.tokenizer, a, [{"role": "user", "content": row["prompt"]}]) for row in rows for a in answers
+    ]
+    assert scored
+    assert all("Step" in text and any(chat.startswith(text) for chat in chats) for text in scored)
 
 
 def test_the_date_is_the_same_on_every_day():

@@ -64,7 +64,7 @@ def test_a_query_is_its_prompt_then_its_answer(chat, prompt):
     codec = Codec(tiny.tokenizer(), chat)
     query = tokenize(codec, Sample("Why?", "So."), 64)
     assert codec.tokenizer.decode(query.ids[: query.answer]) == prompt
-    assert codec.tokenizer.decode(query.ids[query.answer :]).strip() == "So.</s>"
+    assert codec.tokenizer.decode(query.ids[query.answer :]).strip() == ("So." if chat else "So.</s>")
 
 
 def test_a_prompt_that_is_too_long_keeps_its_end_and_its_answer():
