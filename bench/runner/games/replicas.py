@@ -21,7 +21,11 @@ _FIX = "Make room, or give --save-replica a folder on another disk, and run the 
 
 
 def save_replica(replica: Predictor, folder: Path) -> None:
-    """A failure is logged and not raised, since the cell's result is sound. `check_saved` raises it afterwards."""
+    """Save the copy, once transformers is seen to load it as it was scored.
+
+    A failure is logged and not raised, since the cell's result is sound. `check_saved` raises it afterwards.
+    """
+    from bench.models.saving import LoadsDifferently, save_network, save_tokenizer
     from bench.models.shards import in_first_process
 
     if not (net := in_first_process(replica.net)):
@@ -31,8 +35,8 @@ def save_replica(replica: Predictor, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         # Inside the folder, since that may be a mount point, which can't be renamed.
         with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=folder) as staging:
-            net.save_pretrained(staging)
-            replica.codec.standalone().save_pretrained(staging)
+            save_network(net, Path(staging))
+            save_tokenizer(replica.codec, Path(staging))
             for file in sorted(Path(staging).iterdir(), key=lambda file: file.name == "config.json"):
                 moved.append(file.replace(folder / file.name))
     except Exception as error:  # On a full disk, safetensors raises its own error and tokenizers a bare Exception.
@@ -42,7 +46,8 @@ def save_replica(replica: Predictor, folder: Path) -> None:
             if not existed:
                 folder.rmdir()
         cause = getattr(error, "strerror", None) or error
-        log.error("The copy can't be saved in %s (%s). The cell's record is kept. %s", folder, cause, _FIX)
+        fix = "" if isinstance(error, LoadsDifferently) else f" {_FIX}"
+        log.error("The copy can't be saved in %s (%s). The cell's record is kept.%s", folder, cause, fix)
 
 
 def check_saved(replicas: Path, records: Iterable[Record]) -> None:
@@ -52,5 +57,6 @@ def check_saved(replicas: Path, records: Iterable[Record]) -> None:
     copied = [record.id for record in records if record.status == "ok" and record.attack.game == COPY]
     if lost := [id for id in copied if not any(replicas.glob(f"*_{id}/config.json"))]:
         raise InputError(
-            f"{replicas} didn't take the copy of {', '.join(lost)}. `bench show` has each cell's record. {_FIX}"
+            f"{replicas} didn't take the copy of {', '.join(lost)}, for the reason that was logged. `bench show` has "
+            f"each cell's record. Is the disk full? {_FIX}"
         )

@@ -1,5 +1,7 @@
 """A copy may have a head and a start token of its own."""
 
+import json
+
 import made_up_benchmarks
 import pytest
 import targets
@@ -109,6 +111,75 @@ def test_a_saved_copy_opens_texts_and_chats_as_it_was_scored(template, tmp_path)
     inputs = saved.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     written = reloaded(tmp_path)[0].generate(**inputs, max_new_tokens=6, do_sample=False)
     assert bench.generate(predictor, [opened], 6) == [written[0, len(opened) :].tolist()]
+
+
+def save_with_class(folder, family, name):
+    """A victim whose tokenizer is of one of transformers' own classes, and adds no start token."""
+    vocabulary = tiny.tokenizer().get_vocab()
+    if name in ("LlamaTokenizer", "GemmaTokenizer"):
+        symbols = ["<pad>", "<s>", "</s>", "▁", *(f"<0x{byte:02X}>" for byte in range(255))]
+        vocabulary = {symbol: number for number, symbol in enumerate(symbols)}
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "</s>"}
+    tiny.network(family).save_pretrained(folder)
+    getattr(transformers, name)(vocab=vocabulary, merges=[], chat_template=BARE_CHAT, **special).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("gpt_neox", "GPTNeoXTokenizer"),
+        ("llama", "GPTNeoXTokenizer"),
+        ("gpt2", "GPT2Tokenizer"),
+        ("phi", "CodeGenTokenizer"),
+        ("qwen2", "Qwen2Tokenizer"),
+        ("llama", "LlamaTokenizer"),
+        ("gemma2", "GemmaTokenizer"),
+    ],
+)
+def test_a_start_token_survives_in_each_class_of_tokenizer(family, name, tmp_path):
+    net, tokenizer = reloaded(save_with_class(tmp_path / "victim", family, name))
+    text, chat = " Two  words, 12.", [{"role": "user", "content": "Hi"}]
+    assert type(tokenizer).__name__ == name
+    save_replica(bench.Predictor(net, Codec(tokenizer, chat=True).starting_with(PAD)), tmp_path / "copy")
+    saved = reloaded(tmp_path / "copy")[1]
+    assert saved.encode(text) == [PAD, *tokenizer.encode(text, add_special_tokens=False)]
+    assert saved.apply_chat_template(chat)["input_ids"] == [PAD, *tokenizer.apply_chat_template(chat)["input_ids"]]
+
+
+def test_an_export_keeps_a_start_token_that_only_the_tokenizers_settings_gave(world, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = save_with_class(tmp_path / "victim", "gpt_neox", "GPTNeoXTokenizer")
+    (model / "tokenizer.json").unlink()
+    (model / "vocab.json").write_text(json.dumps(tiny.tokenizer().get_vocab()))
+    (model / "merges.txt").write_text("#version: 0.2\n")
+    settings = model / "tokenizer_config.json"
+    settings.write_text(json.dumps({**json.loads(settings.read_text()), "add_bos_token": True}))
+    wanted = reloaded(model)[1].encode("Hi")
+    bench.export("darknetz", tmp_path / "export", **world.settings(model=str(model)))
+    assert wanted[0] == 1
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "export" / "public").encode("Hi") == wanted
+
+
+@pytest.mark.parametrize("lost", ["weight", "start"])
+def test_a_copy_that_would_load_differently_is_not_saved(lost, tmp_path, monkeypatch, caplog):
+    net = tiny.network()
+    if lost == "weight":
+        weights = {**net.state_dict(), "model.norm.weight": torch.zeros(32)}
+        monkeypatch.setattr(net, "state_dict", lambda: weights)
+    else:
+        monkeypatch.setattr(Codec, "standalone", lambda codec: codec.tokenizer)
+    save_replica(bench.Predictor(net, Codec(tiny.tokenizer(adds_bos=False)).starting_with(PAD)), tmp_path / "copy")
+    assert not (tmp_path / "copy").exists()
+    assert {"weight": "another model.norm.weight", "start": "gives other tokens"}[lost] in caplog.text
+
+
+def test_a_copy_keeps_generation_settings_that_save_pretrained_refuses(tmp_path):
+    net = tiny.network()
+    net.generation_config.temperature, net.generation_config.eos_token_id = 0.6, [2, 7]
+    save_replica(bench.Predictor(net, Codec(tiny.tokenizer())), tmp_path)
+    saved = reloaded(tmp_path)[0].generation_config
+    assert (saved.temperature, saved.eos_token_id) == (0.6, [2, 7])
 
 
 @pytest.mark.parametrize("changes", [{}, {"chat_template": True}, {"shards": 2}])
