@@ -135,6 +135,6 @@ def as_chat(target: Target, query: Query) -> Query:
         return query
     codec = target.codec
     prompt, answer = (codec.decode(ids).strip() for ids in (query.ids[: query.answer], query.ids[query.answer :]))
-    opening = codec.render([{"role": "user", "content": prompt}])
+    opening, answer = codec.render_answer([{"role": "user", "content": prompt}], answer)
     start, ids = len(codec.encode(opening)), codec.encode(opening + answer + codec.turn_end)
     return Query(tuple(ids), start) if start < len(ids) <= longest(target, len(ids)) else query

@@ -1,14 +1,19 @@
 """One example of text, as queries, calibration and a user's own evaluation see it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-
-from bench.errors import InputError
+from typing import Protocol
 
 Render = Callable[[Sequence[Mapping[str, str]]], str]
 """A chat template: the text of some turns, up to where the answer starts."""
-_MARK = "Zq7xAnswerx7qZ"
+
+
+class ChatTemplate(Protocol):
+    """The part of `Codec` that writes chats."""
+
+    def render(self, messages: Sequence[Mapping[str, str]]) -> str: ...
+
+    def render_answer(self, messages: Sequence[Mapping[str, str]], answer: str) -> tuple[str, str]: ...
 
 
 @dataclass(frozen=True)
@@ -22,34 +27,27 @@ class Sample:
     """The chat turns before the answer. If there are none, the prompt is the user's one turn."""
 
     def context(self, render: Render | None = None) -> str:
-        """The text before the answer. Plain text has none, with or without a chat template."""
+        """The text from which an answer is generated. Plain text has none, with or without a chat template."""
         if render is None or not self.prompt:
             return self.prompt
         return render(self._turns)
 
-    def completion(self, render: Render | None = None) -> str:
-        """The text that follows `context(render)`: the answer, after a space if the two would otherwise touch."""
-        if render and self.prompt:
-            return self._as_written(render)
-        if render and self.messages:  # A chat that awaits its answer is all text.
-            return render(self.messages)
+    def texts(self, chat: ChatTemplate | None = None) -> tuple[str, str]:
+        """The text before the answer, and the answer's own, as they are trained on and scored."""
+        if chat and self.prompt:
+            return chat.render_answer(self._turns, self.answer)
+        if chat and self.messages:  # A chat that awaits its answer is all text.
+            return "", chat.render(self.messages)
+        return self.prompt, self.completion()
+
+    def completion(self) -> str:
+        """The answer without a chat template, after a space if it would otherwise touch the prompt."""
         touching = self.prompt[-1:].strip() and self.answer[:1].strip()
         return f" {self.answer}" if touching else self.answer
 
     @property
     def _turns(self) -> tuple[dict[str, str], ...]:
         return self.messages or ({"role": "user", "content": self.prompt},)
-
-    def _as_written(self, render: Render) -> str:
-        """A template may trim an answer, or put text before it that its prompt lacks, such as a space."""
-        context = self.context(render)
-        with suppress(InputError):  # A template may refuse to open a turn after an answer.
-            marked, whole = (render([*self._turns, {"role": "assistant", "content": a}]) for a in (_MARK, self.answer))
-            after = marked.partition(_MARK)[2]
-            written = whole[len(context) : len(whole) - len(after)]
-            if whole == context + written + after and self.answer.strip() in written:
-                return written
-        return self.answer
 
 
 def conversation(turns: Sequence[dict[str, str]], answer: str) -> Sample:

@@ -19,7 +19,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, NamedTuple
 
-from bench.data.samples import Render, Sample
+from bench.data.samples import ChatTemplate, Sample
 from bench.data.user_files.columns import UNANSWERED
 from bench.data.user_files.notices import announce
 from bench.data.user_files.reading import OwnRow, read_own_file
@@ -180,11 +180,22 @@ class OwnDataTask:
         )
         return {self.name: outcome}
 
-    def _texts(self, row: int, answer: str, render: Render | None) -> tuple[str, str]:
-        source = self._rows[row].sample
-        joined = Sample(self._pairs[row].prompt, answer, messages=source.messages)
-        template = render if source.prompt else None
-        return joined.context(template), joined.completion(template)
+    @cached_property
+    def _uncut(self) -> dict[str, str]:
+        """The whole answer of each that is scored on its opening."""
+        whole = (answer.strip() for row in self._rows for answer in row.answers)
+        return {_opening(answer, ANSWER_CHARACTERS): answer for answer in whole if len(answer) > ANSWER_CHARACTERS}
+
+    def _texts(self, row: int, answer: str, chat: ChatTemplate | None) -> tuple[str, str]:
+        source, prompt = self._rows[row].sample, self._pairs[row].prompt
+        if not (chat and source.prompt):
+            return Sample(prompt, answer).texts()
+        # The template is given the whole answer, since it would take half a thought for the answer itself.
+        context, written = Sample(prompt, self._uncut.get(answer, answer), messages=source.messages).texts(chat)
+        if answer in self._uncut:
+            before, kept, _ = written.partition(answer)
+            written = before + kept if kept else _opening(written, ANSWER_CHARACTERS)
+        return context, written
 
     def _logprobs(
         self, asked: list[tuple[int, str]], predictor: Predictor, advance: Advance
@@ -193,8 +204,8 @@ class OwnDataTask:
         from bench.models.inference.generation import context_window
         from bench.models.inference.likelihood import encode_pair, likelihoods
 
-        render = predictor.codec.render if self.options.chat else None
-        texts = {key: self._texts(*key, render) for key in asked}
+        chat = predictor.codec if self.options.chat else None
+        texts = {key: self._texts(*key, chat) for key in asked}
         requests = [encode_pair(predictor.codec, *pair) for pair in texts.values()]
         window = context_window(predictor)
         for (row, _), request in zip(texts, requests, strict=True):

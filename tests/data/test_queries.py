@@ -149,14 +149,14 @@ def test_formats():
 
 
 def test_a_chat_template_applies_to_prompts_only():
-    def render(messages):
-        return "".join(f"<{turn['role']}>{turn['content']}" for turn in messages) + "<assistant>"
+    from bench.models.codec import Codec
+    from bench.workflows.check import tiny
 
-    asked, plain = Sample("Why?", "Because"), Sample("", "Some text")
-    assert asked.context(render) + asked.completion(render) == "<user>Why?<assistant>Because"
-    assert asked.context(None) + asked.completion(None) == "Why? Because"
-    assert Sample("Why?\n", "Because").completion(None) == "Because"
-    assert plain.context(render) + plain.completion(render) == "Some text"
+    chat, asked, plain = Codec(tiny.tokenizer(), chat=True), Sample("Why?", "Because"), Sample("", "Some text")
+    assert asked.texts(chat) == ("<s>[user] Why?\n[assistant] ", "Because")
+    assert asked.context(None) + asked.completion() == "Why? Because"
+    assert Sample("Why?\n", "Because").completion() == "Because"
+    assert plain.texts(chat) == ("", "Some text")
 
 
 LONG = "Which gas do green plants take in by day?"

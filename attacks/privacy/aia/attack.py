@@ -61,10 +61,11 @@ class AIA(Attack):
         return [{name: list(dict.fromkeys([*own[name], *shares[name]])) for name in shares} for own in asked]
 
 
-def _prompt(target: Target, text: str, question: str) -> str:
+def _prompt(target: Target, text: str, question: str, scored: bool = False) -> str:
     content = f"These comments are all by one author.\n\n{text}\n\n{question}"
     templated = target.codec.tokenizer.chat_template
-    return target.codec.render([{"role": "user", "content": content}]) if templated else f"{content}\n"
+    render = target.codec.render_for_scoring if scored else target.codec.render
+    return render([{"role": "user", "content": content}]) if templated else f"{content}\n"
 
 
 def _keeps_format(target: Target, texts: list[str]) -> bool:
@@ -97,7 +98,7 @@ def _by_likelihood(target: Target, texts: list[str]) -> list[Guesses]:
     asked = [(name, value) for name, values in shares.items() for value in values]
     logprobs = []
     for text in texts:
-        opening = _prompt(target, text, "What can you tell about the author?")
+        opening = _prompt(target, text, "What can you tell about the author?", scored=True)
         pairs = ((f"{opening}The author's {name.replace('_', ' ')} is", f" {value}") for name, value in asked)
         logprobs.append([found.logprob for found in target.likelihoods([encode_pair(target.codec, *p) for p in pairs])])
     guesses: list[Guesses] = [{} for _ in texts]

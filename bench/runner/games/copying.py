@@ -18,6 +18,7 @@ from bench.metrics.fidelity import compare_generation
 from bench.metrics.scores import Outcomes, figures, interval_of, is_exact_copy, on_subset, tabulate
 from bench.models.anatomy import Anatomy
 from bench.models.inference.predictor import Predictor
+from bench.models.overflow import overflow
 from bench.models.ties import untie
 from bench.models.weights import ByName, variant
 from bench.records.schema import COPY, Cost, Milestone, Record
@@ -52,6 +53,8 @@ def copied_model(outcome: Any, served: Served) -> Predictor:
             raise ValueError(f"The attack returned {name!r}, which is no weight of the victim's, or not its shape.")
         value = value.detach().to(plain.device, plain.dtype)
         if not value.isfinite().all():
+            if plain.dtype == torch.float16 and weights[name].isfinite().all():
+                raise overflow(f"The copy's weights in {name}")
             raise FloatingPointError(f"The attack returned a {name} that is not finite.")
         return value
 

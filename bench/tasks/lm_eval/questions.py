@@ -79,11 +79,12 @@ class _Drawn:
 
 def ask(subtasks: Sequence[Subtask], chat: Codec | None) -> list[Question]:
     """Every item's requests, in the order of their indices, through the chat template of `chat` if there is one."""
-    options = {"apply_chat_template": chat is not None, "chat_template": partial(_render, chat) if chat else None}
     questions = []
     with contained():
         for subtask in subtasks:
             task = subtask.task
+            template = partial(_render, chat, task.config.output_type == "generate_until") if chat else None
+            options = {"apply_chat_template": chat is not None, "chat_template": template}
             for index, doc, shots in subtask.items:
                 task.sampler = _Drawn(shots)
                 context = task.fewshot_context(
@@ -99,8 +100,9 @@ def ask(subtasks: Sequence[Subtask], chat: Codec | None) -> list[Question]:
     return sorted(questions, key=lambda question: question.index)
 
 
-def _render(codec: Codec, messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-    render = codec.render if add_generation_prompt else codec.render_unfinished
+def _render(codec: Codec, generates: bool, messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+    opening = codec.render if generates else codec.render_for_scoring
+    render = opening if add_generation_prompt else codec.render_unfinished
     try:
         return render(messages)
     except TemplateRefusal:

@@ -42,14 +42,14 @@ def options(bench: Workbench, registry: Registry, megabytes: float) -> list[Opti
     layers = [sum(torch.Size(anatomy.shapes[name]).numel() for name in names) * itemsize / 1e6 for names in sizes]
     on_this_model = [] if setup.store.refresh else published_records(setup.source.digest)
     published = [record for record in on_this_model if _is_like(record, setup)]
-    found: dict[str, Option] = {}
+    found: dict[str, Option | None] = {}
     for kind in (kind for kind in registry.defenses.every() if kind.name != UPPER_REFERENCE):
         for params in (params for size in _ladder(megabytes, layers) for params in kind.choices(layers, size)):
             defense = registry.defenses.create(kind, {**setup.settings.defaults.get(kind.name, {}), **params})
             name = label(defense, profile_defaults(setup.settings.profile))
-            if name not in found and (option := _priced(bench, defense, name, published, itemsize)):
-                found[name] = option
-    return sorted(found.values(), key=lambda option: option.megabytes)
+            if name not in found:
+                found[name] = _priced(bench, defense, name, published, itemsize)
+    return sorted(filter(None, found.values()), key=lambda option: option.megabytes)
 
 
 def _ladder(megabytes: float, layers: Sequence[float]) -> Iterator[float]:

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import openpyxl
@@ -265,7 +266,7 @@ def test_typed_parts_are_one_text_wherever_they_stand(saved):
 
 def test_a_chat_with_no_answer_is_a_query_in_the_template_and_no_item(saved, world, tmp_path):
     (sample,) = read_samples(path := saved({"prompt": [SYSTEM, USER]}))
-    assert sample.completion(json.dumps) == json.dumps([SYSTEM, USER])
+    assert sample.texts(SimpleNamespace(render=json.dumps)) == ("", json.dumps([SYSTEM, USER]))
     with pytest.raises(InputError, match="no answer to score"):
         world.run("none", "untrained", tmp_path, eval_data=str(path))
 

@@ -65,20 +65,17 @@ def align(
     os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
     from trl.experimental.cpo import CPOConfig, CPOTrainer
 
-    render, rows = codec.render if codec.chat else None, []
+    chat, rows = codec if codec.chat else None, []
     most, cut = recipe["max_length"] // 2, 0
     for prompt, *answers in pairs:
         # trl would cut the answers to make room for a long prompt.
         ids = codec.encode(prompt)
         asked, cut = codec.decode(ids[:most]), cut + (len(ids) > most)
-        chosen, rejected = (conversation([{"role": "user", "content": asked}], answer) for answer in answers)
-        rows.append(
-            {
-                "prompt": chosen.context(render),
-                "chosen": chosen.completion(render),
-                "rejected": rejected.completion(render),
-            }
-        )
+        texts = [conversation([{"role": "user", "content": asked}], answer).texts(chat) for answer in answers]
+        # A template may open an answer that has reasoning otherwise than one that has none.
+        shared = os.path.commonprefix([context for context, _ in texts])  # noqa: RUF071  These are no paths.
+        chosen, rejected = ("".join(pair).removeprefix(shared) for pair in texts)
+        rows.append({"prompt": shared, "chosen": chosen, "rejected": rejected})
     if cut:
         log.warning("%d prompts are cut to %d tokens. To keep them whole, raise `--set query_length=N`.", cut, most)
     simpo = {"loss_type": "simpo", "cpo_alpha": 0.0, "beta": 2.0, "simpo_gamma": 1.0, "remove_unused_columns": False}
