@@ -68,9 +68,12 @@ def write_text(path: Path, text: str, fix: str) -> None:
         raise InputError(f"Can't write {path} ({error.strerror}). {fix}") from error
 
 
-def check_empty(folder: Path, flag: str) -> None:
-    """Nothing of the user's is overwritten, and no work is done for a folder that can't be written."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+def check_empty(folder: Path, flag: str, ignoring: tuple[str, ...] = ()) -> None:
+    """Nothing of the user's is overwritten, and no work is done for a folder that can't be written.
+
+    Names that start with one of `ignoring` don't count.
+    """
+    if folder.exists() and (not folder.is_dir() or any(not p.name.startswith(ignoring) for p in folder.iterdir())):
         raise InputError(f"{folder} already holds files. Give {flag} a new or empty folder.")
     try:
         folder.mkdir(parents=True, exist_ok=True)

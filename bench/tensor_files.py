@@ -26,6 +26,14 @@ def checksum(*tensors: Tensor) -> str:
     return hasher.hexdigest()
 
 
+def save_safetensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
+    """Write a new file with the permissions that the umask allows. safetensors alone lets only the owner read it."""
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, metadata)
+    path.chmod(mode)
+
+
 def write_tensors(path: Path, tree: Any) -> None:
     """Raises `OSError` if there is no room, and `TypeError` for a value of any other type."""
     tensors: list[Tensor] = []
@@ -33,7 +41,8 @@ def write_tensors(path: Path, tree: Any) -> None:
     tensors.append(torch.frombuffer(bytearray(layout), dtype=torch.uint8))
     with replacing(path, durable=False) as temporary:
         try:
-            save_file({str(i): tensor for i, tensor in enumerate(tensors)}, temporary, {"checksum": checksum(*tensors)})
+            numbered = {str(i): tensor for i, tensor in enumerate(tensors)}
+            save_safetensors(numbered, temporary, {"checksum": checksum(*tensors)})
         except SafetensorError as error:
             raise OSError(str(error)) from error
 

@@ -100,10 +100,7 @@ class OffloadedProduct(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         held = dict(self.named_buffers(remove_duplicate=False))
-        sides: dict[str, list[Any]] = {"inputs": [], "outputs": [], "mask": []}
-        for number, (side, kind) in enumerate(self._steps):
-            keys = {name.partition("_")[2]: key for name, key in held.items() if name.startswith(f"{number}_")}
-            sides[side].append(KINDS[kind](**keys))
+        sides = _by_side(self._steps, held)
         fed = x.float()
         for step in sides["inputs"]:
             fed = step.feed(fed)
@@ -113,6 +110,37 @@ class OffloadedProduct(nn.Module):
         for mask in sides["mask"]:
             product = mask.subtracted(product, x.float())
         return (product + held.get("bias", 0)).to(x.dtype)
+
+
+def named_keys(own: Offloaded) -> dict[str, Tensor]:
+    """Each key's name starts with the number of its step in `steps_of`."""
+    return {f"{n}_{name}": key for n, (_, keyed) in enumerate(own.keyed) for name, key in keyed.keys.items()}
+
+
+def steps_of(own: Offloaded) -> list[list[str]]:
+    """The side and the kind of each step, and of the mask."""
+    return [[side, keyed.kind] for side, keyed in own.keyed]
+
+
+def _by_side(steps: list[list[str]], named: Mapping[str, Tensor]) -> dict[str, list[Any]]:
+    """The steps and the mask, built again from `steps_of` and `named_keys`."""
+    sides: dict[str, list[Any]] = {"inputs": [], "outputs": [], "mask": []}
+    for number, (side, kind) in enumerate(steps):
+        keys = {name.partition("_")[2]: key for name, key in named.items() if name.startswith(f"{number}_")}
+        sides[side].append(KINDS[kind](**keys))
+    return sides
+
+
+def undisguised(public: Tensor, steps: list[list[str]], keys: Mapping[str, Tensor]) -> Tensor:
+    """The weight that a release and its keys stand for."""
+    sides, weight = _by_side(steps, keys), public.float()
+    for step in reversed(sides["outputs"]):
+        weight = step.undo(weight.movedim(0, -1)).movedim(-1, 0)
+    for step in reversed(sides["inputs"]):
+        weight = step.undo(weight)
+    for mask in sides["mask"]:
+        weight = weight - mask.added_to(torch.zeros_like(weight))
+    return weight.to(public.dtype).contiguous()
 
 
 def lowered(deployment: Deployment, net: PreTrainedModel, anatomy: Anatomy) -> Deployment:
@@ -154,11 +182,10 @@ def _bias(deployment: Deployment, net: PreTrainedModel, anatomy: Anatomy, name: 
 
 
 def _replacement(own: Offloaded, bias: tuple[Tensor | None, bool]) -> Replacement:
-    public = {"matrix": own.public}
-    secret = {f"{n}_{name}": key for n, (_, keyed) in enumerate(own.keyed) for name, key in keyed.keys.items()}
+    public, secret = {"matrix": own.public}, named_keys(own)
     if bias[0] is not None:
         (secret if bias[1] else public)["bias"] = bias[0]
-    return Replacement(OffloadedProduct, {"steps": [[side, keyed.kind] for side, keyed in own.keyed]}, public, secret)
+    return Replacement(OffloadedProduct, {"steps": steps_of(own)}, public, secret)
 
 
 @torch.no_grad()

@@ -13,6 +13,7 @@ from bench.errors import InputError
 from bench.hashing import digest
 from bench.models.anatomy import EMBED, Part
 from bench.models.batch import Batch, Query
+from bench.models.cipher_mode import outside_cipher_mode
 from bench.models.codec import Codec
 from bench.models.forward import Network
 from bench.models.shards import whole
@@ -25,6 +26,7 @@ _PASS_TOKENS = 1024
 class Copies(ByName):
     """Each look-up gives a whole copy of its own, so nothing can be changed through it."""
 
+    @outside_cipher_mode()
     def __getitem__(self, name: str) -> Tensor:
         return whole(super().__getitem__(name).detach(), name).clone()
 
@@ -61,12 +63,15 @@ class Context:
     ) -> None:
         self._network, self._data, self._remember, self._progress = network, data, remember, progress
         self.generator = generator
+        """In `protect`, what torch's sampling functions draw with it comes from a cipher."""
         self._measured: dict[str, dict[Query, float]] = {}
 
+    @outside_cipher_mode()
     def samples(self, count: int) -> list[Query]:
         """Up to `count` samples of the query mix, each with some of its answer."""
         return self._data.samples(count)
 
+    @outside_cipher_mode()
     def prose(self, tokens: int) -> list[Query]:
         """Up to `tokens` tokens of running text."""
         return self._data.prose(tokens)
@@ -77,6 +82,7 @@ class Context:
         """The mean cross-entropy on the samples' answer tokens, with the weights `redrawn` drawn at random."""
         return sum(self.losses(samples, redrawn, seed, init)) / sum(query.answer_tokens for query in samples)
 
+    @outside_cipher_mode()
     def losses(
         self, samples: Sequence[Query], redrawn: Collection[str] = (), seed: int = 0, init: Init = "xavier"
     ) -> list[float]:
@@ -99,8 +105,11 @@ class Context:
         """What enters and leaves each of the layers' `modules` in the victim, a few hundred tokens at a time."""
         through = Part(EMBED, max(map(self._network.anatomy.block, modules)))
         for batch in self._passes("Calibrating the defense", samples, _PASS_TOKENS // 2):
-            yield self._network.tap(through, batch, None, modules)[1]
+            with outside_cipher_mode():
+                seen = self._network.tap(through, batch, None, modules)[1]
+            yield seen
 
+    @outside_cipher_mode()
     def ranges(self, samples: Sequence[Query], modules: Sequence[str]) -> dict[str, Tensor]:
         """The lowest and the highest value of each output of each of `modules` in the victim, as `[2, outputs]`."""
         key = digest("ranges", [query.ids for query in samples], list(modules))

@@ -16,6 +16,9 @@ def export(
         str | None,
         Option(help="A secret text that makes the keys and noise repeatable. By default they are new each time."),
     ] = None,
+    enclave_mb: Annotated[
+        float | None, Option(help="The megabytes that your enclave holds. An export that needs more is refused.")
+    ] = None,
     seed: Annotated[int | None, Option(help="Accepted as in `bench run`. No key or noise follows from it.")] = None,
     model: o.Model = None,
     base: o.Base = None,
@@ -39,6 +42,7 @@ def export(
         defense,
         out,
         key_seed=key_seed,
+        enclave_mb=enclave_mb,
         results=results,
         data_dir=data_dir,
         plugins=plugin or (),

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import json
+
+import torch
+
 from bench.api.disguises import Offloaded
+from bench.api.enclave_contents import enclosed_parts, held_bytes
 from bench.api.served import Served
 from bench.models.anatomy import EMBED, Part
 
 
-def price_of(served: Served, itemsize: int) -> dict[str, float | None]:
-    """`itemsize` is that of the checkpoint's dtype, in which weights are held and states cross."""
+def price_of(served: Served, checkpoint_dtype: torch.dtype) -> dict[str, float | None]:
+    """Weights are held as an export stores them. States and pads have the checkpoint's dtype, or a narrower run's."""
+    itemsize = min(checkpoint_dtype.itemsize, served.plain.dtype.itemsize)
+    held = held_bytes(served, checkpoint_dtype) + _pad_entries(served) * itemsize + _table_bytes(served)
     anatomy, products = served.anatomy, [own for own in served.offloaded.values() if own.transfers]
-    parts, total = _enclosed_parts(served), sum(served.anatomy.matrix_flops.values())
+    parts, total = enclosed_parts(served), sum(served.anatomy.matrix_flops.values())
     inside = sum(anatomy.matrix_flops.get(name, 0) for part in parts for name in anatomy.weights(part))
     fresh = (own for own in products if own.boundary == "padded" and not own.pad_rank)
     widths = [width for own in products for width in own.transfers] + [w for p in parts for w in _widths(served, p)]
     return {
         "secured_parameters": served.secured_parameters,
-        "secured_megabytes": (_held_entries(served) * itemsize + _key_bytes(served)) / 1e6,
+        "secured_megabytes": held / 1e6,
         "secured_flops_share": (inside + sum(map(_flops, products))) / total,
         "precompute_flops_share": sum(2 * own.public.numel() for own in fresh) / total,
         "crossings": len(widths),
@@ -24,26 +31,17 @@ def price_of(served: Served, itemsize: int) -> dict[str, float | None]:
     }
 
 
-def _enclosed_parts(served: Served) -> list[Part]:
-    """A replaced module with no secret can run in the open, and an offloaded product does."""
-    outside = [name for name, new in served.deployment.replaced.items() if not new.secret]
-    return [p for p in served.parts if p.module not in outside and f"{p.module}.weight" not in served.offloaded]
+def _pad_entries(served: Served) -> int:
+    """Stored pads come with their products."""
+    padded = (own for own in served.offloaded.values() if own.boundary == "padded")
+    return sum((own.pad_rank or 0) * sum(own.public.shape) for own in padded)
 
 
-def _held_entries(served: Served) -> int:
-    """The original of a replaced or disguised weight is shipped nowhere. Stored pads come with their products."""
-    pads = sum(
-        (own.pad_rank or 0) * sum(own.public.shape) for own in served.offloaded.values() if own.boundary == "padded"
-    )
-    return served.count(n for n in served.hidden if not (served.is_replaced(n) or n in served.offloaded)) + pads
-
-
-def _key_bytes(served: Served) -> int:
-    """A key that several weights share is held once."""
-    keys = [key for own in served.offloaded.values() for _, keyed in own.keyed for key in keyed.keys.values()]
-    for module, new in served.deployment.replaced.items():
-        keys += [key for name, key in new.secret.items() if f"{module}.{name}" not in served.offloaded]
-    return sum({id(key): key.nbytes for key in keys}.values())
+def _table_bytes(served: Served) -> int:
+    """The lists and mappings among a transform's parameters, such as a secret bias for each token, as JSON."""
+    transform = served.deployment.transform
+    values = transform.model_dump(mode="json").values() if transform else ()
+    return sum(len(json.dumps(value)) for value in values if isinstance(value, list | dict))
 
 
 def _flops(own: Offloaded) -> float:

@@ -48,6 +48,7 @@ class Key:
     def fill(self, generator: torch.Generator) -> torch.Generator:
         """Set all of a generator's state, since on a CPU `manual_seed` keeps only 32 bits.
 
+        Its draws still give each other away, unless they are made under a `CipherMode`.
         `initial_seed()` is 63 further bits of the key's, which say nothing of a CPU generator's draws.
         """
         drawn = self._stretched(16 + 4 * _WORDS, "generator")
@@ -63,19 +64,20 @@ class Key:
 
     @contextmanager
     def in_global_generators(self) -> Iterator[None]:
-        """In the block, torch's, numpy's and Python's own generators draw from this key. It leaves no trace in them."""
-        pythons, numpys = random.getstate(), np.random.get_state()
+        """In the block, the host's global generators start from this key: torch's, numpy's and Python's.
+
+        It leaves no trace in them, and asks nothing of a GPU, whose driver may not work.
+        """
+        pythons, numpys, torchs = random.getstate(), np.random.get_state(), torch.get_rng_state()
         try:
-            with torch.random.fork_rng():
-                torch.manual_seed(self.branch("other devices").generator().initial_seed())
-                for number, generator in enumerate([torch.default_generator, *torch.cuda.default_generators]):
-                    self.branch("torch", number).fill(generator)
-                random.seed(self.branch("python").secret)
-                np.random.seed(np.frombuffer(self.branch("numpy").secret, "<u4"))
-                yield
+            self.branch("torch").fill(torch.default_generator)
+            random.seed(self.branch("python").secret)
+            np.random.seed(np.frombuffer(self.branch("numpy").secret, "<u4"))
+            yield
         finally:
             random.setstate(pythons)
             np.random.set_state(numpys)
+            torch.set_rng_state(torchs)
 
     def _stretched(self, size: int, *names: object) -> bytes:
         return hashlib.shake_256(self.secret + json.dumps(names, sort_keys=True).encode()).digest(size)

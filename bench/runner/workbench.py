@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import redirect_stdout
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any, TypeVar, cast
@@ -23,6 +23,7 @@ from bench.fingerprint import harness_digest
 from bench.hashing import digest
 from bench.metrics.fidelity import Fidelity
 from bench.models.batch import Query
+from bench.models.cipher_mode import CipherMode
 from bench.models.codec import Codec
 from bench.models.forward import Network, examine
 from bench.models.hardware import keep_freed_memory
@@ -39,6 +40,8 @@ from bench.runner.specs import identity
 from bench.tasks.task import Outcome, Task
 
 T = TypeVar("T")
+Watch = Callable[[CipherMode], AbstractContextManager[object]]
+"""Gives a context in which a defense draws, so that a check can see how it does."""
 
 
 def serve(
@@ -48,10 +51,17 @@ def serve(
     context: Callable[[torch.Generator], Context],
     key: Key,
     base: Mapping[str, Tensor] | None,
+    watch: Watch = nullcontext,
 ) -> Served:
-    """Whichever generator the defense draws from, its keys and its noise follow from `key` alone."""
-    with key.branch("global").in_global_generators(), redirect_stdout(sys.stderr):
-        deployment = defense.protect(Victim(network, codec, base), context(key.branch("context").generator()))
+    """Deploy a defense. What it draws with torch comes from a cipher, and all its draws follow from `key` alone."""
+    victim, generator = Victim(network, codec, base), key.branch("context").generator()
+    with (
+        key.branch("global").in_global_generators(),
+        redirect_stdout(sys.stderr),
+        CipherMode(key.branch("cipher"), generator) as mode,
+        watch(mode),
+    ):
+        deployment = defense.protect(victim, context(generator))
     if not isinstance(deployment, Deployment):
         raise TypeError(f"{defense.name}'s protect() returned {type(deployment).__name__}, not a Deployment.")
     served = Served(network, codec, replace(deployment, scheme=deployment.scheme or defense.name), stream=0)
@@ -120,8 +130,8 @@ class Workbench:
 
         return Context(self.network, self.corpus, generator, remember, partial(self.audience.tell, "progressed"))
 
-    def serve(self, defense: Defense, key: Key) -> Served:
-        return serve(defense, self.network, self.corpus.codec, self._context, key, self.base_on_demand())
+    def serve(self, defense: Defense, key: Key, watch: Watch = nullcontext) -> Served:
+        return serve(defense, self.network, self.corpus.codec, self._context, key, self.base_on_demand(), watch)
 
     def deploy(self, defense: Defense, seed: int) -> tuple[str, Served]:
         """The served model, and a hash of the function that it computes."""

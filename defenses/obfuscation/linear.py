@@ -1,11 +1,27 @@
 """What the defenses that offload products share."""
 
 from abc import abstractmethod
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-from bench import Boundary, Context, Defense, Deployment, Offloaded, Outline, Part, Sketch, Victim, matrices
+from bench import (
+    Anatomy,
+    Boundary,
+    Context,
+    Defense,
+    Deployment,
+    NotApplicable,
+    Offloaded,
+    Outline,
+    Part,
+    Role,
+    Sketch,
+    Victim,
+    find_projection,
+    matrices,
+)
 
 
 class Offloading(Defense):
@@ -30,6 +46,17 @@ class EachMatrix(Offloading):
 
     def outline(self, sketch: Sketch) -> Outline:
         return disguising(sketch)
+
+
+def projections_in(anatomy: Anatomy, name: str, outputs: int) -> list[Tensor]:
+    """The rows of each projection in a matrix that fuses q, k and v, or gate and up. Of any other, all its rows."""
+    fusions: list[list[Role]] = [["q", "k", "v"], ["gate", "up"]]
+    for roles in fusions:
+        with suppress(NotApplicable):
+            found = [find_projection(anatomy, anatomy.block(name), role) for role in roles]
+            if all(projection.weight == name for projection in found):
+                return [projection.rows for projection in found]
+    return [torch.arange(outputs)]
 
 
 def uniform(low: float, high: float, *shape: int, generator: torch.Generator) -> Tensor:

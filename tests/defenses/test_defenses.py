@@ -67,6 +67,6 @@ def test_scara_is_solid():
 def test_only_what_trusted_hardware_holds_counts_as_its_load():
     last, taylor = targets.serve("darknetz"), targets.serve("taylormlp")
     layer, head = 2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 64, 32 * tiny.VOCAB
-    assert price_of(last, 2)["secured_megabytes"] == 2 * last.secured_parameters / 1e6
-    assert price_of(last, 2)["secured_flops_share"] == layer / (3 * layer + head)
-    assert list(price_of(taylor, 2).values()) == [3 * 32 * 32, 0, 0, 0, 0, 0]
+    assert price_of(last, torch.float32)["secured_megabytes"] == 4 * last.secured_parameters / 1e6
+    assert price_of(last, torch.float32)["secured_flops_share"] == layer / (3 * layer + head)
+    assert list(price_of(taylor, torch.float32).values()) == [3 * 32 * 32, 0, 0, 0, 0, 0]

@@ -82,18 +82,18 @@ BY_HAND = {  # For one layer: bytes held, the enclave's FLOPs, the pads' FLOPs, 
     "arrowcloak": (12 * OUT + 4 * IN, 3 * OUT + 2 * IN + PADS, 2 * ENTRIES, 14, PADS),
     "loro": (4 * 8 * PADS, 2 * 8 * PADS + PADS, 2 * ENTRIES, 14, PADS),
     "loro:boundary=clear": (4 * 8 * PADS, 2 * 8 * PADS, 0, 14, PADS),
-    "bishield": (8 * PADS + 2 * 4 * PADS, 5 * PADS + 9 * PADS, 0, 14, PADS),
+    "bishield": (8 * PADS + 4 * 4 * PADS, 5 * PADS + 9 * PADS, 0, 14, PADS),
     "teeslice": (4 * 2 * PADS, 2 * 2 * PADS + PADS, 2 * ENTRIES, 14, PADS),
 }
-ONCE = {"coreguard": BY_HAND["translinkguard"], "darknetz": (2 * (ENTRIES + 64), 2 * ENTRIES, 0, 2, 64)}
+ONCE = {"coreguard": BY_HAND["translinkguard"], "darknetz": (4 * (ENTRIES + 64), 2 * ENTRIES, 0, 2, 64)}
 
 
 @pytest.mark.parametrize("defense", BY_HAND | ONCE)
 def test_the_price_is_that_of_a_count_by_hand(defense):
     held, flops, pads, crossings, values = ONCE.get(defense) or (LAYERS * count for count in BY_HAND[defense])
-    found = price_of(serve(defense, *pair(rank=2)), itemsize=2)
+    found = price_of(serve(defense, *pair(rank=2)), torch.float32)
     del found["secured_parameters"]
-    assert list(found.values()) == pytest.approx([held / 1e6, flops / TOTAL, pads / TOTAL, crossings, 2 * values])
+    assert list(found.values()) == pytest.approx([held / 1e6, flops / TOTAL, pads / TOTAL, crossings, 4 * values])
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +120,22 @@ def test_an_export_holds_keys_in_place_of_the_matrices_and_loads(defense, family
     }
     assert products
     assert products.isdisjoint(stored)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])
+def test_arrowcloak_masks_and_shuffles_a_fused_q_k_and_v_apart(family):
+    net, base = pair(family)
+    served, arrows = serve("arrowcloak", net, base), []
+    for role in "qkv":
+        projection = bench.find_projection(served.anatomy, 0, role)
+        own, rows = served.offloaded[projection.weight], projection.rows
+        scale, shuffle = own.outputs
+        assert sorted(shuffle.order[rows].tolist()) == rows.tolist()
+        true = bench.upright(served.anatomy, projection.weight, net.get_parameter(projection.weight))
+        added = own.public[rows] - (true * scale.factors[:, None])[shuffle.order[rows]]
+        assert torch.linalg.matrix_rank(added, rtol=1e-4) == 1
+        arrows.append(added)
+    assert torch.linalg.matrix_rank(torch.cat(arrows), rtol=1e-4) == 3
 
 
 def test_a_truncation_is_served_however_small_the_tuning():

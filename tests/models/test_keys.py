@@ -73,7 +73,7 @@ def test_every_bit_of_a_key_counts():
     assert len({int(torch.randint(2**62, (), generator=key.generator())) for key in keys}) == 256
 
 
-@pytest.mark.parametrize("source", ["context", "global", "numpy", "python"])
+@pytest.mark.parametrize("source", ["context", "global"])
 def test_each_export_has_its_own_keys_unless_a_key_seed_repeats_them(export, source):
     def seeded_export(**options):
         torch.manual_seed(0), np.random.seed(0), random.seed(0)
@@ -159,6 +159,19 @@ def test_deploying_leaves_no_trace_in_the_global_generators(home, source):
     assert states() == before
 
 
+def test_deploying_on_the_cpu_asks_nothing_of_a_gpu_whose_driver_is_too_old(home, monkeypatch):
+    def too_old(*_):
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    ready = workbench(home)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_rng_state", too_old)
+    monkeypatch.setattr(torch.cuda, "_lazy_init", too_old)
+    with pytest.raises(RuntimeError, match="too old"), torch.random.fork_rng(device_type="cuda"):
+        pass
+    assert ready.deploy(Masked(), 42)[1].hidden
+
+
 def test_a_target_doesnt_say_where_the_checkpoint_is(home):
     ready = workbench(home)
     target = target_of(ready.deploy(Masked(), 42)[1], Onlooker())
@@ -168,7 +181,7 @@ def test_a_target_doesnt_say_where_the_checkpoint_is(home):
 
 
 @pytest.mark.parametrize(
-    "source", ["fixed", "fixed-global", "drawn-seed", "fixed-numpy", "drawn-numpy", "fixed-python"]
+    "source", ["fixed", "fixed-global", "drawn-seed", "fixed-numpy", "drawn-numpy", "fixed-python", "numpy", "python"]
 )
 def test_a_defense_that_narrows_its_keys_is_not_exported(source, world, tmp_path):
     with pytest.raises(bench.InputError, match="32 bits"):

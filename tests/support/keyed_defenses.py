@@ -4,8 +4,17 @@ import random
 
 import numpy as np
 import torch
+from numpy.random import default_rng
 
 import bench
+
+NUMPYS = {
+    "wide-numpy": default_rng,
+    "philox": lambda seed: np.random.Generator(np.random.Philox(seed)),
+    "random-state": np.random.RandomState,
+    "reseeded-numpy": lambda seed: np.random.seed(seed) or np.random,
+}
+"""Each makes a generator of numpy's from a seed that is too long to guess."""
 
 
 def matrices(anatomy):
@@ -60,8 +69,12 @@ class Masked(bench.Defense):
         if self.source == "drawn-numpy":
             own = np.random.default_rng(int(torch.randint(2**31, (), generator=context.generator)))
             return lambda *shape: torch.tensor(own.normal(size=shape)).float()
-        if self.source == "fixed-python":
-            own = random.Random(0)
+        if self.source in NUMPYS:
+            own = NUMPYS[self.source](torch.randint(2**31, (8,), generator=context.generator).tolist())
+            return lambda *shape: torch.tensor(own.normal(size=shape)).float()
+        if self.source in ("fixed-python", "wide-python"):
+            wide = bytes(torch.randint(256, (32,), generator=context.generator).tolist())
+            own = random.Random(wide if self.source == "wide-python" else 0)
             return lambda *shape: torch.tensor([[own.gauss() for _ in range(shape[1])] for _ in range(shape[0])])
         generator = {
             "fixed": lambda: torch.Generator().manual_seed(0),
@@ -70,6 +83,8 @@ class Masked(bench.Defense):
             "drawn-seed": lambda: torch.Generator().manual_seed(
                 int(torch.randint(2**62, (), generator=context.generator))
             ),
+            "unseeded": torch.Generator,
+            "cloned": context.generator.clone_state,
             "global": lambda: None,
         }.get(self.source, lambda: context.generator)()
         return lambda *shape: torch.randn(shape, generator=generator)

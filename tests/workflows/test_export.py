@@ -1,8 +1,11 @@
 """An export holds nothing secured in public/, and reloads to the served model."""
 
 import json
+import os
 import shutil
+import stat
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,10 +14,12 @@ from safetensors.torch import load_file
 
 import bench
 from bench.cli.main import main
+from bench.models.cipher_mode import CipherTransform
 from bench.runner.events import Audience
 from bench.runner.specs import identity
 from bench.runner.standalone import open_workbench
 from bench.workflows.check import tiny
+from bench.workflows.export import split
 from bench.workflows.export.manifest import list_files
 
 IDS = torch.arange(20, 44)[None]
@@ -64,7 +69,10 @@ def export(home, out, defense, family="llama", plugins=(), **settings):
     bench.export(defense, out, key_seed="k", results=home / "results", plugins=plugins, **settings)
     store = bench.Store(home / "results")
     workbench, chosen = open_workbench(settings, store, Audience([]), defense=defense, plugins=plugins)
-    return workbench.serve(chosen, workbench.secret.branch("export", "k", identity(chosen)))
+    served = workbench.serve(chosen, workbench.secret.branch("export", "k", identity(chosen)))
+    if transform := served.predictor.transform:
+        served.predictor = replace(served.predictor, transform=CipherTransform(transform, served.predictor.noise_key))
+    return served
 
 
 def logits(predictor):
@@ -79,12 +87,16 @@ def values(folder):
 def check_split(served, out):
     public = load_file(out / "public/weights.safetensors")
     secrets = [tensor.flatten() for new in served.deployment.replaced.values() for tensor in new.secret.values()]
+    shipped_nowhere = []
     for name, mask in served.hidden.items():
         assert name not in public if mask is None else not public[name][mask].any()
-        if served.anatomy.canonical[name] == name:
+        if served.is_replaced(name):
+            shipped_nowhere.append(served.plain.get_parameter(name)[... if mask is None else mask].flatten())
+        elif served.anatomy.canonical[name] == name:
             secrets.append(served.plain.get_parameter(name)[... if mask is None else mask].flatten())
     hidden = torch.cat([torch.empty(0), *secrets])
     assert torch.equal(values(out / "secured").sort().values, hidden.sort().values)
+    hidden = torch.cat([hidden, *shipped_nowhere])
     assert torch.isin(hidden, values(out / "public")).sum() <= 0.005 * len(hidden)  # A few are equal by chance.
 
 
@@ -171,6 +183,32 @@ def test_only_the_defenses_own_classes_are_built(noisy, tmp_path, kind):
     with pytest.raises(bench.InputError, match="has no Transform named"):
         bench.load_export(copy)
     assert "this" not in sys.modules
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o027, 0o640)])
+def test_public_is_as_readable_as_the_umask_allows_and_secured_is_its_owners(home, tmp_path, umask, mode):
+    before = os.umask(umask)
+    try:
+        export(home, tmp_path, "darknetz")
+    finally:
+        os.umask(before)
+
+    def modes(pattern):
+        return {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.glob(pattern)}
+
+    assert modes("public/*") == modes("manifest.json") == {mode}
+    assert (modes("public"), modes("secured"), modes("secured/*")) == ({0o777 & ~umask}, {0o700}, {0o600})
+
+
+def test_a_second_export_leaves_the_first_ones_draft_alone(home, tmp_path, monkeypatch):
+    def after_a_second_export(draft):
+        with pytest.raises(bench.InputError, match="Another export is writing"):
+            export(home, tmp_path, "none")
+        return list_files(draft)
+
+    monkeypatch.setattr(split, "list_files", after_a_second_export)
+    served = export(home, tmp_path, "darknetz")
+    assert torch.equal(logits(bench.load_export(tmp_path)), logits(served.predictor))
 
 
 def test_the_command_writes_once(home, tmp_path, capsys):

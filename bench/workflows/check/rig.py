@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,7 +19,7 @@ from bench.models.forward import examine
 from bench.models.keys import KEY_BYTES, Key
 from bench.models.weights import weights_digest
 from bench.runner.games.vendor import Onlooker
-from bench.runner.workbench import serve
+from bench.runner.workbench import Watch, serve
 from bench.workflows.check import tiny
 
 if TYPE_CHECKING:
@@ -39,8 +40,8 @@ class Rig:
         generator = generator or KEY.branch("game").generator()
         return Context(self.network, tiny.Data(), generator, lambda _, compute: compute(), lambda *_: None)
 
-    def serve(self, defense: Defense, key: Key = KEY) -> Served:
-        return serve(defense, self.network, self.codec, self.context, key, self.base)
+    def serve(self, defense: Defense, key: Key = KEY, watch: Watch = nullcontext) -> Served:
+        return serve(defense, self.network, self.codec, self.context, key, self.base, watch)
 
     def _near(self) -> dict[str, Tensor]:
         """The weights of a base that the victim could have been tuned from."""

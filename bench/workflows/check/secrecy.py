@@ -1,28 +1,37 @@
 """Whether a defense's keys are secret, and whether they hide anything.
 
 A deployment doesn't say where its tensors come from. We find out by deploying again with one thing changed: the key,
-the defense's own seeds, or some of the victim's weights.
+the numbers of generators that are no cipher, or some of the victim's weights.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import chain
 
 import torch
 from torch import Tensor
 
+from bench.api.enclave import OffloadedProduct
 from bench.api.plugin import Defense
 from bench.api.served import Served
 from bench.errors import InputError, NotApplicable
 from bench.models.anatomy import within
+from bench.models.cipher_mode import CipherMode
 from bench.models.weights import variant
+from bench.runner.workbench import Watch
 from bench.workflows.check import tiny
 from bench.workflows.check.leaks import FEWEST_VALUES, alike
-from bench.workflows.check.own_seeds import own_seeds
+from bench.workflows.check.other_generators import OtherGenerators
 from bench.workflows.check.rig import KEY, Rig
 
 Tensors = dict[str, Tensor]
 Pick = Callable[[Served], Tensors]
 ADVICE = "Draw it from context.generator itself"
+NO_CIPHER = (
+    "comes from a generator that is no cipher: numpy's, Python's, or one of torch's that the defense makes or seeds. "
+    "Their draws give each other away, and manual_seed() keeps only 32 bits"
+)
 
 
 class Secrecy:
@@ -54,7 +63,8 @@ class Secrecy:
     def guessable_keys(self) -> Iterator[str]:
         served = self._served
         keys = _keys(served)
-        yield from narrow_keys(served, lambda: self._rig.serve(self._defense))
+        yield from _noisy_modules(served)
+        yield from predictable_keys(served, partial(self._rig.serve, self._defense, KEY))
         if fixed := keys and _unchanged(keys, _keys(self._rekeyed)):
             everything = {name: torch.ones_like(mask) for name, mask in self._readable.items()}
             elsewhere = self._on_another(everything)
@@ -88,29 +98,50 @@ class Secrecy:
             return None
 
 
-def narrow_keys(served: Served, serve_again: Callable[[], Served]) -> Iterator[str]:
-    """What comes from a generator that the defense seeds itself. `serve_again` has the key that `served` had."""
-    # With no keys to look at, what was drawn shows only in what is released.
-    pick = _keys if _keys(served) else _releases
-    if not (pick(served) or served.deployment.transform):
+def predictable_keys(served: Served, serve_again: Callable[[Watch], Served]) -> Iterator[str]:
+    """What depends on a generator that is no cipher. `serve_again` has the key that `served` had."""
+    if not (_drawn(served) or served.deployment.transform):
         return
-    noise = _noise(served)
-    with own_seeds(shift=1):
-        other = serve_again()
-        other_noise = _noise(other)
-    for name in sorted(_differing(pick, served, other)):
-        yield f"{name} comes from a seed of its own, which can be guessed: manual_seed() keeps only 32 bits. {ADVICE}"
-    if not torch.equal(noise, other_noise):
-        yield "its noise comes from a seed of its own, and manual_seed() keeps only 32 bits. Use the given generator"
+    in_keys, in_noise = OtherGenerators(vary=True), OtherGenerators(vary=True)
+    other = serve_again(in_keys.watching)
+    differing = _differing(_drawn, served, other) if in_keys.used else set()
+    # A key's release differs with it, and need not be named too.
+    for name in sorted(differing & _keys(served).keys() or differing):
+        yield f"{name} {NO_CIPHER}. {ADVICE}"
+    same_noise = torch.equal(_noise(served, OtherGenerators().watching), _noise(other, in_noise.watching))
+    if not same_noise and (in_keys.used or in_noise.used):
+        yield f"its noise {NO_CIPHER}. Draw it from the generator that is given"
+    if in_keys.made_random_state or in_noise.made_random_state:
+        yield "it makes a numpy RandomState or MT19937, which is no cipher. Draw from the generator that is given"
 
 
-def served_safely(serve: Callable[[], Served]) -> Served:
-    """Refuses a defense whose secrets can be guessed. Only one that seeds a generator is deployed twice for that."""
-    with own_seeds() as seeded:
-        _noise(served := serve())
-    if seeded and (problem := next(narrow_keys(served, serve), None)):
+def served_safely(serve: Callable[[Watch], Served]) -> Served:
+    """Refuses a defense whose secrets can be predicted. Only one that uses another generator is deployed twice."""
+    others = OtherGenerators()
+    _noise(served := serve(others.watching), others.watching)
+    if problem := next(chain(_noisy_modules(served), predictable_keys(served, serve) if others.used else ()), None):
         raise InputError(f"This defense can't be exported: {problem}.")
     return served
+
+
+@torch.no_grad()
+def _noisy_modules(served: Served) -> Iterator[str]:
+    """A replaced module is given no generator, so nothing that it draws in an export comes from the cipher."""
+    if all(new.module is OffloadedProduct for new in served.deployment.replaced.values()):
+        return
+    others, net = OtherGenerators(), served.predictor.net
+    with KEY.in_global_generators(), CipherMode(KEY, KEY.generator()) as mode, others.watching(mode):
+        net(torch.arange(4, device=net.device)[None], use_cache=False)
+    if mode.draws or others.used:
+        yield "a replaced module draws random numbers as it runs, from no cipher. Draw them in protect() or a Transform"
+
+
+def _drawn(served: Served) -> Tensors:
+    """Where a secret draw can show. Beside keys, a released tensor that stands for no weight is taken to hide none."""
+    found, keys = _releases(served), _keys(served)
+    for name in served.deployment.released.keys() - served.anatomy.shapes.keys() if keys else ():
+        del found[f"the released tensor {name}"]
+    return keys | found
 
 
 def _keys(served: Served) -> Tensors:
@@ -141,9 +172,17 @@ def _disguises(served: Served) -> Tensors:
     return found
 
 
-def _noise(served: Served) -> Tensor:
+def _noise(served: Served, watch: Watch) -> Tensor:
+    """What the transform makes of fixed logits, when it draws as in an export."""
+    transform = served.deployment.transform
     logits = torch.linspace(-1, 1, served.anatomy.config.vocab_size, device=served.plain.device)
-    return served.predictor.serve(logits.repeat(4, 1), range(4))
+
+    def watched(row: Tensor, generator: torch.Generator) -> Tensor:
+        key = KEY.branch("noise", generator.initial_seed())
+        with key.in_global_generators(), CipherMode(key, generator) as mode, watch(mode):
+            return transform(row, generator) if transform else row
+
+    return replace(served.predictor, transform=watched).serve(logits.repeat(4, 1), range(4))
 
 
 def _differing(pick: Pick, served: Served, other: Served | None) -> set[str]:

@@ -17,8 +17,8 @@ class FileEntry(BaseModel):
 
 
 class Manifest(BaseModel):
-    format: Literal[1, 2] = 2
-    """Format 1 has a seed for its noise where 2 has a key, and no generation_config.json."""
+    format: Literal[1, 2, 3] = 3
+    """Before format 3, keys and noise came from no cipher. Format 1 has no noise key and no generation config."""
     model: str
     model_digest: str
     defense: str
@@ -26,6 +26,8 @@ class Manifest(BaseModel):
     secured_layers: list[int]
     secured_parameters: int
     parameters: int
+    secured_megabytes: float | None = None
+    """All that the enclave holds, as in a record's price. It is known from format 3 on."""
     files: dict[str, FileEntry]
     """By path within the export."""
 

@@ -3,31 +3,29 @@
 from __future__ import annotations
 
 import logging
-import shutil
 import sys
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from bench.api.deployment import Transform
-from bench.api.enclave import OffloadedProduct, is_product
+from bench.api.enclave import OffloadedProduct, steps_of, undisguised
+from bench.api.enclave_contents import as_stored, belongs_to, recoverable, secrets_of
 from bench.api.plugin import Defense
 from bench.api.registry import Registry
 from bench.api.served import Served
 from bench.errors import InputError, NotApplicable
-from bench.files import check_empty
+from bench.metrics.price import price_of
 from bench.models.anatomy import within
+from bench.models.cipher_mode import CipherTransform
 from bench.models.hardware import choose_device
-from bench.models.inference.predictor import Predictor
+from bench.models.inference.predictor import LogitTransform, Predictor
 from bench.models.keys import Key
 from bench.models.loading.networks import load_codec, load_config, skeleton_of
 from bench.models.loading.source import ModelSource
@@ -35,12 +33,13 @@ from bench.records.store import Store
 from bench.runner.events import Audience, Observer
 from bench.runner.specs import Spec, identity
 from bench.runner.standalone import open_workbench
+from bench.tensor_files import save_safetensors
 from bench.workflows.check.secrecy import served_safely
+from bench.workflows.export.draft import draft_in, reserving
 from bench.workflows.export.manifest import Manifest, list_files, read_manifest
 
 log = logging.getLogger(__name__)
 
-DRAFT = ".bench-export-"
 OFFLOADED = "bench.Offloaded"
 """The kind of the harness's own module. No class can have this name."""
 GENERATION = "generation_config.json"
@@ -62,6 +61,8 @@ class PublicServing(BaseModel):
     chat_template: bool
     enclosed: list[str]
     modules: dict[str, Recipe]
+    disguised: dict[str, list[list[str]]] = {}
+    """The steps of each vector or head that is stored only as its release and its keys."""
 
 
 class SecuredServing(BaseModel):
@@ -69,6 +70,8 @@ class SecuredServing(BaseModel):
     noise_seed: int
     noise_key: str | None = Field(default=None, repr=False)
     """In hexadecimal. Format 1 has none: its noise follows from `noise_seed` alone."""
+    aliases: dict[str, str] = {}
+    """A shared secret is stored once. Each of its other names is mapped to the stored one."""
 
 
 def export(
@@ -76,6 +79,7 @@ def export(
     out: str | Path,
     *,
     key_seed: int | str | None = None,
+    enclave_mb: float | None = None,
     results: str | Path = "results",
     data_dir: str | Path | None = None,
     plugins: Iterable[str | Path] = (),
@@ -86,54 +90,56 @@ def export(
 
     `settings` are those of `run`. What the defense measured in earlier runs is taken from the folder `results`.
     Keys and noise come from the operating system, or else from `key_seed`, the checkpoint and the defense together.
+    With `enclave_mb`, an export that needs a larger enclave is refused.
     """
     if key_seed is not None and not str(key_seed).strip():
         raise InputError("--key-seed is empty. Give it a long secret text, or leave it out for new keys.")
+    if enclave_mb is not None and not enclave_mb >= 0:
+        raise InputError(
+            f"--enclave-mb can't be {enclave_mb}. Give the megabytes that your enclave holds, such as 128."
+        )
     if key_seed is None and settings.keys() & {"seed", "seeds"}:
         log.warning("An export's keys and noise don't follow from --seed. To repeat an export, give --key-seed.")
     folder, audience = Path(out).expanduser(), Audience(observers)
-    for killed in folder.glob(f"{DRAFT}*"):
-        shutil.rmtree(killed, ignore_errors=True)
-    check_empty(folder, "--out")
-    store = Store(results, read_only=True)  # What a defense measures may depend on its keys.
-    try:
-        bench, chosen = open_workbench(settings, store, audience, defense=defense, data_dir=data_dir, plugins=plugins)
-        if chosen is None:
-            raise InputError("Name the defense to export under. `bench list` shows them all.")
-        key = Key.fresh() if key_seed is None else bench.secret.branch("export", str(key_seed), identity(chosen))
-        served = served_safely(partial(bench.serve, chosen, key))
-    except NotApplicable as error:
-        raise InputError(f"This defense doesn't apply to this model: {error}") from error
-    finally:
-        audience.tell("closed")
-    with _draft(folder) as draft:
-        _write(served, type(chosen), draft / "public", draft / "secured")
-        manifest = Manifest(
-            model=bench.setup.source.name,
-            model_digest=bench.setup.source.digest,
-            defense=chosen.name,
-            params=chosen.params,
-            secured_layers=served.secured_layers,
-            secured_parameters=served.secured_parameters,
-            parameters=bench.setup.shape.parameters,
-            files=list_files(draft),
-        )
-        (draft / "manifest.json").write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
-        for name in ("public", "secured", "manifest.json"):
-            (draft / name).rename(folder / name)
+    with reserving(folder):
+        store = Store(results, read_only=True)  # What a defense measures may depend on its keys.
+        try:
+            bench, chosen = open_workbench(
+                settings, store, audience, defense=defense, data_dir=data_dir, plugins=plugins
+            )
+            if chosen is None:
+                raise InputError("Name the defense to export under. `bench list` shows them all.")
+            key = Key.fresh() if key_seed is None else bench.secret.branch("export", str(key_seed), identity(chosen))
+            served = served_safely(partial(bench.serve, chosen, key))
+        except NotApplicable as error:
+            raise InputError(f"This defense doesn't apply to this model: {error}") from error
+        finally:
+            audience.tell("closed")
+        dtype = getattr(torch, bench.setup.checkpoint_dtype)
+        megabytes = price_of(served, dtype)["secured_megabytes"] or 0.0
+        if enclave_mb is not None and megabytes > enclave_mb:
+            raise InputError(
+                f"This export needs an enclave of {megabytes:g} MB, and --enclave-mb is {enclave_mb:g}. Secure less, "
+                "or if this defense's size depends on its keys, export again with other keys."
+            )
+        with draft_in(folder) as draft:
+            _write_serving(served, type(chosen), draft / "public", draft / "secured")
+            _write_tensors(served, dtype, draft / "public", draft / "secured")
+            manifest = Manifest(
+                model=bench.setup.source.name,
+                model_digest=bench.setup.source.digest,
+                defense=chosen.name,
+                params=chosen.params,
+                secured_layers=served.secured_layers,
+                secured_parameters=served.secured_parameters,
+                parameters=bench.setup.shape.parameters,
+                secured_megabytes=megabytes,
+                files=list_files(draft),
+            )
+            (draft / "manifest.json").write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+            for name in ("public", "secured", "manifest.json"):
+                (draft / name).rename(folder / name)
     return manifest
-
-
-@contextmanager
-def _draft(folder: Path) -> Iterator[Path]:
-    """A failure leaves no half of an export behind."""
-    try:
-        with tempfile.TemporaryDirectory(prefix=DRAFT, dir=folder) as temporary:
-            yield Path(temporary)
-    except (OSError, SafetensorError) as error:
-        raise InputError(
-            f"The export can't be written to {folder} ({error}). Give --out a folder with room."
-        ) from error
 
 
 def load_export(folder: str | Path, *, plugins: Iterable[str | Path] = (), device: str | None = None) -> Predictor:
@@ -156,15 +162,21 @@ def load_export(folder: str | Path, *, plugins: Iterable[str | Path] = (), devic
             )
         return _own_class(shelf.get(serving.defense), recipe.kind, base)
 
-    weights, masks = load_file(public / "weights.safetensors"), load_file(public / "masks.safetensors")
-    for name, values in load_file(secured / "weights.safetensors").items():
-        weights[name] = weights[name].masked_scatter(masks[name], values) if name in masks else values
+    tensors = {**load_file(public / "modules.safetensors"), **load_file(secured / "modules.safetensors")}
+    tensors |= {name: tensors[stored] for name, stored in secrets.aliases.items()}
+
+    def tensors_of(owner: str) -> dict[str, Tensor]:
+        return {key.removeprefix(f"{owner}:"): value for key, value in tensors.items() if key.startswith(f"{owner}:")}
+
+    weights = _joined_weights(public, secured)
+    released = load_file(public / "released.safetensors") if serving.disguised else {}
+    weights |= {name: undisguised(released[name], steps, tensors_of(name)) for name, steps in serving.disguised.items()}
     source = ModelSource(manifest.model, public, None)
     config = load_config(source)
-    # An offloaded matrix has no original here, and its module is replaced below.
-    offloaded = {f"{name}.weight" for name, recipe in serving.modules.items() if recipe.kind == OFFLOADED}
-    shapes = dict(skeleton_of(config).named_parameters()) if offloaded else {}
-    weights |= {name: torch.zeros(shapes[name].shape, dtype=getattr(torch, serving.dtype)) for name in offloaded}
+    # The secured originals of a replaced module are not stored. Zeros stand in until it is replaced below.
+    for name, blank in skeleton_of(config).state_dict().items() if serving.modules else ():
+        if name not in weights and any(within(name, module) for module in serving.modules):
+            weights[name] = torch.zeros(blank.shape, dtype=getattr(torch, serving.dtype))
     net, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
         None, config=config, state_dict=weights, dtype=getattr(torch, serving.dtype), output_loading_info=True
     )
@@ -172,19 +184,35 @@ def load_export(folder: str | Path, *, plugins: Iterable[str | Path] = (), devic
         raise InputError(f"{folder} lacks {min(report['missing_keys'])}. Export it again with this transformers.")
     if (public / GENERATION).exists():
         net.generation_config = GenerationConfig.from_pretrained(public)
-    tensors = {**load_file(public / "modules.safetensors"), **load_file(secured / "modules.safetensors")}
     for name, recipe in serving.modules.items():
-        held = {key.removeprefix(f"{name}:"): value for key, value in tensors.items() if key.startswith(f"{name}:")}
+        held = tensors_of(name)
+        if recipe.kind == OFFLOADED and f"{name}.bias" in serving.disguised:
+            held["bias"] = weights[f"{name}.bias"]
         net.set_submodule(name, own(recipe, nn.Module)(**recipe.options, **held))
     noise = secrets.transform
-    transform = own(noise, Transform)(**noise.options) if noise else None  # type: ignore[type-abstract]
+    transform: LogitTransform | None = own(noise, Transform)(**noise.options) if noise else None  # type: ignore[type-abstract]
     codec = load_codec(source, serving.chat_template)
     noise_key = None if secrets.noise_key is None else Key(bytes.fromhex(secrets.noise_key))
+    if manifest.format < 3 and (transform or serving.modules):
+        log.warning(
+            "%s is from an earlier release, whose keys and noise can be predicted. "
+            "If its defense draws any, export it again.",
+            folder,
+        )
+    elif transform and noise_key:
+        transform = CipherTransform(transform, noise_key)
     return Predictor(net.to(device).eval().requires_grad_(False), codec, transform, secrets.noise_seed, noise_key)
 
 
-def _write(served: Served, defense: type[Defense], public: Path, secured: Path) -> None:
-    deployment, anatomy, codec = served.deployment, served.anatomy, served.predictor.codec
+def _joined_weights(public: Path, secured: Path) -> dict[str, Tensor]:
+    weights, masks = load_file(public / "weights.safetensors"), load_file(public / "masks.safetensors")
+    for name, values in load_file(secured / "weights.safetensors").items():
+        weights[name] = weights[name].masked_scatter(masks[name], values) if name in masks else values
+    return weights
+
+
+def _write_serving(served: Served, defense: type[Defense], public: Path, secured: Path) -> None:
+    deployment, codec = served.deployment, served.predictor.codec
 
     def recipe(kind: type, base: type, options: Mapping[str, Any]) -> Recipe:
         if kind is OffloadedProduct:
@@ -199,12 +227,14 @@ def _write(served: Served, defense: type[Defense], public: Path, secured: Path) 
         chat_template=codec.chat,
         enclosed=sorted(deployment.enclosed),
         modules={name: recipe(new.module, nn.Module, new.options) for name, new in deployment.replaced.items()},
+        disguised={name: steps_of(served.offloaded[name]) for name in recoverable(served)},
     )
     noise, noise_key = deployment.transform, served.predictor.noise_key
     secrets = SecuredServing(
         transform=recipe(type(noise), Transform, noise.model_dump(mode="json")) if noise else None,
         noise_seed=served.predictor.stream,
         noise_key=noise_key.secret.hex() if noise_key else None,
+        aliases=_aliases(secrets_of(served)),
     )
     public.mkdir()
     secured.mkdir(mode=0o700)
@@ -215,42 +245,46 @@ def _write(served: Served, defense: type[Defense], public: Path, secured: Path) 
     served.plain.generation_config.to_json_file(public / GENERATION)
     codec.tokenizer.save_pretrained(public)
 
+
+def _write_tensors(served: Served, checkpoint_dtype: torch.dtype, public: Path, secured: Path) -> None:
+    deployment, anatomy = served.deployment, served.anatomy
+    wholly_secured = {name for name, mask in served.hidden.items() if mask is None}
     readable, hidden, masks = {}, {}, {}
-    for name, weight in served.plain.state_dict().items():
-        if anatomy.canonical.get(name, name) != name:
-            continue  # Loading ties it again.
-        if name in served.offloaded and is_product(anatomy, name):
-            continue  # The enclave holds only its keys.
-        if name not in anatomy.shapes and _in_secured_module(name, served):
-            hidden[name] = weight
-        elif name not in served.hidden:
-            readable[name] = weight
-        elif (mask := served.hidden[name]) is None:
-            hidden[name] = weight
-        else:
-            masks[name], weight = mask.cpu(), weight.cpu()
-            readable[name], hidden[name] = weight.masked_fill(masks[name], 0), weight[masks[name]]
-    modules = deployment.replaced.items()
+    for name, tensor in served.plain.state_dict().items():
+        if name not in anatomy.shapes:  # A buffer can be learnt too.
+            (hidden if belongs_to(name, served, wholly_secured.__contains__) else readable)[name] = tensor
+        elif anatomy.canonical[name] == name:  # Loading ties the other names again.
+            weight = as_stored(tensor, checkpoint_dtype)
+            if name not in served.hidden:
+                readable[name] = weight
+            elif (mask := served.hidden[name]) is None:
+                hidden[name] = weight
+            else:
+                masks[name], weight = mask.cpu(), weight.cpu()
+                readable[name], hidden[name] = weight.masked_fill(masks[name], 0), weight[masks[name]]
+    recovered, secrets = set(recoverable(served)), secrets_of(served)
+    hidden = {name: value for name, value in hidden.items() if not (served.is_replaced(name) or name in recovered)}
+    modules, aliases = deployment.replaced.items(), _aliases(secrets)
     # Not model.safetensors: transformers would load that, and draw the missing weights at random.
     _save(public / "weights.safetensors", readable)
     _save(public / "masks.safetensors", masks)
     _save(public / "released.safetensors", deployment.released)
     _save(public / "modules.safetensors", {f"{m}:{key}": t for m, new in modules for key, t in new.public.items()})
     _save(secured / "weights.safetensors", hidden)
-    _save(secured / "modules.safetensors", {f"{m}:{key}": t for m, new in modules for key, t in new.secret.items()})
+    _save(secured / "modules.safetensors", {name: value for name, value in secrets.items() if name not in aliases})
+    for file in secured.iterdir():
+        file.chmod(0o600)
 
 
-def _in_secured_module(buffer: str, served: Served) -> bool:
-    """A defense names only weights, but a buffer can be learnt too. It goes with the weights that are nearest to it."""
-    module = buffer.rpartition(".")[0]
-    if nearest := [name for name in served.anatomy.shapes if not module or within(name, module)]:
-        return all(name in served.hidden and served.hidden[name] is None for name in nearest)
-    return _in_secured_module(module, served)
+def _aliases(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """Each later name of a tensor, mapped to its first."""
+    firsts: dict[int, str] = {}
+    return {name: first for name, value in tensors.items() if (first := firsts.setdefault(id(value), name)) != name}
 
 
 def _save(path: Path, tensors: Mapping[str, Tensor]) -> None:
     # safetensors refuses tensors that share memory or are strided.
-    save_file({name: value.detach().to("cpu", copy=True).contiguous() for name, value in tensors.items()}, path)
+    save_safetensors({name: value.detach().to("cpu", copy=True).contiguous() for name, value in tensors.items()}, path)
 
 
 def _own_class(defense: type[Defense], name: str, base: type[T]) -> type[T]:

@@ -1,0 +1,92 @@
+"""The tensors that the enclave holds. The price counts them, and an export stores those that are secret."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from bench.api.enclave import is_product, named_keys
+from bench.api.served import Served
+from bench.models.anatomy import Part, within
+from bench.models.shards import whole
+from bench.models.weights import weights_digest
+
+
+def as_stored(weight: Tensor, checkpoint_dtype: torch.dtype) -> Tensor:
+    """The weight in the checkpoint's dtype, if it was only widened to be computed with. No value changes."""
+    if weight.is_floating_point() and checkpoint_dtype.itemsize < weight.itemsize:
+        narrow = weight.to(checkpoint_dtype)
+        if torch.equal(narrow.to(weight.dtype), weight):
+            return narrow
+    return weight
+
+
+def enclosed_parts(served: Served) -> list[Part]:
+    """The parts that run inside. A replaced module with no secret runs in the open, as an offloaded product does."""
+    outside = [name for name, new in served.deployment.replaced.items() if not new.secret]
+    return [p for p in served.parts if p.module not in outside and f"{p.module}.weight" not in served.offloaded]
+
+
+def recoverable(served: Served) -> list[str]:
+    """The secured vectors and heads that follow from their release and its keys, so that nobody stores them."""
+    return [
+        name
+        for name, own in served.offloaded.items()
+        if name in served.hidden
+        and not is_product(served.anatomy, name)
+        and own.given == weights_digest([("", served.plain.get_parameter(name))])
+    ]
+
+
+def secrets_of(served: Served) -> dict[str, Tensor]:
+    """The secrets of replaced modules and the keys of disguised weights, as `OWNER:NAME`. Some may be shared."""
+    recovered = set(recoverable(served))
+    found = {
+        f"{module}:{name}": tensor
+        for module, new in served.deployment.replaced.items()
+        for name, tensor in new.secret.items()
+        if not (f"{module}.weight" in served.offloaded and f"{module}.{name}" in recovered)
+    }
+    for weight, own in served.offloaded.items():
+        if not is_product(served.anatomy, weight):
+            found |= {f"{weight}:{name}": key for name, key in named_keys(own).items()}
+    return found
+
+
+def belongs_to(buffer: str, served: Served, chosen: Callable[[str], bool]) -> bool:
+    """Whether all the weights that are nearest to a buffer are `chosen`. Defenses name only weights."""
+    module = buffer.rpartition(".")[0]
+    if nearest := [name for name in served.anatomy.shapes if not module or within(name, module)]:
+        return all(map(chosen, nearest))
+    return belongs_to(module, served, chosen)
+
+
+def held_bytes(served: Served, checkpoint_dtype: torch.dtype) -> int:
+    """The size of all that is secret or runs inside. What has several names counts once."""
+    anatomy, net = served.anatomy, served.plain
+    inside = {name for part in enclosed_parts(served) for name in anatomy.weights(part)}
+    inside |= served.hidden.keys() - recoverable(served)
+    # The original of a replaced module is shipped nowhere. A weight that is secured in part is needed whole.
+    weights = sorted({anatomy.canonical[name] for name in inside if not served.is_replaced(name)})
+    total = sum(as_stored(whole(net.get_parameter(name).detach()), checkpoint_dtype).nbytes for name in weights)
+    stored = net.state_dict().keys()
+    buffers = [
+        buffer
+        for name, buffer in net.named_buffers()
+        if name in stored and not served.is_replaced(name) and belongs_to(name, served, inside.__contains__)
+    ]
+    others = [*buffers, *secrets_of(served).values(), *_public_tensors_inside(served)]
+    return total + sum({id(tensor): tensor.nbytes for tensor in others}.values())
+
+
+def _public_tensors_inside(served: Served) -> Iterator[Tensor]:
+    """Those of the replaced modules that run inside, and the bias that the enclave adds to an offloaded product."""
+    parts = enclosed_parts(served)
+    for module, new in served.deployment.replaced.items():
+        block, own = served.anatomy.block(module), served.offloaded.get(f"{module}.weight")
+        if any(within(module, p.module) if p.module else p.first <= block <= p.last for p in parts):
+            yield from new.public.values()
+        elif own and own.transfers and "bias" in new.public:
+            yield new.public["bias"]

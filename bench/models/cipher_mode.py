@@ -1,0 +1,153 @@
+"""Making torch's sampling functions draw from a cipher, with no change to the code that calls them.
+
+torch's own generators are a Mersenne Twister and Philox. Whoever sees enough of their draws can compute the others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
+from xxhash import xxh3_128_hexdigest
+
+from bench.errors import InputError
+from bench.models.cipher import Keystream
+from bench.models.keys import Key
+from bench.models.samplers import SAMPLERS
+
+HOST = torch.device("cpu")
+
+
+class CipherMode(TorchDispatchMode):
+    """While it is active, what is drawn from `generator`, or from torch's global generators, comes from `key`.
+
+    torch runs each sampling operator first, which checks its arguments, makes its result and advances the generator.
+    The result's values are then replaced. The n-th draw has a keystream of its own, so it is the same on every device.
+    A draw from a restored state repeats, as it does in torch. A generator that is seeded anew is left alone.
+    """
+
+    def __init__(self, key: Key, generator: torch.Generator) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.generator = generator
+        self.saw_other_generators = False
+        """Whether anything was drawn from a generator that it leaves alone."""
+        self.replaces_other_generators = False
+        """Set it to replace those draws too, which shows what depends on them."""
+        self._key = key
+        self._seeds = [(own, own.initial_seed()) for own in (generator, torch.default_generator)]
+        self._states = {_state(generator), _state(None)}
+        """Every state that its generators have reached while it watched."""
+        self._numbers: dict[str, int] = {}
+        """Each draw's number, by the state that it started from."""
+        self._depth = 0
+        """How many composite operators it is inside."""
+
+    @property
+    def draws(self) -> int:
+        """How many different draws its own generators have made."""
+        return len(self._numbers)
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)  # type: ignore[no-untyped-call]
+        unseen = (own.initial_seed() == seed and _state(own) not in self._states for own, seed in self._seeds)
+        if not (kind or self._depth or self.replaces_other_generators) and any(unseen):
+            raise InputError(
+                "The defense drew random numbers where they can't come from the cipher, such as in another thread. "
+                "Draw them in the thread that called it, with torch's own functions."
+            )
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
+            return func(*args, **kwargs)
+        name = func.overloadpacket.__name__.strip("_")
+        if name not in SAMPLERS and (result := self._in_parts(func, args, kwargs)) is not NotImplemented:
+            return result
+        given = _by_name(func, args, kwargs)
+        generator, device = given.get("generator"), _device_of(given)
+        if device.type == "meta":
+            return func(*args, **kwargs)
+        ours, before = _state(generator) in self._states, _state(generator, device)
+        result = func(*args, **kwargs)
+        if _state(generator, device) == before:  # It drew nothing, as attention without dropout doesn't.
+            return result
+        if ours:
+            self._states.add(_state(generator))
+            key = self._key.branch(self._numbers.setdefault(before, len(self._numbers)))
+        else:
+            self.saw_other_generators = True
+            if not (self.replaces_other_generators and name in SAMPLERS):
+                return result
+            key = self._key.branch(before)
+        if name not in SAMPLERS:
+            raise InputError(
+                f"The defense draws random numbers with {func}, which can't take them from a cipher. "
+                "Draw them with torch.rand, torch.randn, torch.bernoulli or the like."
+            )
+        return result.copy_(SAMPLERS[name](Keystream(key.secret), given, result))
+
+    def _in_parts(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Run an operator that is made of others, so that each of those is seen. Otherwise `NotImplemented`."""
+        self._depth += 1
+        try:
+            with self:
+                if func is torch.ops.aten.native_dropout.default and args[2] is not False and args[1] < 1:
+                    kept = torch.empty_like(args[0], dtype=torch.bool).bernoulli_(1 - args[1])
+                    return args[0] * kept / (1 - args[1]), kept
+                return func.decompose(*args, **kwargs)
+        finally:
+            self._depth -= 1
+
+
+@contextmanager
+def outside_cipher_mode() -> Iterator[None]:
+    """For the harness's own work on a defense's behalf, which draws no key. A mode slows every operator down."""
+    if not isinstance(_get_current_dispatch_mode(), CipherMode):
+        yield
+        return
+    with _pop_mode_temporarily(), torch.random.fork_rng([]):
+        yield
+
+
+@dataclass(frozen=True)
+class CipherTransform:
+    """A transform of the logits whose noise comes from a cipher. Each position's generator selects a key of its own."""
+
+    transform: Callable[[Tensor, torch.Generator], Tensor]
+    key: Key
+
+    def __call__(self, logits: Tensor, generator: torch.Generator) -> Tensor:
+        with CipherMode(self.key.branch("cipher", generator.initial_seed()), generator) as mode:
+            mode.replaces_other_generators = True  # Another thread may move the global one while a model is served.
+            return self.transform(logits, generator)
+
+
+def _state(generator: torch.Generator | None, device: torch.device = HOST) -> str:
+    """A hash of the generator's state. With None, of the device's global generator's."""
+    if generator is not None:
+        state = generator.get_state()
+    else:
+        state = torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+    return xxh3_128_hexdigest(state.numpy().data)
+
+
+def _by_name(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """All of the operator's arguments. With `out`, tensors are copied, since the result may overwrite one."""
+    declared = func._schema.arguments
+    given = {argument.name: argument.default_value for argument in declared}
+    given |= {**dict(zip(given, args, strict=False)), **kwargs}
+    if "out" in given:
+        given |= {name: value.clone() for name, value in given.items() if isinstance(value, Tensor) and name != "out"}
+    return given
+
+
+def _device_of(given: Mapping[str, Any]) -> torch.device:
+    devices = (value.device for value in given.values() if isinstance(value, Tensor))
+    return given.get("device") or next((device for device in devices if device != HOST), HOST)
