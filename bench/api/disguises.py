@@ -250,17 +250,20 @@ class Offloaded:
         boundary: Boundary = "padded",
         transfers: Sequence[int] | None = None,
         pad_rank: int | None = None,
+        projections: Sequence[Tensor] = (),
     ) -> None:
         """`matrix` has a row for each output. It gets the `mask`, then the steps of `inputs`, then those of `outputs`.
 
         `transfers` has the width of each vector that crosses the boundary for one token: by default the input and the
         product. With none, its keys cancel against its neighbours', and the enclave does no work for it. Only such a
         weight may be a vector or the head. Pads are fresh, or with `pad_rank` are sums of that many stored ones.
+        `projections` tells attacks the rows of each projection of a fused matrix, if its keys keep those apart.
         """
         if boundary not in ("padded", "clear"):
             raise ValueError(f"boundary can't be {boundary!r}. Give 'padded' or 'clear'.")
         self.mask, self.inputs, self.outputs = mask, tuple(inputs), tuple(outputs)
         self.boundary, self.pad_rank, self.shape = boundary, pad_rank, tuple(matrix.shape)
+        self.projections = tuple(projections)
         self.given = weights_digest([("", matrix)])
         """A hash of `matrix`, which need not be the victim's."""
         public = mask.added_to(matrix.float()) if mask else matrix.float()

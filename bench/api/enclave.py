@@ -46,6 +46,8 @@ class Disguised:
     inputs: tuple[Hint, ...]
     outputs: tuple[Hint, ...]
     boundary: Boundary
+    projections: tuple[Tensor, ...] = ()
+    """The rows of each projection that was disguised apart from the others, with an equal share of the mask's rank."""
 
 
 def disguised(offloaded: Mapping[str, Offloaded]) -> dict[str, Disguised]:
@@ -61,6 +63,7 @@ def disguised(offloaded: Mapping[str, Offloaded]) -> dict[str, Disguised]:
             tuple(map(hint, own.inputs)),
             tuple(map(hint, own.outputs)),
             own.boundary,
+            own.projections,
         )
         for name, own in offloaded.items()
     }

@@ -40,15 +40,26 @@ def recoverable(served: Served) -> list[str]:
     ]
 
 
-def secrets_of(served: Served) -> dict[str, Tensor]:
+def _module_tensors(served: Served, checkpoint_dtype: torch.dtype, secret: bool) -> dict[str, Tensor]:
+    """The replaced modules' secret or public tensors, as `MODULE:NAME`. An offloaded product's bias is a weight."""
+    recovered, found = set(recoverable(served)), {}
+    for module, new in served.deployment.replaced.items():
+        for name, tensor in (new.secret if secret else new.public).items():
+            if not (name == "bias" and f"{module}.weight" in served.offloaded):
+                found[f"{module}:{name}"] = tensor
+            elif f"{module}.bias" not in recovered:
+                found[f"{module}:{name}"] = as_stored(tensor, checkpoint_dtype)
+    return found
+
+
+def public_tensors_of(served: Served, checkpoint_dtype: torch.dtype) -> dict[str, Tensor]:
+    """The public tensors of replaced modules, as `MODULE:NAME`."""
+    return _module_tensors(served, checkpoint_dtype, secret=False)
+
+
+def secrets_of(served: Served, checkpoint_dtype: torch.dtype) -> dict[str, Tensor]:
     """The secrets of replaced modules and the keys of disguised weights, as `OWNER:NAME`. Some may be shared."""
-    recovered = set(recoverable(served))
-    found = {
-        f"{module}:{name}": tensor
-        for module, new in served.deployment.replaced.items()
-        for name, tensor in new.secret.items()
-        if not (f"{module}.weight" in served.offloaded and f"{module}.{name}" in recovered)
-    }
+    found = _module_tensors(served, checkpoint_dtype, secret=True)
     for weight, own in served.offloaded.items():
         if not is_product(served.anatomy, weight):
             found |= {f"{weight}:{name}": key for name, key in named_keys(own).items()}
@@ -77,16 +88,20 @@ def held_bytes(served: Served, checkpoint_dtype: torch.dtype) -> int:
         for name, buffer in net.named_buffers()
         if name in stored and not served.is_replaced(name) and belongs_to(name, served, inside.__contains__)
     ]
-    others = [*buffers, *secrets_of(served).values(), *_public_tensors_inside(served)]
+    others = [
+        *buffers,
+        *secrets_of(served, checkpoint_dtype).values(),
+        *_public_tensors_inside(served, checkpoint_dtype),
+    ]
     return total + sum({id(tensor): tensor.nbytes for tensor in others}.values())
 
 
-def _public_tensors_inside(served: Served) -> Iterator[Tensor]:
+def _public_tensors_inside(served: Served, checkpoint_dtype: torch.dtype) -> Iterator[Tensor]:
     """Those of the replaced modules that run inside, and the bias that the enclave adds to an offloaded product."""
     parts = enclosed_parts(served)
-    for module, new in served.deployment.replaced.items():
+    for name, tensor in public_tensors_of(served, checkpoint_dtype).items():
+        module = name.partition(":")[0]
         block, own = served.anatomy.block(module), served.offloaded.get(f"{module}.weight")
-        if any(within(module, p.module) if p.module else p.first <= block <= p.last for p in parts):
-            yield from new.public.values()
-        elif own and own.transfers and "bias" in new.public:
-            yield new.public["bias"]
+        in_part = any(within(module, p.module) if p.module else p.first <= block <= p.last for p in parts)
+        if in_part or (own and own.transfers and name == f"{module}:bias"):
+            yield tensor

@@ -19,7 +19,8 @@ class Keystream:
 
     def uniform(self, count: int) -> NDArray[np.float64]:
         """Uniform between 0 and 1. Neither end is drawn, so every quantile function gives a finite value."""
-        values = (self.words(count) >> np.uint64(12)).view(np.int64) + 0.5
+        values = (self.words(count) >> np.uint64(12)).view(np.int64).astype(np.float64)
+        values += 0.5
         values *= 2.0**-52
         return values
 

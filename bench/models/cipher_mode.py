@@ -32,7 +32,7 @@ class CipherMode(TorchDispatchMode):
     """
 
     def __init__(self, key: Key, generator: torch.Generator) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.generator = generator
         self.saw_other_generators = False
         """Whether anything was drawn from a generator that it leaves alone."""
@@ -53,7 +53,7 @@ class CipherMode(TorchDispatchMode):
         return len(self._numbers)
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        super().__exit__(kind, error, traceback)  # type: ignore[no-untyped-call]
+        super().__exit__(kind, error, traceback)
         unseen = (own.initial_seed() == seed and _state(own) not in self._states for own, seed in self._seeds)
         if not (kind or self._depth or self.replaces_other_generators) and any(unseen):
             raise InputError(

@@ -38,7 +38,8 @@ class ArrowCloak(Offloading):
             member[number, rows] = 1
             order[rows] = rows[torch.randperm(len(rows), generator=generator)]
         mask = LowRank((member * q / p).T, (member * k) @ matrix.float().cpu())
-        return Offloaded(matrix, mask=mask, outputs=[Scale(p), Permute(order.int())], boundary=self.boundary)
+        steps = [Scale(p), Permute(order.int())]
+        return Offloaded(matrix, mask=mask, outputs=steps, boundary=self.boundary, projections=projections)
 
     def outline(self, sketch: Sketch) -> Outline:
         return disguising(sketch)

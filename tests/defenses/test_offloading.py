@@ -8,7 +8,7 @@ from offloading import UNDONE_BY, pair, serve, target
 from safetensors.torch import load_file
 
 import bench
-from bench.api.enclave import OffloadedProduct
+from bench.api.enclave import OffloadedProduct, named_keys, steps_of, undisguised
 from bench.metrics.price import price_of
 from bench.models.weights import variant
 from bench.workflows.check import tiny
@@ -136,6 +136,28 @@ def test_arrowcloak_masks_and_shuffles_a_fused_q_k_and_v_apart(family):
         assert torch.linalg.matrix_rank(added, rtol=1e-4) == 1
         arrows.append(added)
     assert torch.linalg.matrix_rank(torch.cat(arrows), rtol=1e-4) == 3
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])
+def test_mask_strip_recovers_a_fused_matrixs_tuning_from_arrowcloak(family):
+    net, base = pair(family, layers=1, hidden_size=128)
+    served = serve("arrowcloak", net, base)
+    name = bench.find_projection(served.anatomy, 0, "q").weight
+    copy = targets.plugin("mask-strip").run(target(served, base)).weights[name]
+    true = net.get_parameter(name)
+    assert (copy - true).square().sum() < 0.2 * (base.get_parameter(name) - true).square().sum()
+
+
+@pytest.mark.parametrize("side", ["inputs", "outputs"])
+def test_a_disguised_weight_follows_from_its_release_and_its_keys(side):
+    weight, mask = torch.randn(8, 8), bench.LowRank(torch.randn(8, 2), torch.randn(2, 8))
+    steps = [
+        bench.Scale(1 + torch.rand(8)),
+        bench.Permute(torch.randperm(8)),
+        bench.Mix(torch.rand(2, 4, 4) + 4 * torch.eye(4)),
+    ]
+    own = bench.Offloaded(weight, mask=mask, **{side: steps}, transfers=())
+    torch.testing.assert_close(undisguised(own.public, steps_of(own), named_keys(own)), weight, atol=1e-4, rtol=0)
 
 
 def test_a_truncation_is_served_however_small_the_tuning():

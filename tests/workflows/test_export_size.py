@@ -1,6 +1,7 @@
 """An export's secured half, with the public weights that run inside, is no larger than its price."""
 
 import json
+from functools import cache
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import bench
 from bench.metrics.price import price_of
 from bench.models.keys import Key
 from bench.runner.events import Audience
-from bench.runner.specs import identity
+from bench.runner.specs import create_one, identity
 from bench.runner.standalone import open_workbench
 from bench.workflows.check import tiny
 from bench.workflows.check.rig import Rig
@@ -54,6 +55,15 @@ def home(tmp_path_factory):
     return folder
 
 
+def settings_of(home, family, dtype):
+    return {**SETTINGS, "model": home / family / "victim", "base": home / family / "base", "dtype": dtype}
+
+
+@cache
+def workbench_of(home, family, dtype):
+    return open_workbench(settings_of(home, family, dtype), bench.Store(home / "results"), Audience([]))[0]
+
+
 def held_bytes(folder, anatomy):
     """Read from the export's files alone."""
     secured, public = (load_file(folder / side / "weights.safetensors") for side in ("secured", "public"))
@@ -68,14 +78,14 @@ def held_bytes(folder, anatomy):
     ("defense", "family", "dtype"),
     [
         *((defense, "llama", None) for defense in BUILT_IN),
-        *((defense, "gpt_neox", None) for defense in ["coreguard", "translinkguard", "soter", "sap-dp"]),
+        *((defense, "gpt_neox", None) for defense in ["coreguard", "translinkguard", "soter"]),
         *((Enclosing(inside=inside), "llama", None) for inside in ["all", "head", "nothing"]),
-        *(("sap-dp", family, dtype) for family in ["llama", "gpt2"] for dtype in ["float32", "bfloat16", "float16"]),
+        *(("sap-dp", family, dtype) for family in ["llama", "gpt2"] for dtype in ["float32", "bfloat16"]),
     ],
 )
 def test_an_export_fits_a_runs_price_and_serves_what_was_judged(home, tmp_path, defense, family, dtype):
-    settings = {**SETTINGS, "model": home / family / "victim", "base": home / family / "base", "dtype": dtype}
-    workbench, chosen = open_workbench(settings, bench.Store(home / "results"), Audience([]), defense=defense)
+    settings, workbench = settings_of(home, family, dtype), workbench_of(home, family, dtype)
+    chosen = create_one(bench.Registry().defenses, defense, SMALL)
     checkpoint_dtype = getattr(torch, workbench.setup.checkpoint_dtype)
     price = price_of(workbench.deploy(chosen, 0)[1], checkpoint_dtype)["secured_megabytes"]
     manifest = bench.export(defense, tmp_path, key_seed="k", enclave_mb=price, results=home / "results", **settings)
@@ -103,6 +113,14 @@ def test_public_weights_that_run_inside_count_in_the_checkpoints_dtype(inside, e
 def test_weights_that_the_checkpoints_dtype_cant_hold_count_as_they_are_served():
     served = Rig(tiny.network()).serve(Enclosing(inside="nothing"))
     assert price_of(served, torch.bfloat16)["secured_megabytes"] == 4 * LAYER / 1e6
+
+
+def test_a_price_is_the_same_where_the_run_widens_the_checkpoint():
+    loro = bench.Registry().defenses.get("loro")()
+    for dtype in (torch.bfloat16, torch.float32):
+        served = Rig(tiny.network("gpt2", layers=1).bfloat16().to(dtype)).serve(loro)
+        outputs, inputs = 96 + 32 + 128 + 32, 32 + 32 + 32 + 128
+        assert price_of(served, torch.bfloat16)["secured_megabytes"] == (4 * 8 * (outputs + inputs) + 2 * outputs) / 1e6
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2"])

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from bench.api.deployment import Transform
 from bench.api.enclave import OffloadedProduct, steps_of, undisguised
-from bench.api.enclave_contents import as_stored, belongs_to, recoverable, secrets_of
+from bench.api.enclave_contents import as_stored, belongs_to, public_tensors_of, recoverable, secrets_of
 from bench.api.plugin import Defense
 from bench.api.registry import Registry
 from bench.api.served import Served
@@ -123,7 +123,7 @@ def export(
                 "or if this defense's size depends on its keys, export again with other keys."
             )
         with draft_in(folder) as draft:
-            _write_serving(served, type(chosen), draft / "public", draft / "secured")
+            _write_serving(served, type(chosen), dtype, draft / "public", draft / "secured")
             _write_tensors(served, dtype, draft / "public", draft / "secured")
             manifest = Manifest(
                 model=bench.setup.source.name,
@@ -211,7 +211,9 @@ def _joined_weights(public: Path, secured: Path) -> dict[str, Tensor]:
     return weights
 
 
-def _write_serving(served: Served, defense: type[Defense], public: Path, secured: Path) -> None:
+def _write_serving(
+    served: Served, defense: type[Defense], checkpoint_dtype: torch.dtype, public: Path, secured: Path
+) -> None:
     deployment, codec = served.deployment, served.predictor.codec
 
     def recipe(kind: type, base: type, options: Mapping[str, Any]) -> Recipe:
@@ -234,7 +236,7 @@ def _write_serving(served: Served, defense: type[Defense], public: Path, secured
         transform=recipe(type(noise), Transform, noise.model_dump(mode="json")) if noise else None,
         noise_seed=served.predictor.stream,
         noise_key=noise_key.secret.hex() if noise_key else None,
-        aliases=_aliases(secrets_of(served)),
+        aliases=_aliases(secrets_of(served, checkpoint_dtype)),
     )
     public.mkdir()
     secured.mkdir(mode=0o700)
@@ -249,7 +251,7 @@ def _write_serving(served: Served, defense: type[Defense], public: Path, secured
 def _write_tensors(served: Served, checkpoint_dtype: torch.dtype, public: Path, secured: Path) -> None:
     deployment, anatomy = served.deployment, served.anatomy
     wholly_secured = {name for name, mask in served.hidden.items() if mask is None}
-    readable, hidden, masks = {}, {}, {}
+    readable, hidden, masks = dict[str, Tensor](), dict[str, Tensor](), dict[str, Tensor]()
     for name, tensor in served.plain.state_dict().items():
         if name not in anatomy.shapes:  # A buffer can be learnt too.
             (hidden if belongs_to(name, served, wholly_secured.__contains__) else readable)[name] = tensor
@@ -262,14 +264,14 @@ def _write_tensors(served: Served, checkpoint_dtype: torch.dtype, public: Path, 
             else:
                 masks[name], weight = mask.cpu(), weight.cpu()
                 readable[name], hidden[name] = weight.masked_fill(masks[name], 0), weight[masks[name]]
-    recovered, secrets = set(recoverable(served)), secrets_of(served)
+    recovered, secrets = set(recoverable(served)), secrets_of(served, checkpoint_dtype)
     hidden = {name: value for name, value in hidden.items() if not (served.is_replaced(name) or name in recovered)}
-    modules, aliases = deployment.replaced.items(), _aliases(secrets)
+    aliases = _aliases(secrets)
     # Not model.safetensors: transformers would load that, and draw the missing weights at random.
     _save(public / "weights.safetensors", readable)
     _save(public / "masks.safetensors", masks)
     _save(public / "released.safetensors", deployment.released)
-    _save(public / "modules.safetensors", {f"{m}:{key}": t for m, new in modules for key, t in new.public.items()})
+    _save(public / "modules.safetensors", public_tensors_of(served, checkpoint_dtype))
     _save(secured / "weights.safetensors", hidden)
     _save(secured / "modules.safetensors", {name: value for name, value in secrets.items() if name not in aliases})
     for file in secured.iterdir():
