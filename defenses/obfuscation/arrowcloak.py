@@ -3,7 +3,7 @@ from torch import Tensor
 
 from bench import Context, Deployment, LowRank, Offloaded, Outline, Permute, Scale, Sketch, Victim, matrices
 
-from .linear import Offloading, disguising, projections_in
+from .linear import Offloading, disguising, fused_projections
 
 
 class ArrowCloak(Offloading):
@@ -20,8 +20,9 @@ class ArrowCloak(Offloading):
     claim = "Hiding directions defends 6.5 times as well as earlier obfuscations."
 
     def protect(self, victim: Victim, context: Context) -> Deployment:
+        fused = fused_projections(victim.anatomy)
         offloaded = {
-            name: self.disguise(matrix, projections_in(victim.anatomy, name, len(matrix)), context.generator)
+            name: self.disguise(matrix, fused.get(name, [torch.arange(len(matrix))]), context.generator)
             for name, matrix in matrices(victim).items()
         }
         return Deployment(offloaded=offloaded)

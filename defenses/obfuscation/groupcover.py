@@ -1,5 +1,6 @@
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -46,11 +47,11 @@ def grouped(rows: Tensor) -> Tensor:
 def paired(rows: Tensor) -> Tensor:
     """From the row that is most like all others on, each takes the free row that is least like it."""
     cosines = normalize(rows) @ normalize(rows).T
-    taken, pairs = torch.zeros(len(rows), dtype=torch.bool), []
+    likeness, taken, pairs = cosines.numpy(), np.zeros(len(rows), dtype=bool), []
     for row in cosines.mean(0).argsort(descending=True, stable=True).tolist():
         if not taken[row]:
             taken[row] = True
-            partner = int(cosines[row].masked_fill(taken, torch.inf).argmin())
+            partner = int(np.where(taken, np.inf, likeness[row]).argmin())
             taken[partner] = True
             pairs.append((row, partner))
     return torch.tensor(pairs)

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from contextlib import suppress
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -48,15 +49,16 @@ class EachMatrix(Offloading):
         return disguising(sketch)
 
 
-def projections_in(anatomy: Anatomy, name: str, outputs: int) -> list[Tensor]:
-    """The rows of each projection in a matrix that fuses q, k and v, or gate and up. Of any other, all its rows."""
+def fused_projections(anatomy: Anatomy) -> dict[str, list[Tensor]]:
+    """For each matrix that fuses q, k and v, or gate and up, in a known layout, the rows of each."""
     fusions: list[list[Role]] = [["q", "k", "v"], ["gate", "up"]]
-    for roles in fusions:
+    fused = {}
+    for layer, roles in product(range(anatomy.num_layers), fusions):
         with suppress(NotApplicable):
-            found = [find_projection(anatomy, anatomy.block(name), role) for role in roles]
-            if all(projection.weight == name for projection in found):
-                return [projection.rows for projection in found]
-    return [torch.arange(outputs)]
+            first = find_projection(anatomy, layer, roles[0])
+            if len(first.rows) < anatomy.shapes[first.weight][first.transposed]:
+                fused[first.weight] = [find_projection(anatomy, layer, role).rows for role in roles]
+    return fused
 
 
 def uniform(low: float, high: float, *shape: int, generator: torch.Generator) -> Tensor:

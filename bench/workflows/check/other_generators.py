@@ -53,16 +53,16 @@ class OtherGenerators:
                 self.used = True
                 if self._vary:
                     value.__self__.random()
-        elif event == "return" and _seeds_numpy(frame, value) and _is_plugin(frame):
+        elif event == "return" and type(value) is np.ndarray and _seeds_numpy(frame) and _is_plugin(frame):
             self.used = True
             self.made_random_state |= len(value) == TWISTER_WORDS
             if self._vary:
                 np.invert(value, out=value)
 
 
-def _seeds_numpy(frame: FrameType, returned: Any) -> bool:
+def _seeds_numpy(frame: FrameType) -> bool:
     """Whether this is the decorator around `SeedSequence.generate_state`, which each new generator of numpy's calls."""
-    if not (isinstance(returned, np.ndarray) and frame.f_code.co_name == "inner"):
+    if frame.f_code.co_name != "inner":
         return False
     return any(isinstance(argument, np.random.SeedSequence) for argument in frame.f_locals.get("args", ()))
 
