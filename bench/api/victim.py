@@ -13,7 +13,7 @@ from bench.errors import InputError
 from bench.hashing import digest
 from bench.models.anatomy import EMBED, Part
 from bench.models.batch import Batch, Query
-from bench.models.cipher_mode import outside_cipher_mode
+from bench.models.cipher.mode import outside_cipher_mode
 from bench.models.codec import Codec
 from bench.models.forward import Network
 from bench.models.shards import whole

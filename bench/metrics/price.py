@@ -7,8 +7,8 @@ import json
 import torch
 
 from bench.api.disguises import Offloaded
-from bench.api.enclave_contents import enclosed_parts, held_bytes
 from bench.api.served import Served
+from bench.metrics.enclave_contents import enclosed_parts, held_bytes
 from bench.models.anatomy import EMBED, Part
 
 

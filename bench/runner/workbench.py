@@ -23,7 +23,7 @@ from bench.fingerprint import harness_digest
 from bench.hashing import digest
 from bench.metrics.fidelity import Fidelity
 from bench.models.batch import Query
-from bench.models.cipher_mode import CipherMode
+from bench.models.cipher.mode import CipherMode
 from bench.models.codec import Codec
 from bench.models.forward import Network, examine
 from bench.models.hardware import keep_freed_memory

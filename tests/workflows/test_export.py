@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import bench
 from bench.cli.main import main
-from bench.models.cipher_mode import CipherTransform
+from bench.models.cipher.mode import CipherTransform
 from bench.runner.events import Audience
 from bench.runner.specs import identity
 from bench.runner.standalone import open_workbench

@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from bench.models.cipher_mode import CipherMode
+from bench.models.cipher.mode import CipherMode
 
 GO_BETWEENS = ("random", "numpy", "scipy._lib", "scipy.stats", "contextlib")
 """Modules that draw for whoever calls them."""

@@ -17,7 +17,7 @@ from bench.api.plugin import Defense
 from bench.api.served import Served
 from bench.errors import InputError, NotApplicable
 from bench.models.anatomy import within
-from bench.models.cipher_mode import CipherMode
+from bench.models.cipher.mode import CipherMode
 from bench.models.weights import variant
 from bench.runner.workbench import Watch
 from bench.workflows.check import tiny

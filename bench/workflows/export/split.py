@@ -16,14 +16,14 @@ from torch import Tensor, nn
 
 from bench.api.deployment import Transform
 from bench.api.enclave import OffloadedProduct, steps_of, undisguised
-from bench.api.enclave_contents import as_stored, belongs_to, public_tensors_of, recoverable, secrets_of
 from bench.api.plugin import Defense
 from bench.api.registry import Registry
 from bench.api.served import Served
 from bench.errors import InputError, NotApplicable
+from bench.metrics.enclave_contents import as_stored, belongs_to, public_tensors_of, recoverable, secrets_of
 from bench.metrics.price import price_of
 from bench.models.anatomy import within
-from bench.models.cipher_mode import CipherTransform
+from bench.models.cipher.mode import CipherTransform
 from bench.models.hardware import choose_device
 from bench.models.inference.predictor import LogitTransform, Predictor
 from bench.models.keys import Key

@@ -10,9 +10,9 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from scipy import stats
 
 from bench import InputError
-from bench.models import samplers
-from bench.models.cipher import Keystream
-from bench.models.cipher_mode import CipherMode
+from bench.models.cipher import samplers
+from bench.models.cipher.keystream import Keystream
+from bench.models.cipher.mode import CipherMode
 from bench.models.keys import Key
 
 N, KEY = 20_000, Key(bytes(32))

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bench.models.cipher import Keystream
+from bench.models.cipher.keystream import Keystream
 
 Arguments = Mapping[str, Any]
 Sampler = Callable[[Keystream, Arguments, Tensor], Tensor]

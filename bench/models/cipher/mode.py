@@ -16,9 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from xxhash import xxh3_128_hexdigest
 
 from bench.errors import InputError
-from bench.models.cipher import Keystream
+from bench.models.cipher.keystream import Keystream
+from bench.models.cipher.samplers import SAMPLERS
 from bench.models.keys import Key
-from bench.models.samplers import SAMPLERS
 
 HOST = torch.device("cpu")
 

@@ -1,0 +1,1 @@
+"""Random numbers that a customer must not predict, drawn from a cipher."""
