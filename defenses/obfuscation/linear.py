@@ -1,11 +1,28 @@
 """What the defenses that offload products share."""
 
 from abc import abstractmethod
+from contextlib import suppress
+from itertools import product
 
 import torch
 from torch import Tensor
 
-from bench import Boundary, Context, Defense, Deployment, Offloaded, Outline, Part, Sketch, Victim, matrices
+from bench import (
+    Anatomy,
+    Boundary,
+    Context,
+    Defense,
+    Deployment,
+    NotApplicable,
+    Offloaded,
+    Outline,
+    Part,
+    Role,
+    Sketch,
+    Victim,
+    find_projection,
+    matrices,
+)
 
 
 class Offloading(Defense):
@@ -30,6 +47,18 @@ class EachMatrix(Offloading):
 
     def outline(self, sketch: Sketch) -> Outline:
         return disguising(sketch)
+
+
+def fused_projections(anatomy: Anatomy) -> dict[str, list[Tensor]]:
+    """For each matrix that fuses q, k and v, or gate and up, in a known layout, the rows of each."""
+    fusions: list[list[Role]] = [["q", "k", "v"], ["gate", "up"]]
+    fused = {}
+    for layer, roles in product(range(anatomy.num_layers), fusions):
+        with suppress(NotApplicable):
+            first = find_projection(anatomy, layer, roles[0])
+            if len(first.rows) < anatomy.shapes[first.weight][first.transposed]:
+                fused[first.weight] = [find_projection(anatomy, layer, role).rows for role in roles]
+    return fused
 
 
 def uniform(low: float, high: float, *shape: int, generator: torch.Generator) -> Tensor:
