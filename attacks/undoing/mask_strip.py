@@ -4,13 +4,14 @@ from torch.nn.functional import normalize
 
 from bench import Disguised, Meter
 
+from .low_rank import without_low_rank
 from .matching import Undoing, assigned, cosines, kinds, leading, like, times
 
 NEIGHBOURS = 24
-"""A row's decoy is among this many of its nearest."""
-STANDS_OUT = 2.0
-"""How many times the largest remaining singular value a mask's must be."""
+"""A row's decoy is first sought among this many of its nearest."""
 ON_LATTICE = 0.1
+FULLER = 1.4
+"""One direction can't make a tuning this many times as large. Multiples that were only nearly whole leave mask behind."""
 
 
 class MaskStrip(Undoing):
@@ -21,6 +22,7 @@ class MaskStrip(Undoing):
     """
 
     name = "mask-strip"
+    version = 2
     aims = frozenset({"magnitude", "loro", "arrowcloak", "shadownet", "teeslice"})
 
     def handles(self, found: Disguised) -> bool:
@@ -41,22 +43,7 @@ class MaskStrip(Undoing):
             return matrix.flatten().index_copy(0, noisy, base.flatten()[noisy]).view(base.shape)
         if found.outputs:
             return without_shuffled_mask(meter, matrix, base, found.mask.size)
-        return base + without_low_rank(meter, matrix - base, found.mask.size)
-
-
-def without_low_rank(meter: Meter, change: Tensor, rank: int) -> Tensor:
-    """Only what stands out is removed. A weaker mask lies among the tuning's own directions, and does less harm."""
-    _, right = leading(meter, change, rank + 1)
-    parts = times(meter, change, right)
-    sizes = parts.norm(dim=0)
-    # A mask is drawn evenly over the entries, whereas a tuning's directions are heavy-tailed.
-    even = (_kurtosis(parts) < 3.5) & (_kurtosis(right) < 3.5)
-    masked = ((sizes > STANDS_OUT * sizes[-1]) & even) | (sizes == sizes.max())
-    return change - times(meter, parts[:, masked], right[:, masked].T)
-
-
-def _kurtosis(columns: Tensor) -> Tensor:
-    return columns.pow(4).mean(0) / columns.square().mean(0).square().clamp_min(1e-30)
+        return without_low_rank(meter, found.public, base, found.mask.size)
 
 
 def without_shuffled_mask(meter: Meter, matrix: Tensor, base: Tensor, rank: int) -> Tensor:
@@ -67,12 +54,14 @@ def without_shuffled_mask(meter: Meter, matrix: Tensor, base: Tensor, rank: int)
     matrix, ours = matrix[order], ours[order]
     factors = (ours.norm(dim=1) / theirs.norm(dim=1).clamp_min(1e-30) * (ours * theirs).sum(1).sign())[:, None]
     masked = matrix - factors * base
+    _, right = leading(meter, masked, rank)  # The release's own directions lean towards the base's rows.
     left = times(meter, masked, right)
+    change = masked - times(meter, left, right.T)
     if rank == 1 and (whole := on_lattice(left[:, 0])) is not None:
         # With the multiples known exactly, the tuning keeps its own part along the mask's direction.
-        change = masked - whole[:, None] * (whole @ masked / whole.square().sum())
-    else:
-        change = masked - times(meter, left, right.T)
+        fuller = masked - whole[:, None] * (whole @ masked / whole.square().sum())
+        if fuller.norm() < FULLER * change.norm():
+            change = fuller
     return base + change / factors.where(factors != 0, torch.inf)
 
 
@@ -86,15 +75,17 @@ def on_lattice(values: Tensor) -> Tensor | None:
 
 
 def without_decoys(meter: Meter, matrix: Tensor, base: Tensor) -> Tensor:
-    """Each base row takes the difference of two nearby released rows that points most nearly its way."""
+    """Each base row takes the difference of two released rows that points most nearly its way."""
     gram = times(meter, matrix.double(), matrix.double().T)
     distances = (gram.diagonal()[:, None] + gram.diagonal() - 2 * gram).clamp_min(0).sqrt().float()
     lengths, nearest = distances.fill_diagonal_(torch.inf).topk(min(NEIGHBOURS, len(matrix) - 1), largest=False)
     along = times(meter, matrix, normalize(base).T)
     meter.charge(3.0 * along.numel() * nearest.shape[1])
-    best, decoys = torch.full_like(along, -torch.inf), torch.zeros_like(along, dtype=torch.long)
+    best = torch.full_like(along, -torch.inf)
     for length, decoy in zip(lengths.T, nearest.T, strict=True):
-        fit = (along - along[decoy]) / length[:, None].clamp_min(1e-30)
-        best, decoys = best.maximum(fit), decoys.where(best >= fit, decoy[:, None])
+        best = best.maximum((along - along[decoy]) / length[:, None].clamp_min(1e-30))
     rows = assigned(meter, best.T)
-    return like(meter, matrix[rows] - matrix[decoys[rows, torch.arange(len(base))]], base)
+    # A decoy that is small beside the weights need not be near its rows, so each matched row tries them all.
+    meter.charge(3.0 * along.numel())
+    fits = (along.T.gather(1, rows[:, None]) - along.T) / distances[rows].clamp_min(1e-30)
+    return like(meter, matrix[rows] - matrix[fits.argmax(1)], base)

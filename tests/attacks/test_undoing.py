@@ -1,7 +1,5 @@
 """The attacks on disguised matrices, against the victim's own weights."""
 
-from contextlib import suppress
-
 import pytest
 import targets
 import torch
@@ -93,11 +91,71 @@ def test_with_no_base_tied_embeddings_unlock_coreguard_but_for_one_matrix():
         targets.plugin("arrow-match").check_applies(target(serve("translinkguard", net, base), None))
 
 
-@pytest.mark.parametrize("defense", ["teeslice", "soter"])
-def test_every_standard_attack_of_the_track_ends_well(defense):
+@pytest.mark.parametrize(("defense", "own"), [("teeslice", {"mask-strip"}), ("soter", {"arrow-match", "linear-solve"})])
+def test_every_standard_attack_of_the_track_ends_well(defense, own):
     net, base = pair(rank=2, layers=2)
+    kl = {}
     for attack in map(targets.plugin, BASE.attacks):
         seen = target(serve(defense, net, base), base)
-        with suppress(bench.NotApplicable):
+        try:
             check_needs(attack, seen)
-            assert targets.kl_from(net, attack.run(seen)) < 1, attack.name
+            replica = attack.run(seen)
+        except bench.NotApplicable:
+            continue
+        kl[attack.name] = targets.kl_from(net, replica)
+    assert kl.keys() == {"base-fill", "base-distill", "base-init", *own}
+    assert max(kl.values()) < 1, kl
+
+
+def tuning_left(tuning_rank, disguise, dtype=torch.float32):
+    """The share of a tuning's squared change that mask-strip misses in one matrix. The base misses 1."""
+    draw = torch.Generator().manual_seed(0)
+    base = 0.1 * torch.randn(192, 384, generator=draw)
+    change = torch.randn(192, tuning_rank, generator=draw) @ torch.randn(tuning_rank, 384, generator=draw)
+    base, tuned = (matrix.to(dtype) for matrix in (base, base + 0.01 * change / change.std()))
+    released = disguised({"": disguise(tuned)})[""]
+    undone = targets.plugin("mask-strip").undo(released, base.float(), bench.Meter(bench.Budget()))
+    return ((undone - tuned).square().sum() / (base.float() - tuned).square().sum()).item()
+
+
+def disguise_of(spec):
+    return lambda matrix: targets.plugin(spec).disguise(matrix, torch.Generator().manual_seed(1))
+
+
+ADAPTER, FULL = 4, 2000
+
+
+@pytest.mark.parametrize("tuning_rank", [ADAPTER, FULL])
+@pytest.mark.parametrize("rank", [1, 8, 24, 36])
+@pytest.mark.parametrize("reach", [1, 10])
+def test_a_strong_mask_hides_only_the_tunings_part_in_its_own_rows_and_columns(reach, rank, tuning_rank):
+    hidden = 1 - (1 - rank / 192) * (1 - rank / 384)
+    assert tuning_left(tuning_rank, disguise_of(f"loro:rank={rank},reach={reach}")) == pytest.approx(hidden, abs=0.08)
+
+
+@pytest.mark.parametrize("tuning_rank", [ADAPTER, FULL])
+@pytest.mark.parametrize("rank", [8, 24, 36])
+def test_a_weak_mask_hides_little_and_none_makes_the_copy_worse_than_the_base(rank, tuning_rank):
+    def left(reach, dtype=torch.float32):
+        return tuning_left(tuning_rank, disguise_of(f"loro:rank={rank},reach={reach}"), dtype)
+
+    assert left(0.05) < 0.1
+    assert max(map(left, [0.001, 0.1, 0.15, 0.2, 0.3, 0.5, 100, 1000])) < 1.02
+    assert max(left(reach, torch.bfloat16) for reach in (0.1, 1, 10)) < 1.02
+
+
+def test_a_mask_with_heavy_tails_and_no_mean_is_stripped():
+    left, right = (torch.randn(shape, generator=torch.manual_seed(shape[0])) ** 3 for shape in [(192, 8), (8, 384)])
+    assert tuning_left(FULL, lambda matrix: bench.Offloaded(matrix, mask=bench.LowRank(left, right))) < 0.1
+
+
+def test_a_shuffled_mask_whose_multiples_are_only_nearly_whole_is_stripped():
+    draw = torch.Generator().manual_seed(1)
+    mask = bench.LowRank(1 - 0.05 * torch.rand(192, 1, generator=draw), 10 * torch.randn(1, 384, generator=draw))
+    shuffle = bench.Permute(torch.randperm(192, generator=draw).int())
+    assert tuning_left(FULL, lambda matrix: bench.Offloaded(matrix, mask=mask, outputs=[shuffle])) < 0.1
+
+
+@pytest.mark.parametrize("parameters", ["reach=0.1", "reach=0.05,decoys=1"])
+def test_decoys_that_are_smaller_than_the_weights_are_removed(parameters):
+    assert tuning_left(FULL, disguise_of(f"shadownet:{parameters}")) < 0.1
