@@ -1,6 +1,7 @@
-"""Runs are written offline and read back. No test goes online."""
+"""Runs are written offline and read back. Those that go online reach only a stand-in on loopback."""
 
 import json
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,9 @@ from types import SimpleNamespace
 from unittest.mock import create_autospec
 
 import pytest
+import wandb_server
 from made_up_records import record, row
+from places import ROOT
 
 import bench
 from bench import InputError, WandbRuns
@@ -114,6 +117,47 @@ def test_sync_skips_what_the_project_holds_or_is_private_and_the_project_is_a_so
     server.runs.side_effect = ConnectionError("down")
     status, _, err = command("sync")
     assert (status, "W&B failed to list" in err, len(bench.Store().records())) == (1, True, 2)
+
+
+@pytest.fixture
+def project(logged_out, monkeypatch):
+    """The real client, logged in to a stand-in server."""
+    import wandb
+
+    with wandb_server.serving() as project:
+        settings = {"BASE_URL": project.address, "API_KEY": "0" * 40, "ENTITY": "team", "PROJECT": "p"}
+        for name, value in settings.items():
+            monkeypatch.setenv(f"WANDB_{name}", value)
+        wandb.teardown()  # The client reads its environment once.
+        yield project
+        wandb.teardown()
+
+
+def test_a_record_whose_artifact_is_refused_does_not_count_as_uploaded(project):
+    from bench.report.wandb import cells
+    from bench.report.wandb.destination import asked_destination
+
+    stored, destination = record("a", "sem", 0.5), asked_destination("results", "online", "Uploading")
+    with pytest.raises(ValueError, match="quota exceeded"):
+        cells.finish_cell(destination, cells.start_cell(destination, ("a", "sem"), 0, None), stored)
+    (run,) = project.runs.values()
+    assert stored.id in run["config"]
+    assert cells.record_key(stored) not in run["config"]
+
+
+@pytest.mark.filterwarnings("ignore:Pydantic V1 style")
+def test_publishing_again_updates_the_report_and_nothing_sent_names_this_machine(project, tmp_path):
+    project.reports["other"] = other = {"id": "other", "displayName": "Notes", "spec": "{}", "createdAt": "2026-02-01"}
+    addresses = {bench.publish(bench.leaderboard(row("a", "sem", figure))) for figure in (0.5, 0.75)}
+    assert (len(addresses), project.reports.pop("other")) == (1, other)
+    (report,) = project.reports.values()
+    assert report["id"] in addresses.pop()
+    assert [name in report["spec"] for name in project.runs] == [False, True]
+
+    assert {(run["program"], run["host"]) for run in project.runs.values()} == {("bench", "-")}
+    sent = b"".join(project.received)
+    for private in (tmp_path, ROOT, sys.prefix, f"{Path.home()}/", f'"{socket.gethostname()}"'):
+        assert str(private).encode() not in sent
 
 
 @pytest.mark.filterwarnings("ignore:Pydantic V1 style")

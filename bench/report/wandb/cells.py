@@ -11,7 +11,7 @@ from bench.ranking.tables import caveats
 from bench.records.schema import COPY, CurvePoint, Record
 from bench.records.seal import record_json
 from bench.records.tracks import BROKEN, figure_of, track_of
-from bench.report.wandb.destination import Destination
+from bench.report.wandb.destination import UPLOAD_SECONDS, Destination
 
 JOB, ARTIFACT, FILE, KEY = "cell", "record", "record.json", "record_key"
 _SCORE_COLUMNS = ["victim", "deployed", "replica", "base", "chance", "ratio", "n", "above_chance", "domain"]
@@ -39,7 +39,7 @@ def log_point(run: Any, point: CurvePoint) -> None:
 def finish_cell(destination: Destination, run: Any, record: Record) -> None:
     failed = True
     try:
-        _mirror(run, record)
+        _mirror(destination, run, record)
         failed = record.status == "failed"
     finally:
         run.finish(exit_code=int(failed))
@@ -57,7 +57,7 @@ def tag(run: Any, findings: Iterable[tuple[str, str | None]]) -> None:
     run.tags = (*(run.tags or ()), *sorted(tags))
 
 
-def _mirror(run: Any, record: Record) -> None:
+def _mirror(destination: Destination, run: Any, record: Record) -> None:
     import wandb
 
     run.config.update(record.model_dump(mode="json", include=_CONFIG))
@@ -67,7 +67,9 @@ def _mirror(run: Any, record: Record) -> None:
     artifact = wandb.Artifact(f"record-{record.id}", type=ARTIFACT)
     with artifact.new_file(FILE, encoding="utf-8") as file:
         file.write(record_json(record))
-    run.log_artifact(artifact)
+    queued = run.log_artifact(artifact)
+    if destination.mode == "online":
+        queued.wait(UPLOAD_SECONDS)  # Nothing else raises if the server refuses it.
     run.summary.update(
         {
             **record.model_dump(include={"status", "reason", "warnings"}),

@@ -34,6 +34,7 @@ class Destination:
         # W&B would otherwise gather the host, paths, the git state and the console, none of which is in a record.
         quiet: dict[str, Any] = {"silent": True, "console": "off", "disable_git": True, "save_code": False, "host": "-"}
         bare: dict[str, Any] = {"x_disable_meta": True, "x_disable_stats": True, "x_save_requirements": False}
+        program: dict[str, Any] = dict.fromkeys(["program", "program_relpath", "program_abspath"], "bench")
         return wandb.init(
             id=uuid.uuid4().hex[:12],  # WANDB_RUN_ID would merge all runs into one.
             name=os.environ.get("WANDB_NAME") or name,
@@ -44,7 +45,9 @@ class Destination:
             project=self.project,
             dir=str(self.folder.resolve()),  # W&B's service keeps the working folder that it started in.
             reinit="create_new",
-            settings=wandb.Settings(**quiet, **bare, finish_timeout=UPLOAD_SECONDS, finish_timeout_raises=True),
+            settings=wandb.Settings(
+                **quiet, **bare, **program, finish_timeout=UPLOAD_SECONDS, finish_timeout_raises=True
+            ),
         )
 
 

@@ -14,6 +14,7 @@ from bench.report.wandb import cells
 from bench.report.wandb.destination import Destination, asked_destination, reaching, table_of
 
 JOB = "leaderboard"
+TITLE = "semiopen-bench leaderboard"
 
 
 def _tables(found: Leaderboard) -> dict[str, list[dict[str, Any]]]:
@@ -58,10 +59,23 @@ def log_leaderboard_run(found: Leaderboard, out: str | Path, mode: Literal["onli
 
 
 def publish(found: Leaderboard, out: str | Path = "results") -> str:
-    """Log the leaderboard as a run, save a Report around it, and return the Report's address."""
+    """Log the leaderboard as a run, save a Report around it, and return the Report's address.
+
+    A project has one such Report, known by its title. Publishing again replaces its content, so its address stays.
+    """
     run = log_leaderboard_run(found, out, "online")
     with reaching("publish the Report"):
-        return str(build_report(found, run.entity, run.project, run.id).save().url)
+        report = build_report(found, run.entity, run.project, run.id)
+        report.id = _published_id(run.entity, run.project)
+        return str(report.save().url)
+
+
+def _published_id(entity: str, project: str) -> str:
+    """The id of the newest Report with our title. It is empty if there is none, and saving then makes one."""
+    import wandb
+
+    ours = [report for report in wandb.Api().reports(f"{entity}/{project}") if report.display_name == TITLE]
+    return str(max(ours, key=lambda report: report.created_at).id) if ours else ""
 
 
 def build_report(found: Leaderboard, entity: str, project: str, run_id: str) -> Any:
@@ -100,7 +114,7 @@ def build_report(found: Leaderboard, entity: str, project: str, run_id: str) -> 
     return wr.Report(
         entity=entity,
         project=project,
-        title="semiopen-bench leaderboard",
+        title=TITLE,
         description="How much of a partly secured model its customer can copy.",
         blocks=blocks,
         width="fluid",
