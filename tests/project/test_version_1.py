@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from places import V1
+from stored import holds
 
 import bench
 from bench.records.seal import sealed
@@ -20,11 +21,6 @@ def test_a_record_and_a_config_open_whole(tmp_path):
     stored = json.loads((V1 / "record-sealed.json").read_text())
     (tmp_path / "records").mkdir()
     (tmp_path / "records" / f"{stored['id']}.json").write_bytes((V1 / "record-sealed.json").read_bytes())
-
-    def holds(new, old):
-        if isinstance(old, dict):
-            return all(key in new and holds(new[key], value) for key, value in old.items())
-        return all(map(holds, new, old)) and len(new) == len(old) if isinstance(old, list) else new == old
 
     (record,) = bench.Store(tmp_path).records()
     assert holds({**record.model_dump(mode="json"), "seal": stored["seal"]}, stored)
