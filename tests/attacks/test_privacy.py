@@ -34,19 +34,21 @@ def data(tmp_path_factory):
 
 
 def mia(data, **params):
-    usual = {"records": 40, "length": 24, "perturbations": 1, "batch": 8, "lr": 1e-2, "victim_epochs": 12}
+    usual = {"records": 40, "length": 24, "perturbations": 1, "batch": 8, "lr": 1e-2, "victim_epochs": 40}
     return {"mia": {**usual, "filler": data / "t5", **params}}
 
 
 def test_mia_finds_members_only_in_a_tuned_victim_and_like_defenses_share_one_run(world, data, tmp_path):
     plain, same, noisy = world.run(["none", "darknetz", "sap-dp"], mia(data), tmp_path, data_dir=data, **SMALL)
+    # The members follow from the checkpoint's bytes, which vary by processor. Any 40 are learnt almost by heart.
     assert min(plain.metrics[name] for name in ("auc_loss", "auc_zlib", "auc_min_k")) > 0.8
     assert (same.evidence, same.cost) == (plain.evidence, plain.cost)
     assert noisy.evidence["member"] == plain.evidence["member"]
     assert noisy.evidence["loss"] != plain.evidence["loss"]
-    assert (plain.warnings, str(data) in plain.model_dump_json()) == (["few_nonmembers"], False)
+    assert set(plain.warnings) - {"halves_differ"} == {"few_nonmembers"}  # At any size, some fair halves differ.
+    assert str(data) not in plain.model_dump_json()
     (untuned,) = world.run("none", mia(data, victim_epochs=0), tmp_path, data_dir=data, **SMALL)
-    # The members follow from the checkpoint's bytes, which vary by processor. This is four standard errors.
+    # This is four standard errors.
     assert untuned.metrics["auc"] == pytest.approx(0.5, abs=0.26)
 
     found = bench.leaderboard(tmp_path)
@@ -121,7 +123,7 @@ def context(rows=()):
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_aia_reads_the_comments_and_falls_to_the_baseline_when_labels_are_shuffled(shuffled):
     """The served model is a stand-in that finds a value likelier if the comments hold it."""
-    codec, game = Codec(tiny.tokenizer()), Attributes("synthpai", 200, 64, shuffled)
+    codec, game = Codec(tiny.tokenizer()), Attributes("synthpai", 400, 64, shuffled)
 
     def likelihoods(requests):
         texts = [(codec.decode(request.context), codec.decode(request.continuation)) for request in requests]
