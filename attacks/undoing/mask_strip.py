@@ -11,7 +11,7 @@ NEIGHBOURS = 24
 """A row's decoy is first sought among this many of its nearest."""
 ON_LATTICE = 0.1
 FULLER = 1.4
-"""One direction can't make a tuning this many times as large. Multiples that were only nearly whole leave mask behind."""
+"""One direction can't make a tuning this many times as large. Multiples that are only nearly whole leave mask in."""
 
 
 class MaskStrip(Undoing):

@@ -1,4 +1,4 @@
-"""What the second release stored. That release wrote every file in fixtures/v2, on the victim and data of fixtures/v1."""
+"""What the second release stored, on the victim and data of fixtures/v1. It wrote or read each file in fixtures/v2."""
 
 import json
 import shutil
