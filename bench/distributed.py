@@ -32,6 +32,18 @@ def on_this_machine(total: int) -> int:
 
 
 @contextmanager
+def printing_to_stderr() -> Iterator[None]:
+    """Keep what native code prints out of the results. In torch 2.10, Gloo announces each new group on stdout."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
+@contextmanager
 def joined(own: int, total: int, device: str, meeting: str = "env://") -> Iterator[None]:
     import torch
     import torch.distributed as dist
@@ -40,7 +52,8 @@ def joined(own: int, total: int, device: str, meeting: str = "env://") -> Iterat
     if device.startswith("cuda"):
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) if launched() else own)
     backend = "cpu:gloo,cuda:nccl" if device.startswith("cuda") else "gloo"
-    dist.init_process_group(backend, meeting, rank=own, world_size=total)
+    with printing_to_stderr():
+        dist.init_process_group(backend, meeting, rank=own, world_size=total)
     _place = (own, total)
     try:
         yield

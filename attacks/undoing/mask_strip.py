@@ -35,6 +35,11 @@ class MaskStrip(Undoing):
 
     def undo(self, found: Disguised, base: Tensor, meter: Meter) -> Tensor:
         matrix = found.public.float()
+        if found.mask and found.outputs and len(found.projections) > 1:
+            undone, rank = torch.empty_like(base), found.mask.size // len(found.projections)
+            for rows in found.projections:
+                undone[rows] = without_shuffled_mask(meter, matrix[rows], base[rows], rank)
+            return undone
         if not found.mask:
             return without_decoys(meter, matrix, base)
         if found.mask.kind == "sparse":

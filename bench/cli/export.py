@@ -11,6 +11,7 @@ from bench.cli import options as o
 def export(
     defense: Annotated[str, Option(help="NAME or NAME:key=value,...")],
     out: Annotated[Path, Option(help="A new or empty folder.")],
+    threat: o.Threat = None,
     profile: o.Profile = None,
     key_seed: Annotated[
         str | None,
@@ -30,7 +31,7 @@ def export(
     data_dir: o.DataDir = None,
     assignments: o.Set = None,
     plugin: o.Plugins = None,
-    results: Annotated[Path, Option(help="The results folder, whose cached calibration is reused.")] = o.RESULTS,
+    results: Annotated[Path, Option(help="The results folder, whose records and cached calibration are read.")] = o.RESULTS,
     as_json: o.Json = False,
 ) -> None:
     """Split a checkpoint into public/ and secured/, with a manifest of sizes and hashes."""
@@ -43,6 +44,7 @@ def export(
         defense,
         out,
         key_seed=key_seed,
+        threat=threat or (),
         enclave_mb=enclave_mb,
         results=results,
         data_dir=data_dir,

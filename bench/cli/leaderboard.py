@@ -25,7 +25,7 @@ def leaderboard(
     output: Annotated[list[Path] | None, Option(help="A file, in the format that its ending says. Repeats.")] = None,
     out: Annotated[Path, Option(help="The results folder, which is read unless --from is given.")] = o.RESULTS,
     wandb: Annotated[Literal["online", "offline", "off"] | None, Option(help="Log it as a W&B run too.")] = None,
-    publish: Annotated[bool, Option("--publish", help="Log it to W&B, and make a Report of it there.")] = False,
+    publish: Annotated[bool, Option("--publish", help="Log it to W&B, and update its Report there.")] = False,
     as_json: o.Json = False,
 ) -> None:
     """Give each defense its verdict, and rank them by their worst case."""

@@ -79,7 +79,8 @@ def shard(net: PreTrainedModel, device: str, dtype: torch.dtype) -> PreTrainedMo
     for module in skeleton.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device, dtype if buffer.dtype == net.dtype else None))
-    mesh = init_device_mesh(torch.device(device).type, (distributed.count(),))
+    with distributed.printing_to_stderr():
+        mesh = init_device_mesh(torch.device(device).type, (distributed.count(),))
     inside = f"{layers_name(net)}."
     held = {
         name: (_own_rows(weight) if name.startswith(inside) else weight).detach().to(device, dtype, copy=True)

@@ -116,6 +116,8 @@ def _notes(records: Sequence[Record], track: Track) -> list[str]:
         notes.append(f"A figure marked {KL_CLOSED} is from an earlier format: on the fidelity text, with no interval.")
     if any(r.schema_version == 2 and r.tuning and r.tuning.basis == "chats" for r in records):
         notes.append(_CHATS_FROM_THE_MIX)
+    if any(record.schema_version < 3 and record.defense.changes_output for record in records):
+        notes.append("Records of formats 1 and 2 leave public weights that run inside out of the enclave's size.")
     if len({record.queries[0].digest for record in records if record.queries}) > 1:
         notes.append("These records were made with slightly different copies of the query mix.")
     if len({record.provenance.data.get("fidelity") for record in records}) > 1:

@@ -76,7 +76,8 @@ def _with_current_size(row: Row, results: Sequence[Result]) -> dict[str, float |
     Earlier formats left out the public weights that run inside.
     """
     records = [record for result in results for record in result.finished if "secured_megabytes" in record.price]
-    records = [record for record in records if set(record.defense.secured_layers) <= set(row.secured_layers)]
+    dtype, layers = row.records[0].dtype, set(row.secured_layers)
+    records = [record for record in records if record.dtype == dtype and set(record.defense.secured_layers) <= layers]
     if not (records and row.price):
         return row.price
     newest = max(records, key=lambda record: (record.schema_version, record.price["secured_megabytes"]))

@@ -73,4 +73,4 @@ def _describe(served: Served, bench: Workbench, record: Record) -> None:
     record.defense.changes_output = changes_output = served.deployment.transform is not None
     record.defense.scheme = served.deployment.scheme if served.releases or changes_output else None
     record.defense.notes = json.loads(json.dumps(dict(served.deployment.notes), allow_nan=False))
-    record.price = price_of(served, getattr(torch, bench.setup.checkpoint_dtype).itemsize)
+    record.price = price_of(served, getattr(torch, bench.setup.checkpoint_dtype))

@@ -59,10 +59,12 @@ def _disagreements(record: Record, rerun: Callable[[int], Record]) -> list[str]:
     """
     again = rerun(record.seed)
     record = regrouped([record, again])[0]
+    if record.schema_version < 3:  # Its enclave's size left out the public weights that run inside.
+        record = record.model_copy(update={"price": {k: v for k, v in record.price.items() if k != "secured_megabytes"}})
     if problem := other_cell(record, again):
         return [problem]
-    # With no training there is no luck, but for the noise that version 1 drew in another way.
-    if not (found := list(disagreements(record, [again]))) or not (record.cost.steps or record.schema_version == 1):
+    # With no training there is no luck, but for the keys and noise that earlier formats drew in another way.
+    if not (found := list(disagreements(record, [again]))) or not (record.cost.steps or record.schema_version < 3):
         return found
     log.info("The figures of %s differ here. Running %d more seeds, to see how far they vary.", record.id, MORE_SEEDS)
     return list(disagreements(record, [again, *(rerun(record.seed + 1 + step) for step in range(MORE_SEEDS))]))

@@ -22,7 +22,7 @@ from bench.workflows.check import tiny
 
 def attacked(net, defense, attack, packs):
     network, codec, log = examine(net), Codec(tiny.tokenizer()), targets.Log()
-    assert network.anatomy.packs
+    assert network.anatomy.packs or net.config.model_type == "opt"  # OPT packs only from transformers 5.27 on.
     network.anatomy.packs = packs
     deployment = targets.plugin(defense).protect(bench.Victim(network, codec), targets.context(network))
     meter = bench.Meter(bench.Budget())

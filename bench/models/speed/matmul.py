@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,10 +23,10 @@ _wanted = ContextVar("wanted", default=False)
 @cache
 def pays() -> bool:
     """By the processor and not by a timing, so that a machine always rounds alike."""
-    name = str(torch.cpu.get_capabilities().get("cpu_name", ""))
-    return (
-        "AMD" in name and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
-    )
+    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not torch.backends.mkldnn.is_available():
+        return False
+    described = Path("/proc/cpuinfo")
+    return described.exists() and "AuthenticAMD" in described.read_text()
 
 
 @cache

@@ -27,11 +27,20 @@ from bench.models.cipher.mode import CipherTransform
 from bench.models.hardware import choose_device
 from bench.models.inference.predictor import LogitTransform, Predictor
 from bench.models.keys import Key
+from bench.models.loading.multimodal import network_class
 from bench.models.loading.networks import load_codec, load_config, skeleton_of
 from bench.models.loading.source import ModelSource
+from bench.models.saving import save_tokenizer
+from bench.ranking.tables import strongest_of
+from bench.ranking.threat import Threat, ThreatSpec, parse_threat
+from bench.records.schema import PluginUse
 from bench.records.store import Store
+from bench.records.tracks import track_of
+from bench.runner.model_setup import Setup
+from bench.runner.settings import profile_defaults
+from bench.workflows.leaderboard import known_breaks
 from bench.runner.events import Audience, Observer
-from bench.runner.specs import Spec, identity
+from bench.runner.specs import Spec, identity, label
 from bench.runner.standalone import open_workbench
 from bench.tensor_files import save_safetensors
 from bench.workflows.check.secrecy import served_safely
@@ -80,6 +89,7 @@ def export(
     *,
     key_seed: int | str | None = None,
     enclave_mb: float | None = None,
+    threat: ThreatSpec = (),
     results: str | Path = "results",
     data_dir: str | Path | None = None,
     plugins: Iterable[str | Path] = (),
@@ -90,7 +100,8 @@ def export(
 
     `settings` are those of `run`. What the defense measured in earlier runs is taken from the folder `results`.
     Keys and noise come from the operating system, or else from `key_seed`, the checkpoint and the defense together.
-    With `enclave_mb`, an export that needs a larger enclave is refused.
+    With `enclave_mb`, an export that needs a larger enclave is refused. A warning is logged if a stored or published
+    record shows the defense as broken within `threat`.
     """
     if key_seed is not None and not str(key_seed).strip():
         raise InputError("--key-seed is empty. Give it a long secret text, or leave it out for new keys.")
@@ -100,6 +111,7 @@ def export(
         )
     if key_seed is None and settings.keys() & {"seed", "seeds"}:
         log.warning("An export's keys and noise don't follow from --seed. To repeat an export, give --key-seed.")
+    means = parse_threat(threat)
     folder, audience = Path(out).expanduser(), Audience(observers)
     with reserving(folder):
         store = Store(results, read_only=True)  # What a defense measures may depend on its keys.
@@ -109,6 +121,7 @@ def export(
             )
             if chosen is None:
                 raise InputError("Name the defense to export under. `bench list` shows them all.")
+            _warn_if_broken(chosen, bench.setup, results, means)
             key = Key.fresh() if key_seed is None else bench.secret.branch("export", str(key_seed), identity(chosen))
             served = served_safely(partial(bench.serve, chosen, key))
         except NotApplicable as error:
@@ -142,9 +155,20 @@ def export(
     return manifest
 
 
+def _warn_if_broken(defense: Defense, setup: Setup, results: str | Path, threat: Threat) -> None:
+    profile = setup.settings.profile
+    name = label(defense, profile_defaults(profile))
+    use = PluginUse(name=defense.name, params=defense.params, version=defense.version, label=name)
+    if worst := strongest_of(known_breaks(setup.source.digest, use, profile, results, threat)):
+        record = worst.finished[0]
+        message = "%s is broken on this model: %s recovers %.0f%% of %s%s, in the record %s. Don't rely on it."
+        whose = f" for a customer who has {record.base}" if record.base else ""
+        log.warning(message, name, worst.attack, 100 * (worst.figure or 0), track_of(record).copied, whose, record.id)
+
+
 def load_export(folder: str | Path, *, plugins: Iterable[str | Path] = (), device: str | None = None) -> Predictor:
     """The served model, once every file has matched the manifest. `plugins` are the files that `export` was given."""
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
+    from transformers import GenerationConfig
 
     folder, device = Path(folder).expanduser(), choose_device(device)
     manifest = read_manifest(folder)
@@ -177,7 +201,7 @@ def load_export(folder: str | Path, *, plugins: Iterable[str | Path] = (), devic
     for name, blank in skeleton_of(config).state_dict().items() if serving.modules else ():
         if name not in weights and any(within(name, module) for module in serving.modules):
             weights[name] = torch.zeros(blank.shape, dtype=getattr(torch, serving.dtype))
-    net, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+    net, report = network_class(config).from_pretrained(
         None, config=config, state_dict=weights, dtype=getattr(torch, serving.dtype), output_loading_info=True
     )
     if report["missing_keys"]:
@@ -245,7 +269,7 @@ def _write_serving(
     served.plain.config.save_pretrained(public)
     # Its save_pretrained() refuses what many checkpoints hold, such as a temperature without do_sample.
     served.plain.generation_config.to_json_file(public / GENERATION)
-    codec.tokenizer.save_pretrained(public)
+    save_tokenizer(codec, public)
 
 
 def _write_tensors(served: Served, checkpoint_dtype: torch.dtype, public: Path, secured: Path) -> None:

@@ -12,6 +12,7 @@ from bench.api.plugin import Defense
 from bench.api.registry import Registry
 from bench.errors import InputError, NotApplicable
 from bench.metrics.comparison import UPPER_REFERENCE
+from bench.metrics.enclave_contents import as_stored
 from bench.metrics.price import price_of
 from bench.ranking.collect import published_records
 from bench.ranking.standard import settles_auto
@@ -37,9 +38,9 @@ class Option:
 def options(bench: Workbench, registry: Registry, megabytes: float) -> list[Option]:
     """The smallest enclave first. Besides those that fit, it has each defense as it would be set for larger ones."""
     setup, anatomy = bench.setup, bench.network.anatomy
-    itemsize = getattr(torch, setup.checkpoint_dtype).itemsize
+    dtype, net = getattr(torch, setup.checkpoint_dtype), bench.network.net
     sizes = (anatomy.layer_weights([layer]) for layer in range(anatomy.num_layers))
-    layers = [sum(torch.Size(anatomy.shapes[name]).numel() for name in names) * itemsize / 1e6 for names in sizes]
+    layers = [sum(as_stored(net.get_parameter(name), dtype).nbytes for name in names) / 1e6 for names in sizes]
     on_this_model = [] if setup.store.refresh else published_records(setup.source.digest)
     published = [record for record in on_this_model if _is_like(record, setup)]
     found: dict[str, Option | None] = {}
@@ -48,7 +49,7 @@ def options(bench: Workbench, registry: Registry, megabytes: float) -> list[Opti
             defense = registry.defenses.create(kind, {**setup.settings.defaults.get(kind.name, {}), **params})
             name = label(defense, profile_defaults(setup.settings.profile))
             if name not in found:
-                found[name] = _priced(bench, defense, name, published, itemsize)
+                found[name] = _priced(bench, defense, name, published)
     return sorted(filter(None, found.values()), key=lambda option: option.megabytes)
 
 
@@ -59,7 +60,8 @@ def _ladder(megabytes: float, layers: Sequence[float]) -> Iterator[float]:
     yield from (size for size in doubling if size > megabytes)
 
 
-def _priced(bench: Workbench, defense: Defense, name: str, published: Sequence[Record], itemsize: int) -> Option | None:
+def _priced(bench: Workbench, defense: Defense, name: str, published: Sequence[Record]) -> Option | None:
+    dtype = getattr(torch, bench.setup.checkpoint_dtype)
     own = [r for r in published if (r.defense.name, r.defense.version, r.defense.params) == identity(defense)]
     own = own if settles_auto(own) else []
     # Sizing can take minutes. A published size will do for a broken defense, which is never offered.
@@ -67,7 +69,7 @@ def _priced(bench: Workbench, defense: Defense, name: str, published: Sequence[R
         return Option(defense, name, max(r.price["secured_megabytes"] or 0.0 for r in own if r.status == "ok"), own)
     bench.audience.tell("progressed", f"Sizing {name}", 0, 1)
     try:
-        prices = [price_of(bench.deploy(defense, seed)[1], itemsize) for seed in bench.setup.settings.seeds]
+        prices = [price_of(bench.deploy(defense, seed)[1], dtype) for seed in bench.setup.settings.seeds]
     except (NotApplicable, InputError) as error:
         log.info("%s is left out: %s", name, error)
         return None

@@ -135,7 +135,7 @@ def recommend(
         candidates=candidates,
         least=min((c for c in tried if c.survives), key=lambda c: c.secured_megabytes, default=None),
         floor=next((c for c in [*candidates, *tried] if c.defense == LOWER_REFERENCE), None),
-        export=choice and _export(choice, setup, given, plugins, data_dir, out),
+        export=choice and _export(choice, setup, given, plugins, {"data-dir": data_dir, "enclave-mb": enclave_mb}, out),
         notes=[_ONLY_PUBLISHED] * on_record + _other_tracks(choice or best, records, out, means) + caveats(records),
         records=records,
     )
@@ -192,11 +192,11 @@ def _export(
     setup: Setup,
     given: dict[str, Any],
     plugins: Sequence[str | Path],
-    data_dir: str | Path | None,
+    more_flags: dict[str, Any],
     results: str | Path,
 ) -> str:
     values = {name: value for name, value in setup.settings if name in given and value}
-    flags = {**{name: values.get(name) for name in _EXPORT_FLAGS}, "data-dir": data_dir, "defense": choice.defense}
+    flags = {**{name: values.get(name) for name in _EXPORT_FLAGS}, "defense": choice.defense, **more_flags}
     words = [word for name, value in flags.items() if value for word in (f"--{name}", str(value))]
     words += [] if Path(results) == DEFAULT_RESULTS else ["--results", str(results)]
     words += ["--chat-template"] * setup.settings.chat_template
