@@ -31,7 +31,7 @@ def export(
     data_dir: o.DataDir = None,
     assignments: o.Set = None,
     plugin: o.Plugins = None,
-    results: Annotated[Path, Option(help="The results folder, whose records and cached calibration are read.")] = o.RESULTS,
+    results: Annotated[Path, Option(help="The results folder, for its records and calibration.")] = o.RESULTS,
     as_json: o.Json = False,
 ) -> None:
     """Split a checkpoint into public/ and secured/, with a manifest of sizes and hashes."""

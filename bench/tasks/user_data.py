@@ -184,7 +184,7 @@ class OwnDataTask:
     def _uncut(self) -> dict[str, str]:
         """The whole answer of each that is scored on its opening."""
         whole = (answer.strip() for row in self._rows for answer in row.answers)
-        return {_opening(answer, ANSWER_CHARACTERS): answer for answer in whole if len(answer) > ANSWER_CHARACTERS}
+        return {opening(answer, ANSWER_CHARACTERS): answer for answer in whole if len(answer) > ANSWER_CHARACTERS}
 
     def _texts(self, row: int, answer: str, chat: ChatTemplate | None) -> tuple[str, str]:
         source, prompt = self._rows[row].sample, self._pairs[row].prompt
@@ -194,7 +194,7 @@ class OwnDataTask:
         context, written = Sample(prompt, self._uncut.get(answer, answer), messages=source.messages).texts(chat)
         if answer in self._uncut:
             before, kept, _ = written.partition(answer)
-            written = before + kept if kept else _opening(written, ANSWER_CHARACTERS)
+            written = before + kept if kept else opening(written, ANSWER_CHARACTERS)
         return context, written
 
     def _logprobs(

@@ -36,16 +36,16 @@ from bench.ranking.threat import Threat, ThreatSpec, parse_threat
 from bench.records.schema import PluginUse
 from bench.records.store import Store
 from bench.records.tracks import track_of
+from bench.runner.events import Audience, Observer
 from bench.runner.model_setup import Setup
 from bench.runner.settings import profile_defaults
-from bench.workflows.leaderboard import known_breaks
-from bench.runner.events import Audience, Observer
 from bench.runner.specs import Spec, identity, label
 from bench.runner.standalone import open_workbench
 from bench.tensor_files import save_safetensors
 from bench.workflows.check.secrecy import served_safely
 from bench.workflows.export.draft import draft_in, reserving
 from bench.workflows.export.manifest import Manifest, list_files, read_manifest
+from bench.workflows.leaderboard import known_breaks
 
 log = logging.getLogger(__name__)
 
