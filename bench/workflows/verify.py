@@ -60,9 +60,8 @@ def _disagreements(record: Record, rerun: Callable[[int], Record]) -> list[str]:
     again = rerun(record.seed)
     record = regrouped([record, again])[0]
     if record.schema_version < 3:  # Its enclave's size left out the public weights that run inside.
-        record = record.model_copy(
-            update={"price": {k: v for k, v in record.price.items() if k != "secured_megabytes"}}
-        )
+        record = record.model_copy(deep=True)
+        record.price.pop("secured_megabytes", None)
     if problem := other_cell(record, again):
         return [problem]
     # With no training there is no luck, but for the keys and noise that earlier formats drew in another way.
