@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from transformers import AutoModel
 
-from bench.models.hardware import describe_hardware, keep_freed_memory
+from bench.models.hardware import describe_hardware, tune_allocator
 
 
 def main() -> None:
@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--autocast", action=argparse.BooleanOptionalAction, default=True)
     args = parser.parse_args()
-    keep_freed_memory()
+    tune_allocator()
     eager = AutoModel.from_pretrained(args.model, dtype="float32").to(args.device)
     compiled = copy.deepcopy(eager)
     for layer in compiled.layers:

@@ -12,15 +12,15 @@ from pathlib import Path
 from training_speed import target_of
 
 import bench
-from bench.api.replica import holding_of
+from bench.api.replica import parameter_store_of
 from bench.models.weights import variant
-from bench.runner.events import Audience
-from bench.runner.games.vendor import Onlooker
-from bench.runner.standalone import open_workbench
-from bench.runner.workbench import Workbench
+from bench.runner.callbacks import Callbacks
+from bench.runner.games.vendor import ProgressMonitor
+from bench.runner.loaded_victim import LoadedVictim
+from bench.runner.standalone import load_victim
 
 
-def scoring(desk: Workbench) -> None:
+def scoring(desk: LoadedVictim) -> None:
     """The victim's run notes the states, as in a cell. Each task is timed on both in turn."""
     net, anatomy = desk.network.net, desk.network.anatomy
     top = anatomy.num_layers - 1
@@ -36,11 +36,11 @@ def scoring(desk: Workbench) -> None:
     print(f"Scoring: the victim {seconds[0]:.1f} s, the copy {seconds[1]:.1f} s, {seconds[0] / seconds[1]:.1f} times.")
 
 
-def memory(desk: Workbench) -> None:
+def memory(desk: LoadedVictim) -> None:
     """Of the weights that the replica doesn't share with the victim, once its secured layer can be trained."""
     network = desk.network
-    target = target_of(network.net, desk.corpus.codec, [], Onlooker(), None)
-    holding, victims = holding_of(target.replica()), {weight.data_ptr() for weight in network.net.parameters()}
+    target = target_of(network.net, desk.corpus.codec, [], ProgressMonitor(), None)
+    holding, victims = parameter_store_of(target.replica()), {weight.data_ptr() for weight in network.net.parameters()}
     for name in target.secured:
         holding.own(name)
     own = {weight.data_ptr(): weight.nbytes for weight in holding.parameters.values()}
@@ -57,7 +57,7 @@ def main() -> None:
     for work, dtype in ((scoring, "float32"), (memory, "bfloat16")):
         with tempfile.TemporaryDirectory() as folder:
             settings = {"model": args.model, "profile": "quick", "dtype": dtype, "limit": args.items}
-            work(open_workbench(settings, bench.Store(folder), Audience([]), data_dir=args.data_dir)[0])
+            work(load_victim(settings, bench.Store(folder), Callbacks([]), data_dir=args.data_dir)[0])
 
 
 if __name__ == "__main__":

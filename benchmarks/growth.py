@@ -10,9 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import bench
+from bench.common.hashing import digest
 from bench.data.overlap import Overlap
 from bench.data.samples import Sample
-from bench.hashing import digest
 from bench.metrics import warnings
 from bench.metrics.scores import figures
 from bench.records.tracks import PRIVATE

@@ -12,8 +12,8 @@ import tempfile
 from scipy.stats import binomtest
 
 from bench.records.store import Store
-from bench.runner.events import Audience
-from bench.runner.standalone import open_workbench
+from bench.runner.callbacks import Callbacks
+from bench.runner.standalone import load_victim
 from bench.tasks.lm_eval.answers import answer
 from bench.tasks.lm_eval.grading import grade
 from bench.tasks.lm_eval.paper_task import BuiltinTask
@@ -39,7 +39,7 @@ def main() -> None:
     options = parser.parse_args()
     settings = {"profile": "paper", "model": "microsoft/phi-1_5", "tasks": options.tasks, "limit": options.limit}
     with tempfile.TemporaryDirectory() as folder:
-        bench, _ = open_workbench(settings, Store(folder), Audience([]), data_dir=options.data_dir)
+        bench, _ = load_victim(settings, Store(folder), Callbacks([]), data_dir=options.data_dir)
         for task in bench.setup.tasks:
             assert isinstance(task, BuiltinTask)
             questions, cells = ask(task.subtasks, None), []

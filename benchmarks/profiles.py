@@ -17,9 +17,9 @@ from training_speed import queries_of, target_of
 
 import bench
 from bench.data.folder import DataFolder
-from bench.models.hardware import describe_hardware, keep_freed_memory
+from bench.models.hardware import describe_hardware, tune_allocator
 from bench.models.inference.likelihood import encode_pair, likelihoods
-from bench.runner.games.vendor import Onlooker
+from bench.runner.games.vendor import ProgressMonitor
 from bench.runner.settings import profile_defaults
 from bench.tasks.options import TaskOptions
 
@@ -37,7 +37,7 @@ def scoring(args: argparse.Namespace) -> Callable[[], object]:
 
 def training(args: argparse.Namespace, attack: str, folder: Path) -> Callable[[], object]:
     predictor, queries = load(args.model, "float32", "cpu"), queries_of(args.model, args.data_dir)[: QUERIES[attack]]
-    target = target_of(predictor.net, predictor.codec, queries, Onlooker(), folder)
+    target = target_of(predictor.net, predictor.codec, queries, ProgressMonitor(), folder)
     plugin = bench.Registry().attacks.get(attack)(**profile_defaults("quick")[attack], epochs=1)
     return lambda: plugin.run(target)
 
@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("--operators", action="store_true", help="also list the dearest")
     args = parser.parse_args()
 
-    keep_freed_memory()
+    tune_allocator()
     print(f"{args.model}, float32, {describe_hardware('cpu')}, torch {torch.__version__}\n")
     print(f"| work | seconds | {' | '.join([*KINDS, OTHER, PYTHON])} | `torch.mm`'s GFLOP/s |\n{'| --- ' * 8}|")
     for name in args.only.split(","):

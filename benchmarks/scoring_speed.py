@@ -23,7 +23,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval_agreement import load
 
 from bench.data.folder import DataFolder
-from bench.models.hardware import describe_hardware, keep_freed_memory
+from bench.models.hardware import describe_hardware, tune_allocator
 from bench.models.inference.likelihood import encode_pair, likelihoods
 from bench.models.inference.predictor import Predictor
 from bench.tasks.lm_eval.paper_task import BuiltinTask
@@ -126,7 +126,7 @@ def main() -> None:
     args = parser.parse_args()
 
     if args.same_allocator:
-        keep_freed_memory()
+        tune_allocator()
     model, data = (args.model, args.dtype, args.device), DataFolder(args.data_dir)
     quick = {name: items_of(name, TaskOptions(data, args.items)) for name in QUICK}
     subjects = [f"mmlu_{subject}" for subject in args.subjects.split(",")]
@@ -134,7 +134,7 @@ def main() -> None:
     # A subject runs in one turn, since its items share their shots.
     groups = (("quick tasks", quick, args.batch_sizes, QUICK_TURNS), ("5-shot MMLU", mmlu, args.mmlu_batch_sizes, 1))
 
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), keep_freed_memory) as other:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), tune_allocator) as other:
         # Neither side should pay for the first touch of the weights.
         warming = other.submit(ours, model, pairs_of(quick["piqa"][:2]))
         stock(loaded(*model), quick["piqa"][:2], 2)

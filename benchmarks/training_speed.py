@@ -24,19 +24,19 @@ from torch import Tensor
 from torch.nn.functional import kl_div, linear, pad
 
 import bench
-from bench.api.journal import Journal
-from bench.api.served import Served
-from bench.api.session import Step
 from bench.api.target import Queries
 from bench.models.codec import Codec
 from bench.models.forward import examine
-from bench.models.hardware import describe_hardware, keep_freed_memory
+from bench.models.hardware import describe_hardware, tune_allocator
 from bench.models.loading.networks import load_codec, load_network
 from bench.models.loading.source import find_model
 from bench.runner.corpus import Corpus
-from bench.runner.games.vendor import Onlooker
-from bench.runner.model_setup import Setup, data_folder
+from bench.runner.games.vendor import ProgressMonitor
+from bench.runner.model_setup import ModelSetup, data_folder
 from bench.runner.settings import profile_defaults, settle
+from bench.serving.served import ServedModel
+from bench.training.checkpoint_store import CheckpointStore
+from bench.training.session import Step
 
 PADDED, ROWS_AT_ONCE, IGNORED = 512, 4, -100
 Ids = list[tuple[int, ...]]
@@ -55,27 +55,27 @@ def wait_for_turn() -> None:
 
 def queries_of(model: str, data_dir: Path) -> Ids:
     with tempfile.TemporaryDirectory() as folder:
-        setup = Setup(settle({"model": model}, "quick"), data_folder(data_dir), bench.Store(folder))
+        setup = ModelSetup(settle({"model": model}, "quick"), data_folder(data_dir), bench.Store(folder))
         return [query.ids for query in Corpus(setup).train(setup.queries, 400_000)[0]]
 
 
 def models(name: str) -> tuple[Any, Any]:
     """The victim, and a replica of it whose first layer is random."""
     teacher, student = (load_network(find_model(name), "cpu", "float32") for _ in range(2))
-    replica = target_of(teacher, load_codec(find_model(name), False), [], Onlooker(), None).replica()
+    replica = target_of(teacher, load_codec(find_model(name), False), [], ProgressMonitor(), None).replica()
     student.load_state_dict(replica.copy_of(replica.weights))
     return teacher, student.requires_grad_()
 
 
 def target_of(
-    net: Any, codec: Codec, queries: Ids, watcher: Onlooker, folder: Path | None, layers: int = 1, **caps: float
+    net: Any, codec: Codec, queries: Ids, monitor: ProgressMonitor, folder: Path | None, layers: int = 1, **caps: float
 ) -> bench.Target:
     """With a folder, it keeps answers and checkpoints as in a cell."""
     network = examine(net)
-    served = Served(network, codec, bench.Deployment(secured=network.anatomy.layer_weights(range(layers))), 0)
+    served = ServedModel(network, codec, bench.Deployment(secured=network.anatomy.layer_weights(range(layers))), 0)
     given, meter = Queries(list(map(bench.Query, queries)), []), bench.Meter(bench.Budget(**caps))
     return bench.Target(
-        served, given, meter, 0, watcher, answers=folder and folder / "answers", journal=Journal(folder)
+        served, given, meter, 0, monitor, answers=folder and folder / "answers", checkpoints=CheckpointStore(folder)
     )
 
 
@@ -91,11 +91,11 @@ def groups(values: Ids, size: int) -> list[Ids]:
 def ours(name: str, queries: Ids, batch: int, attack: str = "ft-all") -> Trained:
     losses = []
 
-    class Noting(Onlooker):
+    class Noting(ProgressMonitor):
         def step(self, step: Step, replica: bench.Replica) -> None:
             losses.append(step.loss)
 
-    keep_freed_memory()
+    tune_allocator()
     plugin, source = bench.Registry().attacks.get(attack)(batch=batch, epochs=1), find_model(name)
     with tempfile.TemporaryDirectory() as folder:
         target = target_of(
@@ -108,11 +108,11 @@ def ours(name: str, queries: Ids, batch: int, attack: str = "ft-all") -> Trained
 
 def on_a_budget(name: str, queries: Ids, attack: str, flops: float) -> Trained:
     """Through two bottom layers, with `quick`'s settings."""
-    keep_freed_memory()
+    tune_allocator()
     plugin, source = bench.Registry().attacks.get(attack)(**profile_defaults("quick").get(attack, {})), find_model(name)
     with tempfile.TemporaryDirectory() as folder:
         net, codec = load_network(source, "cpu", "float32"), load_codec(source, False)
-        target = target_of(net, codec, queries, Onlooker(), Path(folder), layers=2, flops=flops)
+        target = target_of(net, codec, queries, ProgressMonitor(), Path(folder), layers=2, flops=flops)
         wait_for_turn()
         plugin.run(target)
         return Trained(flops=target.meter.flops)
@@ -202,7 +202,7 @@ def gkd(name: str, queries: Ids, batch: int, row: int = 256) -> Trained:
 
 def products(count: int, one_dnn: bool) -> Trained:
     """Square ones of 2,048, by `torch.mm` or by oneDNN on operands in its own layout."""
-    keep_freed_memory()
+    tune_allocator()
     matrix = torch.randn(2048, 2048).to_mkldnn() if one_dnn else torch.randn(2048, 2048)
     for number in range(-2, count):
         if number == 0:

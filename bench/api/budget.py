@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from bench.errors import BudgetSpent
+from bench.common.errors import BudgetSpent
 
 MIN_STEPS = 20
 """With fewer steps an attack is starved, and would make any defense look safe."""

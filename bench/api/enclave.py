@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from bench.api.deployment import Deployment, Replacement
 from bench.api.disguises import KINDS, Boundary, Keyed, Offloaded
-from bench.errors import NotApplicable
+from bench.common.errors import NotApplicable
 from bench.models.anatomy import Anatomy
+from bench.models.cpu.matmul import linear
 from bench.models.shards import whole
-from bench.models.speed.matmul import linear
 from bench.models.weights import ByName
 
 if TYPE_CHECKING:

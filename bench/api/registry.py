@@ -16,8 +16,8 @@ from typing import Any, Generic, TypeVar, get_origin
 from pydantic import ValidationError
 
 from bench.api.plugin import Attack, Defense, Plugin
-from bench.errors import InputError, unknown
-from bench.hashing import file_digest
+from bench.common.errors import InputError, unknown
+from bench.common.hashing import file_digest
 
 P = TypeVar("P", bound=Plugin)
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ def is_name(name: str) -> bool:
     return bool(_NAME.fullmatch(name)) and name not in ("all", "auto")
 
 
-class Shelf(Generic[P]):
+class PluginRegistry(Generic[P]):
     """The plugins of one kind. Each is imported when it is first asked for, so a broken one stops no other."""
 
     def __init__(self, kind: str, base: type[P]) -> None:
@@ -115,16 +115,16 @@ class Shelf(Generic[P]):
 
 class Registry:
     def __init__(self, files: Iterable[str | Path] = ()) -> None:
-        self.defenses = Shelf("defense", Defense)  # type: ignore[type-abstract]
-        self.attacks = Shelf("attack", Attack)  # type: ignore[type-abstract]
+        self.defenses = PluginRegistry("defense", Defense)  # type: ignore[type-abstract]
+        self.attacks = PluginRegistry("attack", Attack)  # type: ignore[type-abstract]
         for file in dict.fromkeys(Path(file).resolve() for file in files):
             self._load(file)
 
     def find(self, name: str) -> type[Plugin]:
         """The defense of this name, or else the attack."""
-        for shelf in (self.defenses, self.attacks):
-            if normalise(name) in shelf.names:
-                return shelf.get(name)
+        for plugins_of_kind in (self.defenses, self.attacks):
+            if normalise(name) in plugins_of_kind.names:
+                return plugins_of_kind.get(name)
         raise unknown("defense or attack", name, self.defenses.names | self.attacks.names)
 
     def _load(self, path: Path) -> None:

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from bench.api.budget import Meter
-from bench.errors import NotReplayable
+from bench.common.errors import NotReplayable
 from bench.models.anatomy import EMBED, Part
 from bench.models.batch import Batch
+from bench.models.chunked_loss import RowLoss, chunked_loss
 from bench.models.flops import backward_flops, forward_flops
 from bench.models.forward import Network, check_inputs
 from bench.models.shards import is_shard, local, matching, whole
-from bench.models.speed.chunked_loss import RowLoss, chunked_loss
 from bench.models.ties import untie
 from bench.models.weights import ByName
 
@@ -24,7 +24,7 @@ LOGITS_AT_ONCE = 2**24
 
 
 @dataclass(frozen=True)
-class Lender:
+class SharedWeights:
     """What a replica has in common with the served model, until it changes a weight."""
 
     weights: Collection[str] = ()
@@ -44,7 +44,7 @@ class Update:
     """Of one token's forward pass."""
 
 
-class Holding:
+class ParameterStore:
     """A replica's parameters, as the harness reads and trains them."""
 
     def __init__(self, network: Network, lent: Collection[str]) -> None:
@@ -89,15 +89,20 @@ class Replica:
     """The victim's architecture, which computes in float32. Each forward and backward pass is charged to the budget."""
 
     def __init__(
-        self, network: Network, meter: Meter, autocast: bool, lender: Lender | None = None, starts: Collection[int] = ()
+        self,
+        network: Network,
+        meter: Meter,
+        autocast: bool,
+        shared: SharedWeights | None = None,
+        starts: Collection[int] = (),
     ) -> None:
         self._network, self._meter, self._autocast, self._starts = network, meter, autocast, starts
         self._start: int | None = None
         self.anatomy = network.anatomy
         self.device: torch.device = network.net.device
-        self._lender = lender or Lender()
-        self._held = Holding(network, self._lender.weights)
-        self._bottom = {self.anatomy.canonical[n] for n in self.anatomy.weights(Part(EMBED, self._lender.blocks - 1))}
+        self._shared = shared or SharedWeights()
+        self._held = ParameterStore(network, self._shared.weights)
+        self._bottom = {self.anatomy.canonical[n] for n in self.anatomy.weights(Part(EMBED, self._shared.blocks - 1))}
 
     @property
     def weights(self) -> Mapping[str, nn.Parameter]:
@@ -167,9 +172,9 @@ class Replica:
         self._held.check_current()
         check_inputs(part, batch, inputs)
         self._meter.charge(forward_flops(self.anatomy, part, batch))
-        lender = self._lender
-        if lender.below and part.first == EMBED and part.last >= lender.blocks and self._bottom <= self._held.lent:
-            part, inputs = Part(lender.blocks, part.last), lender.below(batch)
+        shared = self._shared
+        if shared.below and part.first == EMBED and part.last >= shared.blocks and self._bottom <= self._held.lent:
+            part, inputs = Part(shared.blocks, part.last), shared.below(batch)
         with self._precision():
             return self._network.body(part, batch, inputs)
 
@@ -190,6 +195,6 @@ class Replica:
         return output
 
 
-def holding_of(replica: Replica) -> Holding:
+def parameter_store_of(replica: Replica) -> ParameterStore:
     """For the harness. It is no member, since its network runs with no charge to the budget."""
     return replica._held

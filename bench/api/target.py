@@ -15,23 +15,23 @@ from torch import Tensor
 from bench.api.budget import Meter
 from bench.api.deployment import Replacement
 from bench.api.enclave import Disguised, disguised, is_product
-from bench.api.journal import Journal
 from bench.api.needs import Need, offered
-from bench.api.oracle import Answer, Exchange, Oracle
-from bench.api.replica import Lender, Replica
-from bench.api.served import Served
-from bench.api.session import Session, Watcher
+from bench.api.replica import Replica, SharedWeights
 from bench.api.victim import Copies
-from bench.hashing import derive_seed
+from bench.common.hashing import derive_seed
 from bench.models.anatomy import Part
 from bench.models.batch import PASS_TOKENS, Batch, Query
 from bench.models.codec import Codec
+from bench.models.cpu.matmul import widens
 from bench.models.flops import forward_flops
 from bench.models.forward import Network
 from bench.models.inference.likelihood import Likelihood, Request
 from bench.models.shards import is_sharded, whole
-from bench.models.speed.matmul import widens
 from bench.models.weights import ByName, Init, redraw, variant
+from bench.serving.oracle import Answer, Exchange, Oracle
+from bench.serving.served import ServedModel
+from bench.training.checkpoint_store import CheckpointStore
+from bench.training.session import Session, TrainingCallback
 
 
 @dataclass(frozen=True)
@@ -65,18 +65,18 @@ class Target:
 
     def __init__(
         self,
-        served: Served,
+        served: ServedModel,
         queries: Queries,
         meter: Meter,
         seed: int,
-        watcher: Watcher,
+        monitor: TrainingCallback,
         *,
         base: Mapping[str, Tensor] | None = None,
         challenge: Any = None,
         autocast: bool = False,
         models: Mapping[str, Path] = {},
         pass_tokens: int | None = None,
-        journal: Journal | None = None,
+        checkpoints: CheckpointStore | None = None,
         answers: Path | None = None,
     ) -> None:
         self._served, self._seed, self._autocast = served, seed, autocast
@@ -86,18 +86,18 @@ class Target:
         self.codec = _without_its_folder(served.predictor.codec)
         self.meter = meter
         self.generator = torch.Generator().manual_seed(derive_seed(seed, "attack"))
-        device, journal = served.plain.device, journal or Journal()
-        self._session = Session(meter, self._oracle, self.generator, device, watcher, journal, pass_tokens)
+        device, checkpoints = served.plain.device, checkpoints or CheckpointStore()
+        self._session = Session(meter, self._oracle, self.generator, device, monitor, checkpoints, pass_tokens)
         self.queries = list(queries.train)
         """Training queries, shuffled by the seed. All of them together fit the query cap."""
         self.validation = list(queries.validation)
         self.parts = served.parts
         """The secured parts, from the bottom up."""
-        self.secured = [name for name in self.anatomy.shapes if name in served.hidden]
+        self.secured = [name for name in self.anatomy.shapes if name in served.secured]
         """The names of the weights that are secured, wholly or in part."""
-        self.masks: Mapping[str, Tensor] = {n: mask.clone() for n, mask in served.hidden.items() if mask is not None}
+        self.masks: Mapping[str, Tensor] = {n: mask.clone() for n, mask in served.secured.items() if mask is not None}
         """For each weight that is secured in part, True where it is."""
-        readable = [name for name in self.anatomy.shapes if name not in served.hidden or name in self.masks]
+        readable = [name for name in self.anatomy.shapes if name not in served.secured or name in self.masks]
         self.public: Mapping[str, Tensor] = Copies(dict.fromkeys(readable), self._public)
         """The weights that can be read, with zeros under any mask."""
         self.released: Mapping[str, Tensor] = Copies(list(deployment.released), deployment.released.__getitem__)
@@ -126,7 +126,7 @@ class Target:
 
     def replica(self, init: Init = "xavier") -> Replica:
         """A fresh replica: public weights as they are, secured ones drawn at random. Each call gives the same."""
-        deployment, plain, hidden = self._served.deployment, self._served.plain, self._served.hidden
+        deployment, plain, hidden = self._served.deployment, self._served.plain, self._served.secured
 
         def start(name: str) -> Tensor:
             if name not in hidden:
@@ -144,8 +144,8 @@ class Target:
         network, layers = Network(variant(plain, ByName(names, start)), self.anatomy), self._oracle.open_layers
         # The served model's own arithmetic is no coarser than the replica's would be.
         below = self._oracle.below if layers and (plain.dtype == torch.float32 or self._autocast) else None
-        lender = Lender(set(names) - set(hidden), layers, below)
-        return Replica(network, self.meter, self._autocast, lender, self.codec.possible_starts)
+        shared = SharedWeights(set(names) - set(hidden), layers, below)
+        return Replica(network, self.meter, self._autocast, shared, self.codec.possible_starts)
 
     def logits(self, batch: Batch) -> Answer:
         """Query the served model."""
@@ -180,11 +180,11 @@ class Target:
 
         `alone` says that it owes nothing to earlier offers, so its cost is what was spent since the last.
         """
-        self._session.watcher.offer(replica, label, alone)
+        self._session.monitor.offer(replica, label, alone)
 
     def _public(self, name: str) -> Tensor:
         weight = whole(self._served.plain.get_parameter(name), name)
-        mask = self._served.hidden.get(name)
+        mask = self._served.secured.get(name)
         return weight if mask is None else weight.masked_fill(mask.to(weight.device), 0)
 
 

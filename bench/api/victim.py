@@ -9,16 +9,16 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from bench.errors import InputError
-from bench.hashing import digest
+from bench.common.errors import InputError
+from bench.common.hashing import digest
 from bench.models.anatomy import EMBED, Part
 from bench.models.batch import Batch, Query
 from bench.models.cipher.mode import outside_cipher_mode
 from bench.models.codec import Codec
+from bench.models.float32_loss import answer_losses
 from bench.models.forward import Network
 from bench.models.shards import whole
 from bench.models.weights import ByName, Init, redraw
-from bench.models.wide_loss import answer_losses
 
 _PASS_TOKENS = 1024
 

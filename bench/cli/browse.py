@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from bench.cli import options as o
-from bench.errors import InputError
+from bench.common.errors import InputError
 
 
 def list_plugins(

@@ -44,7 +44,7 @@ def customize(
     from bench.report.progress import ProgressBars
     from bench.report.wandb.observers import WandbRuns
     from bench.runner.specs import parse_values
-    from bench.workflows.customize import customize
+    from bench.studies.customization.customize import customize
 
     records = customize(
         defense or (),

@@ -34,10 +34,10 @@ def difficulty(
 ) -> None:
     """Measure how hard each choice of layers is to distil, and how well that predicts the stored results."""
     from bench.report import formats
-    from bench.report.difficulty_plots import plot_difficulty
     from bench.report.progress import ProgressBars
-    from bench.report.terminal.difficulty import print_difficulty
-    from bench.workflows.difficulty.study import difficulty
+    from bench.studies.difficulty.plots import plot_difficulty
+    from bench.studies.difficulty.study import difficulty
+    from bench.studies.difficulty.terminal import print_difficulty
 
     found = difficulty(
         out=out,

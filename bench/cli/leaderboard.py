@@ -29,7 +29,7 @@ def leaderboard(
     as_json: o.Json = False,
 ) -> None:
     """Give each defense its verdict, and rank them by their worst case."""
-    from bench.errors import InputError
+    from bench.common.errors import InputError
     from bench.report import formats
     from bench.report.leaderboard.documents import print_leaderboard
     from bench.report.leaderboard.render import format_of, render_leaderboard, write_leaderboard

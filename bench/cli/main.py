@@ -6,8 +6,8 @@ import sys
 import typer
 
 from bench.cli import browse, customize, difficulty, export, leaderboard, recommend, regress, run, submit
+from bench.common.errors import InputError, WandbFailure
 from bench.data.user_files import notices
-from bench.errors import InputError, WandbFailure
 
 app = typer.Typer(
     help="How much of a partly secured LLM can its customer copy?",

@@ -36,8 +36,8 @@ def recommend(
     as_json: o.Json = False,
 ) -> None:
     """Attack every defense that fits your enclave, and say whether one is safe to ship."""
-    from bench.errors import InputError
-    from bench.files import write_text
+    from bench.common.errors import InputError
+    from bench.common.files import write_text
     from bench.report import formats
     from bench.report.progress import ProgressBars
     from bench.report.recommendation import as_html, print_recommendation

@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bench.cache_kinds import InUsersCache
+from bench.common.cache_kinds import UserCache
+from bench.common.errors import DataUnavailable, InputError, unknown
+from bench.common.files import replacing
+from bench.common.hashing import file_digest
+from bench.common.memo import remembered
 from bench.data.datasets import DATASETS
 from bench.data.hub import Hub
 from bench.data.limits import MAX_DATASET_BYTES, check_file, check_shape, measure_row, too_deep
-from bench.errors import DataUnavailable, InputError, unknown
-from bench.files import replacing
-from bench.hashing import file_digest
-from bench.memo import remembered
 
 DataRow = dict[str, Any]
 log = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ class DataFolder:
     def _summary(self, name: str, split: str) -> dict[str, Any]:
         # Parsing takes seconds and every store look-up needs this, so it is kept under the hash of the file's bytes.
         path = self.path(name, split)
-        return remembered(InUsersCache.ROW_DIGESTS, file_digest(path), lambda: _summarise(path))
+        return remembered(UserCache.ROW_DIGESTS, file_digest(path), lambda: _summarise(path))
 
     def _fetch(self, name: str, split: str, target: Path) -> Path:
         if name not in DATASETS:
@@ -113,7 +113,7 @@ def _file(root: Path, name: str, split: str) -> Path:
 
 
 def _cached(name: str, split: str) -> Path:
-    return _file(InUsersCache.DATA.folder(), name, split)
+    return _file(UserCache.DATA.folder(), name, split)
 
 
 def _read(path: Path, check_limits: bool = False) -> Iterator[DataRow]:

@@ -9,8 +9,8 @@ from time import sleep
 from typing import Any
 from zipfile import ZipFile
 
+from bench.common.errors import InputError
 from bench.data.datasets import DATASETS, Archive, Dataset
-from bench.errors import InputError
 
 CONNECT_SECONDS = 4
 REPLY_SECONDS = 15

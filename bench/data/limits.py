@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bench.errors import InputError
+from bench.common.errors import InputError
 
 MAX_BYTES = 1_000_000_000
 """Of a file, of what it unpacks to, and of the text in its rows."""

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
+from bench.common.errors import InputError, unknown
+from bench.common.yaml_files import read_yaml
 from bench.data.prompts import FORMATS
 from bench.data.texts import TEXTS
-from bench.errors import InputError, unknown
-from bench.yaml_files import read_yaml
 
 
 class Source(BaseModel):

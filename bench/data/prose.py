@@ -1,9 +1,9 @@
 """The running text on which fidelity is measured and defenses calibrate."""
 
+from bench.common.errors import unknown
+from bench.common.hashing import digest
 from bench.data.folder import DataFolder
 from bench.data.texts import PROSE, paragraphs
-from bench.errors import unknown
-from bench.hashing import digest
 
 PROSE_SPLITS = {"fidelity": "test", "calibration": "validation"}
 

@@ -10,10 +10,11 @@ from functools import cache
 from importlib.util import decode_source
 from pathlib import Path
 
-from bench.cache_kinds import InUsersCache
-from bench.errors import DataUnavailable, unknown
-from bench.hashing import derive_seed, digest, file_digest
-from bench.memo import remembered
+from bench.common.cache_kinds import UserCache
+from bench.common.errors import DataUnavailable, unknown
+from bench.common.fingerprint import code_digest
+from bench.common.hashing import derive_seed, digest
+from bench.common.memo import remembered
 
 SHARES = {"queries": 75, "validation": 2, "calibration": 4, "tasks": 17, "fidelity": 2}
 """Percent of the full paragraphs in each split. Shorter and rougher ones all go to the queries."""
@@ -32,8 +33,8 @@ def paragraphs(split: str) -> list[str]:
 
 @cache
 def _splits() -> dict[str, list[str]]:
-    key = digest(sys.version, sysconfig.get_path("stdlib"), file_digest(Path(__file__)))
-    return remembered(InUsersCache.PYTHON_TEXT, key, _collect)
+    key = digest(sys.version, sysconfig.get_path("stdlib"), code_digest(Path(__file__)))
+    return remembered(UserCache.PYTHON_TEXT, key, _collect)
 
 
 def _collect() -> dict[str, list[str]]:

@@ -8,7 +8,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench.cache_kinds import InUsersCache
+from bench.common.cache_kinds import UserCache
+from bench.common.errors import DataUnavailable, InputError, unknown
+from bench.common.files import shipped
+from bench.common.fingerprint import harness_digest
+from bench.common.hashing import digest, file_digest
+from bench.common.memo import remembered
 from bench.data.datasets import DATASETS
 from bench.data.folder import DataFolder
 from bench.data.limits import check_bytes
@@ -18,11 +23,6 @@ from bench.data.samples import Sample
 from bench.data.texts import TEXTS, query_splits
 from bench.data.user_files.notices import announce
 from bench.data.user_files.reading import OwnFile, read_own_file
-from bench.errors import DataUnavailable, InputError, unknown
-from bench.files import shipped
-from bench.fingerprint import harness_digest
-from bench.hashing import digest, file_digest
-from bench.memo import remembered
 
 OWN_HELD_OUT = 1500
 
@@ -88,7 +88,7 @@ class QuerySet(ABC):
     @cached_property
     def _summary(self) -> dict[str, Any]:
         # Building the samples takes seconds, and every store look-up needs their hash.
-        summary = remembered(InUsersCache.QUERY_SETS, digest(self._inputs(), harness_digest("data")), self._summarise)
+        summary = remembered(UserCache.QUERY_SETS, digest(self._inputs(), harness_digest("data")), self._summarise)
         self._shortfalls(summary["composition"])
         return summary
 
@@ -190,7 +190,7 @@ class FileQueries(QuerySet):
         self._path, self._columns = path, columns
         # Here, since a run whose cells are all stored never asks for the samples.
         key = digest(self._inputs(), harness_digest("data"))
-        announce(path, remembered(InUsersCache.FILE_NOTICES, key, lambda: self._file.notice))
+        announce(path, remembered(UserCache.FILE_NOTICES, key, lambda: self._file.notice))
 
     @cached_property
     def _file(self) -> OwnFile:

@@ -1,10 +1,10 @@
 """Text that needs no download, in splits that share none: running text as paragraphs, and queries as samples."""
 
+from bench.common.files import configs_folder
+from bench.common.hashing import derive_seed
 from bench.data import python_text, written
 from bench.data.prompts import alpaca, mmlu
 from bench.data.samples import Sample
-from bench.files import configs_folder
-from bench.hashing import derive_seed
 
 PYTHON_TEXT, NIGHTLY_TEXT = "python-text", "nightly-text"
 ARTICLES = "articles"

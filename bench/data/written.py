@@ -5,7 +5,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from bench.files import configs_folder
+from bench.common.files import configs_folder
 
 
 class Cloze(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 
-from bench.metrics.leads import Rival
+from bench.metrics.leads import SeedScores
 from bench.records.grouping import grouped, identity_of
 from bench.records.schema import COPY, Record
 
@@ -15,10 +15,10 @@ def compared(records: Iterable[Record], others: Iterable[Record]) -> list[Record
     """Each record with its delta ADR, and a warning if an attack with less access beat it."""
     done = [other for other in others if _copies(other)]
     floors = grouped((other for other in done if other.defense.name == LOWER_REFERENCE), lambda r: (r.group, r.seed))
-    peers = {key: [(peer, Rival([peer])) for peer in same] for key, same in grouped(done, _deployment).items()}
+    peers = {key: [(peer, SeedScores([peer])) for peer in same] for key, same in grouped(done, _deployment).items()}
 
     def completed(record: Record) -> Record:
-        ours, access = Rival([record]), _access(record)
+        ours, access = SeedScores([record]), _access(record)
         weaker = (rival for peer, rival in peers.get(_deployment(record), ()) if peer.scores and _access(peer) < access)
         warnings = [*record.warnings, *["weaker_attack_won"] * any(rival.leads(ours) for rival in weaker)]
         metrics = {**record.metrics, "delta_adr": _delta_adr(record, floors.get((record.group, record.seed), []))}

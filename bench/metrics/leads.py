@@ -9,7 +9,7 @@ from itertools import product
 
 import numpy as np
 
-from bench.hashing import digest
+from bench.common.hashing import digest
 from bench.metrics.ratios import Paired, Totals, clear_of_zero, ratio_interval, recovered
 from bench.metrics.scores import interval_of, is_exact_copy, paired
 from bench.metrics.seeds import RowsBySeed, Spread, spread_of, widened
@@ -38,25 +38,25 @@ def _over_seeds(
     return None if mean is None or interval is None else widened(mean, interval, spread_of(seeds))
 
 
-class Rival:
+class SeedScores:
     """One cell's records, one for each seed. Its items are resampled once, however many cells it is set against."""
 
     def __init__(self, records: Sequence[Record]) -> None:
         self._records = records
         self._known: dict[Hashable, tuple[Totals, list[Spread]] | None] = {}
 
-    def pairs_with(self, other: Rival) -> bool:
+    def pairs_with(self, other: SeedScores) -> bool:
         """Whether both hold their figures' results on the very same items or texts."""
         return self._items == other._items and bool(self._like(self) and other._like(self))
 
-    def leads(self, other: Rival) -> bool:
+    def leads(self, other: SeedScores) -> bool:
         """Significantly, and guessing or the bare base too: less than those is no safer."""
         # Two or three seeds far apart leave their mean in doubt, even where the worst of them leads plainly.
         return self._beats_chance and (
             self._clear_of(other) or all(ours._clear_of(theirs) for ours, theirs in product(self._seeds, other._seeds))
         )
 
-    def lead_over(self, other: Rival | None) -> Interval | None:
+    def lead_over(self, other: SeedScores | None) -> Interval | None:
         """The interval, over items and seeds, of how much more it recovers than another cell, or else than chance."""
         if not (found := self._lead(other)):
             return None
@@ -72,19 +72,19 @@ class Rival:
         return None if on_texts else digest({row: items.index for row, items in record.items.items()})
 
     @cached_property
-    def _seeds(self) -> list[Rival]:
-        return [Rival([record]) for record in self._records] if self._records[1:] else [self]
+    def _seeds(self) -> list[SeedScores]:
+        return [SeedScores([record]) for record in self._records] if self._records[1:] else [self]
 
     @cached_property
     def _beats_chance(self) -> bool:
         return self._clear_of(None) or all(seed._clear_of(None) for seed in self._seeds)
 
-    def _clear_of(self, other: Rival | None) -> bool:
+    def _clear_of(self, other: SeedScores | None) -> bool:
         if not (found := self._lead(other)) or not clear_of_zero(*found[:2]):
             return False  # The seeds could only widen the interval.
         return (lead := self.lead_over(other)) is not None and lead[0] > 0
 
-    def _lead(self, other: Rival | None) -> tuple[np.ndarray, np.ndarray, list[Spread]] | None:
+    def _lead(self, other: SeedScores | None) -> tuple[np.ndarray, np.ndarray, list[Spread]] | None:
         ours, theirs = self._like(self), other._like(self) if other else None
         if not ours or (other and not theirs):
             return None
@@ -92,7 +92,7 @@ class Rival:
         floor, more = (theirs[0].model, theirs[1]) if theirs else (totals.floor, [])
         return totals.model - floor, totals.available, [*spreads, *more]
 
-    def _like(self, judge: Rival) -> tuple[Totals, list[Spread]] | None:
+    def _like(self, judge: SeedScores) -> tuple[Totals, list[Spread]] | None:
         if judge._basis not in self._known:
             seeds = _rows(self._records, judge._records[0])
             self._known[judge._basis] = (Totals.of(_mean_rows(seeds)), spread_of(seeds)) if seeds else None

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bench.hashing import derive_seed
+from bench.common.hashing import derive_seed
 from bench.records.schema import Interval
 
 RESAMPLES = 4000

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Literal, NamedTuple
 
-from bench.hashing import digest
+from bench.common.hashing import digest
 from bench.metrics.ratios import (
     Paired,
     above_chance,

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from bench.errors import InputError
+from bench.common.errors import InputError
 from bench.models.taps import first_tensor, input_of
 
 if TYPE_CHECKING:

@@ -17,12 +17,12 @@ from torch.utils.checkpoint import checkpoint
 
 from bench.models.anatomy import EMBED, Anatomy, Part
 from bench.models.batch import Batch, Layout, Query, lay_out
+from bench.models.cpu.masks import knowing, segmented
+from bench.models.cpu.matmul import equip, fast_products
 from bench.models.overflow import check_overflow
 from bench.models.proof import prove
 from bench.models.rope import rotation, stays_stretched
 from bench.models.shards import Share, is_sharded
-from bench.models.speed.masks import knowing, segmented
-from bench.models.speed.matmul import equip, fast_products
 from bench.models.taps import Call, Seen, first_tensor, input_of, watching, with_input
 
 if TYPE_CHECKING:
@@ -136,7 +136,7 @@ class Network:
             return list(map(torch.cat, zip(*each, strict=True)))
         return self._through(part, batch, inputs, modules)
 
-    def economise(self, queries: int) -> bool:
+    def reduce_memory(self, queries: int) -> bool:
         """Hold less of a batch of this many queries at once, if that can be done. Processes can't decide so apart."""
         if self._sharded or (self.thrift and queries >> self.thrift - 1 <= 1):
             return False

@@ -12,7 +12,7 @@ from functools import cache
 import psutil
 import torch
 
-from bench.errors import InputError
+from bench.common.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +98,7 @@ def describe_hardware(device: str) -> str:
 
 
 @cache
-def keep_freed_memory() -> None:
+def tune_allocator() -> None:
     """Stop glibc from handing large blocks back, only to fault them in again at the next step.
 
     The heap's next stretch is also marked for huge pages, which takes up addresses and no memory.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from bench.errors import InputError
+from bench.common.errors import InputError
 
 
 class Float16Overflow(InputError, FloatingPointError):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from bench.errors import InputError
+from bench.common.errors import InputError
 from bench.models.anatomy import EMBED, Anatomy, Part, within
 from bench.models.batch import Batch, Query
 from bench.models.overflow import check_overflow

@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from bench.errors import NotApplicable
+from bench.common.errors import NotApplicable
 from bench.models.activations import BY_CLASS, Activation
 from bench.models.anatomy import Anatomy
 

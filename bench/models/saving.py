@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from bench.errors import InputError
+from bench.common.errors import InputError
 from bench.models.codec import Codec, TemplateRefusal
 from bench.models.loading.checkpoint import read_settings
 from bench.models.loading.networks import auto_class

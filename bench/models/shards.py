@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from bench import distributed
+from bench.common import distributed
 from bench.models.anatomy import layers_name
 from bench.models.batch import Batch, Query
 
@@ -36,7 +36,7 @@ def structure(net: PreTrainedModel) -> PreTrainedModel:
     return _skeletons[net][0] if is_sharded(net) else net
 
 
-def own_structure(net: PreTrainedModel) -> PreTrainedModel:
+def copy_structure(net: PreTrainedModel) -> PreTrainedModel:
     """As `structure`, but shared with no variant, so that it can be changed."""
     if is_sharded(net):
         _skeletons[net] = (copy.deepcopy(structure(net)), _skeletons[net][1])
@@ -51,7 +51,7 @@ def whole(tensor: Any, name: str | None = None) -> Tensor:
     """Every process must ask at once. Where a plugin chooses what to ask for, `name` checks that they ask alike."""
     if not is_shard(tensor):
         return tensor
-    if name and len(set(distributed.everyones(name))) > 1:
+    if name and len(set(distributed.all_gather(name))) > 1:
         raise RuntimeError("The processes read weights in different orders. Loop over a list, and not over a set.")
     return tensor.full_tensor()
 
@@ -67,8 +67,8 @@ def matching(value: Tensor, weight: Tensor) -> Tensor:
 
 
 def _own_rows(value: Tensor) -> Tensor:
-    rows = -(-len(value) // distributed.count())
-    return value[distributed.number() * rows : (distributed.number() + 1) * rows]
+    rows = -(-len(value) // distributed.world_size())
+    return value[distributed.rank() * rows : (distributed.rank() + 1) * rows]
 
 
 def shard(net: PreTrainedModel, device: str, dtype: torch.dtype) -> PreTrainedModel:
@@ -80,7 +80,7 @@ def shard(net: PreTrainedModel, device: str, dtype: torch.dtype) -> PreTrainedMo
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device, dtype if buffer.dtype == net.dtype else None))
     with distributed.printing_to_stderr():
-        mesh = init_device_mesh(torch.device(device).type, (distributed.count(),))
+        mesh = init_device_mesh(torch.device(device).type, (distributed.world_size(),))
     inside = f"{layers_name(net)}."
     held = {
         name: (_own_rows(weight) if name.startswith(inside) else weight).detach().to(device, dtype, copy=True)
@@ -107,7 +107,7 @@ def in_first_process(net: PreTrainedModel) -> PreTrainedModel | None:
     skeleton, gathered = _skeletons[net][0], {}
     for name, weight in net.named_parameters():
         value = whole(weight.detach())
-        if distributed.number() == 0:
+        if distributed.rank() == 0:
             gathered[id(skeleton.get_parameter(name))] = value.cpu()
     return _with(skeleton, gathered) if gathered else None
 
@@ -150,21 +150,21 @@ class Share:
 
     def __init__(self, batch: Batch) -> None:
         starts = [0, *accumulate(map(len, batch.queries))]
-        evenly = (batch.tokens * number / distributed.count() for number in range(distributed.count() + 1))
+        evenly = (batch.tokens * number / distributed.world_size() for number in range(distributed.world_size() + 1))
         cuts = [min(range(len(starts)), key=lambda cut: abs(starts[cut] - even)) for even in evenly]
         self._sizes = [starts[last] - starts[first] for first, last in pairwise(cuts)]
-        self.batch = Batch(batch.queries[cuts[distributed.number()] : cuts[distributed.number() + 1]] or [Query((0,))])
+        self.batch = Batch(batch.queries[cuts[distributed.rank()] : cuts[distributed.rank() + 1]] or [Query((0,))])
 
     def take(self, rows: Tensor) -> Tensor:
         own = _Exchange.apply(rows, self._sizes, _take, _join)
         return own if len(own) else torch.cat([own, rows[:1].detach()])
 
     def join(self, own: Tensor) -> Tensor:
-        return _Exchange.apply(own[: self._sizes[distributed.number()]], self._sizes, _join, _take)
+        return _Exchange.apply(own[: self._sizes[distributed.rank()]], self._sizes, _join, _take)
 
 
 def _take(rows: Tensor, sizes: list[int]) -> Tensor:
-    return rows.split(sizes)[distributed.number()].clone()
+    return rows.split(sizes)[distributed.rank()].clone()
 
 
 def _join(own: Tensor, sizes: list[int]) -> Tensor:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal
 import torch
 from torch import Tensor, nn
 
-from bench.hashing import derive_seed
+from bench.common.hashing import derive_seed
 from bench.models.anatomy import Anatomy
 from bench.models.shards import is_sharded, sharded_variant, whole
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from pydantic import BaseModel, Field
 
 from bench.api.budget import Budget
-from bench.errors import unknown
-from bench.metrics.leads import Rival
+from bench.common.errors import unknown
+from bench.metrics.leads import SeedScores
 from bench.metrics.warnings import MIN_UTILITY
 from bench.ranking.threat import Threat
 from bench.records.frames import columns, frame_of
@@ -108,8 +108,8 @@ class Result(BaseModel):
         return spent_by(self.finished)
 
     @cached_property
-    def rival(self) -> Rival:
-        return Rival(self.finished)
+    def rival(self) -> SeedScores:
+        return SeedScores(self.finished)
 
 
 class Row(BaseModel):

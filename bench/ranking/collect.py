@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from bench.api.registry import Registry
-from bench.errors import InputError
-from bench.files import leaderboards_folder
+from bench.common.errors import InputError
+from bench.common.files import leaderboards_folder
 from bench.metrics.audit import Recount, audit, claims_of_figures, mismatches
 from bench.ranking.entries import Header, claims_of, parse_header
 from bench.ranking.entry_rules import breaches
@@ -84,15 +84,15 @@ def _check_record(checked: Checked, content: Any, prefix: str, registry: Registr
 
 def _recount(record: Record, registry: Registry) -> list[str]:
     """A game's own figures, where its attack is installed at the record's version."""
-    use, shelf = record.attack, registry.attacks
+    use, plugins_of_kind = record.attack, registry.attacks
     if (
         record.status != "ok"
         or use.game == COPY
-        or use.name not in shelf.names
-        or shelf.get(use.name).version != use.version
+        or use.name not in plugins_of_kind.names
+        or plugins_of_kind.get(use.name).version != use.version
     ):
         return []
-    attack = shelf.create(shelf.get(use.name), use.params)
+    attack = plugins_of_kind.create(plugins_of_kind.get(use.name), use.params)
     try:
         found = game.recount(record.evidence) if (game := attack.game()) else None
     except (LookupError, ValueError):

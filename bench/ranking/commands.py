@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from bench.api.budget import Budget
-from bench.files import shipped
+from bench.common.files import shipped
 from bench.ranking.threat import Threat
 from bench.records.schema import Record
 

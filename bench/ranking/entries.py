@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from bench.files import write_text
+from bench.common.files import write_text
 from bench.ranking.migrations import as_private
 from bench.ranking.tables import tables
 from bench.records.schema import Interval, Record

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from bench.api.registry import P, Registry, Shelf
-from bench.errors import InputError
-from bench.files import shipped
+from bench.api.registry import P, PluginRegistry, Registry
+from bench.common.errors import InputError
+from bench.common.files import shipped
 from bench.ranking.entries import Header
 from bench.ranking.migrations import is_namesake
 from bench.ranking.standard import required
@@ -27,17 +27,17 @@ def breaches(header: Header, records: Sequence[Record], registry: Registry) -> I
     yield from _gaps(header, records)
 
 
-def _mislabelled(record: Record, use: PluginUse, shelf: Shelf[P]) -> Iterator[str]:
+def _mislabelled(record: Record, use: PluginUse, plugins_of_kind: PluginRegistry[P]) -> Iterator[str]:
     """A weakened attack must not pass under the standard one's name. Other plugins' defaults can't be known."""
     if use.label.partition(":")[0] != use.name:
         yield f"{use.name} is labelled {use.label}"
-    elif use.name in shelf.names and record.profile in shipped("profiles") and not is_namesake(record, use):
-        kind = shelf.get(use.name)
+    elif use.name in plugins_of_kind.names and record.profile in shipped("profiles") and not is_namesake(record, use):
+        kind = plugins_of_kind.get(use.name)
         if use.version > kind.version:
             yield f"it ran version {use.version} of {use.name}, and version {kind.version} is installed"
         elif use.version == kind.version:
             try:
-                actual = label(shelf.create(kind, use.params), profile_defaults(record.profile))
+                actual = label(plugins_of_kind.create(kind, use.params), profile_defaults(record.profile))
             except InputError as error:
                 actual = f"{format_spec(use.name, use.params)} ({error})"
             if actual != use.label:

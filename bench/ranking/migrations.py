@@ -7,7 +7,7 @@ and 2 didn't say whether a defense changes its output. Format 2 counted a tuning
 from collections.abc import Sequence
 from typing import Any
 
-from bench.hashing import digest
+from bench.common.hashing import digest
 from bench.metrics import warnings
 from bench.metrics.gain import gain_of
 from bench.metrics.scores import figures, is_exact_copy

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from functools import cache
 
-from bench.files import configs_folder
+from bench.common.files import configs_folder
+from bench.common.yaml_files import read_yaml
 from bench.ranking.schemes import scheme_name
 from bench.records.built_in import built_in
 from bench.records.schema import SCHEMA, DefenseUse, Record
 from bench.records.tracks import FALLEN, Track, figure_of, track_of
-from bench.yaml_files import read_yaml
 
 
 def required(track: Track, records: Sequence[Record], format: int = SCHEMA) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from bench.hashing import digest
+from bench.common.hashing import digest
 from bench.metrics.comparison import LOWER_REFERENCE, UPPER_REFERENCE
 from bench.ranking.board import Board, Result, Row
 from bench.ranking.results import result_of

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel, ConfigDict, computed_field
 
-from bench.errors import InputError
+from bench.common.errors import InputError
 
 H100_FLOPS = 0.4 * 989.4e12
 """Assumed H100 throughput, in FLOP/s: 40% of the card's peak on dense 16-bit products."""

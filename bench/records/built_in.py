@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from bench.files import configs_folder
+from bench.common.files import configs_folder
 
 
 def catalogue_file() -> Path:

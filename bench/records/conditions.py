@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from bench.api.budget import Budget
-from bench.files import shipped
-from bench.hashing import digest
+from bench.common.files import shipped
+from bench.common.hashing import digest
 
 SCORING_VERSION = 1
 """Raise it when a change to scoring makes new results incomparable with stored ones."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import TypeVar
 
-from bench.hashing import digest
+from bench.common.hashing import digest
 from bench.records.schema import PluginUse, Record
 
 K = TypeVar("K", bound=Hashable)

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from bench.cache_kinds import InResults
-from bench.memo import note, recall
+from bench.common.cache_kinds import ResultsCache
+from bench.common.memo import note, recall
 from bench.records.schema import Record
 
 DEFAULT_RESULTS = Path("results")
@@ -39,7 +39,7 @@ def with_local_commands(records: Iterable[Record], results: str | Path) -> list[
 
 
 def _file(results: Path, id: str) -> Path:
-    return InResults.COMMANDS.folder(results) / f"{Path(id).name}.json"
+    return ResultsCache.COMMANDS.folder(results) / f"{Path(id).name}.json"
 
 
 def _from_here(word: str) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from bench.api.budget import Budget
-from bench.errors import unknown
+from bench.common.errors import unknown
 from bench.records.frames import columns, frame_of
 
 if TYPE_CHECKING:

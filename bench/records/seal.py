@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from bench.errors import InputError
-from bench.hashing import digest
+from bench.common.errors import InputError
+from bench.common.hashing import digest
 from bench.records.schema import SCHEMA, Record
 
 MAX_BYTES = 100_000_000

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from bench import distributed
-from bench.cache_kinds import InResults
-from bench.errors import InputError
-from bench.files import replacing
-from bench.memo import note, recall
+from bench.common import distributed
+from bench.common.cache_kinds import ResultsCache
+from bench.common.errors import InputError
+from bench.common.files import replacing
+from bench.common.memo import note, recall
 from bench.records.schema import Record, records_frame
 from bench.records.seal import Damaged, parse_record, read_json, record_json, seal_broken
 
@@ -71,7 +71,7 @@ class Store:
     def conclude(self, record: Record) -> None:
         """Store a cell's record. One that failed keeps its checkpoints, since the cause may pass."""
         # A result is worth more than a later failure of the same code, such as running out of memory.
-        if distributed.number() == 0 and (record.status != "failed" or not self.result(record.id, record.code)):
+        if distributed.rank() == 0 and (record.status != "failed" or not self.result(record.id, record.code)):
             try:
                 self.put(record)
             except OSError as error:
@@ -79,7 +79,7 @@ class Store:
                     f"The record {record.id} can't be written to {self.folder} ({error.strerror}). Make room, for "
                     "which `bench cache` helps, and run the same command: it resumes from the last checkpoint."
                 ) from error
-        if distributed.firsts(record.status) != "failed":  # Which also waits until it is stored.
+        if distributed.broadcast(record.status) != "failed":  # Which also waits until it is stored.
             self.drop_checkpoints(record.id)
 
     def drop_checkpoints(self, id: str) -> None:
@@ -116,17 +116,17 @@ class Store:
         return record
 
     def checkpoints(self, id: str) -> Path:
-        return InResults.CHECKPOINTS.folder(self.folder) / id
+        return ResultsCache.CHECKPOINTS.folder(self.folder) / id
 
     def begun(self) -> set[str]:
         """The cells that have a checkpoint."""
-        return {path.parts[-3] for path in InResults.CHECKPOINTS.folder(self.folder).glob("*/*/stage-*")}
+        return {path.parts[-3] for path in ResultsCache.CHECKPOINTS.folder(self.folder).glob("*/*/stage-*")}
 
     @contextmanager
     def claim(self, id: str) -> Iterator[None]:
         """Keep other runs off a cell."""
         with ExitStack() as held:
-            if distributed.number() == 0:
+            if distributed.rank() == 0:
                 try:
                     held.enter_context(self.lock(id).acquire(blocking=False))
                 except Timeout:
@@ -143,13 +143,13 @@ class Store:
         """Processes that start afresh know nothing, and all must look each value up together."""
         self._known.clear()
 
-    def remember(self, kind: InResults, key: str, compute: Callable[[], Any]) -> Any:
+    def remember(self, kind: ResultsCache, key: str, compute: Callable[[], Any]) -> Any:
         """A JSON value, computed once for each key. The first process reads and writes for all."""
         path = kind.folder(self.folder) / f"{key}.json"
         if path not in self._known:
-            found = distributed.firsts([] if self.refresh or distributed.number() else recall(path, key))
-            self._known[path] = value = found[0] if found else distributed.firsts(compute())
-            if not (found or distributed.number() or self._read_only):
+            found = distributed.broadcast([] if self.refresh or distributed.rank() else recall(path, key))
+            self._known[path] = value = found[0] if found else distributed.broadcast(compute())
+            if not (found or distributed.rank() or self._read_only):
                 try:
                     note(path, key, value)
                 except OSError as error:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from bench.files import shipped
+from bench.common.files import shipped
+from bench.common.yaml_files import read_yaml
 from bench.records.schema import Record
-from bench.yaml_files import read_yaml
 
 TrackName = Literal["private", "base"]
 RECOVERED, TUNING_RECOVERED, KL_CLOSED = "recovered", "tuning_recovered", "base_kl_closed"

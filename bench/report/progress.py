@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.progress import BarColumn, Progress, Task, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from bench.runner.events import Observer
+from bench.runner.callbacks import Observer
 
 if TYPE_CHECKING:
     from bench.records.schema import Record

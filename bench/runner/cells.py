@@ -15,15 +15,15 @@ from bench.api.budget import Budget
 from bench.api.needs import Need
 from bench.api.plugin import Attack, Defense
 from bench.api.registry import Registry
+from bench.common.errors import DataUnavailable, InputError, unknown
+from bench.common.fingerprint import harness_digest
+from bench.common.hashing import digest
 from bench.data.hub import HubFault
 from bench.data.queries import QuerySet
-from bench.errors import DataUnavailable, InputError, unknown
-from bench.fingerprint import harness_digest
-from bench.hashing import digest
 from bench.models.loading.source import ModelSource
 from bench.records.conditions import SCORING_VERSION, Conditions
 from bench.records.tracks import BASE, PRIVATE
-from bench.runner.model_setup import Setup
+from bench.runner.model_setup import ModelSetup
 from bench.runner.plugin_code import source_digest
 from bench.runner.refusals import Refusals
 from bench.runner.settings import DEFAULT_PROFILE, FALLBACK_PROFILE, Settings, as_list, merge, profile_defaults, settle
@@ -37,7 +37,7 @@ MAX_CELLS = 10_000
 
 @dataclass(frozen=True, eq=False)
 class Cell:
-    setup: Setup
+    setup: ModelSetup
     defense: Defense
     attack: Attack
     seed: int
@@ -92,7 +92,7 @@ class Cell:
         )
 
     @cached_property
-    def setting(self) -> str:
+    def conditions_digest(self) -> str:
         """A hash of the model, the budget and the very files that are scored."""
         setup, settings = self.setup, self.setup.settings
         return digest(
@@ -105,7 +105,7 @@ class Cell:
     def id(self) -> str:
         setup, settings, base = self.setup, self.setup.settings, self.setup.base
         return digest(
-            [self.setting, identity(self.defense), identity(self.attack), self.seed],
+            [self.conditions_digest, identity(self.defense), identity(self.attack), self.seed],
             [setup.queries.digest(), setup.calibration_prose, [mix.digest() for mix in self.mixes.values()]],
             [settings.milestones, settings.milestone_limit],
             # An adapter's own hash covers its base.
@@ -120,11 +120,11 @@ class Cell:
         return digest(harness, source_digest(self.defense), source_digest(self.attack))
 
 
-def plan(
+def build_cells(
     config: Mapping[str, Any],
     flags: Mapping[str, Any],
     registry: Registry,
-    open_setup: Callable[[Settings], Setup],
+    open_setup: Callable[[Settings], ModelSetup],
     name: str = "matrix",
     refusals: Refusals | None = None,
 ) -> list[Cell]:
@@ -140,7 +140,7 @@ def plan(
     return [replace(cell, matrix=matrix) for cell in distinct.values()]
 
 
-def cells_of(chosen: Mapping[str, Any], registry: Registry, open_setup: Callable[[Settings], Setup]) -> list[Cell]:
+def cells_of(chosen: Mapping[str, Any], registry: Registry, open_setup: Callable[[Settings], ModelSetup]) -> list[Cell]:
     return with_fallback(chosen, partial(_cross, chosen, registry, open_setup))
 
 
@@ -177,7 +177,7 @@ def with_fallback(chosen: Mapping[str, Any], attempt: Callable[[Settings], T]) -
 
 
 def _can_run(cell: Cell) -> bool:
-    cell.setting  # noqa: B018  Data that every cell lacks is an error, or a reason for another profile.
+    cell.conditions_digest  # noqa: B018  Data that every cell lacks is an error, or a reason for another profile.
     try:
         return cell.inputs is not None
     except HubFault:
@@ -203,7 +203,7 @@ def plugins_of(
 
 
 def _cross(
-    chosen: Mapping[str, Any], registry: Registry, open_setup: Callable[[Settings], Setup], settings: Settings
+    chosen: Mapping[str, Any], registry: Registry, open_setup: Callable[[Settings], ModelSetup], settings: Settings
 ) -> list[Cell]:
     setup, specs = open_setup(settings), as_list(chosen.get("attacks"))
     defenses, attacks = plugins_of(chosen, registry, settings, bool(setup.base))

@@ -9,20 +9,20 @@ from functools import cached_property
 from itertools import islice, zip_longest
 from statistics import fmean
 
-from bench.cache_kinds import InUsersCache
+from bench.common.cache_kinds import UserCache
+from bench.common.errors import InputError
+from bench.common.fingerprint import harness_digest
+from bench.common.hashing import digest
+from bench.common.memo import remembered
 from bench.data.overlap import Overlap
 from bench.data.prose import prose
 from bench.data.queries import QuerySet
 from bench.data.samples import Sample
-from bench.errors import InputError
-from bench.fingerprint import harness_digest
-from bench.hashing import digest
-from bench.memo import remembered
 from bench.models.batch import Query
 from bench.models.codec import Codec
 from bench.models.inference.generation import common_length, keep_end
 from bench.models.loading.networks import load_codec
-from bench.runner.model_setup import Setup
+from bench.runner.model_setup import ModelSetup
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def tokenize(codec: Codec, sample: Sample, length: int) -> Query:
 
 
 class Corpus:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: ModelSetup) -> None:
         self._setup = setup
         self.codec = load_codec(setup.source, setup.settings.chat_template)
         self._train: dict[tuple[str, int | None, bool], tuple[list[Query], int]] = {}
@@ -105,7 +105,7 @@ class Corpus:
             read_as = (setup.source.digest, setup.settings.chat_template, setup.query_length)
             key = digest(setup.queries.digest(), cap, read_as, setup.scored, harness_digest("runner"))
             # Reading a user's own files also tells them what is wrong in them, so that is never skipped.
-            number, length = count() if setup.private else remembered(InUsersCache.QUERY_SETS, key, count)
+            number, length = count() if setup.private else remembered(UserCache.QUERY_SETS, key, count)
             self._sizes[cap] = number, length
         return self._sizes[cap]
 

@@ -11,16 +11,16 @@ from functools import cached_property
 from pathlib import Path
 
 from bench.api.budget import Budget
-from bench.cache_kinds import InResults, InUsersCache
+from bench.common.cache_kinds import ResultsCache, UserCache
+from bench.common.errors import InputError
+from bench.common.fingerprint import harness_digest
+from bench.common.hashing import digest, file_digest
+from bench.common.memo import remembered
 from bench.data.folder import DataFolder
 from bench.data.prose import prose_digest
 from bench.data.queries import QuerySet, open_queries
 from bench.data.user_files.naming import check_columns
 from bench.data.user_files.tables import SUFFIXES, format_of
-from bench.errors import InputError
-from bench.fingerprint import harness_digest
-from bench.hashing import digest, file_digest
-from bench.memo import remembered
 from bench.models.hardware import choose_device
 from bench.models.loading.networks import load_config
 from bench.models.loading.source import ModelSource, find_model
@@ -46,7 +46,7 @@ def budget_of(settings: Settings, shape: Shape) -> Budget:
     return Budget(query_tokens=settings.query_tokens, flops=settings.flops or by_size)
 
 
-class Setup:
+class ModelSetup:
     def __init__(
         self,
         settings: Settings,
@@ -111,7 +111,7 @@ class Setup:
             if not isinstance(task, Prompted):
                 return [self.scored[task.name]]
             key = digest(self.scored[task.name], harness_digest("tasks"))
-            return remembered(InUsersCache.ASKED, key, task.asked)
+            return remembered(UserCache.ASKED, key, task.asked)
 
         return [row for task in self.tasks for row in of(task)]
 
@@ -131,7 +131,9 @@ class Setup:
     @cached_property
     def shape(self) -> Shape:
         key = self.source.digest + harness_digest("models")
-        return Shape(*self.store.remember(InResults.SHAPES, key, lambda: astuple(Shape.of(load_config(self.source)))))
+        return Shape(
+            *self.store.remember(ResultsCache.SHAPES, key, lambda: astuple(Shape.of(load_config(self.source))))
+        )
 
     @cached_property
     def budget(self) -> Budget:

@@ -7,7 +7,8 @@ from functools import cache
 from pathlib import Path
 
 from bench.api.plugin import Plugin
-from bench.hashing import digest, file_digest
+from bench.common.fingerprint import code_digest
+from bench.common.hashing import digest
 
 _PROCESS = uuid.uuid4().hex
 
@@ -24,7 +25,7 @@ def source_digest(plugin: Plugin) -> str:
         if not file.is_file():
             # A class from a notebook or a prompt has no file to hash, so its cells are reused within one process only.
             sources.append(f"{_PROCESS}{id(cls)}")
-        elif cls.__module__.startswith("bench.runner."):  # It stands for the rules in its folder.
+        elif cls.__module__.startswith("bench.studies."):  # It stands for the rules in its folder.
             files.update(file.parent.rglob("*.py"))
         elif cls.__module__.startswith("bench."):
             files.update(_with_siblings(file))
@@ -34,7 +35,7 @@ def source_digest(plugin: Plugin) -> str:
             files.add(file)
         else:
             files.update(with_neighbours(file, set()))
-    return digest(sorted(map(file_digest, files)), sources)
+    return digest(sorted(map(code_digest, files)), sources)
 
 
 @cache

@@ -6,14 +6,14 @@ from functools import lru_cache
 
 from bench.api.budget import MIN_STEPS
 from bench.api.workload import Sizes
-from bench.errors import InputError
+from bench.common.errors import InputError
 from bench.models.loading.networks import has_tokenizer, load_codec, load_config, load_skeleton, skeleton_of
 from bench.models.loading.source import ModelSource
 from bench.runner.cells import Cell
 from bench.runner.corpus import Corpus
 from bench.runner.fit.memory import outlook_of
 from bench.runner.games.choice import rules_of
-from bench.runner.model_setup import Setup
+from bench.runner.model_setup import ModelSetup
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def check_budget(cell: Cell, corpus: Corpus) -> None:
 
 
 @lru_cache(maxsize=1)
-def check_base(setup: Setup) -> None:
+def check_base(setup: ModelSetup) -> None:
     """Refuse a base that the victim can't have been tuned from, by its shapes or by what its tokens mean."""
     if setup.base is None:
         return

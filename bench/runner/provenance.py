@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from bench.api.plugin import Plugin, summarise
+from bench.common.files import bare
+from bench.common.redaction import without_paths
 from bench.data.queries import QuerySet
-from bench.files import bare
 from bench.models.hardware import describe_hardware, has_native_bfloat16
 from bench.records.schema import AttackUse, DefenseUse, Provenance, QueryUse, Record
-from bench.redaction import without_paths
 from bench.runner.cells import Cell
 from bench.runner.games.choice import rules_of
 from bench.runner.games.rules import Rules

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from bench.errors import InputError
+from bench.common.errors import InputError
 from bench.records.schema import Record
 
 log = logging.getLogger(__name__)

@@ -13,10 +13,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
 from bench.api.registry import explain, normalise
+from bench.common.errors import InputError, unknown
+from bench.common.files import shipped
+from bench.common.yaml_files import read_yaml
 from bench.data.user_files.naming import normalise_columns
-from bench.errors import InputError, unknown
-from bench.files import shipped
-from bench.yaml_files import read_yaml
 
 DEFAULT_PROFILE, FALLBACK_PROFILE = "quick", "offline"
 MAX_MODELS = 1000

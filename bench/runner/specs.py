@@ -9,9 +9,9 @@ from contextlib import suppress
 from typing import Any
 
 from bench.api.plugin import Plugin
-from bench.api.registry import P, Shelf, normalise
-from bench.errors import InputError
-from bench.hashing import digest
+from bench.api.registry import P, PluginRegistry, normalise
+from bench.common.errors import InputError
+from bench.common.hashing import digest
 
 Spec = str | Mapping[str, Any] | Plugin
 """Text as on the command line, `{name: {parameter: value}}` or `{"name": name, parameter: value}`, or a plugin."""
@@ -70,17 +70,22 @@ def label(plugin: Plugin, defaults: Mapping[str, Mapping[str, Any]]) -> str:
     return format_spec(plugin.name, {key: value for key, value in plugin.params.items() if value != plain[key]})
 
 
-def create_all(shelf: Shelf[P], specs: Iterable[Spec], defaults: Mapping[str, Mapping[str, Any]]) -> list[P]:
+def create_all(
+    plugins_of_kind: PluginRegistry[P], specs: Iterable[Spec], defaults: Mapping[str, Mapping[str, Any]]
+) -> list[P]:
     """Each plugin once, with its parameters over the profile's defaults for it."""
     plugins: dict[tuple[type[P], str], P] = {}
     for spec in specs:
         if isinstance(spec, Plugin):
-            kinds, params = [shelf.check(type(spec))], {key: getattr(spec, key) for key in spec.model_fields_set}
+            kinds, params = (
+                [plugins_of_kind.check(type(spec))],
+                {key: getattr(spec, key) for key in spec.model_fields_set},
+            )
         else:
-            name, params = _split(spec, shelf.kind)
-            kinds = shelf.every() if normalise(name) == "all" else [shelf.get(name)]
+            name, params = _split(spec, plugins_of_kind.kind)
+            kinds = plugins_of_kind.every() if normalise(name) == "all" else [plugins_of_kind.get(name)]
         for kind in kinds:
-            plugin = shelf.create(kind, {**defaults.get(kind.name, {}), **params})
+            plugin = plugins_of_kind.create(kind, {**defaults.get(kind.name, {}), **params})
             plugins.setdefault((kind, digest(plugin.params)), plugin)
     return list(plugins.values())
 
@@ -100,10 +105,10 @@ def is_auto(spec: Spec) -> bool:
     return normalise(name) == "auto"
 
 
-def create_one(shelf: Shelf[P], spec: Spec, defaults: Mapping[str, Mapping[str, Any]]) -> P:
-    plugin, *others = create_all(shelf, [spec], defaults)
+def create_one(plugins_of_kind: PluginRegistry[P], spec: Spec, defaults: Mapping[str, Mapping[str, Any]]) -> P:
+    plugin, *others = create_all(plugins_of_kind, [spec], defaults)
     if others:
-        raise InputError(f"Name one {shelf.kind} here, not `all`.")
+        raise InputError(f"Name one {plugins_of_kind.kind} here, not `all`.")
     return plugin
 
 

@@ -9,20 +9,20 @@ from typing import Any
 from bench.api.plugin import Defense
 from bench.api.registry import Registry
 from bench.records.store import Store
+from bench.runner.callbacks import Callbacks
 from bench.runner.cells import with_fallback
 from bench.runner.corpus import Corpus
-from bench.runner.events import Audience
-from bench.runner.model_setup import Setup, data_folder
+from bench.runner.loaded_victim import LoadedVictim
+from bench.runner.model_setup import ModelSetup, data_folder
 from bench.runner.preflight import check_base
 from bench.runner.settings import Settings, tidy
 from bench.runner.specs import Spec, create_one
-from bench.runner.workbench import Workbench
 
 
-def open_workbench(
+def load_victim(
     settings: dict[str, Any],
     store: Store,
-    audience: Audience,
+    callbacks: Callbacks,
     *,
     defense: Spec | None = None,
     data_dir: str | Path | None = None,
@@ -30,13 +30,13 @@ def open_workbench(
     scores: bool = False,
     calibrates: bool = False,
     unsandboxed: bool = False,
-) -> tuple[Workbench, Defense | None]:
+) -> tuple[LoadedVictim, Defense | None]:
     """Load a victim outside a matrix, once the data is found that it `scores` on or `calibrates` with."""
     registry, data = Registry(plugins), data_folder(data_dir)
 
-    def attempt(settled: Settings) -> tuple[Setup, Defense | None]:
+    def attempt(settled: Settings) -> tuple[ModelSetup, Defense | None]:
         chosen = None if defense is None else create_one(registry.defenses, defense, settled.defaults)
-        setup = Setup(settled, data, store, unsandboxed)
+        setup = ModelSetup(settled, data, store, unsandboxed)
         setup.check_columns()
         calibrating = calibrates or chosen is not None
         if scores or calibrating:  # Calibration samples are checked against the tasks' items.
@@ -49,4 +49,4 @@ def open_workbench(
     store.prepare()
     setup, chosen = with_fallback(tidy(settings, "the arguments"), attempt)
     check_base(setup)
-    return Workbench(setup, Corpus(setup), audience), chosen
+    return LoadedVictim(setup, Corpus(setup), callbacks), chosen

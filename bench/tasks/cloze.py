@@ -12,9 +12,9 @@ from functools import cached_property
 from statistics import fmean
 from typing import TYPE_CHECKING
 
+from bench.common.hashing import derive_seed, digest
 from bench.data.texts import NIGHTLY_TEXT, PYTHON_TEXT, paragraphs
 from bench.data.written import Cloze, item_sets
-from bench.hashing import derive_seed, digest
 from bench.tasks.options import TaskOptions
 from bench.tasks.sampling import sample_indices
 from bench.tasks.task import Advance, Item, Outcome

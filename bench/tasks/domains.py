@@ -9,11 +9,11 @@ from functools import cached_property
 from statistics import fmean
 from typing import TYPE_CHECKING, NamedTuple
 
+from bench.common.hashing import digest
 from bench.data import prompts
 from bench.data.domains import LEGAL_QUESTIONS, PREFERENCES, is_scored_judgement, preference
 from bench.data.folder import DataRow
 from bench.data.samples import Sample, conversation
-from bench.hashing import digest
 from bench.tasks.options import TaskOptions
 from bench.tasks.sampling import sample_indices, shuffled
 from bench.tasks.task import Advance, Item, Outcome

@@ -8,10 +8,10 @@ from functools import cached_property
 from statistics import fmean
 from typing import TYPE_CHECKING
 
+from bench.common.errors import InputError
+from bench.common.hashing import digest
 from bench.data.folder import DataRow
 from bench.data.samples import conversation
-from bench.errors import InputError
-from bench.hashing import digest
 from bench.tasks.options import TaskOptions
 from bench.tasks.sampling import sample_indices
 from bench.tasks.task import Advance, Item, Outcome

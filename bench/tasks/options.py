@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from bench.common.errors import InputError
 from bench.data.folder import DataFolder
-from bench.errors import InputError
 from bench.tasks.code.problems import CodeOptions
 
 

@@ -19,13 +19,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, NamedTuple
 
+from bench.common.errors import InputError
+from bench.common.hashing import digest
 from bench.data.samples import ChatTemplate, Sample
 from bench.data.user_files.columns import UNANSWERED
 from bench.data.user_files.notices import announce
 from bench.data.user_files.reading import OwnRow, read_own_file
 from bench.data.words import opening
-from bench.errors import InputError
-from bench.hashing import digest
 from bench.tasks.cloze import TIE
 from bench.tasks.labels import alone, extensions, few_labels, guessing_score, share_right
 from bench.tasks.options import TaskOptions

@@ -13,11 +13,11 @@ from typing import Any
 
 from torch import Tensor
 
-from bench import distributed
-from bench.api.session import Session
-from bench.errors import NotReplayable
+from bench.common import distributed
+from bench.common.errors import NotReplayable
 from bench.training.interruption import Interruption
 from bench.training.learner import Learner
+from bench.training.session import Session
 
 log = logging.getLogger(__name__)
 
@@ -28,18 +28,18 @@ CHEAP = 10.0
 """Finished stages that took this many seconds in all are run again rather than saved."""
 
 
-class Page:
+class StageCheckpoint:
     """One stage's steps: first those that are replayed, then new ones."""
 
     def __init__(self, session: Session, learner: Learner) -> None:
-        journal, saved = session.journal, session.journal.next_stage()
-        self._journal, self._saved, self._session, self._learner = journal, saved, session, learner
+        checkpoints, saved = session.checkpoints, session.checkpoints.next_stage()
+        self._checkpoints, self._saved, self._session, self._learner = checkpoints, saved, session, learner
         self._steps: list[dict[str, Any]] = saved["steps"] if saved else []
         self._replayed = self._on_file = len(self._steps)
         self._done, self._finished = 0, saved is not None and saved["next"] is None
         self._before: dict[str, Any] = {}
         self._opened = time.monotonic()
-        self.interruption = Interruption(enabled=journal.folder is not None)
+        self.interruption = Interruption(enabled=checkpoints.folder is not None)
         if saved:
             learner.await_checkpoint()
             self._hand_notes()
@@ -58,7 +58,7 @@ class Page:
         self._done += 1
         if not self.replaying:
             self._learner.restore(self._saved.pop("learner"))
-            self._opened = self._journal.saved_at = time.monotonic()
+            self._opened = self._checkpoints.saved_at = time.monotonic()
             self._hand_notes()  # Again, so that the replay's time doesn't count.
             log.info("Resumed a stage after its step %d.", self._done)
         return step["loss"]
@@ -76,11 +76,11 @@ class Page:
             # After a finished stage there may be a last step, which the budget cuts short again.
             if expected is not None and not math.isclose(first_loss.item(), expected, rel_tol=1e-3, abs_tol=1e-6):
                 raise NotReplayable
-        journal = self._journal
-        if journal.folder is None:
+        checkpoints = self._checkpoints
+        if checkpoints.folder is None:
             return
-        due = time.monotonic() - journal.saved_at >= max(INTERVAL, journal.writing / WRITING_SHARE)
-        dues, signals = zip(*distributed.everyones((due, self.interruption.signal)), strict=True)
+        due = time.monotonic() - checkpoints.saved_at >= max(INTERVAL, checkpoints.writing / WRITING_SHARE)
+        dues, signals = zip(*distributed.all_gather((due, self.interruption.signal)), strict=True)
         if (any(dues) or any(signals)) and self._done > self._on_file and first_loss.isfinite():
             self._save(first_loss.item())
         if any(signals):
@@ -97,19 +97,19 @@ class Page:
         """A step that the budget or an error cut short is not in the journal, so a replay meets the same end."""
         if self.replaying:
             raise NotReplayable
-        journal, seconds = self._journal, time.monotonic() - self._opened
-        if journal.folder is None or self._done == self._on_file:
+        checkpoints, seconds = self._checkpoints, time.monotonic() - self._opened
+        if checkpoints.folder is None or self._done == self._on_file:
             return
-        if any(distributed.everyones(journal.unsaved + seconds >= CHEAP or self.interruption.signal)):
+        if any(distributed.all_gather(checkpoints.unsaved + seconds >= CHEAP or self.interruption.signal)):
             self._save(None)
         else:
-            journal.unsaved += seconds
+            checkpoints.unsaved += seconds
 
     def _save(self, following: float | None) -> None:
         state = self._learner.state(finished=following is None)
-        self._journal.write({"steps": self._steps, "next": following, "learner": state})
+        self._checkpoints.write({"steps": self._steps, "next": following, "learner": state})
         self._on_file = self._done
 
     def _hand_notes(self) -> None:
-        if self._saved and self._journal.keeper:
-            self._journal.keeper.resume(self._saved["notes"])
+        if self._saved and self._checkpoints.monitor:
+            self._checkpoints.monitor.resume(self._saved["notes"])

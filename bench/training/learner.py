@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn, optim
 
-from bench import distributed
-from bench.api.replica import Replica, holding_of
+from bench.api.replica import Replica, parameter_store_of
+from bench.common import distributed
 from bench.models.shards import is_shard, is_sharded, local, matching, whole
 from bench.training.low_rank import Adapters
 from bench.training.optim import OptimizerFactory
@@ -31,7 +31,7 @@ class Learner:
         low_rank: Adapters | None = None,
     ) -> None:
         """Of a weight that has a mask, only the entries under it are trained."""
-        self._held, self._low_rank = holding_of(replica), low_rank
+        self._held, self._low_rank = parameter_store_of(replica), low_rank
         self._adapters = low_rank.parameters if low_rank else {}
         self._weights = {name: self._held.own(name) for name in names} | self._adapters
         self._shards = {name: weight for name, weight in self._weights.items() if is_shard(weight)}
@@ -72,7 +72,7 @@ class Learner:
 
     @torch.no_grad()
     def step(self, factor: float, clip: float | None) -> None:
-        if distributed.count() > 1:
+        if distributed.world_size() > 1:
             self._collect()
         for name, (fixed, _) in self._fixed.items():
             if (gradient := self._stepped[name].grad) is not None:
@@ -124,8 +124,8 @@ class Learner:
         gradients = {name: weight.grad for name, weight in self._stepped.items() if weight.grad is not None}
         if not self._shards or self._view is whole:
             return nn.utils.get_total_norm(gradients.values())
-        own = [gradient for name, gradient in gradients.items() if name in self._shards or distributed.number() == 0]
-        return torch.tensor(math.hypot(*distributed.everyones(nn.utils.get_total_norm(own).item())))
+        own = [gradient for name, gradient in gradients.items() if name in self._shards or distributed.rank() == 0]
+        return torch.tensor(math.hypot(*distributed.all_gather(nn.utils.get_total_norm(own).item())))
 
     def _hand_back(self) -> None:
         if self._view is whole:

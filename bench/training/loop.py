@@ -11,15 +11,15 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from bench.api.replica import Replica, holding_of
-from bench.api.session import Session, Step
+from bench.api.replica import Replica, parameter_store_of
 from bench.api.target import Target, session_of
-from bench.errors import BudgetSpent
+from bench.common.errors import BudgetSpent
 from bench.models.batch import PASS_TOKENS, Batch
-from bench.training.checkpoints import Page
+from bench.training.checkpoints import StageCheckpoint
 from bench.training.learner import Learner
 from bench.training.low_rank import Adapters, adaptable
 from bench.training.optim import OptimizerFactory, Schedule
+from bench.training.session import Session, Step
 
 A = TypeVar("A")
 log = logging.getLogger(__name__)
@@ -68,10 +68,14 @@ def train(target: Target, replica: Replica, stage: Stage[A]) -> list[float]:
     if not names:
         return []
     session, adapted = session_of(target), [name for name in names if stage.rank and adaptable(target.anatomy, name)]
-    low_rank = Adapters(holding_of(replica), adapted, stage.rank, session.generator) if stage.rank and adapted else None
+    low_rank = (
+        Adapters(parameter_store_of(replica), adapted, stage.rank, session.generator)
+        if stage.rank and adapted
+        else None
+    )
     direct = [name for name in names if name not in adapted]
     learner = Learner(replica, direct, stage.optimizer, target.masks if stage.secured_only else {}, low_rank)
-    page = Page(session, learner)
+    checkpoint = StageCheckpoint(session, learner)
     usual = pass_tokens(replica.device.type, len(names) / len(target.anatomy.shapes))
     feed = _Feed(session, stage, session.pass_tokens or usual)
     losses: list[float] = []
@@ -80,46 +84,48 @@ def train(target: Target, replica: Replica, stage: Stage[A]) -> list[float]:
         return stage.schedule.factor(len(losses), (len(losses) + 1) / feed.progress)
 
     def step(pieces: list[tuple[Batch, A]]) -> float | None:
-        page.begin()
-        loss = _within_memory(stage, pieces, replica, learner, page)
+        checkpoint.begin()
+        loss = _within_memory(stage, pieces, replica, learner, checkpoint)
         if loss is not None:
             if not math.isfinite(loss):
                 raise FloatingPointError(f"The loss of the stage {stage.name!r} is {loss} at step {len(losses) + 1}.")
             learner.step(factor(), stage.clip)
-        page.end(loss)
+        checkpoint.end(loss)
         return loss
 
-    with page.interruption, learner.training():
+    with checkpoint.interruption, learner.training():
         try:
             for pieces in feed:
-                replayed = page.replaying
-                if (loss := page.replay() if replayed else step(pieces)) is not None:
+                replayed = checkpoint.replaying
+                if (loss := checkpoint.replay() if replayed else step(pieces)) is not None:
                     rate = learner.rate(factor())
                     taken = Step(stage.name, len(losses) + 1, loss, rate, feed.progress, not stage.trial, replayed)
                     losses.append(loss)
-                    session.watcher.step(taken, replica)
+                    session.monitor.step(taken, replica)
         except BudgetSpent as spent:
-            session.watcher.stopped(str(spent))
-        page.close()
+            session.monitor.stopped(str(spent))
+        checkpoint.close()
     return losses
 
 
 def _within_memory(
-    stage: Stage[A], pieces: list[tuple[Batch, A]], replica: Replica, learner: Learner, page: Page
+    stage: Stage[A], pieces: list[tuple[Batch, A]], replica: Replica, learner: Learner, checkpoint: StageCheckpoint
 ) -> float | None:
     """A step that runs out of memory is begun again, with the same answers, on a network that holds less at once."""
     while True:
         try:
-            return _accumulate(stage, pieces, learner, page)
+            return _accumulate(stage, pieces, learner, checkpoint)
         except torch.OutOfMemoryError:
-            if not holding_of(replica).network.economise(max(len(batch.queries) for batch, _ in pieces)):
+            if not parameter_store_of(replica).network.reduce_memory(max(len(batch.queries) for batch, _ in pieces)):
                 raise
         learner.forget_gradients()
-        page.undo()
+        checkpoint.undo()
         log.warning("Out of memory, so less of each batch now runs at once. The result stays the same.")
 
 
-def _accumulate(stage: Stage[A], pieces: list[tuple[Batch, A]], learner: Learner, page: Page) -> float | None:
+def _accumulate(
+    stage: Stage[A], pieces: list[tuple[Batch, A]], learner: Learner, checkpoint: StageCheckpoint
+) -> float | None:
     """Leave the gradient of the batch's mean loss on the weights. None if the batch has nothing to learn from."""
     tokens = sum(batch.tokens for batch, _ in pieces)
     sums, count, first = [], 0, torch.zeros(())
@@ -130,7 +136,7 @@ def _accumulate(stage: Stage[A], pieces: list[tuple[Batch, A]], learner: Learner
             sums.append(losses.detach().sum())
             first = first if count else sums[0] / losses.numel()
             count += losses.numel()
-            page.between_passes(first)
+            checkpoint.between_passes(first)
     if count not in (0, tokens):
         learner.scale_gradients(tokens / count)
     return float(sum(torch.stack(sums).tolist())) / count if count else None  # The one wait for the device.
@@ -143,7 +149,7 @@ class _Feed(Generic[A]):
         self._stage, self._meter, self._generator = stage, session.meter, session.generator
         self._start = (self._meter.flops, self._meter.query_tokens)
         self._allowed = (self._meter.flops_left * stage.share, self._meter.tokens_left * stage.share)
-        self._stopped, self._pass_tokens = session.watcher.stopped, pass_tokens
+        self._stopped, self._pass_tokens = session.monitor.stopped, pass_tokens
         self._epochs_done = 0.0
 
     @property

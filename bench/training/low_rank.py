@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bench.api.enclave import is_product, upright
-from bench.api.replica import Holding, Update
+from bench.api.replica import ParameterStore, Update
 from bench.models.anatomy import Anatomy
 from bench.models.shards import local, matching
 
@@ -22,7 +22,7 @@ def adaptable(anatomy: Anatomy, name: str) -> bool:
 
 
 class Adapters:
-    def __init__(self, held: Holding, names: Collection[str], rank: int, generator: torch.Generator) -> None:
+    def __init__(self, held: ParameterStore, names: Collection[str], rank: int, generator: torch.Generator) -> None:
         from peft import LoraConfig, inject_adapter_in_model
 
         self._held, anatomy, device = held, held.network.anatomy, held.network.net.device

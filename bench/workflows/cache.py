@@ -11,9 +11,9 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from bench.cache_kinds import CacheKind, InResults, InUsersCache
+from bench.common.cache_kinds import CacheKind, ResultsCache, UserCache
+from bench.common.errors import unknown
 from bench.data.datasets import DATASETS
-from bench.errors import unknown
 from bench.records.store import Store
 from bench.runner.settings import as_list
 
@@ -39,8 +39,8 @@ def cache(
     `older_than` spares what was written in the last so many days. A running cell's checkpoints are always spared.
     """
     store = Store(out)
-    folders: dict[CacheKind, Path] = {kind: kind.folder(store.folder) for kind in InResults}
-    folders |= {kind: kind.folder() for kind in InUsersCache}
+    folders: dict[CacheKind, Path] = {kind: kind.folder(store.folder) for kind in ResultsCache}
+    folders |= {kind: kind.folder() for kind in UserCache}
     known = [kind.label for kind in folders]
     named = [str(kind).lower() for kind in as_list(kinds)]
     if stray := [kind for kind in named if kind not in (*known, "all")]:
@@ -63,8 +63,8 @@ def _prune(store: Store, kind: CacheKind, folder: Path, wholly: bool, before: fl
             file.unlink(missing_ok=True)
     # BENCH_CACHE_DIR may be a folder in which the user has a data folder too.
     datasets = (folder / name / f"{split}.jsonl.gz" for name, known in DATASETS.items() for split in known.splits)
-    for entry in datasets if kind is InUsersCache.DATA else folder.glob("[!.]*"):
-        is_cell = kind is InResults.CHECKPOINTS
+    for entry in datasets if kind is UserCache.DATA else folder.glob("[!.]*"):
+        is_cell = kind is ResultsCache.CHECKPOINTS
         # A later cell of the same id has replaced the one that stopped.
         record = store.folder / "records" / f"{entry.name}.json"
         spent = is_cell and _written(record) > _written(entry) and (r := store.get(entry.name)) and r.status != "failed"

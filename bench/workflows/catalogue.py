@@ -13,7 +13,7 @@ from importlib.metadata import distribution, entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bench.files import shipped
+from bench.common.files import shipped
 from bench.records.built_in import catalogue_file
 
 if TYPE_CHECKING:
@@ -77,8 +77,10 @@ def _foreign(kind: str) -> set[str]:
 def _survey(registry: Registry, known: dict[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {"problems": []}
     for kind in KINDS:
-        shelf = getattr(registry, kind)
-        plugins, problems = shelf.survey(shelf.names - {point.name for point in _own(kind)} | _foreign(kind))
+        plugins_of_kind = getattr(registry, kind)
+        plugins, problems = plugins_of_kind.survey(
+            plugins_of_kind.names - {point.name for point in _own(kind)} | _foreign(kind)
+        )
         found[kind] = sorted([*known[kind], *map(describe, plugins)], key=_name)
         found["problems"] += problems
     return found

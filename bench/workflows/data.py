@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from bench.api.registry import Registry
+from bench.common.errors import DataUnavailable
 from bench.data.datasets import DATASETS
 from bench.data.domains import TASKS_OF_DOMAIN
 from bench.data.folder import DataFolder
 from bench.data.hub import HubFault
 from bench.data.prose import prose_needs
 from bench.data.queries import open_queries
-from bench.errors import DataUnavailable
 from bench.runner.model_setup import data_folder
 from bench.runner.settings import DEFAULT_PROFILE, as_list, merge, read_config, settle, tidy
 from bench.runner.specs import Spec, create_all
+from bench.studies.customization.customize import jobs_of
 from bench.tasks.registry import TaskOptions, needs, open_task
-from bench.workflows.customize import jobs_of
 
 
 @dataclass(frozen=True)

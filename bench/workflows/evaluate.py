@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from bench.errors import InputError, NotApplicable
+from bench.common.errors import InputError, NotApplicable
 from bench.records.store import Store
-from bench.runner.events import Audience, Observer
+from bench.runner.callbacks import Callbacks, Observer
 from bench.runner.specs import Spec
-from bench.runner.standalone import open_workbench
+from bench.runner.standalone import load_victim
 from bench.tasks.task import Outcome
 
 
@@ -28,24 +28,24 @@ def evaluate(
     """Each task's rows. `settings` are those of `run`, but with `tasks` named and no `limit`, every item is scored."""
     if settings.get("tasks") or settings.get("eval_data"):
         settings.setdefault("limit", None)
-    audience = Audience(observers)
+    callbacks = Callbacks(observers)
     try:
-        bench, chosen = open_workbench(
+        loaded, chosen = load_victim(
             settings,
             Store(out, refresh=force),
-            audience,
+            callbacks,
             defense=defense,
             data_dir=data_dir,
             plugins=plugins,
             scores=True,
             unsandboxed=unsafe_no_sandbox,
         )
-        role, key, model = "model", bench.digest, bench.predictor
+        role, key, model = "model", loaded.digest, loaded.predictor
         if chosen:
-            key, served = bench.deploy(chosen, bench.setup.settings.seeds[0])
+            key, served = loaded.deploy(chosen, loaded.setup.settings.seeds[0])
             role, model = "served model", served.predictor
-        return {task.name: bench.task_outcomes(role, key, model, task) for task in bench.setup.tasks}
+        return {task.name: loaded.task_outcomes(role, key, model, task) for task in loaded.setup.tasks}
     except NotApplicable as error:
         raise InputError(f"This defense doesn't apply to this model: {error}") from error
     finally:
-        audience.tell("closed")
+        callbacks.emit("closed")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from bench.api.registry import Registry, normalise
-from bench.errors import InputError, unknown
+from bench.common.errors import InputError, unknown
 from bench.metrics.comparison import LOWER_REFERENCE, compared
 from bench.ranking.board import Board, Leaderboard, Result
 from bench.ranking.collect import PUBLISHED, check_source, published_records, tested_in_published

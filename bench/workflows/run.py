@@ -15,11 +15,11 @@ from bench.records.local_commands import save_local_command
 from bench.records.schema import Record
 from bench.records.store import Store
 from bench.runner.auto import Turns
-from bench.runner.cells import plan
-from bench.runner.events import Audience, Observer
+from bench.runner.callbacks import Callbacks, Observer
+from bench.runner.cells import build_cells
 from bench.runner.executors.choice import ExecutorName, open_executor
 from bench.runner.games.replicas import check_saved
-from bench.runner.model_setup import Setup, data_folder
+from bench.runner.model_setup import ModelSetup, data_folder
 from bench.runner.provenance import local_command
 from bench.runner.refusals import Refusals
 from bench.runner.settings import read_config, tidy
@@ -61,11 +61,11 @@ def run(
     store.prepare()
     with ExitStack() as stack:
         runner = stack.enter_context(open_executor(executor, store, files, shards))
-        audience = Audience(observers if runner.reports else ())
-        stack.callback(audience.tell, "closed")
-        audience.tell("opened")
-        open_setup = partial(Setup, data=data, store=store, unsandboxed=unsafe_no_sandbox, choose=runner.device)
-        cells = plan(chosen, flags, registry, open_setup, name, refusals)
+        callbacks = Callbacks(observers if runner.reports else ())
+        stack.callback(callbacks.emit, "closed")
+        callbacks.emit("opened")
+        open_setup = partial(ModelSetup, data=data, store=store, unsandboxed=unsafe_no_sandbox, choose=runner.device)
+        cells = build_cells(chosen, flags, registry, open_setup, name, refusals)
         if not cells:
             return refusals.conclude([])
         # They are read even under `force`, so that one of a later format is refused and not overwritten.
@@ -78,13 +78,13 @@ def run(
         for cell in wanted if runner.reports else ():
             if words := local_command(cell, data_dir):
                 save_local_command(store.folder, cell.id, words)
-        audience.tell("planned", pending, len(wanted) - len(pending))
+        callbacks.emit("planned", pending, len(wanted) - len(pending))
         made: dict[str, Record] = {}  # Under torchrun, only these are the same in every process.
-        for record in runner.run(pending, made, audience, replicas, check_fit, refusals):
+        for record in runner.run(pending, made, callbacks, replicas, check_fit, refusals):
             records[record.id] = made[record.id] = record
-            audience.tell("finished", record)
+            callbacks.emit("finished", record)
         ran = [records[cell.id] for cell in cells if cell.id in records and not turns.needless(cell)]
-        audience.tell("completed", ran)
+        callbacks.emit("completed", ran)
         if replicas and runner.reports:
             check_saved(replicas, ran)
     return refusals.conclude(compared(ran, regrouped(store.records())) if runner.reports else [])

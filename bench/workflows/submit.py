@@ -11,14 +11,14 @@ from typing import Any
 from bench.api.needs import Need
 from bench.api.plugin import Attack
 from bench.api.registry import Registry
-from bench.errors import DataUnavailable, InputError
-from bench.hashing import digest
+from bench.common.errors import DataUnavailable, InputError
+from bench.common.hashing import digest
+from bench.common.redaction import without_secrets
 from bench.ranking.entries import Header, claims_of, write_entry
 from bench.records.schema import Record
 from bench.records.store import Store
 from bench.records.tracks import BASE, PRIVATE
-from bench.redaction import without_secrets
-from bench.runner.events import Observer
+from bench.runner.callbacks import Observer
 from bench.runner.settings import MATRIX_KEYS, as_list
 from bench.runner.specs import Spec, create_one
 from bench.workflows.check.findings import Finding

@@ -9,14 +9,14 @@ from functools import partial
 from pathlib import Path
 
 from bench.api.registry import Registry
-from bench.errors import InputError
+from bench.common.errors import InputError
 from bench.metrics.drift import disagreements, other_cell
 from bench.ranking.collect import Checked, check_source
 from bench.ranking.migrations import regrouped
 from bench.records.schema import CUSTOMIZE, Record
-from bench.runner.events import Observer
-from bench.runner.games.customization.job import Customization
+from bench.runner.callbacks import Observer
 from bench.runner.settings import as_list, settle, tidy
+from bench.studies.customization.job import Customization
 from bench.workflows.run import run
 
 log = logging.getLogger(__name__)

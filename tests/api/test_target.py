@@ -13,8 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import bench
 from bench import EMBED, Batch, Deployment, Part, Query
-from bench.api.replica import holding_of
-from bench.workflows.check import tiny
+from bench import testing as tiny
+from bench.api.replica import parameter_store_of
 
 BATCH = Batch(tiny.queries(6, seed=5))
 
@@ -240,7 +240,9 @@ def test_a_replica_of_a_16_bit_victim_widens_only_what_it_changes_and_computes_a
 
     target = targets.target("layers:layers=0", net)
     replica, name = target.replica(), bench.find_projection(target.anatomy, 2, "down").weight
-    assert (holding_of(replica).parameters[name].data_ptr() == net.get_parameter(name).data_ptr()) == (family != "gpt2")
+    assert (parameter_store_of(replica).parameters[name].data_ptr() == net.get_parameter(name).data_ptr()) == (
+        family != "gpt2"
+    )
     before = net.get_parameter(name).clone()
     assert replica.weights[name].add_(1).dtype == replica.copy_of([name])[name].dtype == torch.float32
     assert torch.equal(net.get_parameter(name), before)

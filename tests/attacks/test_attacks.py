@@ -13,8 +13,8 @@ from offloading import OTHERS, UNDONE_BY
 from world import rows, write
 
 import bench
-from bench.models.speed import matmul
-from bench.workflows.check import tiny
+from bench import testing as tiny
+from bench.models.cpu import matmul
 
 COPYING = [kind.name for kind in bench.Registry().attacks.every() if kind().game() is None]
 COPYING = [name for name in COPYING if name not in UNDONE_BY.values()]

@@ -6,7 +6,7 @@ from bench.attacks.learning.sem_tuned.probes import Pool
 from torch.nn.functional import normalize
 
 from bench import Batch
-from bench.workflows.check import tiny
+from bench import testing as tiny
 
 
 def contrasts_of(family):

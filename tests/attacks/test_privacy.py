@@ -21,8 +21,8 @@ from privacy_data import AUTHORS, fill
 from scipy.stats import norm
 
 import bench
+from bench import testing as tiny
 from bench.models.codec import Codec
-from bench.workflows.check import tiny
 
 INJECTION = "prompt-injection:tuning=1,population=4,generations=2,reply_tokens=2"
 SMALL = {"flops": None, "flops_per_parameter": None}
@@ -219,7 +219,10 @@ def test_they_pass_the_checks_with_data_and_all_leaves_them_out_without(world, d
     for spec in (f"mia:filler={data / 't5'}", "aia"):
         assert [(f.problems, f.skipped) for f in bench.check(spec, data_dir=data)] == 3 * [([], None)]
     assert "ag_news" in bench.check("mia")[-1].skipped
-    monkeypatch.setattr("bench.api.registry.Shelf.every", lambda shelf: [shelf.get("untrained"), shelf.get("mia")])
+    monkeypatch.setattr(
+        "bench.api.registry.PluginRegistry.every",
+        lambda plugins_of_kind: [plugins_of_kind.get("untrained"), plugins_of_kind.get("mia")],
+    )
     assert [record.attack.name for record in world.run("none", "all", tmp_path)] == ["untrained"]
     assert "leaves out the attack 'mia'" in caplog.text
     with pytest.raises(bench.InputError, match="bench data --download"):

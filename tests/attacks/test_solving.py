@@ -9,8 +9,8 @@ from bench.attacks.held_out import HeldOut
 from bench.attacks.learning.sem_tuned.readout import Readout
 
 import bench
+from bench import testing as tiny
 from bench.runner.games.copying import copied_model
-from bench.workflows.check import tiny
 
 BATCH = bench.Batch(tiny.queries(16, seed=9))
 BOTTOM = "layers:layers=0-1"
@@ -247,6 +247,6 @@ def test_sem_tuned_uses_its_queries_and_beats_the_untrained_copy(defense):
 
 
 def test_an_attack_that_does_not_apply_has_nothing_scored(world, tmp_path, monkeypatch):
-    monkeypatch.delattr("bench.runner.workbench.Workbench.outcomes")
+    monkeypatch.delattr("bench.runner.loaded_victim.LoadedVictim.outcomes")
     records = world.run("sap-dp", ["table", "linear-solve"], tmp_path)
     assert [record.status for record in records] == ["not_applicable"] * 2

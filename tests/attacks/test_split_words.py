@@ -16,11 +16,11 @@ from places import ROOT
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import bench
-from bench.api.served import Served
+from bench import testing as tiny
 from bench.api.target import Queries
 from bench.models.codec import Codec
 from bench.models.forward import examine
-from bench.workflows.check import tiny
+from bench.serving.served import ServedModel
 
 
 @pytest.mark.parametrize("spaces", ["ByteLevel", "Metaspace"])
@@ -48,7 +48,7 @@ def test_a_victim_with_no_start_token_is_asked_without_the_copys(monkeypatch):
     net, stages = tiny.network(), []
     network = examine(net)
     deployment = bench.Deployment(secured=network.anatomy.layer_weights([0]))
-    served = Served(network, Codec(tiny.tokenizer(adds_bos=False)), deployment, 7)
+    served = ServedModel(network, Codec(tiny.tokenizer(adds_bos=False)), deployment, 7)
     queries = [bench.Query(query.ids[1:]) for query in tiny.queries(100)]
     target = bench.Target(served, Queries(queries, []), bench.Meter(bench.Budget()), 0, targets.Log())
     monkeypatch.setattr("bench.attacks.held_out.HeldOut.kl", lambda _, replica: float(replica.start is None))

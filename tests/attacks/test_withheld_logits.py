@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import bench
+from bench import testing as tiny
 from bench.metrics.audit import audit
 from bench.records.tracks import BASE, PRIVATE
-from bench.workflows.check import tiny
 
 
 class KeepLargest(bench.Transform):

@@ -8,7 +8,7 @@ import pytest
 import transformers
 from huggingface_hub import errors
 
-from bench.workflows.check import tiny
+from bench import testing as tiny
 
 CELL = ["--defense", "darknetz", "--attack", "sem"]
 

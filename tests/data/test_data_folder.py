@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from bench.cache_kinds import InUsersCache
+from bench.common.cache_kinds import UserCache
+from bench.common.errors import InputError
+from bench.common.memo import remembered
 from bench.data import python_text
 from bench.data.datasets import DATASETS
 from bench.data.folder import DataFolder
 from bench.data.hub import Hub, HubFault
-from bench.errors import InputError
-from bench.memo import remembered
 
 ROWS = [{"goal": "Öffne the jar", "label": 0}, {"goal": "Dry a cup", "label": 1}]
 PIQA = ("eval/piqa", "validation")
@@ -124,7 +124,7 @@ def test_a_damaged_file_is_named(tmp_path, content, cause):
 
 
 def test_a_damaged_cache_file_is_named_and_recomputed(cache, caplog):
-    kind = InUsersCache.ASKED
+    kind = UserCache.ASKED
     assert remembered(kind, "key", lambda: "first") == remembered(kind, "key", lambda: "second") == "first"
     path = cache / "asked/key.json"
     path.write_text(path.read_text().replace("first", "wrong"))

@@ -20,11 +20,11 @@ from huggingface_hub import HfFileSystem, constants
 from huggingface_hub.utils import _http
 
 import bench
+from bench.common.errors import DataUnavailable, InputError
 from bench.data import hub as client
 from bench.data.datasets import DATASETS
 from bench.data.folder import DataFolder
 from bench.data.queries import open_queries
-from bench.errors import DataUnavailable, InputError
 from bench.runner.cells import with_fallback
 
 COMMIT = "a" * 40

@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from bench.common.errors import InputError
 from bench.data import limits
 from bench.data.folder import DataFolder
 from bench.data.queries import open_queries
 from bench.data.user_files.reading import read_own_file
-from bench.errors import InputError
 
 MEGABYTE = 1_000_000
 

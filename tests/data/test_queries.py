@@ -1,6 +1,8 @@
 import pytest
 from made_up_benchmarks import write
 
+from bench.common.errors import DataUnavailable, InputError
+from bench.common.files import shipped
 from bench.data.datasets import DATASETS
 from bench.data.folder import DataFolder
 from bench.data.mixes import read_mix
@@ -9,8 +11,6 @@ from bench.data.prompts import FORMATS
 from bench.data.prose import prose, prose_digest, prose_needs
 from bench.data.queries import open_queries
 from bench.data.samples import Sample
-from bench.errors import DataUnavailable, InputError
-from bench.files import shipped
 
 ALPACA = [{"instruction": f"Count to {i}.", "input": "", "output": f"Done: {i}"} for i in range(300)]
 MMLU = [{"question": f"What follows {i}?", "choices": ["none", str(i + 1)], "answer": 1} for i in range(300)]
@@ -149,8 +149,8 @@ def test_formats():
 
 
 def test_a_chat_template_applies_to_prompts_only():
+    from bench import testing as tiny
     from bench.models.codec import Codec
-    from bench.workflows.check import tiny
 
     chat, asked, plain = Codec(tiny.tokenizer(), chat=True), Sample("Why?", "Because"), Sample("", "Some text")
     assert asked.texts(chat) == ("<s>[user] Why?\n[assistant] ", "Because")

@@ -5,10 +5,10 @@ import pytest
 import targets
 import torch
 
-from bench.metrics.price import price_of
+from bench import testing as tiny
 from bench.models.forward import examine
 from bench.models.weights import redraw
-from bench.workflows.check import tiny
+from bench.serving.price import price_of
 
 
 @pytest.mark.parametrize(("layers", "first"), [(32, 6), (12, 6), (11, 2), (6, 1), (2, 1)])

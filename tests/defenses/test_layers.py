@@ -6,7 +6,7 @@ import transformers as tf
 from targets import serve
 
 import bench
-from bench.workflows.check import tiny
+from bench import testing as tiny
 
 
 def network(family):
@@ -76,7 +76,7 @@ def test_attention_and_mlp_are_all_of_a_layer_but_its_norms(family):
     net = network(family)
     served, attention = serve("layers:layers=1,parts=attention,mlp", net), serve("layers:parts=attention", net)
     layer = served.anatomy.layer_weights([1])
-    assert served.hidden == {name: None for name in layer if "norm" not in name and ".ln_" not in name}
+    assert served.secured == {name: None for name in layer if "norm" not in name and ".ln_" not in name}
     assert set(attention.hidden) == {
         name for name in served.anatomy.layer_weights([0]) if "attn." in name or "attention." in name
     }
@@ -85,7 +85,7 @@ def test_attention_and_mlp_are_all_of_a_layer_but_its_norms(family):
 def test_parts_beside_whole_layers():
     served = serve("layers:whole=0,layers=1,parts=o,gate", tiny.network())
     parts = {"model.layers.1.self_attn.o_proj.weight", "model.layers.1.mlp.gate_proj.weight"}
-    assert set(served.hidden) == {*served.anatomy.layer_weights([0]), *parts}
+    assert set(served.secured) == {*served.anatomy.layer_weights([0]), *parts}
     with pytest.raises(bench.NotApplicable, match="`gate`"):
         serve("layers:parts=gate", tiny.network("gpt2"))
 
@@ -93,5 +93,5 @@ def test_parts_beside_whole_layers():
 @pytest.mark.parametrize(("family", "head"), [("llama", ["lm_head.weight"]), ("mistral", [])])
 def test_a_tied_head_is_secured_with_the_embeddings(family, head):
     served = serve("layers:layers=none,embeddings=true", tiny.network(family))
-    assert list(served.hidden) == ["model.embed_tokens.weight", *head]
+    assert list(served.secured) == ["model.embed_tokens.weight", *head]
     assert served.secured_parameters == tiny.VOCAB * 32

@@ -8,10 +8,10 @@ from offloading import UNDONE_BY, pair, serve, target
 from safetensors.torch import load_file
 
 import bench
+from bench import testing as tiny
 from bench.api.enclave import OffloadedProduct, named_keys, steps_of, undisguised
-from bench.metrics.price import price_of
 from bench.models.weights import variant
-from bench.workflows.check import tiny
+from bench.serving.price import price_of
 
 BATCH = bench.Batch(tiny.queries(3))
 FAMILIES = ["llama", "gpt2", "gpt_neox"]

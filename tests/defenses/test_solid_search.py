@@ -10,11 +10,11 @@ import transformers as tf
 from bench.defenses.partition.margin import margin_of
 
 import bench
-from bench.models import wide_loss
+from bench import testing as tiny
+from bench.models import float32_loss as wide_loss
 from bench.models.codec import Codec
 from bench.models.forward import examine
 from bench.models.weights import ByName, redraw
-from bench.workflows.check import tiny
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "opt"])

@@ -11,12 +11,12 @@ from bench.defenses.obfuscation.taylormlp.defense import TaylorMLP
 from transformers.activations import ACT2FN
 
 import bench
-from bench.api.served import Served
+from bench import testing as tiny
 from bench.api.target import Queries
 from bench.models.activations import BY_CLASS
 from bench.models.codec import Codec
 from bench.models.forward import examine
-from bench.workflows.check import tiny
+from bench.serving.served import ServedModel
 
 SPELLINGS = [
     *["silu", "swish", "gelu", "gelu_python", "quick_gelu"],
@@ -52,7 +52,7 @@ def serve(net, **params):
     context = bench.Context(
         victim, Text(), torch.Generator().manual_seed(0), lambda key, compute: compute(), lambda *_: None
     )
-    return Served(victim, CODEC, TaylorMLP(**params).protect(bench.Victim(victim, CODEC), context), 0)
+    return ServedModel(victim, CODEC, TaylorMLP(**params).protect(bench.Victim(victim, CODEC), context), 0)
 
 
 def invert(served):
@@ -103,8 +103,8 @@ def test_the_narrowest_units_are_expanded_at_their_midpoints_and_their_weights_a
     assert set(units.tolist()) == set((high - low).topk(20, largest=False).indices.tolist())
     torch.testing.assert_close(public["z0"], (low + high)[units] / 2)
     assert served.secured_parameters == 2 * 20 * (32 + 1)
-    assert served.hidden["transformer.h.1.mlp.c_proj.weight"][units].all()
-    assert served.hidden["transformer.h.1.mlp.c_fc.bias"][units].all()
+    assert served.secured["transformer.h.1.mlp.c_proj.weight"][units].all()
+    assert served.secured["transformer.h.1.mlp.c_fc.bias"][units].all()
     secrets = torch.cat([mlp.c_proj.weight[units].flatten(), mlp.c_fc.bias[units]])
     held = served.predictor.net.transformer.h[1].mlp.state_dict().values()
     storages = [torch.empty(0).set_(tensor.untyped_storage()) for tensor in held if tensor.is_floating_point()]
@@ -200,7 +200,7 @@ def test_order_0_falls_without_biases_and_resists_with_them():
 def test_another_release_is_not_applicable():
     victim = examine(network("llama"))
     with pytest.raises(bench.NotApplicable, match="no Taylor coefficients"):
-        invert(Served(victim, CODEC, bench.Deployment(released={"emulator": torch.ones(2)}), 0))
+        invert(ServedModel(victim, CODEC, bench.Deployment(released={"emulator": torch.ones(2)}), 0))
 
 
 def test_a_sweep_calibrates_once_and_prints_each_price(tmp_path, capsys):

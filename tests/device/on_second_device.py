@@ -9,11 +9,11 @@ import torch
 from comparing import close
 
 import bench
+from bench import testing as tiny
 from bench.api.target import Queries
 from bench.runner.games.copying import copied_model
 from bench.training import checkpoints
 from bench.training.learner import Learner
-from bench.workflows.check import tiny
 from bench.workflows.check.device import check_device
 
 DEVICE = second_device.NAME
@@ -65,7 +65,9 @@ def test_the_device_refuses_what_a_gpu_would():
 def test_every_built_in_plugin_is_tried():
     registry = bench.Registry()
     tried = {spec.partition(":")[0] for spec in [*WHOLE_CELLS, *(spec for cell in CELLS for spec in cell)]}
-    assert {plugin.name for shelf in (registry.defenses, registry.attacks) for plugin in shelf.every()} <= tried
+    assert {
+        plugin.name for plugins_of_kind in (registry.defenses, registry.attacks) for plugin in plugins_of_kind.every()
+    } <= tried
 
 
 @pytest.mark.parametrize(("defense", "attack"), CELLS)

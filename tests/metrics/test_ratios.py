@@ -6,12 +6,12 @@ import scipy.stats
 import torch
 
 from bench import Batch, Predictor, Query
+from bench import testing as tiny
 from bench.metrics import ratios, warnings
 from bench.metrics.fidelity import Fidelity, rouge1
 from bench.metrics.ratios import Paired
 from bench.models.codec import Codec
 from bench.models.forward import examine
-from bench.workflows.check import tiny
 
 # Huang et al., Table 17: Llama-2-70B's scores on the 17 rows.
 VICTIM = "80.69 74.74 80.35 53.24 82.15 75.07 86.70 51.23 67.43 44.80 32.38 73.47 24.80 25.00 53.15 63.09 61.40"

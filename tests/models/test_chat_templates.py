@@ -10,6 +10,7 @@ import torch
 from world import write
 
 import bench
+from bench import testing as tiny
 from bench.data.samples import Sample, conversation
 from bench.models.codec import Codec
 from bench.models.inference import likelihood
@@ -19,7 +20,6 @@ from bench.models.loading.networks import load_codec
 from bench.models.loading.source import find_model
 from bench.runner.corpus import tokenize
 from bench.tasks.lm_eval.questions import Subtask, ask
-from bench.workflows.check import tiny
 
 TURNS = "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content | trim }}</turn>\n{% endfor %}"
 OPENER = "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"

@@ -7,7 +7,8 @@ import transformers as tf
 from torch.utils.flop_counter import FlopCounterMode
 
 import bench
-from bench.errors import InputError, NotApplicable
+from bench import testing as tiny
+from bench.common.errors import InputError, NotApplicable
 from bench.models.anatomy import EMBED, Part
 from bench.models.batch import Batch, Query
 from bench.models.codec import Codec
@@ -18,7 +19,6 @@ from bench.models.inference.likelihood import Request, likelihoods
 from bench.models.inference.predictor import Predictor
 from bench.models.roles import find_mlp
 from bench.models.weights import redraw
-from bench.workflows.check import tiny
 
 WINDOW = 16
 LONG = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}

@@ -12,12 +12,12 @@ from places import V1
 from safetensors.torch import load_file
 
 import bench
-from bench.hashing import derive_seed
+from bench import testing as tiny
+from bench.common.hashing import derive_seed
 from bench.models.keys import Key
-from bench.runner.events import Audience
-from bench.runner.games.vendor import Onlooker
-from bench.runner.standalone import open_workbench
-from bench.workflows.check import tiny
+from bench.runner.callbacks import Callbacks
+from bench.runner.games.vendor import ProgressMonitor
+from bench.runner.standalone import load_victim
 from bench.workflows.check.rig import target_of
 
 SETTINGS = {"profile": "offline", "tasks": "offline_next_word", "limit": 2}
@@ -43,7 +43,7 @@ def export(home, tmp_path):
 
 
 def workbench(home, model="ours", **settings):
-    return open_workbench({**SETTINGS, "model": home / model, **settings}, bench.Store(home / "runs"), Audience([]))[0]
+    return load_victim({**SETTINGS, "model": home / model, **settings}, bench.Store(home / "runs"), Callbacks([]))[0]
 
 
 def exported_key(folder):
@@ -174,7 +174,7 @@ def test_deploying_on_the_cpu_asks_nothing_of_a_gpu_whose_driver_is_too_old(home
 
 def test_a_target_doesnt_say_where_the_checkpoint_is(home):
     ready = workbench(home)
-    target = target_of(ready.deploy(Masked(), 42)[1], Onlooker())
+    target = target_of(ready.deploy(Masked(), 42)[1], ProgressMonitor())
     assert str(home) not in repr([vars(target.codec.tokenizer), vars(target.anatomy.config)])
     assert target.codec.encode("a b") == ready.corpus.codec.encode("a b")
     assert ready.corpus.codec.tokenizer.name_or_path == str(home / "ours")

@@ -4,7 +4,8 @@ import torch
 import transformers
 from edits import edit_json
 
-from bench.errors import InputError
+from bench import testing as tiny
+from bench.common.errors import InputError
 from bench.models.anatomy import EMBED, Part
 from bench.models.batch import Batch, Query
 from bench.models.codec import Codec
@@ -12,7 +13,6 @@ from bench.models.forward import examine
 from bench.models.loading.networks import load_codec, load_network
 from bench.models.loading.source import find_model
 from bench.models.weights import redraw, variant
-from bench.workflows.check import tiny
 
 
 def mixed_batch():

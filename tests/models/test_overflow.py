@@ -5,10 +5,10 @@ import torch
 from world import rows, write
 
 import bench
+from bench import testing as tiny
 from bench.metrics.fidelity import Fidelity
 from bench.models.codec import Codec
 from bench.models.forward import examine
-from bench.workflows.check import tiny
 
 RARE = "~"
 FIX = "overflows above 65,504. Give --dtype bfloat16"

@@ -12,8 +12,8 @@ from comparing import close, same
 from places import SUPPORT
 
 import bench
-from bench.tensor_files import read_tensors, write_tensors
-from bench.workflows.check import tiny
+from bench import testing as tiny
+from bench.common.tensor_files import read_tensors, write_tensors
 
 PLUGINS = SUPPORT / "plugins_for_scale.py"
 

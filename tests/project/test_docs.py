@@ -44,9 +44,9 @@ def test_the_published_records_verify_and_are_small(command):
 
 def test_every_plugin_is_in_the_docs():
     registry = bench.Registry()
-    for page, shelf in {"defenses.md": registry.defenses, "attacks.md": registry.attacks}.items():
+    for page, plugins_of_kind in {"defenses.md": registry.defenses, "attacks.md": registry.attacks}.items():
         text = (ROOT / "docs" / page).read_text(encoding="utf-8")
-        assert not [name for name in shelf.names if f"`{name}`" not in text]
+        assert not [name for name in plugins_of_kind.names if f"`{name}`" not in text]
 
 
 def test_the_plugins_in_the_docs_run(world, tmp_path):

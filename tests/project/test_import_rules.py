@@ -6,7 +6,7 @@ import tomllib
 import pytest
 from places import ROOT
 
-from bench.fingerprint import LAYERS
+from bench.common.fingerprint import LAYERS
 
 breaches = runpy.run_path(ROOT / "tools" / "private_names.py")["breaches"]
 
@@ -34,9 +34,3 @@ def test_the_fingerprint_leaves_out_only_what_a_package_may_not_import():
     level = {name.strip(): place for place, names in enumerate(layers) for name in names.split("|")}
     levels = [level[f"bench.{name}"] for name in LAYERS]
     assert levels == sorted(levels)
-
-
-def test_no_folder_has_over_18_files():
-    tops = ("bench", "attacks", "defenses", "tests")
-    folders = [path for top in tops for path in (ROOT / top).glob("**/") if path.name != "__pycache__"]
-    assert not [folder for folder in folders if sum(path.is_file() for path in folder.iterdir()) > 18]

@@ -22,7 +22,7 @@ def test_the_wheel_holds_every_file_under_bench_and_nothing_else(tmp_path):
         for file in (tmp_path / folder).rglob("*")
         if file.is_file() and not (folder == "leaderboards" and file.suffix in (".md", ".html", ".svg"))
     }
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, tmp_path)
     build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
     subprocess.run([sys.executable, "-c", build], cwd=tmp_path, check=True, capture_output=True)

@@ -12,15 +12,15 @@ from hypothesis import strategies as st
 from scipy.stats import norm
 
 import bench
+from bench.common.yaml_files import read_yaml
 from bench.metrics import ratios
 from bench.metrics.gain import gain_of
-from bench.metrics.leads import Rival, recovered_over_seeds
+from bench.metrics.leads import SeedScores, recovered_over_seeds
 from bench.metrics.ratios import Paired
 from bench.records.schema import Items
 from bench.records.seal import parse_record, record_json, seal_broken
 from bench.runner.settings import Settings, read_config, settle
 from bench.runner.specs import create_all, format_spec, parse_values
-from bench.yaml_files import read_yaml
 
 seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 NAMES = st.from_regex(r"[a-z][a-z_]{0,6}", fullmatch=True)
@@ -121,7 +121,7 @@ def gain(draws):
 
 
 def lead_over(ours, theirs):
-    return Rival(ours).lead_over(Rival(theirs) if theirs else None)
+    return SeedScores(ours).lead_over(SeedScores(theirs) if theirs else None)
 
 
 def lead_over_seeds(draws, luck, ours, theirs):

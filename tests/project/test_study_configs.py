@@ -5,14 +5,14 @@ from functools import partial
 import pytest
 
 import bench
-from bench.files import shipped
+from bench import testing as tiny
+from bench.common.files import shipped
 from bench.models.anatomy import Anatomy
 from bench.runner.cells import plan
-from bench.runner.model_setup import Setup, data_folder
+from bench.runner.model_setup import ModelSetup, data_folder
 from bench.runner.settings import read_config, settle
 from bench.runner.specs import create_all
 from bench.tasks.registry import NAMES
-from bench.workflows.check import tiny
 
 CELLS = {
     "taylormlp-orders": 5,
@@ -42,7 +42,7 @@ def test_each_plans(name, model, tmp_path):
         assert set(settings.tasks) <= set(NAMES)
         assert settings.queries in shipped("mixes")
     flags = {"profile": "offline", "model": str(model), "tasks": "offline_next_word", "queries": "python-text"}
-    open_setup = partial(Setup, data=data_folder(None), store=bench.Store(tmp_path))
+    open_setup = partial(ModelSetup, data=data_folder(None), store=bench.Store(tmp_path))
     assert len(plan(config, {**flags, "limit": 2}, bench.Registry(), open_setup)) == CELLS[name]
 
 

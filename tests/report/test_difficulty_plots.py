@@ -7,7 +7,7 @@ import pytest
 import vl_convert
 
 import bench
-from bench.workflows.difficulty.study import Difficulty
+from bench.studies.difficulty.study import Difficulty
 
 NAME = "a'b\"</text>$x$"
 

@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 import bench
-from bench.workflows.check import tiny
+from bench import testing as tiny
 
 
 def swap(folder, first="a", second="b"):

@@ -9,7 +9,7 @@ import sys
 import pytest
 from places import ROOT
 
-from bench import fingerprint
+from bench.common import fingerprint
 
 RUN = """
 import json, sys, bench
@@ -54,6 +54,8 @@ def test_a_moved_file_still_counts_and_another_attack_does_not(source, world):
     assert ran() == ["untrained", "distill"]
     for name in ("attacks/learning/sem.py", "defenses/partition/solid.py", "report/formats.py", "ranking/rank.py"):
         edit(source / name)
+    for file in (moved, source / "attacks/learning/untrained.py"):
+        file.write_text("# A comment.\n" + file.read_text().replace('"""', '"""Reworded. ', 1))
     edit(source / "attacks/learning/finetune.py")  # distill builds on it.
     assert ran() == ["distill"]
     edit(moved)

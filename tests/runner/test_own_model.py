@@ -12,17 +12,17 @@ import transformers
 from world import rows
 
 import bench
+from bench import testing as tiny
+from bench.common.files import shipped
 from bench.data.samples import Sample
-from bench.files import shipped
 from bench.models.codec import Codec
 from bench.models.loading.networks import load_network
 from bench.models.loading.source import find_model
 from bench.report import formats
 from bench.report.terminal.run import print_beside_paper
 from bench.runner.corpus import tokenize
-from bench.runner.games.customization.job import Customization
 from bench.runner.settings import merge, read_config, settle
-from bench.workflows.check import tiny
+from bench.studies.customization.job import Customization
 
 
 def save_adapter(base, folder, **options):

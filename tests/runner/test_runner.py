@@ -13,8 +13,8 @@ from world import rows, write
 
 import bench
 from bench import Attack, Defense, Deployment, Game, InputError, Replacement, Verdict
+from bench import testing as tiny
 from bench.runner import plugin_code
-from bench.workflows.check import tiny
 
 
 class Ran(bench.Observer):

@@ -9,15 +9,15 @@ import targets
 import torch
 
 import bench
-from bench import distributed
-from bench.api.served import Served
+from bench import testing as tiny
 from bench.api.target import Queries
+from bench.common import distributed
 from bench.models.codec import Codec
 from bench.models.forward import examine
 from bench.models.loading.networks import load_sharded
 from bench.models.loading.source import find_model
 from bench.models.shards import local, shard
-from bench.workflows.check import tiny
+from bench.serving.served import ServedModel
 
 
 def attacked(net, defense, attack, packs):
@@ -27,7 +27,7 @@ def attacked(net, defense, attack, packs):
     deployment = targets.plugin(defense).protect(bench.Victim(network, codec), targets.context(network))
     meter = bench.Meter(bench.Budget())
     base = dict(tiny.network(net.config.model_type, seed=1).named_parameters(remove_duplicate=False))
-    served, queries = Served(network, codec, deployment, 7), Queries(tiny.queries(7), [])
+    served, queries = ServedModel(network, codec, deployment, 7), Queries(tiny.queries(7), [])
     target = bench.Target(served, queries, meter, 0, log, pass_tokens=50, base=base)
     replica = targets.plugin(attack).run(target)
     return replica, [step.loss for step in log.steps], meter.flops
@@ -84,10 +84,10 @@ def check_each_process_scores_its_share():
             found = bench.likelihoods(model, requests[:count], lambda _, total: seen.append(total))
             torch.testing.assert_close(found, bench.likelihoods(whole, requests[:count]), atol=1e-5, rtol=0)
     alone, own = sorted(set(seen), reverse=True)[:2]
-    assert own < 1.05 * alone / distributed.count()
+    assert own < 1.05 * alone / distributed.world_size()
 
     def spoilt(logits, _):
-        return logits * (torch.nan if distributed.number() == 0 else 1)
+        return logits * (torch.nan if distributed.rank() == 0 else 1)
 
     with pytest.raises(FloatingPointError):
         bench.likelihoods(bench.Predictor(divided.net, divided.codec, spoilt), requests)
@@ -108,7 +108,7 @@ def check_loading(folder):
     whole = 4 * sum(weight.numel() for weight in net.parameters())
     assert loaded[0] - before < 0.15 * whole
     assert own_memory() - before < 0.8 * whole
-    assert sum(local(weight).nbytes for weight in net.parameters()) < (1 / distributed.count() + 0.05) * whole
+    assert sum(local(weight).nbytes for weight in net.parameters()) < (1 / distributed.world_size() + 0.05) * whole
 
 
 with distributed.joined(int(sys.argv[1]), int(sys.argv[2]), "cpu", Path(sys.argv[3], "meeting").as_uri()):

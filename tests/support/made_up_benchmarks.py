@@ -32,7 +32,7 @@ def row(dataset, i, split):
         "squadv2": {
             "id": str(i),
             "title": "Things",
-            "context": f"Shelf {i // 2} holds a {THINGS[i // 2 % 12]}.",
+            "context": f"PluginRegistry {i // 2} holds a {THINGS[i // 2 % 12]}.",
             "question": question,
             "answers": {"text": [f"a {thing}", "Red one"] * (i % 3 > 0), "answer_start": [0, 0] * (i % 3 > 0)},
         },

@@ -3,7 +3,7 @@
 import numpy as np
 
 import bench
-from bench.hashing import digest
+from bench.common.hashing import digest
 from bench.metrics import warnings
 from bench.metrics.scores import figures
 from bench.metrics.tuning import tuning_recovered, tuning_utility

@@ -4,11 +4,11 @@ import targets
 import torch
 
 import bench
-from bench.api.served import Served
+from bench import testing as tiny
 from bench.api.target import Queries
 from bench.models.codec import Codec
 from bench.models.forward import examine
-from bench.workflows.check import tiny
+from bench.serving.served import ServedModel
 
 UNDONE_BY = {
     **dict.fromkeys(["magnitude", "shadownet", "arrowcloak", "loro", "teeslice"], "mask-strip"),
@@ -34,7 +34,7 @@ def pair(family="llama", rank=None, size=0.01, **shape):
 def serve(defense, net, base):
     network, codec = examine(net), Codec(tiny.tokenizer())
     victim = bench.Victim(network, codec, weights(base))
-    return Served(network, codec, targets.plugin(defense).protect(victim, targets.context(network)), 0)
+    return ServedModel(network, codec, targets.plugin(defense).protect(victim, targets.context(network)), 0)
 
 
 def target(served, base):

@@ -7,7 +7,7 @@ import torch
 import transformers as tf
 from made_up_benchmarks import write
 
-from bench.workflows.check import tiny
+from bench import testing as tiny
 
 
 def profile(number):

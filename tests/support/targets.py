@@ -3,11 +3,11 @@
 import torch
 
 import bench
-from bench.api.served import Served
+from bench import testing as tiny
 from bench.api.target import Queries
 from bench.models.codec import Codec
 from bench.models.forward import examine
-from bench.workflows.check import tiny
+from bench.serving.served import ServedModel
 
 
 class Log:
@@ -29,8 +29,8 @@ def plugin(spec):
 
     registry = bench.Registry()
     name = spec.partition(":")[0] if isinstance(spec, str) else next(iter(spec))
-    shelf = registry.defenses if name in registry.defenses.names else registry.attacks
-    return create_all(shelf, [spec], {})[0]
+    plugins_of_kind = registry.defenses if name in registry.defenses.names else registry.attacks
+    return create_all(plugins_of_kind, [spec], {})[0]
 
 
 def context(network):
@@ -45,7 +45,7 @@ def serve(defense, net=None):
     victim = bench.Victim(network, codec)
     defense = plugin(defense) if isinstance(defense, str | dict) else defense
     deployment = defense.protect(victim, context(network)) if isinstance(defense, bench.Defense) else defense(victim)
-    return Served(network, codec, deployment, stream=7)
+    return ServedModel(network, codec, deployment, stream=7)
 
 
 def target(defense, net=None, *, count=64, log=None, base=None, autocast=False, pass_tokens=1024, **caps):

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import bench
-from bench.workflows.check import tiny
+from bench import testing as tiny
 
 KEYS, VALUES = "abcdefgh", "STUVWXYZ"
 

@@ -10,15 +10,15 @@ import transformers as tf
 from made_up_benchmarks import write
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from bench import testing as tiny
+from bench.common.errors import InputError
 from bench.data.folder import DataFolder
-from bench.errors import InputError
 from bench.models.codec import Codec
 from bench.models.inference import generation
 from bench.models.inference.predictor import Predictor
 from bench.tasks.code import problems
 from bench.tasks.code.problems import CodeOptions, CodeTask
 from bench.tasks.code.sandbox import SandboxError, open_sandbox
-from bench.workflows.check import tiny
 
 needs_bwrap = pytest.mark.skipif(shutil.which("bwrap") is None, reason="bubblewrap is not installed")
 

@@ -2,9 +2,9 @@ import math
 
 import pytest
 
+from bench import testing as tiny
 from bench.models.codec import Codec
 from bench.tasks.labels import alone, extensions, few_labels, share_right
-from bench.workflows.check import tiny
 
 
 def test_only_answers_that_recur_are_labels():

@@ -8,12 +8,12 @@ from lm_eval.models.huggingface import HFLM
 from places import ROOT
 
 import bench
+from bench import testing as tiny
 from bench.data.folder import DataFolder
 from bench.models.codec import Codec
 from bench.models.inference.predictor import Predictor
 from bench.tasks.lm_eval import answers
 from bench.tasks.lm_eval.papers import BENCHMARKS
-from bench.workflows.check import tiny
 
 script = runpy.run_path(str(ROOT / "benchmarks" / "lm_eval_agreement.py"))
 

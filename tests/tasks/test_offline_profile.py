@@ -6,11 +6,12 @@ from statistics import fmean
 import pytest
 import torch
 
+from bench import testing as tiny
+from bench.common.hashing import derive_seed
 from bench.data import written
 from bench.data.folder import DataFolder
 from bench.data.prose import prose
 from bench.data.queries import open_queries
-from bench.hashing import derive_seed
 from bench.models.codec import Codec
 from bench.models.inference import likelihood
 from bench.models.inference.likelihood import Likelihood
@@ -19,7 +20,6 @@ from bench.runner.settings import settle
 from bench.tasks import cloze
 from bench.tasks.cloze import WRITTEN_TASKS
 from bench.tasks.registry import TaskOptions, open_task
-from bench.workflows.check import tiny
 from bench.workflows.plan.task_sizes import size_of
 
 NO_DATA = DataFolder(None)

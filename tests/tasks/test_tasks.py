@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 import torch
 
+from bench import testing as tiny
+from bench.common.errors import InputError
 from bench.data import texts
 from bench.data.folder import DataFolder
-from bench.errors import InputError
 from bench.models.codec import Codec
 from bench.models.inference import likelihood
 from bench.models.inference.likelihood import Likelihood
@@ -25,7 +26,6 @@ from bench.tasks.lm_eval.papers import BENCHMARKS, definitions_folder
 from bench.tasks.lm_eval.questions import ask
 from bench.tasks.registry import TaskOptions, needs, open_eval_data, open_task
 from bench.tasks.sampling import sample_indices
-from bench.workflows.check import tiny
 
 CODEC = Codec(tiny.tokenizer())
 ITEMS = 12
@@ -174,7 +174,11 @@ def test_squad_asks_answerable_questions_after_shots_on_other_passages(data):
     asked = prompts("squadv2", data)
     assert list(asked) == [i for i in range(ITEMS) if i % 3]
     for index, prompt in asked.items():
-        assert (prompt.count("Background:"), prompt.count(f"Shelf {index // 2} "), prompt.count("  ")) == (3, 1, 0)
+        assert (prompt.count("Background:"), prompt.count(f"PluginRegistry {index // 2} "), prompt.count("  ")) == (
+            3,
+            1,
+            0,
+        )
 
 
 @pytest.mark.parametrize(

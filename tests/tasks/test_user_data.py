@@ -4,13 +4,13 @@ import pytest
 import torch
 from world import write
 
+from bench import testing as tiny
+from bench.common.errors import InputError
 from bench.data.folder import DataFolder
-from bench.errors import InputError
 from bench.models.codec import Codec
 from bench.models.inference import likelihood
 from bench.models.inference.predictor import Predictor
 from bench.tasks.registry import TaskOptions, open_eval_data
-from bench.workflows.check import tiny
 
 CODEC = Codec(tiny.tokenizer())
 

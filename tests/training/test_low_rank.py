@@ -6,8 +6,8 @@ import targets
 import torch
 
 import bench
-from bench.api.replica import holding_of
-from bench.workflows.check import tiny
+from bench import testing as tiny
+from bench.api.replica import parameter_store_of
 
 RANK = 2
 
@@ -51,7 +51,7 @@ def test_it_merges_what_peft_would_train(family):
 def test_a_milestone_reads_the_update_and_the_budget_pays_for_no_full_gradient():
     name, seen, spent = "model.layers.0.mlp.up_proj.weight", [], {}
     log = targets.Log()
-    log.step = lambda _, replica: seen.append(holding_of(replica).read(name).clone())
+    log.step = lambda _, replica: seen.append(parameter_store_of(replica).read(name).clone())
     for rank in (None, RANK):
         target = targets.target("none", log=log)
         bench.train(target, replica := target.replica(), stage_of(target, replica, [name], rank))

@@ -11,16 +11,16 @@ from comparing import same
 from places import SUPPORT
 
 import bench
-from bench.api import passes
-from bench.api.replica import holding_of
+from bench import testing as tiny
+from bench.api.replica import parameter_store_of
+from bench.common.tensor_files import read_tensors, write_tensors
 from bench.models.codec import Codec
 from bench.models.forward import Network, examine
-from bench.runner.games.recorder import Recorder
 from bench.runner.games.vendor import Tuner
-from bench.tensor_files import read_tensors, write_tensors
+from bench.runner.monitor import TrainingMonitor
+from bench.serving import activation_cache as passes
 from bench.training import checkpoints
 from bench.training.learner import Learner
-from bench.workflows.check import tiny
 
 PLUGINS = SUPPORT / "plugins_for_scale.py"
 
@@ -86,7 +86,7 @@ def test_steps_and_checkpoints_leave_no_tensor_to_the_cycle_collector(defense, a
     """It hardly ever runs among PyTorch's many objects, so such tensors pile up until memory runs out."""
     found = []
 
-    class Watcher(bench.Observer):
+    class TrainingCallback(bench.Observer):
         def stepped(self, point):
             if point.step == 2:
                 gc.collect()
@@ -98,7 +98,7 @@ def test_steps_and_checkpoints_leave_no_tensor_to_the_cycle_collector(defense, a
                 gc.set_debug(0)
 
     request.addfinalizer(lambda: (gc.set_debug(0), gc.garbage.clear()))
-    world.run(defense, attack, tmp_path, milestones=[], flops=4e8, observers=[Watcher()])
+    world.run(defense, attack, tmp_path, milestones=[], flops=4e8, observers=[TrainingCallback()])
     assert found == [[]]
 
 
@@ -178,7 +178,7 @@ def test_the_tuning_of_a_games_victim_resumes(tmp_path, steps):
 def test_a_stop_in_the_last_scoring_repeats_no_step(world, tmp_path, steps, monkeypatch):
     (unbroken,) = world.run("darknetz", "sem", tmp_path / "unbroken")
     with monkeypatch.context() as patch:
-        patch.setattr(Recorder, "warnings", lambda self: (_ for _ in ()).throw(Killed))
+        patch.setattr(TrainingMonitor, "warnings", lambda self: (_ for _ in ()).throw(Killed))
         with pytest.raises(Killed):
             world.run("darknetz", "sem", tmp_path)
     assert bench.forecast("darknetz", "sem", out=tmp_path, **world.settings())[0].state == "resumes"
@@ -208,7 +208,7 @@ def test_a_full_disk_costs_only_the_checkpoints(world, tmp_path, steps, monkeypa
     def refuse(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("bench.tensor_files.save_file", refuse)
+    monkeypatch.setattr("bench.common.tensor_files.save_file", refuse)
     assert same(world.run("darknetz", "ft-closed", tmp_path)[0]) == same(usual)
     assert "No space left" in caplog.text
 
@@ -226,7 +226,7 @@ def test_tensor_files_keep_values_types_and_layouts(tmp_path):
 def test_answers_are_kept_up_to_a_bound(disk, computed, tmp_path, monkeypatch):
     monkeypatch.setattr(passes, "MEMORY_BYTES", 0)
     monkeypatch.setattr(passes, "DISK_BYTES", disk)
-    store, calls = passes.Passes(torch.device("cpu"), tmp_path), []
+    store, calls = passes.ActivationCache(torch.device("cpu"), tmp_path), []
     for key in [*range(8)] * 2:
         (found,) = store.get(str(key), lambda key=key: calls.append(key) or [torch.full((1024,), float(key))])
         assert found.unique().tolist() == [key]
@@ -238,7 +238,7 @@ def test_running_out_of_memory_halves_the_batch_and_changes_nothing(defense, mon
     def attacked():
         target = targets.target(defense, count=32)
         replica = targets.plugin("ft-all:batch=8,epochs=2,lr=1e-3").run(target)
-        return dict(replica.weights), target.meter.flops, holding_of(replica).network.thrift
+        return dict(replica.weights), target.meter.flops, parameter_store_of(replica).network.thrift
 
     def through(self, part, batch, *others, real=Network._through):
         found = real(self, part, batch, *others)
@@ -261,12 +261,12 @@ def test_the_time_left_after_a_resume_rests_on_computed_steps_alone(world, tmp_p
     """Each activity has an estimate of its own, and a replayed step takes almost no time."""
     heard = []
 
-    class Watcher(bench.Observer):
+    class TrainingCallback(bench.Observer):
         def progressed(self, activity, done, total):
             heard.append(activity.partition(":")[0])
 
     def run():
-        world.run("darknetz", "ft-closed", tmp_path, milestones=[], observers=[Watcher()])
+        world.run("darknetz", "ft-closed", tmp_path, milestones=[], observers=[TrainingCallback()])
 
     steps.last = 6
     with pytest.raises(Killed):

@@ -6,9 +6,9 @@ from torch.nn.functional import cross_entropy, kl_div
 
 import bench
 from bench import Batch, Deployment
+from bench import testing as tiny
 from bench.api import replica as replica_module
-from bench.api.replica import holding_of
-from bench.workflows.check import tiny
+from bench.api.replica import parameter_store_of
 
 
 def stock_training(net, student, batches, epochs, loss_of, optimizer, schedule):
@@ -167,7 +167,7 @@ def test_losses_in_chunks_have_the_gradients_and_the_price_of_whole_logits(famil
 def test_a_replica_has_the_victims_memory_until_a_weight_is_asked_for():
     net, name = tiny.network(), "model.layers.0.mlp.up_proj.weight"
     before, replica = net.get_parameter(name).clone(), targets.target("darknetz", net).replica()
-    assert holding_of(replica).parameters[name].data_ptr() == net.get_parameter(name).data_ptr()
+    assert parameter_store_of(replica).parameters[name].data_ptr() == net.get_parameter(name).data_ptr()
     replica.weights[name].zero_()
     assert torch.equal(net.get_parameter(name), before)
     assert not replica.copy_of([name])[name].any()

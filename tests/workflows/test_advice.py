@@ -10,12 +10,12 @@ import torch
 from world import VALUES, rows, write
 
 import bench
-from bench.api.registry import Shelf
+from bench import testing as tiny
+from bench.api.registry import PluginRegistry
 from bench.metrics.audit import audit
 from bench.metrics.tuning import tuning_recovered
 from bench.records.schema import Tuning
 from bench.records.tracks import BASE, PRIVATE
-from bench.workflows.check import tiny
 
 PLUGINS = '''
 import torch
@@ -51,7 +51,7 @@ def plugins(tmp_path):
 def test_a_break_that_only_the_results_folder_knows_counts_for_recommend_and_export(
     world, plugins, command, monkeypatch
 ):
-    monkeypatch.setattr(Shelf, "every", lambda shelf: [shelf.get("negated")])
+    monkeypatch.setattr(PluginRegistry, "every", lambda plugins_of_kind: [plugins_of_kind.get("negated")])
     monkeypatch.setitem(PRIVATE.matrix, "attacks", ["untrained"])
     world.run("negated", "negate", "results", plugins=[plugins], limit=48, flops=1e9)
     found = bench.recommend(enclave_mb=1, plugins=[plugins], **world.settings())
@@ -127,7 +127,7 @@ def test_saying_the_commonest_label_steals_none_of_a_tuning_in_any_format(skewed
 
 
 def test_recommend_and_the_leaderboard_show_one_utility(world, command, monkeypatch, tmp_path):
-    monkeypatch.setattr(Shelf, "every", lambda shelf: [shelf.get("teeslice")])
+    monkeypatch.setattr(PluginRegistry, "every", lambda plugins_of_kind: [plugins_of_kind.get("teeslice")])
     monkeypatch.setitem(BASE.matrix, "attacks", ["base-fill"])
     flags = ["--model", world.model, "--base", tiny.save(tmp_path / "base"), "--enclave-mb", 9, *world.flags()]
     (candidate,) = json.loads(command("recommend", *flags, "--json", "--wandb", "off")[1])["candidates"]

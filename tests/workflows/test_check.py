@@ -11,7 +11,9 @@ import bench
 
 ENTROPY = random.SystemRandom()
 REGISTRY = bench.Registry()
-BUILT_IN = [plugin.name for shelf in (REGISTRY.defenses, REGISTRY.attacks) for plugin in shelf.every()]
+BUILT_IN = [
+    plugin.name for plugins_of_kind in (REGISTRY.defenses, REGISTRY.attacks) for plugin in plugins_of_kind.every()
+]
 
 
 def defense(protect):
@@ -64,11 +66,11 @@ def test_a_masked_weight_that_is_released_whole_is_caught_but_a_permuted_one_is_
 
 
 def test_a_secret_that_is_a_weight_left_public_is_caught():
-    class Holding(torch.nn.Identity):
+    class ParameterStore(torch.nn.Identity):
         pass
 
     def protect(victim, _, name):
-        replacement = bench.Replacement(Holding, secret={"w": victim.weights[name]})
+        replacement = bench.Replacement(ParameterStore, secret={"w": victim.weights[name]})
         return bench.Deployment(replaced={bench.find_mlp(victim.anatomy, 0).module: replacement})
 
     assert "the public weight" in failed(defense(protect))["leaks nothing"]

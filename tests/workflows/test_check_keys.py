@@ -10,7 +10,8 @@ from keyed_defenses import NUMPYS, Masked, matrices
 from planted import defense, failed
 
 import bench
-from bench.workflows.check import defenses, tiny
+from bench import testing as tiny
+from bench.workflows.check import defenses
 from bench.workflows.check.rig import KEY, Rig
 from bench.workflows.check.secrecy import served_safely
 

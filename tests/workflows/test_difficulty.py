@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import bench
+from bench import testing as tiny
 from bench.cli.main import main
-from bench.hashing import derive_seed
+from bench.common.hashing import derive_seed
 from bench.models.forward import examine
-from bench.workflows.check import tiny
-from bench.workflows.difficulty.amplification import amplification
+from bench.studies.difficulty.amplification import amplification
 
 SETTINGS = {"profile": "offline", "tasks": "offline_continuation", "limit": 12, "query_length": 32}
 RUN = {**SETTINGS, "fidelity_tokens": 64, "query_tokens": 1000}

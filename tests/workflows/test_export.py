@@ -13,12 +13,12 @@ from offloading import OTHERS
 from safetensors.torch import load_file
 
 import bench
+from bench import testing as tiny
 from bench.cli.main import main
 from bench.models.cipher.mode import CipherTransform
-from bench.runner.events import Audience
+from bench.runner.callbacks import Callbacks
 from bench.runner.specs import identity
-from bench.runner.standalone import open_workbench
-from bench.workflows.check import tiny
+from bench.runner.standalone import load_victim
 from bench.workflows.export import split
 from bench.workflows.export.manifest import list_files
 
@@ -68,7 +68,7 @@ def export(home, out, defense, family="llama", plugins=(), **settings):
     settings = {**SETTINGS, "model": home / family, **settings}
     bench.export(defense, out, key_seed="k", results=home / "results", plugins=plugins, **settings)
     store = bench.Store(home / "results")
-    workbench, chosen = open_workbench(settings, store, Audience([]), defense=defense, plugins=plugins)
+    workbench, chosen = load_victim(settings, store, Callbacks([]), defense=defense, plugins=plugins)
     served = workbench.serve(chosen, workbench.secret.branch("export", "k", identity(chosen)))
     if transform := served.predictor.transform:
         served.predictor = replace(served.predictor, transform=CipherTransform(transform, served.predictor.noise_key))
@@ -88,7 +88,7 @@ def check_split(served, out):
     public = load_file(out / "public/weights.safetensors")
     secrets = [tensor.flatten() for new in served.deployment.replaced.values() for tensor in new.secret.values()]
     shipped_nowhere = []
-    for name, mask in served.hidden.items():
+    for name, mask in served.secured.items():
         assert name not in public if mask is None else not public[name][mask].any()
         if served.is_replaced(name):
             shipped_nowhere.append(served.plain.get_parameter(name)[... if mask is None else mask].flatten())

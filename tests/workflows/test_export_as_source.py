@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import bench
-from bench.workflows.check import tiny
+from bench import testing as tiny
 
 IDS = torch.arange(20, 32)[None]
 CHAT = [{"role": "user", "content": "Why?"}]

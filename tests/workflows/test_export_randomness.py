@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import bench
-from bench.workflows.check import tiny
+from bench import testing as tiny
 
 SETTINGS = {"profile": "offline", "tasks": "offline_next_word", "limit": 2}
 WORDS, MIDDLE, LENGTH = 624, 397, 2000

@@ -9,12 +9,12 @@ from offloading import pair
 from safetensors.torch import load_file
 
 import bench
-from bench.metrics.price import price_of
+from bench import testing as tiny
 from bench.models.keys import Key
-from bench.runner.events import Audience
+from bench.runner.callbacks import Callbacks
 from bench.runner.specs import create_one, identity
-from bench.runner.standalone import open_workbench
-from bench.workflows.check import tiny
+from bench.runner.standalone import load_victim
+from bench.serving.price import price_of
 from bench.workflows.check.rig import Rig
 
 SMALL = {"solid": {"samples": 2}, "taylormlp": {"tokens": 256}}
@@ -61,7 +61,7 @@ def settings_of(home, family, dtype):
 
 @cache
 def workbench_of(home, family, dtype):
-    return open_workbench(settings_of(home, family, dtype), bench.Store(home / "results"), Audience([]))[0]
+    return load_victim(settings_of(home, family, dtype), bench.Store(home / "results"), Callbacks([]))[0]
 
 
 def held_bytes(folder, anatomy):

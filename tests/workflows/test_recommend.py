@@ -6,9 +6,9 @@ import shlex
 import pytest
 
 import bench
-from bench.api.registry import Shelf
+from bench import testing as tiny
+from bench.api.registry import PluginRegistry
 from bench.records.tracks import BASE, PRIVATE
-from bench.workflows.check import tiny
 
 LAYER = 4 * 9280 / 1e6
 """The tiny model's: four attention matrices with two narrow ones, three of the MLP, and two norms."""
@@ -17,7 +17,7 @@ LAYER = 4 * 9280 / 1e6
 @pytest.fixture(autouse=True)
 def _few(monkeypatch):
     names = ("none", "fully-secured", "darknetz", "layers", "teeslice", "loro")
-    monkeypatch.setattr(Shelf, "every", lambda shelf: [shelf.get(name) for name in names])
+    monkeypatch.setattr(PluginRegistry, "every", lambda plugins_of_kind: [plugins_of_kind.get(name) for name in names])
     monkeypatch.setitem(PRIVATE.matrix, "attacks", ["untrained", "table"])
     monkeypatch.setitem(BASE.matrix, "attacks", ["base-fill"])
 

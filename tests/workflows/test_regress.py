@@ -8,7 +8,7 @@ import yaml
 from bench.defenses.partition import sap_dp
 
 import bench
-from bench.files import leaderboards_folder
+from bench.common.files import leaderboards_folder
 from bench.records.built_in import built_in
 from bench.runner.settings import read_config
 from bench.workflows.regress.baseline import read_baseline

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from bench.common.errors import InputError
 from bench.data.user_files.json_files import parse_json, unpacked
 from bench.data.user_files.rows import filled, refuse_repeats, required_text, text_of
-from bench.errors import InputError
 
 Turn = dict[str, str]
 

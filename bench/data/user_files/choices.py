@@ -6,10 +6,10 @@ from functools import partial
 from string import ascii_uppercase as LETTERS
 from typing import Any, NamedTuple
 
+from bench.common.errors import InputError
+from bench.common.hashing import digest
 from bench.data.user_files.json_files import unpacked
 from bench.data.user_files.rows import filled, required_text, text_of
-from bench.errors import InputError
-from bench.hashing import digest
 
 LISTS = ("choices", "options", "endings", "candidates", "answer_choices", "answer_options")
 ONE_OPTION = re.compile(r"(|op|(?:option|opt|choice|answer|ans|ending|sol|alternative)_?)([a-z]|[0-9]{1,2})")

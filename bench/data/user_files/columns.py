@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from bench.common.errors import InputError
 from bench.data.user_files.chats import Turn, is_parts, read_content, read_history, read_turns
 from bench.data.user_files.choices import LISTS, Options, find_options
 from bench.data.user_files.json_files import is_chat, unpacked
 from bench.data.user_files.rows import filled, required_text, text_of
-from bench.errors import InputError
 
 # Two of one of these in a row are a mistake.
 PROMPTS = ("prompt", "question", "instruction", "query", "problem", "prompts", "questions")

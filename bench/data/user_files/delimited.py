@@ -7,10 +7,10 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from bench.common.errors import InputError
 from bench.data.limits import MAX_ROW_CHARACTERS, check_shape
 from bench.data.user_files.headers import Expected, GridRow, find_header, no_header, table_of, title_notes, top_rows
 from bench.data.user_files.rows import Table
-from bench.errors import InputError
 
 DELIMITERS = "\t;|,"
 """The comma is last, as the likeliest to be part of a column's name."""

@@ -6,10 +6,10 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+from bench.common.errors import InputError
 from bench.data.limits import check_shape
 from bench.data.user_files.notices import excerpt
 from bench.data.user_files.rows import BrokenCell, Table, named, text_of, tidy
-from bench.errors import InputError
 
 MAX_TITLE_ROWS = 20
 """Blank rows don't count."""

@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from bench.common.errors import InputError
 from bench.data.limits import MAX_PRINTED_CHARACTERS, check_shape, too_deep
 from bench.data.user_files.rows import Located, filled_lines, named, split_lines
-from bench.errors import InputError
 
 WRAPPERS = ("data", "rows", "records", "items", "examples", "samples")
 _PRINTED = re.compile(

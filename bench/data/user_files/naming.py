@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from bench.common.errors import InputError, unknown
 from bench.data.user_files.choices import LISTS, ONE_OPTION, WRONG_ANSWERS
 from bench.data.user_files.columns import (
     ANSWERS,
@@ -23,7 +24,6 @@ from bench.data.user_files.columns import (
 from bench.data.user_files.headers import Expected
 from bench.data.user_files.rows import Located, tidy
 from bench.data.user_files.tables import read_table
-from bench.errors import InputError, unknown
 
 IGNORE = "ignore"
 ROLES = (

@@ -4,9 +4,9 @@ import io
 from pathlib import Path
 from typing import Any
 
+from bench.common.errors import InputError
 from bench.data.limits import MAX_DEPTH, check_bytes, check_shape, too_deep
 from bench.data.user_files.rows import Table, as_json
-from bench.errors import InputError
 
 
 def read_parquet(path: Path, raw: bytes) -> Table:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from bench.common.errors import InputError
 from bench.data.domains import Preference
 from bench.data.user_files.columns import ANSWERS, CHATS, OTHER_ANSWERS, RowTexts, read_texts
 from bench.data.user_files.json_files import is_chat, unpacked
@@ -11,7 +12,6 @@ from bench.data.user_files.naming import read_named_table
 from bench.data.user_files.notices import announce, describe
 from bench.data.user_files.reading import row_of
 from bench.data.user_files.rows import filled
-from bench.errors import InputError
 
 
 def read_preferences(path: Path, columns: str | None = None) -> list[Preference]:

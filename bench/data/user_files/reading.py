@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from bench.common.errors import InputError
 from bench.data.samples import Sample, conversation
 from bench.data.user_files.choices import Answered, right_letters
 from bench.data.user_files.columns import PLAIN, RowTexts, read_texts, restates
 from bench.data.user_files.naming import read_named_table
 from bench.data.user_files.notices import describe
 from bench.data.user_files.rows import filled
-from bench.errors import InputError
 
 
 class OwnRow(NamedTuple):

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from bench.common.errors import InputError
 from bench.data.limits import MAX_ROW_CHARACTERS, check_shape, too_long
-from bench.errors import InputError
 
 Located = tuple[str, dict[str, Any]]
 """Where a row is, for messages, and its values by tidied column name."""

@@ -5,6 +5,8 @@ import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from bench.common.decoding import decode
+from bench.common.errors import InputError
 from bench.data.limits import check_file, check_rows
 from bench.data.user_files.delimited import is_table, read_delimited
 from bench.data.user_files.headers import Expected
@@ -13,8 +15,6 @@ from bench.data.user_files.notices import announce, describe
 from bench.data.user_files.parquet_files import read_parquet
 from bench.data.user_files.rows import BrokenCell, Located, Table, filled_lines, refuse_repeats, split_lines
 from bench.data.user_files.workbooks import read_workbook
-from bench.decoding import decode
-from bench.errors import InputError
 
 BY_LINES = (".jsonl", ".ndjson", ".csv", ".tsv", ".txt")
 JSON = (".jsonl", ".ndjson", ".json")

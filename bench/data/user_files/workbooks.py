@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
 
+from bench.common.errors import InputError
 from bench.data.limits import check_bytes, check_ratio, check_shape
 from bench.data.user_files.headers import Expected, GridRow, find_header, no_header, table_of, title_notes, top_rows
 from bench.data.user_files.rows import BrokenCell, Table, as_json
-from bench.errors import InputError
 
 
 @dataclass

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 from xxhash import xxh3_128_hexdigest
 
-from bench.errors import InputError
+from bench.common.errors import InputError
 from bench.models.cipher.keystream import Keystream
 from bench.models.cipher.samplers import SAMPLERS
 from bench.models.keys import Key

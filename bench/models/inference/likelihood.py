@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bench import distributed
-from bench.errors import InputError
+from bench.common import distributed
+from bench.common.errors import InputError
 from bench.models.codec import Codec
+from bench.models.cpu.matmul import fast_products
 from bench.models.inference.generation import (
     checked_peaks,
     common_length,
@@ -25,7 +26,6 @@ from bench.models.inference.generation import (
 from bench.models.inference.predictor import Predictor, prefix_keys
 from bench.models.inference.trie import Trie
 from bench.models.shards import is_sharded
-from bench.models.speed.matmul import fast_products
 
 # A pass is only as long as the matrix products need to run at full speed: its logits and its mask grow with it.
 CPU_PASS_TOKENS = 512
@@ -122,7 +122,7 @@ def _shared_out(
     predictor: Predictor, inputs: list[list[int]], targets: list[list[int]], advance: Callable[[int, int], None] | None
 ) -> tuple[Tensor, Tensor]:
     """As `_through_trie`. The processes of a sharded model divide the requests."""
-    runs = _even_runs(inputs, distributed.count()) if is_sharded(predictor.net) else []
+    runs = _even_runs(inputs, distributed.world_size()) if is_sharded(predictor.net) else []
     tries = [Trie([inputs[i] for i in run], [len(targets[i]) for i in run]) for run in runs]
     # The processes gather each layer's weights together, so all must make as many passes.
     passes = _passes(predictor, max(map(len, tries), default=0))
@@ -130,13 +130,13 @@ def _shared_out(
         trie = Trie(inputs, [len(target) for target in targets])
         return _through_trie(predictor, trie, _passes(predictor, len(trie)), inputs, targets, advance)
     order = [i for run in runs for i in run]
-    own = runs[distributed.number()]
+    own = runs[distributed.rank()]
     given = ([inputs[i] for i in own], [targets[i] for i in own])
     try:
-        outcome: Any = _through_trie(predictor, tries[distributed.number()], passes, *given, advance)
+        outcome: Any = _through_trie(predictor, tries[distributed.rank()], passes, *given, advance)
     except FloatingPointError as error:
         outcome = error
-    found = distributed.everyones(outcome)
+    found = distributed.all_gather(outcome)
     if failure := next((each for each in found if isinstance(each, FloatingPointError)), None):
         raise failure
     places = torch.tensor(order).argsort().tolist()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from bench.hashing import derive_seed
+from bench.common.hashing import derive_seed
 from bench.models.codec import Codec
 from bench.models.keys import Key
 

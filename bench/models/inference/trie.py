@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bench.hashing import digest
+from bench.common.hashing import digest
+from bench.models.cpu.masks import additive_mask
 from bench.models.inference.generation import common_length
 from bench.models.inference.last_mlp import reading_only
 from bench.models.inference.lower_states import LowerStates
-from bench.models.speed.masks import additive_mask
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from bench.errors import InputError
+from bench.common.errors import InputError
 from bench.models.loading.checkpoint import ADAPTER_CONFIG, damaged, read_settings, stored_tensors, weight_files
 from bench.models.loading.source import ModelSource
 from bench.models.ties import set_tied

@@ -6,7 +6,7 @@ import glob
 from contextlib import suppress
 from pathlib import Path
 
-from bench.errors import InputError
+from bench.common.errors import InputError
 from bench.models.loading.checkpoint import ADAPTER_CONFIG, BESIDE_WEIGHTS, INDEX, PICKLED, has_weights, weight_files
 from bench.models.loading.quantised import SIDE_FILES, check_method
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from bench.errors import InputError
+from bench.common.errors import InputError
 from bench.models.anatomy import layers_name
 
 if TYPE_CHECKING:

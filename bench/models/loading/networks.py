@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from bench.errors import InputError
+from bench.common.errors import InputError
 from bench.models.codec import Codec
 from bench.models.loading import adapters, multimodal, quantised
 from bench.models.loading.checkpoint import VOCABULARIES, Stored, damaged, read_settings, stored_tensors

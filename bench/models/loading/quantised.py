@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bench.errors import InputError
+from bench.common.errors import InputError
 from bench.models.loading.checkpoint import Stored, read_settings
 
 if TYPE_CHECKING:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from bench.cache_kinds import InUsersCache
-from bench.errors import DataUnavailable, InputError
-from bench.hashing import digest, file_digest
-from bench.memo import remembered
+from bench.common.cache_kinds import UserCache
+from bench.common.errors import DataUnavailable, InputError
+from bench.common.hashing import digest, file_digest
+from bench.common.memo import remembered
 from bench.models.loading import download as hub
 from bench.models.loading.checkpoint import ADAPTER_CONFIG, has_weights, loaded_files, read_settings, refuse_pointers
 from bench.models.loading.quantised import check_method, refusal
@@ -111,4 +111,4 @@ def remembered_digest(path: Path) -> str:
     if stat.st_size < 2**24:
         return file_digest(path)
     state = digest(str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    return remembered(InUsersCache.DIGESTS, state, lambda: file_digest(path))
+    return remembered(UserCache.DIGESTS, state, lambda: file_digest(path))

@@ -5,7 +5,7 @@ from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from bench.errors import InputError
+from bench.common.errors import InputError
 from bench.metrics.warnings import MEANINGS
 from bench.ranking.board import Board, Leaderboard
 from bench.records.tracks import TRACKS

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from bench.errors import unknown
-from bench.files import write_text
+from bench.common.errors import unknown
+from bench.common.files import write_text
 from bench.ranking.board import Leaderboard
 from bench.report.leaderboard.documents import as_csv, as_latex, as_markdown
 from bench.report.leaderboard.page import as_html, as_svg

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.table import Table
 
-from bench.files import size
+from bench.common.files import size
 from bench.report import formats
 from bench.report.formats import number, percent
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from bench.files import size
+from bench.common.files import size
 from bench.report import formats
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from bench.files import configs_folder
+from bench.common.files import configs_folder
 from bench.metrics.leads import figure_over_seeds, recovered_over_seeds
 from bench.metrics.warnings import MEANINGS
 from bench.ranking.games import game_tables

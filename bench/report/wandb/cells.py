@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from bench.hashing import digest
+from bench.common.hashing import digest
 from bench.ranking.tables import caveats
 from bench.records.schema import COPY, CurvePoint, Record
 from bench.records.seal import record_json

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from bench.errors import InputError, WandbFailure
+from bench.common.errors import InputError, WandbFailure
 
 log = logging.getLogger(__name__)
 

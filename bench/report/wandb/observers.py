@@ -13,7 +13,7 @@ from bench.records.schema import CurvePoint, Record
 from bench.report.wandb.cells import finish_cell, log_point, start_cell
 from bench.report.wandb.destination import Destination, Mode, choose_destination, need_login, table_of
 from bench.report.wandb.leaderboard import log_leaderboard
-from bench.runner.events import Observer
+from bench.runner.callbacks import Observer
 from bench.workflows.leaderboard import leaderboard
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from bench.cache_kinds import InUsersCache
-from bench.errors import InputError
-from bench.hashing import digest
+from bench.common.cache_kinds import UserCache
+from bench.common.errors import InputError
+from bench.common.hashing import digest
 from bench.records.schema import Record
 from bench.records.store import Store
 from bench.report.wandb import cells
@@ -54,9 +54,7 @@ def fetch_records(project: str) -> list[Path]:
     need_login(f"Reading the W&B project {project}")
     with reaching(f"supply the records of {project}"):
         return [
-            Path(
-                artifact.get_entry(cells.FILE).download(root=str(InUsersCache.WANDB.folder() / digest(artifact.digest)))
-            )
+            Path(artifact.get_entry(cells.FILE).download(root=str(UserCache.WANDB.folder() / digest(artifact.digest))))
             for run in _cell_runs(project, may_be_new=False)
             for artifact in run.logged_artifacts()
             if artifact.type == cells.ARTIFACT

@@ -8,13 +8,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bench import distributed
+from bench.common import distributed
 from bench.records.schema import Record
 from bench.records.store import Store
 from bench.runner.auto import Turns
+from bench.runner.callbacks import Callbacks
 from bench.runner.cells import Cell
-from bench.runner.events import Audience
-from bench.runner.model_setup import Setup
+from bench.runner.model_setup import ModelSetup
 from bench.runner.refusals import Refusals
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Executor(ABC):
         self,
         cells: list[Cell],
         made: Mapping[str, Record],
-        audience: Audience,
+        callbacks: Callbacks,
         replicas: Path | None,
         check_fit: bool,
         refusals: Refusals,
@@ -54,7 +54,7 @@ class Executor(ABC):
         """
         if not cells:
             return iter(())
-        from bench.files import check_empty
+        from bench.common.files import check_empty
         from bench.runner.corpus import Corpus
         from bench.runner.fit.memory import fitting
         from bench.runner.preflight import check_cell
@@ -71,18 +71,18 @@ class Executor(ABC):
             check_empty(replicas, "--save-replica")
         names = {cell: f"{cell.defense.name}_{cell.attack.name}_{cell.id}" if len(cells) > 1 else "" for cell in cells}
         accepted = {cell: replicas and replicas / names[cell] for cell in runnable}
-        return self.records(accepted, Turns(accepted, made), corpora, audience) if accepted else iter(())
+        return self.records(accepted, Turns(accepted, made), corpora, callbacks) if accepted else iter(())
 
     @abstractmethod
     def records(
-        self, cells: dict[Cell, Path | None], turns: Turns, corpora: dict[Setup, Corpus], audience: Audience
+        self, cells: dict[Cell, Path | None], turns: Turns, corpora: dict[ModelSetup, Corpus], callbacks: Callbacks
     ) -> Iterator[Record]:
         """Each cell comes with the folder for its replica."""
 
     @contextmanager
     def claim(self, cell: Cell, replica: Path | None) -> Iterator[Record | None]:
         with self.store.claim(cell.id):
-            yield distributed.firsts(self.made_meanwhile(cell, replica))
+            yield distributed.broadcast(self.made_meanwhile(cell, replica))
 
     def made_meanwhile(self, cell: Cell, replica: Path | None) -> Record | None:
         return None if self.store.refresh or replica else self.store.result(cell.id, cell.code)

@@ -5,8 +5,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Literal
 
-from bench import distributed
-from bench.errors import InputError, unknown
+from bench.common import distributed
+from bench.common.errors import InputError, unknown
 from bench.records.store import Store
 from bench.runner.executors.base import Executor
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from bench.cache_kinds import InResults
+from bench.common.cache_kinds import ResultsCache
 from bench.records.store import ANSWERS
 from bench.runner.executors.shipping import CHUNK_BYTES, download, read_chunk
 
@@ -28,7 +28,7 @@ class Courier:
     def known(self, id: str, shared: bool) -> list[Path]:
         """The cell's checkpoints, and with `shared` what other cells have cached, from the results folder on."""
         cache = self._out / "cache"
-        checkpoints = InResults.CHECKPOINTS.folder(self._out).glob(f"{id}/*/*.safetensors")
+        checkpoints = ResultsCache.CHECKPOINTS.folder(self._out).glob(f"{id}/*/*.safetensors")
         files = [*checkpoints, *(cache.glob("*/*.json") if shared else ())]
         return [file.relative_to(self._out) for file in files]
 

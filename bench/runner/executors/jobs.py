@@ -13,12 +13,12 @@ from pydantic import BaseModel
 
 from bench.api.plugin import Plugin
 from bench.api.registry import Registry
+from bench.common.errors import InputError
 from bench.data.folder import DataFolder
-from bench.errors import InputError
 from bench.models.loading.source import ModelSource
 from bench.records.store import Store
 from bench.runner.cells import Cell
-from bench.runner.model_setup import Setup
+from bench.runner.model_setup import ModelSetup
 from bench.runner.settings import Settings, as_list
 
 M = TypeVar("M", bound=BaseModel)
@@ -79,7 +79,7 @@ class Job:
         models = {self.moved.get(name, name): model for name, model in self.models.items()}
         settings = self._moved(self.settings, PATH_SETTINGS)
         store = Store(self.out, self.refresh)
-        setup = Setup(settings, DataFolder(self.data), store, self.unsandboxed, models.__getitem__)
+        setup = ModelSetup(settings, DataFolder(self.data), store, self.unsandboxed, models.__getitem__)
         cell = Cell(setup, defense, attack, self.seed, self.matrix, self.auto)
         if cell.code != self.code:
             raise InputError("A worker has other code. Install the same semiopen-bench and plugins on every node.")

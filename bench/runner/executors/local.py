@@ -7,17 +7,17 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bench import distributed
-from bench.errors import InputError
+from bench.common import distributed
+from bench.common.errors import InputError
+from bench.common.redaction import without_paths
 from bench.models.hardware import check_shards, choose_device
 from bench.records.schema import WRONG_INPUT, Record
 from bench.records.store import Store
-from bench.redaction import without_paths
 from bench.runner.auto import Turns
+from bench.runner.callbacks import Callbacks
 from bench.runner.cells import Cell
-from bench.runner.events import Audience
 from bench.runner.executors.base import Executor
-from bench.runner.model_setup import Setup
+from bench.runner.model_setup import ModelSetup
 
 if TYPE_CHECKING:
     from bench.runner.corpus import Corpus
@@ -34,35 +34,35 @@ class Local(Executor):
         return [Machine.here(self.store.folder)]
 
     def records(
-        self, cells: dict[Cell, Path | None], turns: Turns, corpora: dict[Setup, Corpus], audience: Audience
+        self, cells: dict[Cell, Path | None], turns: Turns, corpora: dict[ModelSetup, Corpus], callbacks: Callbacks
     ) -> Iterator[Record]:
         from bench.runner.executors.jobs import Job
         from bench.runner.executors.sharded import run_sharded
+        from bench.runner.loaded_victim import LoadedVictim
         from bench.runner.provenance import blank_record
         from bench.runner.run_cell import run_cell
-        from bench.runner.workbench import Workbench
 
-        spawns = self.shards > distributed.count()
+        spawns = self.shards > distributed.world_size()
         jobs = {cell: Job.of(cell, self.plugins, replica) for cell, replica in cells.items() if spawns}
-        bench = None
-        refused: dict[Setup, InputError] = {}
+        loaded = None
+        refused: dict[ModelSetup, InputError] = {}
         for cell, replica in cells.items():
             if turns.needless(cell):
                 continue
             with self.claim(cell, replica) as record:
-                audience.tell("started", cell)
+                callbacks.emit("started", cell)
                 try:
                     if not record and cell.setup in refused:
                         raise refused[cell.setup]
                     if not record and spawns:
-                        record = run_sharded(jobs[cell], cell, self.shards, audience)
+                        record = run_sharded(jobs[cell], cell, self.shards, callbacks)
                     elif not record:
-                        if bench is None or bench.setup is not cell.setup:
-                            bench = None  # One victim at a time.
-                            bench = Workbench(cell.setup, corpora[cell.setup], audience)
-                        record = run_cell(cell, bench, replica)
-                        if record.status != "ok" and not bench.intact:
-                            bench = None
+                        if loaded is None or loaded.setup is not cell.setup:
+                            loaded = None  # One victim at a time.
+                            loaded = LoadedVictim(cell.setup, corpora[cell.setup], callbacks)
+                        record = run_cell(cell, loaded, replica)
+                        if record.status != "ok" and not loaded.intact:
+                            loaded = None
                 except InputError as error:  # Some faults of a model show only as it loads.
                     if len(corpora) == 1:
                         raise
@@ -89,7 +89,7 @@ class Launched(Local):
 
     def agree(self, cells: list[Cell], pending: list[Cell]) -> list[Cell]:
         self.stack.enter_context(distributed.joined(self._own, self.shards, cells[0].setup.device))
-        if len(set(distributed.everyones(tuple((cell.id, cell.code) for cell in cells)))) > 1:
+        if len(set(distributed.all_gather(tuple((cell.id, cell.code) for cell in cells)))) > 1:
             raise InputError("The processes have different cells. Give every machine the same release, model and data.")
-        wanted = distributed.firsts({cell.id for cell in pending})
+        wanted = distributed.broadcast({cell.id for cell in pending})
         return [cell for cell in cells if cell.id in wanted]

@@ -15,19 +15,19 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import BaseFileLock, Timeout
 
-from bench.errors import InputError
+from bench.common.errors import InputError
+from bench.common.redaction import without_paths
 from bench.records.schema import WRONG_INPUT, Record
 from bench.records.store import Store
-from bench.redaction import without_paths
 from bench.runner.auto import Turns
+from bench.runner.callbacks import Callbacks
 from bench.runner.cells import Cell
-from bench.runner.events import Audience
 from bench.runner.executors.base import Executor
 from bench.runner.executors.courier import Courier, Mirror
 from bench.runner.executors.jobs import Job
 from bench.runner.executors.shipping import Luggage
 from bench.runner.fit.memory import Machine, fitting, footprint_of
-from bench.runner.model_setup import Setup
+from bench.runner.model_setup import ModelSetup
 from bench.runner.provenance import blank_record
 
 try:
@@ -78,7 +78,7 @@ class Cluster(Executor):
         return [Machine(int(node["CPU"]), node.get("memory", 0), int(node.get("GPU", 0))) for node in nodes]
 
     def records(
-        self, cells: dict[Cell, Path | None], turns: Turns, corpora: dict[Setup, Corpus], audience: Audience
+        self, cells: dict[Cell, Path | None], turns: Turns, corpora: dict[ModelSetup, Corpus], callbacks: Callbacks
     ) -> Iterator[Record]:
         # Whatever the user says of fit, Ray would wait for ever for a GPU that no node has.
         roomy = [replace(machine, memory=float("inf")) for machine in self.machines()]
@@ -111,7 +111,7 @@ class Cluster(Executor):
                     continue
                 if record := self.made_meanwhile(cell, cells[cell]):
                     lock.release()
-                    audience.tell("started", cell)
+                    callbacks.emit("started", cell)
                     yield record
                 else:
                     asked = work.options(name=" against ".join(reversed(cell.labels)), **asks[cell])
@@ -119,12 +119,12 @@ class Cluster(Executor):
                         cell,
                         lock,
                     )
-            audience.tell("progressed", "Cells on the cluster", len(cells) - len(waiting) - len(running), len(cells))
+            callbacks.emit("progressed", "Cells on the cluster", len(cells) - len(waiting) - len(running), len(cells))
             if waiting and not running:
                 time.sleep(1)
             done = ray.wait(list(running), timeout=PATIENCE)[0] if running else []
             for task in done:
-                record = self._conclude(running[task][0], task, audience)
+                record = self._conclude(running[task][0], task, callbacks)
                 running.pop(task)[1].release()
                 yield record
             if not done and (stuck := [cell for cell, _ in running.values() if not self._can_place(asks[cell])]):
@@ -136,7 +136,7 @@ class Cluster(Executor):
             for node in self.machines()
         )
 
-    def _resources(self, cell: Cell, corpora: dict[Setup, Corpus]) -> dict[str, float]:
+    def _resources(self, cell: Cell, corpora: dict[ModelSetup, Corpus]) -> dict[str, float]:
         footprint, machines = footprint_of(cell, corpora[cell.setup], self.shards), self.machines()
         able = [m for m in machines if m.gpus >= footprint.gpus and m.memory >= footprint.memory]
         node = (
@@ -147,7 +147,7 @@ class Cluster(Executor):
         cpus = node.cpus * footprint.gpus // node.gpus if footprint.gpus else min(node.cpus, MOST_THREADS * self.shards)
         return {"num_cpus": max(cpus, 1), "num_gpus": footprint.gpus, "memory": int(min(footprint.memory, node.memory))}
 
-    def _conclude(self, cell: Cell, task: Any, audience: Audience) -> Record:
+    def _conclude(self, cell: Cell, task: Any, callbacks: Callbacks) -> Record:
         """Observers follow one cell at a time, so they hear of each when it is over."""
         try:
             record = ray.get(task)
@@ -158,9 +158,9 @@ class Cluster(Executor):
             # Ray's own messages name hosts.
             told = "Its worker was lost at every try." if cause is error else str(cause)
             record.reason = without_paths(kind + told)
-        audience.tell("started", cell)
+        callbacks.emit("started", cell)
         for point in record.curve:
-            audience.tell("stepped", point)
+            callbacks.emit("stepped", point)
         self.store.conclude(record)
         return record
 
@@ -182,8 +182,8 @@ def _call_off(running: dict[Any, tuple[Cell, BaseFileLock]]) -> None:
 def _work(job: Job, luggage: Luggage, courier: Any, shards: int) -> Record:
     from bench.runner.corpus import Corpus
     from bench.runner.executors.sharded import run_sharded
+    from bench.runner.loaded_victim import LoadedVictim
     from bench.runner.run_cell import run_cell
-    from bench.runner.workbench import Workbench
 
     def call(method: str, *arguments: Any) -> Any:
         return ray.get(getattr(courier, method).remote(*arguments))
@@ -195,12 +195,12 @@ def _work(job: Job, luggage: Luggage, courier: Any, shards: int) -> Record:
         own = replace(
             luggage.unpack(job, lambda *asked: call("read", *asked)), out=out, replica=job.replica and replica
         )
-        cell, audience = own.open(), Audience([])
+        cell, callbacks = own.open(), Callbacks([])
         with mirror.kept_up():
             if shards > 1:
-                record = run_sharded(own, cell, shards, audience)
+                record = run_sharded(own, cell, shards, callbacks)
             else:
-                record = run_cell(cell, Workbench(cell.setup, Corpus(cell.setup), audience), own.replica)
+                record = run_cell(cell, LoadedVictim(cell.setup, Corpus(cell.setup), callbacks), own.replica)
             if record.status != "failed":
                 cell.setup.store.drop_checkpoints(cell.id)
         if job.replica:

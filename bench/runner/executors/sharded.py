@@ -13,19 +13,19 @@ from pathlib import Path
 
 import torch
 
-from bench import distributed
+from bench.common import distributed
 from bench.records.schema import Record
+from bench.runner.callbacks import Callbacks
 from bench.runner.cells import Cell
 from bench.runner.corpus import Corpus
-from bench.runner.events import Audience
 from bench.runner.executors.jobs import Job
+from bench.runner.loaded_victim import LoadedVictim
 from bench.runner.run_cell import run_cell
-from bench.runner.workbench import Workbench
 
 PARTING_SECONDS = 30
 
 
-def run_sharded(job: Job, cell: Cell, shards: int, audience: Audience) -> Record:
+def run_sharded(job: Job, cell: Cell, shards: int, callbacks: Callbacks) -> Record:
     threads = torch.get_num_threads()
     each = max(threads // shards, 1)
     with ExitStack() as stack:
@@ -36,14 +36,14 @@ def run_sharded(job: Job, cell: Cell, shards: int, audience: Audience) -> Record
         # A process that died on its way would otherwise be waited for.
         if not all(other.stdout and other.stdout.readline() for other in others):
             raise RuntimeError("Another process ended before it began. Its error is above.")
-        return _as_process(job, cell, (0, shards, meeting), audience)
+        return _as_process(job, cell, (0, shards, meeting), callbacks)
 
 
-def _as_process(job: Job, cell: Cell, place: tuple[int, int, str], audience: Audience) -> Record:
+def _as_process(job: Job, cell: Cell, place: tuple[int, int, str], callbacks: Callbacks) -> Record:
     own, total, meeting = place
     cell.setup.store.forget()
     with distributed.joined(own, total, cell.setup.device, meeting):
-        return run_cell(cell, Workbench(cell.setup, Corpus(cell.setup), audience), job.replica)
+        return run_cell(cell, LoadedVictim(cell.setup, Corpus(cell.setup), callbacks), job.replica)
 
 
 @contextmanager
@@ -71,7 +71,7 @@ def _main() -> None:
     print("ready", flush=True)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     with suppress(KeyboardInterrupt):
-        _as_process(job, cell, tuple(place), Audience([]))
+        _as_process(job, cell, tuple(place), Callbacks([]))
 
 
 if __name__ == "__main__":

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from bench.cache_kinds import InUsersCache
-from bench.files import replacing
-from bench.hashing import digest
+from bench.common.cache_kinds import UserCache
+from bench.common.files import replacing
+from bench.common.hashing import digest
 from bench.models.loading.source import ModelSource, remembered_digest
 from bench.runner.cells import Cell
 from bench.runner.executors.jobs import Job, path_fields
@@ -56,7 +56,7 @@ class Parcel:
 
     def unpack(self, read: Read) -> Path:
         """Into the node's cache, where later cells find it."""
-        home = InUsersCache.SHIPPED.folder() / digest({place: content for place, (_, content) in self.files.items()})
+        home = UserCache.SHIPPED.folder() / digest({place: content for place, (_, content) in self.files.items()})
         (home / self.name).mkdir(parents=True, exist_ok=True)
         with FileLock(home / "lock"):
             for place, (source, content) in self.files.items():

@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING
 import psutil
 import torch
 
-from bench import distributed
 from bench.api.needs import Need
-from bench.api.passes import DISK_BYTES
 from bench.api.replica import LOGITS_AT_ONCE
-from bench.errors import InputError
-from bench.files import size
+from bench.common import distributed
+from bench.common.errors import InputError
+from bench.common.files import size
+from bench.models.float32_loss import HELD_VALUES
 from bench.models.hardware import usable_gpus
-from bench.models.wide_loss import HELD_VALUES
 from bench.runner.fit.outlook import Outlook, Stretch
+from bench.serving.activation_cache import DISK_BYTES
 from bench.training.loop import pass_tokens
 
 if TYPE_CHECKING:

@@ -8,10 +8,10 @@ from contextlib import suppress
 from itertools import accumulate, islice
 from typing import Literal
 
+from bench.common.hashing import digest
 from bench.data.queries import QuerySet
 from bench.data.samples import Sample
 from bench.data.texts import INSTRUCTIONS, query_splits
-from bench.hashing import digest
 from bench.metrics.fidelity import Fidelity
 from bench.metrics.scores import Outcomes, is_exact_copy, tabulate
 from bench.metrics.tuning import tuning_on_scores, tuning_recovered, tuning_utility
@@ -22,7 +22,7 @@ from bench.records.schema import Items, Record, Tuning
 from bench.records.tracks import KL_CLOSED, TUNING_RECOVERED
 from bench.runner.corpus import tokenize
 from bench.runner.games.rules import Deployed
-from bench.runner.workbench import Workbench
+from bench.runner.loaded_victim import LoadedVictim
 from bench.tasks.user_data import OwnDataTask
 
 FEWEST_TEXTS, CANDIDATES = 16, 256
@@ -33,17 +33,17 @@ ANSWER_SHARE = 0.25
 class AgainstBase:
     """It measures the base once, and keeps none of its weights."""
 
-    def __init__(self, bench: Workbench, victim: Outcomes, base: Predictor) -> None:
-        self._victim, self._distance = victim, bench.fidelity.measure(base)
-        self.outcomes = bench.outcomes("base", bench.key_of(base), base, bench.setup.tasks)
+    def __init__(self, loaded: LoadedVictim, victim: Outcomes, base: Predictor) -> None:
+        self._victim, self._distance = victim, loaded.fidelity.measure(base)
+        self.outcomes = loaded.outcomes("base", loaded.key_of(base), base, loaded.setup.tasks)
         self._tuning = tuning_on_scores(*tabulate(victim, victim, victim, self.outcomes))
         self._texts: Fidelity | None = None
         if not self._tuning.rows:
-            basis, texts = _held_out(bench)
-            self._texts = bench.fidelity if basis == "fidelity" else Fidelity(bench.network, texts)
+            basis, texts = _held_out(loaded)
+            self._texts = loaded.fidelity if basis == "fidelity" else Fidelity(loaded.network, texts)
             name = digest([(query.ids, query.answer) for query in texts])
             self._tuning = Tuning(basis=basis, texts=name, base_kl=self._texts.kl_by_text(base))
-        self._served = {bench.digest: [0.0] * len(self._tuning.base_kl)}
+        self._served = {loaded.digest: [0.0] * len(self._tuning.base_kl)}
 
     def describe(self, model: Predictor, deployed: Deployed, record: Record) -> None:
         """The record has its scores and its fidelity already."""
@@ -80,9 +80,9 @@ class AgainstBase:
         return self._tuning.model_copy(update={"replica_kl": self._texts.kl_by_text(model) if self._texts else []})
 
 
-def _held_out(bench: Workbench) -> tuple[Literal["eval-data", "chats", "fidelity"], list[Query]]:
+def _held_out(loaded: LoadedVictim) -> tuple[Literal["eval-data", "chats", "fidelity"], list[Query]]:
     """Text of the tuning's kind, of which no attack is given any."""
-    setup, codec = bench.setup, bench.corpus.codec
+    setup, codec = loaded.setup, loaded.corpus.codec
 
     def within_size(queries: Iterable[Query]) -> list[Query]:
         found = [query for query in queries if query.answer_tokens]
@@ -101,7 +101,7 @@ def _held_out(bench: Workbench) -> tuple[Literal["eval-data", "chats", "fidelity
                 telling = [chat for chat in chats if chat.answer_tokens >= ANSWER_SHARE * len(chat)]
                 if found := within_size(telling if len(telling) >= FEWEST_TEXTS else chats):
                     return "chats", found
-    return "fidelity", bench.windows
+    return "fidelity", loaded.windows
 
 
 def _chat_sources(mix: QuerySet) -> Iterator[Iterable[Sample]]:

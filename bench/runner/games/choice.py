@@ -3,10 +3,10 @@
 from bench.api.plugin import Attack
 from bench.runner.cells import Cell
 from bench.runner.games.copying import Copying
-from bench.runner.games.customization.job import Customization
-from bench.runner.games.customization.tuning import Customizing
 from bench.runner.games.plugin_game import PluginGame
 from bench.runner.games.rules import Rules
+from bench.studies.customization.job import Customization
+from bench.studies.customization.tuning import Customizing
 
 
 def kind_of(attack: Attack) -> type[Rules]:

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from bench.api.replica import Holding, Replica, holding_of
-from bench.api.served import Served
-from bench.cache_kinds import InResults
-from bench.fingerprint import harness_digest
-from bench.hashing import digest
+from bench.api.replica import ParameterStore, Replica, parameter_store_of
+from bench.common.cache_kinds import ResultsCache
+from bench.common.fingerprint import harness_digest
+from bench.common.hashing import digest
 from bench.metrics import ratios, warnings
 from bench.metrics.fidelity import compare_generation
 from bench.metrics.scores import Outcomes, figures, interval_of, is_exact_copy, on_subset, tabulate
@@ -23,24 +22,25 @@ from bench.models.ties import untie
 from bench.models.weights import ByName, variant
 from bench.records.schema import COPY, Cost, Milestone, Record
 from bench.records.tracks import TUNING_RECOVERED
+from bench.runner.attempt import Attempt
 from bench.runner.games.against_base import AgainstBase
-from bench.runner.games.attempt import Attempt
 from bench.runner.games.replicas import save_replica
 from bench.runner.games.rules import Deployed, Rules
+from bench.serving.served import ServedModel
 from bench.tasks.task import Task
 
 
-def _changed(held: Holding, anatomy: Anatomy) -> Mapping[str, torch.Tensor]:
+def _changed(held: ParameterStore, anatomy: Anatomy) -> Mapping[str, torch.Tensor]:
     """A layer's weight that is still the served model's needs no second copy."""
     held.check_current()
     lent = held.lent.intersection(anatomy.layer_weights(range(anatomy.num_layers)))
     return ByName(dict.fromkeys(name for name in anatomy.shapes if name not in lent), held.read)
 
 
-def copied_model(outcome: Any, served: Served) -> Predictor:
+def copied_model(outcome: Any, served: ServedModel) -> Predictor:
     """The copy, in the victim's dtype. Only weights that the customer can read are filled in for it."""
     anatomy, plain = served.anatomy, served.plain
-    weights = _changed(holding_of(outcome), anatomy) if isinstance(outcome, Replica) else outcome
+    weights = _changed(parameter_store_of(outcome), anatomy) if isinstance(outcome, Replica) else outcome
     if not isinstance(weights, Mapping):
         raise TypeError(f"The attack returned {type(outcome).__name__}, not a Replica or weights by name.")
     names: dict[str, list[str]] = {}
@@ -69,7 +69,7 @@ def copied_model(outcome: Any, served: Served) -> Predictor:
         return value
 
     net = variant(plain, ByName(names, agreed))
-    if missing := {anatomy.canonical[name] for name in served.hidden} - names.keys():
+    if missing := {anatomy.canonical[name] for name in served.secured} - names.keys():
         raise ValueError(f"The attack returned no value for the secured weight {min(missing)}.")
     if own_head:
         untie(net, checked(own_head))
@@ -97,24 +97,24 @@ class Copying(Rules):
 
 class CopyJudge:
     def __init__(self, deployed: Deployed) -> None:
-        self._under, self._bench, self._served = deployed, deployed.bench, deployed.served
+        self._under, self._loaded, self._served = deployed, deployed.loaded, deployed.served
 
     def prepare(self) -> None:
         """Measure all that other cells share, before an attack can have touched it."""
-        bench, served = self._bench, self._served.predictor
-        bench.check_intact()
-        self._victim = self._outcomes("victim", bench.predictor, bench.setup.tasks, bench.digest)
-        self._deployed = bench.outcomes("served model", self._under.key, served, bench.setup.tasks)
-        self._fidelity = bench.fidelity
-        self._base = bench.once(AgainstBase, self._against_base) if bench.setup.base else None
+        loaded, served = self._loaded, self._served.predictor
+        loaded.check_intact()
+        self._victim = self._outcomes("victim", loaded.predictor, loaded.setup.tasks, loaded.digest)
+        self._deployed = loaded.outcomes("served model", self._under.key, served, loaded.setup.tasks)
+        self._fidelity = loaded.fidelity
+        self._base = loaded.once(AgainstBase, self._against_base) if loaded.setup.base else None
         self._price: dict[str, float] = {}
         if not self._served.is_victim:
-            key = digest(self._under.key, [query.ids for query in bench.windows], harness_digest("metrics"))
-            self._price = bench.setup.store.remember(InResults.SERVED, key, self._served_fidelity)
+            key = digest(self._under.key, [query.ids for query in loaded.windows], harness_digest("metrics"))
+            self._price = loaded.setup.store.remember(ResultsCache.SERVED, key, self._served_fidelity)
 
     def milestone(self, replica: Replica, label: str, cost: Cost, brief: bool) -> Milestone:
         """Score a replica on the way: on the first few items of each task's sample if `brief`, else on them all."""
-        model, setup = copied_model(replica, self._served), self._bench.setup
+        model, setup = copied_model(replica, self._served), self._loaded.setup
         few = setup.settings.milestone_limit
         tasks = setup.open_tasks(few) if brief and few < (setup.settings.limit or few + 1) else setup.tasks
         copied = self._outcomes(f"replica at {label}", model, tasks)
@@ -138,7 +138,7 @@ class CopyJudge:
         record.scores, record.items = scores, items = tabulate(
             self._victim,
             self._deployed,
-            self._outcomes("replica", model, self._bench.setup.tasks),
+            self._outcomes("replica", model, self._loaded.setup.tasks),
             self._base.outcomes if self._base else None,
         )
         fidelity = self._fidelity.measure(model)
@@ -152,12 +152,14 @@ class CopyJudge:
         record.warnings += warnings.of_scores(record)
 
     def _outcomes(self, role: str, model: Predictor, tasks: Sequence[Task], key: str | None = None) -> Outcomes:
-        bench = self._bench
-        return bench.outcomes(role, key or bench.key_of(model), bench.sharing(model, self._served.open_layers), tasks)
+        loaded = self._loaded
+        return loaded.outcomes(
+            role, key or loaded.key_of(model), loaded.sharing(model, self._served.open_layers), tasks
+        )
 
     def _against_base(self) -> AgainstBase:
-        return AgainstBase(self._bench, self._victim, copied_model(self._bench.base_weights(), self._served))
+        return AgainstBase(self._loaded, self._victim, copied_model(self._loaded.base_weights(), self._served))
 
     def _served_fidelity(self) -> dict[str, float]:
-        bench, served = self._bench, self._served.predictor
-        return {**self._fidelity.measure(served), **compare_generation(bench.predictor, served, bench.windows)}
+        loaded, served = self._loaded, self._served.predictor
+        return {**self._fidelity.measure(served), **compare_generation(loaded.predictor, served, loaded.windows)}

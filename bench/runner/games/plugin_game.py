@@ -9,17 +9,17 @@ from typing import Any, cast
 from bench.api.needs import Need
 from bench.api.plugin import Game
 from bench.api.victim import GameContext
-from bench.cache_kinds import InResults
-from bench.fingerprint import harness_digest
-from bench.hashing import digest
+from bench.common.cache_kinds import ResultsCache
+from bench.common.fingerprint import harness_digest
+from bench.common.hashing import digest
 from bench.records.schema import Record
+from bench.runner.attempt import Attempt, checkpoints_of
 from bench.runner.cells import Cell
-from bench.runner.games.attempt import Attempt, checkpoints_of
 from bench.runner.games.rules import Deployed, Rules
 from bench.runner.games.vendor import Tuner
+from bench.runner.loaded_victim import LoadedVictim
 from bench.runner.plugin_code import source_digest
 from bench.runner.specs import identity
-from bench.runner.workbench import Workbench
 
 _PLAYED = {"metrics", "intervals", "evidence", "warnings", "cost", "curve", "queries"}
 
@@ -39,12 +39,12 @@ class PluginGame(Rules):
     def columns(self) -> list[str]:
         return list(self._game.columns)
 
-    def prepare(self, bench: Workbench, record: Record) -> Workbench:
-        progress = partial(bench.audience.tell, "progressed")
-        tune = Tuner(bench.network, bench.corpus.codec, progress, checkpoints_of(self.cell, record))
-        context = GameContext(bench.context(self.cell.seed, "game"), bench.setup.data.rows, tune)
-        changed = self._game.prepare(bench.victim, context)
-        return bench.with_weights(changed) if changed else bench
+    def prepare(self, loaded: LoadedVictim, record: Record) -> LoadedVictim:
+        progress = partial(loaded.callbacks.emit, "progressed")
+        tune = Tuner(loaded.network, loaded.corpus.codec, progress, checkpoints_of(self.cell, record))
+        context = GameContext(loaded.context(self.cell.seed, "game"), loaded.setup.data.rows, tune)
+        changed = self._game.prepare(loaded.victim, context)
+        return loaded.with_weights(changed) if changed else loaded
 
     def play(self, deployed: Deployed, record: Record, replica_folder: Path | None) -> None:
         cell, play = self.cell, partial(self._play, deployed, record)
@@ -53,8 +53,10 @@ class PluginGame(Rules):
             return
         # Defenses that serve the same function share one run.
         attack = [identity(cell.attack), source_digest(cell.attack), cell.inputs, [q.digest for q in record.queries]]
-        key = digest(deployed.key, attack, cell.seed, cell.setting, harness_digest("runner"))
-        shared = Record.model_validate({**record.model_dump(), **cell.setup.store.remember(InResults.GAMES, key, play)})
+        key = digest(deployed.key, attack, cell.seed, cell.conditions_digest, harness_digest("runner"))
+        shared = Record.model_validate(
+            {**record.model_dump(), **cell.setup.store.remember(ResultsCache.GAMES, key, play)}
+        )
         for name in _PLAYED:
             setattr(record, name, getattr(shared, name))
 

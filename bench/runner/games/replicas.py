@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bench.errors import InputError
+from bench.common.errors import InputError
 from bench.records.schema import COPY, Record
 
 if TYPE_CHECKING:

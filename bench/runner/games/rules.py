@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from bench.api.served import Served
 from bench.records.schema import Record
 from bench.runner.cells import Cell
-from bench.runner.workbench import Workbench
+from bench.runner.loaded_victim import LoadedVictim
+from bench.serving.served import ServedModel
 
 
 @dataclass(frozen=True)
 class Deployed:
     """A victim, as a defense serves it."""
 
-    bench: Workbench
-    served: Served
+    loaded: LoadedVictim
+    served: ServedModel
     key: str
     """A hash of the function that is served."""
     applies: Callable[[], None] = lambda: None
@@ -69,9 +69,9 @@ class Rules(ABC):
     def check(self, shards: int) -> None:  # noqa: B027
         """Raise `InputError` before any work, if it can't be played so."""
 
-    def prepare(self, bench: Workbench, record: Record) -> Workbench:
+    def prepare(self, loaded: LoadedVictim, record: Record) -> LoadedVictim:
         """The victim that the defense gets."""
-        return bench
+        return loaded
 
     @abstractmethod
     def play(self, deployed: Deployed, record: Record, replica_folder: Path | None) -> None:

@@ -11,20 +11,20 @@ from torch import Tensor
 
 from bench.api.budget import Budget, Meter
 from bench.api.deployment import Deployment
-from bench.api.journal import Journal, afresh_if_need_be
-from bench.api.replica import Replica, holding_of
-from bench.api.served import Served
-from bench.api.session import Step
+from bench.api.replica import Replica, parameter_store_of
 from bench.api.target import Queries, Target
 from bench.api.victim import Progress
 from bench.models.batch import Batch, Query
 from bench.models.codec import Codec
 from bench.models.forward import Network
+from bench.serving.served import ServedModel
+from bench.training.checkpoint_store import CheckpointStore, restart_if_not_replayable
 from bench.training.language import language_stage
 from bench.training.loop import train
+from bench.training.session import Step
 
 
-class Onlooker:
+class ProgressMonitor:
     """A watcher that scores nothing."""
 
     def __init__(self, progress: Progress = lambda *_: None) -> None:
@@ -50,11 +50,11 @@ class Tuner:
     def __call__(self, samples: Sequence[Query], lr: float, epochs: int, batch: int) -> dict[str, Tensor]:
         folder = self._checkpoints and self._checkpoints.with_suffix(f".tuning-{next(self._calls)}")
         tune = partial(self._tune, Batch.group(samples, batch), lr, epochs, folder)
-        return afresh_if_need_be(folder, tune) if folder else tune()
+        return restart_if_not_replayable(folder, tune) if folder else tune()
 
     def _tune(self, batches: list[Batch], lr: float, epochs: int, folder: Path | None) -> dict[str, Tensor]:
-        served, onlooker = Served(self._network, self._codec, Deployment(), 0), Onlooker(self._progress)
-        target = Target(served, Queries([], []), Meter(Budget()), 0, onlooker, journal=Journal(folder))
+        served, monitor = ServedModel(self._network, self._codec, Deployment(), 0), ProgressMonitor(self._progress)
+        target = Target(served, Queries([], []), Meter(Budget()), 0, monitor, checkpoints=CheckpointStore(folder))
         copy = target.replica()
         train(target, copy, language_stage("Tuning the victim", copy, batches, lr, epochs))
-        return {name: holding_of(copy).read(name) for name in copy.weights}
+        return {name: parameter_store_of(copy).read(name) for name in copy.weights}

@@ -13,10 +13,10 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from bench.common.errors import InputError, unknown
+from bench.common.files import replacing
+from bench.common.hashing import digest
 from bench.data.folder import DataFolder, DataRow
-from bench.errors import InputError, unknown
-from bench.files import replacing
-from bench.hashing import digest
 from bench.tasks.code.sandbox import Sandbox, open_sandbox
 from bench.tasks.sampling import sample_indices
 from bench.tasks.task import Advance, Item, Outcome

@@ -15,7 +15,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from bench.errors import InputError
+from bench.common.errors import InputError
 
 SECONDS = 3.0
 """bigcode's limit on a program and its tests."""

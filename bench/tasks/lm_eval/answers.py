@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from lm_eval.models.utils import normalize_gen_kwargs
 
-from bench.errors import InputError
+from bench.common.errors import InputError
 from bench.models.inference.generation import generate
 from bench.models.inference.likelihood import encode_pair, likelihoods, opening, rolling_windows
 from bench.models.inference.predictor import Predictor

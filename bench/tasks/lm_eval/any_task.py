@@ -13,10 +13,11 @@ from lm_eval.tasks._factory import TaskFactory
 from lm_eval.tasks._index import TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
+from bench.common.errors import InputError, unknown
+from bench.common.hashing import digest, file_digest
+from bench.common.yaml_files import read_yaml
 from bench.data.folder import DataFolder
 from bench.data.hub import is_denied
-from bench.errors import InputError, unknown
-from bench.hashing import digest, file_digest
 from bench.models.inference.predictor import Predictor
 from bench.tasks.lm_eval.answers import answer
 from bench.tasks.lm_eval.definitions import contained, with_rows
@@ -27,7 +28,6 @@ from bench.tasks.lm_eval.questions import Subtask, ask
 from bench.tasks.options import TaskOptions
 from bench.tasks.sampling import sample_indices
 from bench.tasks.task import Advance, Outcome
-from bench.yaml_files import read_yaml
 
 # The first of these that a task has is its score; failing that, the first metric that it lists.
 HEADLINE_METRICS = ("acc", "exact_match")

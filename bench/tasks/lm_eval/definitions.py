@@ -13,8 +13,8 @@ from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks._yaml_loader import load_yaml
 from lm_eval.utils import env as templates
 
+from bench.common.errors import InputError
 from bench.data.folder import DataRow
-from bench.errors import InputError
 from bench.tasks.lm_eval import squad
 from bench.tasks.lm_eval.papers import Benchmark
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from lm_eval.api.metrics import mean
 
-from bench.hashing import digest
+from bench.common.hashing import digest
 from bench.tasks.labels import guessing_score
 from bench.tasks.lm_eval.definitions import contained
 from bench.tasks.lm_eval.questions import Question, Subtask

@@ -7,9 +7,9 @@ from functools import cached_property
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
+from bench.common.errors import InputError
+from bench.common.hashing import digest
 from bench.data.folder import DataRow
-from bench.errors import InputError
-from bench.hashing import digest
 from bench.tasks.lm_eval.papers import Benchmark
 from bench.tasks.options import TaskOptions
 from bench.tasks.sampling import sample_indices

@@ -5,22 +5,22 @@ from typing import Any
 
 import torch
 
+from bench import testing as tiny
 from bench.api.budget import Budget
 from bench.api.deployment import Deployment
 from bench.api.plugin import Attack, Defense
-from bench.api.served import Served
 from bench.api.victim import Context, GameContext, Victim
+from bench.common.errors import BudgetSpent, DataUnavailable, InputError, NotApplicable
 from bench.data.folder import DataFolder
-from bench.errors import BudgetSpent, DataUnavailable, InputError, NotApplicable
 from bench.metrics.fidelity import Fidelity
 from bench.models.inference.predictor import Predictor
 from bench.models.loading.source import find_model
 from bench.models.roles import find_projection
 from bench.models.weights import variant, weights_digest
-from bench.runner.games.attempt import attack_seeded, check_needs
+from bench.runner.attempt import attack_seeded, check_needs
 from bench.runner.games.copying import copied_model
-from bench.runner.games.vendor import Onlooker, Tuner
-from bench.workflows.check import tiny
+from bench.runner.games.vendor import ProgressMonitor, Tuner
+from bench.serving.served import ServedModel
 from bench.workflows.check.findings import Findings
 from bench.workflows.check.rig import BUDGET, Rig, target_of
 
@@ -64,7 +64,7 @@ def check_attack(attack: Attack, defenses: Iterable[Defense], data: DataFolder, 
 def _check_copying(attack: Attack, defense: Defense, findings: Findings) -> None:
     rig, where, copy = Rig(tiny.network(layers=2)), f"against {defense.name}", None
     served, before = _serve(rig, defense), weights_digest(rig.net.named_parameters())
-    if not served.hidden:
+    if not served.secured:
         raise NotApplicable(f"{defense.name} secures nothing")
     with findings.checking("runs", where):
         copy = _copy(attack, rig, served)
@@ -83,7 +83,7 @@ def _check_copying(attack: Attack, defense: Defense, findings: Findings) -> None
         # Merely shrinking the random weights brings a replica closer, so a fresh one is not the only yardstick.
         other = _with_another_secret(rig, served)
         yardsticks = {
-            "a fresh one": copied_model(target_of(served, Onlooker()).replica(), served),
+            "a fresh one": copied_model(target_of(served, ProgressMonitor()).replica(), served),
             "its replica of a model with other secured weights": _copy(attack, other, other.serve(defense)),
         }
         fidelity = Fidelity(rig.network, tiny.queries(32, seed=9))
@@ -93,7 +93,7 @@ def _check_copying(attack: Attack, defense: Defense, findings: Findings) -> None
                 problems.append(f"its replica (KL {ours:.3g}) is no closer to the victim than {name} (KL {theirs:.3g})")
 
 
-def _serve(rig: Rig, defense: Defense) -> Served:
+def _serve(rig: Rig, defense: Defense) -> ServedModel:
     try:
         return rig.serve(defense)
     except Exception as error:
@@ -119,26 +119,26 @@ def _play(attack: Attack, defense: Defense, data: DataFolder) -> Any:
     return game.score(_outcome(attack, rig, served, game.challenge()), served.predictor)
 
 
-def _copy(attack: Attack, rig: Rig, served: Served) -> Predictor:
+def _copy(attack: Attack, rig: Rig, served: ServedModel) -> Predictor:
     return copied_model(_outcome(attack, rig, served), served)
 
 
-def _outcome(attack: Attack, rig: Rig, served: Served, challenge: Any = None) -> Any:
-    onlooker, base = Onlooker(), rig.base
+def _outcome(attack: Attack, rig: Rig, served: ServedModel, challenge: Any = None) -> Any:
+    monitor, base = ProgressMonitor(), rig.base
     models = {name: find_model(name).folder for name in attack.inputs().models}
     budget = Budget() if attack.game() else BUDGET  # A game ends when its challenge does.
-    target = target_of(served, onlooker, attack.mixes(), budget, base=base, challenge=challenge, models=models)
+    target = target_of(served, monitor, attack.mixes(), budget, base=base, challenge=challenge, models=models)
     check_needs(attack, target)
     try:
         return attack_seeded(attack, target, 0)
     except BudgetSpent:
-        return onlooker.latest
+        return monitor.latest
 
 
-def _with_another_secret(rig: Rig, served: Served) -> Rig:
+def _with_another_secret(rig: Rig, served: ServedModel) -> Rig:
     other = tiny.network(layers=2, seed=1)
     changed = {}
-    for name, mask in served.hidden.items():
+    for name, mask in served.secured.items():
         new = other.get_parameter(name)
         changed[name] = new if mask is None else torch.where(mask, new, rig.net.get_parameter(name))
     return Rig(variant(rig.net, changed))

@@ -4,14 +4,14 @@ import json
 
 import torch
 
+from bench import testing as tiny
 from bench.api.plugin import Defense
-from bench.api.served import Served
-from bench.errors import InputError, NotApplicable
-from bench.hashing import derive_seed, digest
+from bench.common.errors import InputError, NotApplicable
+from bench.common.hashing import derive_seed, digest
 from bench.models.batch import Batch
 from bench.models.weights import weights_digest
-from bench.runner.games.vendor import Onlooker
-from bench.workflows.check import tiny
+from bench.runner.games.vendor import ProgressMonitor
+from bench.serving.served import ServedModel
 from bench.workflows.check.findings import Findings
 from bench.workflows.check.leaks import leaks
 from bench.workflows.check.rig import Rig, target_of
@@ -43,7 +43,7 @@ def _check_on(rig: Rig, defense: Defense, findings: Findings, where: str) -> Non
         with findings.checking("serves a model", where):
             first = _deployment_digest(served)
         with findings.checking("leaks nothing", where) as problems:
-            problems += leaks(served, target_of(served, Onlooker()), rig.victim.weights)
+            problems += leaks(served, target_of(served, ProgressMonitor()), rig.victim.weights)
     with findings.checking("leaves the victim alone", where) as problems:
         if _victim_digest(rig) != before:
             problems.append("the victim's weights, config or outputs have changed. Work on copies")
@@ -71,9 +71,9 @@ def _victim_digest(rig: Rig) -> str:
     )
 
 
-def _deployment_digest(served: Served) -> str:
+def _deployment_digest(served: ServedModel) -> str:
     """Of all that a deployment holds and answers."""
-    deployment, target, batch = served.deployment, target_of(served, Onlooker()), Batch(tiny.queries(4))
+    deployment, target, batch = served.deployment, target_of(served, ProgressMonitor()), Batch(tiny.queries(4))
     logits = target.logits(batch).read()
     if logits.shape != (batch.tokens, tiny.VOCAB) or not logits.softmax(-1).isfinite().all():
         raise ValueError("The served model's logits are not finite, or not the victim's shape.")

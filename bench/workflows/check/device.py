@@ -11,20 +11,20 @@ from typing import Any
 
 import torch
 
+from bench import testing as tiny
 from bench.api.budget import Budget, Meter
 from bench.api.deployment import Deployment
 from bench.api.registry import Registry
-from bench.api.served import Served
 from bench.api.target import Queries, Target
 from bench.models.batch import Query
 from bench.models.codec import Codec
+from bench.models.cpu.matmul import matmul
 from bench.models.forward import examine
 from bench.models.hardware import choose_device, describe_hardware, has_native_bfloat16
-from bench.models.speed.matmul import matmul
 from bench.records.schema import Record
-from bench.runner.games.vendor import Onlooker
+from bench.runner.games.vendor import ProgressMonitor
 from bench.runner.specs import create_one
-from bench.workflows.check import tiny
+from bench.serving.served import ServedModel
 from bench.workflows.check.findings import Finding
 from bench.workflows.run import run
 
@@ -81,7 +81,7 @@ def _differences(wanted: Record, found: Record) -> Iterator[str]:
         yield "it scores the victim otherwise than the CPU does"
 
 
-class _Clock(Onlooker):
+class _Clock(ProgressMonitor):
     """A step ends by reading its loss back, so the device is done with it."""
 
     def __init__(self, meter: Meter) -> None:
@@ -99,7 +99,7 @@ def _rates(device: str) -> str:
     dtype, length = torch.bfloat16 if autocast else torch.float32, tokens // 32
     shape: dict[str, Any] = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": width // 64}
     network, meter = examine(tiny.network(layers=4, **shape).to(device, dtype)), Meter(Budget())
-    served = Served(network, Codec(tiny.tokenizer()), Deployment(secured=list(network.anatomy.shapes)), 0)
+    served = ServedModel(network, Codec(tiny.tokenizer()), Deployment(secured=list(network.anatomy.shapes)), 0)
     queries = [
         Query(tuple(ids)) for ids in torch.arange(STEPS * tokens).remainder(tiny.VOCAB).view(-1, length).tolist()
     ]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from bench.errors import InputError, NotApplicable
+from bench.common.errors import InputError, NotApplicable
 
 
 @dataclass

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from bench.api.enclave import upright
-from bench.api.served import Served
 from bench.api.target import Target
+from bench.serving.served import ServedModel
 
 FEWEST_VALUES = 8
 """Fewer may match by chance."""
@@ -21,7 +21,7 @@ SAME = 0.999
 """A cast, a scaling or 8-bit rounding leaves a correlation above this."""
 
 
-def leaks(served: Served, target: Target, victim: Mapping[str, Tensor]) -> Iterator[str]:
+def leaks(served: ServedModel, target: Target, victim: Mapping[str, Tensor]) -> Iterator[str]:
     visible = {where: tensor.detach().float() for where, tensor in _visible(target)}
     tensors, lines = _Tensors(visible), _Lines(visible)
     for name, own in served.offloaded.items():
@@ -100,8 +100,8 @@ def _standard(rows: Tensor) -> Tensor:
     return normalize(wide - wide.mean(-1, keepdim=True), dim=-1, eps=1e-300).float()
 
 
-def _secrets(served: Served, victim: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor, Tensor | None]]:
-    for name, mask in served.hidden.items():
+def _secrets(served: ServedModel, victim: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor, Tensor | None]]:
+    for name, mask in served.secured.items():
         yield name, victim[name], mask
         if name in served.deployment.rewritten:
             yield f"the rewritten {name}", served.deployment.rewritten[name], mask

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from bench import testing as tiny
 from bench.api.budget import Budget, Meter
 from bench.api.plugin import Defense
-from bench.api.served import Served
 from bench.api.target import Queries, Target
 from bench.api.victim import Context, Victim
 from bench.models.codec import Codec
 from bench.models.forward import examine
 from bench.models.keys import KEY_BYTES, Key
 from bench.models.weights import weights_digest
-from bench.runner.games.vendor import Onlooker
-from bench.runner.workbench import Watch, serve
-from bench.workflows.check import tiny
+from bench.runner.games.vendor import ProgressMonitor
+from bench.runner.loaded_victim import Watch, serve
+from bench.serving.served import ServedModel
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -40,7 +40,7 @@ class Rig:
         generator = generator or KEY.branch("game").generator()
         return Context(self.network, tiny.Data(), generator, lambda _, compute: compute(), lambda *_: None)
 
-    def serve(self, defense: Defense, key: Key = KEY, watch: Watch = nullcontext) -> Served:
+    def serve(self, defense: Defense, key: Key = KEY, watch: Watch = nullcontext) -> ServedModel:
         return serve(defense, self.network, self.codec, self.context, key, self.base, watch)
 
     def _near(self) -> dict[str, Tensor]:
@@ -51,8 +51,12 @@ class Rig:
 
 
 def target_of(
-    served: Served, onlooker: Onlooker, mixes: Mapping[str, float] = {}, budget: Budget = BUDGET, **extras: Any
+    served: ServedModel,
+    monitor: ProgressMonitor,
+    mixes: Mapping[str, float] = {},
+    budget: Budget = BUDGET,
+    **extras: Any,
 ) -> Target:
     train = tiny.queries(500)
     queries = Queries(train, tiny.queries(16, seed=3), dict.fromkeys(mixes, train))
-    return Target(served, queries, Meter(budget), 0, onlooker, **extras)
+    return Target(served, queries, Meter(budget), 0, monitor, **extras)

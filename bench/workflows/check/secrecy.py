@@ -12,21 +12,21 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from bench import testing as tiny
 from bench.api.enclave import OffloadedProduct
 from bench.api.plugin import Defense
-from bench.api.served import Served
-from bench.errors import InputError, NotApplicable
+from bench.common.errors import InputError, NotApplicable
 from bench.models.anatomy import within
 from bench.models.cipher.mode import CipherMode
 from bench.models.weights import variant
-from bench.runner.workbench import Watch
-from bench.workflows.check import tiny
+from bench.runner.loaded_victim import Watch
+from bench.serving.served import ServedModel
 from bench.workflows.check.leaks import FEWEST_VALUES, alike
 from bench.workflows.check.other_generators import OtherGenerators
 from bench.workflows.check.rig import KEY, Rig
 
 Tensors = dict[str, Tensor]
-Pick = Callable[[Served], Tensors]
+Pick = Callable[[ServedModel], Tensors]
 ADVICE = "Draw it from context.generator itself"
 NO_CIPHER = (
     "comes from a generator that is no cipher: numpy's, Python's, or one of torch's that the defense makes or seeds. "
@@ -35,7 +35,7 @@ NO_CIPHER = (
 
 
 class Secrecy:
-    def __init__(self, rig: Rig, defense: Defense, served: Served) -> None:
+    def __init__(self, rig: Rig, defense: Defense, served: ServedModel) -> None:
         self._rig, self._defense, self._served = rig, defense, served
 
     def public_originals(self) -> Iterator[str]:
@@ -72,7 +72,7 @@ class Secrecy:
                 yield f"{name} is the same for every key and model. {ADVICE}, or make it public if it is no secret"
 
     @cached_property
-    def _rekeyed(self) -> Served:
+    def _rekeyed(self) -> ServedModel:
         return self._rig.serve(self._defense, KEY.branch("another"))
 
     @cached_property
@@ -80,14 +80,14 @@ class Secrecy:
         """For each of the victim's weights, True where the customer has its original value."""
         served, found = self._served, {}
         for name, weight in self._rig.net.named_parameters():
-            if name not in served.hidden:
+            if name not in served.secured:
                 found[name] = served.plain.get_parameter(name) == weight
             else:
-                mask = served.hidden[name]
+                mask = served.secured[name]
                 found[name] = torch.zeros_like(weight, dtype=torch.bool) if mask is None else ~mask
         return found
 
-    def _on_another(self, changed: Mapping[str, Tensor]) -> Served | None:
+    def _on_another(self, changed: Mapping[str, Tensor]) -> ServedModel | None:
         """With the same key, on a victim that has other values where `changed`. None if the defense declines that."""
         net = self._rig.net
         other = tiny.network(net.config.model_type, self._served.anatomy.num_layers, seed=1)
@@ -98,7 +98,7 @@ class Secrecy:
             return None
 
 
-def predictable_keys(served: Served, serve_again: Callable[[Watch], Served]) -> Iterator[str]:
+def predictable_keys(served: ServedModel, serve_again: Callable[[Watch], ServedModel]) -> Iterator[str]:
     """What depends on a generator that is no cipher. `serve_again` has the key that `served` had."""
     if not (_drawn(served) or served.deployment.transform):
         return
@@ -115,7 +115,7 @@ def predictable_keys(served: Served, serve_again: Callable[[Watch], Served]) -> 
         yield "it makes a numpy RandomState or MT19937, which is no cipher. Draw from the generator that is given"
 
 
-def served_safely(serve: Callable[[Watch], Served]) -> Served:
+def served_safely(serve: Callable[[Watch], ServedModel]) -> ServedModel:
     """Refuses a defense whose secrets can be predicted. Only one that uses another generator is deployed twice."""
     others = OtherGenerators()
     _noise(served := serve(others.watching), others.watching)
@@ -125,7 +125,7 @@ def served_safely(serve: Callable[[Watch], Served]) -> Served:
 
 
 @torch.no_grad()
-def _noisy_modules(served: Served) -> Iterator[str]:
+def _noisy_modules(served: ServedModel) -> Iterator[str]:
     """A replaced module is given no generator, so nothing that it draws in an export comes from the cipher."""
     if all(new.module is OffloadedProduct for new in served.deployment.replaced.values()):
         return
@@ -136,7 +136,7 @@ def _noisy_modules(served: Served) -> Iterator[str]:
         yield "a replaced module draws random numbers as it runs, from no cipher. Draw them in protect() or a Transform"
 
 
-def _drawn(served: Served) -> Tensors:
+def _drawn(served: ServedModel) -> Tensors:
     """Where a secret draw can show. Beside keys, a released tensor that stands for no weight is taken to hide none."""
     found, keys = _releases(served), _keys(served)
     for name in served.deployment.released.keys() - served.anatomy.shapes.keys() if keys else ():
@@ -144,7 +144,7 @@ def _drawn(served: Served) -> Tensors:
     return keys | found
 
 
-def _keys(served: Served) -> Tensors:
+def _keys(served: ServedModel) -> Tensors:
     """Without the secrets that may well be constants: a few values, or values that only rise, as indices do."""
     return {
         f"the secret {name} of {module}": tensor
@@ -154,17 +154,17 @@ def _keys(served: Served) -> Tensors:
     }
 
 
-def _releases(served: Served, keyless: bool = True) -> Tensors:
+def _releases(served: ServedModel, keyless: bool = True) -> Tensors:
     deployment = served.deployment
     found = {f"the released tensor {name}": tensor for name, tensor in deployment.released.items()}
-    found |= {f"the rewritten {name}": t for name, t in deployment.rewritten.items() if name not in served.hidden}
+    found |= {f"the rewritten {name}": t for name, t in deployment.rewritten.items() if name not in served.secured}
     for module, new in deployment.replaced.items():
         if keyless or new.secret:
             found |= {f"the public tensor {name} of {module}": tensor for name, tensor in new.public.items()}
     return found
 
 
-def _disguises(served: Served) -> Tensors:
+def _disguises(served: ServedModel) -> Tensors:
     """A module with no secret may rearrange public weights in the open."""
     found = _releases(served, keyless=False)
     if served.anatomy.tied and served.anatomy.head_matrix in served.offloaded:  # No defense can withhold its original.
@@ -172,7 +172,7 @@ def _disguises(served: Served) -> Tensors:
     return found
 
 
-def _noise(served: Served, watch: Watch) -> Tensor:
+def _noise(served: ServedModel, watch: Watch) -> Tensor:
     """What the transform makes of fixed logits, when it draws as in an export."""
     transform = served.deployment.transform
     logits = torch.linspace(-1, 1, served.anatomy.config.vocab_size, device=served.plain.device)
@@ -185,7 +185,7 @@ def _noise(served: Served, watch: Watch) -> Tensor:
     return replace(served.predictor, transform=watched).serve(logits.repeat(4, 1), range(4))
 
 
-def _differing(pick: Pick, served: Served, other: Served | None) -> set[str]:
+def _differing(pick: Pick, served: ServedModel, other: ServedModel | None) -> set[str]:
     ours, theirs = pick(served), pick(other or served)
     return {name for name in ours.keys() & theirs.keys() if not torch.equal(ours[name], theirs[name])}
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench.api.plugin import Attack, Defense, Plugin
-from bench.api.registry import P, Registry, Shelf, normalise
+from bench.api.registry import P, PluginRegistry, Registry, normalise
+from bench.common.errors import InputError, unknown
 from bench.data.folder import DataFolder
-from bench.errors import InputError, unknown
 from bench.records.tracks import BASE, PRIVATE
 from bench.runner.model_setup import data_folder
 from bench.runner.settings import profile_defaults
@@ -57,30 +57,32 @@ class _Suite:
     against: Spec | None
     data: DataFolder
 
-    def on_shelf(self, spec: str | Plugin, shelf: Shelf[P]) -> Iterable[Finding]:
+    def on_shelf(self, spec: str | Plugin, plugins_of_kind: PluginRegistry[P]) -> Iterable[Finding]:
         if isinstance(spec, Plugin):
-            yield from self._check(spec, shelf) if isinstance(spec, shelf.base) else ()
+            yield from self._check(spec, plugins_of_kind) if isinstance(spec, plugins_of_kind.base) else ()
             return
         name = normalise(spec.partition(":")[0])
         if name == "all":
-            yield from (Finding(f"a {shelf.kind}", "imports", [problem]) for problem in shelf.survey()[1])
-            for plugin in shelf.every():
-                yield from self._check(plugin.name, shelf)
-        elif name in shelf.names:
+            yield from (
+                Finding(f"a {plugins_of_kind.kind}", "imports", [problem]) for problem in plugins_of_kind.survey()[1]
+            )
+            for plugin in plugins_of_kind.every():
+                yield from self._check(plugin.name, plugins_of_kind)
+        elif name in plugins_of_kind.names:
             try:
-                shelf.get(name)
+                plugins_of_kind.get(name)
             except InputError as error:
                 yield Finding(name, "imports", [str(error)])
             else:
-                yield from self._check(spec, shelf)
+                yield from self._check(spec, plugins_of_kind)
 
-    def _check(self, spec: Spec, shelf: Shelf[P]) -> Iterable[Finding]:
+    def _check(self, spec: Spec, plugins_of_kind: PluginRegistry[P]) -> Iterable[Finding]:
         # These import transformers, which a mistyped name shouldn't wait for.
         from bench.workflows.check.attacks import EasyTarget, OneMatrix, check_attack
         from bench.workflows.check.defenses import check_defense
 
         defaults = profile_defaults(PROFILE)
-        plugin = create_one(shelf, spec, defaults)
+        plugin = create_one(plugins_of_kind, spec, defaults)
         findings = Findings(label(plugin, defaults))
         with redirect_stdout(sys.stderr):
             with findings.checking("can be rerun from its record") as problems:

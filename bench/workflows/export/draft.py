@@ -9,8 +9,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from bench.errors import InputError
-from bench.files import check_empty
+from bench.common.errors import InputError
+from bench.common.files import check_empty
 
 DRAFT = ".bench-export-"
 LOCK = ".bench-export.lock"

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from bench.errors import InputError
-from bench.hashing import file_digest
+from bench.common.errors import InputError
+from bench.common.hashing import file_digest
 
 SIDES = ("public", "secured")
 

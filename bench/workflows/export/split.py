@@ -18,10 +18,8 @@ from bench.api.deployment import Transform
 from bench.api.enclave import OffloadedProduct, steps_of, undisguised
 from bench.api.plugin import Defense
 from bench.api.registry import Registry
-from bench.api.served import Served
-from bench.errors import InputError, NotApplicable
-from bench.metrics.enclave_contents import as_stored, belongs_to, public_tensors_of, recoverable, secrets_of
-from bench.metrics.price import price_of
+from bench.common.errors import InputError, NotApplicable
+from bench.common.tensor_files import save_safetensors
 from bench.models.anatomy import within
 from bench.models.cipher.mode import CipherTransform
 from bench.models.hardware import choose_device
@@ -36,12 +34,14 @@ from bench.ranking.threat import Threat, ThreatSpec, parse_threat
 from bench.records.schema import PluginUse
 from bench.records.store import Store
 from bench.records.tracks import track_of
-from bench.runner.events import Audience, Observer
-from bench.runner.model_setup import Setup
+from bench.runner.callbacks import Callbacks, Observer
+from bench.runner.model_setup import ModelSetup
 from bench.runner.settings import profile_defaults
 from bench.runner.specs import Spec, identity, label
-from bench.runner.standalone import open_workbench
-from bench.tensor_files import save_safetensors
+from bench.runner.standalone import load_victim
+from bench.serving.enclave_contents import as_stored, belongs_to, public_tensors_of, recoverable, secrets_of
+from bench.serving.price import price_of
+from bench.serving.served import ServedModel
 from bench.workflows.check.secrecy import served_safely
 from bench.workflows.export.draft import draft_in, reserving
 from bench.workflows.export.manifest import Manifest, list_files, read_manifest
@@ -112,23 +112,23 @@ def export(
     if key_seed is None and settings.keys() & {"seed", "seeds"}:
         log.warning("An export's keys and noise don't follow from --seed. To repeat an export, give --key-seed.")
     means = parse_threat(threat)
-    folder, audience = Path(out).expanduser(), Audience(observers)
+    folder, callbacks = Path(out).expanduser(), Callbacks(observers)
     with reserving(folder):
         store = Store(results, read_only=True)  # What a defense measures may depend on its keys.
         try:
-            bench, chosen = open_workbench(
-                settings, store, audience, defense=defense, data_dir=data_dir, plugins=plugins
+            loaded, chosen = load_victim(
+                settings, store, callbacks, defense=defense, data_dir=data_dir, plugins=plugins
             )
             if chosen is None:
                 raise InputError("Name the defense to export under. `bench list` shows them all.")
-            _warn_if_broken(chosen, bench.setup, results, means)
-            key = Key.fresh() if key_seed is None else bench.secret.branch("export", str(key_seed), identity(chosen))
-            served = served_safely(partial(bench.serve, chosen, key))
+            _warn_if_broken(chosen, loaded.setup, results, means)
+            key = Key.fresh() if key_seed is None else loaded.secret.branch("export", str(key_seed), identity(chosen))
+            served = served_safely(partial(loaded.serve, chosen, key))
         except NotApplicable as error:
             raise InputError(f"This defense doesn't apply to this model: {error}") from error
         finally:
-            audience.tell("closed")
-        dtype = getattr(torch, bench.setup.checkpoint_dtype)
+            callbacks.emit("closed")
+        dtype = getattr(torch, loaded.setup.checkpoint_dtype)
         megabytes = price_of(served, dtype)["secured_megabytes"] or 0.0
         if enclave_mb is not None and megabytes > enclave_mb:
             raise InputError(
@@ -139,13 +139,13 @@ def export(
             _write_serving(served, type(chosen), dtype, draft / "public", draft / "secured")
             _write_tensors(served, dtype, draft / "public", draft / "secured")
             manifest = Manifest(
-                model=bench.setup.source.name,
-                model_digest=bench.setup.source.digest,
+                model=loaded.setup.source.name,
+                model_digest=loaded.setup.source.digest,
                 defense=chosen.name,
                 params=chosen.params,
                 secured_layers=served.secured_layers,
                 secured_parameters=served.secured_parameters,
-                parameters=bench.setup.shape.parameters,
+                parameters=loaded.setup.shape.parameters,
                 secured_megabytes=megabytes,
                 files=list_files(draft),
             )
@@ -155,7 +155,7 @@ def export(
     return manifest
 
 
-def _warn_if_broken(defense: Defense, setup: Setup, results: str | Path, threat: Threat) -> None:
+def _warn_if_broken(defense: Defense, setup: ModelSetup, results: str | Path, threat: Threat) -> None:
     profile = setup.settings.profile
     name = label(defense, profile_defaults(profile))
     use = PluginUse(name=defense.name, params=defense.params, version=defense.version, label=name)
@@ -179,12 +179,12 @@ def load_export(folder: str | Path, *, plugins: Iterable[str | Path] = (), devic
     def own(recipe: Recipe, base: type[T]) -> type[T]:
         if recipe.kind == OFFLOADED:
             return cast("type[T]", OffloadedProduct)
-        shelf = Registry(plugins).defenses
-        if serving.defense not in shelf.names:
+        plugins_of_kind = Registry(plugins).defenses
+        if serving.defense not in plugins_of_kind.names:
             raise InputError(
                 f"{folder} needs the defense {serving.defense!r}. Install it, or name its file in plugins."
             )
-        return _own_class(shelf.get(serving.defense), recipe.kind, base)
+        return _own_class(plugins_of_kind.get(serving.defense), recipe.kind, base)
 
     tensors = {**load_file(public / "modules.safetensors"), **load_file(secured / "modules.safetensors")}
     tensors |= {name: tensors[stored] for name, stored in secrets.aliases.items()}
@@ -236,7 +236,7 @@ def _joined_weights(public: Path, secured: Path) -> dict[str, Tensor]:
 
 
 def _write_serving(
-    served: Served, defense: type[Defense], checkpoint_dtype: torch.dtype, public: Path, secured: Path
+    served: ServedModel, defense: type[Defense], checkpoint_dtype: torch.dtype, public: Path, secured: Path
 ) -> None:
     deployment, codec = served.deployment, served.predictor.codec
 
@@ -272,18 +272,18 @@ def _write_serving(
     save_tokenizer(codec, public)
 
 
-def _write_tensors(served: Served, checkpoint_dtype: torch.dtype, public: Path, secured: Path) -> None:
+def _write_tensors(served: ServedModel, checkpoint_dtype: torch.dtype, public: Path, secured: Path) -> None:
     deployment, anatomy = served.deployment, served.anatomy
-    wholly_secured = {name for name, mask in served.hidden.items() if mask is None}
+    wholly_secured = {name for name, mask in served.secured.items() if mask is None}
     readable, hidden, masks = dict[str, Tensor](), dict[str, Tensor](), dict[str, Tensor]()
     for name, tensor in served.plain.state_dict().items():
         if name not in anatomy.shapes:  # A buffer can be learnt too.
             (hidden if belongs_to(name, served, wholly_secured.__contains__) else readable)[name] = tensor
         elif anatomy.canonical[name] == name:  # Loading ties the other names again.
             weight = as_stored(tensor, checkpoint_dtype)
-            if name not in served.hidden:
+            if name not in served.secured:
                 readable[name] = weight
-            elif (mask := served.hidden[name]) is None:
+            elif (mask := served.secured[name]) is None:
                 hidden[name] = weight
             else:
                 masks[name], weight = mask.cpu(), weight.cpu()

@@ -7,8 +7,8 @@ from typing import Literal
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from bench.api.registry import Registry, is_name, normalise
-from bench.errors import InputError, unknown
-from bench.files import check_empty
+from bench.common.errors import InputError, unknown
+from bench.common.files import check_empty
 
 
 def new(

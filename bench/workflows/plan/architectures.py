@@ -5,11 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bench.errors import InputError
-from bench.files import configs_folder
+from bench.common.errors import InputError
+from bench.common.files import configs_folder
+from bench.common.yaml_files import read_yaml
 from bench.models.loading.networks import load_config
 from bench.models.loading.source import ModelSource, base_name
-from bench.yaml_files import read_yaml
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig

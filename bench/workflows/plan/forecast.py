@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from bench.api.plugin import Attack, Defense
 from bench.api.registry import Registry
+from bench.common.errors import DataUnavailable, InputError
+from bench.common.files import shipped
 from bench.data.mixes import read_mix
-from bench.errors import DataUnavailable, InputError
-from bench.files import shipped
 from bench.models.hardware import choose_device
 from bench.models.loading.source import ModelSource, find_model
 from bench.models.size import Shape
@@ -27,7 +27,7 @@ from bench.runner.corpus import Corpus
 from bench.runner.executors.choice import check_count
 from bench.runner.fit.memory import Machine, estimate, misfit, outlook_of
 from bench.runner.fit.outlook import Outlook
-from bench.runner.model_setup import Setup, data_folder, dtype_of
+from bench.runner.model_setup import ModelSetup, data_folder, dtype_of
 from bench.runner.settings import DEFAULT_PROFILE, Settings, profile_defaults, read_config, settle
 from bench.runner.specs import Spec, label
 from bench.workflows.plan.architectures import architecture
@@ -81,7 +81,7 @@ def forecast(
     """What `run` would do with the same arguments. It downloads no weights, and `device` need not be here."""
     check_count(shards)
     store, registry, data = Store(out, refresh=force, read_only=True), Registry(plugins), data_folder(data_dir)
-    open_setup = partial(Setup, data=data, store=store, unsandboxed=unsafe_no_sandbox, choose=_device, find=_find)
+    open_setup = partial(ModelSetup, data=data, store=store, unsandboxed=unsafe_no_sandbox, choose=_device, find=_find)
     found: list[Forecast] = []
     for chosen in choices(read_config(config) if config else {}, matrix_flags(defenses, attacks, settings), registry):
         settled = settle(chosen, str(chosen.get("profile") or DEFAULT_PROFILE))
@@ -148,7 +148,7 @@ def _sketched(chosen: Mapping[str, Any], settings: Settings, registry: Registry)
             yield Planned(one, seed)
 
 
-def _shares_scores(record: Record, setup: Setup) -> bool:
+def _shares_scores(record: Record, setup: ModelSetup) -> bool:
     same_model = (record.provenance.model_digest, record.dtype) == (setup.source.digest, setup.dtype)
     return bool(record.scores) and same_model and setup.scored.items() <= record.provenance.data.items()
 

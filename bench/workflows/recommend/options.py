@@ -10,18 +10,18 @@ import torch
 
 from bench.api.plugin import Defense
 from bench.api.registry import Registry
-from bench.errors import InputError, NotApplicable
+from bench.common.errors import InputError, NotApplicable
 from bench.metrics.comparison import UPPER_REFERENCE
-from bench.metrics.enclave_contents import as_stored
-from bench.metrics.price import price_of
 from bench.ranking.collect import published_records
 from bench.ranking.standard import settles_auto
 from bench.records.schema import COPY, Record
 from bench.records.tracks import FALLEN, figure_of
-from bench.runner.model_setup import Setup
+from bench.runner.loaded_victim import LoadedVictim
+from bench.runner.model_setup import ModelSetup
 from bench.runner.settings import profile_defaults
 from bench.runner.specs import identity, label
-from bench.runner.workbench import Workbench
+from bench.serving.enclave_contents import as_stored
+from bench.serving.price import price_of
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +35,10 @@ class Option:
     """Empty unless they are all that `auto` would run."""
 
 
-def options(bench: Workbench, registry: Registry, megabytes: float) -> list[Option]:
+def options(loaded: LoadedVictim, registry: Registry, megabytes: float) -> list[Option]:
     """The smallest enclave first. Besides those that fit, it has each defense as it would be set for larger ones."""
-    setup, anatomy = bench.setup, bench.network.anatomy
-    dtype, net = getattr(torch, setup.checkpoint_dtype), bench.network.net
+    setup, anatomy = loaded.setup, loaded.network.anatomy
+    dtype, net = getattr(torch, setup.checkpoint_dtype), loaded.network.net
     sizes = (anatomy.layer_weights([layer]) for layer in range(anatomy.num_layers))
     layers = [sum(as_stored(net.get_parameter(name), dtype).nbytes for name in names) / 1e6 for names in sizes]
     on_this_model = [] if setup.store.refresh else published_records(setup.source.digest)
@@ -49,7 +49,7 @@ def options(bench: Workbench, registry: Registry, megabytes: float) -> list[Opti
             defense = registry.defenses.create(kind, {**setup.settings.defaults.get(kind.name, {}), **params})
             name = label(defense, profile_defaults(setup.settings.profile))
             if name not in found:
-                found[name] = _priced(bench, defense, name, published)
+                found[name] = _priced(loaded, defense, name, published)
     return sorted(filter(None, found.values()), key=lambda option: option.megabytes)
 
 
@@ -60,23 +60,23 @@ def _ladder(megabytes: float, layers: Sequence[float]) -> Iterator[float]:
     yield from (size for size in doubling if size > megabytes)
 
 
-def _priced(bench: Workbench, defense: Defense, name: str, published: Sequence[Record]) -> Option | None:
-    dtype = getattr(torch, bench.setup.checkpoint_dtype)
+def _priced(loaded: LoadedVictim, defense: Defense, name: str, published: Sequence[Record]) -> Option | None:
+    dtype = getattr(torch, loaded.setup.checkpoint_dtype)
     own = [r for r in published if (r.defense.name, r.defense.version, r.defense.params) == identity(defense)]
     own = own if settles_auto(own) else []
     # Sizing can take minutes. A published size will do for a broken defense, which is never offered.
     if any((figure_of(record) or 0) >= FALLEN for record in own):
         return Option(defense, name, max(r.price["secured_megabytes"] or 0.0 for r in own if r.status == "ok"), own)
-    bench.audience.tell("progressed", f"Sizing {name}", 0, 1)
+    loaded.callbacks.emit("progressed", f"Sizing {name}", 0, 1)
     try:
-        prices = [price_of(bench.deploy(defense, seed)[1], dtype) for seed in bench.setup.settings.seeds]
+        prices = [price_of(loaded.deploy(defense, seed)[1], dtype) for seed in loaded.setup.settings.seeds]
     except (NotApplicable, InputError) as error:
         log.info("%s is left out: %s", name, error)
         return None
     return Option(defense, name, max(price["secured_megabytes"] or 0.0 for price in prices), own)
 
 
-def _is_like(record: Record, setup: Setup) -> bool:
+def _is_like(record: Record, setup: ModelSetup) -> bool:
     """The same victim, budget, queries and tasks. How many items each task had changes only an interval's width."""
     settings, made = setup.settings, record.provenance
     victim = (made.model_digest, made.base_digest, bool(record.base), record.dtype, record.budget)

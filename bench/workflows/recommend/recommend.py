@@ -13,8 +13,8 @@ from pydantic import BaseModel, Field
 
 from bench.api.budget import Budget
 from bench.api.registry import Registry
+from bench.common.errors import InputError
 from bench.data.user_files import notices
-from bench.errors import InputError
 from bench.metrics.comparison import LOWER_REFERENCE
 from bench.ranking.choose import Candidate, best_so_far, choose
 from bench.ranking.overview import overview_of
@@ -24,10 +24,10 @@ from bench.records.local_commands import DEFAULT_RESULTS
 from bench.records.schema import Record
 from bench.records.store import Store
 from bench.records.tracks import BASE, PRIVATE, TrackName
-from bench.runner.events import Audience, Observer
-from bench.runner.model_setup import Setup
+from bench.runner.callbacks import Callbacks, Observer
+from bench.runner.model_setup import ModelSetup
 from bench.runner.specs import format_value
-from bench.runner.standalone import open_workbench
+from bench.runner.standalone import load_victim
 from bench.workflows.leaderboard import known_breaks, standings
 from bench.workflows.recommend.options import Option, options
 from bench.workflows.run import run
@@ -96,16 +96,16 @@ def recommend(
             f"--enclave-mb can't be {enclave_mb}. Give the megabytes that your enclave holds, such as 128."
         )
     means = parse_threat(threat)
-    given, plugins, audience = {"model": str(model), **settings}, list(plugins), Audience(observers)
-    audience.tell("opened")
+    given, plugins, callbacks = {"model": str(model), **settings}, list(plugins), Callbacks(observers)
+    callbacks.emit("opened")
     try:
-        bench, _ = open_workbench(
-            given, Store(out, refresh=force), audience, data_dir=data_dir, scores=True, calibrates=True
+        loaded, _ = load_victim(
+            given, Store(out, refresh=force), callbacks, data_dir=data_dir, scores=True, calibrates=True
         )
-        setup, known = bench.setup, options(bench, Registry(plugins), enclave_mb)
-        del bench  # Each run loads the victim itself.
+        setup, known = loaded.setup, options(loaded, Registry(plugins), enclave_mb)
+        del loaded  # Each run loads the victim itself.
     finally:
-        audience.tell("closed")
+        callbacks.emit("closed")
     given["profile"], records = setup.settings.profile, list[Record]()
 
     def attack(some: Sequence[Option]) -> list[Candidate]:
@@ -189,7 +189,7 @@ def _until_one_survives(
 
 def _export(
     choice: Candidate,
-    setup: Setup,
+    setup: ModelSetup,
     given: dict[str, Any],
     plugins: Sequence[str | Path],
     more_flags: dict[str, Any],

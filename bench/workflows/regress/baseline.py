@@ -8,8 +8,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from bench.errors import InputError
-from bench.files import write_text
+from bench.common.errors import InputError
+from bench.common.files import write_text
 from bench.metrics.drift import MOST_VARIATION, Move, distance, figures_of, is_exact, is_share, kind_of
 from bench.records.schema import Record
 from bench.records.seal import Damaged, read_json, refuse_later

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from bench.errors import InputError
-from bench.files import leaderboards_folder, shipped
+from bench.common.errors import InputError
+from bench.common.files import leaderboards_folder, shipped
 from bench.metrics.drift import Regression
 from bench.records.schema import Record
-from bench.runner.events import Audience, Observer
+from bench.runner.callbacks import Callbacks, Observer
 from bench.runner.settings import as_list, read_config
 from bench.runner.specs import Spec, is_all, name_of
 from bench.workflows.regress.baseline import Baseline, read_baseline, write_baseline
@@ -57,7 +57,7 @@ def regress(
     )
     whole = not (defenses or attacks or settings.get("model"))
     found = _settle(known, records, path, whole, update, calibrate, per_cell)
-    Audience(observers).tell("compared", found)
+    Callbacks(observers).emit("compared", found)
     return found
 
 

@@ -11,12 +11,12 @@ import pytest
 from user_files import read_samples
 
 import bench
+from bench.common.errors import InputError
 from bench.data.folder import DataFolder
 from bench.data.queries import open_queries
 from bench.data.user_files import notices
 from bench.data.user_files.preferences import read_preferences
 from bench.data.user_files.reading import read_own_file
-from bench.errors import InputError
 
 CITIES = ["Rome", "Paris", "Bonn"]
 SYSTEM, USER, REPLY = (

@@ -4,8 +4,8 @@ import json
 import pytest
 from user_files import read_samples
 
-from bench.errors import InputError
-from bench.yaml_files import read_yaml
+from bench.common.errors import InputError
+from bench.common.yaml_files import read_yaml
 
 PAIRS = [("Half of 3, in café prices?", "1.50"), ("Code for\nNamibia?", "NA")]
 CSV = 'question,answer\n"Half of 3, in café prices?",1.50\n"Code for\nNamibia?",NA\n'

@@ -8,10 +8,10 @@ import pytest
 from world import rows, write
 
 import bench
+from bench.common.errors import InputError
 from bench.data.user_files.naming import normalise_columns
 from bench.data.user_files.preferences import read_preferences
 from bench.data.user_files.reading import read_own_file
-from bench.errors import InputError
 
 OWN = {"Customer message": "Why?", "Reply, final": "Because", "output": "A model's", "question": "An old one"}
 COLUMNS = "prompt=customer Message,answer=Reply, final"

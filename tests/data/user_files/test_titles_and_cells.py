@@ -10,8 +10,8 @@ import pytest
 from openpyxl.styles import Font
 
 import bench
+from bench.common.errors import InputError
 from bench.data.user_files.reading import read_own_file
-from bench.errors import InputError
 
 HEADER = ["question", "answer"]
 PAIRS = [["Two, and two?", "Four"], ["Grass?", "Green"]]

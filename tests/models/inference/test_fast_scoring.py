@@ -2,17 +2,17 @@ import pytest
 import torch
 import transformers as tf
 
-from bench.errors import InputError
+from bench import testing as tiny
+from bench.common.errors import InputError
 from bench.models.codec import Codec
+from bench.models.cpu import masks
 from bench.models.forward import examine
 from bench.models.inference import likelihood
 from bench.models.inference.generation import MASKABLE, generate, is_maskable
 from bench.models.inference.likelihood import Request, encode_pair, likelihoods, rolling_windows
 from bench.models.inference.lower_states import LowerStates
 from bench.models.inference.predictor import Predictor, prefix_keys
-from bench.models.speed import masks
 from bench.models.weights import redraw, variant
-from bench.workflows.check import tiny
 
 CODEC = Codec(tiny.tokenizer())
 SHOTS = "Q: one and one?\nA: two\n\nQ: two and two?\nA: four\n\n"

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
+from bench import testing as tiny
 from bench.models.codec import Codec
 from bench.models.inference import generation
 from bench.models.inference.generation import generate
 from bench.models.inference.predictor import Predictor, prefix_keys
-from bench.workflows.check import tiny
 
 CODEC = Codec(tiny.tokenizer())
 TEXTS = ["a", "Shared shots. One", "Shared shots. Two, and then more", "Shared shots.", "b" * 40, "a", "Why not?"]

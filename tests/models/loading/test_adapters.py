@@ -9,10 +9,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 import bench
+from bench import testing as tiny
 from bench.models.loading.networks import load_codec, load_config, with_rows
 from bench.models.loading.source import find_model
 from bench.models.size import Shape
-from bench.workflows.check import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -17,13 +17,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedTokenizerFast
 
 import bench
-from bench.errors import DataUnavailable
+from bench import testing as tiny
+from bench.common.errors import DataUnavailable
 from bench.models.loading.networks import load_config
 from bench.models.loading.source import find_model
 from bench.models.size import Shape
 from bench.records.store import Store
 from bench.runner.games.replicas import check_saved
-from bench.workflows.check import tiny
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
 

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bench.hashing import digest, file_digest
+from bench import testing as tiny
+from bench.common.hashing import digest, file_digest
 from bench.models.keys import Key
 from bench.models.loading.source import find_model
-from bench.workflows.check import tiny
 
 UNREAD = ["all_results.json", "trainer_state.json", "params.json", "consolidated.safetensors", "model.fp16.safetensors"]
 COMMIT = "a" * 40

@@ -9,10 +9,10 @@ import torch
 import transformers as tf
 
 import bench
+from bench import testing as tiny
 from bench.models.forward import examine
 from bench.models.loading.networks import load_codec, load_network, load_skeleton
 from bench.models.loading.source import find_model
-from bench.workflows.check import tiny
 
 IDS = (1, 40, 50, 60, 70, 80)
 TEXT = {**tiny.GROUPED, "num_hidden_layers": 2, "vocab_size": tiny.VOCAB, "head_dim": 8, "initializer_range": 0.2}

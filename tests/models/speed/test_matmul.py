@@ -7,12 +7,12 @@ from torch import nn
 
 import bench
 from bench import Batch
+from bench import testing as tiny
 from bench.models.codec import Codec
+from bench.models.cpu import matmul
 from bench.models.forward import examine
 from bench.models.inference.likelihood import Request, likelihoods
 from bench.models.inference.predictor import Predictor
-from bench.models.speed import matmul
-from bench.workflows.check import tiny
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="PyTorch has no oneDNN here.")

@@ -18,12 +18,12 @@ from ray_cluster import local_cluster
 
 import bench
 from bench.api.registry import Registry
+from bench.common.tensor_files import read_tensors
 from bench.runner.cells import plan
 from bench.runner.executors.courier import Courier
 from bench.runner.executors.jobs import Job
 from bench.runner.executors.shipping import Luggage, read_chunk
-from bench.runner.model_setup import Setup, data_folder
-from bench.tensor_files import read_tensors
+from bench.runner.model_setup import ModelSetup, data_folder
 
 PLUGINS = SUPPORT / "plugins_for_scale.py"
 WORKER = {"num_cpus": 1, "memory": 8e9}
@@ -101,7 +101,7 @@ def test_a_job_opens_where_none_of_its_files_are(world, tmp_path):
         "attacks": ["sem"],
     }
     (cell,) = plan(
-        {}, flags, Registry([home / "mine.py"]), lambda s: Setup(s, data_folder(None), bench.Store(tmp_path))
+        {}, flags, Registry([home / "mine.py"]), lambda s: ModelSetup(s, data_folder(None), bench.Store(tmp_path))
     )
     job = Job.of(cell, [home / "mine.py"], None)
     luggage = Luggage(job, cell)

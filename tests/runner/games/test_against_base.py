@@ -9,10 +9,10 @@ import transformers
 from world import VALUES, rows, write
 
 import bench
+from bench import testing as tiny
 from bench.metrics.audit import audit
 from bench.records.tracks import BASE
 from bench.runner.fit import memory
-from bench.workflows.check import tiny
 
 SMALL = {"prose": "nightly-text"}
 

@@ -11,12 +11,12 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
 import bench
+from bench import testing as tiny
 from bench.metrics.fidelity import Fidelity
 from bench.models.codec import Codec
 from bench.models.forward import examine
 from bench.runner.games.copying import copied_model
 from bench.runner.games.replicas import save_replica
-from bench.workflows.check import tiny
 
 PAD = 0
 BARE_CHAT = tiny.CHAT.replace("{{ bos_token }}", "")

@@ -14,13 +14,13 @@ from made_up_records import row as copying_row
 from world import rows, write
 
 import bench
+from bench import testing as tiny
 from bench.data.domains import Preference
 from bench.models.codec import Codec
-from bench.runner.games.customization import trainers
-from bench.runner.games.customization.open_weights import OpenCopy
-from bench.runner.games.customization.tuning import Customizing
+from bench.studies.customization import trainers
+from bench.studies.customization.open_weights import OpenCopy
+from bench.studies.customization.tuning import Customizing
 from bench.tasks import mt_bench
-from bench.workflows.check import tiny
 
 FAST = {"lr": 1e-2, "batch": 4, "epochs": 1, "samples": 8}
 RECIPE = {"learning_rate": 1e-2, "num_train_epochs": 2, "batch": 4, "seed": 0, "bf16": False}
@@ -42,8 +42,8 @@ def test_full_tuning_moves_every_open_weight_and_nothing_else(defense):
     served, copy, _ = tuned(defense, "full", net)
     original = tiny.network("gpt_neox")
     for name, weight in copy.net.named_parameters():
-        mask, moved = served.hidden.get(name), weight != original.get_parameter(name)
-        shut = name in served.deployment.enclosed or (name in served.hidden and mask is None)
+        mask, moved = served.secured.get(name), weight != original.get_parameter(name)
+        shut = name in served.deployment.enclosed or (name in served.secured and mask is None)
         assert moved.any() != shut, name
         assert mask is None or not moved[mask].any()
     assert all(torch.equal(ours, theirs) for ours, theirs in zip(net.parameters(), original.parameters(), strict=True))

@@ -1,0 +1,44 @@
+"""Every kind of thing that is cached. Each has a folder, which `bench cache` lists and prunes."""
+
+from enum import Enum
+from pathlib import Path
+
+from bench.common.files import cache_folder
+
+
+class CacheKind(Enum):
+    """The value says what it holds."""
+
+    @property
+    def label(self) -> str:
+        """Its folder's name, and what `--kind` calls it."""
+        return self.name.lower().replace("_", "-")
+
+
+class ResultsCache(CacheKind):
+    CHECKPOINTS = "where stopped cells resume, with the served model's answers"
+    SCORES = "each model's results on each task"
+    MEASUREMENTS = "what defenses measured, such as SOLID's DD"
+    SERVED = "the fidelity and latency of served models"
+    GAMES = "privacy results that like defenses share"
+    SHAPES = "models' sizes"
+    COMMANDS = "where each cell's local files lie, for the command that repeats it"
+
+    def folder(self, results: Path) -> Path:
+        return results / "cache" / self.label
+
+
+class UserCache(CacheKind):
+    DATA = "downloaded datasets"
+    SHIPPED = "files that a Ray run sent to this machine"
+    DIGESTS = "hashes of large files"
+    CODE = "hashes of this program's source"
+    ROW_DIGESTS = "hashes of datasets"
+    ASKED = "hashes of scored items"
+    QUERY_SETS = "hashes and sizes of query mixes"
+    FILE_NOTICES = "how your own files were read, with the first value of each column"
+    PYTHON_TEXT = "the prose that ships with Python"
+    WANDB = "records that were fetched from W&B"
+
+    def folder(self) -> Path:
+        return cache_folder() / self.label

@@ -1,0 +1,187 @@
+"""A loaded victim, and all that the cells on it share."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from bench.api.deployment import Deployment
+from bench.api.plugin import Defense
+from bench.api.victim import Context, Victim
+from bench.common import distributed
+from bench.common.cache_kinds import ResultsCache
+from bench.common.errors import InputError
+from bench.common.fingerprint import harness_digest
+from bench.common.hashing import digest
+from bench.metrics.fidelity import Fidelity
+from bench.models.batch import Query
+from bench.models.cipher.mode import CipherMode
+from bench.models.codec import Codec
+from bench.models.forward import Network, examine
+from bench.models.hardware import tune_allocator
+from bench.models.inference.lower_states import LowerStates
+from bench.models.inference.predictor import Predictor
+from bench.models.keys import Key
+from bench.models.loading.networks import load_network, load_sharded, with_rows
+from bench.models.weights import ByName, variant, weights_digest
+from bench.runner.callbacks import Callbacks
+from bench.runner.corpus import Corpus
+from bench.runner.model_setup import ModelSetup
+from bench.runner.plugin_code import source_digest
+from bench.runner.specs import identity
+from bench.serving.served import ServedModel
+from bench.tasks.task import Outcome, Task
+
+T = TypeVar("T")
+Watch = Callable[[CipherMode], AbstractContextManager[object]]
+"""Gives a context in which a defense draws, so that a check can see how it does."""
+
+
+def serve(
+    defense: Defense,
+    network: Network,
+    codec: Codec,
+    context: Callable[[torch.Generator], Context],
+    key: Key,
+    base: Mapping[str, Tensor] | None,
+    watch: Watch = nullcontext,
+) -> ServedModel:
+    """Deploy a defense. What it draws with torch comes from a cipher, and all its draws follow from `key` alone."""
+    victim, generator = Victim(network, codec, base), key.branch("context").generator()
+    with (
+        key.branch("global").in_global_generators(),
+        redirect_stdout(sys.stderr),
+        CipherMode(key.branch("cipher"), generator) as mode,
+        watch(mode),
+    ):
+        deployment = defense.protect(victim, context(generator))
+    if not isinstance(deployment, Deployment):
+        raise TypeError(f"{defense.name}'s protect() returned {type(deployment).__name__}, not a Deployment.")
+    served = ServedModel(network, codec, replace(deployment, scheme=deployment.scheme or defense.name), stream=0)
+    served.predictor = replace(served.predictor, noise_key=key.branch("noise"))
+    return served
+
+
+class LoadedVictim:
+    def __init__(self, setup: ModelSetup, corpus: Corpus, callbacks: Callbacks, network: Network | None = None) -> None:
+        tune_allocator()
+        self.setup, self.corpus, self.callbacks = setup, corpus, callbacks
+        load = load_sharded if distributed.world_size() > 1 else load_network
+        self.network = network or examine(load(setup.source, setup.device, setup.dtype))
+        self.victim = Victim(self.network, corpus.codec, self.base_on_demand())
+        self.predictor = Predictor(self.network.net, corpus.codec)
+        self.digest = self.key_of(self.predictor)
+        self._shared: dict[type, Any] = {}
+        self._lower: LowerStates | None = None
+        self._deployed: tuple[str, ServedModel] | None = None
+
+    def with_weights(self, weights: Mapping[str, Tensor]) -> LoadedVictim:
+        """The bench of a victim that a game has changed."""
+        net = self.network.net
+        changed = variant(net, {name: value.to(net.device, net.dtype) for name, value in weights.items()})
+        return LoadedVictim(self.setup, self.corpus, self.callbacks, Network(changed, self.network.anatomy))
+
+    def once(self, kind: type[T], make: Callable[[], T]) -> T:
+        """What a game measures once for all the cells on this victim."""
+        if kind not in self._shared:
+            self._shared[kind] = make()
+        return cast(T, self._shared[kind])
+
+    def sharing(self, model: Predictor, layers: int) -> Predictor:
+        """The model, scored from the victim's states above that many layers if it has the victim's weights there."""
+        if not layers or distributed.world_size() > 1:
+            return model
+        if self._lower is None or self._lower.layers != layers:
+            self._lower = LowerStates(self.network.net, self.network.anatomy, layers)
+        return replace(model, lower=self._lower) if self._lower.are_those_of(model.net) else model
+
+    def key_of(self, model: Predictor) -> str:
+        """A hash of a model with the victim's architecture, by its weights and by what opens its texts."""
+        opening = [model.codec.start, model.codec.insists and model.codec.chat]
+        return digest(self.setup.source.digest, weights_digest(model.net.named_parameters()), opening)
+
+    @property
+    def intact(self) -> bool:
+        return self.key_of(self.predictor) == self.digest
+
+    def check_intact(self) -> None:
+        if not self.intact:
+            raise RuntimeError("A plugin changed the victim's weights.")
+
+    @cached_property
+    def secret(self) -> Key:
+        """A run's seed is public, so what an attack must not know is drawn from the seed and this together."""
+        return Key.of_checkpoint(self.setup.source)
+
+    def context(self, *stream: object) -> Context:
+        return self._context(self.secret.branch("context", *stream).generator())
+
+    def _context(self, generator: torch.Generator) -> Context:
+        def remember(key: str, compute: Callable[[], object]) -> object:
+            full = digest(key, self.digest, harness_digest("api"))
+            return self.setup.store.remember(ResultsCache.MEASUREMENTS, full, compute)
+
+        return Context(self.network, self.corpus, generator, remember, partial(self.callbacks.emit, "progressed"))
+
+    def serve(self, defense: Defense, key: Key, watch: Watch = nullcontext) -> ServedModel:
+        return serve(defense, self.network, self.corpus.codec, self._context, key, self.base_on_demand(), watch)
+
+    def deploy(self, defense: Defense, seed: int) -> tuple[str, ServedModel]:
+        """The served model, and a hash of the function that it computes."""
+        name = digest(self.digest, identity(defense), source_digest(defense), seed)
+        if self._deployed is None or self._deployed[0] != name:
+            self._deployed = None
+            self._deployed = (name, self.serve(defense, self.secret.branch("defense", seed)))
+        served = self._deployed[1]
+        if served.is_victim:
+            return self.digest, served
+        tensors = [*served.predictor.net.named_parameters(), *served.predictor.net.named_buffers()]
+        for module, new in served.deployment.replaced.items():
+            tensors += [(f"{module}.{key}", value) for key, value in {**new.public, **new.secret}.items()]
+        options = {module: dict(new.options) for module, new in served.deployment.replaced.items()}
+        transform = served.deployment.transform
+        return digest(name, weights_digest(tensors), options, transform and transform.model_dump(mode="json")), served
+
+    def outcomes(self, role: str, key: str, model: Predictor, tasks: Sequence[Task]) -> dict[str, Outcome]:
+        """Scores by row. The model that `key` names is scored once on each task."""
+        rows: dict[str, Outcome] = {}
+        for task in tasks:
+            found = self.task_outcomes(role, key, model, task)
+            if twice := rows.keys() & found.keys():
+                raise InputError(f"Two of the tasks give the row {min(twice)}. Leave one out of --tasks.")
+            rows.update(found)
+        return rows
+
+    def task_outcomes(self, role: str, key: str, model: Predictor, task: Task) -> dict[str, Outcome]:
+        def score() -> list[tuple[str, object]]:
+            advance = partial(self.callbacks.emit, "progressed", f"Scoring the {role} on {task.name}")
+            return [(row, outcome.model_dump()) for row, outcome in task.score(model, advance).items()]
+
+        full = digest(key, task.name, task.identity(), harness_digest("tasks"))
+        return {row: Outcome(**outcome) for row, outcome in self.setup.store.remember(ResultsCache.SCORES, full, score)}
+
+    @cached_property
+    def windows(self) -> list[Query]:
+        return self.corpus.prose(self.setup.settings.fidelity_tokens, "fidelity")
+
+    @cached_property
+    def fidelity(self) -> Fidelity:
+        return Fidelity(self.network, self.windows)
+
+    def base_on_demand(self) -> Mapping[str, Tensor] | None:
+        """Loaded when a weight is first read, and freed with the mapping."""
+        loaded = cache(self.base_weights)
+        return ByName(self.network.anatomy.shapes, lambda name: loaded()[name]) if self.setup.base else None
+
+    def base_weights(self) -> dict[str, Tensor]:
+        """In main memory, and in the victim's shapes."""
+        assert self.setup.base
+        net = load_network(self.setup.base, "cpu", self.setup.dtype)
+        return with_rows(dict(net.named_parameters(remove_duplicate=False)), self.network.anatomy.shapes)

@@ -1,0 +1,1 @@
+"""Serving a deployment: the served model, metered queries to it, its keys, its price and its export."""

@@ -1,0 +1,154 @@
+"""From a victim and a deployment to the served model, and the secured parts that are cut from it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+
+import torch
+from torch import Tensor, nn
+
+from bench.api.deployment import Deployment
+from bench.api.enclave import is_faithful, lowered, upright
+from bench.common.errors import unknown
+from bench.models.anatomy import EMBED, Part, within
+from bench.models.codec import Codec
+from bench.models.forward import Network
+from bench.models.inference.predictor import Predictor
+from bench.models.shards import whole
+from bench.models.weights import variant, weights_digest
+
+
+class ServedModel:
+    """The harness's view of a deployment. It holds secrets, so no attack is given one."""
+
+    def __init__(self, victim: Network, codec: Codec, deployment: Deployment, stream: int) -> None:
+        self.anatomy = anatomy = victim.anatomy
+        self.deployment = deployment = lowered(deployment, victim.net, anatomy)
+        self.offloaded = deployment.offloaded
+        masks = {name: mask for name, mask in deployment.masks.items() if mask.any()}
+        self.secured: dict[str, Tensor | None] = {**masks, **dict.fromkeys(deployment.secured)}
+        """Each secured weight under each of its names, with its mask if it is secured in part."""
+        self._check()
+        place = {"device": victim.net.device, "dtype": victim.net.dtype}
+        self.plain = variant(victim.net, {name: value.to(**place) for name, value in deployment.rewritten.items()})
+        """The victim's architecture with the deployment's weights: what a perfect copy would be."""
+        net = variant(self.plain, {})
+        modules = {
+            name: new.module(**new.options, **new.public, **new.secret)
+            .to(victim.net.device)
+            .eval()
+            .requires_grad_(False)
+            for name, new in deployment.replaced.items()
+        }
+        # Where the declared products are the victim's to rounding, the victim is served, and its scores are shared.
+        self._modules_differ = not all(self._is_faithful(name, module) for name, module in modules.items())
+        for name, module in modules.items() if self._modules_differ else ():
+            net.set_submodule(name, module)
+        self.network = Network(net, anatomy)
+        self.predictor = Predictor(net, codec, deployment.transform, stream)
+        self.parts = tuple(self._cut())
+
+    @property
+    def is_victim(self) -> bool:
+        """Whether the served model computes just what the victim does."""
+        return not (self.deployment.rewritten or self._modules_differ or self.deployment.transform)
+
+    @property
+    def releases(self) -> bool:
+        """Whether the customer gets weights other than the victim's own."""
+        return bool(self.deployment.released or self.deployment.rewritten or self.deployment.replaced)
+
+    @property
+    def open_layers(self) -> int:
+        """How many layers come before any secured part."""
+        return max(self.parts[0].first, 0) if self.parts else 0
+
+    @property
+    def secured_layers(self) -> list[int]:
+        return sorted({self.anatomy.block(name) for name in self.secured} - {EMBED, self.anatomy.num_layers})
+
+    @property
+    def secured_parameters(self) -> int:
+        own = (new for name, new in self.deployment.replaced.items() if f"{name}.weight" not in self.offloaded)
+        return self.count(self.secured) + sum(tensor.numel() for new in own for tensor in new.secret.values())
+
+    def count(self, names: Iterable[str]) -> int:
+        """The secured entries of these weights."""
+        once = {self.anatomy.canonical[name]: self.secured[name] for name in names}
+        return sum(math.prod(self.anatomy.shapes[n]) if mask is None else int(mask.sum()) for n, mask in once.items())
+
+    def _is_faithful(self, name: str, module: nn.Module) -> bool:
+        if (weight := f"{name}.weight") not in self.offloaded:
+            return False
+        bias = whole(self.plain.get_parameter(f"{name}.bias")) if f"{name}.bias" in self.anatomy.shapes else None
+        matrix = upright(self.anatomy, weight, whole(self.plain.get_parameter(weight)))
+        # A change to a tuning can be far smaller than rounding in the whole matrix, so it must declare this very one.
+        return self.offloaded[weight].given == weights_digest([("", matrix)]) and is_faithful(module, matrix, bias)
+
+    def is_replaced(self, name: str) -> bool:
+        return any(within(name, module) for module in self.deployment.replaced)
+
+    def _is_padded(self, module: str) -> bool:
+        own = self.offloaded.get(f"{module}.weight")
+        return own is not None and own.boundary == "padded"
+
+    def _check(self) -> None:
+        anatomy, deployment = self.anatomy, self.deployment
+        for name in [*deployment.secured, *deployment.masks, *deployment.enclosed, *deployment.rewritten]:
+            if name not in anatomy.shapes:
+                raise ValueError(str(unknown("weight", name, anatomy.shapes)).partition(" Choose")[0])
+        starts = deployment.released if deployment.start_from_released else {}
+        for name, tensor in [*deployment.masks.items(), *deployment.rewritten.items(), *starts.items()]:
+            if tuple(tensor.shape) != anatomy.shapes.get(name, tuple(tensor.shape)):
+                raise ValueError(f"{name} has shape {anatomy.shapes[name]}, not {tuple(tensor.shape)}.")
+        if any(mask.dtype != torch.bool for mask in deployment.masks.values()):
+            raise ValueError("Masks must be boolean: True where a weight is secured.")
+        for name in deployment.replaced:
+            if name not in anatomy.cuttable or anatomy.block(name) in (EMBED, anatomy.num_layers):
+                raise ValueError(f"{name} can't be replaced: name a module inside a decoder layer, such as its MLP.")
+        for name, first in anatomy.canonical.items():
+            ours, theirs = self.secured.get(name, False), self.secured.get(first, False)
+            both_masks = isinstance(ours, Tensor) and isinstance(theirs, Tensor)
+            if not (ours is theirs or (both_masks and bool(torch.as_tensor(ours == theirs).all()))):
+                raise ValueError(
+                    f"{name} is tied to {first}, so whoever reads one reads the other. Secure both alike, or neither."
+                )
+
+    def _cut(self) -> Iterator[Part]:
+        """Each maximal run of whole blocks that is inside, and in other layers each maximal module."""
+        anatomy = self.anatomy
+        inside = {*self.secured, *self.deployment.enclosed}
+        inside |= set(filter(self.is_replaced, anatomy.shapes))
+        # An offloaded product is a part by itself where its boundary is clear, and none where it is padded.
+        products = {name.removesuffix(".weight") for name in self.offloaded} & self.deployment.replaced.keys()
+        inside -= {*self.offloaded, *(f"{module}.bias" for module in products)}
+        pieces = {block: self._pieces(block, inside) for block in range(EMBED, anatomy.num_layers + 1)}
+        for is_whole, run in groupby(pieces, key=lambda block: pieces[block] is None):
+            blocks = list(run)
+            if is_whole:
+                yield Part(blocks[0], blocks[-1])
+            else:
+                yield from (Part(block, block, module) for block in blocks for module in pieces[block] or ())
+
+    def _pieces(self, block: int, inside: set[str]) -> list[str] | None:
+        """The block's modules that are inside, or None if all of it is."""
+        anatomy = self.anatomy
+        weights = anatomy.weights(Part(block, block))
+        touched = [name for name in weights if name in inside]
+        layer = f"{anatomy.layers_name}.{block}"
+        replaced = {name for name in self.deployment.replaced if within(name, layer) and not self._is_padded(name)}
+        if not touched and not replaced:
+            return []
+        if touched == weights or block in (EMBED, anatomy.num_layers):
+            return None
+        modules = [name for name in anatomy.cuttable if within(name, layer) and name != layer]
+        chosen = replaced
+        for name in touched:
+            holders = sorted((module for module in modules if within(name, module)), key=len)
+            if not holders:
+                return None
+            full = [module for module in holders if inside.issuperset(anatomy.weights(Part(block, block, module)))]
+            chosen.add(full[0] if full else holders[-1])
+        return [m for m in modules if m in chosen and not any(within(m, other) for other in chosen - {m})]
