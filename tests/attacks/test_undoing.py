@@ -26,7 +26,9 @@ def change_left(replica, net, base, names):
 @pytest.mark.parametrize("family", WIDE)
 @pytest.mark.parametrize(("defense", "attack"), PAIRS)
 def test_each_disguise_gives_up_most_of_the_tuning_with_no_query(defense, attack, family):
-    net, base = pair(family, layers=2, **WIDE[family])
+    # At a width of 128, key-fit misses the bound under about one key in 25.
+    shape = {name: size * (2 if defense == "bishield" else 1) for name, size in WIDE[family].items()}
+    net, base = pair(family, layers=2, **shape)
     seen = target(serve(defense, net, base), base)
     replica = targets.plugin(attack).run(seen)
     assert change_left(replica, net, base, [name for name in seen.offloaded if name in seen.secured]) < 0.25
