@@ -88,8 +88,9 @@ def _well_formed(score: Score, items: Items) -> bool:
 
 def _expected_tuning(record: Record) -> Tuning:
     """The rows that count towards `tuning_recovered`, by the rule of the record's format."""
-    if record.schema_version > 2:
-        return tuning_on_scores(record.scores, record.items)
+    current = tuning_on_scores(record.scores, record.items)
+    if record.schema_version > 2 or record.tuning == current:
+        return current
     accuracies = (row for row, score in record.scores.items() if score.accuracy and record.items[row].base)
     return Tuning(basis="scores", rows=[row for row in accuracies if beats_base(record.items[row])])
 

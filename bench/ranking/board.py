@@ -144,7 +144,11 @@ class Row(BaseModel):
     @property
     def broken_elsewhere(self) -> bool:
         """Whether it is broken by a run that is not in this table."""
-        return self.verdict == "broken" and not any(result is self.worst_case for result in self.results)
+        return self.verdict == "broken" and not self.has(self.worst_case)
+
+    def has(self, result: Result | None) -> bool:
+        """Whether the result is in this row, and not in another table."""
+        return any(own is result for own in self.results)
 
 
 class Board(BaseModel):

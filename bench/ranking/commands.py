@@ -2,37 +2,39 @@
 
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 
 from bench.api.budget import Budget
 from bench.files import shipped
 from bench.ranking.threat import Threat
 from bench.records.schema import Record
+from bench.records.tracks import track_of
 
 MORE_BUDGET, MORE_ITEMS = 10, 4
 LARGEST_MIX = "solid-500k"
+_WITHOUT_FLAG = ("fidelity_tokens", "flops_per_parameter")
 _RAISE = re.compile(r"Raise --(flops|query-tokens)(?: to (\d[\d.]*(?:e\+?\d+)?))?")
 """How the reason of a cell that was starved ends."""
 
 
-def with_attack(record: Record, attack: str = "auto") -> str:
-    return _changed(record, {"attack": attack})
+def with_attack(record: Record) -> str:
+    """Run the standard attacks in the record's setting."""
+    return _running(record, ["auto"], {})
 
 
-def at_budget(record: Record, attack: str, budget: Budget) -> str:
-    """Run an attack with these caps. A cap of None is lifted, also where the profile has one."""
-    flops = {"flops": f"{budget.flops:.4g}"} if budget.flops else {"flops": None, "flops_per_parameter": None}
-    return _changed(record, {"attack": attack, "query_tokens": budget.query_tokens, **flops})
+def at_budget(record: Record, attacks: Iterable[str], budget: Budget, origins: Iterable[Record] = ()) -> str:
+    """Run attacks with these caps. `origins` are records of those attacks, whose plugin files are named too."""
+    return _running(record, attacks, _caps(budget), origins)
 
 
-def at_threat(record: Record, threat: Threat, attack: str | None = None) -> str:
-    """Run an attack with all that the threat allows. By default that is `auto`, and the record's if it has aims."""
-    command = at_budget(record, attack or "auto", Budget(flops=threat.flops, query_tokens=threat.query_tokens))
-    return command + f" --attack {shlex.quote(record.attack.label)}" * bool(record.attack.aims and not attack)
+def at_threat(record: Record, threat: Threat, attacks: Iterable[str], origins: Iterable[Record] = ()) -> str:
+    """Run attacks with all that the threat allows."""
+    return at_budget(record, attacks, _budget_of(threat), origins)
 
 
 def with_more_budget(record: Record) -> str:
-    return at_budget(record, record.attack.label, record.budget.times(MORE_BUDGET))
+    return at_budget(record, [record.attack.label], record.budget.times(MORE_BUDGET))
 
 
 def with_more_queries(record: Record, threat: Threat) -> str | None:
@@ -40,7 +42,7 @@ def with_more_queries(record: Record, threat: Threat) -> str | None:
     mix = record.queries[0].name
     if mix == LARGEST_MIX or mix not in shipped("mixes"):
         return None
-    return with_values(at_threat(record, threat), {"queries": LARGEST_MIX})
+    return _running(record, ["auto", record.attack.label], {**_caps(_budget_of(threat)), "queries": LARGEST_MIX})
 
 
 def after_failures(records: Sequence[Record]) -> str:
@@ -52,40 +54,58 @@ def after_failures(records: Sequence[Record]) -> str:
             # A first shortfall often hides the next, so a cap that is raised at all is raised generously.
             wanted = max(float(found[2] or 0), MORE_BUDGET * (getattr(record.budget, name) or 0))
             caps[name] = caps[name] and max(caps[name], round(wanted))
-    attacks = list(dict.fromkeys(record.attack.label for record in records))
     raised = Budget(**caps)
-    command = with_attack(first, attacks[0]) if raised == first.budget else at_budget(first, attacks[0], raised)
-    return " ".join([command, *(f"--attack {shlex.quote(attack)}" for attack in attacks[1:])])
+    attacks = (record.attack.label for record in records)
+    return _running(first, attacks, {} if raised == first.budget else _caps(raised), records)
 
 
-def with_more_items(record: Record) -> str | None:
-    """Score more items, and more text where the figure rests on a KL. None if every item is scored already."""
-    values: dict[str, object] = {"attack": "auto"}
+def with_more_items(record: Record, threat: Threat | None = None) -> str | None:
+    """Score more items, and more text where the figure rests on a KL. None if every item is scored already.
+
+    The budget is the threat's if one is given, and otherwise the record's.
+    """
+    values: dict[str, object] = {}
     if any(score.n < score.total for score in record.scores.values()):
         values["limit"] = MORE_ITEMS * max(score.n for score in record.scores.values())
     if record.tuning and record.tuning.basis != "scores":
         tokens = int(record.provenance.settings.get("fidelity_tokens", 0))
         values["fidelity_tokens"] = max(MORE_ITEMS * tokens, 16_384)
-    return _changed(record, values) if len(values) > 1 else None
+    caps = _caps(_budget_of(threat)) if threat else {}
+    return _running(record, ["auto", record.attack.label], {**values, **caps}) if values else None
 
 
-def _changed(record: Record, values: Mapping[str, object]) -> str:
-    return with_values(record.provenance.command, values)
+def _budget_of(threat: Threat) -> Budget:
+    return Budget(flops=threat.flops, query_tokens=threat.query_tokens)
 
 
-def with_values(command: str, values: Mapping[str, object]) -> str:
-    """The command with these settings in place of any that it has. Those with no flag, and None, go by `--set`."""
-    try:
-        words = shlex.split(command)
-    except ValueError:  # Nothing vouches for an entry's command.
-        words = ["bench", "run"]
-    for name, value in values.items():
+def _caps(budget: Budget) -> dict[str, object]:
+    """The settings that give a budget. A cap of None is lifted, also where the profile has one."""
+    flops = {"flops": f"{budget.flops:.4g}"} if budget.flops else {"flops": None, "flops_per_parameter": None}
+    return {"query_tokens": budget.query_tokens, **flops}
+
+
+def _running(
+    record: Record, attacks: Iterable[str], values: Mapping[str, object], origins: Iterable[Record] = ()
+) -> str:
+    """The record's command with these attacks and settings, and with the plugin files of `origins` too."""
+    names = list(dict.fromkeys(attacks))
+    names = [name for name in names if "auto" not in names or name not in track_of(record).attacks]
+    words = _words(record)
+    files = [file for one in (record, *origins) for flag, file in pairwise(_words(one)) if flag == "--plugin"]
+    for name, value in {"plugin": list(dict.fromkeys(files)), "attack": names, **values}.items():
         flag = f"--{name.replace('_', '-')}"
         for place in reversed(range(len(words) - 1)):
             if words[place] == flag or (words[place] == "--set" and words[place + 1].startswith(f"{name}=")):
                 del words[place : place + 2]
-        if value is None or name in ("fidelity_tokens", "flops_per_parameter"):
+        if value is None or name in _WITHOUT_FLAG:
             words += ["--set", f"{name}={'null' if value is None else value}"]
         else:
-            words += [flag, str(value)]
+            words += [word for one in (value if isinstance(value, list) else [value]) for word in (flag, str(one))]
     return shlex.join(words)
+
+
+def _words(record: Record) -> list[str]:
+    try:
+        return shlex.split(record.provenance.command)
+    except ValueError:  # Nothing vouches for an entry's command.
+        return ["bench", "run"]

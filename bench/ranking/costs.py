@@ -52,11 +52,10 @@ def had_whole_threat(result: Result, threat: Threat) -> bool:
     """Whether a customer with the threat's means could have given this attack no more than it had.
 
     High caps alone prove nothing for an attack that trains, since it also ends when its queries run out. It must have
-    spent the threat's FLOPs or its tokens. Any other attack has had enough if it came near neither of its caps.
+    spent the threat's FLOPs or its tokens. An attack that makes no query has had enough if it stayed far below its cap.
     """
     budget, spent = result.records[0].budget, result.spent
     if any(record.cost.steps for record in result.finished):
         spent_tokens = spent.query_tokens >= NEARLY_ALL * (threat.query_tokens or math.inf)
         return caps_cover(result, threat) and (spent.flops >= NEARLY_ALL * threat.flops or spent_tokens)
-    shares = spent.flops / (budget.flops or math.inf), spent.query_tokens / (budget.query_tokens or math.inf)
-    return max(shares) < 0.5 or caps_cover(result, threat)
+    return (not spent.query_tokens and spent.flops < (budget.flops or math.inf) / 2) or caps_cover(result, threat)

@@ -10,7 +10,7 @@ from bench.ranking import commands
 from bench.ranking.board import Board, Doubt, Result, Row
 from bench.ranking.costs import caps_cover, had_whole_threat
 from bench.ranking.known_runs import KnownRuns
-from bench.ranking.results import breaks_within, is_break
+from bench.ranking.results import breaks_within
 from bench.ranking.schemes import TestedAttack, aims_of, schemes_of
 from bench.ranking.standard import required
 from bench.ranking.tables import strongest_of
@@ -39,7 +39,8 @@ def doubts_of(board: Board, row: Row, known: KnownRuns, is_tested: IsTested, thr
         *_diverged(relied_on, threat),
         *_wide_interval(results, threat),
         *_short_of_threat(relied_on, threat),
-        *_signs_of_a_break(row, known, threat),
+        *_promising_attacks(row, known, threat),
+        *_broken_floor(row, known, threat),
     ]
     return doubts + [Doubt(missing=f"only {', '.join(board.only)} counted", command=None)] * bool(board.only)
 
@@ -90,7 +91,8 @@ def _not_made_good(faulty: Iterable[Result], results: Sequence[Result], threat: 
 
     def makes_good(other: Result, result: Result) -> bool:
         same = _label(other) == _label(result) and other.records[0].attack.version >= result.records[0].attack.version
-        return same and _is_sound(other) and (caps(other) > caps(result) or had_whole_threat(other, threat))
+        larger = caps(other) > caps(result) and other.spent.flops >= result.spent.flops
+        return same and _is_sound(other) and (larger or had_whole_threat(other, threat))
 
     return [result for result in faulty if not any(makes_good(other, result) for other in results)]
 
@@ -137,8 +139,8 @@ def _no_figure(board: Board, results: Sequence[Result]) -> Iterator[Doubt]:
         yield Doubt(missing=f"no attack has a result: {results[0].reason}", command=None)
 
 
-def _too_few_items(why: str, record: Record) -> Doubt:
-    command = commands.with_more_items(record)
+def _too_few_items(why: str, record: Record, threat: Threat | None = None) -> Doubt:
+    command = commands.with_more_items(record, threat)
     return Doubt(missing=why if command else f"{why}, and every item is scored already, so add more", command=command)
 
 
@@ -171,23 +173,24 @@ def _diverged(relied_on: Sequence[Result], threat: Threat) -> Iterator[Doubt]:
         yield Doubt(missing=f"diverged: {_names(diverged)}", command=command)
 
 
+def _answers_for(result: Result, threat: Threat) -> bool:
+    """Whether a run shows what its attack recovers at the threat.
+
+    One that spent more than the threat allows does so only if it stayed clearly under a half.
+    """
+    within = threat.allows(*result.spent) or not _may_reach_half(result)
+    return bool(result.finished) and had_whole_threat(result, threat) and within
+
+
 def _short_of_threat(relied_on: Sequence[Result], threat: Threat) -> Iterator[Doubt]:
-    """Attacks with no run that shows what they recover at the threat."""
-    finished = [result for result in relied_on if result.finished]
-    given = [result for result in finished if had_whole_threat(result, threat)]
-    # A run that spent more than the threat allows tells nothing about it, unless it stayed clearly under a half.
-    settled = {_label(result) for result in given if threat.allows(*result.spent) or not _may_reach_half(result)}
-    unsettled = [result for result in finished if _label(result) not in settled]
-    beyond = [result for result in unsettled if not threat.allows(*result.spent) and _may_reach_half(result)]
-    unsettled = [result for result in unsettled if _label(result) not in map(_label, beyond)]
-    no_queries = [result for result in unsettled if caps_cover(result, threat) and not _hit_token_cap(result)]
-    capped = [result for result in unsettled if _label(result) not in map(_label, no_queries)]
-    if beyond:
-        text = f"at or near a half with more than the threat, and not run at it: {_names(beyond)}"
-        yield Doubt(missing=text, command=commands.at_threat(beyond[0].finished[0], threat))
-    if capped:
-        text = f"given less than the threat: {_names(capped)}"
-        yield Doubt(missing=text, command=commands.at_threat(capped[0].finished[0], threat))
+    """Attacks that have run only with less than the threat."""
+    given = {_label(result) for result in relied_on if result.finished and had_whole_threat(result, threat)}
+    short = [result for result in relied_on if result.finished and _label(result) not in given]
+    no_queries = [result for result in short if caps_cover(result, threat) and not _hit_token_cap(result)]
+    if capped := [result for result in short if _label(result) not in map(_label, no_queries)]:
+        own = (_label(result) for result in capped if not result.standard)
+        command = commands.at_threat(capped[0].finished[0], threat, ["auto", *own], _records(capped))
+        yield Doubt(missing=f"given less than the threat: {_names(capped)}", command=command)
     if no_queries:
         text = f"ran out of queries before the threat was spent, so give --queries more rows: {_names(no_queries)}"
         yield Doubt(missing=text, command=commands.with_more_queries(no_queries[0].finished[0], threat))
@@ -204,19 +207,36 @@ def _may_reach_half(result: Result) -> bool:
 def _wide_interval(results: Sequence[Result], threat: Threat) -> Iterator[Doubt]:
     if wide := next((r for r in results if _may_reach_half(r) and threat.allows(*r.spent)), None):
         text = "reaches a half" if wide.figure_interval else "is unknown"
-        yield _too_few_items(f"the interval of {wide.attack} {text}", wide.finished[0])
+        # Runs on more items replace these, so they must not have a smaller budget.
+        reached = any(result.finished and caps_cover(result, threat) for result in results)
+        yield _too_few_items(f"the interval of {wide.attack} {text}", wide.finished[0], threat if reached else None)
 
 
-def _signs_of_a_break(row: Row, known: KnownRuns, threat: Threat) -> Iterator[Doubt]:
-    """Runs that suggest a break within the threat, though none of them is one."""
-    results = known.against(row)
+def _promising_attacks(row: Row, known: KnownRuns, threat: Threat) -> Iterator[Doubt]:
+    """Attacks that did well in some other run, and have not been tried on this row at the threat."""
+    results = known.on_same_items(row)
+    tried = {_label(r) for r in results if _answers_for(r, threat) or r.status == "not_applicable"}
+    # Where such a run is one of the row's own and within the threat, its interval is the doubt.
+    tried |= {_label(result) for result in results if _may_reach_half(result) and threat.allows(*result.spent)}
+    near_half = [result for result in known.against(row) if _may_reach_half(result) and _label(result) not in tried]
+    tried |= set(map(_label, near_half))
+    similar = [result for result in breaks_within(known.against_similar(row), threat) if _label(result) not in tried]
+    reasons = {"at or near a half with more than the threat or on other items": near_half}
+    if similar:
+        record = similar[0].records[0]
+        other = f"{record.defense.label} (v{record.defense.version}{', with no base' * (not record.base)})"
+        reasons[f"broke the similar defense {other}"] = similar
+    for reason, found in reasons.items():
+        if found:
+            command = commands.at_threat(row.records[0], threat, map(_label, found), _records(found))
+            yield Doubt(missing=f"{reason}, and not run here at the threat: {_names(found)}", command=command)
+
+
+def _broken_floor(row: Row, known: KnownRuns, threat: Threat) -> Iterator[Doubt]:
+    """A customer can ignore what is public, so no defense holds where securing everything doesn't."""
     if floor := strongest_of(breaks_within(known.against_floor(row), threat)):
-        text = f"{floor.attack} recovers half with every weight secured, and should do as well here"
-        yield Doubt(missing=text, command=commands.at_budget(row.records[0], _label(floor), floor.records[0].budget))
-    at_threat = {_label(r) for r in results if r.finished and threat.allows(*r.spent) and had_whole_threat(r, threat)}
-    for result in (result for result in results if is_break(result) and _label(result) not in at_threat):
-        early = (point for point in result.curve if threat.allows(point.flops, point.query_tokens))
-        if any(point.recovered >= BROKEN for point in early):
-            text = f"on its way through a larger budget, {result.attack} passed a half within the threat"
-            yield Doubt(missing=text, command=commands.at_threat(result.finished[0], threat, _label(result)))
-            return
+        budget = floor.records[0].budget
+        ran = any(_label(r) == _label(floor) and r.records[0].budget == budget for r in known.on_same_items(row))
+        command = None if ran else commands.at_budget(row.records[0], [_label(floor)], budget, floor.records)
+        text = f"{floor.attack} recovers half with every weight secured, which a customer can do here too"
+        yield Doubt(missing=text, command=command)

@@ -3,42 +3,107 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
+from functools import cache
 
+from bench.files import shipped
 from bench.metrics.comparison import LOWER_REFERENCE
 from bench.ranking.board import Board, Result, Row
+from bench.ranking.results import is_break
 from bench.ranking.tables import victim_of
-from bench.records.schema import PluginUse, Record
+from bench.records.schema import DefenseUse, PluginUse, Record
 
 
 class KnownRuns:
-    """An index of the boards' results by victim and defense."""
+    """An index of the boards' results by model, and by defense or secured layers."""
 
     def __init__(self, boards: Iterable[Board]) -> None:
-        self._rows: dict[Hashable, list[Row]] = defaultdict(list)
+        self._by_name: dict[Hashable, list[Row]] = defaultdict(list)
+        self._by_layers: dict[Hashable, list[Row]] = defaultdict(list)
         for row in (row for board in boards for row in board.rows):
-            record = row.records[0]
-            self._rows[victim_of(record), record.defense.name].append(row)
+            record = _fullest(row)
+            self._by_name[record.provenance.model_digest, record.defense.name].append(row)
+            if any(map(is_break, row.results)) and (layers := plain_layers(record.defense)):
+                self._by_layers[record.provenance.model_digest, layers].append(row)
 
     def against(self, row: Row) -> list[Result]:
         """The results of all attacks on the row's defense and victim, whatever their budget and items."""
-        return [result for other in self._rows_like(row) for result in other.results]
+        return _results(self._rows_like(row))
 
     def on_same_items(self, row: Row) -> list[Result]:
-        """Those results that met the same secured layers and were scored on the row's items, whatever their budget."""
-        rows = (other for other in self._rows_like(row) if _same_items(row, other) and _same_layers(row, other))
-        return [result for other in rows for result in other.results]
+        """Those results that had the row's secured layers, kind of queries and items, whatever their budget."""
+        return _results(other for other in self._rows_like(row) if _same_items(row, other) and _same_layers(row, other))
 
     def against_floor(self, row: Row) -> list[Result]:
         """The results of all attacks on the row's victim with every weight secured."""
-        rows = self._rows[victim_of(row.records[0]), LOWER_REFERENCE]
-        return [result for other in rows for result in other.results]
+        record = row.records[0]
+        rows = self._by_name[record.provenance.model_digest, LOWER_REFERENCE]
+        return _results(other for other in rows if victim_of(other.records[0]) == victim_of(record))
+
+    def against_similar(self, row: Row) -> list[Result]:
+        """The results against similar defenses on the row's model, for a customer who has its base or none."""
+        record = _fullest(row)
+        model = record.provenance.model_digest
+        rows = [*self._by_name[model, record.defense.name], *self._by_layers[model, plain_layers(record.defense)]]
+        return _results(
+            other
+            for other in rows
+            if victim_of(theirs := _fullest(other)) in (victim_of(record), (model, None))
+            and is_similar(theirs, record.defense, record.profile)
+        )
 
     def _rows_like(self, row: Row) -> list[Row]:
-        """The row itself comes first."""
+        """The rows of the same defense and victim. The row itself comes first."""
         record = row.records[0]
-        others = (other for other in self._rows[victim_of(record), record.defense.name] if other is not row)
-        return [row, *(other for other in others if same_defense(other.records[0], record.defense, record.profile))]
+        others = self._by_name[record.provenance.model_digest, record.defense.name]
+        return [
+            row,
+            *(
+                other
+                for other in others
+                if other is not row
+                and victim_of(other.records[0]) == victim_of(record)
+                and same_defense(other.records[0], record.defense, record.profile)
+            ),
+        ]
+
+
+def _results(rows: Iterable[Row]) -> list[Result]:
+    return [result for row in rows for result in row.results]
+
+
+def _fullest(row: Row) -> Record:
+    return max(row.records, key=lambda record: bool(record.scores))
+
+
+def plain_layers(defense: DefenseUse) -> Hashable:
+    """The layers and the share of weights that a defense secures. None if it does more, or secures no layer."""
+    plain = defense.secured_layers and not (defense.releases or defense.changes_output)
+    return (tuple(defense.secured_layers), defense.secured_fraction) if plain else None
+
+
+def is_similar(record: Record, defense: DefenseUse, profile: str) -> bool:
+    """Whether a record is of this defense in any version, or of one that secures as much of the same layers."""
+    any_version = defense.model_copy(update={"version": record.defense.version})
+    layers = plain_layers(defense)
+    return same_defense(record, any_version, profile) or bool(layers and layers == plain_layers(record.defense))
+
+
+def subject_of(record: Record) -> Hashable:
+    """What a record was asked, apart from the number of items: its tasks, the user's own files, and its chat format.
+
+    A run can clear a defense only for the same subject.
+    """
+    made, mix = record.provenance, record.queries[0] if record.queries else None
+    # Without a hash of the whole file, only the same items are known to be from the same file.
+    own_items = made.scored_files or made.data.get("eval-data")
+    own_queries = mix.digest if mix and mix.name not in _shipped_mixes() else None
+    return frozenset(made.data), own_items, own_queries, bool(made.settings.get("chat_template"))
+
+
+@cache
+def _shipped_mixes() -> Collection[str]:
+    return shipped("mixes")
 
 
 def same_defense(record: Record, defense: PluginUse, profile: str) -> bool:
@@ -57,7 +122,9 @@ def _same_layers(one: Row, other: Row) -> bool:
 
 def _same_items(one: Row, other: Row) -> bool:
     """A cell that didn't finish has no scores, so it is matched by the hashes of its data."""
-    ours, theirs = (max(row.records, key=lambda record: bool(record.scores)) for row in (one, other))
+    ours, theirs = _fullest(one), _fullest(other)
+    if subject_of(ours) != subject_of(theirs):
+        return False
     if ours.scores and theirs.scores:
         return _items(ours) == _items(theirs)
     return ours.provenance.data == theirs.provenance.data

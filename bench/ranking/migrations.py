@@ -83,7 +83,7 @@ def with_current_tuning(record: Record) -> Record:
         return record
     if (tuning := tuning_on_scores(record.scores, record.items)) == record.tuning:
         return record
-    new = record.model_copy(deep=True, update={"schema_version": 3, "tuning": tuning if tuning.rows else None})
+    new = record.model_copy(deep=True, update={"tuning": tuning if tuning.rows else None})
     new.intervals.pop(TUNING_RECOVERED, None)
     new.metrics[TUNING_RECOVERED] = new.price["tuning_utility"] = None
     if tuning.rows:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from bench.ranking.board import Board, Column, Entry, Overview, OverviewRow, Row
 from bench.ranking.costs import NEARLY_ALL
+from bench.ranking.known_runs import subject_of
 from bench.ranking.migrations import is_namesake
 from bench.ranking.tables import has_easy_tasks, victim_of
 from bench.records.built_in import built_in
@@ -55,10 +56,10 @@ def _row(label: str, cells: Sequence[Sequence[Placed]]) -> OverviewRow:
 def _entry(placed: Sequence[Placed]) -> Entry:
     """Sum up a defense's rows on one victim, at its newest version. A break in any of them counts."""
     newest = max(row.records[0].defense.version for _, row in placed)
-    by_tasks: dict[frozenset[str], list[Placed]] = {}
+    by_tasks: dict[Hashable, list[Placed]] = {}
     for board, row in placed:
         if row.records[0].defense.version == newest:
-            by_tasks.setdefault(frozenset(board.items), []).append((board, row))
+            by_tasks.setdefault(subject_of(row.records[0]), []).append((board, row))
     # More items of the same tasks settle a doubt, but other tasks don't.
     fullest = [max(same, key=_weight_on_same_tasks) for same in by_tasks.values()]
     board, row = max(fullest, key=_weight_across_tasks)

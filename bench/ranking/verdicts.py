@@ -56,7 +56,7 @@ def _judge_row(
     if not broken_here:
         row.unranked = reasons_for_no_rank(board, row, is_tested)
     if not breaks:
-        row.worst_case = strongest_of(same_items)
+        row.worst_case = strongest_of([r for r in same_items if not is_break(r)]) or strongest_of(same_items)
         row.doubts = doubts_of(board, row, known, is_tested, threat)
         row.verdict = "open" if row.doubts else "held"
         return

@@ -162,6 +162,8 @@ class Provenance(Section):
     model_revision: str | None
     base_digest: str | None = None
     data: dict[str, str]
+    scored_files: str | None = None
+    """A hash of the user's own files of items and of tasks, whatever the limit. None if there are none."""
     private: bool
     """The model is local or the data is the user's own, so nothing is uploaded unless they ask."""
 

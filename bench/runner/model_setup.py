@@ -141,7 +141,14 @@ class Setup:
     def query_length(self) -> int:
         return int(min(self.settings.query_length, self.shape.context or math.inf))
 
+    @cached_property
+    def scored_files(self) -> str | None:
+        """A hash of the user's own files of items and of tasks, and of how their columns are read."""
+        paths = (Path(name).expanduser() for name in [*self.settings.tasks, self.settings.eval_data] if name)
+        files = [file_digest(path) for path in paths if path.is_file()]
+        return digest(files, self.settings.columns) if files else None
+
     @property
     def private(self) -> bool:
-        own_task = self.settings.eval_data or any(Path(name).expanduser().is_file() for name in self.settings.tasks)
+        own_task = self.scored_files is not None
         return bool(self.source.local or (self.base and self.base.local) or self.queries.own or own_task)

@@ -67,6 +67,7 @@ def blank_record(cell: Cell) -> Record:
             model_revision=setup.source.revision,
             base_digest=base,
             data={**setup.scored, "calibration": setup.calibration_prose, **_inputs(cell)},
+            scored_files=setup.scored_files,
             private=cell.private,
         ),
     )

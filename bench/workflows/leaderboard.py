@@ -14,7 +14,7 @@ from bench.ranking.board import Board, Leaderboard, Result
 from bench.ranking.collect import PUBLISHED, check_source, published_records, tested_in_published
 from bench.ranking.costs import GPU_PRICE
 from bench.ranking.games import game_tables, with_untried
-from bench.ranking.known_runs import same_defense
+from bench.ranking.known_runs import is_similar, subject_of
 from bench.ranking.migrations import regrouped
 from bench.ranking.overview import overview_of
 from bench.ranking.rank import ranked
@@ -24,7 +24,7 @@ from bench.ranking.threat import Threat, ThreatSpec, parse_threat
 from bench.ranking.verdicts import judge
 from bench.records.grouping import grouped, identity_of
 from bench.records.local_commands import with_local_commands
-from bench.records.schema import COPY, PluginUse, Record
+from bench.records.schema import COPY, DefenseUse, Record
 from bench.records.store import Store
 from bench.records.tracks import PRIVATE, figure_of
 from bench.runner.settings import as_list
@@ -83,18 +83,18 @@ def standings(records: Sequence[Record], out: str | Path, threat: Threat, same_t
     everything = with_local_commands(_distinct(regrouped([*records, *bearing])), out)
 
     def subject(record: Record) -> object:
-        return victim_of(record), identity_of(record.defense), frozenset(record.provenance.data)
+        return victim_of(record), identity_of(record.defense), subject_of(record)
 
     subjects = {subject(record) for record in records if same_tasks}
     shown = [*records, *(record for record in everything if subject(record) in subjects)]
     return _showing(_judged(everything, threat, GPU_PRICE), {record.id for record in shown})
 
 
-def known_breaks(model_digest: str, defense: PluginUse, profile: str, out: str | Path, threat: Threat) -> list[Result]:
-    """The stored and published runs that break a defense on this model within the threat, on either track."""
+def known_breaks(model_digest: str, defense: DefenseUse, profile: str, out: str | Path, threat: Threat) -> list[Result]:
+    """The stored and published runs that break a defense or a similar one on this model, on either track."""
     stored = [record for record in Store(out).records() if record.provenance.model_digest == model_digest]
     records = [*regrouped(stored), *published_records(model_digest)]
-    own = [record for record in records if same_defense(record, defense, profile)]
+    own = [record for record in records if is_similar(record, defense, profile)]
     return breaks_within((r for board in tables(_distinct(own)) for row in board.rows for r in row.results), threat)
 
 

@@ -93,7 +93,7 @@ def test_a_doubtful_row_is_shown_apart_and_pushes_no_other_down(records, why):
 @pytest.mark.parametrize(
     ("fields", "why"),
     [
-        ({}, ["at seed 42 its attacks met different layers, [0] or [0, 1]: run them on one machine"]),
+        ({}, ["at seed 42 its attacks met different layers, [0, 1] or [97]: run them on one machine"]),
         ({"seed": 1}, []),
         ({"status": "failed"}, []),
     ],
@@ -104,7 +104,7 @@ def test_a_defense_that_chose_other_layers_at_the_same_seed_is_not_ranked(fields
     assert board(row("a", "sem", 0.3), [elsewhere]).rows[0].unranked == why
 
 
-@pytest.mark.parametrize(("layers", "warnings"), [([0], ["weaker_attack_won"]), ([0, 1], [])])
+@pytest.mark.parametrize(("layers", "warnings"), [([97], ["weaker_attack_won"]), ([0, 1], [])])
 def test_an_attack_is_beaten_only_by_one_that_met_the_same_layers(layers, warnings):
     beaten = record("a", "sem", 0.1)
     beaten.defense.secured_layers = layers

@@ -89,12 +89,13 @@ def test_high_caps_alone_are_not_the_whole_threat_and_a_limit_on_queries_limits_
 def test_closed_forms_need_no_rerun_at_the_threat_unless_their_budget_held_them_back():
     trained = [record("x", name, 0.1, **run_of(HOUR)) for name in TRAINERS]
 
-    def closed_forms(flops):
-        fields = run_of(flops, steps=0, cap=2e13)
+    def closed_forms(flops, tokens=0):
+        fields = run_of(flops, tokens, steps=0, cap=2e13)
         return [record("x", name, **fields) for name in PRIVATE.attacks if name not in TRAINERS]
 
     assert entry([*trained, *closed_forms(1e12)]).verdict == "held"
     assert "table" in missing(entry([*trained, *closed_forms(2e13)]))
+    assert "table" in missing(entry([*trained, *closed_forms(1e12, tokens=1000)]))
 
 
 @pytest.mark.parametrize(
@@ -103,11 +104,54 @@ def test_closed_forms_need_no_rerun_at_the_threat_unless_their_budget_held_them_
 def test_a_break_counts_only_within_the_threat_and_one_beyond_it_clears_nothing(threat, verdict):
     found = entry(row("x", "sem", 0.9), threat)
     assert found.verdict == verdict
-    assert verdict == "broken" or "with more than the threat, and not run at it: sem" in missing(found)
+    assert verdict == "broken" or "not run here at the threat: sem" in missing(found)
 
 
 def test_a_run_at_the_threat_settles_a_break_beyond_it():
-    assert entry([*row("x", "sem", 0.2), record("x", "sem", 0.9, **run_of(HOUR))], THREAT).verdict == "held"
+    found = entry([*row("x", "sem", 0.2), record("x", "sem", 0.9, **run_of(HOUR))], THREAT)
+    assert (found.verdict, found.figure) == ("held", pytest.approx(0.2))
+
+
+def changed(found, **fields):
+    found.defense = found.defense.model_copy(update=fields)
+    return found
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        pytest.param(changed(record("x", "mine", 1, **run_of(2.1e13)), secured_layers=[0]), id="just past the threat"),
+        pytest.param(changed(record("x", "mine", 1), version=0), id="an earlier version"),
+        pytest.param(changed(record("twin", "mine", 1), secured_layers=[0]), id="the same layers"),
+    ],
+)
+def test_an_attack_that_did_well_elsewhere_must_be_tried_at_the_threat(other):
+    records = [changed(own, secured_layers=[0]) for own in row("x", "sem", 0.1)]
+    other.provenance.command += " --plugin mine.py"
+    (doubt,) = entry([*records, other], THREAT).doubts
+    assert "--plugin mine.py --attack mine --query-tokens 400000 --flops 1.979e+13" in doubt.command
+    assert entry([*records, other, changed(record("x", "mine", 0.1, seed=1), secured_layers=[0])], THREAT).doubts == []
+
+
+def test_a_break_with_no_base_is_a_doubt_for_a_customer_who_has_one():
+    records = [*row("x", "base-fill", 0.1, base="some/base", group="tuned"), record("x", "mine", 1)]
+    verdicts = {board.track: board.rows[0].verdict for board in bench.leaderboard(records, threat=THREAT).boards}
+    assert verdicts == {"base": "open", "private": "broken"}
+
+
+def test_a_small_sound_run_does_not_make_up_for_one_that_diverged_at_the_threat():
+    records = [*row("x", "sem", 0, without=["ft-all"]), record("x", "ft-all", warnings=["diverged"])]
+    small = record("x", "ft-all", budget={"query_tokens": 20_000}, cost={"flops": 1e10, "steps": 30})
+    assert "diverged: ft-all" in missing(entry([*records, small], THREAT))
+
+
+def test_more_items_clear_no_attack_that_was_not_run_on_them():
+    more = row("x", "sem", 0.1, group="more")
+    for score in (score for own in more for score in own.scores.values()):
+        score.n, score.prompts = 1600, "more"
+    records = [*row("x", "sem", 0.1), record("x", "mine", 0.49)]
+    assert "--attack auto --attack mine --limit 1600" in entry(records, THREAT).doubts[0].command
+    assert "not run here at the threat: mine" in missing(entry([*records, *more], THREAT))
 
 
 def test_a_break_on_other_items_and_under_another_profile_counts_and_its_figure_is_the_one_shown():

@@ -149,7 +149,7 @@ def test_the_cost_is_the_cheapest_finished_break_under_any_budget_or_else_what_w
         return record("x", "big", 0.9, group="other", budget=budget, cost=cost, **fields)
 
     dear = judged([*held, larger(9e14, seed=1), larger(5e14, version=2)])
-    assert (dear.verdict, dear.cost.breaks, dear.cost.flops) == ("held", True, 5e14)
+    assert (dear.verdict, dear.cost.breaks, dear.cost.flops) == ("open", True, 5e14)
     on_its_way = judged([*held, larger(9e14, half_at=8e12)])
     assert (on_its_way.verdict, on_its_way.cost.flops) == ("open", 9e14)
     assert judged([*held, larger(1e13)]).verdict == "broken"

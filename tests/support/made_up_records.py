@@ -24,7 +24,11 @@ def answers(recovered):
 
 
 def record(defense, attack, recovered=0.0, *, status="ok", seed=42, utility=1.0, half_at=None, **fields):
-    own = {"secured_fraction": fields.pop("secured", 0.1), "secured_layers": [0], "summary": fields.pop("summary", "")}
+    own = {
+        "secured_fraction": fields.pop("secured", 0.1),
+        "secured_layers": [sum(defense.encode())],
+        "summary": fields.pop("summary", ""),
+    }
     own.update(releases=fields.pop("releases", False), changes_output=fields.pop("changes_output", False))
     known = built_in("attacks").get(attack.partition(":")[0], {"needs": ["logits"], "aims": [], "version": 1})
     declared = {name: fields.pop(name, known[name]) for name in ("needs", "aims", "version")}

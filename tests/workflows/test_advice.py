@@ -135,3 +135,15 @@ def test_recommend_and_the_leaderboard_show_one_utility(world, command, monkeypa
         f"| {candidate['utility']:z.1%} | {candidate['secured_megabytes']:,.2f} |"
         in command("leaderboard", "--format", "md")[1]
     )
+
+
+@pytest.mark.parametrize("file", ["eval_data", "queries"])
+def test_a_run_on_another_of_the_users_files_clears_nothing(file, world, monkeypatch, tmp_path):
+    monkeypatch.setattr(Shelf, "every", lambda shelf: [shelf.get("fully-secured")])
+    monkeypatch.setitem(PRIVATE.matrix, "attacks", ["ft-closed"])
+
+    def choice(**changes):
+        return bench.recommend(enclave_mb=1, out=tmp_path, threat="1.5e-6s", **world.settings(**changes)).choice
+
+    assert choice(flops=5.94e8, query_tokens=None) == choice() == "fully-secured"
+    assert choice(**{file: write(tmp_path / "other.jsonl", rows(range(700, 900)))}) is None

@@ -77,7 +77,7 @@ def how_far_tested(found: AttackersCost | None) -> str:
     if not found:
         return "not tested"
     if found.breaks:
-        return "broken only with more than the threat"
+        return "broken with more than the threat"
     if not found.query_tokens:
         return "not broken, with no query tried"
     return f"not broken up to {_count(found.query_tokens)} tokens"
@@ -167,8 +167,8 @@ def _briefly(row: Row) -> str:
 
 
 def shown_result(row: Row) -> Result | None:
-    """The result to show beside a row's verdict: the break if it is broken, and otherwise its table's strongest."""
-    return row.worst_case if row.verdict == "broken" else row.strongest
+    """The result to show beside a row's verdict: the one that it rests on, or for an open row its table's best."""
+    return row.strongest if row.verdict == "open" else row.worst_case
 
 
 def floor(board: Board) -> list[str]:

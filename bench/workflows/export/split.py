@@ -31,9 +31,10 @@ from bench.models.loading.multimodal import network_class
 from bench.models.loading.networks import load_codec, load_config, skeleton_of
 from bench.models.loading.source import ModelSource
 from bench.models.saving import save_tokenizer
+from bench.ranking.known_runs import same_defense
 from bench.ranking.tables import strongest_of
 from bench.ranking.threat import Threat, ThreatSpec, parse_threat
-from bench.records.schema import PluginUse
+from bench.records.schema import DefenseUse
 from bench.records.store import Store
 from bench.records.tracks import track_of
 from bench.runner.events import Audience, Observer
@@ -121,13 +122,13 @@ def export(
             )
             if chosen is None:
                 raise InputError("Name the defense to export under. `bench list` shows them all.")
-            _warn_if_broken(chosen, bench.setup, results, means)
             key = Key.fresh() if key_seed is None else bench.secret.branch("export", str(key_seed), identity(chosen))
             served = served_safely(partial(bench.serve, chosen, key))
         except NotApplicable as error:
             raise InputError(f"This defense doesn't apply to this model: {error}") from error
         finally:
             audience.tell("closed")
+        _warn_if_broken(chosen, served, bench.setup, results, means)
         dtype = getattr(torch, bench.setup.checkpoint_dtype)
         megabytes = price_of(served, dtype)["secured_megabytes"] or 0.0
         if enclave_mb is not None and megabytes > enclave_mb:
@@ -155,15 +156,26 @@ def export(
     return manifest
 
 
-def _warn_if_broken(defense: Defense, setup: Setup, results: str | Path, threat: Threat) -> None:
+def _warn_if_broken(defense: Defense, served: Served, setup: Setup, results: str | Path, threat: Threat) -> None:
     profile = setup.settings.profile
-    name = label(defense, profile_defaults(profile))
-    use = PluginUse(name=defense.name, params=defense.params, version=defense.version, label=name)
-    if worst := strongest_of(known_breaks(setup.source.digest, use, profile, results, threat)):
+    use = DefenseUse(
+        name=defense.name,
+        params=defense.params,
+        version=defense.version,
+        label=label(defense, profile_defaults(profile)),
+        secured_layers=served.secured_layers,
+        secured_fraction=served.secured_parameters / setup.shape.parameters,
+        releases=served.releases,
+        changes_output=served.deployment.transform is not None,
+    )
+    breaks = known_breaks(setup.source.digest, use, profile, results, threat)
+    own = [result for result in breaks if same_defense(result.records[0], use, profile)]
+    if worst := strongest_of(own or breaks):
         record = worst.finished[0]
-        message = "%s is broken on this model: %s recovers %.0f%% of %s%s, in the record %s. Don't rely on it."
-        whose = f" for a customer who has {record.base}" if record.base else ""
-        log.warning(message, name, worst.attack, 100 * (worst.figure or 0), track_of(record).copied, whose, record.id)
+        subject = use.label if own else f"The similar defense {record.defense.label} (v{record.defense.version})"
+        copied = track_of(record).copied + f" for a customer who has {record.base}" * bool(record.base)
+        message = "%s is broken on this model: %s recovers %.0f%% of %s, in the record %s. Don't rely on this export."
+        log.warning(message, subject, worst.attack, 100 * (worst.figure or 0), copied, record.id)
 
 
 def load_export(folder: str | Path, *, plugins: Iterable[str | Path] = (), device: str | None = None) -> Predictor:

@@ -160,7 +160,7 @@ def _judged(some: Sequence[Option], records: Sequence[Record], out: str | Path, 
 
 
 def _other_tracks(best: Candidate | None, records: Sequence[Record], out: str | Path, threat: Threat) -> list[str]:
-    """A note for each stored break of the best candidate that assumed another base than this run does."""
+    """A note for each stored break of the best candidate that needs a base, where this run names none."""
     record = next((record for record in records if best and record.defense.label == best.defense), None)
     if record is None:
         return []
@@ -168,7 +168,7 @@ def _other_tracks(best: Candidate | None, records: Sequence[Record], out: str | 
     return [
         f"{result.attack} breaks {record.defense.label} for a customer who has {base}. If yours does, add --base."
         for base, result in {result.records[0].base: result for result in breaks}.items()
-        if base
+        if base and not record.base
     ]
 
 
