@@ -90,6 +90,7 @@ from .workflows.data import datasets as datasets
 from .workflows.evaluate import evaluate as evaluate
 from .workflows.export.split import export as export
 from .workflows.export.split import load_export as load_export
+from .workflows.findings import findings as findings
 from .workflows.leaderboard import leaderboard as leaderboard
 from .workflows.new.scaffold import new as new
 from .workflows.plan.forecast import forecast as forecast

@@ -11,9 +11,10 @@ from bench.cli import options as o
 from bench.common.errors import InputError
 
 
+@o.takes("plugins")
 def list_plugins(
+    given: o.Given,
     name: Annotated[str | None, Argument(help="A defense or attack to describe in full.")] = None,
-    plugin: o.Plugins = None,
     as_json: o.Json = False,
 ) -> None:
     """List the defenses, attacks, profiles, configs and query mixes."""
@@ -21,7 +22,8 @@ def list_plugins(
     from bench.report.terminal.listings import print_catalogue, print_plugin
     from bench.workflows.catalogue import catalogue, described
 
-    found = described(name, plugin or ()) if name else catalogue(plugin or ())
+    files = given.get("plugins", ())
+    found = described(name, files) if name else catalogue(files)
     for problem in found.get("problems", ()):
         print(problem, file=sys.stderr)
     if as_json:
@@ -51,16 +53,12 @@ def show(
         formats.console().print(record_list(stored_records(out)))
 
 
+@o.takes("profile", "tasks", "queries", "columns", "data_dir", "plugins")
 def data(
-    profile: o.Profile = None,
+    given: o.Given,
     config: Annotated[str | None, Option(help="A config, to cover all that it runs.")] = None,
     attack: Annotated[list[str] | None, Option(help="Add this attack's own data. Repeats.")] = None,
     domain: Annotated[list[str] | None, Option(help="Add this customisation domain's data. Repeats.")] = None,
-    tasks: o.Tasks = None,
-    queries: o.Queries = None,
-    columns: o.Columns = None,
-    data_dir: o.DataDir = None,
-    plugin: o.Plugins = None,
     download: Annotated[bool, Option("--download", help="Download what is missing into the data folder.")] = False,
     as_json: o.Json = False,
 ) -> None:
@@ -69,16 +67,7 @@ def data(
     from bench.report.terminal.listings import dataset_table
     from bench.workflows.data import datasets
 
-    chosen = o.settings(None, profile=profile, tasks=tasks, queries=queries, columns=columns)
-    found = datasets(
-        attack or (),
-        config=config,
-        data_dir=data_dir,
-        plugins=plugin or (),
-        download=download,
-        domains=domain or (),
-        **chosen,
-    )
+    found = datasets(attack or (), config=config, download=download, domains=domain or (), **given)
     if as_json:
         print(json.dumps([asdict(dataset) for dataset in found]))
     else:

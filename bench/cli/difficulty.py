@@ -9,7 +9,21 @@ from typer import Option
 from bench.cli import options as o
 
 
+@o.takes(
+    "profile",
+    "model",
+    "device",
+    "dtype",
+    "chat_template",
+    "queries",
+    "columns",
+    "data_dir",
+    "assignments",
+    "plugins",
+    *o.STORAGE,
+)
 def difficulty(
+    given: o.Given,
     epsilon: Annotated[list[float] | None, Option(help="Repeats. By default 0.01, 0.05, 0.1 and 0.2.")] = None,
     samples: Annotated[int | None, Option(help="Samples that DD is measured on. By default solid's.")] = None,
     seed: Annotated[list[int] | None, Option(help="The draws to average. Repeats. By default 20, 42, 1234.")] = None,
@@ -17,19 +31,7 @@ def difficulty(
     stride: Annotated[int | None, Option(help="Layers between the points measured. By default a fifth.")] = None,
     width: Annotated[int | None, Option(help="Layers in each placement. By default 1.")] = None,
     noise: Annotated[float | None, Option(help="The deviation for error amplification. By default 0.01.")] = None,
-    profile: o.Profile = None,
-    model: o.Model = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
-    chat_template: o.ChatTemplate = False,
-    queries: o.Queries = None,
-    columns: o.Columns = None,
-    data_dir: o.DataDir = None,
-    assignments: o.Set = None,
-    plugin: o.Plugins = None,
-    out: o.Out = o.RESULTS,
     plots: Annotated[Path | None, Option(help="Where plots go. By default difficulty/ in the results folder.")] = None,
-    force: o.Force = False,
     as_json: o.Json = False,
 ) -> None:
     """Measure how hard each choice of layers is to distil, and how well that predicts the stored results."""
@@ -39,30 +41,9 @@ def difficulty(
     from bench.studies.difficulty.study import difficulty
     from bench.studies.difficulty.terminal import print_difficulty
 
-    found = difficulty(
-        out=out,
-        data_dir=data_dir,
-        plugins=plugin or (),
-        force=force,
-        observers=[ProgressBars()],
-        **o.settings(
-            assignments,
-            epsilons=epsilon,
-            samples=samples,
-            seeds=seed,
-            init=init,
-            stride=stride,
-            width=width,
-            noise=noise,
-            profile=profile,
-            model=model,
-            device=device,
-            dtype=dtype,
-            chat_template=chat_template,
-            queries=queries,
-            columns=columns,
-        ),
-    )
+    given.update(o.without_unset({"epsilons": epsilon, "samples": samples, "seeds": seed, "init": init}))
+    given.update(o.without_unset({"stride": stride, "width": width, "noise": noise}))
+    found = difficulty(observers=[ProgressBars()], **given)
     print(found.model_dump_json()) if as_json else print_difficulty(found, formats.console())
-    for path in plot_difficulty(found, plots or out / "difficulty"):
+    for path in plot_difficulty(found, plots or given["out"] / "difficulty"):
         print(f"Wrote {path}", file=sys.stderr)

@@ -9,7 +9,9 @@ from typer import Exit, Option
 from bench.cli import options as o
 
 
+@o.takes("data_dir", "plugins")
 def regress(
+    given: o.Given,
     config: Annotated[str | None, Option(help="Your own matrix. By default the nightly one.")] = None,
     baseline: Annotated[Path | None, Option(help="Its baseline file.")] = None,
     update: Annotated[bool, Option("--update", help="Accept the results as the new baseline.")] = False,
@@ -19,8 +21,6 @@ def regress(
     defense: Annotated[list[str] | None, Option(help="Run only these of the matrix. Repeats.")] = None,
     attack: Annotated[list[str] | None, Option(help="Run only these of the matrix. Repeats.")] = None,
     model: Annotated[str | None, Option(help="Run only this model of the matrix.")] = None,
-    data_dir: o.DataDir = None,
-    plugin: o.Plugins = None,
     out: o.Out = o.RESULTS / "regress",
     wandb: o.Wandb = None,
     as_json: o.Json = False,
@@ -44,10 +44,8 @@ def regress(
         calibrate=calibrate,
         per_cell=per_cell,
         out=out,
-        data_dir=data_dir,
-        plugins=plugin or (),
         observers=[WandbNights(out, wandb), ProgressBars()],
-        **({"model": model} if model else {}),
+        **o.without_unset({**given, "model": model}),
     )
     print(json.dumps(regression_json(found))) if as_json else print_regression(found, formats.console())
     if not found.passed:

@@ -1,179 +1,104 @@
 """`bench run`, `bench plan` and `bench eval`."""
 
 import json
-from collections.abc import Callable
 from dataclasses import asdict
-from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 from bench.cli import options as o
 
 if TYPE_CHECKING:
-    from bench.ranking.threat import Threat
     from bench.records.schema import Record
 
-
-class _Flags(NamedTuple):
-    matrix: dict[str, Any]
-    """The arguments that `bench.run` and `bench.forecast` share."""
-    running: dict[str, Any]
-    """Those that only `bench.run` takes."""
-    threat: "Threat"
-    wandb: o.Wandb
-    as_json: bool
+_Attacks = Annotated[list[str] | None, Option(help="NAME, NAME:key=value,..., all or auto. Repeats.")]
+_Config = Annotated[str | None, Option(help="A shipped config's name, or a YAML file. Flags win over it.")]
+_SaveReplica = Annotated[Path | None, Option(help="Save the copy here, as a transformers model.")]
+_CheckFit = Annotated[bool, Option(help="Refuse a cell that can't fit.", rich_help_panel="Scale")]
+_SCORING = ("profile", *o.MODEL, *o.SCORING, "queries", "code_judge", "unsafe_no_sandbox", "assignments", "plugins")
+_MATRIX = (*_SCORING, "seeds", *o.BUDGET, *o.SCALE, *o.STORAGE)
 
 
-def _flags(
+@o.takes(*_MATRIX)
+def run(
+    given: o.Given,
     defense: o.Specs = None,
-    attack: o.Attacks = None,
-    config: Annotated[str | None, Option(help="A shipped config's name, or a YAML file. Flags win over it.")] = None,
-    profile: o.Profile = None,
-    seed: o.Seeds = None,
-    model: o.Model = None,
-    base: o.Base = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
-    chat_template: o.ChatTemplate = False,
-    tasks: o.Tasks = None,
-    limit: o.Limit = None,
-    queries: o.Queries = None,
-    eval_data: o.EvalData = None,
-    columns: o.Columns = None,
-    data_dir: o.DataDir = None,
-    code_judge: o.CodeJudge = None,
-    unsafe_no_sandbox: o.NoSandbox = False,
-    query_tokens: o.QueryTokens = None,
-    flops: o.Flops = None,
-    assignments: o.Set = None,
-    plugin: o.Plugins = None,
-    out: o.Out = o.RESULTS,
-    save_replica: Annotated[Path | None, Option(help="Save the copy here, as a transformers model.")] = None,
-    executor: o.Executor = "local",
-    shards: o.Shards = 1,
-    check_fit: Annotated[bool, Option(help="Refuse a cell that can't fit.", rich_help_panel=o.SCALE)] = True,
+    attack: _Attacks = None,
+    config: _Config = None,
+    save_replica: _SaveReplica = None,
+    check_fit: _CheckFit = True,
     threat: o.Threat = None,
     wandb: o.Wandb = None,
-    force: o.Force = False,
     as_json: o.Json = False,
-) -> _Flags:
-    from bench.ranking.threat import parse_threat
-
-    matrix = dict(
-        defenses=defense or (),
-        attacks=attack or (),
-        config=config,
-        out=out,
-        data_dir=data_dir,
-        plugins=plugin or (),
-        force=force,
-        unsafe_no_sandbox=unsafe_no_sandbox,
-        shards=shards,
-        **o.settings(
-            assignments,
-            profile=profile,
-            seeds=seed,
-            model=model,
-            base=base,
-            device=device,
-            dtype=dtype,
-            chat_template=chat_template,
-            tasks=tasks,
-            limit=limit,
-            queries=queries,
-            eval_data=eval_data,
-            columns=columns,
-            code_judge=code_judge,
-            query_tokens=query_tokens,
-            flops=flops,
-        ),
-    )
-    running = {"save_replica": save_replica, "executor": executor, "check_fit": check_fit}
-    return _Flags(matrix, running, parse_threat(threat or ()), wandb, as_json)
-
-
-def _takes_flags(command: Callable[[_Flags], None]) -> Callable[..., None]:
-    """`run` and `plan` take the same flags, so that one word turns a command into its forecast."""
-
-    @wraps(_flags)  # Typer reads the flags from this signature.
-    def parsed(**given: Any) -> None:
-        command(_flags(**given))
-
-    parsed.__doc__ = command.__doc__
-    return parsed
-
-
-@_takes_flags
-def run(flags: _Flags) -> None:
+) -> None:
     """Run attacks against defenses, and show how much of the model each copies."""
+    from bench.ranking.threat import parse_threat
     from bench.report.progress import ProgressBars
     from bench.report.wandb.observers import WandbRuns
     from bench.runner.refusals import ModelsRefused
     from bench.workflows import run
 
-    observers = [WandbRuns(flags.matrix["out"], flags.wandb), ProgressBars()]
+    parse_threat(threat or ())  # A mistake in it is reported before any work.
+    given.update(config=config, save_replica=save_replica, check_fit=check_fit)
+    observers = [WandbRuns(given["out"], wandb), ProgressBars()]
     try:
-        records = run.run(**flags.matrix, **flags.running, observers=observers)
+        records = run.run(defense or (), attack or (), observers=observers, **given)
     except ModelsRefused as refused:
-        if refused.records:
-            _show(refused.records, flags.matrix["out"], flags.as_json, flags.threat)
+        print_records(refused.records, given["out"], as_json, threat)
         raise
-    if records:  # Under torchrun, only the first process has any.
-        finish(records, flags.matrix["out"], flags.as_json, flags.threat)
+    print_records(records, given["out"], as_json, threat)
+    exit_if_failed(records)
 
 
-@_takes_flags
-def plan(flags: _Flags) -> None:
+@o.takes(*_MATRIX)
+def plan(
+    given: o.Given,
+    defense: o.Specs = None,
+    attack: _Attacks = None,
+    config: _Config = None,
+    save_replica: _SaveReplica = None,
+    check_fit: _CheckFit = True,
+    threat: o.Threat = None,
+    wandb: o.Wandb = None,
+    as_json: o.Json = False,
+) -> None:
     """List the cells that `run` would run, with their time, memory and disk."""
     from bench.report import formats
     from bench.report.terminal.plan import print_forecasts
     from bench.workflows.plan.forecast import forecast
 
-    found = forecast(**flags.matrix)
-    print(json.dumps(list(map(asdict, found)))) if flags.as_json else print_forecasts(found, formats.console())
+    # It takes every flag of `run`, so that changing one word turns a command into its forecast.
+    del given["executor"]
+    found = forecast(defense or (), attack or (), config=config, **given)
+    print(json.dumps(list(map(asdict, found)))) if as_json else print_forecasts(found, formats.console())
 
 
-def _show(records: "list[Record]", out: Path, as_json: bool, threat: "Threat | None") -> None:
+def print_records(records: "list[Record]", out: Path, as_json: bool, threat: o.Threat = None) -> None:
+    """Print a run's records with their verdicts. Under torchrun, only the first rank has any."""
     from bench.report import formats
     from bench.report.terminal.run import print_matrix
+    from bench.workflows.findings import findings
 
-    if as_json:
+    if records and as_json:
         print(json.dumps([record.model_dump(mode="json") for record in records]))
-    else:
-        print_matrix(records, out, formats.console(), threat)
+    elif records:
+        print_matrix(records, findings(records, out, threat=threat or ()), formats.console())
 
 
-def finish(records: "list[Record]", out: Path, as_json: bool, threat: "Threat | None" = None) -> None:
+def exit_if_failed(records: "list[Record]") -> None:
+    """Exit with status 1 if a cell failed, or with 2 if it failed for wrong input."""
     from bench.records.schema import WRONG_INPUT
 
-    _show(records, out, as_json, threat)
     if reasons := [str(record.reason) for record in records if record.status == "failed"]:
         raise Exit(2 if any(reason.startswith(WRONG_INPUT) for reason in reasons) else 1)
 
 
+@o.takes(*_SCORING, *o.STORAGE)
 def evaluate(
+    given: o.Given,
     defense: Annotated[str | None, Option(help="Score the model as this defense serves it.")] = None,
-    profile: o.Profile = None,
     seed: Annotated[int | None, Option(help="For the defense and its noise.")] = None,
-    model: o.Model = None,
-    base: o.Base = None,
-    device: o.Device = None,
-    dtype: o.Dtype = None,
-    chat_template: o.ChatTemplate = False,
-    tasks: o.Tasks = None,
-    limit: o.Limit = None,
-    queries: o.Queries = None,
-    eval_data: o.EvalData = None,
-    columns: o.Columns = None,
-    data_dir: o.DataDir = None,
-    code_judge: o.CodeJudge = None,
-    unsafe_no_sandbox: o.NoSandbox = False,
-    assignments: o.Set = None,
-    plugin: o.Plugins = None,
-    out: o.Out = o.RESULTS,
-    force: o.Force = False,
     as_json: o.Json = False,
 ) -> None:
     """Score a model, or a defense's served model."""
@@ -182,31 +107,8 @@ def evaluate(
     from bench.report.terminal.listings import outcome_json, outcome_table
     from bench.workflows import evaluate
 
-    results = evaluate.evaluate(
-        defense=defense,
-        out=out,
-        data_dir=data_dir,
-        plugins=plugin or (),
-        force=force,
-        unsafe_no_sandbox=unsafe_no_sandbox,
-        observers=[ProgressBars()],
-        **o.settings(
-            assignments,
-            profile=profile,
-            seeds=seed,
-            model=model,
-            base=base,
-            device=device,
-            dtype=dtype,
-            chat_template=chat_template,
-            tasks=tasks,
-            limit=limit,
-            queries=queries,
-            eval_data=eval_data,
-            columns=columns,
-            code_judge=code_judge,
-        ),
-    )
+    given.update(o.without_unset({"seeds": seed}))
+    results = evaluate.evaluate(defense=defense, observers=[ProgressBars()], **given)
     if as_json:
         print(json.dumps(outcome_json(results)))
     else:

@@ -9,7 +9,7 @@ from bench.data.samples import Sample
 PYTHON_TEXT, NIGHTLY_TEXT = "python-text", "nightly-text"
 ARTICLES = "articles"
 """Model-written paragraphs in the manner of an encyclopedia. They stand in for WikiText, so no attack gets them."""
-PROSE = (PYTHON_TEXT, NIGHTLY_TEXT, ARTICLES)
+PROSE = (NIGHTLY_TEXT, ARTICLES)
 INSTRUCTIONS, EXAM = "written-instructions", "written-exam"
 TEXTS = (PYTHON_TEXT, NIGHTLY_TEXT, INSTRUCTIONS, EXAM)
 """What a query mix can draw on."""

@@ -8,7 +8,7 @@ from bench.metrics import warnings
 from bench.metrics.gain import gain_of
 from bench.metrics.ratios import above_chance, ratio
 from bench.metrics.scores import figures, is_exact_copy
-from bench.metrics.tuning import beats_base, tuning_on_scores, tuning_recovered, tuning_utility
+from bench.metrics.tuning import tuning_on_scores, tuning_recovered, tuning_utility
 from bench.records.schema import COPY, CUSTOMIZE, Interval, Items, Record, Score, Tuning
 from bench.records.tracks import TUNING_RECOVERED
 
@@ -86,15 +86,6 @@ def _well_formed(score: Score, items: Items) -> bool:
     return lengths == {score.n} and score.n <= score.total and in_range
 
 
-def _expected_tuning(record: Record) -> Tuning:
-    """The rows that count towards `tuning_recovered`, by the rule of the record's format."""
-    current = tuning_on_scores(record.scores, record.items)
-    if record.schema_version > 2 or record.tuning == current:
-        return current
-    accuracies = (row for row, score in record.scores.items() if score.accuracy and record.items[row].base)
-    return Tuning(basis="scores", rows=[row for row in accuracies if beats_base(record.items[row])])
-
-
 def _claims(record: Record) -> Iterator[Recount]:
     for row, score in record.scores.items():
         items = record.items[row]
@@ -107,7 +98,7 @@ def _claims(record: Record) -> Iterator[Recount]:
         elif means and score.metric.endswith("_perplexity"):
             for model in means:
                 yield f"scores.{row}.{model}", getattr(score, model), math.exp(min(means[model], 709))
-    exact = record.schema_version == 1 or is_exact_copy(record.metrics)  # Format 1 let any interval have no width.
+    exact = is_exact_copy(record.metrics)
     if record.attack.game == CUSTOMIZE:
         yield from claims_of_figures(record, *gain_of(record.scores, record.items, exact))
         return
@@ -127,7 +118,7 @@ def _claims(record: Record) -> Iterator[Recount]:
     yield "intervals.tuning_recovered", record.intervals.get(TUNING_RECOVERED), interval
     if record.tuning:
         yield "price.tuning_utility", record.price.get("tuning_utility"), tuning_utility(record.tuning, record.items)
-        expected = _expected_tuning(record)
+        expected = tuning_on_scores(record.scores, record.items)
         yield "tuning.rows", sorted(record.tuning.rows), sorted(expected.rows)
         yield "tuning.chance", record.tuning.chance, expected.chance
     for code in warnings.of_scores(record):

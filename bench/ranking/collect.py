@@ -14,7 +14,7 @@ from bench.common.files import leaderboards_folder
 from bench.metrics.audit import Recount, audit, claims_of_figures, mismatches
 from bench.ranking.entries import Header, claims_of, parse_header
 from bench.ranking.entry_rules import breaches
-from bench.ranking.migrations import regrouped, with_current_intervals
+from bench.ranking.old_formats import is_outdated_claim, states_current_intervals, upgraded
 from bench.ranking.schemes import TestedAttack, tested_by
 from bench.records.schema import COPY, Record
 from bench.records.seal import Damaged, parse_record, read_json, seal_broken
@@ -73,12 +73,12 @@ def _check_file(path: Path, registry: Registry, among_entries: bool) -> Checked:
 
 def _check_record(checked: Checked, content: Any, prefix: str, registry: Registry) -> None:
     record = parse_record(content, "it")
-    problems = audit(record) + _recount(record, registry)
+    problems = [text for text in audit(record) + _recount(record, registry) if not is_outdated_claim(record, text)]
     if seal_broken(content) or (checked.header and "seal" not in content):
         problems.append("it was changed after it was written: its seal doesn't match")
     elif "seal" not in content and _UNSEALED not in checked.remarks:
         checked.remarks.append(_UNSEALED)
-    checked.records.append(record if problems else with_current_intervals(record))
+    checked.records.append(record)
     checked.problems += [f"{prefix.format(record)}{problem}" for problem in problems]
 
 
@@ -97,9 +97,11 @@ def _recount(record: Record, registry: Registry) -> list[str]:
         found = game.recount(record.evidence) if (game := attack.game()) else None
     except (LookupError, ValueError):
         return ["its evidence is incomplete"]
-    if found and record.schema_version == 1:  # Its intervals are worked out afresh, by today's rules.
-        record.intervals = {**record.intervals, **found.intervals}
-    return mismatches(claims_of_figures(record, found.metrics, found.intervals)) if found else []
+    if not found:
+        return []
+    problems = mismatches(claims_of_figures(record, found.metrics, found.intervals))
+    record.intervals = {**record.intervals, **found.intervals}  # An earlier format had another rule for them.
+    return problems
 
 
 def _check_entry(checked: Checked, content: dict[str, Any], registry: Registry) -> None:
@@ -120,9 +122,8 @@ def _claims(header: Header, records: list[Record]) -> Iterator[Recount]:
     yield "the number of claims", len(header.claims), len(found)
     for stated, actual in zip(header.claims, found, strict=False):
         for name, value in actual:
-            if name == "interval" and header.format == 1:  # It left the seeds out, and no page shows it.
-                continue
-            yield f"the claim's {name} for {actual.defense}", getattr(stated, name), value
+            if name != "interval" or states_current_intervals(header.format):
+                yield f"the claim's {name} for {actual.defense}", getattr(stated, name), value
 
 
 @cache
@@ -131,7 +132,7 @@ def published_records(model_digest: str = "") -> Sequence[Record]:
     registry, files = Registry(), _files_in(leaderboards_folder())
     found = (_check_file(file, registry, entry) for file, entry in files if model_digest.encode() in file.read_bytes())
     records = [record for checked in found if not checked.problems for record in checked.records]
-    return regrouped([record for record in records if model_digest in ("", record.provenance.model_digest)])
+    return upgraded([record for record in records if model_digest in ("", record.provenance.model_digest)])
 
 
 @cache

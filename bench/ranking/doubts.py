@@ -11,7 +11,7 @@ from bench.ranking.board import Board, Doubt, Result, Row
 from bench.ranking.costs import caps_cover, had_whole_threat
 from bench.ranking.known_runs import KnownRuns
 from bench.ranking.results import breaks_within
-from bench.ranking.schemes import TestedAttack, aims_of, schemes_of
+from bench.ranking.schemes import TestedAttack, schemes_of
 from bench.ranking.standard import required
 from bench.ranking.tables import strongest_of
 from bench.ranking.threat import Threat
@@ -73,7 +73,7 @@ def _names(results: Iterable[Result]) -> str:
 def _relied_on(results: Sequence[Result]) -> list[Result]:
     """The standard attacks and those that aim at the defense's schemes, each in the newest version that ran."""
     schemes = {name for name, _ in schemes_of(_records(results))}
-    found = [result for result in results if result.standard or schemes.intersection(aims_of(result.records[0]))]
+    found = [result for result in results if result.standard or schemes.intersection(result.records[0].attack.aims)]
     newest = dict(sorted((_label(result), result.records[0].attack.version) for result in found))
     return [result for result in found if result.records[0].attack.version == newest[_label(result)]]
 
@@ -160,7 +160,7 @@ def _unsound_deployment(row: Row) -> Iterator[Doubt]:
 def _no_aimed_attack(results: Sequence[Result], is_tested: IsTested) -> Iterator[Doubt]:
     done = [record for result in results for record in result.finished]
     for scheme, kind in sorted(schemes_of(_records(results))):
-        aimed = (record.attack for record in done if scheme in aims_of(record))
+        aimed = (record.attack for record in done if scheme in record.attack.aims)
         if not any(is_tested(TestedAttack(attack.label, attack.version, kind)) for attack in aimed):
             like = " that changes its output" * (kind == "changed output")
             needed = f"one whose `aims` name the scheme {scheme}, and that breaks a built-in defense{like}"

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from bench.common.files import write_text
-from bench.ranking.migrations import as_private
+from bench.ranking.old_formats import as_submitted
 from bench.ranking.tables import tables
 from bench.records.schema import Interval, Record
 from bench.records.seal import Damaged, record_json, refuse_later, sealed
@@ -43,7 +43,7 @@ class Header(BaseModel):
 def claims_of(records: Sequence[Record], format: int = FORMAT) -> list[Claim]:
     found = [
         Claim(defense=row.defense, attack=best.attack, recovered=best.figure, interval=best.figure_interval)
-        for board in tables(as_private(records) if format == 1 else records)
+        for board in tables(as_submitted(records, format))
         for row in board.rows
         if (best := row.strongest)
     ]

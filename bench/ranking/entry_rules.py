@@ -8,17 +8,17 @@ from bench.api.registry import P, PluginRegistry, Registry
 from bench.common.errors import InputError
 from bench.common.files import shipped
 from bench.ranking.entries import Header
-from bench.ranking.migrations import is_namesake
+from bench.ranking.old_formats import as_submitted, upgraded_alone
 from bench.ranking.standard import required
 from bench.records.grouping import grouped
 from bench.records.schema import PluginUse, Record
-from bench.records.tracks import BROKEN, PRIVATE, figure_of, track_of
+from bench.records.tracks import BROKEN, figure_of, track_of
 from bench.runner.settings import profile_defaults
 from bench.runner.specs import format_spec, label
 
 
 def breaches(header: Header, records: Sequence[Record], registry: Registry) -> Iterator[str]:
-    for record in records:
+    for record in map(upgraded_alone, records):
         wrong = [*_mislabelled(record, record.defense, registry.defenses)]
         wrong += _mislabelled(record, record.attack, registry.attacks)
         if record.status == "failed":
@@ -31,7 +31,7 @@ def _mislabelled(record: Record, use: PluginUse, plugins_of_kind: PluginRegistry
     """A weakened attack must not pass under the standard one's name. Other plugins' defaults can't be known."""
     if use.label.partition(":")[0] != use.name:
         yield f"{use.name} is labelled {use.label}"
-    elif use.name in plugins_of_kind.names and record.profile in shipped("profiles") and not is_namesake(record, use):
+    elif use.name in plugins_of_kind.names and record.profile in shipped("profiles"):
         kind = plugins_of_kind.get(use.name)
         if use.version > kind.version:
             yield f"it ran version {use.version} of {use.name}, and version {kind.version} is installed"
@@ -51,7 +51,7 @@ def _gaps(header: Header, records: Sequence[Record]) -> Iterator[str]:
     if not records:
         yield "it holds no records"
     for row in grouped(records, lambda r: (getattr(r, header.kind).label, r.group, r.seed)).values():
-        track = PRIVATE if header.format == 1 else track_of(row[0])
+        track = track_of(next(iter(as_submitted(row, header.format)), row[0]))
         if header.kind == "attack":
             missing = set(track.defenses) - {record.defense.label for record in row}
         elif any((figure_of(record) or 0) >= BROKEN for record in row):

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable
-from functools import cache
+from collections.abc import Hashable, Iterable
 
-from bench.common.files import shipped
 from bench.metrics.comparison import LOWER_REFERENCE
 from bench.ranking.board import Board, Result, Row
 from bench.ranking.results import is_break
-from bench.ranking.tables import victim_of
+from bench.records.conditions import comparable_across_budgets, victim_of
 from bench.records.schema import DefenseUse, PluginUse, Record
 
 
@@ -32,7 +30,11 @@ class KnownRuns:
 
     def on_same_items(self, row: Row) -> list[Result]:
         """Those results that had the row's secured layers, kind of queries and items, whatever their budget."""
-        return _results(other for other in self._rows_like(row) if _same_items(row, other) and _same_layers(row, other))
+        return _results(
+            other
+            for other in self._rows_like(row)
+            if comparable_across_budgets(_fullest(row), _fullest(other)) and _same_layers(row, other)
+        )
 
     def against_floor(self, row: Row) -> list[Result]:
         """The results of all attacks on the row's victim with every weight secured."""
@@ -89,23 +91,6 @@ def is_similar(record: Record, defense: DefenseUse, profile: str) -> bool:
     return same_defense(record, any_version, profile) or bool(layers and layers == plain_layers(record.defense))
 
 
-def subject_of(record: Record) -> Hashable:
-    """What a record was asked, apart from the number of items: its tasks, the user's own files, and its chat format.
-
-    A run can clear a defense only for the same subject.
-    """
-    made, mix = record.provenance, record.queries[0] if record.queries else None
-    # Without a hash of the whole file, only the same items are known to be from the same file.
-    own_items = made.scored_files or made.data.get("eval-data")
-    own_queries = mix.digest if mix and mix.name not in _shipped_mixes() else None
-    return frozenset(made.data), own_items, own_queries, bool(made.settings.get("chat_template"))
-
-
-@cache
-def _shipped_mixes() -> Collection[str]:
-    return shipped("mixes")
-
-
 def same_defense(record: Record, defense: PluginUse, profile: str) -> bool:
     """Whether a record is of this defense, as it is set under `profile`.
 
@@ -118,18 +103,3 @@ def same_defense(record: Record, defense: PluginUse, profile: str) -> bool:
 
 def _same_layers(one: Row, other: Row) -> bool:
     return one.secured_layers == other.secured_layers or not (one.strongest and other.strongest)
-
-
-def _same_items(one: Row, other: Row) -> bool:
-    """A cell that didn't finish has no scores, so it is matched by the hashes of its data."""
-    ours, theirs = _fullest(one), _fullest(other)
-    if subject_of(ours) != subject_of(theirs):
-        return False
-    if ours.scores and theirs.scores:
-        return _items(ours) == _items(theirs)
-    return ours.provenance.data == theirs.provenance.data
-
-
-def _items(record: Record) -> Hashable:
-    tasks = frozenset((task, score.prompts, score.metric, score.n) for task, score in record.scores.items())
-    return tasks, record.tuning and record.tuning.texts

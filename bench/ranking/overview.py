@@ -7,10 +7,8 @@ from collections.abc import Hashable, Sequence
 
 from bench.ranking.board import Board, Column, Entry, Overview, OverviewRow, Row
 from bench.ranking.costs import NEARLY_ALL
-from bench.ranking.known_runs import subject_of
-from bench.ranking.migrations import is_namesake
-from bench.ranking.tables import has_easy_tasks, victim_of
-from bench.records.built_in import built_in
+from bench.ranking.tables import has_easy_tasks
+from bench.records.conditions import subject_of, victim_of
 
 Placed = tuple[Board, Row]
 
@@ -41,14 +39,12 @@ def _place(row: OverviewRow) -> tuple[bool, bool, float]:
 def _row(label: str, cells: Sequence[Sequence[Placed]]) -> OverviewRow:
     rows = [row for cell in cells for _, row in cell]
     use = max((record.defense for row in rows for record in row.records), key=lambda use: use.version)
-    ours = not (use.paper or any(is_namesake(record, record.defense) for record in rows[0].records))
-    known = built_in("defenses").get(use.name, {}) if ours else {}
     return OverviewRow(
         defense=label,
         reference=rows[0].reference,
         summary=use.summary,
-        paper=use.paper or known.get("paper", ""),
-        claim=use.claim or known.get("claim", ""),
+        paper=use.paper,
+        claim=use.claim,
         cells=[_entry(cell) if cell else None for cell in cells],
     )
 

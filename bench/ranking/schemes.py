@@ -4,11 +4,10 @@ Either can be undone in a way that no general attack finds, so its defense can h
 its scheme and is known to work.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from bench.metrics.comparison import UPPER_REFERENCE
-from bench.ranking.migrations import is_namesake
 from bench.records.built_in import built_in
 from bench.records.schema import DefenseUse, Record
 from bench.records.tracks import BROKEN, figure_of
@@ -39,17 +38,12 @@ def schemes_of(records: Iterable[Record]) -> set[tuple[str, SchemeKind]]:
     return found
 
 
-def aims_of(record: Record) -> Collection[str]:
-    """The schemes that the record's attack names. Format 1 doesn't store them."""
-    return record.attack.aims or built_in("attacks").get(record.attack.name, {}).get("aims", [])
-
-
 def tested_by(records: Iterable[Record]) -> set[TestedAttack]:
     """The attacks that break a built-in defense in these records. For an output, that defense must change its own."""
     known, found = built_in("defenses").keys() - {UPPER_REFERENCE}, set()
     for record in records:
         attack, defense = record.attack, record.defense
-        if defense.name in known and (figure_of(record) or 0) >= BROKEN and not is_namesake(record, defense):
+        if defense.name in known and (figure_of(record) or 0) >= BROKEN:
             found.add(TestedAttack(attack.label, attack.version, "release"))
             if defense.changes_output:
                 found.add(TestedAttack(attack.label, attack.version, "changed output"))

@@ -8,21 +8,18 @@ from collections.abc import Sequence
 from bench.common.hashing import digest
 from bench.metrics.comparison import LOWER_REFERENCE, UPPER_REFERENCE
 from bench.ranking.board import Board, Result, Row
+from bench.ranking.old_formats import notes_on
 from bench.ranking.results import result_of
+from bench.records.conditions import table_of
 from bench.records.grouping import grouped, identity_of, means, names_of
 from bench.records.schema import COPY, Record
-from bench.records.tracks import KL_CLOSED, Track, track_of
-from bench.tasks.cloze import OFFLINE_TASKS
+from bench.records.tracks import Track, track_of
 
 SMALLEST_CLAIM = 1.3e9
 """The SOLID paper claims nothing for models with fewer parameters."""
 EASY_TASKS = (
     "The offline and nightly tasks are easy and can overstate an attack. Judge a defense on real benchmarks, as under "
     "--profile quick."
-)
-_CHATS_FROM_THE_MIX = (
-    "Records of format 2 took their held-out chats from their own copy of the query mix. A rerun takes them from text "
-    "that ships with the project, so its figure can differ."
 )
 _BASES = {
     "eval-data": "the answers of the user's held-out items",
@@ -34,13 +31,8 @@ _BASES = {
 def tables(records: Sequence[Record], only: Sequence[str] = ()) -> list[Board]:
     """One for each setting. `only` has the attacks to which a filter has cut the records."""
     copies = (record for record in records if record.attack.game == COPY)
-    settings = grouped(copies, lambda r: (r.group, *victim_of(r), r.profile, r.dtype, r.budget))
+    settings = grouped(copies, table_of)
     return [_board(same, only) for group in settings.values() for same in _by_items(group)]
-
-
-def victim_of(record: Record) -> tuple[str, str | None]:
-    """The model and its base."""
-    return record.provenance.model_digest, record.base and (record.provenance.base_digest or record.base)
 
 
 def _by_items(records: list[Record]) -> list[list[Record]]:
@@ -112,12 +104,7 @@ def _notes(records: Sequence[Record], track: Track) -> list[str]:
             else f"On no task is the victim clearly above both its base and chance. "
             f"The figure is the KL closed on {_BASES[basis]}."
         )
-    if any(record.base and record.scores and not record.tuning for record in records):
-        notes.append(f"A figure marked {KL_CLOSED} is from an earlier format: on the fidelity text, with no interval.")
-    if any(r.schema_version == 2 and r.tuning and r.tuning.basis == "chats" for r in records):
-        notes.append(_CHATS_FROM_THE_MIX)
-    if any(record.schema_version < 3 and record.defense.changes_output for record in records):
-        notes.append("Records of formats 1 and 2 leave public weights that run inside out of the enclave's size.")
+    notes += notes_on(records)
     if len({record.queries[0].digest for record in records if record.queries}) > 1:
         notes.append("These records were made with slightly different copies of the query mix.")
     if len({record.provenance.data.get("fidelity") for record in records}) > 1:
@@ -128,7 +115,7 @@ def _notes(records: Sequence[Record], track: Track) -> list[str]:
 
 
 def has_easy_tasks(records: Sequence[Record]) -> bool:
-    return any(task in OFFLINE_TASKS for record in records for task in record.scores)
+    return any(task.startswith(("offline_", "nightly_")) for record in records for task in record.scores)
 
 
 def caveats(records: Sequence[Record]) -> list[str]:

@@ -10,10 +10,12 @@ from bench.ranking.board import Board, Result, Row
 from bench.ranking.costs import attackers_cost
 from bench.ranking.doubts import doubts_of, reasons_for_no_rank
 from bench.ranking.known_runs import KnownRuns
+from bench.ranking.old_formats import has_current_size
 from bench.ranking.results import breaks_within, gives_up_more, is_break
 from bench.ranking.schemes import TestedAttack, tested_by
-from bench.ranking.tables import has_easy_tasks, strongest_of, victim_of
+from bench.ranking.tables import has_easy_tasks, strongest_of
 from bench.ranking.threat import Threat
+from bench.records.conditions import victim_of
 from bench.records.grouping import grouped
 
 
@@ -80,5 +82,5 @@ def _with_current_size(row: Row, results: Sequence[Result]) -> dict[str, float |
     records = [record for record in records if record.dtype == dtype and set(record.defense.secured_layers) <= layers]
     if not (records and row.price):
         return row.price
-    newest = max(records, key=lambda record: (record.schema_version, record.price["secured_megabytes"]))
+    newest = max(records, key=lambda record: (has_current_size(record), record.price["secured_megabytes"]))
     return {**row.price, "secured_megabytes": newest.price["secured_megabytes"]}

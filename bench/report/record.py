@@ -6,7 +6,6 @@ from rich.console import Console
 from rich.table import Table
 
 from bench.metrics.warnings import MEANINGS
-from bench.ranking.migrations import is_namesake
 from bench.ranking.tables import caveats
 from bench.records.built_in import built_in
 from bench.records.schema import Milestone, Record
@@ -87,7 +86,7 @@ def older_versions(record: Record) -> str:
     older = [
         f"version {use.version} of {use.name} (now {known[use.name]['version']})"
         for use, known in uses
-        if use.name in known and use.version < known[use.name]["version"] and not is_namesake(record, use)
+        if use.name in known and use.version < known[use.name]["version"]
     ]
     return f"This figure is from {' and '.join(older)}, so the command may give another." if older else ""
 

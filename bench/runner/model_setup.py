@@ -75,7 +75,7 @@ class ModelSetup:
         self.device = choose(settings.device)
         self.source = find(settings.model)
         self.base = find(settings.base) if settings.base else self.source.adapts
-        if self.base and settings.eval_data and settings.label_accuracy:
+        if self.base and settings.eval_data:
             self._options = replace(self._options, labels=True)
             self.tasks = self.open_tasks(settings.limit)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -17,6 +18,8 @@ from bench.common.errors import InputError, unknown
 from bench.common.files import shipped
 from bench.common.yaml_files import read_yaml
 from bench.data.user_files.naming import normalise_columns
+
+log = logging.getLogger(__name__)
 
 DEFAULT_PROFILE, FALLBACK_PROFILE = "quick", "offline"
 MAX_MODELS = 1000
@@ -55,7 +58,6 @@ class Settings(BaseModel):
     limit: Count | None = None
     eval_data: str | None = None
     columns: Annotated[str | None, BeforeValidator(normalise_columns)] = None
-    label_accuracy: bool = True
     queries: str
     complete_data: bool = False
     chat_template: bool = False
@@ -63,7 +65,7 @@ class Settings(BaseModel):
     query_tokens: Count | None = None
     flops: PositiveFloat | None = None
     flops_per_parameter: PositiveFloat | None = None
-    prose: Literal["wikitext", "python-text", "nightly-text", "articles"] = "wikitext"
+    prose: Literal["wikitext", "nightly-text", "articles"] = "wikitext"
     fidelity_tokens: Count = 4096
     milestones: Annotated[list[Annotated[float, Field(gt=0, lt=1)]], Listed] = []
     milestone_limit: Count = 20
@@ -90,14 +92,34 @@ def read_config(name: str | Path) -> dict[str, Any]:
         if normalise(str(name)) not in matrices:
             raise unknown("config", str(name), matrices)
         path = matrices[normalise(str(name))]
-    config = _anchored(tidy(read_yaml(path), path.name, MATRIX_KEYS), path.parent)
+    config = _anchored(tidy(upgraded_settings(read_yaml(path), path.name), path.name, MATRIX_KEYS), path.parent)
     entries = [{"model": entry} if isinstance(entry, str) else entry for entry in as_list(config.get("models"))]
     if len(entries) > MAX_MODELS:
         raise InputError(f"{path.name} names {len(entries):,} models, over the limit of {MAX_MODELS:,}. Split it.")
     if not all(isinstance(entry, dict) for entry in entries):
         raise InputError(f"In {path.name}, each of `models` must be a model's name, or settings with a `model`.")
+    entries = [upgraded_settings(entry, path.name) for entry in entries]
     config["models"] = [_anchored(tidy(entry, path.name, ("defenses", "attacks")), path.parent) for entry in entries]
     return config
+
+
+def upgraded_settings(stored: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """Stored settings without those that no longer exist. Each change is logged, since it gives other figures."""
+    renamed = {"offline_next_word": "nightly_next_word", "offline_continuation": "nightly_continuation"}
+    settings = {}
+    for key, value in stored.items():
+        name = str(key).lower().replace("-", "_")
+        if name == "label_accuracy":
+            log.warning("In %s, %s is ignored: with a base, a file of labels is scored by accuracy.", where, key)
+        elif name == "prose" and value == "python-text":
+            log.warning("In %s, the prose python-text no longer exists, so articles is used.", where)
+            settings[key] = "articles"
+        elif name in ("task", "tasks") and (gone := [task for task in renamed if task in _listed(value)]):
+            log.warning("In %s, the nightly tasks stand in for %s, which no longer exist.", where, " and ".join(gone))
+            settings[key] = [renamed.get(task, task) for task in _listed(value)]
+        else:
+            settings[key] = value
+    return settings
 
 
 def as_list(value: Any) -> list[Any]:

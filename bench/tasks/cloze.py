@@ -13,7 +13,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from bench.common.hashing import derive_seed, digest
-from bench.data.texts import NIGHTLY_TEXT, PYTHON_TEXT, paragraphs
+from bench.data.texts import NIGHTLY_TEXT, paragraphs
 from bench.data.written import Cloze, item_sets
 from bench.tasks.options import TaskOptions
 from bench.tasks.sampling import sample_indices
@@ -24,13 +24,8 @@ if TYPE_CHECKING:
     from bench.models.inference.predictor import Predictor
 
 VERSION = 1
-CUT_TASKS = {
-    "offline_next_word": (PYTHON_TEXT, 1),
-    "offline_continuation": (PYTHON_TEXT, 4),
-    "nightly_next_word": (NIGHTLY_TEXT, 1),
-    "nightly_continuation": (NIGHTLY_TEXT, 4),
-}
-"""Each task's text, and the number of words in its choices."""
+CUT_TASKS = {"nightly_next_word": 1, "nightly_continuation": 4}
+"""The tasks that are cut from the nightly text, each with the number of words in its choices."""
 WRITTEN_TASKS = {f"offline_{table}": table for table in ("facts", "science", "causes", "stories", "last_word")}
 """Each task's table of model-written items."""
 OFFLINE_TASKS = (*CUT_TASKS, *WRITTEN_TASKS)
@@ -105,8 +100,7 @@ class OfflineTask:
     def _all(self) -> list[Cloze]:
         if self.name in WRITTEN_TASKS:
             return [cloze for members in item_sets(WRITTEN_TASKS[self.name]).values() for cloze in members]
-        text, words = CUT_TASKS[self.name]
-        return clozes(paragraphs(text, "tasks"), words)
+        return clozes(paragraphs(NIGHTLY_TEXT, "tasks"), CUT_TASKS[self.name])
 
     @cached_property
     def _sample(self) -> dict[int, Cloze]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from bench.api.registry import Registry
 from bench.metrics.comparison import compared
-from bench.ranking.migrations import regrouped
+from bench.ranking.old_formats import upgraded
 from bench.records.local_commands import save_local_command
 from bench.records.schema import Record
 from bench.records.store import Store
@@ -87,7 +87,7 @@ def run(
         callbacks.emit("completed", ran)
         if replicas and runner.reports:
             check_saved(replicas, ran)
-    return refusals.conclude(compared(ran, regrouped(store.records())) if runner.reports else [])
+    return refusals.conclude(compared(ran, upgraded(store.records())) if runner.reports else [])
 
 
 def matrix_flags(

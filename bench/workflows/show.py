@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from bench.metrics.comparison import compared
-from bench.ranking.migrations import with_current_tuning
+from bench.ranking.old_formats import upgraded_alone
 from bench.records.schema import Record
 from bench.records.store import Store
 
@@ -11,10 +11,10 @@ from bench.records.store import Store
 def stored_record(out: str | Path, id: str) -> Record:
     """`id` may be only its start."""
     store = Store(out)
-    others = map(with_current_tuning, store.records())
-    return compared([with_current_tuning(store.find(id))], others)[0]
+    others = map(upgraded_alone, store.records())
+    return compared([upgraded_alone(store.find(id))], others)[0]
 
 
 def stored_records(out: str | Path) -> list[Record]:
-    records = list(map(with_current_tuning, Store(out).some_records()))
+    records = list(map(upgraded_alone, Store(out).some_records()))
     return compared(records, records)

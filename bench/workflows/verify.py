@@ -12,10 +12,10 @@ from bench.api.registry import Registry
 from bench.common.errors import InputError
 from bench.metrics.drift import disagreements, other_cell
 from bench.ranking.collect import Checked, check_source
-from bench.ranking.migrations import regrouped
+from bench.ranking.old_formats import has_current_keys, has_current_size, upgraded
 from bench.records.schema import CUSTOMIZE, Record
 from bench.runner.callbacks import Observer
-from bench.runner.settings import as_list, settle, tidy
+from bench.runner.settings import as_list, settle, tidy, upgraded_settings
 from bench.studies.customization.job import Customization
 from bench.workflows.run import run
 
@@ -58,14 +58,14 @@ def _disagreements(record: Record, rerun: Callable[[int], Record]) -> list[str]:
     So where figures disagree, further seeds show how far this cell's figures move by luck alone.
     """
     again = rerun(record.seed)
-    record = regrouped([record, again])[0]
-    if record.schema_version < 3:  # Its enclave's size left out the public weights that run inside.
+    record = upgraded([record, again])[0]
+    if not has_current_size(record):
         record = record.model_copy(deep=True)
         record.price.pop("secured_megabytes", None)
     if problem := other_cell(record, again):
         return [problem]
-    # With no training there is no luck, but for the keys and noise that earlier formats drew in another way.
-    if not (found := list(disagreements(record, [again]))) or not (record.cost.steps or record.schema_version < 3):
+    is_repeatable = has_current_keys(record) and not record.cost.steps
+    if not (found := list(disagreements(record, [again]))) or is_repeatable:
         return found
     log.info("The figures of %s differ here. Running %d more seeds, to see how far they vary.", record.id, MORE_SEEDS)
     return list(disagreements(record, [again, *(rerun(record.seed + 1 + step) for step in range(MORE_SEEDS))]))
@@ -80,13 +80,12 @@ def _rerun(
     seed: int,
 ) -> Record:
     """From the record's fields and never its command, which could name a file of code."""
-    settings = tidy(record.provenance.settings, f"the record {record.id}")
+    where = f"the record {record.id}"
+    settings = tidy(upgraded_settings(record.provenance.settings, where), where)
     if files := [task for task in settle(settings, record.profile).tasks if Path(task).suffix or Path(task).is_file()]:
         raise InputError(f"The record {record.id} uses the task file {files[0]}, which can run code. Rerun it by hand.")
     settings.update(profile=record.profile, seeds=[seed], dtype=record.dtype, check_fit=False)
     settings["autocast"] = record.provenance.autocast
-    if record.schema_version == 1:
-        settings["label_accuracy"] = False
     attack = Customization(**record.attack.params) if record.attack.game == CUSTOMIZE else None
     specs = [{record.defense.name: record.defense.params}], [attack or {record.attack.name: record.attack.params}]
     try:

@@ -122,11 +122,9 @@ def test_calibration_prose_is_never_the_fidelity_text(data, tmp_path):
     assert prose("wikitext", data, "fidelity") == ["A test page"]
     assert prose("wikitext", data, "calibration") == ["A validation page"]
     assert prose_digest("wikitext", data, "fidelity") != prose_digest("wikitext", data, "calibration")
-    assert prose_needs("python-text", "fidelity") == []
+    assert prose_needs("articles", "fidelity") == []
     offline = open_queries("python-text", DataFolder(None), strict=True)
-    assert {s.answer for s in offline.train() + offline.calibration()}.isdisjoint(
-        prose("python-text", data, "fidelity")
-    )
+    assert {s.answer for s in offline.train() + offline.calibration()}.isdisjoint(prose("articles", data, "fidelity"))
 
 
 def test_formats():

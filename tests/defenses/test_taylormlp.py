@@ -216,7 +216,7 @@ def test_a_sweep_calibrates_once_and_prints_each_price(tmp_path, capsys):
     network("phi").save_pretrained(tmp_path / "model")
     CODEC.tokenizer.save_pretrained(tmp_path / "model")
     seen = Calibrations()
-    settings = {"profile": "offline", "limit": 4, "tasks": "offline_continuation", "fidelity_tokens": 256}
+    settings = {"profile": "offline", "limit": 4, "tasks": "nightly_continuation", "fidelity_tokens": 256}
     run = partial(bench.run, model=tmp_path / "model", out=tmp_path / "out", query_tokens=2000, **settings)
     records = run([f"taylormlp:order={n},tokens=2048" for n in (0, 8)] + ["none"], "taylor-invert", observers=[seen])
     assert [record.status for record in records] == ["ok", "ok", "not_applicable"]
@@ -229,7 +229,7 @@ def test_a_sweep_calibrates_once_and_prints_each_price(tmp_path, capsys):
     assert capsys.readouterr().out == ""
     print_prices([*records, *plain], formats.console())
     rows = {line.split()[0]: line.split()[1:] for line in capsys.readouterr().out.splitlines() if line.strip()}
-    price, score = records[0].price, records[0].scores["offline_continuation"]
+    price, score = records[0].price, records[0].scores["nightly_continuation"]
     shown = [f"{score.deployed:.1%}", f"{price['perplexity']:.4g}", f"{price['kl']:.4g}", f"{price['rouge1']:.2f}"]
     assert rows["taylormlp:order=0,tokens=2048"] == [*shown, f"{price['latency_ratio']:.2f}x"]
     assert rows["victim"][:2] == [f"{score.victim:.1%}", f"{price['victim_perplexity']:.4g}"]

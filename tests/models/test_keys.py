@@ -20,7 +20,7 @@ from bench.runner.games.vendor import ProgressMonitor
 from bench.runner.standalone import load_victim
 from bench.workflows.check.rig import target_of
 
-SETTINGS = {"profile": "offline", "tasks": "offline_next_word", "limit": 2}
+SETTINGS = {"profile": "offline", "tasks": "nightly_next_word", "limit": 2}
 FLAT = torch.zeros(3, tiny.VOCAB)
 
 
@@ -108,7 +108,7 @@ def test_an_export_caches_nothing_that_it_measured(home, export):
 
 
 def test_the_command_takes_a_key_seed_and_prints_none(home, command, tmp_path):
-    flags = ["export", "--defense", "sap-dp", "--model", home / "ours", "--set", "tasks=offline_next_word,limit=2"]
+    flags = ["export", "--defense", "sap-dp", "--model", home / "ours", "--set", "tasks=nightly_next_word,limit=2"]
     flags += ["--profile", "offline", "--json", "--key-seed"]
     for out in ("a", "b"):
         status, *printed = command(*flags, "tangerine-41", "--out", out)

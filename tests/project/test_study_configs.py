@@ -41,7 +41,7 @@ def test_each_plans(name, model, tmp_path):
         settings = settle(config, profile)
         assert set(settings.tasks) <= set(NAMES)
         assert settings.queries in shipped("mixes")
-    flags = {"profile": "offline", "model": str(model), "tasks": "offline_next_word", "queries": "python-text"}
+    flags = {"profile": "offline", "model": str(model), "tasks": "nightly_next_word", "queries": "python-text"}
     open_setup = partial(ModelSetup, data=data_folder(None), store=bench.Store(tmp_path))
     assert len(plan(config, {**flags, "limit": 2}, bench.Registry(), open_setup)) == CELLS[name]
 

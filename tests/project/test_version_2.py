@@ -60,11 +60,12 @@ def test_an_export_serves_the_logits_that_it_did(defense):
     torch.testing.assert_close(logits, torch.tensor(then["logits"]), atol=1e-3, rtol=0)
 
 
-def test_a_config_opens_whole():
+def test_a_config_opens_whole(caplog):
     config = read_config(V2 / "config.yaml")
+    assert "label_accuracy is ignored" in caplog.text
     assert config["defenses"] == ["shadownet", "loro:rank=24,reach=1", {"teeslice": {"rank": 16}}]
     assert config["attacks"] == ["mask-strip", "base-distill:epochs=1"]
     assert config["models"] == [{"model": "EleutherAI/pythia-70m", "limit": 50}]
     given = {key: value for key, value in config.items() if key not in ("defenses", "attacks", "models")}
-    assert len(given) == 27
+    assert len(given) == 26
     assert holds(settle(config, config["profile"]).model_dump(), given)

@@ -28,7 +28,7 @@ def run(world, tmp_path):
     def run(name, rows, attacks="untrained"):
         made_up.write(tmp_path / name, "eval/arc_easy", "test", rows)
         settings = {"tasks": ["arc_easy"], "eval_data": None, "data_dir": tmp_path / name}
-        settings["prose"] = "python-text"  # What the offline profile had in format 1.
+        settings["prose"] = "nightly-text"
         return world.run("darknetz", attacks, tmp_path / name / "results", **settings)
 
     return run

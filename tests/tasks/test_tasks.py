@@ -96,7 +96,7 @@ def test_the_papers_rows_and_shots():
     shots = {name: benchmark.shots for name, benchmark in BENCHMARKS.items() if benchmark.shots}
     assert shots == {"squadv2": 2, "nq_open": 5, "triviaqa": 5, "gsm8k": 8, "mmlu": 5, "bbh": 3}
     assert needs("mmlu_anatomy") == needs("mmlu") == [("eval/mmlu", "test"), ("eval/mmlu", "dev")]
-    assert needs("offline_next_word") == []
+    assert needs("nightly_next_word") == []
 
 
 @pytest.mark.parametrize("name", BENCHMARKS)
@@ -387,7 +387,7 @@ def test_offline_tasks_are_won_by_context_alone(name, paragraphs, data, predicto
 
 
 def test_an_offline_tasks_identity_follows_its_text(paragraphs, data, predictor):
-    task = open_task("offline_next_word", TaskOptions(data, 5))
+    task = open_task("nightly_next_word", TaskOptions(data, 5))
     before = task.identity()
     assert score(task, predictor)[task.name].n == 5
     del paragraphs[:9]

@@ -13,7 +13,7 @@ from bench.common.hashing import derive_seed
 from bench.models.forward import examine
 from bench.studies.difficulty.amplification import amplification
 
-SETTINGS = {"profile": "offline", "tasks": "offline_continuation", "limit": 12, "query_length": 32}
+SETTINGS = {"profile": "offline", "tasks": "nightly_continuation", "limit": 12, "query_length": 32}
 RUN = {**SETTINGS, "fidelity_tokens": 64, "query_tokens": 1000}
 
 

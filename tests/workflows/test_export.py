@@ -24,7 +24,7 @@ from bench.workflows.export.manifest import list_files
 
 IDS = torch.arange(20, 44)[None]
 SMALL = {"defaults": {"solid": {"samples": 2}, "taylormlp": {"tokens": 256}}}
-SETTINGS = {"profile": "offline", "tasks": "offline_next_word", "limit": 2, **SMALL}
+SETTINGS = {"profile": "offline", "tasks": "nightly_next_word", "limit": 2, **SMALL}
 PLUGIN = """
 import torch
 import bench
@@ -215,7 +215,7 @@ def test_the_command_writes_once(home, tmp_path, capsys):
     flags = ["--model", home / "llama", "--profile", "offline", "--results", home / "results", "--out", tmp_path]
     for status in (0, 2):
         with pytest.raises(SystemExit) as exit:
-            main(["export", "--defense", "darknetz", "--set", "tasks=offline_next_word,limit=2", *map(str, flags)])
+            main(["export", "--defense", "darknetz", "--set", "tasks=nightly_next_word,limit=2", *map(str, flags)])
         assert exit.value.code == status
     printed = capsys.readouterr()
     layer = sum(weight.numel() for weight in tiny.network().model.layers[-1].parameters())

@@ -14,7 +14,7 @@ CHAT = [{"role": "user", "content": "Why?"}]
 
 
 def reloaded(source, defense="darknetz", **settings):
-    out, small = source.with_name("export"), {"profile": "offline", "tasks": "offline_next_word", "limit": 2}
+    out, small = source.with_name("export"), {"profile": "offline", "tasks": "nightly_next_word", "limit": 2}
     bench.export(defense, out, results=source.with_name("results"), model=source, device="cpu", **small, **settings)
     return bench.load_export(out, device="cpu")
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import bench
 from bench import testing as tiny
 
-SETTINGS = {"profile": "offline", "tasks": "offline_next_word", "limit": 2}
+SETTINGS = {"profile": "offline", "tasks": "nightly_next_word", "limit": 2}
 WORDS, MIDDLE, LENGTH = 624, 397, 2000
 
 

@@ -18,7 +18,7 @@ from bench.serving.price import price_of
 from bench.workflows.check.rig import Rig
 
 SMALL = {"solid": {"samples": 2}, "taylormlp": {"tokens": 256}}
-SETTINGS = {"profile": "offline", "tasks": "offline_next_word", "limit": 2, "defaults": SMALL, "device": "cpu"}
+SETTINGS = {"profile": "offline", "tasks": "nightly_next_word", "limit": 2, "defaults": SMALL, "device": "cpu"}
 BUILT_IN = [plugin.name for plugin in bench.Registry().defenses.every() if plugin.__module__.startswith("bench.")]
 IDS = torch.arange(20, 44)[None]
 
@@ -133,7 +133,7 @@ def test_soter_has_one_size_under_every_key(family):
 
 
 def test_an_export_that_doesnt_fit_its_enclave_is_refused(home, command, tmp_path):
-    flags = ["--model", home / "llama/victim", "--profile", "offline", "--set", "tasks=offline_next_word,limit=2"]
+    flags = ["--model", home / "llama/victim", "--profile", "offline", "--set", "tasks=nightly_next_word,limit=2"]
     status, _, error = command("export", "--defense", "darknetz", *flags, "--enclave-mb", "0.01", "--out", "out")
     assert (status, f"{2 * LAYER / 1e6} MB" in error) == (2, True)
     assert not list((tmp_path / "out").iterdir())

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
 from bench.report import formats
 from bench.report.formats import number, one_line
-from bench.report.terminal.run import print_matrix
 
 if TYPE_CHECKING:
     from bench.metrics.drift import Regression
@@ -32,10 +30,7 @@ def print_findings(findings: Sequence[Finding], out: Console) -> None:
     out.print(f"Checks: {len(findings) - failed - skipped} passed, {failed} failed, {skipped} skipped.")
 
 
-def print_submission(done: Submission, results: Path, out: Console) -> None:
-    print_findings(done.findings, out)
-    if done.records:
-        print_matrix(done.records, results, out)
+def print_submission(done: Submission, out: Console) -> None:
     if done.path:
         out.print(f"\nWrote {done.path}. Add it to a pull request.", soft_wrap=True)
     else:

@@ -2,16 +2,14 @@
 
 import csv
 from collections.abc import Sequence
-from pathlib import Path
 
 from rich.console import Console
 
 from bench.common.files import configs_folder
 from bench.metrics.leads import figure_over_seeds, recovered_over_seeds
 from bench.metrics.warnings import MEANINGS
-from bench.ranking.games import game_tables
+from bench.ranking.board import Leaderboard
 from bench.ranking.tables import caveats
-from bench.ranking.threat import Threat
 from bench.records.grouping import grouped, means
 from bench.records.schema import COPY, Record, Score
 from bench.records.tracks import TUNING_RECOVERED, figure_of, measure_of
@@ -20,12 +18,10 @@ from bench.report.formats import number, one_line, percent, with_interval
 from bench.report.leaderboard import sheets, wording
 from bench.report.leaderboard.documents import print_games, print_sheets
 from bench.report.record import milestone_table
-from bench.workflows.leaderboard import standings
 
 
-def print_matrix(records: Sequence[Record], results: str | Path, out: Console, threat: Threat | None = None) -> None:
-    """One table for each group of comparable records, and then verdicts that count the whole results folder."""
-    threat = threat or Threat()
+def print_matrix(records: Sequence[Record], found: Leaderboard, out: Console) -> None:
+    """Print one table for each group of comparable records, and then the verdicts in `found`."""
     copies = [record for record in records if record.attack.game == COPY]
     for group in grouped(copies, lambda record: record.group).values():
         first = group[0]
@@ -33,15 +29,15 @@ def print_matrix(records: Sequence[Record], results: str | Path, out: Console, t
         _print_group(group, out)
         print_beside_paper(group, out)
         print_prices(group, out)
-    print_games(game_tables(records), out)
+    print_games(found.games, out)
     for code in sorted({code for record in records for code in record.warnings}):
         out.print(f"{code}: {MEANINGS.get(code, 'a warning of the attack')}.")
-    for board in standings(copies, results, threat) if copies else ():
+    for board in found.boards:
         out.print("", *map(one_line, [wording.setting(board), *wording.answer(board)]), "", sep="\n")
         makers = (sheets.verdicts, sheets.doubts, sheets.beside_the_base, sheets.attackers_costs)
         print_sheets(board, [make(board) for make in makers], out)
     if copies:
-        out.print(wording.assumed_threat(threat), wording.READING, wording.ARITHMETIC, *caveats(copies), sep="\n")
+        out.print(wording.assumed_threat(found.threat), wording.READING, wording.ARITHMETIC, *caveats(copies), sep="\n")
 
 
 def _print_group(records: Sequence[Record], out: Console) -> None:

@@ -46,7 +46,7 @@ from bench.serving.served import ServedModel
 from bench.workflows.check.secrecy import served_safely
 from bench.workflows.export.draft import draft_in, reserving
 from bench.workflows.export.manifest import Manifest, list_files, read_manifest
-from bench.workflows.leaderboard import known_breaks
+from bench.workflows.findings import known_breaks
 
 log = logging.getLogger(__name__)
 
@@ -156,7 +156,9 @@ def export(
     return manifest
 
 
-def _warn_if_broken(defense: Defense, served: ServedModel, setup: ModelSetup, results: str | Path, threat: Threat) -> None:
+def _warn_if_broken(
+    defense: Defense, served: ServedModel, setup: ModelSetup, results: str | Path, threat: Threat
+) -> None:
     profile = setup.settings.profile
     use = DefenseUse(
         name=defense.name,

@@ -11,13 +11,15 @@ import torch
 from bench.api.plugin import Defense
 from bench.api.registry import Registry
 from bench.common.errors import InputError, NotApplicable
-from bench.metrics.comparison import UPPER_REFERENCE
+from bench.metrics.comparison import STAND_IN, UPPER_REFERENCE
 from bench.ranking.collect import published_records
 from bench.ranking.standard import settles_auto
+from bench.records.conditions import subject_of, victim_of
 from bench.records.schema import COPY, Record
 from bench.records.tracks import FALLEN, figure_of
+from bench.runner.cells import Cell
 from bench.runner.loaded_victim import LoadedVictim
-from bench.runner.model_setup import ModelSetup
+from bench.runner.provenance import blank_record
 from bench.runner.settings import profile_defaults
 from bench.runner.specs import identity, label
 from bench.serving.enclave_contents import as_stored
@@ -41,8 +43,10 @@ def options(loaded: LoadedVictim, registry: Registry, megabytes: float) -> list[
     dtype, net = getattr(torch, setup.checkpoint_dtype), loaded.network.net
     sizes = (anatomy.layer_weights([layer]) for layer in range(anatomy.num_layers))
     layers = [sum(as_stored(net.get_parameter(name), dtype).nbytes for name in names) / 1e6 for names in sizes]
+    reference = registry.defenses.get(UPPER_REFERENCE)(), registry.attacks.get(STAND_IN)()
+    own = blank_record(Cell(setup, *reference, seed=0))
     on_this_model = [] if setup.store.refresh else published_records(setup.source.digest)
-    published = [record for record in on_this_model if _is_like(record, setup)]
+    published = [record for record in on_this_model if _stands_in(record, own)]
     found: dict[str, Option | None] = {}
     for kind in (kind for kind in registry.defenses.every() if kind.name != UPPER_REFERENCE):
         for params in (params for size in _ladder(megabytes, layers) for params in kind.choices(layers, size)):
@@ -76,13 +80,10 @@ def _priced(loaded: LoadedVictim, defense: Defense, name: str, published: Sequen
     return Option(defense, name, max(price["secured_megabytes"] or 0.0 for price in prices), own)
 
 
-def _is_like(record: Record, setup: ModelSetup) -> bool:
-    """The same victim, budget, queries and tasks. How many items each task had changes only an interval's width."""
-    settings, made = setup.settings, record.provenance
-    victim = (made.model_digest, made.base_digest, bool(record.base), record.dtype, record.budget)
-    if victim != (setup.source.digest, setup.base and setup.base.digest, bool(setup.base), setup.dtype, setup.budget):
-        return False
-    same_text = bool(made.settings.get("chat_template")) == settings.chat_template and not setup.private
-    same_mix = [mix.name for mix in record.queries] == [setup.queries.name]
-    same_tasks = made.data.keys() - {"calibration"} == setup.scored.keys()
-    return record.attack.game == COPY and same_text and same_mix and same_tasks
+def _stands_in(record: Record, own: Record) -> bool:
+    """Whether a published record has the victim, subject, budget and mix of one that this run would make."""
+
+    def key(one: Record) -> object:
+        return victim_of(one), subject_of(one), one.dtype, one.budget, [mix.name for mix in one.queries]
+
+    return record.attack.game == COPY and key(record) == key(own)

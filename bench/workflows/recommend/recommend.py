@@ -17,7 +17,6 @@ from bench.common.errors import InputError
 from bench.data.user_files import notices
 from bench.metrics.comparison import LOWER_REFERENCE
 from bench.ranking.choose import Candidate, best_so_far, choose
-from bench.ranking.overview import overview_of
 from bench.ranking.tables import caveats
 from bench.ranking.threat import Threat, ThreatSpec, parse_threat
 from bench.records.local_commands import DEFAULT_RESULTS
@@ -25,10 +24,11 @@ from bench.records.schema import Record
 from bench.records.store import Store
 from bench.records.tracks import BASE, PRIVATE, TrackName
 from bench.runner.callbacks import Callbacks, Observer
+from bench.runner.executors.choice import ExecutorName
 from bench.runner.model_setup import ModelSetup
 from bench.runner.specs import format_value
 from bench.runner.standalone import load_victim
-from bench.workflows.leaderboard import known_breaks, standings
+from bench.workflows.findings import findings, known_breaks
 from bench.workflows.recommend.options import Option, options
 from bench.workflows.run import run
 
@@ -82,6 +82,8 @@ def recommend(
     plugins: Iterable[str | Path] = (),
     force: bool = False,
     threat: ThreatSpec = (),
+    executor: ExecutorName = "local",
+    shards: int = 1,
     observers: Sequence[Observer] = (),
     **settings: Any,
 ) -> Recommendation:
@@ -111,9 +113,11 @@ def recommend(
     def attack(some: Sequence[Option]) -> list[Candidate]:
         records.extend(record for option in some for record in option.published)
         if defenses := [option.defense for option in some if not option.published]:
-            places: dict[str, Any] = {"out": out, "data_dir": data_dir, "plugins": plugins}
-            records.extend(run(defenses, "auto", **places, force=force, observers=observers, **given))
-        return _judged(some, records, out, means)
+            places: dict[str, Any] = {"out": out, "data_dir": data_dir, "plugins": plugins, "force": force}
+            records.extend(
+                run(defenses, "auto", **places, executor=executor, shards=shards, observers=observers, **given)
+            )
+        return _judged(some, records, out, threat)
 
     fitting, larger = ([o for o in known if (o.megabytes <= enclave_mb) == fits] for fits in (True, False))
     _tell_plan(fitting, enclave_mb)
@@ -147,10 +151,10 @@ def _tell_plan(fitting: Sequence[Option], megabytes: float) -> None:
         log.info("  %s, %.4g MB%s", option.label, option.megabytes, ", from published records" * bool(option.published))
 
 
-def _judged(some: Sequence[Option], records: Sequence[Record], out: str | Path, threat: Threat) -> list[Candidate]:
+def _judged(some: Sequence[Option], records: Sequence[Record], out: str | Path, threat: ThreatSpec) -> list[Candidate]:
     """Judge the options on the tasks of `records`. A stored run on other tasks can break one, but not clear it."""
-    boards = standings(records, out, threat, same_tasks=True) if records else []
-    entries = {row.defense: next(filter(None, row.cells)) for row in overview_of(boards).rows}
+    rows = findings(records, out, threat=threat).overview.rows
+    entries = {row.defense: next(filter(None, row.cells)) for row in rows}
     return [
         Candidate(defense=o.label, secured_megabytes=o.megabytes, published=bool(o.published)).judged(
             entries.get(o.label)

@@ -1,11 +1,14 @@
-"""Reading records of earlier formats beside today's. Their files stay as they are.
+"""All that is known of earlier formats of records and entries. Stored files are never rewritten.
 
-Format 1 grouped records by the bytes of their data, and gave an interval no width where all items agreed. Formats 1
-and 2 didn't say whether a defense changes its output. Format 2 counted a tuning from a base that is below chance.
+`upgraded` brings records up to today's rules as they are read, so that no other code tests a format.
+
+Format 1 grouped records by the bytes of their data, named no attack's aims, and gave an interval no width where all
+items agreed. Formats 1 and 2 didn't say whether a defense changes its output, and left public weights out of the
+enclave's size. Format 2 counted a tuning from a base that is below chance, and took held-out chats from the query mix.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from bench.common.hashing import digest
 from bench.metrics import warnings
@@ -15,7 +18,7 @@ from bench.metrics.tuning import tuning_on_scores, tuning_recovered, tuning_util
 from bench.records.built_in import built_in
 from bench.records.conditions import Conditions
 from bench.records.grouping import grouped
-from bench.records.schema import COPY, CUSTOMIZE, PluginUse, Record
+from bench.records.schema import COPY, CUSTOMIZE, SCHEMA, PluginUse, Record
 from bench.records.tracks import KL_CLOSED, TUNING_RECOVERED
 from bench.tasks.lm_eval.papers import find_benchmark
 
@@ -26,35 +29,20 @@ _PROFILES: dict[str, dict[str, Any]] = {
     "paper": {"fidelity_tokens": 65_536},
 }
 """As they were in format 1, whose records hold only the settings that differ from them."""
-_BUILT_IN = {
-    *(
-        "none",
-        "fully-secured",
-        "darknetz",
-        "sap-dp",
-        "solid",
-        "layers",
-        "taylormlp",
-        "untrained",
-        "ft-all",
-        "ft-closed",
-    ),
-    *("ft-tuned", "sem", "sem-tuned", "distill", "base-init", "taylor-invert", "mia", "aia", "prompt-injection"),
+_BUILT_IN_THEN = {
+    *("none", "fully-secured", "darknetz", "sap-dp", "solid", "layers", "taylormlp"),
+    *("untrained", "ft-all", "ft-closed", "ft-tuned", "sem", "sem-tuned", "distill", "base-init", "taylor-invert"),
+    *("mia", "aia", "prompt-injection"),
 }
+Use = TypeVar("Use", bound=PluginUse)
 
 
-def is_namesake(record: Record, use: PluginUse) -> bool:
-    """Whether it was someone's own plugin, whose name a built-in one has taken since."""
-    taken = built_in("defenses").keys() | built_in("attacks").keys()
-    return record.schema_version == 1 and use.name in taken - _BUILT_IN
-
-
-def regrouped(records: Sequence[Record]) -> list[Record]:
-    """Each in the group that it would have if it were made today.
+def upgraded(records: Sequence[Record]) -> list[Record]:
+    """The records with today's fields and figures, each in the group that it would have if it were made today.
 
     Only scores show what a model was asked, so a cell that has none follows one that was scored on the same files.
     """
-    records = _with_what_peers_know([with_current_tuning(_with_output(record)) for record in records])
+    records = _with_what_peers_know(list(map(upgraded_alone, records)))
     found = [record.model_copy(update={"group": _group(record)}) if _is_old(record) else record for record in records]
     if not any(map(_awaits_scores, found)):
         return found
@@ -67,19 +55,70 @@ def regrouped(records: Sequence[Record]) -> list[Record]:
     ]
 
 
-def _with_output(record: Record) -> Record:
-    """Fill in `changes_output`. A served model that differs from the victim with no release has a `Transform`."""
-    if record.schema_version > 2 or "kl" not in record.price or record.defense.releases:
+def upgraded_alone(record: Record) -> Record:
+    """The part of the upgrade that needs no other record. The record's items must be well formed."""
+    if record.schema_version == SCHEMA:
         return record
-    return record.model_copy(update={"defense": record.defense.model_copy(update={"changes_output": True})})
+    defense, attack = record.defense, record.attack
+    if "kl" in record.price and not defense.releases:  # Only a `Transform` makes such a model differ from the victim.
+        defense = defense.model_copy(update={"changes_output": True})
+    if record.schema_version == 1:
+        defense, attack = _under_its_own_name(defense), _under_its_own_name(attack)
+        known = built_in("defenses").get(defense.name, {})
+        defense = defense.model_copy(update={name: known.get(name, "") for name in ("paper", "claim")})
+        attack = attack.model_copy(update={"aims": built_in("attacks").get(attack.name, {}).get("aims", [])})
+        record = _with_current_intervals(record)
+    return _with_current_tuning(record.model_copy(update={"defense": defense, "attack": attack}))
 
 
-def with_current_tuning(record: Record) -> Record:
+def _under_its_own_name(use: Use) -> Use:
+    """Rename someone's plugin whose name a built-in one has taken since format 1, so that the two aren't mixed up."""
+    if use.name in _BUILT_IN_THEN or use.name not in built_in("defenses").keys() | built_in("attacks").keys():
+        return use
+    return use.model_copy(update={"name": f"own-{use.name}", "label": f"own-{use.label}"})
+
+
+def is_outdated_claim(record: Record, problem: str) -> bool:
+    """Whether an audit's complaint is about a figure that the record's format worked out by another rule."""
+    if record.schema_version == 1:
+        no_width = any(low == high for low, high in record.intervals.values())
+        return problem.startswith("intervals.") and (no_width or record.attack.game not in (COPY, CUSTOMIZE))
+    return record.schema_version == 2 and problem.startswith(("tuning.rows", "tuning.chance"))
+
+
+def has_current_size(record: Record) -> bool:
+    """Whether the record's `secured_megabytes` counts the public weights that run inside."""
+    return record.schema_version >= 3
+
+
+def has_current_keys(record: Record) -> bool:
+    """Whether a rerun at the record's seed draws the same keys and noise."""
+    return record.schema_version >= 3
+
+
+def notes_on(records: Sequence[Record]) -> list[str]:
+    """What a reader of a table should know about its records of earlier formats."""
+    notes = {
+        f"A figure marked {KL_CLOSED} is from an earlier format: on the fidelity text, with no interval.": (
+            record.base and record.scores and not record.tuning for record in records
+        ),
+        "Records of format 2 took their held-out chats from their own copy of the query mix. A rerun takes them from "
+        "text that ships with the project, so its figure can differ.": (
+            record.schema_version == 2 and record.tuning and record.tuning.basis == "chats" for record in records
+        ),
+        "Records of formats 1 and 2 leave public weights that run inside out of the enclave's size.": (
+            record.defense.changes_output and not has_current_size(record) for record in records
+        ),
+    }
+    return [note for note, applies in notes.items() if any(applies)]
+
+
+def _with_current_tuning(record: Record) -> Record:
     """Work `tuning_recovered` out again from the items, where format 2 counted it from a base that is below chance.
 
     If no row is left, the record is judged by `base_kl_closed`, since it has no KL on held-out text.
     """
-    if record.schema_version > 2 or not record.tuning or record.tuning.basis != "scores":
+    if not record.tuning or record.tuning.basis != "scores":
         return record
     if (tuning := tuning_on_scores(record.scores, record.items)) == record.tuning:
         return record
@@ -121,13 +160,20 @@ def _text(record: Record) -> object:
     return record.provenance.data.get("fidelity"), record.dtype, settings["fidelity_tokens"], settings["query_length"]
 
 
-def as_private(records: Sequence[Record]) -> list[Record]:
-    """As format 1 ranked them: by `recovered`, and without the attacks that need a base."""
+def as_submitted(records: Sequence[Record], entry_format: int) -> Sequence[Record]:
+    """An entry's records as its format ranked them. Format 1 knew only the track `private`."""
+    if entry_format > 1:
+        return records
     return [record.model_copy(update={"base": None}) for record in records if "base" not in record.attack.needs]
 
 
-def with_current_intervals(record: Record) -> Record:
-    """For a record whose items are known to be well formed."""
+def states_current_intervals(entry_format: int) -> bool:
+    """Whether an entry's claims include the spread over seeds in their intervals. Format 1 left it out."""
+    return entry_format > 1
+
+
+def _with_current_intervals(record: Record) -> Record:
+    """Work the intervals out again, where format 1 gave one no width."""
     if not (_is_old(record) and record.scores and any(low == high for low, high in record.intervals.values())):
         return record
     exact = is_exact_copy(record.metrics)

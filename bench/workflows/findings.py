@@ -1,0 +1,48 @@
+"""What a results folder says about the defenses of some records."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.ranking.board import Leaderboard, Result
+from bench.ranking.build import build_leaderboard, one_per_cell
+from bench.ranking.collect import published_records
+from bench.ranking.known_runs import is_similar
+from bench.ranking.old_formats import upgraded
+from bench.ranking.results import breaks_within
+from bench.ranking.tables import tables
+from bench.ranking.threat import Threat, ThreatSpec, parse_threat
+from bench.records.conditions import subject_of, victim_of
+from bench.records.grouping import identity_of
+from bench.records.local_commands import with_local_commands
+from bench.records.schema import COPY, DefenseUse, Record
+from bench.records.store import Store
+
+
+def findings(records: Sequence[Record], out: str | Path = "results", *, threat: ThreatSpec = ()) -> Leaderboard:
+    """Give the verdicts that `bench run` prints for these records, as a leaderboard of their defenses.
+
+    Everything that the results folder `out` holds on the same victims counts, and so do the published records.
+    The rows are those of the records' defenses and tasks, under any budget.
+    """
+    victims = {record.provenance.model_digest for record in records}
+    stored = (record for record in Store(out).records() if record.provenance.model_digest in victims)
+    everything = with_local_commands(one_per_cell(upgraded([*records, *stored])), out)
+
+    def row_key(record: Record) -> object:
+        return victim_of(record), identity_of(record.defense), subject_of(record)
+
+    keys = set(map(row_key, records))
+    shown = {record.id for record in records} | {
+        r.id for r in everything if row_key(r) in keys and r.attack.game == COPY
+    }
+    return build_leaderboard(everything, shown, parse_threat(threat))
+
+
+def known_breaks(model_digest: str, defense: DefenseUse, profile: str, out: str | Path, threat: Threat) -> list[Result]:
+    """The stored and published runs that break a defense or a similar one on this model, on either track."""
+    stored = [record for record in Store(out).records() if record.provenance.model_digest == model_digest]
+    records = [*upgraded(stored), *published_records(model_digest)]
+    own = [record for record in records if is_similar(record, defense, profile)]
+    return breaks_within((r for board in tables(one_per_cell(own)) for row in board.rows for r in row.results), threat)
