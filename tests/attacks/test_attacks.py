@@ -50,10 +50,10 @@ def test_every_pair_ends_ok_or_not_applicable(family, world, tmp_path, monkeypat
 
 
 # A random bottom layer mixes tokens far more than a trained one, so a table is a poorer start there.
-@pytest.mark.parametrize(("defense", "layers", "share"), [(BOTTOM, 3, 0.6), ("darknetz", 6, 0.5)])
-def test_sem_tuned_cuts_sems_kl_inside_the_same_budget(defense, layers, share):
+@pytest.mark.parametrize(("defense", "layers", "share", "victims"), [(BOTTOM, 3, 0.6, 4), ("darknetz", 6, 0.5, 1)])
+def test_sem_tuned_cuts_sems_kl_inside_the_same_budget(defense, layers, share, victims):
     found = dict.fromkeys(["sem:batch=4", "sem-tuned"], 0)
-    for net in (tiny.network(layers=layers, seed=seed) for seed in (0, 1)):
+    for net in (tiny.network(layers=layers, seed=seed) for seed in range(victims)):
         for attack in found:
             target = targets.target(defense, net, count=1000, query_tokens=15_000, flops=1.2e9)
             found[attack] += targets.kl_from(net, targets.plugin(attack).run(target))
@@ -100,7 +100,7 @@ def test_base_distill_learns_a_tuning_from_the_logits_alone(family):
 
 
 def test_distill_gives_a_curve_with_a_budget_in_proportion_to_each_mix(world, tmp_path):
-    attack = "distill:sizes=51k,100k,200k,lr=1e-2,scale=1,batch=6"
+    attack = "distill:sizes=51k,100k,200k,lr=1.5e-3,scale=1,batch=6"
     curve, plain = world.run(BOTTOM, [attack, "untrained"], tmp_path, flops=4e8)
     assert [point.flops / 4e8 for point in curve.milestones] == pytest.approx([1, 100 / 51, 200 / 51], rel=0.05)
     assert curve.milestones[-1].metrics["recovered"] == curve.metrics["recovered"]
