@@ -64,7 +64,6 @@ def test_where_nothing_fits_it_finds_the_least_that_stands_and_reruns_nothing_pu
     assert first.least.figure < 0.5
 
     monkeypatch.setattr("bench.workflows.recommend.options.published_records", lambda _: first.records)
-    monkeypatch.setattr("bench.runner.model_setup.Setup.private", False)
     again = bench.recommend(enclave_mb=0, out=tmp_path / "again", **settings)
     assert (again.least.defense, again.least.figure, again.least.published) == (
         first.least.defense,
