@@ -1,33 +1,104 @@
-"""Running an attack against a deployment, inside its budget."""
+"""Build an attack's target, run the attack within its budget, and track what it spends."""
 
 from __future__ import annotations
 
+import math
 import random
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+import time
+from itertools import groupby
+from statistics import fmean
+from typing import Any, Protocol
 
 import torch
+from pydantic import BaseModel
 
 from bench.api.budget import MIN_STEPS, Meter
 from bench.api.needs import Need
 from bench.api.plugin import Attack
+from bench.api.replica import Replica
 from bench.api.target import Queries, Target
 from bench.common import distributed
-from bench.common.errors import BudgetSpent, NotApplicable
-from bench.common.hashing import derive_seed, digest
-from bench.models.batch import Query
+from bench.common.errors import BudgetSpent, InputError, NotApplicable
+from bench.common.hashing import derive_seed
+from bench.metrics.warnings import of_training
 from bench.models.hardware import fork_rng
-from bench.records.schema import Record
+from bench.records.schema import Cost, CurvePoint, Interval, Items, Milestone, QueryUse, Score, Tuning
 from bench.records.store import ANSWERS
-from bench.runner.cells import Cell
-from bench.runner.games.rules import Deployed
-from bench.runner.monitor import ScoreMilestone, TrainingMonitor
-from bench.training.checkpoint_store import CheckpointStore, restart_if_not_replayable
+from bench.runner.callbacks import Callbacks
+from bench.runner.cells import Cell, describe_queries
+from bench.runner.loaded_victim import Deployed
+from bench.training.checkpoint_store import CheckpointStore
+from bench.training.session import Step
+
+CURVE_POINTS = 200
+ADVISED_STEPS = 1.25 * MIN_STEPS
+"""How many steps the budget that is advised to a starved attack pays for."""
+ASSUMED_STEP_TOKENS = 1024
+"""The size of a step that this advice assumes if the attack took none."""
+
+
+class AttackSummary(BaseModel, allow_inf_nan=False):
+    """The fields of a record that come from watching the attack run."""
+
+    cost: Cost
+    curve: list[CurvePoint]
+    milestones: list[Milestone]
+    warnings: list[str]
+
+
+class Results(BaseModel, allow_inf_nan=False):
+    """The fields of a record that come from scoring what the attack returned."""
+
+    metrics: dict[str, float | None]
+    intervals: dict[str, Interval] = {}
+    scores: dict[str, Score] = {}
+    items: dict[str, Items] = {}
+    domains: dict[str, float] = {}
+    tuning: Tuning | None = None
+    evidence: dict[str, list[float]] = {}
+    warnings: list[str] = []
+    price: dict[str, float | None] = {}
+    """What scoring adds to the deployment's price, such as its utility."""
+    notes: dict[str, Any] = {}
+    """The record's `attack.notes`."""
+
+
+class MilestoneScorer(Protocol):
+    """Scores a replica while the attack is still running."""
+
+    def score_milestone(self, replica: Replica, label: str, cost: Cost, brief: bool) -> Milestone: ...
+
+
+def build_target(
+    cell: Cell, deployed: Deployed, monitor: TrainingMonitor, challenge: Any = None
+) -> tuple[Target, list[QueryUse]]:
+    """Return the attack's view of the deployment, and the record's description of the query sets in it."""
+    corpus, folder = deployed.loaded.corpus, cell.checkpoint_folder
+    budgets = [cell.budget, *map(cell.setup.budget.times, cell.attack.mixes().values())]
+    shuffled, described = [], []
+    for mix, budget in zip(cell.query_sets, budgets, strict=True):
+        queries, overlap_removed = corpus.train(mix, budget.query_tokens)
+        shuffled.append(random.Random(derive_seed(cell.seed, "order")).sample(queries, len(queries)))
+        described.append(describe_queries(mix, overlap_removed))
+    target = Target(
+        deployed.served,
+        Queries(shuffled[0], corpus.validation, dict(zip(cell.mixes, shuffled[1:], strict=True))),
+        monitor.meter,
+        cell.seed,
+        monitor,
+        base=deployed.loaded.base_on_demand(),
+        challenge=challenge,
+        autocast=cell.autocast,
+        models={name: model.folder for name, model in cell.models.items()},
+        pass_tokens=cell.setup.settings.pass_tokens,
+        checkpoints=CheckpointStore(folder if cell.attack.resumable else None, monitor),
+        answers=folder / f"{ANSWERS}-{distributed.rank()}",
+    )
+    return target, described
 
 
 def check_needs(attack: Attack, target: Target) -> None:
+    """Raise `NotApplicable` unless the target offers all that the attack needs."""
     for need in Need:
         if need in attack.needs and not target.offers(need):
             raise NotApplicable(need.value)
@@ -35,84 +106,181 @@ def check_needs(attack: Attack, target: Target) -> None:
 
 
 def attack_seeded(attack: Attack, target: Target, seed: int) -> Any:
+    """Call `attack.run` with torch's global generators seeded, and restore them afterwards."""
     with fork_rng():
         torch.manual_seed(derive_seed(seed, "global"))
         return attack.run(target)
 
 
-def checkpoints_of(cell: Cell, record: Record) -> Path:
-    """They fit only the code, the precision and the sharding that wrote them. `--force` takes only its own."""
-    store = cell.setup.store
-    written_by = digest(cell.code, record.provenance.autocast, distributed.world_size(), store.refresh)
-    return store.checkpoints(cell.id) / written_by
+def run_attack(
+    cell: Cell, deployed: Deployed, target: Target, monitor: TrainingMonitor, scorer: MilestoneScorer | None = None
+) -> tuple[Any, AttackSummary]:
+    """Run the cell's attack, and return its outcome and what it spent.
+
+    Give a `scorer` if the attack makes a copy. Then, if the budget ends the attack, the replica that it last trained
+    is its outcome. An attack that was starved raises `InputError`, because it would make any defense look safe.
+    """
+    available_tokens = sum(map(len, target.queries)) if scorer else math.inf
+    monitor.start(scorer)
+    try:
+        outcome = attack_seeded(cell.attack, target, cell.seed)
+    except BudgetSpent as spent:
+        monitor.stopped(str(spent))
+        if not scorer or monitor.latest is None:
+            raise InputError(f"The budget ended before {cell.labels[1]} did. Raise {spent}.") from spent
+        outcome = monitor.latest
+    finally:
+        monitor.finish()
+    deployed.loaded.check_intact()
+    _check_not_starved(cell, monitor, available_tokens)
+    if outcome is None:
+        raise TypeError("The attack returned nothing.")
+    return outcome, AttackSummary(
+        cost=monitor.cost(), curve=monitor.curve(), milestones=monitor.milestones, warnings=monitor.warnings()
+    )
 
 
-@dataclass
-class Attempt:
-    cell: Cell
-    deployed: Deployed
-    record: Record
-    challenge: Callable[[], Any] = lambda: None
-    before: Callable[[], None] = lambda: None
-    """Called once the attack is known to apply, and before it can have touched anything."""
-    milestone: ScoreMilestone | None = None
-    """If the replica can be scored on the way, then the last one also stands where the budget ends the attack."""
+def _check_not_starved(cell: Cell, monitor: TrainingMonitor, available_tokens: float) -> None:
+    """Raise `InputError` if a cap or a lack of queries left a replica with under `MIN_STEPS` training steps.
 
-    def run(self) -> Any:
-        """What the attack returns. Its cost, curve and milestones go into the record."""
-        return restart_if_not_replayable(checkpoints_of(self.cell, self.record), self._run)
+    An attack that trains briefly by choice, or spends its budget outside the training loop, is not starved.
+    """
+    steps = min(filter(None, monitor.step_tokens), key=len, default=[])
+    if len(steps) >= MIN_STEPS or not (steps or monitor.stopped_by):
+        return
+    limit, budget = monitor.binding_cap, cell.setup.budget
+    if not limit and sum(map(sum, monitor.step_tokens)) >= available_tokens / 2:  # It trained on most of its queries.
+        cut_by_cap = available_tokens + cell.setup.query_length >= (cell.budget.query_tokens or math.inf)
+        limit = "--query-tokens" if cut_by_cap else "--queries"
+    if not limit:
+        return
+    # A short batch counts as part of a step, since a larger budget would first fill it.
+    factor = ADVISED_STEPS * max(steps) / sum(steps) if steps else ADVISED_STEPS
+    least_tokens = 0 if steps else ADVISED_STEPS * ASSUMED_STEP_TOKENS
+    if limit == "--flops":
+        # To ask for a token and to train on it cost about four forward passes together.
+        flops = max(factor * (budget.flops or 0), 4 * least_tokens * cell.setup.shape.model_flops)
+        fix = f"Raise --flops to {flops:.2g}"
+    elif limit == "--query-tokens":
+        fix = f"Raise --query-tokens to {math.ceil(max(factor * (budget.query_tokens or 0), least_tokens))}"
+    else:
+        fix = f"Give --queries more rows, about {math.ceil(factor)} times as many"
+    raise InputError(
+        f"{cell.labels[1]} got {len(steps)} training steps. With under {MIN_STEPS}, an attack makes any defense look "
+        f"safe. {fix}, or lower the attack's batch."
+    )
 
-    def _run(self) -> Any:
-        cell, record, meter = self.cell, self.record, Meter(self.cell.budget)
-        # An attack with a budget of its own draws its own curve.
-        shares = cell.setup.settings.milestones if cell.attack.budget_factor() == 1 else []
-        monitor = TrainingMonitor(meter, self.deployed.loaded.callbacks, self.milestone, shares)
-        target = self._target(meter, monitor)
-        check_needs(cell.attack, target)
-        self.before()
-        monitor.start()
-        try:
-            outcome = attack_seeded(cell.attack, target, cell.seed)
-        except BudgetSpent as spent:
-            monitor.stopped(str(spent))
-            if not self.milestone or monitor.latest is None:
-                raise RuntimeError(f"The budget ended before the attack did. Raise {spent}.") from spent
-            outcome = monitor.latest
-        finally:
-            record.cost, record.curve = monitor.cost(), monitor.curve()
-        self.deployed.loaded.check_intact()
-        if monitor.starved:
-            raise RuntimeError(
-                f"The budget ended after {monitor.kept_steps} training steps, under the {MIN_STEPS} that a fair "
-                f"attack needs. Raise {monitor.binding}."
-            )
-        if outcome is None:
-            raise TypeError("The attack returned nothing.")
-        record.milestones, record.warnings = monitor.milestones, monitor.warnings()
-        return outcome
 
-    def _target(self, meter: Meter, monitor: TrainingMonitor) -> Target:
-        cell, folder = self.cell, checkpoints_of(self.cell, self.record)
-        return Target(
-            self.deployed.served,
-            self._queries(),
-            meter,
-            cell.seed,
-            monitor,
-            base=self.deployed.loaded.base_on_demand(),
-            challenge=self.challenge(),
-            autocast=self.record.provenance.autocast,
-            models={name: model.folder for name, model in cell.models.items()},
-            pass_tokens=cell.setup.settings.pass_tokens,
-            checkpoints=CheckpointStore(folder if cell.attack.resumable else None, monitor),
-            answers=folder / f"{ANSWERS}-{distributed.rank()}",
+class TrainingMonitor:
+    """Collects an attack's cost, loss curve and milestones, as the training loop reports each step.
+
+    The time that it takes to score a milestone is left out of the cost.
+    """
+
+    def __init__(self, cell: Cell, callbacks: Callbacks) -> None:
+        self.meter, self._callbacks = Meter(cell.budget), callbacks
+        # An attack with a multiple of the run's budget offers its own milestones.
+        self._due = sorted(cell.setup.settings.milestones) if cell.attack.budget_factor() == 1 else []
+        self._scorer: MilestoneScorer | None = None
+        self._points: list[CurvePoint] = []
+        self._last_stage_losses: list[float] = []
+        self._cost_at_last_offer = Cost()
+        self._checkpointed_milestones: list[Milestone] = []
+        self._started = self._finished = 0.0
+        self.milestones: list[Milestone] = []
+        self.stopped_by: str | None = None
+        """The flag of the cap that last cut a stage short."""
+        self.latest: Replica | None = None
+        """The replica that was last trained."""
+        self.step_tokens: list[list[int]] = [[]]
+        """For each replica that the attack trains from the start, the number of tokens in each of its steps."""
+
+    def start(self, scorer: MilestoneScorer | None) -> None:
+        """Start the clock. Without a scorer, there are no milestones."""
+        self._scorer, self._started, self._finished = scorer, time.perf_counter(), math.inf
+
+    def finish(self) -> None:
+        """Stop the clock, and release the replica so that it can be freed."""
+        self._finished, self.latest = time.perf_counter(), None
+
+    def notes(self) -> dict[str, Any]:
+        """Return the state that is saved with each checkpoint."""
+        return {"seconds": self.cost().seconds, "milestones": [milestone.model_dump() for milestone in self.milestones]}
+
+    def resume(self, notes: dict[str, Any]) -> None:
+        """Restore an interrupted run's time and milestones, which can't be scored again without their replicas."""
+        self._started = time.perf_counter() - notes["seconds"]
+        self._checkpointed_milestones = [Milestone(**milestone) for milestone in notes["milestones"]]
+
+    def step(self, step: Step, replica: Replica | None) -> None:
+        """Add a training step to the curve, and score the replica if a milestone's share of the budget is spent."""
+        meter = self.meter
+        point = CurvePoint(
+            stage=step.stage,
+            step=len(self._points) + 1,
+            loss=step.loss,
+            lr=step.rate,
+            query_tokens=meter.query_tokens,
+            flops=meter.flops,
+        )
+        self._points.append(point)
+        self._callbacks.emit("stepped", point)
+        doing = "Resuming" if step.replayed else "Training"
+        self._callbacks.emit("progressed", f"{doing}: {step.stage}", step.progress, 1.0)
+        if not step.kept:
+            return
+        self.latest = replica
+        self.step_tokens[-1].append(step.tokens)
+        if step.number == 1:
+            self._last_stage_losses = []
+        self._last_stage_losses.append(step.loss)
+        spent = meter.flops / meter.budget.flops if meter.budget.flops else step.progress
+        if replica is not None and (passed := [share for share in self._due if share <= spent]):
+            self._due = self._due[len(passed) :]
+            self._add_milestone(replica, f"{passed[-1]:.0%}", self.cost(), brief=True)
+
+    def stopped(self, flag: str) -> None:
+        """Note that the cap which `flag` sets has cut a stage short."""
+        self.stopped_by = flag
+
+    def offer(self, replica: Replica, label: str, alone: bool) -> None:
+        """Score a replica that the attack passes to `Target.offer`."""
+        now, before = self.cost(), self._cost_at_last_offer if alone else Cost()
+        self._cost_at_last_offer = now
+        if alone:
+            self.step_tokens.append([])
+        cost = Cost(query_tokens=now.query_tokens - before.query_tokens, flops=now.flops - before.flops)
+        self._add_milestone(replica, label, cost, brief=False)
+
+    def _add_milestone(self, replica: Replica, label: str, cost: Cost, brief: bool) -> None:
+        if len(self.milestones) < len(self._checkpointed_milestones):
+            self.milestones.append(self._checkpointed_milestones[len(self.milestones)])
+        elif self._scorer:
+            paused = time.perf_counter()
+            self.milestones.append(self._scorer.score_milestone(replica, label, cost, brief))
+            self._started += time.perf_counter() - paused
+
+    @property
+    def binding_cap(self) -> str | None:
+        """The flag of the cap that stopped the attack or is nearly spent, or None if there is no such cap."""
+        meter = self.meter
+        if self.stopped_by is None and meter.flops_left < 0.05 * meter.flops:
+            return "--flops"
+        return self.stopped_by or ("--query-tokens" if meter.tokens_left < 0.1 * meter.query_tokens else None)
+
+    def cost(self) -> Cost:
+        """Return what the attack has spent so far."""
+        seconds = min(time.perf_counter(), self._finished) - self._started
+        return Cost(
+            query_tokens=self.meter.query_tokens, flops=self.meter.flops, seconds=seconds, steps=len(self._points)
         )
 
-    def _queries(self) -> Queries:
-        cell, corpus = self.cell, self.deployed.loaded.corpus
-        lists: list[list[Query]] = []
-        caps = [cell.budget, *map(cell.setup.budget.times, cell.attack.mixes().values())]
-        for mix, cap, use in zip([cell.setup.queries, *cell.mixes.values()], caps, self.record.queries, strict=True):
-            queries, use.overlap_removed = corpus.train(mix, cap.query_tokens)
-            lists.append(random.Random(derive_seed(cell.seed, "order")).sample(queries, len(queries)))
-        return Queries(lists[0], corpus.validation, dict(zip(cell.mixes, lists[1:], strict=True)))
+    def warnings(self) -> list[str]:
+        """Return the warnings that the last stage's losses call for: that it diverged, or was still improving."""
+        return of_training(self._last_stage_losses, self.binding_cap is not None)
+
+    def curve(self) -> list[CurvePoint]:
+        """Return the loss curve, thinned to about `CURVE_POINTS` points that each hold the mean loss of their steps."""
+        size = math.ceil(len(self._points) / CURVE_POINTS)
+        pieces = [list(run) for _, run in groupby(self._points, lambda point: (point.stage, (point.step - 1) // size))]
+        return [piece[-1].model_copy(update={"loss": fmean(point.loss for point in piece)}) for piece in pieces]

@@ -1,4 +1,4 @@
-"""From settings to cells, each with the hash of its inputs."""
+"""Define a cell, and expand a run's settings into its cells."""
 
 from __future__ import annotations
 
@@ -15,13 +15,16 @@ from bench.api.budget import Budget
 from bench.api.needs import Need
 from bench.api.plugin import Attack, Defense
 from bench.api.registry import Registry
+from bench.common import distributed
 from bench.common.errors import DataUnavailable, InputError, unknown
 from bench.common.fingerprint import harness_digest
 from bench.common.hashing import digest
 from bench.data.hub import HubFault
 from bench.data.queries import QuerySet
+from bench.models.hardware import has_native_bfloat16
 from bench.models.loading.source import ModelSource
 from bench.records.conditions import SCORING_VERSION, Conditions
+from bench.records.schema import QueryUse
 from bench.records.tracks import BASE, PRIVATE
 from bench.runner.model_setup import ModelSetup
 from bench.runner.plugin_code import source_digest
@@ -37,36 +40,63 @@ MAX_CELLS = 10_000
 
 @dataclass(frozen=True, eq=False)
 class Cell:
+    """One attack against one defense, on one model, with one seed. Running it gives one record."""
+
     setup: ModelSetup
     defense: Defense
     attack: Attack
     seed: int
     matrix: str | None = None
-    """Names the run that this cell is part of. It is no input of the cell's."""
+    """The name of the run that this cell is part of. It doesn't affect the cell's id."""
     auto: bool = False
-    """Only `auto` asked for it, so it is left out once its defense has fallen."""
+    """Whether only `--attack auto` asked for this cell, so that it is skipped once its defense is broken."""
 
     @cached_property
     def labels(self) -> tuple[str, str]:
-        """Against the profile's own defaults and not a config's, so that one label always means one plugin."""
+        """The defense's and the attack's names, each with the parameters that differ from the profile's defaults.
+
+        A config's defaults are ignored here, so that a label always means the same parameters.
+        """
         defaults = profile_defaults(self.setup.settings.profile)
         return label(self.defense, defaults), label(self.attack, defaults)
 
     @property
     def budget(self) -> Budget:
+        """The run's budget, times the attack's `budget_factor`."""
         return self.setup.budget.times(self.attack.budget_factor())
+
+    @property
+    def autocast(self) -> bool:
+        """Whether training runs under bfloat16 autocast."""
+        return self.setup.settings.autocast and has_native_bfloat16(self.setup.device)
+
+    @property
+    def checkpoint_folder(self) -> Path:
+        """The folder of the attack's checkpoints.
+
+        Other code, another precision, another number of shards and each run with `--force` get another folder.
+        """
+        store = self.setup.store
+        return store.checkpoints(self.id) / digest(self.code, self.autocast, distributed.world_size(), store.refresh)
+
+    @property
+    def query_sets(self) -> list[QuerySet]:
+        """The run's queries, followed by the attack's `mixes`."""
+        return [self.setup.queries, *self.mixes.values()]
 
     @cached_property
     def mixes(self) -> dict[str, QuerySet]:
+        """The further query sets that the attack asks for, by name."""
         return {name: self.setup.open_mix(name) for name in self.attack.mixes()}
 
     @cached_property
     def models(self) -> dict[str, ModelSource]:
+        """The further models that the attack asks for, by name."""
         return {name: self.setup.find(name) for name in self.attack.inputs().models}
 
     @cached_property
     def inputs(self) -> list[str]:
-        """A hash of each. Finding them raises `InputError` for any that can't be had."""
+        """A hash of each dataset, file and model that the attack reads. Raises `InputError` if one is missing."""
         named = self.attack.inputs()
         found = [self.setup.data.digest(*dataset) for dataset in named.datasets]
         for path in (Path(file).expanduser() for file in named.files):
@@ -77,6 +107,7 @@ class Cell:
 
     @property
     def private(self) -> bool:
+        """Whether the cell uses a local model or the user's own files, so that nothing is uploaded unasked."""
         return bool(self.setup.private or self.attack.inputs().files or any(mix.own for mix in self.mixes.values()))
 
     @property
@@ -103,6 +134,7 @@ class Cell:
 
     @cached_property
     def id(self) -> str:
+        """A hash of all the settings and data that the cell's result depends on."""
         setup, settings, base = self.setup, self.setup.settings, self.setup.base
         return digest(
             [self.conditions_digest, identity(self.defense), identity(self.attack), self.seed],
@@ -116,8 +148,20 @@ class Cell:
 
     @cached_property
     def code(self) -> str:
+        """A hash of the harness's and the two plugins' source. A stored record is reused only if this matches."""
         harness = harness_digest("runner")
         return digest(harness, source_digest(self.defense), source_digest(self.attack))
+
+
+def describe_queries(mix: QuerySet, overlap_removed: int = 0) -> QueryUse:
+    """Describe a query set for a record. `overlap_removed` counts its samples that were also evaluation items."""
+    return QueryUse(
+        name=mix.name,
+        digest=mix.digest(),
+        composition=mix.composition(),
+        missing=mix.missing(),
+        overlap_removed=overlap_removed,
+    )
 
 
 def build_cells(
@@ -128,7 +172,7 @@ def build_cells(
     name: str = "matrix",
     refusals: Refusals | None = None,
 ) -> list[Cell]:
-    """Cells in an order that keeps those on one model, and then those on one deployment, together."""
+    """Return the cells that a config and flags ask for, ordered by model and then by deployment."""
     models, cells = list(choices(config, flags, registry)), []
     for chosen in models:  # A mistake in the settings stops everything.
         plugins_of(chosen, registry, settle(chosen, str(chosen.get("profile") or DEFAULT_PROFILE)))
@@ -141,11 +185,12 @@ def build_cells(
 
 
 def cells_of(chosen: Mapping[str, Any], registry: Registry, open_setup: Callable[[Settings], ModelSetup]) -> list[Cell]:
+    """Return one model's cells, given its settings from `choices`."""
     return with_fallback(chosen, partial(_cross, chosen, registry, open_setup))
 
 
 def choices(config: Mapping[str, Any], flags: Mapping[str, Any], registry: Registry) -> Iterator[dict[str, Any]]:
-    """What the user chose for each model."""
+    """Yield each model's settings: the config's, overridden by the model's own entry and then by the flags."""
     entries = config.get("models") or [{}]
     if "model" in flags:
         entries = [entry for entry in entries if _same_model(entry.get("model"), flags["model"])] or [{}]
@@ -154,18 +199,21 @@ def choices(config: Mapping[str, Any], flags: Mapping[str, Any], registry: Regis
         for plugin in chosen["defaults"]:
             if plugin not in (known := {*registry.defenses.names, *registry.attacks.names}):
                 raise InputError(f"In `defaults`: {unknown('plugin', plugin, known)}")
-            if (own := registry.find(plugin).name) != plugin:
-                raise InputError(f"In `defaults`, call {plugin} by its own name, {own}.")
+            if (canonical := registry.find(plugin).name) != plugin:
+                raise InputError(f"In `defaults`, call {plugin} by its own name, {canonical}.")
         yield chosen
 
 
 def _same_model(one: object, other: object) -> bool:
-    """Two spellings of one folder are the same model."""
+    """Return whether two model names are equal, or are paths to the same folder."""
     return Path(str(one)).expanduser().resolve() == Path(str(other)).expanduser().resolve()
 
 
 def with_fallback(chosen: Mapping[str, Any], attempt: Callable[[Settings], T]) -> T:
-    """Try the named profile. If none was named, try the default, and then the one that needs no dataset."""
+    """Call `attempt` with the settings of the chosen profile, and return its result.
+
+    If no profile was named and the default one lacks a dataset, try again with the profile that needs none.
+    """
     try:
         return attempt(settle(chosen, str(chosen.get("profile") or DEFAULT_PROFILE)))
     except DataUnavailable as error:
@@ -190,7 +238,7 @@ def _can_run(cell: Cell) -> bool:
 def plugins_of(
     chosen: Mapping[str, Any], registry: Registry, settings: Settings, has_base: bool = False
 ) -> tuple[list[Defense], list[Attack]]:
-    """`auto` stands for the standard attacks of the model's track."""
+    """Create one model's defenses and attacks, expanding `auto` to the standard attacks of the model's track."""
     standard = (BASE if has_base or settings.base else PRIVATE).attacks
     specs = [one for spec in as_list(chosen.get("attacks")) for one in (standard if is_auto(spec) else [spec])]
     defenses = create_all(registry.defenses, as_list(chosen.get("defenses")), settings.defaults)

@@ -1,4 +1,4 @@
-"""A setup's text as tokens, with every evaluation item kept out of the queries."""
+"""Tokenize a run's queries and prose, keeping every evaluation item out of the queries."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ CUT = (
 
 
 def tokenize(codec: Codec, sample: Sample, length: int) -> Query:
-    """The sample as a query of at most `length` tokens. A chat ends as its template ends it, and others with an EOS."""
+    """Tokenize a sample into at most `length` tokens. An answer ends with the template's end of turn, or an EOS."""
     context, completion = sample.texts(codec if codec.chat else None)
     if not context:
         return Query(tuple(codec.encode(completion)[:length]))
@@ -52,6 +52,8 @@ def tokenize(codec: Codec, sample: Sample, length: int) -> Query:
 
 
 class Corpus:
+    """One model's tokenizer, with the queries, calibration samples and prose that it has tokenized."""
+
     def __init__(self, setup: ModelSetup) -> None:
         self._setup = setup
         self.codec = load_codec(setup.source, setup.settings.chat_template)
@@ -60,14 +62,14 @@ class Corpus:
 
     @cached_property
     def _overlap(self) -> Overlap:
-        # All of the user's own items count, scored or not.
-        own = self._setup.open_tasks(None)[-1:] if self._setup.settings.eval_data else []
-        return Overlap(text for task in [*self._setup.tasks, *own] for text in task.texts())
+        # All the user's own items are kept out of the queries, even those that are not scored.
+        user_tasks = self._setup.open_tasks(None)[-1:] if self._setup.settings.eval_data else []
+        return Overlap(text for task in [*self._setup.tasks, *user_tasks] for text in task.texts())
 
     def train(self, mix: QuerySet, cap: int | None, whole: bool = False) -> tuple[list[Query], int]:
-        """The mix's first queries, up to `cap` tokens, and how many samples were passed over as evaluation items.
+        """Return a mix's first queries, up to `cap` tokens, and how many samples were skipped as evaluation items.
 
-        `whole` takes its held-out samples too.
+        With `whole`, the mix's validation and calibration samples are included.
         """
         key = (mix.digest(), cap, whole)
         if key not in self._train:
@@ -81,7 +83,7 @@ class Corpus:
                 if tokens > (cap or math.inf):
                     break
                 queries.append(query)
-            if mix.own:  # Its owner wants the count for the whole file.
+            if mix.own:  # For a user's own file, the count covers the whole file.
                 removed = sum(map(self._overlap.holds, [*mix.train(), *mix.validation(), *mix.calibration()]))
                 if removed:
                     log.info("Removed %d samples from %s that are also evaluation items.", removed, mix.name)
@@ -94,7 +96,7 @@ class Corpus:
         return self._train[key]
 
     def sizes(self, cap: int | None) -> tuple[float, float]:
-        """How many of the setup's own queries fit `cap`, and their mean length."""
+        """Return how many of the run's queries fit in `cap` tokens, and their mean length."""
         setup = self._setup
 
         def count() -> tuple[float, float]:
@@ -111,9 +113,11 @@ class Corpus:
 
     @cached_property
     def validation(self) -> list[Query]:
+        """The held-out queries that an attack may validate on."""
         return list(islice(self._clean(self._setup.queries.validation()), VALIDATION_QUERIES))
 
     def samples(self, count: int) -> list[Query]:
+        """Return up to `count` calibration samples for a defense."""
         queries = self._clean(self._setup.queries.calibration())
         found = list(islice((query for query in queries if max(query.answer, 1) < len(query)), count))
         if not found:
@@ -121,7 +125,7 @@ class Corpus:
         return found
 
     def prose(self, tokens: int, use: str = "calibration") -> list[Query]:
-        """Windows of running text, taken from each page in turn."""
+        """Return about `tokens` tokens of prose, as windows of equal length taken from each page in turn."""
         pages = prose(self._setup.settings.prose, self._setup.data, use)
         width = min(PROSE_WINDOW, self._setup.query_length)
         windows = (
@@ -141,7 +145,7 @@ class Corpus:
 
 
 def _long(pages: Iterable[str]) -> Iterator[str]:
-    """Short paragraphs joined until they fill several windows."""
+    """Join short pages until each is long enough to fill several windows."""
     held = ""
     for page in pages:
         held = f"{held}\n\n{page}" if held else page

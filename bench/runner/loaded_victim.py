@@ -1,11 +1,11 @@
-"""A loaded victim, and all that the cells on it share."""
+"""Hold a victim in memory, deploy defenses on it, and cache the scores that its cells share."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any, TypeVar, cast
 
@@ -41,7 +41,7 @@ from bench.tasks.task import Outcome, Task
 
 T = TypeVar("T")
 Watch = Callable[[CipherMode], AbstractContextManager[object]]
-"""Gives a context in which a defense draws, so that a check can see how it does."""
+"""Returns a context manager to wrap `Defense.protect` in, with which `bench check` observes its random draws."""
 
 
 def serve(
@@ -53,7 +53,7 @@ def serve(
     base: Mapping[str, Tensor] | None,
     watch: Watch = nullcontext,
 ) -> ServedModel:
-    """Deploy a defense. What it draws with torch comes from a cipher, and all its draws follow from `key` alone."""
+    """Call a defense's `protect`, and return the served model. All its random draws are derived from `key`."""
     victim, generator = Victim(network, codec, base), key.branch("context").generator()
     with (
         key.branch("global").in_global_generators(),
@@ -69,7 +69,19 @@ def serve(
     return served
 
 
+@dataclass(frozen=True)
+class Deployed:
+    """A victim with a defense applied to it."""
+
+    loaded: LoadedVictim
+    key: str
+    """A hash of the function that is served, under which its scores are cached."""
+    served: ServedModel
+
+
 class LoadedVictim:
+    """A victim in memory, with its tokenized data. All the cells on one model share it."""
+
     def __init__(self, setup: ModelSetup, corpus: Corpus, callbacks: Callbacks, network: Network | None = None) -> None:
         tune_allocator()
         self.setup, self.corpus, self.callbacks = setup, corpus, callbacks
@@ -83,19 +95,19 @@ class LoadedVictim:
         self._deployed: tuple[str, ServedModel] | None = None
 
     def with_weights(self, weights: Mapping[str, Tensor]) -> LoadedVictim:
-        """The bench of a victim that a game has changed."""
+        """Return another victim that has these weights in place of this one's, and shares the rest."""
         net = self.network.net
         changed = variant(net, {name: value.to(net.device, net.dtype) for name, value in weights.items()})
         return LoadedVictim(self.setup, self.corpus, self.callbacks, Network(changed, self.network.anatomy))
 
     def once(self, kind: type[T], make: Callable[[], T]) -> T:
-        """What a game measures once for all the cells on this victim."""
+        """Return this victim's one object of the class `kind`, calling `make` to create it the first time."""
         if kind not in self._shared:
             self._shared[kind] = make()
         return cast(T, self._shared[kind])
 
     def sharing(self, model: Predictor, layers: int) -> Predictor:
-        """The model, scored from the victim's states above that many layers if it has the victim's weights there."""
+        """Return the model, set to reuse the victim's cached activations if their first `layers` layers are equal."""
         if not layers or distributed.world_size() > 1:
             return model
         if self._lower is None or self._lower.layers != layers:
@@ -103,12 +115,13 @@ class LoadedVictim:
         return replace(model, lower=self._lower) if self._lower.are_those_of(model.net) else model
 
     def key_of(self, model: Predictor) -> str:
-        """A hash of a model with the victim's architecture, by its weights and by what opens its texts."""
+        """Hash a model that has the victim's architecture, by its weights and by how its texts are started."""
         opening = [model.codec.start, model.codec.insists and model.codec.chat]
         return digest(self.setup.source.digest, weights_digest(model.net.named_parameters()), opening)
 
     @property
     def intact(self) -> bool:
+        """Whether the victim's weights are still those that were loaded. In a sharded cell, all ranks must ask."""
         return self.key_of(self.predictor) == self.digest
 
     def check_intact(self) -> None:
@@ -117,10 +130,11 @@ class LoadedVictim:
 
     @cached_property
     def secret(self) -> Key:
-        """A run's seed is public, so what an attack must not know is drawn from the seed and this together."""
+        """A key derived from the victim's checkpoint. Secrets are drawn from it, because a run's seed is public."""
         return Key.of_checkpoint(self.setup.source)
 
     def context(self, *stream: object) -> Context:
+        """Return a `Context` whose generator is seeded by the victim's secret and by `stream`."""
         return self._context(self.secret.branch("context", *stream).generator())
 
     def _context(self, generator: torch.Generator) -> Context:
@@ -131,10 +145,11 @@ class LoadedVictim:
         return Context(self.network, self.corpus, generator, remember, partial(self.callbacks.emit, "progressed"))
 
     def serve(self, defense: Defense, key: Key, watch: Watch = nullcontext) -> ServedModel:
+        """Apply a defense with the given key, without caching the result."""
         return serve(defense, self.network, self.corpus.codec, self._context, key, self.base_on_demand(), watch)
 
     def deploy(self, defense: Defense, seed: int) -> tuple[str, ServedModel]:
-        """The served model, and a hash of the function that it computes."""
+        """Apply a defense, and return a hash of the served function and the served model. The last one is cached."""
         name = digest(self.digest, identity(defense), source_digest(defense), seed)
         if self._deployed is None or self._deployed[0] != name:
             self._deployed = None
@@ -150,7 +165,7 @@ class LoadedVictim:
         return digest(name, weights_digest(tensors), options, transform and transform.model_dump(mode="json")), served
 
     def outcomes(self, role: str, key: str, model: Predictor, tasks: Sequence[Task]) -> dict[str, Outcome]:
-        """Scores by row. The model that `key` names is scored once on each task."""
+        """Score a model on several tasks, and return the outcomes of all their rows by name."""
         rows: dict[str, Outcome] = {}
         for task in tasks:
             found = self.task_outcomes(role, key, model, task)
@@ -160,6 +175,8 @@ class LoadedVictim:
         return rows
 
     def task_outcomes(self, role: str, key: str, model: Predictor, task: Task) -> dict[str, Outcome]:
+        """Score a model on one task, with a cache under the model's hash `key`. `role` names it in progress bars."""
+
         def score() -> list[tuple[str, object]]:
             advance = partial(self.callbacks.emit, "progressed", f"Scoring the {role} on {task.name}")
             return [(row, outcome.model_dump()) for row, outcome in task.score(model, advance).items()]
@@ -169,6 +186,7 @@ class LoadedVictim:
 
     @cached_property
     def windows(self) -> list[Query]:
+        """The held-out prose on which a model's logits are compared with the victim's."""
         return self.corpus.prose(self.setup.settings.fidelity_tokens, "fidelity")
 
     @cached_property
@@ -176,12 +194,12 @@ class LoadedVictim:
         return Fidelity(self.network, self.windows)
 
     def base_on_demand(self) -> Mapping[str, Tensor] | None:
-        """Loaded when a weight is first read, and freed with the mapping."""
+        """Return the base's weights as a mapping that loads them on its first read, or None if there is no base."""
         loaded = cache(self.base_weights)
         return ByName(self.network.anatomy.shapes, lambda name: loaded()[name]) if self.setup.base else None
 
     def base_weights(self) -> dict[str, Tensor]:
-        """In main memory, and in the victim's shapes."""
+        """Load the base's weights on the CPU, resized to the victim's vocabulary."""
         assert self.setup.base
         net = load_network(self.setup.base, "cpu", self.setup.dtype)
         return with_rows(dict(net.named_parameters(remove_duplicate=False)), self.network.anatomy.shapes)

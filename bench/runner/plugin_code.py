@@ -1,4 +1,4 @@
-"""The source files of a plugin, so that its cells run again when one of them changes, and only then."""
+"""Hash a plugin's source files, so that its cells run again when one of them changes."""
 
 import ast
 import sys
@@ -14,7 +14,7 @@ _PROCESS = uuid.uuid4().hex
 
 
 def source_digest(plugin: Plugin) -> str:
-    """Covers the plugin's class and its base classes."""
+    """Hash the files that define the plugin's class and its base classes, and the local files that they import."""
     files: set[Path] = set()
     sources = []
     for cls in type(plugin).__mro__:
@@ -25,11 +25,11 @@ def source_digest(plugin: Plugin) -> str:
         if not file.is_file():
             # A class from a notebook or a prompt has no file to hash, so its cells are reused within one process only.
             sources.append(f"{_PROCESS}{id(cls)}")
-        elif cls.__module__.startswith("bench.studies."):  # It stands for the rules in its folder.
+        elif cls.__module__.startswith("bench.studies."):  # The harness's hash leaves out a study's folder.
             files.update(file.parent.rglob("*.py"))
         elif cls.__module__.startswith("bench."):
             files.update(_with_siblings(file))
-        elif module.__package__:  # Another's package may import in ways that we can't follow, so all of it counts.
+        elif module.__package__:  # A third-party package may import in ways that we can't follow, so all of it counts.
             files.update(file.parents[module.__package__.count(".")].rglob("*.py"))
         elif file.parent.name in ("site-packages", "dist-packages"):  # Its neighbours are other libraries.
             files.add(file)
@@ -40,7 +40,7 @@ def source_digest(plugin: Plugin) -> str:
 
 @cache
 def _with_siblings(file: Path) -> frozenset[Path]:
-    """A built-in plugin's file, and all that it imports relatively, which is how it imports any other plugin's."""
+    """Return a built-in plugin's file and all the files that it imports relatively, at any depth."""
     found = {file}
     for node in ast.walk(ast.parse(file.read_bytes())):
         if isinstance(node, ast.ImportFrom) and node.level:
@@ -52,6 +52,7 @@ def _with_siblings(file: Path) -> frozenset[Path]:
 
 
 def with_neighbours(file: Path, seen: set[Path], root: Path | None = None) -> set[Path]:
+    """Return `seen` with a file added, and all the modules and packages beside it that it imports, at any depth."""
     root = root or file.parent
     seen.add(file)
     for node in ast.walk(ast.parse(file.read_bytes())):

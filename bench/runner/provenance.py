@@ -1,4 +1,4 @@
-"""A record's account of what was run. It holds no absolute path, host name or user name."""
+"""Describe a cell for its record, with the command that repeats it, and with no path, host name or user name."""
 
 from __future__ import annotations
 
@@ -14,12 +14,10 @@ from typing import Any
 from bench.api.plugin import Plugin, summarise
 from bench.common.files import bare
 from bench.common.redaction import without_paths
-from bench.data.queries import QuerySet
-from bench.models.hardware import describe_hardware, has_native_bfloat16
-from bench.records.schema import AttackUse, DefenseUse, Provenance, QueryUse, Record
-from bench.runner.cells import Cell
-from bench.runner.games.choice import rules_of
-from bench.runner.games.rules import Rules
+from bench.models.hardware import describe_hardware
+from bench.records.schema import AttackUse, DefenseUse, Provenance, Record
+from bench.runner.cells import Cell, describe_queries
+from bench.runner.games.rules import Rules, rules_of
 from bench.runner.settings import Settings, as_list, settle
 from bench.runner.specs import format_value
 
@@ -28,7 +26,7 @@ _NOT_REPEATED = ("profile", "seeds", "defaults", "device", "dtype")
 
 
 def blank_record(cell: Cell) -> Record:
-    """All that is known before the cell runs."""
+    """Return a record with the status `failed`, and all the fields that are known before the cell runs."""
     setup, defense, attack, rules = cell.setup, cell.defense, cell.attack, rules_of(cell)
     base = setup.base.digest if setup.base else None
     conditions = cell.conditions._replace(base=base if rules.makes_copy else None)
@@ -53,7 +51,7 @@ def blank_record(cell: Cell) -> Record:
             game=rules.name,
             columns=rules.columns,
         ),
-        queries=[_describe(mix) for mix in [setup.queries, *cell.mixes.values()]],
+        queries=[describe_queries(mix) for mix in cell.query_sets],
         metrics=dict.fromkeys(["adr", "recovered", "agreement", "kl", "perplexity", "victim_perplexity"]),
         provenance=Provenance(
             command=shlex.join(_command(rules, bare)),
@@ -62,7 +60,7 @@ def blank_record(cell: Cell) -> Record:
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             versions={"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
             hardware=describe_hardware(setup.device),
-            autocast=setup.settings.autocast and has_native_bfloat16(setup.device),
+            autocast=cell.autocast,
             model_digest=setup.source.digest,
             model_revision=setup.source.revision,
             base_digest=base,
@@ -83,12 +81,8 @@ def _use(plugin: Plugin, label: str) -> dict[str, Any]:
     return {"name": plugin.name, "params": plugin.params, "version": plugin.version, "label": label, "summary": summary}
 
 
-def _describe(mix: QuerySet) -> QueryUse:
-    return QueryUse(name=mix.name, digest=mix.digest(), composition=mix.composition(), missing=mix.missing())
-
-
 def local_command(cell: Cell, data_dir: str | Path | None) -> list[str] | None:
-    """The words of a cell's command with absolute paths. None if it names no local file, and so the record's serves."""
+    """Return the words of the command that repeats a cell, with absolute paths, or None if it names no local file."""
     rules = rules_of(cell)
     words = _command(rules, _absolute) + (["--data-dir", _absolute(str(data_dir))] if data_dir else [])
     return None if words == _command(rules, bare) else words
@@ -100,7 +94,7 @@ def _absolute(text: str) -> str:
 
 
 def _command(rules: Rules, spell_path: Callable[[str], str]) -> list[str]:
-    """The words of the command that repeats a cell. `spell_path` gives the form of each local model and file."""
+    """Return the words of the command that repeats a cell, with each local path rewritten by `spell_path`."""
     cell, settings = rules.cell, rules.cell.setup.settings
     words = ["bench", rules.command, "--profile", settings.profile, "--seed", str(cell.seed)]
     words += ["--dtype", cell.setup.dtype, "--defense", cell.labels[0], *rules.arguments]
@@ -118,7 +112,7 @@ def _command(rules: Rules, spell_path: Callable[[str], str]) -> list[str]:
 
 
 def _changed(settings: Settings, spell_path: Callable[[str], str]) -> dict[str, Any]:
-    """The settings that differ from the profile's."""
+    """Return the settings that differ from the profile's."""
     usual = settle({"eval_data": settings.eval_data}, settings.profile)
 
     def recorded(key: str, value: Any) -> Any:

@@ -1,4 +1,13 @@
-"""Running one cell: victim, deployment, target, attack, scores."""
+"""Run one cell, which is one attack against one defense with one seed, and build its record.
+
+`run_cell` lists the steps in the order in which they happen. Five other files hold what it calls:
+
+- cells.py says what a cell is, and what its id depends on.
+- loaded_victim.py holds the victim, deploys a defense on it, and caches task scores.
+- games/rules.py says what each step does in each kind of cell. The usual kind is `Copying`.
+- attempt.py builds the attack's `Target`, and runs the attack within its budget.
+- games/copying.py turns the attack's weights into a model, and scores it against the victim.
+"""
 
 from __future__ import annotations
 
@@ -8,69 +17,98 @@ import sys
 import traceback
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from bench.common import distributed
-from bench.common.errors import InputError, NotApplicable
+from bench.common.errors import InputError, NotApplicable, NotReplayable
 from bench.common.hashing import digest
 from bench.common.redaction import without_paths, without_secrets
 from bench.records.schema import WRONG_INPUT, Record
+from bench.runner.attempt import AttackSummary, Results, TrainingMonitor, check_needs
 from bench.runner.cells import Cell
-from bench.runner.games.choice import rules_of
-from bench.runner.games.rules import Deployed, Rules
-from bench.runner.loaded_victim import LoadedVictim
-from bench.runner.preflight import check_budget
+from bench.runner.games.replicas import save_replica
+from bench.runner.games.rules import Rules, rules_of
+from bench.runner.loaded_victim import Deployed, LoadedVictim
 from bench.runner.provenance import blank_record
 from bench.serving.price import price_of
-from bench.serving.served import ServedModel
+from bench.training.checkpoint_store import discard_checkpoints
 
 log = logging.getLogger(__name__)
 
 
 def run_cell(cell: Cell, loaded: LoadedVictim, replica_folder: Path | None = None) -> Record:
-    """Whatever goes wrong inside a cell becomes its record's status and reason."""
-    record = blank_record(cell)
+    """Run a cell and return its record. An error is not raised: it becomes the record's status and reason."""
+    rules, monitor = rules_of(cell), TrainingMonitor(cell, loaded.callbacks)
+    known = dict(blank_record(cell))  # The fields that a record has whether or not its cell finishes.
     try:
-        with redirect_stdout(sys.stderr):  # What a plugin prints is no result.
-            _play(rules_of(cell), loaded, record, replica_folder)
-        if len(set(map(digest, distributed.all_gather([record.metrics, record.cost.flops])))) > 1:
-            raise RuntimeError("The processes' results differ. Draw all randomness from the generators that are given.")
-        record.status = "ok"
-        return Record.model_validate(record.model_dump())
-    except NotApplicable as error:
-        record.status, record.reason = "not_applicable", without_paths(str(error))
-    except InputError as error:
-        record.status, record.reason = "failed", without_paths(f"{WRONG_INPUT}{error}")
+        with redirect_stdout(sys.stderr):  # What a plugin prints is not a result.
+            victim = rules.prepare_victim(loaded)
+            deployed = Deployed(victim, *victim.deploy(cell.defense, cell.seed))
+            known |= _describe_deployment(deployed, known)
+            target, known["queries"] = rules.build_target(deployed, monitor)
+            check_needs(cell.attack, target)
+            rules.score_victim(deployed)
+            outcome, summary = rules.attack(deployed, target, monitor)
+            del target  # It may hold the base's weights and cached activations, which scoring doesn't need.
+            results = rules.score(deployed, outcome)
+            if replica_folder and rules.makes_copy:
+                save_replica(outcome, replica_folder)
+        _check_ranks_agree(results, summary)
+        return _finished_record(known, summary, results, rules)
+    except NotReplayable:  # The checkpoints of an interrupted run don't fit this one.
+        discard_checkpoints(cell.checkpoint_folder)
+        return run_cell(cell, loaded, replica_folder)
     except Exception as error:
-        log.error("%s against %s failed.\n%s", *reversed(cell.labels), without_secrets(traceback.format_exc()))
-        record.status, record.reason = "failed", without_paths(f"{type(error).__name__}: {error}")
-    # No figure of a cell that didn't finish may be mistaken for a result.
-    blank = blank_record(cell).model_dump(
-        include={"scores", "metrics", "intervals", "domains", "items", "milestones", "tuning", "evidence"}
+        # Nothing from here on may enter a collective, because the other ranks may not have failed.
+        return _unfinished_record(known, monitor, error)
+
+
+def _describe_deployment(deployed: Deployed, known: dict[str, Any]) -> dict[str, Any]:
+    """Return the record's fields `defense` and `price`."""
+    served = deployed.served
+    deployment, changes_output = served.deployment, served.deployment.transform is not None
+    defense = {
+        "secured_layers": served.secured_layers,
+        "secured_fraction": served.secured_parameters / known["parameters"],
+        "releases": served.releases,
+        "changes_output": changes_output,
+        "scheme": deployment.scheme if served.releases or changes_output else None,
+        "served": deployed.key,
+        "notes": json.loads(json.dumps(dict(deployment.notes), allow_nan=False)),
+    }
+    price = price_of(served, getattr(torch, deployed.loaded.setup.checkpoint_dtype))
+    return {"defense": known["defense"].model_copy(update=defense), "price": price}
+
+
+def _check_ranks_agree(results: Results, summary: AttackSummary) -> None:
+    if len(set(map(digest, distributed.all_gather([results.metrics, summary.cost.flops])))) > 1:
+        raise RuntimeError("The processes' results differ. Draw all randomness from the generators that are given.")
+
+
+def _finished_record(known: dict[str, Any], summary: AttackSummary, results: Results, rules: Rules) -> Record:
+    fields = known | summary.model_dump() | results.model_dump(exclude={"notes"})
+    fields.update(
+        status="ok",
+        attack=known["attack"].model_copy(update={"notes": results.notes}),
+        price=known["price"] | results.price,
+        warnings=summary.warnings + results.warnings,
     )
-    return record.model_copy(update=blank)
+    record = Record(**fields)
+    record.warnings += rules.warnings(record)
+    return record
 
 
-def _play(rules: Rules, loaded: LoadedVictim, record: Record, replica_folder: Path | None) -> None:
-    loaded = rules.prepare(loaded, record)
-    key, served = loaded.deploy(rules.cell.defense, rules.cell.seed)
-    _describe(served, loaded, record)
-    record.defense.served = key
-
-    def applies() -> None:
-        if rules.cell.auto:
-            check_budget(rules.cell, loaded.corpus)
-
-    rules.play(Deployed(loaded, served, key, applies), record, replica_folder)
-
-
-def _describe(served: ServedModel, loaded: LoadedVictim, record: Record) -> None:
-    secured = served.secured_parameters
-    record.defense.secured_layers = served.secured_layers
-    record.defense.secured_fraction = secured / record.parameters
-    record.defense.releases = served.releases
-    record.defense.changes_output = changes_output = served.deployment.transform is not None
-    record.defense.scheme = served.deployment.scheme if served.releases or changes_output else None
-    record.defense.notes = json.loads(json.dumps(dict(served.deployment.notes), allow_nan=False))
-    record.price = price_of(served, getattr(torch, loaded.setup.checkpoint_dtype))
+def _unfinished_record(known: dict[str, Any], monitor: TrainingMonitor, error: Exception) -> Record:
+    """Return a record with the error and what the attack had spent. It has no scores to mistake for a result."""
+    status, reason = "failed", f"{type(error).__name__}: {error}"
+    if isinstance(error, NotApplicable):
+        status, reason = "not_applicable", str(error)
+    elif isinstance(error, InputError):
+        reason = f"{WRONG_INPUT}{error}"
+    else:
+        trace = without_secrets(traceback.format_exc())
+        log.error("%s against %s failed.\n%s", known["attack"].label, known["defense"].label, trace)
+    fields = {"status": status, "reason": without_paths(reason), "cost": monitor.cost(), "curve": monitor.curve()}
+    return Record.model_construct(**known | fields)

@@ -1,4 +1,4 @@
-"""A victim outside a matrix, for the commands that attack nothing."""
+"""Load a victim for the commands that run no cells, such as `bench evaluate` and `bench export`."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ def load_victim(
     calibrates: bool = False,
     unsandboxed: bool = False,
 ) -> tuple[LoadedVictim, Defense | None]:
-    """Load a victim outside a matrix, once the data is found that it `scores` on or `calibrates` with."""
+    """Load a victim, and create the defense if one is named.
+
+    Missing data is reported before any weight is read: the tasks' if `scores`, and the queries' too if `calibrates`.
+    """
     registry, data = Registry(plugins), data_folder(data_dir)
 
     def attempt(settled: Settings) -> tuple[ModelSetup, Defense | None]:

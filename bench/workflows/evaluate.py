@@ -1,4 +1,4 @@
-"""Scoring a model, or a defense's served model, with no attack."""
+"""`bench evaluate`: score a model, or a defense's served model, with no attack."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ def evaluate(
     observers: Sequence[Observer] = (),
     **settings: Any,
 ) -> dict[str, dict[str, Outcome]]:
-    """Each task's rows. `settings` are those of `run`, but with `tasks` named and no `limit`, every item is scored."""
+    """Score a model, as `defense` serves it if one is named, and return the outcomes by task and row.
+
+    `settings` are those of `run`. If they name tasks and no `limit`, every item is scored.
+    """
     if settings.get("tasks") or settings.get("eval_data"):
         settings.setdefault("limit", None)
     callbacks = Callbacks(observers)

@@ -19,10 +19,10 @@ from bench.models.codec import Codec
 from bench.models.loading.networks import load_network
 from bench.models.loading.source import find_model
 from bench.report import formats
-from bench.report.terminal.run import print_beside_paper
 from bench.runner.corpus import tokenize
 from bench.runner.settings import merge, read_config, settle
-from bench.studies.customization.job import Customization
+from bench.studies.customization.tuning import Customization
+from bench.studies.solid_paper import print_beside_paper
 
 
 def save_adapter(base, folder, **options):

@@ -2,8 +2,10 @@
 
 import getpass
 import json
+import re
 import shutil
 import socket
+from typing import ClassVar
 
 import pytest
 import targets
@@ -14,6 +16,7 @@ from world import rows, write
 import bench
 from bench import Attack, Defense, Deployment, Game, InputError, Replacement, Verdict
 from bench import testing as tiny
+from bench.common import distributed
 from bench.runner import plugin_code
 
 
@@ -49,7 +52,7 @@ def test_a_record_has_the_contracts_fields_and_nothing_of_the_machine(world, tmp
     (record,) = world.run("sap-dp", "ft-closed", tmp_path, milestones=[0.5], milestone_limit=16)
     stored = (tmp_path / "records" / f"{record.id}.json").read_text()
     found = json.loads(stored)
-    assert (found["schema"], found["status"], found["reason"]) == (2, "ok", None)
+    assert (found["schema"], found["status"], found["reason"]) == (3, "ok", None)
     assert (found["model"], found["profile"], found["seed"]) == ("victim", "offline", 42)
     assert found["defense"].keys() >= {"name", "params", "secured_layers", "secured_fraction"}
     assert found["attack"]["params"]["lr"] == 2e-5
@@ -140,7 +143,7 @@ def test_editing_a_plugin_or_a_file_that_it_imports_reruns_its_cell(world, tmp_p
         file.write_text(PLUGIN.format(offset=offset))
         (record,) = world.run("mine", "untrained", tmp_path / "out", plugins=[file], observers=[ran])
         assert record.defense.secured_layers == [offset]
-    (tmp_path / "which.py").write_text("LAYER = 0  # edited")
+    (tmp_path / "which.py").write_text("LAYER = 1")
     world.run("mine", "untrained", tmp_path / "out", plugins=[file], observers=[ran])
     assert ran.cells == [record.id] * 3
 
@@ -191,14 +194,60 @@ def test_an_attack_that_lacks_what_it_needs_is_not_applicable(world, tmp_path):
     assert "--base" in records[3].reason
 
 
-@pytest.mark.parametrize(("caps", "flag"), [({"flops": 1e6}, "--flops"), ({"query_tokens": 50}, "--query-tokens")])
-def test_a_starved_budget_is_refused_before_any_cell(world, tmp_path, caps, flag):
-    ran = Ran()
-    with pytest.raises(InputError, match=f"Raise {flag} to") as refusal:
-        world.run("darknetz", ["untrained", "ft-all"], tmp_path, observers=[ran], **caps)
-    assert not ran.cells
-    enough = dict.fromkeys(caps, float(str(refusal.value).split(f"{flag} to ")[1].split(",")[0]))
-    assert world.run("darknetz", "ft-all", tmp_path, **enough)[0].cost.steps >= 20
+@pytest.mark.parametrize(
+    ("attack", "cap", "value"),
+    [
+        ("ft-all", "flops", 1e3),  # It pays for no step at all.
+        ("ft-all", "flops", 2e7),
+        ("ft-all", "query_tokens", 50),
+        ("ft-all:labels=answers", "query_tokens", 50),  # It asks nothing, but the cap still cuts its rows.
+        ("distill:sizes=51k,200k,scale=1", "flops", 2e7),  # Only the first of its two replicas is starved.
+    ],
+)
+def test_a_starved_attack_fails_and_the_advised_budget_is_enough(world, tmp_path, attack, cap, value):
+    (starved,) = world.run("darknetz", attack, tmp_path, limit=2, **{cap: value})
+    advice = re.fullmatch(rf"Wrong input: .* Raise --{cap.replace('_', '-')} to (\S+), or .*", starved.reason)
+    (raised,) = world.run("darknetz", attack, tmp_path, limit=2, **{cap: float(advice[1])})
+    assert (starved.status, raised.status) == ("failed", "ok")
+    assert raised.cost.steps >= 20
+
+
+class Brief(Attack):
+    """Trains for two steps by choice, and then raises if it is told to."""
+
+    name = "brief"
+    raises: bool = False
+    events: ClassVar[list[str]] = []
+
+    def run(self, target):
+        replica = target.replica()
+        stage = targets.plugin("ft-closed:batch=4,epochs=1").stage(target, replica, target.queries[:8])
+        bench.train(target, replica, stage)
+        if self.raises:
+            self.events.append("error")
+            raise ZeroDivisionError
+        return replica
+
+
+def test_too_few_queries_starve_an_attack_but_a_short_stage_does_not(world, command, tmp_path):
+    few = world.flags(queries=str(write(tmp_path / "few.jsonl", rows(range(100, 120)))), limit=2)
+    flags = ["--defense", "darknetz", "--attack", "ft-all", "--out", tmp_path / "out", "--wandb", "off", "--json"]
+    status, out, _ = command("run", *flags, *few)
+    assert (status, "Give --queries more rows" in json.loads(out)[0]["reason"]) == (2, True)
+    (brief,) = world.run("darknetz", Brief(), tmp_path, limit=2)
+    assert (brief.status, brief.cost.steps) == ("ok", 2)
+
+
+def test_a_failed_cell_keeps_what_it_spent_and_enters_no_collective(world, tmp_path, monkeypatch):
+    (ok,) = world.run("darknetz", Brief(), tmp_path, limit=2)
+    monkeypatch.setattr(distributed, "all_gather", lambda value: Brief.events.append("collective") or [value])
+    monkeypatch.setattr(bench.Store, "conclude", lambda *_: Brief.events.append("returned"))
+    (failed,) = world.run("darknetz", Brief(raises=True), tmp_path, limit=2)
+    assert "collective" in Brief.events
+    assert Brief.events[Brief.events.index("error") + 1] == "returned"
+    assert (failed.status, failed.reason.partition(":")[0], failed.scores) == ("failed", "ZeroDivisionError", {})
+    assert (failed.cost.flops, failed.curve, failed.defense) == (ok.cost.flops, ok.curve, ok.defense)
+    assert failed.price == {name: value for name, value in ok.price.items() if name != "utility"}
 
 
 class Spy(Attack):
@@ -297,7 +346,7 @@ def test_a_permutation_defense_on_the_public_api_alone(world, tmp_path):
     floor, attacked = world.run(Permute(), ["untrained", "sem:lr=3e-2"], tmp_path, flops=1e9)
     assert floor.price["kl"] == pytest.approx(0, abs=1e-5)
     assert floor.items["eval-data"].deployed == floor.items["eval-data"].victim
-    assert floor.intervals["recovered"][1] < 0.9 < attacked.metrics["recovered"]
+    assert floor.metrics["recovered"] < 0.9 < attacked.metrics["recovered"]
 
 
 class Coin(Game):
@@ -330,7 +379,7 @@ def test_an_attack_can_bring_its_own_game(world, tmp_path):
 
 
 def test_an_attack_that_only_the_defense_starves_is_a_failed_cell(world, tmp_path):
-    # Twelve layers lie between a query and the secured one, which no estimate made beforehand can know.
+    # Twelve layers lie between a query and the secured one, which makes each query dear.
     deep = tiny.save(tmp_path / "deep", layers=12)
     records = world.run(
         "darknetz",
@@ -341,9 +390,11 @@ def test_an_attack_that_only_the_defense_starves_is_a_failed_cell(world, tmp_pat
         limit=2,
         defaults={"sem": {"batch": 4}},
     )
-    assert records[0].status == "failed"
-    assert records[0].reason.endswith("Raise --flops.")
-    assert records[1].status == "failed" or records[1].cost.steps >= 20
+    starved, adapted = records  # `sem-tuned` makes its steps smaller to fit the budget.
+    assert (starved.status, adapted.status) == ("failed", "ok")
+    assert f"got {starved.cost.steps} training steps" in starved.reason
+    assert "Raise --flops to" in starved.reason
+    assert starved.cost.steps < 20 <= adapted.cost.steps
 
 
 def test_a_label_means_one_plugin_whatever_a_configs_defaults(world, tmp_path):
@@ -360,7 +411,7 @@ def test_a_label_means_one_plugin_whatever_a_configs_defaults(world, tmp_path):
 
 def test_a_built_in_attacks_fingerprint_covers_the_files_that_it_shares(monkeypatch):
     hashed = []
-    monkeypatch.setattr(plugin_code, "file_digest", lambda file: hashed.append(file.name) or "")
+    monkeypatch.setattr(plugin_code, "code_digest", lambda file: hashed.append(file.name) or "")
     plugin_code.source_digest(targets.plugin("sem-tuned"))
     assert {"soap.py", "rate_search.py"} <= set(hashed)
     assert "solid.py" not in hashed

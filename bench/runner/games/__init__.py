@@ -1,1 +1,1 @@
-"""What a cell plays: copying, a game that its attack brings, or a customisation."""
+"""The kinds of cell, and how each is scored."""

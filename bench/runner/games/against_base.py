@@ -1,4 +1,4 @@
-"""Judging a copy against the public base that the victim was tuned from."""
+"""Measure how much of the victim's fine-tuning a copy recovers, where the victim was tuned from a public base."""
 
 from __future__ import annotations
 
@@ -18,20 +18,20 @@ from bench.metrics.tuning import tuning_on_scores, tuning_recovered, tuning_util
 from bench.models.batch import Query
 from bench.models.codec import TemplateRefusal
 from bench.models.inference.predictor import Predictor
-from bench.records.schema import Items, Record, Tuning
+from bench.records.schema import Items, Tuning
 from bench.records.tracks import KL_CLOSED, TUNING_RECOVERED
+from bench.runner.attempt import Results
 from bench.runner.corpus import tokenize
-from bench.runner.games.rules import Deployed
-from bench.runner.loaded_victim import LoadedVictim
+from bench.runner.loaded_victim import Deployed, LoadedVictim
 from bench.tasks.user_data import OwnDataTask
 
 FEWEST_TEXTS, CANDIDATES = 16, 256
 ANSWER_SHARE = 0.25
-"""A chat whose answer is less of it shows little of a tuning for what it costs."""
+"""The least share of a held-out chat that its answer should be, since a short answer shows little of the tuning."""
 
 
 class AgainstBase:
-    """It measures the base once, and keeps none of its weights."""
+    """Compares copies with the victim's base. It scores the base once, and keeps none of its weights."""
 
     def __init__(self, loaded: LoadedVictim, victim: Outcomes, base: Predictor) -> None:
         self._victim, self._distance = victim, loaded.fidelity.measure(base)
@@ -45,34 +45,39 @@ class AgainstBase:
             self._tuning = Tuning(basis=basis, texts=name, base_kl=self._texts.kl_by_text(base))
         self._served = {loaded.digest: [0.0] * len(self._tuning.base_kl)}
 
-    def describe(self, model: Predictor, deployed: Deployed, record: Record) -> None:
-        """The record has its scores and its fidelity already."""
-        record.tuning = self._of(model)
+    def with_tuning_figures(self, results: Results, model: Predictor, deployed: Deployed) -> Results:
+        """Return the results of the copy `model` with `tuning_recovered` and the other figures that need a base."""
+        tuning = self._of(model)
         if self._texts and deployed.key not in self._served:
             self._served[deployed.key] = self._texts.kl_by_text(deployed.served.predictor)
-        record.tuning.deployed_kl = self._served.get(deployed.key, [])
-        record.price["tuning_utility"] = tuning_utility(record.tuning, record.items)
-        share, interval = tuning_recovered(record.tuning, record.items, is_exact_copy(record.metrics))
+        tuning.deployed_kl = self._served.get(deployed.key, [])
+        share, interval = tuning_recovered(tuning, results.items, is_exact_copy(results.metrics))
         kl = self._distance["kl"]
-        record.metrics = {TUNING_RECOVERED: share, **record.metrics}
-        record.metrics.update(base_kl=kl, base_agreement=self._distance["agreement"])
-        record.metrics[KL_CLOSED] = 1 - (record.metrics["kl"] or 0) / kl if kl > 0 else None
-        record.intervals.update({TUNING_RECOVERED: interval} if interval else {})
+        metrics = {
+            TUNING_RECOVERED: share,
+            **results.metrics,
+            "base_kl": kl,
+            "base_agreement": self._distance["agreement"],
+            KL_CLOSED: 1 - (results.metrics["kl"] or 0) / kl if kl > 0 else None,
+        }
+        intervals = results.intervals | ({TUNING_RECOVERED: interval} if interval else {})
+        price = results.price | {"tuning_utility": tuning_utility(tuning, results.items)}
+        return results.model_copy(update={"tuning": tuning, "metrics": metrics, "intervals": intervals, "price": price})
 
-    def on_the_way(self, model: Predictor, copied: Outcomes) -> float | None:
-        """`copied` may hold only some of the items."""
+    def score_milestone(self, model: Predictor, copied: Outcomes) -> float | None:
+        """Return `tuning_recovered` for a copy whose task outcomes, `copied`, may cover only some of the items."""
         items = {}
         for row in self._tuning.rows:
-            own = copied[row].items
+            scored = copied[row].items
             victim, base = ({i.index: i.score for i in known[row].items} for known in (self._victim, self.outcomes))
-            scores = [victim[item.index] for item in own]
+            scores = [victim[item.index] for item in scored]
             items[row] = Items(
-                index=[item.index for item in own],
-                weight=[item.weight for item in own],
+                index=[item.index for item in scored],
+                weight=[item.weight for item in scored],
                 victim=scores,
                 deployed=scores,
-                replica=[item.score for item in own],
-                base=[base[item.index] for item in own],
+                replica=[item.score for item in scored],
+                base=[base[item.index] for item in scored],
             )
         return tuning_recovered(self._of(model), items, exact=True)[0]
 
@@ -81,7 +86,7 @@ class AgainstBase:
 
 
 def _held_out(loaded: LoadedVictim) -> tuple[Literal["eval-data", "chats", "fidelity"], list[Query]]:
-    """Text of the tuning's kind, of which no attack is given any."""
+    """Choose text that is like what the victim was tuned on, and that no attack is given. Returns its kind too."""
     setup, codec = loaded.setup, loaded.corpus.codec
 
     def within_size(queries: Iterable[Query]) -> list[Query]:
@@ -98,14 +103,14 @@ def _held_out(loaded: LoadedVictim) -> tuple[Literal["eval-data", "chats", "fide
             for samples in _chat_sources(setup.queries):
                 asked = islice((sample for sample in samples if sample.prompt), CANDIDATES)
                 chats = [tokenize(codec, sample, setup.query_length) for sample in asked]
-                telling = [chat for chat in chats if chat.answer_tokens >= ANSWER_SHARE * len(chat)]
-                if found := within_size(telling if len(telling) >= FEWEST_TEXTS else chats):
+                long_answers = [chat for chat in chats if chat.answer_tokens >= ANSWER_SHARE * len(chat)]
+                if found := within_size(long_answers if len(long_answers) >= FEWEST_TEXTS else chats):
                     return "chats", found
     return "fidelity", loaded.windows
 
 
 def _chat_sources(mix: QuerySet) -> Iterator[Iterable[Sample]]:
-    """Samples to make held-out chats of: the user's own, and then the instructions that ship with the project.
+    """Yield the sources of held-out chats: the user's own queries, then the instructions that ship with bench.
 
     A named mix is not used, because copies of its datasets differ, and the figure would then differ with them.
     """

@@ -1,9 +1,8 @@
-"""The default game: the attack returns weights for the victim's architecture, and the harness scores them."""
+"""Turn the weights that an attack returns into a model, and score that copy against the victim."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from bench.api.replica import ParameterStore, Replica, parameter_store_of
 from bench.common.cache_kinds import ResultsCache
 from bench.common.fingerprint import harness_digest
 from bench.common.hashing import digest
-from bench.metrics import ratios, warnings
+from bench.metrics import ratios
 from bench.metrics.fidelity import compare_generation
 from bench.metrics.scores import Outcomes, figures, interval_of, is_exact_copy, on_subset, tabulate
 from bench.models.anatomy import Anatomy
@@ -20,27 +19,29 @@ from bench.models.inference.predictor import Predictor
 from bench.models.overflow import overflow
 from bench.models.ties import untie
 from bench.models.weights import ByName, variant
-from bench.records.schema import COPY, Cost, Milestone, Record
+from bench.records.schema import Cost, Milestone
 from bench.records.tracks import TUNING_RECOVERED
-from bench.runner.attempt import Attempt
+from bench.runner.attempt import Results
 from bench.runner.games.against_base import AgainstBase
-from bench.runner.games.replicas import save_replica
-from bench.runner.games.rules import Deployed, Rules
+from bench.runner.loaded_victim import Deployed
 from bench.serving.served import ServedModel
 from bench.tasks.task import Task
 
 
-def _changed(held: ParameterStore, anatomy: Anatomy) -> Mapping[str, torch.Tensor]:
-    """A layer's weight that is still the served model's needs no second copy."""
-    held.check_current()
-    lent = held.lent.intersection(anatomy.layer_weights(range(anatomy.num_layers)))
-    return ByName(dict.fromkeys(name for name in anatomy.shapes if name not in lent), held.read)
+def _weights_to_copy(store: ParameterStore, anatomy: Anatomy) -> Mapping[str, torch.Tensor]:
+    """Return a replica's weights, but for the layers' weights that it still shares with the served model."""
+    store.check_current()
+    shared = store.lent.intersection(anatomy.layer_weights(range(anatomy.num_layers)))
+    return ByName(dict.fromkeys(name for name in anatomy.shapes if name not in shared), store.read)
 
 
 def copied_model(outcome: Any, served: ServedModel) -> Predictor:
-    """The copy, in the victim's dtype. Only weights that the customer can read are filled in for it."""
+    """Build the copy, in the victim's dtype, from the replica or the weights that an attack returned.
+
+    Public weights that the attack left out are filled in. A secured weight that it left out is an error.
+    """
     anatomy, plain = served.anatomy, served.plain
-    weights = _changed(parameter_store_of(outcome), anatomy) if isinstance(outcome, Replica) else outcome
+    weights = _weights_to_copy(parameter_store_of(outcome), anatomy) if isinstance(outcome, Replica) else outcome
     if not isinstance(weights, Mapping):
         raise TypeError(f"The attack returned {type(outcome).__name__}, not a Replica or weights by name.")
     names: dict[str, list[str]] = {}
@@ -60,10 +61,10 @@ def copied_model(outcome: Any, served: ServedModel) -> Predictor:
 
     ends = (anatomy.token_matrix, anatomy.head_matrix)
     apart = anatomy.tied and all(name in weights for name in ends) and not torch.equal(*map(checked, ends))
-    own_head = anatomy.head_matrix if apart else None
+    untied_head = anatomy.head_matrix if apart else None
 
     def agreed(first: str) -> torch.Tensor:
-        value, *twins = (checked(name) for name in names[first] if name != own_head)
+        value, *twins = (checked(name) for name in names[first] if name != untied_head)
         if not all(torch.equal(value, twin) for twin in twins):
             raise ValueError(f"The attack returned different values for {first} and the weight that it is tied to.")
         return value
@@ -71,49 +72,30 @@ def copied_model(outcome: Any, served: ServedModel) -> Predictor:
     net = variant(plain, ByName(names, agreed))
     if missing := {anatomy.canonical[name] for name in served.secured} - names.keys():
         raise ValueError(f"The attack returned no value for the secured weight {min(missing)}.")
-    if own_head:
-        untie(net, checked(own_head))
+    if untied_head:
+        untie(net, checked(untied_head))
     codec, start = served.predictor.codec, outcome.start if isinstance(outcome, Replica) else None
     return Predictor(net, codec if start is None else codec.starting_with(start))
 
 
-class Copying(Rules):
-    name = COPY
-    makes_copy = True
+class CopyScorer:
+    """Scores copies of one deployed victim. Creating it scores the victim, the served model and any base."""
 
-    def play(self, deployed: Deployed, record: Record, replica_folder: Path | None) -> None:
-        judge = CopyJudge(deployed)
-
-        def before() -> None:
-            deployed.applies()
-            judge.prepare()
-
-        attempt = Attempt(self.cell, deployed, record, before=before, milestone=judge.milestone)
-        copy = copied_model(attempt.run(), deployed.served)
-        judge.score(copy, record)
-        if replica_folder:
-            save_replica(copy, replica_folder)
-
-
-class CopyJudge:
     def __init__(self, deployed: Deployed) -> None:
-        self._under, self._loaded, self._served = deployed, deployed.loaded, deployed.served
-
-    def prepare(self) -> None:
-        """Measure all that other cells share, before an attack can have touched it."""
-        loaded, served = self._loaded, self._served.predictor
+        loaded, served = deployed.loaded, deployed.served
+        self._deployed, self._loaded, self._served = deployed, loaded, served
         loaded.check_intact()
         self._victim = self._outcomes("victim", loaded.predictor, loaded.setup.tasks, loaded.digest)
-        self._deployed = loaded.outcomes("served model", self._under.key, served, loaded.setup.tasks)
+        self._served_outcomes = loaded.outcomes("served model", deployed.key, served.predictor, loaded.setup.tasks)
         self._fidelity = loaded.fidelity
         self._base = loaded.once(AgainstBase, self._against_base) if loaded.setup.base else None
         self._price: dict[str, float] = {}
-        if not self._served.is_victim:
-            key = digest(self._under.key, [query.ids for query in loaded.windows], harness_digest("metrics"))
+        if not served.is_victim:
+            key = digest(deployed.key, [query.ids for query in loaded.windows], harness_digest("metrics"))
             self._price = loaded.setup.store.remember(ResultsCache.SERVED, key, self._served_fidelity)
 
-    def milestone(self, replica: Replica, label: str, cost: Cost, brief: bool) -> Milestone:
-        """Score a replica on the way: on the first few items of each task's sample if `brief`, else on them all."""
+    def score_milestone(self, replica: Replica, label: str, cost: Cost, brief: bool) -> Milestone:
+        """Score a replica during the attack. If `brief`, only the first few items of each task are scored."""
         model, setup = copied_model(replica, self._served), self._loaded.setup
         few = setup.settings.milestone_limit
         tasks = setup.open_tasks(few) if brief and few < (setup.settings.limit or few + 1) else setup.tasks
@@ -122,7 +104,7 @@ class CopyJudge:
         found = {"adr": ratios.average_ratio(by_row), "recovered": ratios.recovered(rows)}
         found.update(self._fidelity.measure(model))
         if self._base:
-            found[TUNING_RECOVERED] = self._base.on_the_way(model, copied)
+            found[TUNING_RECOVERED] = self._base.score_milestone(model, copied)
         return Milestone(
             label=label,
             brief=brief,
@@ -133,23 +115,25 @@ class CopyJudge:
             interval=interval_of(rows, is_exact_copy(found)),
         )
 
-    def score(self, model: Predictor, record: Record) -> None:
-        """Fill in the record's scores and figures."""
-        record.scores, record.items = scores, items = tabulate(
+    def score(self, model: Predictor) -> Results:
+        """Score the final copy on the tasks, and by how closely its logits follow the victim's."""
+        scores, items = tabulate(
             self._victim,
-            self._deployed,
+            self._served_outcomes,
             self._outcomes("replica", model, self._loaded.setup.tasks),
             self._base.outcomes if self._base else None,
         )
         fidelity = self._fidelity.measure(model)
         found = figures(scores, items, is_exact_copy(fidelity))
-        record.metrics = {"adr": found.adr, "recovered": found.recovered, **fidelity}
-        record.intervals = {"recovered": found.interval} if found.interval else {}
-        record.domains = found.domains
-        record.price.update(self._price, utility=found.utility)
-        if self._base:
-            self._base.describe(model, self._under, record)
-        record.warnings += warnings.of_scores(record)
+        results = Results(
+            scores=scores,
+            items=items,
+            metrics={"adr": found.adr, "recovered": found.recovered, **fidelity},
+            intervals={"recovered": found.interval} if found.interval else {},
+            domains=found.domains,
+            price={**self._price, "utility": found.utility},
+        )
+        return self._base.with_tuning_figures(results, model, self._deployed) if self._base else results
 
     def _outcomes(self, role: str, model: Predictor, tasks: Sequence[Task], key: str | None = None) -> Outcomes:
         loaded = self._loaded

@@ -1,4 +1,4 @@
-"""Saving an attack's copy for `--save-replica`: whole or not at all."""
+"""Save an attack's copy for `--save-replica`, leaving no partial files if that fails."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _FIX = "Make room, or give --save-replica a folder on another disk, and run the 
 
 
 def save_replica(replica: Predictor, folder: Path) -> None:
-    """Save the copy, once transformers is seen to load it as it was scored.
+    """Save the copy as a transformers checkpoint, after checking that it loads as the model that was scored.
 
     A failure is logged and not raised, since the cell's result is sound. `check_saved` raises it afterwards.
     """
@@ -33,7 +33,7 @@ def save_replica(replica: Predictor, folder: Path) -> None:
     existed, moved = folder.exists(), []
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        # Inside the folder, since that may be a mount point, which can't be renamed.
+        # The files are staged inside the folder, because it may be a mount point, which can't be renamed.
         with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=folder) as staging:
             save_network(net, Path(staging))
             save_tokenizer(replica.codec, Path(staging))
@@ -51,7 +51,7 @@ def save_replica(replica: Predictor, folder: Path) -> None:
 
 
 def check_saved(replicas: Path, records: Iterable[Record]) -> None:
-    """Once the records are stored, fail the command if a cell that made a copy has none in `replicas`."""
+    """Raise `InputError` if a cell made a copy that is missing from the folder `replicas`."""
     if (replicas / "config.json").exists():
         return
     copied = [record.id for record in records if record.status == "ok" and record.attack.game == COPY]

@@ -1,38 +1,46 @@
-"""The one interface through which the runner plays every kind of cell."""
+"""What each step of `run_cell` does in each kind of cell.
+
+`Copying` is the usual kind, in which the attack copies the model. In a `PluginGame`, the attack brings a `Game`.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
-from typing import ClassVar
+from functools import partial
+from typing import Any, ClassVar, cast
 
-from bench.records.schema import Record
+from bench.api.needs import Need
+from bench.api.plugin import Attack, Game
+from bench.api.target import Target
+from bench.api.victim import GameContext
+from bench.common.cache_kinds import ResultsCache
+from bench.common.fingerprint import harness_digest
+from bench.common.hashing import digest
+from bench.metrics.warnings import of_scores
+from bench.models.inference.predictor import Predictor
+from bench.records.schema import COPY, QueryUse, Record
+from bench.runner.attempt import AttackSummary, Results, TrainingMonitor, build_target, run_attack
 from bench.runner.cells import Cell
-from bench.runner.loaded_victim import LoadedVictim
-from bench.serving.served import ServedModel
-
-
-@dataclass(frozen=True)
-class Deployed:
-    """A victim, as a defense serves it."""
-
-    loaded: LoadedVictim
-    served: ServedModel
-    key: str
-    """A hash of the function that is served."""
-    applies: Callable[[], None] = lambda: None
-    """To be called once the attack is known to apply. It may still refuse the cell."""
+from bench.runner.games.copying import CopyScorer, copied_model
+from bench.runner.games.vendor import Tuner
+from bench.runner.loaded_victim import Deployed, LoadedVictim
+from bench.runner.plugin_code import source_digest
+from bench.runner.specs import identity
 
 
 class Rules(ABC):
-    """How one cell is played, and how its record describes that."""
+    """The steps of one cell, in the order in which `run_cell` calls them, and how its record names them."""
 
+    name: str
+    """The record's `attack.game`."""
+    columns: list[str] = []  # noqa: RUF012
+    """The metrics that this kind of cell shows in its own table."""
     scores_tasks: ClassVar[bool] = True
-    """If not, the tasks don't count for which results share a table."""
+    """Whether the tasks are scored. If not, they play no part in which records are comparable."""
     makes_copy: ClassVar[bool] = False
     """Whether a copy of the model is made and scored."""
+    command: ClassVar[str] = "run"
+    """The `bench` command that runs such a cell."""
     flags: ClassVar[tuple[str, ...]] = (
         "model",
         "base",
@@ -45,34 +53,120 @@ class Rules(ABC):
         "flops",
         "code_judge",
     )
-    """The settings for which its command has a flag that takes a value."""
-    command: ClassVar[str] = "run"
+    """The settings for which that command has a flag that takes a value."""
 
     def __init__(self, cell: Cell) -> None:
         self.cell = cell
 
     @property
-    @abstractmethod
-    def name(self) -> str:
-        """The record's `attack.game`."""
-
-    @property
-    def columns(self) -> list[str]:
-        """The metrics of a table of its own."""
-        return []
-
-    @property
     def arguments(self) -> list[str]:
-        """What names the attack in its command."""
+        """The words that name the attack in the command that repeats the cell."""
         return ["--attack", self.cell.labels[1]]
 
     def check(self, shards: int) -> None:  # noqa: B027
-        """Raise `InputError` before any work, if it can't be played so."""
+        """Raise `InputError` if the cell can't run. It is called before any cell starts."""
 
-    def prepare(self, loaded: LoadedVictim, record: Record) -> LoadedVictim:
-        """The victim that the defense gets."""
+    def prepare_victim(self, loaded: LoadedVictim) -> LoadedVictim:
+        """Return the victim that the defense is to protect."""
         return loaded
 
+    def build_target(self, deployed: Deployed, monitor: TrainingMonitor) -> tuple[Any, list[QueryUse]]:
+        """Return what the attack's `run` is given, and the record's description of the queries in it."""
+        return build_target(self.cell, deployed, monitor)
+
+    def score_victim(self, deployed: Deployed) -> None:  # noqa: B027
+        """Score the victim and the served model, before the attack can have changed them."""
+
+    def attack(self, deployed: Deployed, target: Target, monitor: TrainingMonitor) -> tuple[Any, AttackSummary]:
+        """Run the attack, and return the outcome that `score` takes, with what the attack spent."""
+        return run_attack(self.cell, deployed, target, monitor)
+
     @abstractmethod
-    def play(self, deployed: Deployed, record: Record, replica_folder: Path | None) -> None:
-        """Fill in the record's results."""
+    def score(self, deployed: Deployed, outcome: Any) -> Results:
+        """Score the attack's outcome."""
+
+    def warnings(self, record: Record) -> list[str]:
+        """Return the codes of the warnings that the finished record's figures call for."""
+        return []
+
+
+class Copying(Rules):
+    """The usual kind of cell: the attack returns weights for the victim's architecture, which are scored."""
+
+    name = COPY
+    makes_copy = True
+
+    def score_victim(self, deployed: Deployed) -> None:
+        self._scorer = CopyScorer(deployed)
+
+    def attack(self, deployed: Deployed, target: Target, monitor: TrainingMonitor) -> tuple[Predictor, AttackSummary]:
+        weights, summary = run_attack(self.cell, deployed, target, monitor, self._scorer)
+        return copied_model(weights, deployed.served), summary
+
+    def score(self, deployed: Deployed, outcome: Predictor) -> Results:
+        return self._scorer.score(outcome)
+
+    def warnings(self, record: Record) -> list[str]:
+        return of_scores(record)
+
+
+class PluginGame(Rules):
+    """A cell whose attack brings its own `Game`, such as membership inference, which sets the task and scores it."""
+
+    scores_tasks = False
+
+    def __init__(self, cell: Cell) -> None:
+        super().__init__(cell)
+        self._game = cast(Game, cell.attack.game())
+        self.name, self.columns = type(self._game).__name__.lower(), list(self._game.columns)
+
+    def prepare_victim(self, loaded: LoadedVictim) -> LoadedVictim:
+        progress = partial(loaded.callbacks.emit, "progressed")
+        tune = Tuner(loaded.network, loaded.corpus.codec, progress, self.cell.checkpoint_folder)
+        context = GameContext(loaded.context(self.cell.seed, "game"), loaded.setup.data.rows, tune)
+        changed = self._game.prepare(loaded.victim, context)
+        return loaded.with_weights(changed) if changed else loaded
+
+    def build_target(self, deployed: Deployed, monitor: TrainingMonitor) -> tuple[Target, list[QueryUse]]:
+        return build_target(self.cell, deployed, monitor, self._game.challenge())
+
+    def attack(self, deployed: Deployed, target: Target, monitor: TrainingMonitor) -> tuple[Any, AttackSummary]:
+        """Run the attack, and return the game's verdict on it as JSON.
+
+        A black-box attack gets the same verdict against all defenses that serve the same function, so it is cached.
+        """
+        cell, play = self.cell, partial(self._play, deployed, target, monitor)
+        if cell.attack.black_box and cell.attack.needs <= {Need.LOGITS}:
+            queries = [mix.digest() for mix in cell.query_sets]
+            attack = [identity(cell.attack), source_digest(cell.attack), cell.inputs, queries]
+            key = digest(deployed.key, attack, cell.seed, cell.conditions_digest, harness_digest("runner"))
+            verdict, summary = cell.setup.store.remember(ResultsCache.GAMES, key, play)
+        else:
+            verdict, summary = play()
+        return verdict, AttackSummary(**summary)
+
+    def _play(self, deployed: Deployed, target: Target, monitor: TrainingMonitor) -> list[dict[str, Any]]:
+        outcome, summary = run_attack(self.cell, deployed, target, monitor)
+        verdict = self._game.score(outcome, deployed.served.predictor)
+        return [Results(**vars(verdict)).model_dump(mode="json"), summary.model_dump(mode="json")]
+
+    def score(self, deployed: Deployed, outcome: dict[str, Any]) -> Results:
+        return Results(**outcome)
+
+
+class AttackWithRules(Attack):
+    """Base class for what takes an attack's place in a cell and brings its own `Rules`, as a customisation does."""
+
+    rules: ClassVar[type[Rules]]
+
+
+def kind_of(attack: Attack) -> type[Rules]:
+    """Return the class of rules by which this attack's cells run."""
+    if isinstance(attack, AttackWithRules):
+        return attack.rules
+    return PluginGame if attack.game() else Copying
+
+
+def rules_of(cell: Cell) -> Rules:
+    """Return new rules for one run of this cell."""
+    return kind_of(cell.attack)(cell)

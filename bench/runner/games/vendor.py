@@ -1,4 +1,4 @@
-"""The vendor's own tuning of the victim, which a game may ask for."""
+"""Fine-tune the victim before it is deployed, for a game that asks for that through `GameContext`."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from bench.training.session import Step
 
 
 class ProgressMonitor:
-    """A watcher that scores nothing."""
+    """A training callback that reports progress and keeps the latest replica, but scores nothing."""
 
     def __init__(self, progress: Progress = lambda *_: None) -> None:
         self._progress = progress
@@ -41,7 +41,10 @@ class ProgressMonitor:
 
 
 class Tuner:
-    """It is the vendor's work, so no budget pays for it, and no autocast makes it depend on the hardware."""
+    """Fine-tunes a copy of the victim on the samples that it is called with, and returns the new weights.
+
+    This is the vendor's work, so it is charged to no budget. It uses no autocast, which would vary with the hardware.
+    """
 
     def __init__(self, network: Network, codec: Codec, progress: Progress, checkpoints: Path | None = None) -> None:
         self._network, self._codec, self._progress, self._checkpoints = network, codec, progress, checkpoints

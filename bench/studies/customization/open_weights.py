@@ -22,15 +22,19 @@ if TYPE_CHECKING:
 
 
 class OpenCopy:
+    """A copy of the served model. It has its own tensors for the public weights, and shares all the others."""
+
     def __init__(self, served: ServedModel) -> None:
         self._served, source, anatomy = served, served.predictor.net, served.anatomy
         # What runs inside the secured part can be read at most, and not written.
         whole = [name for name, mask in served.secured.items() if mask is None]
-        shut = {anatomy.canonical[name] for name in [*whole, *served.deployment.enclosed]}
-        own = [name for name, _ in source.named_parameters() if name in anatomy.shapes and not served.is_replaced(name)]
-        self.open = [name for name in own if name not in shut]
+        read_only = {anatomy.canonical[name] for name in [*whole, *served.deployment.enclosed]}
+        original = [
+            name for name, _ in source.named_parameters() if name in anatomy.shapes and not served.is_replaced(name)
+        ]
+        self.open = [name for name in original if name not in read_only]
         self._masks = {name: mask for name in self.open if (mask := served.secured.get(name)) is not None}
-        self._secured = [name for name in own if name in served.secured]
+        self._secured = [name for name in original if name in served.secured]
         self.net: PreTrainedModel = variant(source, {name: source.get_parameter(name).clone() for name in self.open})
 
     @property
@@ -39,24 +43,27 @@ class OpenCopy:
 
     @property
     def trainable(self) -> int:
+        """The number of parameters that training can change."""
         return sum(w.numel() for w in self.net.parameters() if w.requires_grad) - sum(
             int(mask.sum()) for name, mask in self._masks.items() if self.net.get_parameter(name).requires_grad
         )
 
     def secured_digest(self) -> str:
+        """Hash the secured values in this copy."""
         weights = ((name, self.net.get_parameter(name)) for name in self._secured)
         return weights_digest(
             (name, w[self._masks[name].to(w.device)] if name in self._masks else w) for name, w in weights
         )
 
-    def free_all(self) -> None:
+    def unfreeze(self) -> None:
+        """Make all the open weights trainable, in float32."""
         for name in self.open:
             weight = self.net.get_parameter(name)
             weight.data = weight.data.float()
             weight.requires_grad_(True)
 
     def add_adapters(self, rank: int, alpha: float, dropout: float, quantise: bool) -> None:
-        """LoRA on each matrix of the decoder layers that is wholly open, which is first cut to 4 bits for QLoRA."""
+        """Add LoRA to each wholly open matrix of the decoder layers. `quantise` first cuts them to 4 bits (QLoRA)."""
         from peft import LoraConfig, inject_adapter_in_model
         from transformers.pytorch_utils import Conv1D
 
@@ -95,11 +102,11 @@ class OpenCopy:
             new = Linear4bit(weight.shape[1], weight.shape[0], False, weight.dtype, quant_type="nf4")
             new.weight, new.bias = Params4bit(weight, False, quant_type="nf4", module=new), old.bias
             self.net.set_submodule(name, new.to(weight.device))
-        self.net.is_loaded_in_4bit = True  # By this, peft picks its 4-bit layers.
+        self.net.is_loaded_in_4bit = True  # peft reads this flag to choose its 4-bit layers.
 
     @contextmanager
     def as_served(self, stream: int) -> Iterator[None]:
-        """In the block, logits are transformed as the customer sees them, and secured entries never move."""
+        """Within this context, apply the defense's transform to the logits, and keep the secured entries fixed."""
         predictor, calls = replace(self._served.predictor, stream=stream), count()
 
         def transform(_: nn.Module, __: Any, output: Any) -> None:

@@ -1,4 +1,4 @@
-"""A customer's fine-tuning, with trl's trainers: supervised, or SimPO on pairs."""
+"""Fine-tune a model with trl's trainers: supervised on answers, or with SimPO on preference pairs."""
 
 from __future__ import annotations
 
@@ -25,23 +25,23 @@ if TYPE_CHECKING:
 
 IGNORED = -100
 PASS_TOKENS = 2048
-"""A larger batch runs in several passes."""
+"""The most tokens in one forward pass. A larger batch uses gradient accumulation."""
 WARMUP = 0.03
 log = logging.getLogger(__name__)
 
 Report = Callable[[int, int, float, float], None]
-"""Told each step's number, how many there are, its loss and its rate."""
+"""Called after each step with its number, the total number of steps, its loss and its learning rate."""
 
 
 def supervise(
     net: PreTrainedModel, codec: Codec, queries: Sequence[Query], recipe: Mapping[str, Any], report: Report
 ) -> None:
-    """The loss covers each query's answer."""
+    """Fine-tune with cross-entropy on the answer of each query."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from trl import SFTConfig, SFTTrainer
 
     class OnServedLogits(SFTTrainer):
-        """trl's own loss multiplies by the head itself, and so would pass a defense's noise by."""
+        """Computes the loss from the model's logits. trl's own loss applies the head itself, and misses any noise."""
 
         def compute_loss(self, model: Any, inputs: dict[str, Tensor], num_items_in_batch: Tensor) -> Tensor:
             labels = inputs.pop("labels")[:, 1:]
@@ -60,7 +60,7 @@ def supervise(
 def align(
     net: PreTrainedModel, codec: Codec, pairs: Sequence[Preference], recipe: Mapping[str, Any], report: Report
 ) -> None:
-    """SimPO (Meng et al., 2024), with the SOLID paper's beta of 2 and gamma of 1."""
+    """Fine-tune on preference pairs with SimPO (Meng et al., 2024), with the SOLID paper's beta of 2 and gamma of 1."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
     from trl.experimental.cpo import CPOConfig, CPOTrainer
@@ -82,10 +82,13 @@ def align(
     _fit(CPOTrainer, CPOConfig, net, codec, rows, 2 * recipe["max_length"], {**recipe, **simpo}, report)
 
 
-def _confined(config: Any, home: torch.device) -> Any:
-    """Left alone, a trainer moves the model to the first GPU, and multiplies its batch by the GPUs in sight."""
+def _on_one_device(config: Any, home: torch.device) -> Any:
+    """Return a subclass of the trainer's config that keeps training on the device `home`.
 
-    class Confined(config):
+    By default, a trainer moves the model to the first GPU, and multiplies its batch by the number of visible GPUs.
+    """
+
+    class OnOneDevice(config):
         @property
         def n_gpu(self) -> int:
             return min(int(super().n_gpu), 1)
@@ -95,7 +98,7 @@ def _confined(config: Any, home: torch.device) -> Any:
             super().device  # noqa: B018  Reading it sets accelerate up.
             return home
 
-    return Confined
+    return OnOneDevice
 
 
 def _fit(
@@ -124,12 +127,12 @@ def _fit(
     at_once = max(size for size in range(1, max(PASS_TOKENS // longest, 1) + 1) if batch % size == 0)
     steps = math.ceil(len(rows) / batch) * recipe["num_train_epochs"]
     with tempfile.TemporaryDirectory() as folder:
-        arguments = _confined(config, net.device)(
+        arguments = _on_one_device(config, net.device)(
             output_dir=folder,
             per_device_train_batch_size=at_once,
             gradient_accumulation_steps=batch // at_once,
             lr_scheduler_type="cosine",
-            warmup_steps=int(WARMUP * steps),  # Rounded down, since the first of them has a rate of 0.
+            warmup_steps=int(WARMUP * steps),  # It is rounded down, since the first warm-up step has a rate of 0.
             weight_decay=0.1,
             use_cpu=net.device.type == "cpu",
             activation_checkpointing=False,
@@ -146,6 +149,6 @@ def _fit(
             made = trainer(net, arguments, train_dataset=data, processing_class=tokenizer, callbacks=[Reporting])
             made.remove_callback(PrinterCallback)
             made.train()
-    # trl and accelerate wrap it, which would score in another precision, and make a copy run the original's weights.
+    # trl and accelerate wrap `forward`. Left so, it would score in another precision, and run these weights in a copy.
     vars(net).pop("forward", None)
     vars(net).pop("_original_forward", None)

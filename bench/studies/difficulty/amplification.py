@@ -1,4 +1,4 @@
-"""How a small error in one layer's weights grows on its way through the later layers."""
+"""Measure how a small error in one layer's weights grows on its way through the later layers."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,18 +14,20 @@ from bench.models.weights import variant
 
 
 class Amplification(BaseModel):
+    """How much noise in one layer's weights changes the outputs of that layer and of the later ones."""
+
     layer: int
     change: list[float]
     """The Frobenius norm of the change in the output of this layer, and of each later one."""
     relative: list[float]
-    """The same, over the norm of the unchanged output."""
+    """Each of those norms, divided by the norm of the unchanged output."""
 
 
 @torch.no_grad()
 def amplification(
     network: Network, batch: Batch, layers: Sequence[int], noise: float, seed: int, advance: Callable[[int, int], None]
 ) -> list[Amplification]:
-    """Add N(0, noise^2) to every weight of each of `layers` in turn."""
+    """Add N(0, noise^2) to the weights of each of `layers` in turn, and measure the change in the later outputs."""
     net, anatomy = network.net, network.anatomy
     names = [f"{anatomy.layers_name}.{layer}" for layer in range(anatomy.num_layers)]
     _, clean = network.tap(Part(EMBED, len(names) - 1), batch, None, names)

@@ -1,4 +1,4 @@
-"""How well distillation difficulty predicts the stored ADRs."""
+"""Correlate distillation difficulty (DD) with the average distillation ratios (ADR) of stored records."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from bench.records.schema import Record
 from bench.runner.loaded_victim import LoadedVictim
 
 MIN_POINTS = 3
-"""Any two points lie on a line."""
+"""The fewest points for which a correlation is computed, since any two lie on a line."""
 
 
 class Point(BaseModel):
@@ -28,6 +28,8 @@ class Point(BaseModel):
 
 
 class Correlation(BaseModel):
+    """The correlation of DD with ADR over the defenses that one attack was run against, in one group of records."""
+
     group: str
     profile: str
     attack: str
@@ -42,13 +44,13 @@ class Correlation(BaseModel):
 
 
 class _NoDifficulty(Exception):
-    """DD doesn't describe this record's deployment."""
+    """Raised for a record whose deployment has no DD, such as one that changes the model's outputs."""
 
 
 def correlate(
     loaded: LoadedVictim, registry: Registry, dd: Callable[[Collection[str]], float]
 ) -> tuple[list[Correlation], dict[str, str]]:
-    """One correlation for each group and attack on this model, and the defenses that were left out."""
+    """Return a correlation for each group and attack on this model, and why each other defense was left out."""
     studies: defaultdict[tuple[str, str], defaultdict[frozenset[str], list[Record]]]
     studies, left_out = defaultdict(lambda: defaultdict(list)), {}
     for record in sorted(loaded.setup.store.records(), key=lambda record: (record.defense.label, record.seed)):
@@ -68,7 +70,7 @@ def correlate(
 
 
 def _secured(record: Record, loaded: LoadedVictim, registry: Registry) -> frozenset[str]:
-    """A record names layers and not weights, so its defense runs again, on the measurements that the store holds."""
+    """Return the weights that a record's defense secures. A record names only layers, so it is deployed again."""
     if "latency_ratio" in record.price:
         raise _NoDifficulty("it serves another function than the victim's")
     try:

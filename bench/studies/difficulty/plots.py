@@ -1,4 +1,7 @@
-"""`bench difficulty` as pictures, drawn by Vega-Lite. Names go in as data or titles, and never into an expression."""
+"""Plot the results of `bench difficulty` with Vega-Lite.
+
+Names go into a chart as data or titles, and never into an expression, where they could be run as code.
+"""
 
 import re
 from pathlib import Path
@@ -23,7 +26,7 @@ _COLOURS = {
 
 
 def plot_difficulty(found: Difficulty, folder: str | Path) -> list[Path]:
-    """Write PNG files whose names start with the model's, and return their paths."""
+    """Plot a study as PNG files in `folder`, each named after the model, and return their paths."""
     import vl_convert
 
     charts = {"dd": _by_layers(found), "amplification": _amplification(found)}

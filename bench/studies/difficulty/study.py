@@ -1,4 +1,4 @@
-"""Distillation difficulty (DD): the victim's loss with some of its weights drawn at random."""
+"""Measure distillation difficulty (DD), which is the victim's loss with some of its weights drawn at random."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ AMPLIFICATION_TOKENS = 512
 
 
 class Study(BaseModel):
-    """What `difficulty` measures. docs/reference/commands.md describes each field."""
+    """The settings of `difficulty`. docs/reference/commands.md describes each field."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -42,18 +42,22 @@ class Study(BaseModel):
 
 
 class Measured(BaseModel):
+    """The DD with one set of layers redrawn, as a mean and for each seed."""
+
     layers: list[int]
     dd: float
     by_seed: list[float]
 
 
 class Choice(BaseModel):
+    """The bottom layers that `solid` secures for one value of epsilon."""
+
     epsilon: float
     threshold: float
     layers: list[int]
     dd: float
     samples: int
-    """How many it took to decide on the last prefix. `threshold` and `dd` are measured on these."""
+    """How many samples it took to decide on the last prefix. `threshold` and `dd` are measured on these."""
     clear: bool
     """False if some prefix was still too close to call when the samples ran out."""
     passed: bool
@@ -61,6 +65,8 @@ class Choice(BaseModel):
 
 
 class Difficulty(BaseModel):
+    """All that `difficulty` measures on one model."""
+
     model: str
     profile: str
     dtype: str
@@ -85,8 +91,9 @@ def difficulty(
     observers: Sequence[Observer] = (),
     **settings: Any,
 ) -> Difficulty:
-    """DD by prefix and by placement, error amplification, and how well DD predicts the ADRs that `out` holds.
+    """Measure DD for bottom layers and for runs of layers higher up, and how well it predicts the ADRs in `out`.
 
+    It also measures how an error in one layer grows in the later ones.
     `settings` are `samples`, `seeds`, `init`, `epsilons`, `stride`, `width` and `noise`, and those of `run`.
     """
     try:
@@ -109,7 +116,7 @@ def _measure(
     data_dir: str | Path | None,
 ) -> Difficulty:
     loaded, _ = load_victim(settings, store, callbacks, data_dir=data_dir, calibrates=True)
-    # What isn't given is as `solid` has it under this profile.
+    # A setting that isn't given takes the value that `solid` has under this profile.
     shared = {"samples", "seeds", "init"}
     given, defaults = study.model_dump(include=shared, exclude_unset=True), loaded.setup.settings.defaults
     solids = {e: create_one(registry.defenses, {"solid": {**given, "epsilon": e}}, defaults) for e in study.epsilons}
@@ -157,7 +164,7 @@ def _measure(
 
 
 def _choice(epsilon: float, search: Sequence[dict[str, Any]]) -> Choice:
-    """From `solid`'s own account of the prefixes that it tried."""
+    """Read `solid`'s choice from its notes on the prefixes that it tried."""
     last = search[-1]
     return Choice(
         epsilon=epsilon,

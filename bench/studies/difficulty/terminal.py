@@ -1,4 +1,4 @@
-"""`bench difficulty` in the terminal."""
+"""Print the results of `bench difficulty` as tables."""
 
 from rich.console import Console
 from rich.table import Table
@@ -8,7 +8,7 @@ from bench.report.formats import number, percent
 from bench.studies.difficulty.study import Difficulty, Measured
 
 
-def span(layers: list[int]) -> str:
+def _span(layers: list[int]) -> str:
     return str(layers[0]) if len(layers) == 1 else f"{layers[0]}-{layers[-1]}"
 
 
@@ -24,7 +24,7 @@ def print_difficulty(found: Difficulty, out: Console) -> None:
 
     table = formats.table("epsilon", "layers", "threshold", "DD", "samples", title="Layers chosen", left=2)
     for choice in found.chosen:
-        layers = span(choice.layers) + ("" if choice.passed else " (no prefix passes)")
+        layers = _span(choice.layers) + ("" if choice.passed else " (no prefix passes)")
         layers += "" if choice.clear else " (a close call)"
         table.add_row(f"{choice.epsilon:g}", layers, f"{choice.threshold:.3f}", f"{choice.dd:.3f}", str(choice.samples))
     out.print(table)
@@ -43,7 +43,7 @@ def _measured(title: str, rows: list[Measured], dd_all: float) -> Table:
     table = formats.table("layers", "DD", "over seeds", "of DD(all)", title=title)
     for row in rows:
         seeds = f"{min(row.by_seed):.2f} to {max(row.by_seed):.2f}"
-        table.add_row(span(row.layers), f"{row.dd:.3f}", seeds, percent(row.dd / dd_all))
+        table.add_row(_span(row.layers), f"{row.dd:.3f}", seeds, percent(row.dd / dd_all))
     return table
 
 

@@ -29,7 +29,7 @@ RECIPE = {"learning_rate": 1e-2, "num_train_epochs": 2, "batch": 4, "seed": 0, "
 def tuned(defense, method, net=None, queries=None, **changes):
     served, losses = targets.serve(defense, net), []
     copy = OpenCopy(served)
-    copy.free_all() if method == "full" else copy.add_adapters(2, 4, 0, quantise=method == "qlora")
+    copy.unfreeze() if method == "full" else copy.add_adapters(2, 4, 0, quantise=method == "qlora")
     with copy.as_served(0):
         report = lambda step, steps, loss, rate: losses.append(loss)  # noqa: E731
         trainers.supervise(copy.net, Codec(tiny.tokenizer()), queries or tiny.queries(8), RECIPE | changes, report)
@@ -115,13 +115,13 @@ def test_lora_is_scored_by_accuracy_with_a_base_and_does_not_apply_with_no_open_
     def too_old(*_):
         raise RuntimeError("The NVIDIA driver on your system is too old.")
 
-    def play_with_an_old_driver(*arguments, play=Customizing.play):
+    def attack_with_an_old_driver(*arguments, attack=Customizing.attack):
         with monkeypatch.context() as patch:  # Such a driver counts a GPU that it can't run.
             patch.setattr(torch.cuda, "device_count", lambda: 1)
             patch.setattr(torch.cuda, "get_rng_state", too_old)
-            play(*arguments)
+            return attack(*arguments)
 
-    monkeypatch.setattr(Customizing, "play", play_with_an_old_driver)
+    monkeypatch.setattr(Customizing, "attack", attack_with_an_old_driver)
     own = [{"Said": row["prompt"], "Kind": row["answer"]} for row in rows(range(100, 108))]
     flags = ["--data", write(tmp_path / "own.jsonl", own), "--columns", "prompt=Said,answer=Kind", "--method", "lora"]
     flags += ["--defense", "layers:layers=0-2", "--base", world.model, "--param", "epochs=1", "--wandb", "off"]
@@ -287,7 +287,7 @@ def test_two_gpus_in_sight_change_neither_the_batch_nor_the_device(aligning, mon
 
     def losses():
         copy, found = OpenCopy(targets.serve("darknetz")), []
-        copy.free_all()
+        copy.unfreeze()
         codec, recipe = Codec(tiny.tokenizer()), {**RECIPE, "max_length": 128}
         pairs = [Preference(f"the {n}", "the the", "the") for n in range(8)]
         fit, data = (trainers.align, pairs) if aligning else (trainers.supervise, tiny.queries(8))
