@@ -110,5 +110,6 @@ def _unfinished_record(known: dict[str, Any], monitor: TrainingMonitor, error: E
     else:
         trace = without_secrets(traceback.format_exc())
         log.error("%s against %s failed.\n%s", known["attack"].label, known["defense"].label, trace)
-    fields = {"status": status, "reason": without_paths(reason), "cost": monitor.cost(), "curve": monitor.curve()}
-    return Record.model_construct(**known | fields)
+    fields = known.copy()
+    fields.update(status=status, reason=without_paths(reason), cost=monitor.cost(), curve=monitor.curve())
+    return Record.model_construct(**fields)
