@@ -138,11 +138,13 @@ def plan(flags: _Flags) -> None:
 def _show(records: "list[Record]", out: Path, as_json: bool, threat: "Threat | None") -> None:
     from bench.report import formats
     from bench.report.terminal.run import print_matrix
+    from bench.studies.solid_paper import print_beside_paper
 
     if as_json:
         print(json.dumps([record.model_dump(mode="json") for record in records]))
     else:
         print_matrix(records, out, formats.console(), threat)
+        print_beside_paper(records, formats.console())
 
 
 def finish(records: "list[Record]", out: Path, as_json: bool, threat: "Threat | None" = None) -> None:

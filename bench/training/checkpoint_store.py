@@ -28,10 +28,15 @@ def restart_if_not_replayable(folder: Path, attempt: Callable[[], T]) -> T:
     try:
         return attempt()
     except NotReplayable:
-        log.warning("The attack can't be replayed up to where it was stopped, so it starts afresh.")
-        for file in folder.glob(f"stage-*.process-{distributed.rank()}.*"):
-            file.unlink()
+        discard_checkpoints(folder)
         return attempt()
+
+
+def discard_checkpoints(folder: Path) -> None:
+    """Delete this rank's checkpoints, after a replay from them has failed."""
+    log.warning("The attack can't be replayed up to where it was stopped, so it starts afresh.")
+    for file in folder.glob(f"stage-*.process-{distributed.rank()}.*"):
+        file.unlink()
 
 
 class CheckpointStore:

@@ -99,7 +99,8 @@ def train(target: Target, replica: Replica, stage: Stage[A]) -> list[float]:
                 replayed = checkpoint.replaying
                 if (loss := checkpoint.replay() if replayed else step(pieces)) is not None:
                     rate = learner.rate(factor())
-                    taken = Step(stage.name, len(losses) + 1, loss, rate, feed.progress, not stage.trial, replayed)
+                    kept, tokens = not stage.trial, sum(batch.tokens for batch, _ in pieces)
+                    taken = Step(stage.name, len(losses) + 1, loss, rate, feed.progress, kept, replayed, tokens)
                     losses.append(loss)
                     session.monitor.step(taken, replica)
         except BudgetSpent as spent:

@@ -26,6 +26,8 @@ class Step:
     """False in a trial, whose weights the attack means to throw away."""
     replayed: bool = False
     """Read back from a stopped run's journal, so its speed says nothing of the time left."""
+    tokens: int = 0
+    """The number of tokens in the step's batch."""
 
 
 class TrainingCallback(Protocol):

@@ -16,7 +16,7 @@ from bench.ranking.migrations import regrouped
 from bench.records.schema import CUSTOMIZE, Record
 from bench.runner.callbacks import Observer
 from bench.runner.settings import as_list, settle, tidy
-from bench.studies.customization.job import Customization
+from bench.workflows.data import customizations
 from bench.workflows.run import run
 
 log = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ def _rerun(
     settings["autocast"] = record.provenance.autocast
     if record.schema_version == 1:
         settings["label_accuracy"] = False
-    attack = Customization(**record.attack.params) if record.attack.game == CUSTOMIZE else None
+    attack = customizations((), record.attack.params)[0] if record.attack.game == CUSTOMIZE else None
     specs = [{record.defense.name: record.defense.params}], [attack or {record.attack.name: record.attack.params}]
     try:
         (again,) = run(*specs, out=out, data_dir=data_dir, plugins=plugins, observers=observers, **settings)

@@ -23,7 +23,7 @@ BOTTOM = "solid:epsilon=1"
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_pair_ends_ok_or_not_applicable(family, world, tmp_path, monkeypatch):
-    monkeypatch.setattr("bench.runner.preflight.MIN_STEPS", 1)  # A few steps run all the code that many would.
+    monkeypatch.setattr("bench.runner.attempt.MIN_STEPS", 1)  # A few steps run all the code that many would.
     model, base = tiny.save(tmp_path / "victim", family), tiny.save(tmp_path / "base", family, seed=1)
     queries = write(tmp_path / "few.jsonl", rows(range(100, 124)))
     short = {"batch": 8, "epochs": 1}

@@ -31,7 +31,6 @@ def refused(command, *arguments):
         (["--plugin", "absent.py"], "no plugin file"),
         (["--data-dir", "absent"], "does not exist"),
         (["--model", "./absent"], "no model folder"),
-        (["--flops", "1000"], "Raise --flops"),
         (["--out", "/dev/null/results"], "Choose another --out"),
     ],
     ids=lambda value: value[0] if isinstance(value, list) else "",

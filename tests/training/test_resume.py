@@ -16,8 +16,8 @@ from bench.api.replica import parameter_store_of
 from bench.common.tensor_files import read_tensors, write_tensors
 from bench.models.codec import Codec
 from bench.models.forward import Network, examine
+from bench.runner.attempt import TrainingMonitor
 from bench.runner.games.vendor import Tuner
-from bench.runner.monitor import TrainingMonitor
 from bench.serving import activation_cache as passes
 from bench.training import checkpoints
 from bench.training.learner import Learner

@@ -1,12 +1,10 @@
-"""The tables that end a run: defense by attack, the paper's figures beside ours, and what each defense serves."""
+"""The tables that end a run: defense by attack, and what each defense serves."""
 
-import csv
 from collections.abc import Sequence
 from pathlib import Path
 
 from rich.console import Console
 
-from bench.common.files import configs_folder
 from bench.metrics.leads import figure_over_seeds, recovered_over_seeds
 from bench.metrics.warnings import MEANINGS
 from bench.ranking.games import game_tables
@@ -31,7 +29,6 @@ def print_matrix(records: Sequence[Record], results: str | Path, out: Console, t
         first = group[0]
         out.print(f"\n{first.model}, profile {first.profile}, {first.dtype}, within {formats.budget(first.budget)}")
         _print_group(group, out)
-        print_beside_paper(group, out)
         print_prices(group, out)
     print_games(game_tables(records), out)
     for code in sorted({code for record in records for code in record.warnings}):
@@ -80,40 +77,6 @@ def _cell(seeds: Sequence[Record]) -> str:
         lines.append(f"delta ADR {delta:+z.1%}")
     lines += [f"agreement {percent(mean('agreement'))}", f"KL {number(mean('kl'))}"]
     return "\n".join(lines)
-
-
-def print_beside_paper(records: Sequence[Record], out: Console) -> None:
-    """`records` are of one group. Nothing is printed unless the paper has their model, attack and defenses."""
-    with (configs_folder() / "figures" / "solid-table1.csv").open(encoding="utf-8", newline="") as file:
-        model = records[0].model.rpartition("/")[2].lower()
-        printed = [row for row in csv.DictReader(file) if row["model"].lower() == model]
-    if not printed:
-        return
-    done = [record for record in records if record.status == "ok" and record.attack.label == printed[0]["attack"]]
-    seeds = grouped(done, lambda record: record.defense.label)
-    columns = {name: means(list(map(_ratios, seeds[name]))) for name in list(printed[0])[3:] if name in seeds}
-    if not columns:
-        return
-    table = formats.table("ratio, %", *(header for name in columns for header in (name, "paper")))
-    for row in printed:
-        pairs = ((percent(ours.get(row["row"])).removesuffix("%"), row[name]) for name, ours in columns.items())
-        table.add_row(row["row"], *(text for pair in pairs for text in pair))
-    out.print(f"\n{printed[0]['attack']}, beside Table 1 of the SOLID paper", table)
-    first = done[0]
-    whole = len(first.scores) >= 17 and all(
-        row.n == row.total and not row.partial_source for row in first.scores.values()
-    )
-    if not whole or first.budget.flops or first.budget.query_tokens:
-        out.print("This run has a smaller budget or fewer items than the paper's, so the figures don't compare.")
-
-
-def _ratios(record: Record) -> dict[str, float | None]:
-    """By the names of the paper's rows."""
-    return {
-        **record.domains,
-        **{task: score.ratio for task, score in record.scores.items()},
-        "adr": record.metrics["adr"],
-    }
 
 
 def print_prices(records: Sequence[Record], out: Console) -> None:

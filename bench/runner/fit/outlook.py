@@ -15,8 +15,7 @@ from bench.api.workload import Outline, Sketch, Work
 from bench.models.anatomy import EMBED, Part
 from bench.models.hardware import has_native_bfloat16
 from bench.models.size import Shape
-from bench.runner.games.choice import kind_of
-from bench.runner.games.rules import Rules
+from bench.runner.games.rules import Rules, kind_of
 from bench.runner.model_setup import budget_of
 from bench.runner.settings import Settings
 
