@@ -79,11 +79,13 @@ def print_records(records: "list[Record]", out: Path, as_json: bool, threat: o.T
     from bench.report import formats
     from bench.report.terminal.run import print_matrix
     from bench.workflows.findings import findings
+    from bench.studies.solid_paper import print_beside_paper
 
     if records and as_json:
         print(json.dumps([record.model_dump(mode="json") for record in records]))
     elif records:
         print_matrix(records, findings(records, out, threat=threat or ()), formats.console())
+        print_beside_paper(records, formats.console())
 
 
 def exit_if_failed(records: "list[Record]") -> None:

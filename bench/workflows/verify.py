@@ -16,7 +16,7 @@ from bench.ranking.old_formats import has_current_keys, has_current_size, upgrad
 from bench.records.schema import CUSTOMIZE, Record
 from bench.runner.callbacks import Observer
 from bench.runner.settings import as_list, settle, tidy, upgraded_settings
-from bench.studies.customization.job import Customization
+from bench.workflows.data import customizations
 from bench.workflows.run import run
 
 log = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ def _rerun(
         raise InputError(f"The record {record.id} uses the task file {files[0]}, which can run code. Rerun it by hand.")
     settings.update(profile=record.profile, seeds=[seed], dtype=record.dtype, check_fit=False)
     settings["autocast"] = record.provenance.autocast
-    attack = Customization(**record.attack.params) if record.attack.game == CUSTOMIZE else None
+    attack = customizations((), record.attack.params)[0] if record.attack.game == CUSTOMIZE else None
     specs = [{record.defense.name: record.defense.params}], [attack or {record.attack.name: record.attack.params}]
     try:
         (again,) = run(*specs, out=out, data_dir=data_dir, plugins=plugins, observers=observers, **settings)
