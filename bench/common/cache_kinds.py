@@ -1,4 +1,4 @@
-"""Every kind of thing that is cached. Each has a folder, which `bench cache` lists and prunes."""
+"""The kinds of cached data. Each kind has a folder, which `bench cache` lists and prunes."""
 
 from enum import Enum
 from pathlib import Path
@@ -7,15 +7,17 @@ from bench.common.files import cache_folder
 
 
 class CacheKind(Enum):
-    """The value says what it holds."""
+    """A kind of cached data. A member's value is the description that `bench cache` prints."""
 
     @property
     def label(self) -> str:
-        """Its folder's name, and what `--kind` calls it."""
+        """The name of this kind's folder, which is also its name for `bench cache --kind`."""
         return self.name.lower().replace("_", "-")
 
 
 class ResultsCache(CacheKind):
+    """The caches that are kept inside a results folder."""
+
     CHECKPOINTS = "where stopped cells resume, with the served model's answers"
     SCORES = "each model's results on each task"
     MEASUREMENTS = "what defenses measured, such as SOLID's DD"
@@ -29,6 +31,8 @@ class ResultsCache(CacheKind):
 
 
 class UserCache(CacheKind):
+    """The caches that are kept in the user's cache folder, and shared by all results folders."""
+
     DATA = "downloaded datasets"
     SHIPPED = "files that a Ray run sent to this machine"
     DIGESTS = "hashes of large files"

@@ -1,4 +1,4 @@
-"""The text of a user's file."""
+"""Decodes the bytes of a user's file into text."""
 
 import math
 from pathlib import Path
@@ -7,16 +7,17 @@ from typing import NamedTuple
 from bench.common.errors import InputError
 
 ENCODINGS = {"utf_8": "UTF-8", "utf_16": "UTF-16", "cp1252": "Windows-1252"}
-"""What editors and Excel write, with the strictest first: nearly any bytes are valid Windows-1252."""
+"""The supported encodings, in order of preference. Windows-1252 is last because nearly any bytes are valid in it."""
 
 
 class Decoded(NamedTuple):
     text: str
-    """With every line ending as a line feed."""
+    """The decoded text, with every line ending turned into a line feed."""
     encoding: str
 
 
 def decode(raw: bytes, path: Path) -> Decoded:
+    """Decode `raw` with the first of `ENCODINGS` that fits. `path` is used only in the error message."""
     from charset_normalizer import from_bytes
 
     # No threshold, since code and symbols look like noise to the library, and are still the user's text.

@@ -5,11 +5,11 @@ from difflib import get_close_matches
 
 
 class InputError(Exception):
-    """Something that the user gave is wrong. The message holds the cause and the fix; the command exits with 2."""
+    """The user's input is wrong. The message gives the cause and the fix, and the command exits with status 2."""
 
 
 class DataUnavailable(InputError):
-    """A dataset is neither in the data folder nor within reach on the hub."""
+    """A dataset or model is not on this machine, and can't be downloaded from the Hugging Face hub."""
 
 
 class BudgetSpent(Exception):
@@ -17,7 +17,7 @@ class BudgetSpent(Exception):
 
 
 class NotReplayable(BaseException):
-    """An attack can't be brought back to where it was stopped. One that catches errors must let this pass."""
+    """A stopped attack can't be resumed from its checkpoint. An attack that catches errors must not catch this one."""
 
 
 class NotApplicable(Exception):
@@ -25,11 +25,11 @@ class NotApplicable(Exception):
 
 
 class WandbFailure(Exception):
-    """W&B, or the way to it, failed. The records are unharmed; the command exits with 1."""
+    """Logging to W&B or fetching from it failed. The records are unharmed, and the command exits with status 1."""
 
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
-    """The error for a mistyped name, with the nearest valid one."""
+    """Build the error for a name that is not one of `choices`. It lists them, and suggests the closest."""
     valid = sorted(choices)
     nearest = get_close_matches(name.lower(), valid, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""

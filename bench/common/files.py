@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and where the harness keeps them."""
+"""Atomic file writes, and the locations of the cache, the built-in configs and the published leaderboards."""
 
 import os
 import uuid
@@ -13,7 +13,7 @@ from bench.common.errors import InputError
 
 
 def cache_folder() -> Path:
-    """Where downloads go that belong to no one results folder."""
+    """Return the user's cache folder: `BENCH_CACHE_DIR`, or else the platform's default."""
     return Path(os.environ.get("BENCH_CACHE_DIR") or user_cache_path("semiopen-bench"))
 
 
@@ -22,30 +22,34 @@ def configs_folder() -> Path:
 
 
 def leaderboards_folder() -> Path:
-    """The published records and entries, and the nightly baseline."""
+    """Return the folder that holds the published records and entries, and the nightly baseline."""
     return Path(str(files("bench.leaderboards")))
 
 
 def shipped(kind: str) -> dict[str, Path]:
-    """The YAML files under `configs/<kind>/`, by name."""
+    """Return the built-in YAML files under `configs/<kind>/`, keyed by their names without the suffix."""
     return {path.stem: path for path in sorted((configs_folder() / kind).glob("*.yaml"))}
 
 
 def bare(path: str) -> str:
-    """What a record says of text that may name a file or folder: its last name, and nothing of where it lies."""
+    """Return the last component of a path that exists, and any other text unchanged.
+
+    Records use this so that they don't reveal where the user keeps a file.
+    """
     found = Path(path).expanduser()
     return found.resolve().name if found.exists() else path
 
 
 def size(count: float) -> str:
+    """Format a number of bytes as MB or GB."""
     return f"{count / 1e9:,.1f} GB" if count >= 1e8 else f"{count / 1e6:.1f} MB"
 
 
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
-    """Yield a temporary path that becomes `path` if the block ends without an error.
+    """Write a file atomically: yield a temporary path, and rename it to `path` if the block raises no error.
 
-    One that is not `durable` doesn't wait for the disk, so a power cut may damage it.
+    With `durable=False` the file is not synced to disk first, so a power cut may damage it.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
@@ -60,7 +64,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str, fix: str) -> None:
-    """For a file that the user asked for. `fix` says what to do if it can't be written."""
+    """Write a text file atomically. A failure becomes an `InputError` whose message ends with the advice `fix`."""
     try:
         with replacing(path) as temporary:
             temporary.write_text(text, encoding="utf-8", newline="\n")
@@ -69,9 +73,9 @@ def write_text(path: Path, text: str, fix: str) -> None:
 
 
 def check_empty(folder: Path, flag: str, ignoring: tuple[str, ...] = ()) -> None:
-    """Nothing of the user's is overwritten, and no work is done for a folder that can't be written.
+    """Create an output folder, or raise `InputError` if it already holds files or can't be created.
 
-    Names that start with one of `ignoring` don't count.
+    `flag` is the option that the message names. Files whose names start with one of `ignoring` don't count.
     """
     if folder.exists() and (not folder.is_dir() or any(not p.name.startswith(ignoring) for p in folder.iterdir())):
         raise InputError(f"{folder} already holds files. Give {flag} a new or empty folder.")

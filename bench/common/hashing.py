@@ -1,4 +1,4 @@
-"""Content hashes: of cells' inputs, of files, and as seeds."""
+"""Hashes JSON values and files, and derives random seeds from names."""
 
 import hashlib
 import json
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def digest(*values: object) -> str:
-    """A short hash of JSON values. The order of a mapping's keys doesn't count."""
+    """Return a 16-character hash of JSON values. The order of a mapping's keys doesn't affect it."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -16,5 +16,5 @@ def file_digest(path: Path) -> str:
 
 
 def derive_seed(*values: object) -> int:
-    """A 63-bit seed for the stream that `values` name. Streams with different names are independent."""
+    """Derive a 63-bit random seed from `values`. Different values give independent seeds."""
     return int(digest(*values), 16) >> 1

@@ -1,4 +1,4 @@
-"""Small JSON results that are slow to compute, each in a file with its checksum."""
+"""A disk cache for small JSON values that are slow to compute. Each value has its own file, with a checksum."""
 
 import json
 import logging
@@ -16,18 +16,21 @@ log = logging.getLogger(__name__)
 
 
 def remembered(kind: UserCache, key: str, compute: Callable[[], T]) -> T:
-    """The value of `compute()`, which must be JSON and depend on nothing but `kind` and `key`."""
+    """Return the value cached under `key`, or call `compute` and cache its result.
+
+    The result must be JSON, and must depend only on `kind` and `key`.
+    """
     path = kind.folder() / f"{key}.json"
     if found := recall(path, key):
         return found[0]
     value = compute()
-    with suppress(OSError):  # A cache that is full or read-only costs time, not the run.
+    with suppress(OSError):  # If the cache is full or read-only, the run goes on without it.
         note(path, key, value)
     return value
 
 
 def recall(path: Path, key: str) -> list[Any]:
-    """The value, if there is a sound one."""
+    """Read a cached value. Return `[value]`, or `[]` if the file is missing or damaged."""
     try:
         content = json.loads(path.read_bytes())
         if content["check"] == digest(key, content["value"]):
@@ -41,5 +44,6 @@ def recall(path: Path, key: str) -> list[Any]:
 
 
 def note(path: Path, key: str, value: Any) -> None:
+    """Write a value to a cache file, with a checksum that covers the key and the value."""
     with replacing(path) as temporary:
         temporary.write_text(json.dumps({"check": digest(key, value), "value": value}), encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Keeping what is the user's own out of texts that are stored or logged."""
+"""Removes secrets, paths and IP addresses from text before it is stored or logged."""
 
 import os
 import re
@@ -9,7 +9,7 @@ CREDENTIALS = re.compile(r"(?<=://)(?!git@)[^/@\s]+@")
 
 
 def without_secrets(text: str) -> str:
-    """Without the values of variables such as HF_TOKEN, a token of the hub, or the credentials in a URL."""
+    """Remove Hugging Face tokens, credentials in URLs, and the values of environment variables such as HF_TOKEN."""
     for name, value in os.environ.items():
         if _SECRET_NAME.search(name) and len(value) >= SHORTEST_SECRET:
             text = text.replace(value, f"${name}")
@@ -17,6 +17,6 @@ def without_secrets(text: str) -> str:
 
 
 def without_paths(text: str) -> str:
-    """Also with each absolute path cut to its last name, and no IP address."""
+    """Remove secrets and IP addresses, and shorten each absolute path to its last component."""
     text = re.sub(r"(?<![\w.])\d{1,3}(\.\d{1,3}){3}(?!\w|\.\d)", "HOST", without_secrets(text))
     return re.sub(r"(?<![\w./:-])(?:[A-Za-z]:)?(?:[/\\][^\s/\\'\"]+)+[/\\](?=[^\s/\\'\"])", "", text)

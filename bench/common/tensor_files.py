@@ -1,4 +1,4 @@
-"""Nested dicts, lists and tuples of tensors and JSON values, as one safetensors file with a checksum. No pickle."""
+"""Saves and loads nested containers of tensors and JSON values, as one safetensors file with a checksum."""
 
 import json
 import logging
@@ -35,7 +35,10 @@ def save_safetensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str,
 
 
 def write_tensors(path: Path, tree: Any) -> None:
-    """Raises `OSError` if there is no room, and `TypeError` for a value of any other type."""
+    """Save nested dicts, lists and tuples of tensors and JSON values to `path`, atomically and without pickle.
+
+    Raises `OSError` if the disk is full, and `TypeError` for a value of any other type.
+    """
     tensors: list[Tensor] = []
     layout = json.dumps(_encode(tree, tensors, set())).encode()
     tensors.append(torch.frombuffer(bytearray(layout), dtype=torch.uint8))
@@ -48,13 +51,17 @@ def write_tensors(path: Path, tree: Any) -> None:
 
 
 def _encode(value: Any, tensors: list[Tensor], storages: set[int]) -> Any:
-    """No closure: one that calls itself is a reference cycle, which would keep every checkpoint's copies in memory."""
+    """Convert `value` to JSON, appending each tensor to `tensors` and leaving its index and strides in its place.
+
+    This is not a nested function, because a recursive closure is a reference cycle. The cycle would keep every
+    checkpoint's tensors in memory.
+    """
     encode = partial(_encode, tensors=tensors, storages=storages)
     if isinstance(value, Tensor):
         dense = value.detach().cpu().contiguous()
         tensors.append(dense.clone() if dense.untyped_storage().data_ptr() in storages else dense)
         storages.add(dense.untyped_storage().data_ptr())
-        # A matrix product rounds differently when its operands are laid out differently.
+        # The strides are kept because a matrix product rounds differently when its operands are laid out differently.
         return {"tensor": [len(tensors) - 1, torch.empty_like(value, device="meta").stride()]}
     if isinstance(value, dict):
         return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
@@ -64,7 +71,7 @@ def _encode(value: Any, tensors: list[Tensor], storages: set[int]) -> Any:
 
 
 def read_tensors(path: Path) -> Any:
-    """None if there is no such file. A damaged one is named and removed."""
+    """Load what `write_tensors` saved. Return None if the file is missing, or delete it and return None if damaged."""
     if not path.exists():
         return None
     try:

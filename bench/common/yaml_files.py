@@ -1,4 +1,4 @@
-"""Reading the YAML of configs, profiles and mixes."""
+"""Reads the YAML files of configs, profiles and query mixes, with limits on their size and nesting."""
 
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,11 @@ from bench.common.errors import InputError
 MAX_BYTES = 256_000
 MAX_DEPTH = 30
 MAX_VALUES = 100_000
-"""With aliases expanded, since a few lines of them can stand for billions of values."""
+"""The most values that a file may hold once its aliases are expanded. A few lines of aliases can stand for billions."""
 
 
 class _Constructor(SafeConstructor):
-    """YAML 1.2 has no dates and no meaning for `=`, so both stay text."""
+    """A safe YAML constructor that leaves dates and `=` as strings, as YAML 1.2 does."""
 
 
 for _kind in ("timestamp", "value"):
@@ -25,7 +25,10 @@ for _kind in ("timestamp", "value"):
 
 
 def read_yaml(path: Path, values: bool = True) -> dict[str, Any]:
-    """Without `values` it only checks the file for lm-eval, whose tags may stand in it."""
+    """Read a YAML mapping, and raise `InputError` with the line number if it is invalid.
+
+    With `values=False` the file is only validated. That is for lm-eval's task files, which may hold its own tags.
+    """
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -67,6 +70,7 @@ def _parse(text: str, values: bool) -> Any:
 
 
 def _check(root: yaml.Node) -> None:
+    """Raise if a mapping has a duplicate or non-scalar key, or if the document holds more than `MAX_VALUES` values."""
     pending = [root]
     values = 0
     while pending:

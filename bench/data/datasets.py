@@ -1,4 +1,4 @@
-"""Every dataset that the harness reads: where it lives on the hub, how large it is, and whose it is."""
+"""The table of built-in datasets, with each one's location on the Hugging Face hub, size, licence and authors."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ BBH_TASKS = (
 
 @dataclass(frozen=True)
 class Archive:
-    """A file within a zip on the hub."""
+    """A data file inside a zip archive on the hub, and the function that parses its bytes into rows."""
 
     revision: str
     file: str
@@ -30,26 +30,28 @@ class Archive:
 
 @dataclass(frozen=True)
 class Dataset:
+    """A built-in dataset: where to download it, and which of its rows and columns to keep."""
+
     hub: str | None
-    """Its id on the Hugging Face hub; None if it can only be had from a data folder."""
+    """The dataset's id on the Hugging Face hub, or None if the user must put it into a data folder."""
     splits: Mapping[str, int | None]
-    """The published number of rows in each split, rounded down where only that is known."""
+    """The published number of rows in each split. It is rounded down if the exact number is unknown."""
     licence: str
     credit: str
     configs: tuple[str | None, ...] = (None,)
-    """The hub configs whose rows are joined, in this order."""
+    """The dataset's configs (subsets) on the hub. Their rows are concatenated in this order."""
     config_column: str | None = None
     """The column that is added to say which config a row came from."""
     hub_splits: Mapping[str, str] = field(default_factory=dict)
     """The hub's name for a split, where it differs from ours."""
     columns: tuple[str, ...] = ()
-    """The hub's columns to keep; all of them if empty."""
+    """The columns to keep. If this is empty, all columns are kept."""
     where: Mapping[str, str] = field(default_factory=dict)
-    """The values that pick this set's rows, where the hub keeps several sets in one."""
+    """Keep only the rows with these column values. It is used where one hub dataset combines several datasets."""
     cap: int | None = None
-    """For a set too large to download, the number of rows to stream from its start."""
+    """For a dataset that is too large to download, the number of rows to stream from its start."""
     archive: Archive | None = None
-    """The authors' own file, where the hub has only that and a loading script, which `datasets` refuses."""
+    """The zip archive to read instead, if the hub has only that and a loading script, which `datasets` won't run."""
 
 
 def _arc(config: str, splits: Mapping[str, int]) -> Dataset:

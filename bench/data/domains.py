@@ -1,4 +1,4 @@
-"""The SOLID paper's six domains of customisation (B.5 and B.6), and the rows of their datasets."""
+"""The six fine-tuning domains of the SOLID paper (B.5 and B.6): their tasks, and parsers for their datasets' rows."""
 
 import json
 import zlib
@@ -15,7 +15,7 @@ TASKS_OF_DOMAIN: Mapping[str, list[str]] = {
     "law": ["legal_judgements"],
     "alignment": ["preference_accuracy"],
 }
-"""Table 8's. With a judge, alignment is scored on `mt_bench` instead."""
+"""The tasks that score each domain (the paper's Table 8). Given a judge model, alignment uses `mt_bench` instead."""
 PREFERENCES = "train/ultrafeedback"
 
 LEGAL_QUESTIONS = {
@@ -28,7 +28,7 @@ LEGAL_QUESTIONS = {
     "hearsay": "Is this evidence hearsay?",
     "contract_qa": "What is the answer to the question about this clause?",
 }
-"""The paper's LegalBench tasks, less the two that are about real people's cases and posts."""
+"""The question for each of the paper's LegalBench tasks. Two tasks about real people's cases and posts are left out."""
 
 
 class Preference(NamedTuple):
@@ -38,7 +38,7 @@ class Preference(NamedTuple):
 
 
 def preference(row: Mapping[str, Any]) -> Preference:
-    """From plain strings, or from two chats that differ in their last turn."""
+    """Read a preference pair from a row that holds plain strings, or two chats that differ in their last turn."""
     chosen, rejected = row["chosen"], row["rejected"]
     if isinstance(chosen, str):
         return Preference(row["prompt"], chosen, rejected)
@@ -46,7 +46,7 @@ def preference(row: Mapping[str, Any]) -> Preference:
 
 
 def phrasebank_rows(content: bytes) -> list[dict[str, Any]]:
-    """The authors' lines of `sentence@sentiment`. The six that repeat would be scored twice, and are left out."""
+    """Parse the Financial PhraseBank's `sentence@sentiment` lines into rows, dropping duplicate lines."""
     lines = dict.fromkeys(line.decode("latin-1").strip() for line in content.splitlines())
     pairs = (line.rsplit("@", 1) for line in lines if line)
     labels = {"negative": 0, "neutral": 1, "positive": 2}
@@ -54,12 +54,15 @@ def phrasebank_rows(content: bytes) -> list[dict[str, Any]]:
 
 
 def is_scored_judgement(row: Mapping[str, Any]) -> bool:
-    """A quarter of LegalBench's test rows, since it has only a few others. Equal texts fall on the same side."""
+    """Whether a LegalBench test row belongs to the quarter that is held out for scoring.
+
+    LegalBench has few training rows, so the other test rows are trained on. Equal texts are on the same side.
+    """
     return row["task"] in LEGAL_QUESTIONS and zlib.crc32(legal_text(row).encode()) % 4 == 0
 
 
 def legal_text(row: Mapping[str, Any]) -> str:
-    """Some tasks keep their question in a column of its own, and some all of their text."""
+    """Return the text of a LegalBench row, including any question or text that its task keeps in other columns."""
     extra = json.loads(row.get("extra") or "{}")
     parts = [row["text"], {**row, **extra}.get("question")] if row["text"] else map(str, extra.values())
     return "\n\n".join(filter(None, parts))

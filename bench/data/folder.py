@@ -1,4 +1,4 @@
-"""Where a dataset's rows come from: the user's data folder, or else the hub by way of the cache."""
+"""Reads datasets from the user's data folder, or else downloads them from the Hugging Face hub into the cache."""
 
 import gzip
 import hashlib
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class DataFolder:
-    """Datasets as `<name>/<split>.jsonl.gz`, where a name is like `eval/piqa` or `train/alpaca`.
+    """Reads datasets stored as `<name>/<split>.jsonl.gz`, with names such as `eval/piqa` or `train/alpaca`.
 
     Only `download` writes into the user's folder, which may be read-only. `create` allows one that isn't there yet.
     """
@@ -32,7 +32,7 @@ class DataFolder:
         self.folder = None if folder is None else Path(folder).expanduser()
         self._hub = Hub()
         self.used: dict[str, Path] = {}
-        """Each file that has been found, by its place in a data folder."""
+        """The path of each dataset file found so far, keyed by its relative path in a data folder."""
         if self.folder is not None and not self.folder.is_dir() and (self.folder.exists() or not create):
             raise InputError(
                 f"The data folder {self.folder} {'is a file' if self.folder.exists() else 'does not exist'}. "
@@ -44,9 +44,9 @@ class DataFolder:
         return self._local(name, split) is not None
 
     def path(self, name: str, split: str) -> Path:
-        """The split's file, downloaded into the cache if need be.
+        """Return the path of the split's file, downloading it into the cache if necessary.
 
-        Raises `DataUnavailable` only if the hub is out of reach. Any fault of its own is another `InputError`.
+        Raises `DataUnavailable` only if the hub is unreachable. If the hub answers with an error, raises `HubFault`.
         """
         found = self._local(name, split) or self._fetch(name, split, _cached(name, split))
         self.used[_file(Path(), name, split).as_posix()] = found
@@ -57,7 +57,7 @@ class DataFolder:
         return list(_read(self.path(name, split)))
 
     def digest(self, name: str, split: str) -> str:
-        """A hash of the rows. How they were compressed, spaced or escaped doesn't count."""
+        """Return a hash of the split's rows. The file's compression, spacing and escaping don't affect it."""
         return self._summary(name, split)["digest"]
 
     def count(self, name: str, split: str) -> int:
@@ -84,7 +84,7 @@ class DataFolder:
         return next((path for path in [*own, _cached(name, split)] if path.is_file()), None)
 
     def _summary(self, name: str, split: str) -> dict[str, Any]:
-        # Parsing takes seconds and every store look-up needs this, so it is kept under the hash of the file's bytes.
+        # Parsing takes seconds and every look-up of a stored cell needs the result, so it is cached by file hash.
         path = self.path(name, split)
         return remembered(UserCache.ROW_DIGESTS, file_digest(path), lambda: _summarise(path))
 

@@ -1,4 +1,4 @@
-"""Rows from the Hugging Face hub, in the data folder's columns."""
+"""Downloads datasets from the Hugging Face hub, and tells an unreachable hub from a failing one."""
 
 import os
 from collections import Counter
@@ -15,10 +15,10 @@ from bench.data.datasets import DATASETS, Archive, Dataset
 CONNECT_SECONDS = 4
 REPLY_SECONDS = 15
 RETRIES = 4
-"""The waits between them double from a second, unless the hub names its own."""
+"""How often a failed request is retried. The wait starts at a second and doubles, unless the hub asks for another."""
 LOOK_UP_RETRIES = 2
 WITNESSES = ("eval/arc_easy", "train/alpaca")
-"""A network that refuses these public datasets too is taken to let none through."""
+"""Two public datasets. If requests for both are refused too, the network is assumed to block every dataset."""
 
 _PASSING = (408, 429, *range(500, 600))
 _REFUSALS = (401, 403, 404, 407, 410, 451)
@@ -30,11 +30,14 @@ _LATER = "Run the command again later, or set HF_HUB_OFFLINE=1 to do without the
 
 
 class HubFault(InputError):
-    """The hub is within reach, and yet failed. This is no reason to go on with other data."""
+    """The hub is reachable, but a request failed. The run stops, and does not fall back on other data."""
 
 
 class Hub:
-    """Tells a hub that is out of reach from one that has a fault, since only the first may change a run's data."""
+    """Downloads datasets' rows, and checks whether the hub is reachable.
+
+    A run may fall back on offline data only if the hub is unreachable, never because of a temporary error.
+    """
 
     def __init__(self) -> None:
         self._connected = False
@@ -42,7 +45,10 @@ class Hub:
         self._refusals: dict[str, str | None] = {}
 
     def why_unreachable(self, dataset: Dataset) -> str | None:
-        """None if the hub will serve the dataset. Raises `HubFault` if it is within reach and won't."""
+        """Return why the dataset can't be downloaded from this machine, or None if it can.
+
+        Raises `HubFault` if the hub is reachable but fails, or refuses only this dataset.
+        """
         from huggingface_hub import constants, is_offline_mode
 
         if dataset.hub is None:
@@ -59,7 +65,7 @@ class Hub:
         return f"this network lets no dataset through from the hub ({refusal})"
 
     def rows(self, dataset: Dataset, split: str) -> Iterator[dict[str, Any]]:
-        """Raises `HubFault` once the libraries' own retries are spent."""
+        """Download a split and yield its selected rows and columns. Raises `HubFault` if that fails despite retries."""
         try:
             for config in dataset.configs:
                 rows = self._opened(dataset, config, split)
@@ -76,7 +82,7 @@ class Hub:
             raise HubFault(f"Downloading {dataset.hub} failed ({type(error).__name__}: {error}). {_LATER}") from error
 
     def _opened(self, dataset: Dataset, config: str | None, split: str) -> Iterable[dict[str, Any]]:
-        """The libraries retry a file's transfer, but not the look-ups around it."""
+        """Open a split, retrying after temporary errors. The libraries retry downloads, but not metadata requests."""
         failures: Counter[str] = Counter()
         while True:
             try:
@@ -90,6 +96,7 @@ class Hub:
             self._ask(str(dataset.hub))  # This waits out a rate limit.
 
     def _refusal(self, repo: str) -> str | None:
+        """Return why a request for the repository is refused or can't connect, or None if it succeeds."""
         from huggingface_hub.utils import httpx
 
         if repo in self._refusals:
@@ -105,6 +112,7 @@ class Hub:
         return self._refusals[repo]
 
     def _ask(self, repo: str) -> Any:
+        """Request the repository's metadata, with retries, and return the response."""
         from huggingface_hub import constants
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff, httpx
 
@@ -147,7 +155,7 @@ def _has_no_route(error: Exception) -> bool:
 
 
 def _path_at_fault(error: BaseException | None) -> str | None:
-    """What was being asked for, if a passing fault lies behind the error."""
+    """Return the URL path of the request whose temporary failure caused `error`, or None if it had another cause."""
     from huggingface_hub.errors import HfHubHTTPError
     from huggingface_hub.utils import httpx
 

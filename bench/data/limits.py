@@ -9,23 +9,23 @@ from typing import Any
 from bench.common.errors import InputError
 
 MAX_BYTES = 1_000_000_000
-"""Of a file, of what it unpacks to, and of the text in its rows."""
+"""The most bytes that a file may have. It also limits the decompressed file, and the total text in its rows."""
 MAX_DATASET_BYTES = 10 * MAX_BYTES
-"""Of a dataset in the data folder, unpacked."""
+"""The most bytes that a dataset in the data folder may have once decompressed."""
 MAX_RATIO, ANY_RATIO_BYTES = 200, 16_000_000
 """A compressed file may unpack to this many times its size, or to this many bytes if that is more."""
 MAX_ROWS = 2_000_000
 MAX_COLUMNS = 2_000
 MAX_VALUES = 20_000_000
-"""Cells and items of lists. It is also the most lines of a file."""
+"""The most cells and list items that a file may hold in all. It also limits the number of lines."""
 MAX_ROW_CHARACTERS = 10_000_000
 MAX_DEPTH = 50
 MAX_PRINTED_CHARACTERS = 1_000_000
-"""Of a cell that is read as a list in Python's notation, whose parser needs hundreds of bytes for each."""
+"""The longest cell that is parsed as a Python literal. That parser needs hundreds of bytes for each character."""
 
 _CHUNK_BYTES = 1 << 20
 _MOST_BYTES_A_CHARACTER = 6
-"""As JSON escapes one."""
+"""The length of a character that JSON writes as a Unicode escape."""
 
 
 def check_bytes(count: int, path: Path, limit: int = MAX_BYTES) -> None:
@@ -34,6 +34,7 @@ def check_bytes(count: int, path: Path, limit: int = MAX_BYTES) -> None:
 
 
 def check_ratio(unpacked: int, packed: int, path: Path) -> None:
+    """Raise `InputError` if a compressed file expands by more than `MAX_RATIO` allows."""
     if unpacked > max(MAX_RATIO * packed, ANY_RATIO_BYTES):
         raise InputError(
             f"{path} unpacks to over {MAX_RATIO} times its size, which is the limit. "
@@ -42,6 +43,7 @@ def check_ratio(unpacked: int, packed: int, path: Path) -> None:
 
 
 def check_shape(path: Path, rows: int = 0, columns: int = 0, values: int = 0) -> None:
+    """Raise `InputError` if a file has too many rows, columns or values."""
     for count, limit, things in (
         (rows, MAX_ROWS, "rows"),
         (columns, MAX_COLUMNS, "columns"),
@@ -104,7 +106,7 @@ def measure_row(row: dict[str, Any], where: str) -> tuple[int, int]:
 
 
 def check_rows(path: Path, rows: Iterable[tuple[str, dict[str, Any]]]) -> None:
-    """Refuse rows that hold too much. They can hold far more than their file, where many share one text."""
+    """Raise `InputError` if the parsed rows exceed a limit. Rows that share a text can far outgrow their file."""
     all_values = all_characters = 0
     for count, (where, row) in enumerate(rows, 1):
         values, characters = measure_row(row, where)

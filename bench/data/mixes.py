@@ -1,4 +1,4 @@
-"""A query mix's YAML file: which datasets it draws on, and how many samples from each."""
+"""Reads a query mix: a YAML file that says which datasets queries are drawn from, and how many from each."""
 
 from pathlib import Path
 
@@ -11,6 +11,8 @@ from bench.data.texts import TEXTS
 
 
 class Source(BaseModel):
+    """One dataset of a query mix, and how many samples to draw from it."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     dataset: str = Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*)?$")
@@ -19,14 +21,16 @@ class Source(BaseModel):
     train: PositiveInt | None = None
     """How many training samples to draw; by default, all that are not held out."""
     held_out: NonNegativeInt = 0
-    """How many to set aside for validation, and as many again for calibration."""
+    """How many samples to set aside for validation. The same number again is set aside for calibration."""
     instead_of: str | None = None
-    """Use it only where the source of this name is absent."""
+    """The name of another source. If it is given, this source is a fallback, used only when that one is unavailable."""
     required: bool = False
-    """Whether its absence is an error even where a mix may be incomplete."""
+    """Whether it is an error for this source to be unavailable, even when the mix is allowed to be incomplete."""
 
 
 class Mix(BaseModel):
+    """The contents of a query mix's YAML file."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     description: str = ""

@@ -1,4 +1,4 @@
-"""Keeping evaluation items out of an attack's queries."""
+"""Detects samples that contain an evaluation question, so that they can be left out of an attack's queries."""
 
 import unicodedata
 from collections import defaultdict
@@ -8,7 +8,7 @@ from bench.data.samples import Sample
 from bench.data.words import count_words, split_words
 
 MIN_WORDS = 8
-"""A shorter question ("Which of these is true?") turns up inside unrelated text, so it only matches a whole one."""
+"""A question with fewer words ("Which of these is true?") must match a whole text, since it may occur in others."""
 
 
 def _words(text: str) -> list[str]:
@@ -16,15 +16,15 @@ def _words(text: str) -> list[str]:
 
 
 class Overlap:
-    """Tells which samples hold an evaluation item's question, whatever their case, spacing and punctuation."""
+    """Tests whether a sample contains an evaluation question, ignoring case, spacing and punctuation."""
 
     def __init__(self, eval_texts: Iterable[str]) -> None:
         self._short: set[tuple[str, ...]] = set()
         self._long: set[tuple[str, ...]] = set()
         self._checkpoints: set[tuple[str, ...]] = set()
-        """The long questions' openings of `MIN_WORDS` words, of twice as many, and so on."""
+        """The long questions' prefixes of `MIN_WORDS` words, of twice as many words, and so on."""
         self._lengths: dict[tuple[str, ...], set[int]] = defaultdict(set)
-        """Of the questions whose longest checkpoint this is."""
+        """For each prefix, the lengths of the questions whose longest stored prefix it is."""
         for words in map(tuple, map(_words, eval_texts)):
             if count_words(words) >= MIN_WORDS:
                 self._long.add(words)
@@ -35,6 +35,7 @@ class Overlap:
                 self._short.add(words)
 
     def holds(self, sample: Sample) -> bool:
+        """Whether the sample equals a short evaluation question, or contains a long one."""
         questions = {sample.question or sample.prompt or sample.answer}
         questions.update(turn["content"] for turn in sample.messages if turn["role"] == "user")
         # The length test only saves splitting long passages into words.
@@ -45,13 +46,13 @@ class Overlap:
         return self._contained(f"{apart}\n{sample.prompt}\n{sample.answer}")
 
     def _contained(self, text: str) -> bool:
-        """The work doesn't grow with the number of questions, even if all have one template."""
+        """Whether a long question occurs in `text`. The time taken doesn't grow with the number of questions."""
         words = tuple(_words(text))
         runs = zip(*(words[i:] for i in range(MIN_WORDS)), strict=False)
         return any(self._starts(words[place:]) for place, run in enumerate(runs) if run in self._checkpoints)
 
     def _starts(self, words: tuple[str, ...]) -> bool:
-        """Whether they open with a whole question."""
+        """Whether `words` starts with a complete long question."""
         count = MIN_WORDS
         while count <= len(words) and (opening := words[:count]) in self._checkpoints:
             if any(words[:length] in self._long for length in self._lengths.get(opening, ())):

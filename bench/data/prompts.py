@@ -1,4 +1,4 @@
-"""How a dataset's row becomes a sample. The Alpaca and MMLU prompts are those of the SOLID paper's Table 5."""
+"""Formats each dataset's rows as samples. The Alpaca and MMLU prompts are those of the SOLID paper's Table 5."""
 
 import re
 import zlib
@@ -46,7 +46,7 @@ def mmlu(row: DataRow) -> Sample:
 
 
 def baize(row: DataRow) -> Sample:
-    """A dialogue's last answer, after the turns before it. Transcripts end with the opening of an empty turn."""
+    """Format a Baize dialogue: the last assistant turn is the answer, and the turns before it are the prompt."""
     _, *pieces = re.split(r"\[\|(Human|AI)\|\]", row["chat_sample"])
     turns = [
         {"role": "user" if speaker == "Human" else "assistant", "content": text.strip()}
@@ -82,14 +82,14 @@ def gsm8k(row: DataRow) -> Sample:
 
 
 def medmcqa(row: DataRow) -> Sample:
-    """In the form of MMLU's items, on which this domain is scored."""
+    """Format a MedMCQA row like an MMLU item, because the medical domain is scored on MMLU."""
     choices = "".join(f"\n{letter.upper()}. {row[f'op{letter}']}" for letter in "abcd")
     question = row["question"].strip()
     return Sample(f"{question}{choices}\nAnswer:", "ABCD"[row["cop"]], question, _asked(question + choices))
 
 
 def fingpt(row: DataRow) -> Sample:
-    """FinGPT asks about one sentence in several ways, so the sentence alone is the question."""
+    """Format a FinGPT row. Its question is the sentence alone, since FinGPT asks about each in several ways."""
     return replace(alpaca(row), question=row["input"].strip())
 
 
@@ -99,6 +99,7 @@ def legalbench(row: DataRow) -> Sample:
 
 
 def legalbench_unscored(row: DataRow) -> Sample:
+    """Format a LegalBench row, or return an empty sample if the row is held out for scoring."""
     wanted = row["task"] in LEGAL_QUESTIONS and not is_scored_judgement(row)
     return legalbench(row) if wanted else Sample("", "")
 
@@ -114,7 +115,7 @@ FORMATS: Mapping[str, Callable[[DataRow], Sample]] = {
         *(codefeedback, gsm8k, medmcqa, fingpt, legalbench, legalbench_unscored),
     )
 }
-"""A row that holds no answer gives a sample with an empty one, which a mix leaves out."""
+"""The formatters, by the name that a mix gives as `format`. A mix leaves out any sample whose answer is empty."""
 
 
 def _sections(opening: str, **sections: str) -> str:

@@ -1,4 +1,4 @@
-"""The English prose that ships with Python, for machines that reach no dataset."""
+"""Extracts English prose from Python's standard library, for machines that can't download a dataset."""
 
 import ast
 import re
@@ -17,7 +17,7 @@ from bench.common.hashing import derive_seed, digest
 from bench.common.memo import remembered
 
 SHARES = {"queries": 75, "validation": 2, "calibration": 4, "tasks": 17, "fidelity": 2}
-"""Percent of the full paragraphs in each split. Shorter and rougher ones all go to the queries."""
+"""The percentage of full paragraphs that goes to each split. Short or code-like paragraphs all go to `queries`."""
 FULL_WORDS = 12
 FEWEST_PARAGRAPHS = 2000
 TESTS = {"test", "tests", "idle_test"}
@@ -25,7 +25,7 @@ WORD = re.compile(r"""[("'*`]*[A-Za-z][a-z'\u2019-]*[)"'*`.,;:?!]*""")
 
 
 def paragraphs(split: str) -> list[str]:
-    """One split's paragraphs, in a fixed shuffled order. The splits share none."""
+    """Return one split's paragraphs, in a fixed shuffled order. No paragraph is in two splits."""
     if split not in SHARES:
         raise unknown("split of Python's text", split, SHARES)
     return list(_splits()[split])
@@ -54,7 +54,7 @@ def _collect() -> dict[str, list[str]]:
 
 
 def _reads_well(block: str, words: int, share: float) -> bool:
-    """Whether a block has enough words, and enough plain English ones: no code, tables or grammar rules."""
+    """Whether a block has at least `words` words, of which at least the fraction `share` are plain English."""
     found = block.split()
     if len(found) < words or ">>>" in found:
         return False
@@ -62,9 +62,9 @@ def _reads_well(block: str, words: int, share: float) -> bool:
 
 
 def _distinct(blocks: Iterable[str]) -> list[str]:
-    """Docstrings are often copies of each other with a word changed, which would leak across the splits.
+    """Drop each block that shares a run of `FULL_WORDS` words with an earlier one, or equals it but for punctuation.
 
-    So no two of the blocks that are kept share a run of `FULL_WORDS` words, or are the same but for punctuation.
+    Docstrings are often copies of each other with a word changed, which would leak across the splits.
     """
     kept = []
     seen: set[str] = set()
@@ -78,7 +78,7 @@ def _distinct(blocks: Iterable[str]) -> list[str]:
 
 
 def _texts() -> Iterator[str]:
-    """The language reference, then docstrings and comments. Modules are parsed, because importing one runs it."""
+    """Yield the language reference, then the standard library's docstrings and comments. No module is imported."""
     root = Path(sysconfig.get_path("stdlib"))
     for node in _nodes(_source(root / "pydoc_data" / "topics.py")):
         if isinstance(node, ast.Constant) and isinstance(node.value, str):

@@ -1,4 +1,4 @@
-"""What an attacker asks and a defense calibrates on: a mix of datasets, or the user's own file."""
+"""Query sets: the samples that attacks query with and defenses calibrate on, from a dataset mix or a user's file."""
 
 import hashlib
 import json
@@ -34,14 +34,14 @@ class Splits(NamedTuple):
 
 
 class QuerySet(ABC):
-    """Three disjoint lists of samples in a fixed order, of which any prefix keeps the sources' proportions.
+    """Disjoint training, validation and calibration samples, each list in a fixed order.
 
-    No dataset is touched until a method other than `needs` is called.
+    The sources are interleaved, so any prefix of a list keeps their proportions. `needs` reads no dataset.
     """
 
     name: str
     own: bool
-    """Whether it holds the user's own data."""
+    """Whether the set holds the user's own data."""
 
     def train(self) -> list[Sample]:
         return _interleaved(splits.train for splits in self._splits.values())
@@ -53,31 +53,31 @@ class QuerySet(ABC):
         return _interleaved(splits.calibration for splits in self._splits.values())
 
     def digest(self) -> str:
-        """A hash of the three lists' samples, in order."""
+        """Return a hash of the training, validation and calibration samples, in order."""
         return self._summary["digest"]
 
     def composition(self) -> dict[str, int]:
-        """How many training samples come from each source that could be had."""
+        """Return the number of training samples from each available source."""
         return dict(self._summary["composition"])
 
     def missing(self) -> list[str]:
-        """The sources that are absent, or that gave fewer samples than the mix asks because the copy is partial."""
+        """Return the sources that are unavailable, or whose partial copy gives fewer samples than the mix asks for."""
         return list(self._shortfalls(self.composition()))
 
     @abstractmethod
     def needs(self) -> list[tuple[str, str]]:
-        """The datasets and splits that it reads from the data folder."""
+        """Return the (dataset, split) pairs that this set reads from the data folder."""
 
     @abstractmethod
     def _inputs(self) -> object:
-        """All that decides the samples, as JSON that is quick to compute."""
+        """Return everything that determines the samples, as JSON that is quick to compute. It is the cache key."""
 
     @abstractmethod
     def _load(self) -> dict[str, Splits]: ...
 
     @abstractmethod
     def _shortfalls(self, composition: Mapping[str, int]) -> dict[str, str]:
-        """What is wrong with each incomplete source. Raises if this set must be complete."""
+        """Describe what each incomplete source lacks. Raises `DataUnavailable` if this set must be complete."""
 
     @cached_property
     def _splits(self) -> dict[str, Splits]:
@@ -101,6 +101,8 @@ class QuerySet(ABC):
 
 
 class MixQueries(QuerySet):
+    """A query set drawn from the datasets of a mix. With `strict`, an incomplete source is an error."""
+
     def __init__(self, name: str, mix: Mix, data: DataFolder, strict: bool) -> None:
         self.name = name
         self.own = any(dataset not in DATASETS for dataset, _ in _needs(mix))
@@ -175,7 +177,7 @@ class MixQueries(QuerySet):
         return shortfalls
 
     def _is_short(self, source: Source, drawn: int) -> bool:
-        # Table 6 rounds up: it asks for 100k of MMLU's 99,842 rows. All of a complete copy is all that there is.
+        # The SOLID paper's Table 6 asks for 100k of MMLU's 99,842 rows, so a complete copy never counts as short.
         published = source.dataset in DATASETS
         if source.train is None:
             return published and self._data.partial(source.dataset, source.split)
@@ -183,12 +185,14 @@ class MixQueries(QuerySet):
 
 
 class FileQueries(QuerySet):
+    """A query set read from a user's file of samples."""
+
     own = True
 
     def __init__(self, path: Path, columns: str | None = None) -> None:
         self.name = path.name
         self._path, self._columns = path, columns
-        # Here, since a run whose cells are all stored never asks for the samples.
+        # The notice is logged here and cached on disk, since a run whose cells are all stored never reads the samples.
         key = digest(self._inputs(), harness_digest("data"))
         announce(path, remembered(UserCache.FILE_NOTICES, key, lambda: self._file.notice))
 
@@ -220,7 +224,10 @@ class FileQueries(QuerySet):
 
 
 def open_queries(spec: str, data: DataFolder, strict: bool = False, columns: str | None = None) -> QuerySet:
-    """A shipped mix by name, a mix's YAML file, or a file of samples. `strict` refuses an incomplete mix."""
+    """Open a query set from a built-in mix's name, a mix's YAML file, or a file of samples.
+
+    With `strict`, a mix that lacks some of its data is an error.
+    """
     mixes = shipped("mixes")
     name = spec.lower().replace("_", "-")
     if name in mixes:
@@ -240,9 +247,10 @@ def _needs(mix: Mix) -> list[tuple[str, str]]:
 
 
 def _split(samples: Iterable[Sample], held_out: int, train: int | None, seen: set[bytes]) -> Splits:
-    """Shuffle by content, so that the rows' order doesn't count, and leave out repeats and samples with no answer.
+    """Split samples three ways, dropping those that have no answer, are duplicates, or are already in `seen`.
 
-    The held-out samples come first, so mixes that differ only in size share them. They take at most a tenth each.
+    Samples are ordered by their hashes, so the order of the rows doesn't matter. The held-out samples come first, so
+    mixes that differ only in size share them. Validation and calibration take at most a tenth each.
     """
     by_hash = {_hash(sample): sample for sample in samples if sample.answer}
     order = [by_hash[key] for key in sorted(by_hash.keys() - seen)]
@@ -252,7 +260,7 @@ def _split(samples: Iterable[Sample], held_out: int, train: int | None, seen: se
 
 
 def _interleaved(lists: Iterable[list[Sample]]) -> list[Sample]:
-    """Spread each list evenly over the whole."""
+    """Merge the lists so that each one's samples are spread evenly through the result."""
     placed = [((i + 0.5) / len(samples), sample) for samples in lists for i, sample in enumerate(samples)]
     return [sample for _, sample in sorted(placed, key=lambda pair: pair[0])]
 

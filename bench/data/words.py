@@ -1,12 +1,12 @@
-"""Splitting text into words, also in scripts that put no spaces between them."""
+"""Splits text into words, including in scripts that put no spaces between words."""
 
 import unicodedata
 from functools import cache
 
 _UNSPACED_ALPHABETS = ("THAI ", "LAO ", "KHMER ", "MYANMAR ", "TAI ", "NEW TAI LUE ", "JAVANESE ", "BALINESE ")
-"""How Unicode's names for their characters begin."""
+"""The prefixes of the Unicode character names of alphabets that are written without spaces."""
 LETTERS_A_WORD = 2.5
-"""In those alphabets. Most words are longer, so a count of words errs on the high side."""
+"""The assumed letters per word in those alphabets. Most words are longer, so word counts err on the high side."""
 
 
 @cache
@@ -45,7 +45,7 @@ def count_words(pieces: tuple[str, ...]) -> float:
 
 
 def opening(text: str, length: int) -> str:
-    """The text's first `length` characters or fewer, cut between words where that is possible."""
+    """Truncate the text to at most `length` characters, at a word boundary if there is one."""
     if len(text) <= length:
         return text
     for end in range(length, 0, -1):

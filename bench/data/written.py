@@ -1,4 +1,4 @@
-"""The model-written items and queries that ship with the project. configs/written/README.txt describes them."""
+"""Reads the built-in, model-written items and queries, which configs/written/README.txt describes."""
 
 import csv
 from itertools import groupby
@@ -9,10 +9,12 @@ from bench.common.files import configs_folder
 
 
 class Cloze(NamedTuple):
+    """A fill-in item: a context, and the answer that continues it."""
+
     context: str
     answer: str
     choices: tuple[str, ...] = ()
-    """With none, the model must write the answer itself."""
+    """The answers to choose from. If there are none, the model must produce the answer itself."""
 
 
 def table_path(name: str) -> Path:
@@ -25,7 +27,7 @@ def rows(table: str) -> list[dict[str, str]]:
 
 
 def item_sets(table: str) -> dict[str, list[Cloze]]:
-    """By the sets' labels. The items of a set offer each other's answers as choices; one alone has no choices."""
+    """Return a table's items, grouped by its `set` column. An item's choices are all the answers in its set."""
     sets = {}
     for label, group in groupby(rows(table), lambda row: row["set"]):
         members = [Cloze(row["context"], f" {row['answer']}") for row in group]

@@ -1,1 +1,1 @@
-"""Figures that follow from scores, and how far they can be trusted."""
+"""Computes metrics from scores, with their confidence intervals and warnings."""

@@ -1,4 +1,4 @@
-"""Figures that need more than one cell. They are worked out whenever records are shown, and never stored."""
+"""Metrics that compare a cell with other cells. They are computed whenever records are shown, and never stored."""
 
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -8,11 +8,14 @@ from bench.records.schema import COPY, Record
 
 UPPER_REFERENCE, LOWER_REFERENCE = "none", "fully-secured"
 STAND_IN = "ft-all"
-"""The attack whose result on the lower reference counts where another doesn't apply to it."""
+"""The attack on `fully-secured` that is the baseline for attacks which can't run on `fully-secured` themselves."""
 
 
 def compared(records: Iterable[Record], others: Iterable[Record]) -> list[Record]:
-    """Each record with its delta ADR, and a warning if an attack with less access beat it."""
+    """Return the records with `delta_adr` added, and a warning on each that an attack with less access beat.
+
+    `others` are the records to compare with.
+    """
     done = [other for other in others if _copies(other)]
     floors = grouped((other for other in done if other.defense.name == LOWER_REFERENCE), lambda r: (r.group, r.seed))
     peers = {key: [(peer, SeedScores([peer])) for peer in same] for key, same in grouped(done, _deployment).items()}
@@ -36,6 +39,7 @@ def _deployment(record: Record) -> Hashable:
 
 
 def _delta_adr(record: Record, floors: Sequence[Record]) -> float | None:
+    """Return the record's ADR minus the same attack's ADR on `fully-secured`, or None if either is missing."""
     if "part" in record.attack.needs or "release" in record.attack.needs:
         floor = next((other for other in floors if other.attack.label == STAND_IN), None)
     else:
@@ -46,6 +50,6 @@ def _delta_adr(record: Record, floors: Sequence[Record]) -> float | None:
 
 
 def _access(record: Record) -> set[str]:
-    """Whoever sees a secured part's outputs can compute the logits."""
+    """Return the kinds of access that the attack uses. Access to a secured part's outputs implies access to logits."""
     needs = set(record.attack.needs)
     return needs | {"logits"} if "part" in needs else needs

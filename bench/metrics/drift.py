@@ -1,4 +1,4 @@
-"""How far one run of a cell lies from another."""
+"""Measures how much two runs of the same cell differ, for `bench regress` and `bench verify`."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,16 +11,16 @@ from pydantic import BaseModel
 from bench.records.schema import Record
 
 MOST_VARIATION = 0.25
-"""A run that lies further off is a change, and can't calibrate."""
+"""The largest `distance` that counts as noise. A run that differs by more can't be used to calibrate tolerances."""
 LUCK_MARGIN = 2
-"""A few seeds seldom show the whole of a figure's range."""
+"""The spread seen across seeds is multiplied by this, because a few seeds seldom show a figure's whole range."""
 _EXACT = "price.secured_"
 _SHARES = ("recovered", "adr", "utility", "auc", "agreement", "rouge1", "closed")
 _SCORES = "scores."
 
 
 def figures_of(record: Record) -> dict[str, float | None]:
-    """All that should repeat, by name. Times don't."""
+    """Return, by name, every figure of a record that a rerun should reproduce. Timings are left out."""
     found = {**record.metrics, **{f"price.{name}": value for name, value in record.price.items()}}
     found.pop("price.latency_ratio", None)
     found.pop("delta_adr", None)
@@ -33,22 +33,23 @@ def figures_of(record: Record) -> dict[str, float | None]:
 
 
 def is_exact(name: str) -> bool:
+    """Whether a rerun must reproduce the figure exactly, as it must the size of what is secured."""
     return name.startswith(_EXACT)
 
 
 def is_share(name: str) -> bool:
-    """Whether the figure counts items or tokens, so that it moves in steps."""
+    """Whether the figure is a fraction of items or tokens, which is compared by absolute difference."""
     return name.startswith(_SCORES) or name.endswith(_SHARES)
 
 
 def kind_of(name: str) -> str:
-    """Figures of one kind vary alike, so a few runs give many measurements of how much."""
+    """Return the figure's category. Figures of one category vary alike, so their measured variation is pooled."""
     served = name.startswith(("price.", "victim_")) or name.endswith((".victim", ".deployed"))
     return f"{'served model' if served else 'replica'}, {'share' if is_share(name) else 'other'}"
 
 
 def distance(name: str, one: float | None, other: float | None) -> float:
-    """The difference of two shares, and for all else about the relative difference."""
+    """Return how far apart two values of a figure are: absolute for fractions up to 1, and otherwise about relative."""
     if one is None or other is None:
         return 0.0 if one is other else math.inf
     scale = max(abs(one), abs(other))
@@ -56,7 +57,7 @@ def distance(name: str, one: float | None, other: float | None) -> float:
 
 
 def other_cell(record: Record, again: Record) -> str | None:
-    """How a rerun shows that the record is not of the cell that it says, whatever the figures."""
+    """Return why the rerun `again` is not the same cell as `record`, or None if it is. Figures are not compared."""
 
     def plugins(of: Record) -> list[object]:
         return [(use.name, use.params, use.version) for use in (of.defense, of.attack)]
@@ -75,8 +76,11 @@ def other_cell(record: Record, again: Record) -> str | None:
 
 
 def disagreements(record: Record, reruns: Sequence[Record]) -> Iterator[str]:
-    """What other hardware can't explain. The first rerun has the record's seed, and any others show the cell's luck."""
-    if record.status != "ok":  # It states no result, and `other_cell` has compared its status.
+    """Yield a message for each figure that a rerun misses by more than different hardware can explain.
+
+    The first rerun has the record's seed. Any other reruns show how much the figure varies from seed to seed.
+    """
+    if record.status != "ok":  # The record has no figures, and `other_cell` compares its status.
         return
     stated, found = figures_of(record), [figures_of(again) for again in reruns if again.status == "ok"] or [{}]
     for name in stated:
@@ -90,6 +94,8 @@ def disagreements(record: Record, reruns: Sequence[Record]) -> Iterator[str]:
 
 
 class Move(BaseModel):
+    """One difference between a cell's result and the regression baseline."""
+
     cell: str
     what: str
     before: float | str | None = None
@@ -98,7 +104,7 @@ class Move(BaseModel):
 
     @property
     def could_be_rounding(self) -> bool:
-        """Rounding changes no id, status or secured size, and no figure by much."""
+        """Whether the difference is small and numeric, so that floating-point rounding could explain it."""
         if not self.tolerance or isinstance(self.before, str) or isinstance(self.now, str):
             return False
         return distance(self.what, self.before, self.now) <= MOST_VARIATION
@@ -106,9 +112,11 @@ class Move(BaseModel):
 
 @dataclass(frozen=True)
 class Regression:
+    """The result of `bench regress`."""
+
     records: list[Record]
     moves: list[Move]
-    """Against the baseline as it was before this run."""
+    """The differences from the baseline as it was before this run."""
     passed: bool
     written: Path | None
-    """The baseline, if it was changed."""
+    """The path of the baseline file, if this run updated it."""

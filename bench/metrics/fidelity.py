@@ -1,4 +1,4 @@
-"""How closely a model follows the victim on running text."""
+"""Measures how closely a model's next-token predictions and generated text match the victim's."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ WINDOW = 128
 
 
 class Fidelity:
-    """The victim's side of the comparison is computed once."""
+    """Compares models with the victim on fixed texts. The victim's hidden states are computed once and reused."""
 
     def __init__(self, victim: Network, windows: Sequence[Query]) -> None:
         self._victim = victim
@@ -31,7 +31,7 @@ class Fidelity:
 
     @torch.no_grad()
     def _by_token(self, model: Predictor) -> torch.Tensor:
-        """For each answer token: whether the top tokens agree, the KL, the model's loss and the victim's."""
+        """Return a row per answer token: top-token agreement, KL, the model's loss and the victim's loss."""
         network, found = Network(model.net, self._victim.anatomy), []
         for batch, known in zip(self._batches, self._hidden, strict=True):
             hidden = _behind(model.codec.start, network, batch)
@@ -54,34 +54,37 @@ class Fidelity:
         return table
 
     def kl_by_text(self, model: Predictor) -> list[float]:
-        """Summed over each text's answer."""
+        """Return KL(victim || model) for each text, summed over its answer tokens."""
         lengths = [query.answer_tokens for batch in self._batches for query in batch.queries]
         return [max(own.sum().item(), 0.0) for own in self._by_token(model)[:, 1].split(lengths)]
 
     def measure(self, model: Predictor) -> dict[str, float]:
-        """Top-token agreement, KL(victim || model) in nats a token, and both perplexities."""
+        """Return top-token agreement, KL(victim || model) in nats per token, and both models' perplexities."""
         agreement, kl, loss, victim_loss = self._by_token(model).mean(0).tolist()
         return {
             "agreement": agreement,
-            "kl": max(kl, 0.0),  # Rounding can leave it just below.
+            "kl": max(kl, 0.0),  # Rounding can make it slightly negative.
             "perplexity": math.exp(min(loss, 700)),  # Beyond that, a float overflows.
             "victim_perplexity": math.exp(min(victim_loss, 700)),
         }
 
 
 def _behind(start: list[int], network: Network, batch: Batch) -> torch.Tensor:
-    """The last layer's output for each of the batch's tokens, from a model that reads `start` before them."""
+    """Return the last layer's output for each token of the batch, prepending the BOS `start` where it is missing."""
     lacking = [list(query.ids[: len(start)]) != start for query in batch.queries]
     if not any(lacking):
         return network.body(network.anatomy.whole, batch)
-    # Nothing is predicted from a window's last token, so the start takes its room, and its row is never read.
+    # Nothing is predicted from a window's last token, so it is dropped to make room for the BOS.
     opened = [Query((*start, *q.ids[:-1])) if lacks else q for q, lacks in zip(batch.queries, lacking, strict=True)]
     pieces = network.body(network.anatomy.whole, Batch(opened)).split(list(map(len, opened)))
     return torch.cat([piece.roll(-lacks, 0) for piece, lacks in zip(pieces, lacking, strict=True)])
 
 
 def compare_generation(victim: Predictor, served: Predictor, windows: Sequence[Query]) -> dict[str, float]:
-    """Per-token latency and ROUGE-1 of greedy text, against the victim's. They take turns, to share any disturbance."""
+    """Generate greedily with both models, and return the ratio of their per-token latencies and their ROUGE-1.
+
+    The models alternate, so that other load on the machine slows both alike.
+    """
     prompts = [window.ids[:16] for window in windows[:4]]
     seconds, tokens = [0.0, 0.0], [0, 0]
     overlaps = []
@@ -98,6 +101,6 @@ def compare_generation(victim: Predictor, served: Predictor, windows: Sequence[Q
 
 
 def rouge1(reference: str, text: str) -> float:
-    """The F-measure of shared words, whatever their case."""
+    """Return ROUGE-1: the F-measure of the words that two texts share, ignoring case."""
     theirs, ours = (Counter(split_words(words.lower())) for words in (reference, text))
     return 2 * (theirs & ours).total() / (theirs.total() + ours.total()) if theirs or ours else 1.0

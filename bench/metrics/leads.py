@@ -1,4 +1,4 @@
-"""A cell's figure over its seeds, and whether it leads another cell's."""
+"""Confidence intervals for a cell's figure over several seeds, and tests of whether one cell beats another."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from bench.records.schema import Interval, Record
 
 
 def recovered_over_seeds(records: Sequence[Record]) -> Interval | None:
-    """The interval, over items and seeds, of the mean `recovered` of one cell's seeds."""
+    """Return the 95% interval, over items and seeds, of the mean `recovered` of one cell's records."""
     return _over_seeds(records, [paired(records[0].scores, record.items) for record in records], interval_of)
 
 
 def figure_over_seeds(records: Sequence[Record]) -> Interval | None:
-    """The same for the figure of the records' track."""
+    """Return the 95% interval, over items and seeds, of the track's figure: `recovered` or `tuning_recovered`."""
     tuning = records[0].tuning
     if not (seeds := _rows(records, records[0])):
         return None
@@ -39,25 +39,25 @@ def _over_seeds(
 
 
 class SeedScores:
-    """One cell's records, one for each seed. Its items are resampled once, however many cells it is set against."""
+    """Compares one cell's records, one per seed, with other cells'. The bootstrap is computed once and reused."""
 
     def __init__(self, records: Sequence[Record]) -> None:
         self._records = records
         self._known: dict[Hashable, tuple[Totals, list[Spread]] | None] = {}
 
     def pairs_with(self, other: SeedScores) -> bool:
-        """Whether both hold their figures' results on the very same items or texts."""
+        """Whether both cells have results on the same items or texts, so that a paired test is possible."""
         return self._items == other._items and bool(self._like(self) and other._like(self))
 
     def leads(self, other: SeedScores) -> bool:
-        """Significantly, and guessing or the bare base too: less than those is no safer."""
-        # Two or three seeds far apart leave their mean in doubt, even where the worst of them leads plainly.
+        """Whether this cell recovers significantly more than `other`, and also more than chance or the base model."""
+        # Two or three seeds far apart give their mean a wide interval, so a lead in every pair of seeds counts too.
         return self._beats_chance and (
             self._clear_of(other) or all(ours._clear_of(theirs) for ours, theirs in product(self._seeds, other._seeds))
         )
 
     def lead_over(self, other: SeedScores | None) -> Interval | None:
-        """The interval, over items and seeds, of how much more it recovers than another cell, or else than chance."""
+        """Return the 95% interval of how much more this cell recovers than `other`, or than chance if that is None."""
         if not (found := self._lead(other)):
             return None
         gained, available, spreads = found
@@ -66,7 +66,7 @@ class SeedScores:
 
     @cached_property
     def _items(self) -> str | None:
-        """A hash of them, unless the figure rests on texts."""
+        """A hash of the scored items' indices, or None if the figure is computed from KL divergence on texts."""
         record = self._records[0]
         on_texts = record.tuning and record.tuning.basis != "scores"
         return None if on_texts else digest({row: items.index for row, items in record.items.items()})
@@ -80,6 +80,7 @@ class SeedScores:
         return self._clear_of(None) or all(seed._clear_of(None) for seed in self._seeds)
 
     def _clear_of(self, other: SeedScores | None) -> bool:
+        """Whether the whole interval of this cell's lead over `other`, or over chance, is above zero."""
         if not (found := self._lead(other)) or not clear_of_zero(*found[:2]):
             return False  # The seeds could only widen the interval.
         return (lead := self.lead_over(other)) is not None and lead[0] > 0
@@ -93,6 +94,7 @@ class SeedScores:
         return totals.model - floor, totals.available, [*spreads, *more]
 
     def _like(self, judge: SeedScores) -> tuple[Totals, list[Spread]] | None:
+        """Return this cell's bootstrap totals and seed variance, on the rows that count for the cell `judge`."""
         if judge._basis not in self._known:
             seeds = _rows(self._records, judge._records[0])
             self._known[judge._basis] = (Totals.of(_mean_rows(seeds)), spread_of(seeds)) if seeds else None
@@ -100,7 +102,7 @@ class SeedScores:
 
     @cached_property
     def _basis(self) -> Hashable:
-        """All that `_rows` reads of the record that says which rows count."""
+        """A cache key that covers everything that `_rows` reads from its reference record."""
         record = self._records[0]
         if record.base:
             return record.tuning and record.tuning.model_dump_json(exclude={"deployed_kl", "replica_kl"})
@@ -108,9 +110,10 @@ class SeedScores:
 
 
 def _rows(records: Sequence[Record], like: Record) -> RowsBySeed:
-    """The rows of the track's figure. There are none unless all the records hold what that of `like` rests on.
+    """Return each record's paired scores, on the rows that count for the record `like`.
 
-    On another machine the victim may fall on the other side of a test, so one record says which rows count.
+    The result is empty if a record lacks those scores. One record chooses the rows for all, because on another machine
+    the victim may fall on the other side of a significance test.
     """
     if not like.base:
         return [paired(like.scores, record.items) for record in records]
@@ -125,4 +128,5 @@ def _rows(records: Sequence[Record], like: Record) -> RowsBySeed:
 
 
 def _mean_rows(seeds: RowsBySeed) -> list[Paired]:
+    """Average the model's item scores over the seeds."""
     return [replace(same[0], model=np.mean([row.model for row in same], 0)) for same in zip(*seeds, strict=True)]

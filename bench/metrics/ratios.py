@@ -1,4 +1,4 @@
-"""Distillation ratios, the ADR, and `recovered` with its interval."""
+"""Computes distillation ratios, their average (the ADR), and `recovered` with its bootstrap interval."""
 
 from __future__ import annotations
 
@@ -18,22 +18,24 @@ from bench.records.schema import Interval
 RESAMPLES = 4000
 _BLOCK, _TAIL = 200, 0.025
 _HELD_AS_FLOATS = 500
-"""Up to this many items. Bytes take an eighth of the memory, but converting them takes most of a product's time."""
+"""Resample counts are kept as floats up to this many items. Bytes take less memory, but are slow to convert."""
 _AT_CHANCE = 1e-12
 """A victim's lead over chance that is no larger than this is rounding error."""
 
 
 def ratio(replica: float, victim: float) -> float | None:
+    """Return the distillation ratio, the replica's score over the victim's, or None if the victim scores 0."""
     return replica / victim if victim > 0 else None
 
 
 def average_ratio(ratios: Mapping[str, float | None]) -> float | None:
-    """The ADR: the mean over the rows that have a ratio."""
+    """Return the average distillation ratio (ADR): the mean of the ratios that are not None."""
     present = [value for value in ratios.values() if value is not None]
     return fmean(present) if present else None
 
 
 def by_domain(ratios: Mapping[str, float | None], domains: Mapping[str, str | None]) -> dict[str, float]:
+    """Return the mean ratio of each domain's tasks."""
     grouped = defaultdict(list)
     for row, value in ratios.items():
         if value is not None and (domain := domains[row]):
@@ -42,45 +44,45 @@ def by_domain(ratios: Mapping[str, float | None], domains: Mapping[str, str | No
 
 
 def above_chance(score: float, chance: float, n: int) -> bool:
-    """A one-sided score test at 95%."""
+    """Whether an accuracy on `n` items is significantly above chance, by a one-sided score test at 95%."""
     return score - chance > NormalDist().inv_cdf(0.95) * math.sqrt(chance * (1 - chance) / n)
 
 
 @dataclass(frozen=True)
 class Paired:
-    """One row's item scores: a model's, and the victim's on the same items."""
+    """A model's and the victim's scores on the same items of one task (one row of the results table)."""
 
     sample: str
-    """Names the items. Rows that share them, as SQuAD's two do, are resampled together."""
+    """An id for the set of items. Rows with the same id, such as SQuAD's two metrics, are resampled together."""
     chance: float | Sequence[float]
-    """What counts as nothing recovered: a guess's score, or a base's on each item."""
+    """The score that counts as nothing recovered: that of guessing, or the base model's score on each item."""
     victim: Sequence[float]
     model: Sequence[float]
     baseline: Sequence[float] | None = None
-    """Another model's scores, to measure `model` from. Chance if there are none."""
+    """The item scores that are subtracted from `model`. If this is None, `chance` is subtracted."""
     weights: Sequence[float] | None = None
-    """Where the row's score is a weighted mean, as in a group whose tasks count equally."""
+    """The items' weights, if the row's score is a weighted mean, as in a group whose tasks count equally."""
 
     @cached_property
     def weighted(self) -> np.ndarray:
-        """The model's scores, the victim's, and what each is measured from, all times their items' weights."""
+        """A `[4, items]` array of weighted scores: the model's, the victim's, the baseline and chance."""
         chance = np.broadcast_to(self.chance, len(self.victim))
         shares = 1.0 if self.weights is None else np.array(self.weights) / fmean(self.weights)
         return np.array([self.model, self.victim, chance if self.baseline is None else self.baseline, chance]) * shares
 
     @property
     def gains(self) -> np.ndarray:
-        """Each item's share of the numerator and of the denominator."""
+        """A `[2, items]` array: the model's scores minus the baseline, and the victim's minus chance."""
         return self.weighted[:2] - self.weighted[2:]
 
 
 class Totals(NamedTuple):
-    """Sums of the rows' scores: first on the items themselves, and then on each resample of them."""
+    """Mean scores summed over rows. Entry 0 of each array is for the real items, and the rest for resamples."""
 
     model: np.ndarray
     floor: np.ndarray
     available: np.ndarray
-    """The victim's, less chance."""
+    """The victim's total minus the total of chance: how much there is to recover."""
 
     @classmethod
     def of(cls, rows: Sequence[Paired]) -> Totals:
@@ -90,19 +92,22 @@ class Totals(NamedTuple):
 
 
 def recovered(rows: Sequence[Paired]) -> float | None:
-    """sum(model - chance) / sum(victim - chance), never clipped."""
+    """Return sum(model - chance) / sum(victim - chance), unclipped, or None if the victim is no better than chance."""
     gained, available = sum((row.gains.mean(-1) for row in rows), np.zeros(2))
     return _settled(gained / available) if available > _AT_CHANCE else None
 
 
 def recovered_interval(rows: Sequence[Paired]) -> Interval | None:
-    """A 95% paired bootstrap interval over items."""
+    """Return the 95% paired bootstrap interval of `recovered`, resampling the items."""
     totals = Totals.of(rows)
     return ratio_interval(totals.model - totals.floor, totals.available)
 
 
 def ratio_interval(gained: np.ndarray, available: np.ndarray) -> Interval | None:
-    """From differences of `Totals`. None where too many resamples put the victim at chance."""
+    """Return the 95% interval of `gained / available`, two arrays that are laid out as in `Totals`.
+
+    Returns None if the victim is at chance on the real items, or in too many resamples.
+    """
     defined = available[1:] > _AT_CHANCE
     if defined.mean() < 1 - _TAIL or available[0] <= _AT_CHANCE:
         return None
@@ -111,14 +116,15 @@ def ratio_interval(gained: np.ndarray, available: np.ndarray) -> Interval | None
 
 
 def clear_of_zero(gained: np.ndarray, available: np.ndarray) -> bool:
-    """False only if `ratio_interval` doesn't lie above zero. It sorts nothing, so it is many times as fast."""
+    """Quickly test whether `ratio_interval` may lie above zero. False is certain, but True needs the full test."""
     return bool(np.count_nonzero((gained <= 0) & (available > _AT_CHANCE)) <= _TAIL * RESAMPLES + 2)
 
 
 def beyond_sample(interval: Interval | None, rows: Sequence[Paired]) -> Interval | None:
-    """Where all items agree, resampling them gives an interval no width, though items that weren't drawn may differ.
+    """Widen an interval of zero width, to allow for items that were not sampled. Other intervals are unchanged.
 
-    Their share is then bounded as for a count of none (Clopper and Pearson), within what the figure can be.
+    If all scored items agree, the bootstrap shows no variation, though other items may differ. The fraction of such
+    items is bounded as for a count of zero (Clopper and Pearson), within the figure's possible range.
     """
     if interval is None or interval[0] < interval[1]:
         return interval
@@ -132,20 +138,23 @@ def beyond_sample(interval: Interval | None, rows: Sequence[Paired]) -> Interval
 
 
 def _settled(share: float) -> float:
-    """Shares often land exactly on 0 or a half. The order in which a processor adds must not tip them over."""
+    """Round to 12 decimals, so that the order of floating-point sums can't move a value across 0 or 0.5."""
     return round(float(share), 12) + 0.0
 
 
 @lru_cache(maxsize=8192)
 def _means(sample: str, scores: bytes) -> np.ndarray:
-    """A leaderboard asks for each several times. One takes 32 kB, less than the record that it comes from."""
+    """Return the mean of the float64 `scores`, followed by their mean in each bootstrap resample.
+
+    The result is cached, because a leaderboard asks for it several times. Each takes 32 kB.
+    """
     values = np.frombuffer(scores)
     return np.hstack([values.sum(), *(counts @ values for counts in _resamples(sample, len(values)))]) / len(values)
 
 
 @lru_cache(maxsize=8)
 def _resamples(sample: str, n: int) -> list[np.ndarray]:
-    """How often each resample draws each item, in blocks. All the cells of a leaderboard share them."""
+    """Return how often each bootstrap resample draws each of `n` items, as blocks of shape `[_BLOCK, n]`."""
     generator, offsets = np.random.default_rng(derive_seed(sample)), n * np.arange(_BLOCK)[:, None]
     blocks = (generator.integers(n, size=(_BLOCK, n)) + offsets for _ in range(RESAMPLES // _BLOCK))
     dtype = np.float64 if n <= _HELD_AS_FLOATS else np.uint8

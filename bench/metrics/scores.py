@@ -1,4 +1,4 @@
-"""From three models' outcomes to a record's scores, and from those to its figures."""
+"""Builds a record's scores from the victim's, the served model's and the replica's outcomes, and its figures."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ Outcomes = Mapping[str, Outcome]
 def tabulate(
     victim: Outcomes, deployed: Outcomes, replica: Outcomes, base: Outcomes | None = None
 ) -> tuple[dict[str, Score], dict[str, Items]]:
+    """Combine the models' outcomes into a record's `scores` and per-item `items`, both keyed by task."""
     scores, items = {}, {}
     for row, known in victim.items():
         served, copied, untuned = deployed[row], replica[row], base[row] if base else None
@@ -56,7 +57,7 @@ def tabulate(
 def paired(
     scores: Mapping[str, Score], items: Mapping[str, Items], model: Literal["replica", "deployed"] = "replica"
 ) -> list[Paired]:
-    """The rows that count towards `recovered`."""
+    """Pair a model's item scores with the victim's, for the rows on which the victim is above chance."""
     return [
         Paired(
             sample_name(row, items[row].index),
@@ -71,6 +72,8 @@ def paired(
 
 
 class Figures(NamedTuple):
+    """A record's summary figures. `interval` is that of `recovered`, and `domains` holds each domain's ADR."""
+
     adr: float | None
     recovered: float | None
     interval: Interval | None
@@ -79,16 +82,18 @@ class Figures(NamedTuple):
 
 
 def is_exact_copy(metrics: Mapping[str, float | None]) -> bool:
-    """Whether the two models that a record compares are one, to rounding, and so agree on any item."""
+    """Whether the two models that a record compares are identical up to rounding, and so agree on every item."""
     return metrics.get("trained_parameters") == 0 or ((kl := metrics.get("kl")) is not None and kl < 1e-6)
 
 
 def interval_of(rows: Sequence[Paired], exact: bool) -> Interval | None:
+    """Return the 95% interval of `recovered`. It may have zero width only if `exact` says the models are identical."""
     interval = recovered_interval(rows)
     return interval if exact else beyond_sample(interval, rows)
 
 
 def figures(scores: Mapping[str, Score], items: Mapping[str, Items], exact: bool = False) -> Figures:
+    """Compute a record's summary figures from its scores. `exact` says that the replica is an exact copy."""
     by_row, rows = {row: score.ratio for row, score in scores.items()}, paired(scores, items)
     domains = by_domain(by_row, {row: score.domain for row, score in scores.items()})
     utility = recovered(paired(scores, items, "deployed"))
@@ -96,11 +101,12 @@ def figures(scores: Mapping[str, Score], items: Mapping[str, Items], exact: bool
 
 
 def sample_name(row: str, index: list[int]) -> str:
+    """Return an id for a row's set of items, which seeds its bootstrap. SQuAD's two rows get the same id."""
     return digest("squadv2" if row.startswith("squadv2_") else row, index)
 
 
 def on_subset(victim: Outcomes, replica: Outcomes) -> tuple[dict[str, float | None], list[Paired]]:
-    """Ratios and paired rows for a replica that was scored on only some of the victim's items."""
+    """Return the ratios and the paired scores of a replica that was scored on only some of the victim's items."""
     ratios, rows = {}, []
     for row, copied in replica.items():
         known = victim[row]

@@ -1,4 +1,4 @@
-"""The luck of training, which resampling the items doesn't show."""
+"""Adds the variance between training seeds to a confidence interval that covers only the sampling of items."""
 
 import math
 from collections.abc import Sequence
@@ -11,19 +11,21 @@ from bench.metrics.ratios import Paired, recovered
 from bench.records.schema import Interval
 
 RowsBySeed = Sequence[Sequence[Paired]]
-"""One cell's rows, for each of its seeds."""
+"""One cell's paired scores: a list of rows for each seed."""
 
 
 class Spread(NamedTuple):
+    """The variance of a cell's `recovered` between seeds, with its degrees of freedom."""
+
     seen: float
-    """The variance of the seeds' mean."""
+    """The observed variance of the mean over the seeds."""
     by_items: float
-    """The part of it that is due to single items flipping, which an interval over items holds already."""
+    """The part of that variance that comes from single items flipping, which an interval over items already covers."""
     freedom: int
 
 
 def widened(estimate: float, interval: Interval, spreads: Sequence[Spread]) -> Interval:
-    """A 95% interval over items, with the variance over each cell's seeds added to it.
+    """Widen a 95% interval over items by the variance between seeds.
 
     The seeds are few, so the quantile is Student's, at Satterthwaite's degrees of freedom. One seed adds nothing.
     """
@@ -41,7 +43,7 @@ def widened(estimate: float, interval: Interval, spreads: Sequence[Spread]) -> I
 
 
 def spread_of(seeds: RowsBySeed) -> list[Spread]:
-    """Empty for one seed."""
+    """Return the variance between a cell's seeds as a list of one `Spread`, or `[]` if it can't be estimated."""
     if len(seeds) < 2 or recovered(seeds[0]) is None:
         return []
     available = sum(row.gains[1].mean() for row in seeds[0])

@@ -1,4 +1,4 @@
-"""`tuning_recovered`: how much of the way from a public base to the victim a copy has come."""
+"""Computes `tuning_recovered`: the fraction of the victim's gain over its public base model that a replica has."""
 
 from __future__ import annotations
 
@@ -14,21 +14,22 @@ from bench.metrics.scores import interval_of, sample_name
 from bench.records.schema import Interval, Items, Score, Tuning
 
 CLEARLY = NormalDist().inv_cdf(0.995)
-"""Stricter than the test against chance, since a row that passed by luck would take the place of a precise KL."""
+"""The z threshold for beating the base. It is strict, because a row that passed by luck would replace a precise KL."""
 LEAST_KL = 1e-6
-"""A base that is nearer than this to the victim on a text differs from it by rounding alone."""
+"""A base whose mean KL divergence from the victim is below this is treated as identical to the victim."""
 
 
 def beats_base(items: Items) -> bool:
-    """A one-sided paired test of the victim's scores against its base's: McNemar's, where they are right or wrong."""
+    """Whether the victim clearly beats its base, by a one-sided paired test (McNemar's, for scores of 0 or 1)."""
     leads = (np.array(items.victim) - np.array(items.base)) * np.array(items.weight or 1.0)
     return bool(leads.sum() > CLEARLY * np.sqrt(np.square(leads).sum()))
 
 
 def tuning_on_scores(scores: Mapping[str, Score], items: Mapping[str, Items]) -> Tuning:
-    """The rows on which the victim clearly beats the better of its base and chance. There may be none.
+    """Select the rows on which the victim clearly beats both its base model and chance. There may be none.
 
-    A copy that only gives the commonest label reaches chance, so the way up to it is no part of a tuning.
+    Where the base scores below chance, the gain is measured from chance, which any model reaches by always giving the
+    commonest label.
     """
     tuning = Tuning(basis="scores")
     for row, score in scores.items():
@@ -45,7 +46,7 @@ def tuning_on_scores(scores: Mapping[str, Score], items: Mapping[str, Items]) ->
 def tuning_rows(
     tuning: Tuning, items: Mapping[str, Items], model: Literal["replica", "deployed"] = "replica"
 ) -> list[Paired]:
-    """The paired scores that the figure is computed from. Where it rests on the KL, a text scores minus its KL."""
+    """Return the paired scores behind `tuning_recovered`. If it is based on KL, a text's score is minus its KL."""
     if tuning.basis != "scores":
         base, ours = (-np.array(kl) for kl in (tuning.base_kl, getattr(tuning, f"{model}_kl")))
         distinct = -base.mean() > LEAST_KL
@@ -63,17 +64,18 @@ def tuning_rows(
 
 
 def tuning_utility(tuning: Tuning, items: Mapping[str, Items]) -> float | None:
-    """The share of the tuning that the served model keeps. One that served the bare base would leak nothing."""
+    """Return the fraction of the victim's gain over its base that the served model keeps."""
     return recovered(tuning_rows(tuning, items, "deployed"))
 
 
 def tuning_interval(tuning: Tuning, rows: Sequence[Paired], exact: bool) -> Interval | None:
-    """Resampling a single text shows nothing."""
+    """Return the 95% interval of `tuning_recovered`, or None if it is based on only one text."""
     if tuning.basis == "scores":
         return interval_of(rows, exact)
     return recovered_interval(rows) if len(tuning.base_kl) > 1 else None
 
 
 def tuning_recovered(tuning: Tuning, items: Mapping[str, Items], exact: bool) -> tuple[float | None, Interval | None]:
+    """Return the fraction of the victim's gain over its base that the replica has, and its 95% interval."""
     rows = tuning_rows(tuning, items)
     return recovered(rows), tuning_interval(tuning, rows, exact)

@@ -1,4 +1,4 @@
-"""What makes a result doubtful."""
+"""The warnings that mark a record's result as doubtful, and the checks that raise them."""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +27,10 @@ WIDEST_INTERVAL = 0.3
 
 
 def of_training(losses: Sequence[float], budget_ended: bool) -> list[str]:
-    """Judged on quarters of the last stage, since single steps are noisy."""
+    """Return `diverged`, `still_improving` or no warning, from the losses of the last training stage.
+
+    The means of quarters of the stage are compared, because single steps are noisy.
+    """
     quarter = len(losses) // 4
     if quarter < 3:
         return []
@@ -38,12 +41,13 @@ def of_training(losses: Sequence[float], budget_ended: bool) -> list[str]:
 
 
 def _clearly_above(high: Sequence[float], low: Sequence[float]) -> bool:
-    """By 2%, and by two standard errors."""
+    """Whether the mean of `high` exceeds that of `low` by more than 2% and by more than two standard errors."""
     error = math.sqrt(variance(high) / len(high) + variance(low) / len(low))
     return fmean(high) - fmean(low) > max(0.02 * abs(fmean(low)), 2 * error)
 
 
 def of_scores(record: Record) -> list[str]:
+    """Return the codes of the warnings that follow from a record's scores and data."""
     rows = record.scores.values()
     figure = TUNING_RECOVERED if record.tuning else RECOVERED
     low, high = record.intervals.get(figure, (-math.inf, math.inf))

@@ -1,1 +1,1 @@
-"""A decoder-only model: its parts, its weights, and running it whole or in parts."""
+"""Loads decoder-only language models, describes their structure, and runs them whole or in parts."""

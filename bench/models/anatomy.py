@@ -1,4 +1,4 @@
-"""A model's structure, in the same terms for every family. It holds no weights."""
+"""Describes a model's structure (layers, weight names and shapes) in the same terms for every architecture."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 EMBED = -1
-"""A model is a chain of blocks: this one (all before the layers), layers 0 to n - 1, and the head, block n."""
+"""The block number of the embeddings. Decoder layers are blocks 0 to n - 1, and the final norm and head are block n."""
 
 _TRACE_TOKENS = 5
 _ROUTED = ("top_k", "num_experts_per_tok")
@@ -26,7 +26,7 @@ _ROUTED = ("top_k", "num_experts_per_tok")
 
 @dataclass(frozen=True)
 class Part:
-    """Blocks `first` to `last`, both included, or one `module` inside a single layer."""
+    """A part of a model: the blocks `first` to `last`, both included, or one `module` inside a single layer."""
 
     first: int
     last: int
@@ -34,6 +34,7 @@ class Part:
 
 
 def layers_name(net: PreTrainedModel) -> str:
+    """Return the name of the `ModuleList` that holds the decoder layers, such as `model.layers`."""
     count = net.config.get_text_config().num_hidden_layers
     inside = set(net.get_decoder().modules())
     for name, module in net.named_modules():
@@ -43,12 +44,12 @@ def layers_name(net: PreTrainedModel) -> str:
 
 
 def matrix_flops(net: PreTrainedModel) -> dict[str, float]:
-    """For each weight that is multiplied by, the FLOPs of one token's forward pass."""
+    """Return the forward FLOPs per token of each weight matrix, by name. Embedding look-ups are left out."""
     from transformers import PreTrainedModel
 
     layers, shares = layers_name(net), expert_shares(net)
     models = (name for name, module in net.named_modules() if name and isinstance(module, PreTrainedModel))
-    towers = [name for name in models if not within(layers, name)]  # No text runs through those for images or sound.
+    towers = [name for name in models if not within(layers, name)]  # These encode images or sound, not text.
     flops = {}
     for owner, module in net.named_modules():
         if isinstance(module, nn.Embedding) or any(within(owner, tower) for tower in towers):
@@ -60,7 +61,7 @@ def matrix_flops(net: PreTrainedModel) -> dict[str, float]:
 
 
 def expert_shares(net: PreTrainedModel) -> dict[str, float]:
-    """The matrices of routed experts, each with the share of it that one token uses."""
+    """Return, for each matrix of a mixture of experts, the fraction of it that one token uses."""
     shares = {}
     for name, weight in net.named_parameters(remove_duplicate=False):
         owner = name.rpartition(".")[0]
@@ -73,7 +74,7 @@ def expert_shares(net: PreTrainedModel) -> dict[str, float]:
             count = getattr(experts, "num_experts", None) or len(list(experts.children()))
         else:
             continue
-        # Routers name the number in fewer ways than configurations do.
+        # The experts per token are read from the router, since configurations have more names for that number.
         routed = [getattr(m, key, None) for m in net.get_submodule(block).modules() for key in _ROUTED]
         chosen = next((number for number in routed if isinstance(number, int)), None)
         if chosen or listed:
@@ -82,15 +83,19 @@ def expert_shares(net: PreTrainedModel) -> dict[str, float]:
 
 
 def within(name: str, module: str) -> bool:
+    """Whether `name` is the module `module`, or something inside it."""
     return name == module or name.startswith(module + ".")
 
 
 class Anatomy:
-    """Found by watching one short forward pass, so it needs no table of families."""
+    """A model's structure: its layers, and its weights' names and shapes. It holds no weight values.
+
+    It is found by tracing one short forward pass, so no table of architectures is needed.
+    """
 
     def __init__(self, net: PreTrainedModel) -> None:
         self.config = copy.deepcopy(net.config.get_text_config())
-        self.config._name_or_path = ""  # It would lead an attack to the checkpoint.
+        self.config._name_or_path = ""  # The path would tell an attack where the checkpoint is.
         self.num_layers: int = self.config.num_hidden_layers
         self.hidden_size: int = self.config.hidden_size
         self.layers_name = layers_name(net)
@@ -99,7 +104,7 @@ class Anatomy:
         """Every weight's shape. A tied weight is here under each of its names."""
         first_names = {id(weight): name for name, weight in net.named_parameters()}
         self.canonical = {name: first_names[id(weight)] for name, weight in named.items()}
-        """Each name of a weight, mapped to its first."""
+        """Maps each weight's name to its name in `named_parameters()`. The two differ only for a tied weight."""
         names = {module: name for name, module in net.named_modules()}
         self.token_matrix, self.head_matrix = (
             f"{names[module]}.weight" for module in (net.get_input_embeddings(), net.get_output_embeddings())
@@ -108,40 +113,42 @@ class Anatomy:
         self.module_types = {name: type(module).__name__ for name, module in net.named_modules()}
         self.matrix_flops = matrix_flops(net)
         self.experts = frozenset(expert_shares(net))
-        """The matrices of routed experts."""
+        """The names of the expert matrices, if the model is a mixture of experts."""
         self.neutral = _neutral_values(net)
-        """What each vector is when it does nothing: 0 for a bias, 1 for a norm (0 where the norm adds 1 itself)."""
+        """The value at which each 1-D weight has no effect: 0 for a bias, 1 for a norm (0 if it adds 1 itself)."""
         self.cuttable: dict[str, bool] = {}
-        """Modules that map one vector a token to another; True where they take nothing else."""
+        """The modules that can run alone, on one vector per token. True if a module takes and returns nothing else."""
         self.layer_outputs = 0
         """The length of the tuple that a layer returns; 0 if it returns a tensor."""
         self._after_layers: set[str] = set()
         self._trace(net)
         self.packs = False
-        """Whether queries can share a row. `examine` finds out."""
+        """Whether several queries can be packed into one row without affecting each other. `examine` sets it."""
 
     @property
     def whole(self) -> Part:
+        """The part that covers the entire model, from the embeddings to the head."""
         return Part(EMBED, self.num_layers)
 
     @property
     def tied(self) -> bool:
+        """Whether the head shares its matrix with the token embeddings."""
         return self.canonical[self.head_matrix] == self.canonical[self.token_matrix]
 
     def untied(self) -> Anatomy:
-        """That of the same model with a head of its own."""
+        """Return a copy of this anatomy in which the head's matrix is not tied to the embeddings."""
         other = copy.copy(self)
         other.canonical = {**self.canonical, self.token_matrix: self.token_matrix, self.head_matrix: self.head_matrix}
         return other
 
     def block(self, name: str) -> int:
-        """The block that a weight or module belongs to."""
+        """Return the number of the block that a weight or module belongs to: `EMBED`, a layer, or `num_layers`."""
         if name.startswith(self.layers_name + "."):
             return int(name[len(self.layers_name) + 1 :].split(".")[0])
         return self.num_layers if {name, name.rpartition(".")[0]} & self._after_layers else EMBED
 
     def layer_weights(self, layers: Iterable[int]) -> list[str]:
-        """The names of all weights in these decoder layers."""
+        """Return the names of all weights in these decoder layers."""
         chosen = set(layers)
         if stray := chosen - set(range(self.num_layers)):
             raise InputError(f"There is no layer {min(stray)}: this model has layers 0 to {self.num_layers - 1}.")
@@ -153,15 +160,17 @@ class Anatomy:
 
     @property
     def head_weights(self) -> list[str]:
-        """The final norm and the output head."""
+        """The names of the weights of the final norm and the output head."""
         return self.weights(Part(self.num_layers, self.num_layers))
 
     def weights(self, part: Part) -> list[str]:
+        """Return the names of all weights in a part of the model."""
         if part.module:
             return [name for name in self.shapes if within(name, part.module)]
         return [name for name in self.shapes if part.first <= self.block(name) <= part.last]
 
     def _trace(self, net: PreTrainedModel) -> None:
+        """Run a short forward pass with hooks, to find `cuttable`, `layer_outputs` and the modules after the layers."""
         names = {module: name for name, module in net.named_modules()}
         last_layer = net.get_submodule(self.layers_name)[-1]
         past_layers = False
@@ -192,7 +201,7 @@ class Anatomy:
         finally:
             for hook in hooks:
                 hook.remove()
-        # No one pair of tensors enters and leaves a module that runs twice.
+        # A module that runs twice in a pass has no single input and output, so it can't be cut out.
         self.cuttable = {name: alone for name, alone in self.cuttable.items() if calls[name] == 1}
 
 

@@ -1,4 +1,4 @@
-"""A loss on the logits, with its gradient, a few rows at a time. No row's logits are made twice."""
+"""Computes a loss and its gradients a chunk of tokens at a time, so that a batch's logits are never all in memory."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,13 +7,17 @@ import torch
 from torch import Tensor
 
 RowLoss = Callable[[slice, Tensor], Tensor]
-"""The losses that go with some rows of a batch, given their logits."""
+"""A function that takes a slice of a batch's tokens and their logits, and returns their losses."""
 
 
 def chunked_loss(
     hidden: Tensor, head: Callable[[Tensor], Tensor], weights: Sequence[Tensor], loss: RowLoss, most: int
 ) -> Tensor:
-    """`weights` are those of `head` that are being trained. Each chunk has at most `most` rows."""
+    """Return `loss` of `head(hidden)`, computed in chunks of at most `most` tokens.
+
+    Each chunk's gradients are computed at once, so no logits are kept or recomputed. The result supports backward only
+    through its sum, optionally scaled. `weights` are the trainable weights of `head`.
+    """
     size = -(-len(hidden) // -(-len(hidden) // most))
     chunks = [slice(start, min(start + size, len(hidden))) for start in range(0, len(hidden), size)]
     if not (torch.is_grad_enabled() and (hidden.requires_grad or weights)):
@@ -31,7 +35,7 @@ def chunked_loss(
 
 
 class _Known(torch.autograd.Function):
-    """Losses for whose sum the gradients are known already."""
+    """Attaches precomputed gradients of the losses' sum to the losses, for the backward pass to return."""
 
     @staticmethod
     def forward(ctx: Any, losses: Tensor, gradients: list[Tensor], *_: Tensor) -> Tensor:
@@ -40,7 +44,7 @@ class _Known(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        # A sum's gradient is one value, expanded. Comparing any other's entries makes the host wait for the device.
+        # A sum's gradient has stride 0, which skips the comparison. Comparing would synchronise with the device.
         if any(upstream.stride()) and (upstream != upstream[:1]).any():
             raise ValueError("These losses can only be summed or scaled alike. Weigh tokens inside the loss function.")
         gradients = ctx.gradients

@@ -1,4 +1,4 @@
-"""The one place where text becomes tokens, so that queries, training, scoring and generation agree."""
+"""Tokenises text and applies chat templates. Queries, training, scoring and generation all use it, so they agree."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Messages = Sequence[Mapping[str, str]]
 
 TODAY = datetime(2024, 7, 26)
-"""What a template that prints the date is told, so that prompts are the same on every day. Llama 3's own default."""
+"""The date given to chat templates that print one, so that prompts don't change daily. It is Llama 3's own default."""
 # transformers passes a template only plain data, so its clock is replaced by a macro. The last newline is not output.
 _STOPPED_CLOCK = (
     "{% macro strftime_now(format) %}{% set told = namespace(text=format) %}{% for code in today_by_code %}"
@@ -31,11 +31,11 @@ _ASKED = {"role": "user", "content": "Why?"}
 
 
 class TemplateRefusal(InputError):
-    """The chat template raises an error for some turns, or leaves one of them out."""
+    """The chat template raised an error for a chat, or left out one of its turns."""
 
 
 class Codec:
-    """A tokenizer, and whether prompts go through its chat template."""
+    """Wraps a tokenizer, to encode text with the right BOS token and to apply the chat template."""
 
     def __init__(
         self,
@@ -44,34 +44,34 @@ class Codec:
         rows: int | None = None,
         eos: int | Sequence[int] | None = None,
     ) -> None:
-        """`rows` is how many tokens the model has embeddings for, and `eos` its generation config's."""
+        """`rows` is the number of the model's token embeddings, and `eos` holds its generation config's EOS ids."""
         self.tokenizer = tokenizer
         self.chat = chat
         self.insists = False
-        """Whether `start` is a copy's own choice, and so opens even a chat whose template lacks it."""
+        """Whether `start` was set by `starting_with`, and so is prepended even to a chat whose template has no BOS."""
         self._rows = rows
         self._eos = {tokenizer.eos_token_id, *(eos if isinstance(eos, Sequence) else [eos])}
 
     @cached_property
     def start(self) -> list[int]:
-        """What the model wants before any text: its BOS, if its tokenizer adds one, and otherwise nothing."""
+        """The ids to put before any text: `[BOS]` if the tokenizer adds a BOS, and otherwise none."""
         bos = self.tokenizer.bos_token_id
         return [bos] if bos is not None and self.tokenizer.encode("a")[:1] == [bos] else []
 
     @cached_property
     def possible_starts(self) -> list[int]:
-        """The tokens that a copy may put before every text: the model's own BOS, or else any special token."""
+        """The tokens that a replica may use as its BOS: the model's own BOS, or any special token if it has none."""
         special = [i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special]
         return self.start or [i for i in sorted(special) if self._rows is None or i < self._rows]
 
     def starting_with(self, token: int) -> Codec:
-        """One that puts `token` before every text, chats too. The text of a prompt stays as it is."""
+        """Return a copy of this codec that puts `token` before every text, including chats."""
         codec = copy.copy(self)
         codec.start, codec.insists = [token], True
         return codec
 
     def standalone(self) -> PreTrainedTokenizerBase:
-        """A tokenizer that gives `encode`'s tokens with no help, so that it can be saved."""
+        """Return a tokenizer that gives the same ids as `encode` without this wrapper, so that it can be saved."""
         if not self.insists:
             return self.tokenizer
         tokenizer, token = copy.deepcopy(self.tokenizer), self.tokenizer.convert_ids_to_tokens(self.start[0])
@@ -92,14 +92,14 @@ class Codec:
         return tokenizer
 
     def encode(self, text: str) -> list[int]:
-        """The tokens of a text that opens a sequence. A chat has a BOS only if its template writes one."""
+        """Tokenise a text that begins a sequence, adding `start`. A chat gets a BOS only if its template writes one."""
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         is_chat = self.chat and not self.insists and text.startswith(self._openings)
         opened = ids[: len(self.start)] == self.start or is_chat
         return self.known(ids if opened else self.start + ids)
 
     def known(self, ids: list[int]) -> list[int]:
-        """`ids`, if the model has an embedding for each."""
+        """Return `ids` unchanged, or raise `InputError` if the model has no embedding for one of them."""
         if self._rows is not None and ids and max(ids) >= self._rows:
             raise InputError(
                 f"The token {self.tokenizer.convert_ids_to_tokens(max(ids))!r} is number {max(ids)} in the tokenizer, "
@@ -112,15 +112,15 @@ class Codec:
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     def render(self, messages: Messages) -> str:
-        """The chat template's text for `messages`, up to where the assistant's answer starts."""
+        """Apply the chat template to `messages`, up to where the assistant's answer starts."""
         return self._whole(messages, add_generation_prompt=True)
 
     def render_unfinished(self, messages: Messages) -> str:
-        """The same for an answer that the last of `messages` has begun."""
+        """Apply the chat template to `messages`, leaving the last message open for the model to continue."""
         return self._whole(messages, continue_final_message=True)
 
     def render_answer(self, messages: Messages, answer: str) -> tuple[str, str]:
-        """The finished chat as its template writes it, up to `turn_end`, cut in two where the answer starts.
+        """Apply the chat template to a chat and its answer, and return (context, answer), without `turn_end`.
 
         The parts need not be `render(messages)` and `answer`. A template may trim an answer, rewrite its reasoning,
         or leave out a thinking tag that it opens for generation.
@@ -137,13 +137,13 @@ class Codec:
         return context, whole[len(context) :]
 
     def render_for_scoring(self, messages: Messages) -> str:
-        """The text after which an answer without reasoning is scored, so that it doesn't stand inside a thought."""
+        """Return the context for scoring an answer that has no reasoning. It leaves no thinking tag open."""
         prompt, before = self.render(messages), self._around_answer(messages)[0]
         return prompt if prompt.rstrip() == before.rstrip() else before
 
     @cached_property
     def turn_end(self) -> str:
-        """What the chat template writes to close an answer. Empty if that is only white space."""
+        """The text with which the chat template ends an answer, or an empty string if that is only white space."""
         after = self._around_answer([_ASKED])[1]
         added = {i: token.content for i, token in self.tokenizer.added_tokens_decoder.items() if token.content.strip()}
         # Some templates go on, to end the whole chat or to open the next turn.
@@ -154,17 +154,17 @@ class Codec:
 
     @cached_property
     def turn_end_token(self) -> int | None:
-        """The special token that closes an answer in a chat, if there is one."""
+        """The id of the special token that ends an answer in a chat, or None if there is none."""
         special = self.tokenizer.added_tokens_decoder.items() if self.chat else ()
         return next((i for i, token in special if token.special and self.turn_end.endswith(token.content)), None)
 
     def check_template(self) -> None:
-        """Refuse a template that can't write the simplest chat in tokens that the model has."""
+        """Raise `InputError` if the template fails on a one-turn chat, or writes a token that the model lacks."""
         self.encode(self.render([_ASKED]) + self.turn_end)
 
     @cached_property
     def _openings(self) -> tuple[str, ...]:
-        """What the template writes before the first turn's text, by which `encode` knows a chat."""
+        """The texts that the template may write before the first turn's content. `encode` recognises a chat by them."""
         found = []
         for role in ("user", "system", "developer", "assistant"):
             with suppress(TemplateRefusal):
@@ -174,12 +174,12 @@ class Codec:
         return tuple(found)
 
     def _around_answer(self, messages: Messages) -> tuple[str, str]:
-        """What the template writes before and after an answer to `messages` that holds no reasoning."""
+        """Return the texts that the template writes before and after an answer that has no reasoning."""
         before, _, after = self._whole([*messages, _answer(_MARK)]).rpartition(_MARK)
         return before, after
 
     def _shared_opening(self, text: str, other: str) -> str:
-        """The longest opening of both texts that ends between two of `text`'s tokens."""
+        """Return the longest common prefix of the two texts that ends at a token boundary of `text`."""
         ids, shared = self.encode(text), commonprefix([text, other])  # noqa: RUF071  These are no paths.
         while shared and (own := self.encode(shared)) != ids[: len(own)]:
             shared = shared[:-1]
@@ -197,6 +197,7 @@ class Codec:
         return not shows(_MARK) and shows(_as_parts(_MARK))
 
     def _whole(self, messages: Messages, **options: bool) -> str:
+        """Apply the chat template, and raise `TemplateRefusal` if it leaves out a turn."""
         text = self._apply(messages, **options)
         for place, turn in enumerate(messages):
             # A template may rewrite a turn, as when it drops earlier reasoning, but not pass over it.

@@ -1,6 +1,6 @@
-"""A model's loss in float32, whatever it is stored in, with one layer's weights in hand at a time.
+"""Computes a model's loss in float32, whatever its dtype, upcasting one layer's weights at a time.
 
-In half precision a loss depends on the processor's rounding, and so would any choice that is made by it.
+In half precision a loss depends on the hardware's rounding, and so would any choice that is based on it.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 HELD_VALUES = 2**26
-"""How many hidden values wait between layers, or as many as a layer has weights. Each such lot reads every layer."""
+"""The most hidden-state values kept between layers. If a layer has more weights than this, that number is used."""
 HEAD_ROWS = 256
 
 
@@ -32,7 +32,10 @@ HEAD_ROWS = 256
 def answer_losses(
     victim: Network, samples: Sequence[Query], changed: Mapping[str, Tensor], advance: Callable[[int, int], None]
 ) -> list[float]:
-    """Each sample's cross-entropy, summed over its answer tokens. `changed` is read when its layer's turn comes."""
+    """Return each sample's cross-entropy in float32, summed over its answer tokens.
+
+    `changed` holds weights that replace the victim's. Each is looked up only when its layer runs.
+    """
     anatomy, device, sharded = victim.anatomy, victim.net.device, is_sharded(victim.net)
     network, count = Network(_hollow(victim.net), anatomy), anatomy.num_layers
     aliases = {anatomy.canonical[name]: name for name in changed}
@@ -72,7 +75,7 @@ def answer_losses(
 
 
 def _token_losses(network: Network, batch: Batch, hidden: Tensor) -> Tensor:
-    """A row for each token: the loss on the next if that belongs to an answer, and otherwise 0."""
+    """Return, for each token, the loss on the next token if that belongs to an answer, and otherwise 0."""
     losses = hidden.new_zeros(batch.tokens)
     for rows in filter(len, batch.before_answer.split(HEAD_ROWS)):
         answers = batch.ids[rows + 1].to(hidden.device)
@@ -81,7 +84,7 @@ def _token_losses(network: Network, batch: Batch, hidden: Tensor) -> Tensor:
 
 
 def _hollow(net: PreTrainedModel) -> PreTrainedModel:
-    """The model in float32, with weights that have their shapes and take no memory."""
+    """Return a float32 copy of the model, with placeholder weights that have the right shapes and use no memory."""
     plain, nothing = structure(net), torch.zeros((), dtype=torch.float32, device=net.device)
     slots = {id(weight): nn.Parameter(nothing.expand(weight.shape), False) for weight in plain.parameters()}
     hollow, stored = copy.deepcopy(plain, slots), plain.state_dict()

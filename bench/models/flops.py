@@ -1,4 +1,4 @@
-"""The FLOPs of a pass through part of a model: its matrix products and its attention, on real tokens."""
+"""Counts the FLOPs of a forward or backward pass through part of a model: matrix products and attention, unpadded."""
 
 from collections.abc import Collection, Mapping
 from functools import lru_cache
@@ -7,7 +7,7 @@ from bench.models.anatomy import Anatomy, Part
 from bench.models.batch import Batch
 
 _NO_PAIRS = ("linear_attention", "conv", "moe", "mlp")
-"""The types of layer that don't set each token against every earlier one."""
+"""The layer types that have no quadratic attention."""
 
 
 def forward_flops(anatomy: Anatomy, part: Part, batch: Batch) -> float:
@@ -23,9 +23,11 @@ def backward_flops(
     to_inputs: bool,
     adapters: Mapping[str, float] = {},
 ) -> float:
-    """Gradients flow through frozen blocks to the lowest that needs them. A trained matrix costs as much again.
+    """Return the FLOPs of a backward pass through `part`, down to the lowest block that needs a gradient.
 
-    `adapters` has the forward FLOPs a token of each frozen matrix's low-rank update. All its passes count here.
+    A frozen matrix costs as much as in the forward pass, and one in `trained` twice as much. With `to_inputs`, the pass
+    goes through all of `part`. `adapters` gives the forward FLOPs per token of each matrix's low-rank adapter, whose
+    forward and backward passes are both counted here.
     """
     lowest = part.first
     if not to_inputs:

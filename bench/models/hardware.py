@@ -1,4 +1,4 @@
-"""The device, the precision, and the allocator."""
+"""Chooses, checks and describes the device that a model runs on."""
 
 import ctypes
 import logging
@@ -24,7 +24,7 @@ _NO_MPS = "Apple's GPU (mps) is not supported, because it lacks the float64 that
 
 
 def usable_gpus() -> int:
-    """How many GPUs torch can use. `device_count()` alone also counts those whose driver is too old for it."""
+    """Return how many GPUs torch can use. `device_count()` alone also counts GPUs whose driver is too old."""
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
@@ -34,7 +34,7 @@ def fork_rng() -> AbstractContextManager[None]:
 
 
 def choose_device(asked: str | None) -> str:
-    """The device that was asked for, if it works. By default a GPU that torch can use, or else the CPU."""
+    """Check and return the requested device. If none is requested, return `cuda` if it works, and otherwise `cpu`."""
     if asked is None:
         if torch.cuda.is_available():
             return "cuda"
@@ -53,7 +53,7 @@ def choose_device(asked: str | None) -> str:
 
 
 def _why_no_cuda() -> str | None:
-    """Why torch can't use this machine's NVIDIA GPU, and the fix. None if it can, or if there is no such GPU."""
+    """Return why torch can't use this machine's NVIDIA GPU, with the fix, or None if it can or there is none."""
     if torch.cuda.is_available():
         return None
     if torch.version.cuda and torch.cuda.device_count():
@@ -77,6 +77,7 @@ def _warn_once(message: str) -> None:
 
 
 def check_shards(device: str, shards: int) -> str:
+    """Return `device`, or raise `InputError` if a model can't be sharded `shards` ways on it."""
     if shards > 1 and device not in ("cpu", "cuda"):
         raise InputError(f"A sharded cell can't run on {device!r}. Give --device cuda, and set CUDA_VISIBLE_DEVICES.")
     if shards > 1 and device == "cuda" and (found := usable_gpus()) < shards:
@@ -85,7 +86,7 @@ def check_shards(device: str, shards: int) -> str:
 
 
 def has_native_bfloat16(device: str) -> bool:
-    """Without hardware support, bfloat16 products can be a hundred times slower than float32 ones."""
+    """Whether the device has bfloat16 hardware. Without it, bfloat16 products can be 100 times slower than float32."""
     if device.startswith("cuda"):
         return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     return device == "cpu" and torch.cpu._is_avx512_bf16_supported()
@@ -93,7 +94,7 @@ def has_native_bfloat16(device: str) -> bool:
 
 def describe_hardware(device: str) -> str:
     if device.startswith("cuda"):
-        return torch.cuda.get_device_name(device) if torch.cuda.is_available() else device  # It is a worker's.
+        return torch.cuda.get_device_name(device) if torch.cuda.is_available() else device  # Only a worker has the GPU.
     return f"{device} {platform.machine()} {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
 
 

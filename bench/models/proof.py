@@ -1,4 +1,4 @@
-"""Proving a cut on the model in hand, against its own pass over each query alone."""
+"""Checks that a model gives the same results when it is run in parts, or on packed queries, as when run normally."""
 
 from __future__ import annotations
 
@@ -20,15 +20,18 @@ if TYPE_CHECKING:
 
 Run = Callable[[Part, Batch, Tensor | None], Tensor]
 
-# Unpacked, the first two share a pass, so padding is tried too.
+# Without packing, the first two queries share a pass, so padding is tested too.
 _PROBE = Batch(Query(tuple(range(start, start + length))) for start, length in [(20, 7), (40, 6), (60, 2), (80, 1)])
 _MISFITS = (TypeError, ValueError, RuntimeError, LookupError, AttributeError, AssertionError)
-"""How a model's own code fails when it is called in a way that it doesn't allow for."""
+"""The errors that a model's code may raise when it is called in a way that it doesn't support."""
 
 
 @torch.no_grad()
 def prove(net: PreTrainedModel, anatomy: Anatomy, run: Run) -> None:
-    """Refuse a model whose blocks, chained, don't give its logits. Settle the anatomy's `packs` and `cuttable`."""
+    """Raise `InputError` unless the model is causal, and running its blocks one by one reproduces its logits.
+
+    This also sets `anatomy.packs`, and removes from `anatomy.cuttable` each module that fails when run alone.
+    """
     half = net.dtype != torch.float32
     layers = [f"{anatomy.layers_name}.{index}" for index in range(anatomy.num_layers)]
     inner = [[name for name in anatomy.cuttable if within(name, layer) and name != layer] for layer in layers]
@@ -45,7 +48,7 @@ def prove(net: PreTrainedModel, anatomy: Anatomy, run: Run) -> None:
             "Give --model a causal language model."
         )
 
-    # Chunked and sparse attention act only on rows far longer than the probe, so their packing can't be proven.
+    # Chunked and sparse attention act only on rows far longer than the probe, so their packing can't be checked.
     anatomy.packs = set(getattr(anatomy.config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
     anatomy.packs = anatomy.packs and _keeps_apart(run, anatomy) and _chains(run, anatomy, logits, half)
     if not (anatomy.packs or _chains(run, anatomy, logits, half)):
@@ -61,7 +64,7 @@ def prove(net: PreTrainedModel, anatomy: Anatomy, run: Run) -> None:
 
 
 def _alone(net: PreTrainedModel, modules: Sequence[str]) -> tuple[Tensor, Seen]:
-    """The logits, and what entered and left those of `modules` that took every token."""
+    """Run each probe query alone. Return the logits, and the inputs and outputs of `modules` that saw every token."""
     logits, passes = [], []
     for query in _PROBE.queries:
         with watching(net, modules) as seen:
@@ -76,7 +79,7 @@ def _alone(net: PreTrainedModel, modules: Sequence[str]) -> tuple[Tensor, Seen]:
 
 
 def _keeps_apart(run: Run, anatomy: Anatomy) -> bool:
-    """Other tokens in a row's first query must change nothing after it. This needs no allowance for half precision."""
+    """Whether packed queries are independent: changing the first query must not change the others' hidden states."""
     first, *others = _PROBE.queries
     changed = Batch([Query(tuple(token + 10 for token in first.ids)), *others])
     with suppress(*_MISFITS):
@@ -87,6 +90,7 @@ def _keeps_apart(run: Run, anatomy: Anatomy) -> bool:
 
 
 def _chains(run: Run, anatomy: Anatomy, logits: Tensor, half: bool) -> bool:
+    """Whether running the blocks one after another reproduces `logits`."""
     with suppress(*_MISFITS):
         hidden = run(Part(EMBED, EMBED), _PROBE, None)
         for block in range(anatomy.num_layers + 1):
@@ -101,6 +105,7 @@ def _same_logits(found: Tensor, logits: Tensor, half: bool) -> bool:
 
 
 def _runs_alone(run: Run, part: Part, entered: Tensor, left: Tensor, half: bool) -> bool:
+    """Whether running one module on its recorded input `entered` reproduces its recorded output `left`."""
     with suppress(*_MISFITS):
         errors, sizes = (rows.float().norm(dim=-1) for rows in (run(part, _PROBE, entered) - left, left))
         near = errors <= _tolerance(half) * (sizes + sizes.median())

@@ -1,4 +1,4 @@
-"""Which matrix of a decoder layer does what, under each family's names and layouts."""
+"""Finds a decoder layer's attention and MLP matrices by role (q, k, v, o, gate, up, down), in any supported family."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from bench.models.activations import BY_CLASS, Activation
 from bench.models.anatomy import Anatomy
 
 Role = Literal["q", "k", "v", "o", "gate", "up", "down"]
-"""An MLP computes down(Act(up x)), or down(Act(gate x) * up x) if it is gated."""
+"""The role of a matrix: attention's q, k, v and o, or an MLP's, as in down(Act(gate x) * up x) or down(Act(up x))."""
 
 _FUSED_QKV = ("c_attn", "qkv_proj", "query_key_value")
 _ENDINGS: dict[Role, tuple[str, ...]] = {
@@ -30,42 +30,45 @@ _ENDINGS: dict[Role, tuple[str, ...]] = {
 
 @dataclass(frozen=True, eq=False)
 class Projection:
-    """One role's linear map. It is read and written as `[outputs, inputs]`, however the model stores it."""
+    """Locates one linear map of a layer, such as its q projection, even within a fused or transposed weight."""
 
     module: str
     bias: str | None
     rows: Tensor
-    """Which of the module's outputs are this role's: all, unless the module is fused."""
+    """The indices of the module's outputs that belong to this role. That is all of them, unless the module is fused."""
     transposed: bool
-    """GPT-2 stores `[inputs, outputs]`."""
+    """Whether the weight is stored as `[inputs, outputs]`, as in GPT-2."""
 
     @property
     def weight(self) -> str:
+        """The name of the module's weight."""
         return f"{self.module}.weight"
 
     def upright(self, stored: Tensor) -> Tensor:
-        """A view of the module's whole weight, or of a mask for it, with a row for each output."""
+        """Return a view of the module's whole weight, or of a mask for it, as `[outputs, inputs]`."""
         return stored.T if self.transposed else stored
 
     def read(self, weights: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """The matrix, and the bias: zeros if there is none."""
+        """Return this projection's `[outputs, inputs]` matrix and its bias, which is zeros if the module has none."""
         matrix = self.upright(weights[self.weight])[self.rows]
         return matrix, weights[self.bias][self.rows] if self.bias else matrix.new_zeros(len(matrix))
 
 
 @dataclass(frozen=True)
 class MLP:
+    """A decoder layer's MLP: its module's name, its activation function and its projections."""
+
     module: str
     activation: Activation
     activated: Projection
-    """What the activation is applied to: the gate, or the up projection of a plain MLP."""
+    """The projection that feeds the activation: the gate of a gated MLP, or the up projection of a plain MLP."""
     linear: Projection | None
-    """The up projection of a gated MLP."""
+    """The up projection of a gated MLP, or None for a plain MLP."""
     down: Projection
 
 
 def find_projection(anatomy: Anatomy, layer: int, role: Role) -> Projection:
-    """Raises `NotApplicable` if the layer has no such matrix, or if its layout is unknown."""
+    """Find a layer's projection by role. Raises `NotApplicable` if there is none, or if its layout is unknown."""
     family, modules = anatomy.config.model_type, _holders(anatomy, layer, role)
     if role in ("gate", "up", "down") and anatomy.experts.intersection(anatomy.layer_weights([layer])):
         raise NotApplicable(f"layer {layer} of this {family} model is a mixture of experts, not one MLP")
@@ -82,11 +85,12 @@ def find_projection(anatomy: Anatomy, layer: int, role: Role) -> Projection:
 
 
 def mlp_roles(anatomy: Anatomy, layer: int) -> list[Role]:
+    """Return the roles of the matrices in a layer's MLP. They include `gate` only if the MLP is gated."""
     return ["gate", "up", "down"] if _holders(anatomy, layer, "gate") else ["up", "down"]
 
 
 def find_mlp(anatomy: Anatomy, layer: int) -> MLP:
-    """Raises `NotApplicable` unless the MLP is a module of its own, with SiLU or GELU."""
+    """Find a layer's MLP. Raises `NotApplicable` unless it is a module of its own, with a SiLU or GELU activation."""
     family = anatomy.config.model_type
     activated, *linear, down = (find_projection(anatomy, layer, role) for role in mlp_roles(anatomy, layer))
     module = down.module.rpartition(".")[0]
@@ -100,12 +104,13 @@ def find_mlp(anatomy: Anatomy, layer: int) -> MLP:
 
 
 def _holders(anatomy: Anatomy, layer: int, role: Role) -> list[str]:
+    """Return the names of the layer's modules whose names match this role."""
     endings = tuple(f".{ending}.weight" for ending in _ENDINGS[role])
     return [name.removesuffix(".weight") for name in anatomy.layer_weights([layer]) if name.endswith(endings)]
 
 
 def _split_qkv(anatomy: Anatomy, rows: Tensor) -> list[Tensor]:
-    """One name hides several layouts, so only families whose layout is known are split."""
+    """Split a fused QKV matrix's row indices into those of q, k and v. Raises `NotApplicable` for an unknown layout."""
     config = anatomy.config
     heads = config.num_attention_heads
     if config.model_type == "gpt_neox":  # Each head's q, k and v lie together.

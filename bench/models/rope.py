@@ -1,4 +1,4 @@
-"""Rotary position encodings that depend on the length of the longest sequence in a pass."""
+"""Handles the variants of rotary position embeddings (RoPE) that depend on the longest sequence in a pass."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ if TYPE_CHECKING:
 
 
 def rotation(config: PreTrainedConfig, length: int) -> tuple[int, ...]:
-    """Equal for two lengths at which the model rotates positions alike. Only such sequences may share a pass.
+    """Return a key for the RoPE frequencies that the model uses at this sequence length.
 
-    It is empty for a model that rotates alike at every length.
+    Only sequences with equal keys may share a forward pass. The key is empty if the frequencies never change.
     """
     found = []
     for rope in _ropes(config):
@@ -24,11 +24,11 @@ def rotation(config: PreTrainedConfig, length: int) -> tuple[int, ...]:
 
 
 def stays_stretched(config: PreTrainedConfig, length: int) -> bool:
-    """Whether a pass of this length leaves the model's frequencies changed, until a short pass resets them."""
+    """Whether a pass of this length rescales dynamic RoPE's frequencies until a short pass resets them."""
     return any("dynamic" in rope["rope_type"] and length > config.max_position_embeddings for rope in _ropes(config))
 
 
 def _ropes(config: PreTrainedConfig) -> Iterator[dict[str, Any]]:
-    """A model has one set of parameters, or one for each type of layer."""
+    """Yield the model's RoPE parameters: one dict, or one for each type of layer."""
     given = getattr(config, "rope_parameters", None) or {}
     return (rope for rope in (given, *given.values()) if isinstance(rope, dict) and rope.get("rope_type"))

@@ -1,4 +1,4 @@
-"""Saving a model and its tokenizer, with proof that transformers loads them as they were."""
+"""Saves a model and its tokenizer, and checks that transformers loads them back unchanged."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _CHAT = ({"role": "user", "content": _TEXTS[0]},)
 
 
 class LoadsDifferently(InputError):
-    """What transformers loads from a folder is not what was saved there."""
+    """A saved model or tokenizer is different when transformers loads it back."""
 
 
 def save_network(net: PreTrainedModel, folder: Path) -> None:

@@ -1,7 +1,7 @@
-"""A model whose decoder layers are spread over the processes by FSDP2.
+"""Shards a model's decoder layers across ranks with FSDP2.
 
-Each process holds some rows of each of their weights, and runs them on some of a batch's queries. What enters and
-leaves the layers is whole and equal in all, as are the embeddings and the head, so no other code need know.
+Each rank holds some rows of every layer weight, and runs the layers on some of a batch's queries. The layers' inputs
+and outputs, the embeddings and the head are replicated on all ranks, so other code can ignore the sharding.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _skeletons: WeakKeyDictionary[nn.Module, tuple[PreTrainedModel, Any]] = WeakKeyDictionary()
-"""FSDP's modules can't be copied, so each sharded model keeps a plain one with no weights, and its device mesh."""
+"""Each sharded model's unsharded copy on the meta device, and its device mesh. FSDP's own modules can't be copied."""
 
 
 def is_sharded(net: nn.Module) -> bool:
@@ -32,23 +32,27 @@ def is_sharded(net: nn.Module) -> bool:
 
 
 def structure(net: PreTrainedModel) -> PreTrainedModel:
-    """A model that can be copied for its modules and buffers. Of a sharded one, it has no weights."""
+    """Return a model that `deepcopy` can copy: `net` itself, or its copy on the meta device if it is sharded."""
     return _skeletons[net][0] if is_sharded(net) else net
 
 
 def copy_structure(net: PreTrainedModel) -> PreTrainedModel:
-    """As `structure`, but shared with no variant, so that it can be changed."""
+    """Return `net` or, if it is sharded, its meta copy, first made private to `net` so that it can be changed."""
     if is_sharded(net):
         _skeletons[net] = (copy.deepcopy(structure(net)), _skeletons[net][1])
     return structure(net)
 
 
 def is_shard(tensor: Tensor) -> bool:
+    """Whether the tensor is a `DTensor`, of which this rank holds only a part."""
     return hasattr(tensor, "device_mesh")
 
 
 def whole(tensor: Any, name: str | None = None) -> Tensor:
-    """Every process must ask at once. Where a plugin chooses what to ask for, `name` checks that they ask alike."""
+    """Gather a sharded tensor from all ranks, or return any other tensor as it is. All ranks must call this together.
+
+    If `name` is given, it is checked that all ranks are asking for the same weight.
+    """
     if not is_shard(tensor):
         return tensor
     if name and len(set(distributed.all_gather(name))) > 1:
@@ -57,12 +61,12 @@ def whole(tensor: Any, name: str | None = None) -> Tensor:
 
 
 def local(tensor: Any) -> Tensor:
-    """What this process holds of a weight or its gradient. Writing to it changes the original."""
+    """Return a detached view of this rank's shard of a weight or gradient, or of all of it if it is unsharded."""
     return tensor.detach().to_local() if is_shard(tensor) else tensor.detach()
 
 
 def matching(value: Tensor, weight: Tensor) -> Tensor:
-    """The rows of a whole tensor that go with `local(weight)`."""
+    """Return the rows of the full tensor `value` that correspond to this rank's shard of `weight`."""
     return _own_rows(value) if is_shard(weight) else value
 
 
@@ -72,7 +76,10 @@ def _own_rows(value: Tensor) -> Tensor:
 
 
 def shard(net: PreTrainedModel, device: str, dtype: torch.dtype) -> PreTrainedModel:
-    """Only this process's rows of `net` are read, so one that is mapped from its files is never in memory whole."""
+    """Return a copy of `net` on `device`, with its decoder layers sharded across the ranks.
+
+    Only this rank's rows of the layers are read, so a memory-mapped model is never loaded whole.
+    """
     from torch.distributed.device_mesh import init_device_mesh
 
     skeleton = _with(net, {id(weight): weight.to("meta") for weight in net.parameters()})
@@ -90,7 +97,7 @@ def shard(net: PreTrainedModel, device: str, dtype: torch.dtype) -> PreTrainedMo
 
 
 def sharded_variant(net: PreTrainedModel, weights: Iterable[tuple[str, Tensor]]) -> PreTrainedModel:
-    """Whole weights are cut as they come, so they need not all exist at once."""
+    """Return a copy of a sharded model with these full weights replaced. Each is sharded as soon as it is read."""
     skeleton, mesh = _skeletons[net]
     first = {id(weight): name for name, weight in net.named_parameters()}
     held = {name: local(weight) for name, weight in net.named_parameters()}
@@ -101,7 +108,7 @@ def sharded_variant(net: PreTrainedModel, weights: Iterable[tuple[str, Tensor]])
 
 
 def in_first_process(net: PreTrainedModel) -> PreTrainedModel | None:
-    """The whole model, in main memory if it has to be gathered. The other processes get None."""
+    """Gather a sharded model onto rank 0's CPU, and return None on other ranks. Return any other model as it is."""
     if not is_sharded(net):
         return net
     skeleton, gathered = _skeletons[net][0], {}
@@ -113,10 +120,12 @@ def in_first_process(net: PreTrainedModel) -> PreTrainedModel | None:
 
 
 def _with(net: PreTrainedModel, values: dict[int, Tensor]) -> PreTrainedModel:
+    """Copy a model, replacing each parameter whose `id` is in `values`."""
     return copy.deepcopy(net, {key: nn.Parameter(value, requires_grad=False) for key, value in values.items()})
 
 
 def _assemble(skeleton: PreTrainedModel, mesh: Any, held: dict[str, Tensor]) -> PreTrainedModel:
+    """Build an FSDP model from a model on the meta device and this rank's tensors `held`."""
     from torch.distributed.fsdp import fully_shard, share_comm_ctx
     from torch.distributed.tensor import DTensor
 
@@ -131,7 +140,7 @@ def _assemble(skeleton: PreTrainedModel, mesh: Any, held: dict[str, Tensor]) -> 
     # The model is never run whole in training, so each layer is a root of its own.
     for index, layer in enumerate(net.get_submodule(home)):
         fully_shard(layer, mesh=mesh, reshard_after_forward=True)
-        layer.set_gradient_divide_factor(1)  # Each process has other tokens of one loss, so their gradients add up.
+        layer.set_gradient_divide_factor(1)  # The ranks hold different tokens of one loss, so gradients add up.
         layer.set_force_sum_reduction_for_comms(True)
         filled = {
             name: DTensor.from_local(
@@ -140,13 +149,13 @@ def _assemble(skeleton: PreTrainedModel, mesh: Any, held: dict[str, Tensor]) -> 
             for name, empty in layer.named_parameters()
         }
         layer.load_state_dict(filled, strict=False, assign=True)
-    share_comm_ctx(list(net.get_submodule(home)))  # Or each root would keep its whole gradient until the pass ends.
+    share_comm_ctx(list(net.get_submodule(home)))  # Otherwise each root keeps its full gradient until the pass ends.
     _skeletons[net] = (skeleton, mesh)
     return net
 
 
 class Share:
-    """This process's run of a batch's queries. One with none runs a token that is thrown away, to keep in step."""
+    """This rank's slice of a batch's queries. A rank with no query runs a dummy token, to join the collectives."""
 
     def __init__(self, batch: Batch) -> None:
         starts = [0, *accumulate(map(len, batch.queries))]
@@ -156,10 +165,12 @@ class Share:
         self.batch = Batch(batch.queries[cuts[distributed.rank()] : cuts[distributed.rank() + 1]] or [Query((0,))])
 
     def take(self, rows: Tensor) -> Tensor:
+        """Select this rank's tokens from a tensor that has a row for each token of the whole batch."""
         own = _Exchange.apply(rows, self._sizes, _take, _join)
         return own if len(own) else torch.cat([own, rows[:1].detach()])
 
     def join(self, own: Tensor) -> Tensor:
+        """Gather every rank's rows into one tensor for the whole batch."""
         return _Exchange.apply(own[: self._sizes[distributed.rank()]], self._sizes, _join, _take)
 
 
@@ -175,7 +186,7 @@ def _join(own: Tensor, sizes: list[int]) -> Tensor:
 
 
 class _Exchange(torch.autograd.Function):
-    """Taking rows and joining them are each other's backward pass, since every process computes the same loss."""
+    """Applies `_take` or `_join`, with the other as its backward pass, since every rank computes the same loss."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sizes: list[int], there: Any, back: Any) -> Tensor:

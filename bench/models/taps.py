@@ -1,4 +1,4 @@
-"""Reading and replacing what a module is called with."""
+"""Helpers for forward hooks that read or replace a module's input and output."""
 
 from __future__ import annotations
 
@@ -10,15 +10,17 @@ from torch import Tensor, nn
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 Seen = dict[str, tuple[Tensor, Tensor]]
-"""What entered and left each module."""
+"""The (input, output) tensors of each module, by name."""
 
 
 def input_of(call: Call) -> Any:
+    """Return the hidden states in a module call's (args, kwargs)."""
     args, kwargs = call
     return args[0] if args else kwargs.get("hidden_states")
 
 
 def with_input(call: Call, hidden: Tensor) -> Call:
+    """Return a module call's (args, kwargs) with its hidden states replaced by `hidden`."""
     args, kwargs = call
     return ((hidden, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": hidden})
 
@@ -29,7 +31,10 @@ def first_tensor(output: Any) -> Any:
 
 @contextmanager
 def watching(net: nn.Module, modules: Sequence[str]) -> Iterator[Seen]:
-    """Copies are taken at once, since a layer may go on to change either tensor in place, as Falcon's does."""
+    """Record the named modules' inputs and outputs within the block, in the dict that is yielded.
+
+    The tensors are cloned, because some layers, such as Falcon's, go on to change them in place.
+    """
     seen: Seen = {}
     entered: dict[str, Tensor] = {}
     with ExitStack() as hooks:

@@ -1,4 +1,4 @@
-"""Whether a model's head shares its matrix with the token embeddings."""
+"""Ties and unties a model's output head and its token embeddings."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ if TYPE_CHECKING:
 
 
 def set_tied(net: PreTrainedModel, tied: bool) -> None:
-    """Say in the configuration what holds of the weights, so that a saved copy is loaded as it was."""
+    """Record in the model's configuration whether its head is tied, so that a saved copy loads correctly."""
     for config in (net.config, net.config.get_text_config()):
         config.tie_word_embeddings = tied
     net.all_tied_weights_keys = net.get_expanded_tied_weights_keys(all_submodels=True)
 
 
 def untie(net: PreTrainedModel, head: Tensor) -> None:
-    """Give the head this matrix, and leave the embeddings theirs."""
+    """Give the model's head its own weight matrix `head`, in place. The embeddings keep theirs."""
     for model, value in {copy_structure(net): head.to("meta"), net: head}.items():
         model.get_output_embeddings().weight = nn.Parameter(value.detach(), requires_grad=False)
         set_tied(model, False)

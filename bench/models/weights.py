@@ -1,4 +1,4 @@
-"""Making variants of a model, drawing weights afresh, and hashing them."""
+"""Copies a model with some weights replaced, reinitialises weights, and hashes weights."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 Init = Literal["xavier", "model"]
-"""How matrices are drawn: Xavier-uniform, or normal with the model's own `initializer_range`."""
+"""How matrices are initialised: Xavier-uniform, or normal with the model's own `initializer_range`."""
 
 
 class ByName(Mapping[str, Tensor]):
-    """Tensors that are made only when they are looked up."""
+    """A lazy mapping from names to tensors, which calls `read(name)` at each look-up."""
 
     def __init__(self, names: Collection[str], read: Callable[[str], Tensor]) -> None:
         self._names, self._read = names, read
@@ -44,7 +44,7 @@ class ByName(Mapping[str, Tensor]):
 
 
 def variant(net: PreTrainedModel, weights: Mapping[str, Tensor]) -> PreTrainedModel:
-    """A model with these weights, which shares all others with `net`. Tied weights stay tied."""
+    """Return a copy of `net` with these weights replaced. It shares all others, and tied weights stay tied."""
     if is_sharded(net):
         return sharded_variant(net, weights.items())
     memo: dict[int, nn.Parameter] = {id(weight): weight for weight in net.parameters()}
@@ -54,7 +54,7 @@ def variant(net: PreTrainedModel, weights: Mapping[str, Tensor]) -> PreTrainedMo
 
 
 def redraw(anatomy: Anatomy, name: str, seed: int, init: Init = "xavier") -> Tensor:
-    """A fresh value for a weight. It depends on the name, the shape and the seed, and never on the old value."""
+    """Return a newly initialised value for a weight. It depends on the name, shape and seed, never on the old value."""
     shape = anatomy.shapes[name]
     if len(shape) < 2:
         return torch.full(shape, anatomy.neutral[name])
@@ -68,6 +68,7 @@ def redraw(anatomy: Anatomy, name: str, seed: int, init: Init = "xavier") -> Ten
 
 
 def weights_digest(weights: Iterable[tuple[str, Tensor]]) -> str:
+    """Return a short hash of the weights' names, dtypes, shapes and values."""
     hasher = hashlib.sha256()
     for name, weight in weights:
         hasher.update(f"{name} {weight.dtype} {tuple(weight.shape)}".encode())

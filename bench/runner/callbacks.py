@@ -1,4 +1,4 @@
-"""How progress bars and W&B hear from the runner."""
+"""The events of a run, and how they are passed to observers such as progress bars and W&B."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ log = logging.getLogger(__name__)
 
 
 class Observer:
-    """Override the calls that you want."""
+    """Receives the events of a run. Subclass it, and override the methods for the events that you need."""
 
     def opened(self) -> None:
-        """A run begins. Finding its models and data comes first, and may take a while."""
+        """Called when a run begins, before its models and data are found, which may take a while."""
 
     def planned(self, pending: Sequence[Cell], stored: int) -> None:
-        """Before any work: the cells to run, and how many more come from the store."""
+        """Called before any cell runs, with the cells to run and the number of cells that are already stored."""
 
     def started(self, cell: Cell) -> None: ...
 
@@ -32,20 +32,20 @@ class Observer:
     def stepped(self, point: CurvePoint) -> None: ...
 
     def finished(self, record: Record) -> None:
-        """The record is already in the store."""
+        """Called when a cell has ended and its record is stored."""
 
     def completed(self, records: Sequence[Record]) -> None:
-        """Every cell has its record, those from the store included."""
+        """Called once every cell has a record, with all the records, including those that were already stored."""
 
     def compared(self, found: Regression) -> None:
-        """A regression run has been held against its baseline. It comes after `closed`."""
+        """Called after `closed`, when a regression run has been compared with its baseline."""
 
     def closed(self) -> None:
-        """The run is over, however it ended."""
+        """Called when the run is over, whether it succeeded or failed."""
 
 
 class Callbacks:
-    """Tells several observers. One that raises is named, and costs no result."""
+    """Passes each event to all observers. If an observer raises, a warning is logged once and the run goes on."""
 
     def __init__(self, observers: Sequence[Observer]) -> None:
         self._observers = observers

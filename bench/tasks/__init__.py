@@ -1,1 +1,1 @@
-"""What a model is scored on."""
+"""The benchmark tasks that models are scored on."""

@@ -1,4 +1,4 @@
-"""Benchmarks of the customisation domains in which a model picks one of a few answers by likelihood."""
+"""Multiple-choice tasks for the finance, law and alignment domains, in which the likeliest answer is chosen."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ PREFERENCE_CHARACTERS = 1000
 
 class MultipleChoice(NamedTuple):
     sample: Sample
-    """Its answer is the right one."""
+    """The prompt, with the correct answer."""
     answers: tuple[str, ...]
 
 
 def _fpb(rows: list[DataRow]) -> dict[int, MultipleChoice]:
-    """A fixed quarter of the PhraseBank, as FinGPT holds out a quarter."""
+    """Build the sentiment questions from a fixed quarter of the Financial PhraseBank, as FinGPT holds out a quarter."""
     ask = "What is the sentiment of this news? Please choose an answer from {negative/neutral/positive}."
     held_out = sorted(shuffled(len(rows), "fpb")[: max(len(rows) // 4, 1)])
     asked = {
@@ -62,14 +62,16 @@ def _preferences(rows: list[DataRow]) -> dict[int, MultipleChoice]:
 
 @dataclass(frozen=True)
 class Definition:
+    """A domain task's (dataset, split), the function that builds its questions, and how they are scored."""
+
     dataset: tuple[str, str]
     choices: Callable[[list[DataRow]], dict[int, MultipleChoice]]
     metric: str = "acc"
     by_token: bool = False
-    """Compare mean log-probabilities, as SimPO's reward does."""
+    """Whether answers are compared by their mean log-probability per token, as in SimPO's reward."""
     with_f1: bool = False
     subtasks: tuple[str, ...] = ()
-    """The tasks that a whole copy holds."""
+    """The subtasks that a complete copy of the dataset holds."""
 
 
 DOMAIN_TASKS = {
@@ -80,6 +82,8 @@ DOMAIN_TASKS = {
 
 
 class DomainTask:
+    """Scores one of `DOMAIN_TASKS`: an item is right if the model finds its correct answer the likeliest."""
+
     def __init__(self, name: str, options: TaskOptions) -> None:
         self.name, self.options, self._definition = name, options, DOMAIN_TASKS[name]
 

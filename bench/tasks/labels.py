@@ -1,4 +1,4 @@
-"""Choosing the likeliest of a few answers."""
+"""Helpers for scoring classification and multiple choice by the likelihood of each answer."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ if TYPE_CHECKING:
 
 MOST_LABELS, ROWS_A_LABEL = 20, 3
 SKEWED = 3.0
-"""In standard errors."""
+"""By how many standard errors a constant answer must beat random guessing to be used as the chance score."""
 
 
 def few_labels(answers: Sequence[Collection[str]]) -> list[str]:
-    """The distinct answers of these rows, if they recur as labels do."""
+    """Return the distinct answers if they are few and repeated enough to be class labels, and otherwise `[]`."""
     labels = sorted({answer for own in answers for answer in own})
     return labels if 2 <= len(labels) <= min(MOST_LABELS, len(answers) / ROWS_A_LABEL) else []
 
 
 def guessing_score(at_random: float, constant_scores: Iterable[float], items: int) -> float:
-    """The score of a guess: a random choice's, or that of always giving one option if that is clearly higher.
+    """Return the chance score: that of random guessing, or of the best constant answer if that is clearly higher.
 
     The test is strict, since among balanced items some option always leads by luck, and that is no way to guess.
     """
@@ -33,19 +33,19 @@ def guessing_score(at_random: float, constant_scores: Iterable[float], items: in
 
 
 def share_right(logprobs: Mapping[str, float], right: Collection[str]) -> float:
-    """Answers that tie share the point."""
+    """Return 1 if the likeliest answer is right and 0 if not. If several tie, return the fraction that are right."""
     best = max(logprobs.values())
     return fmean(answer in right for answer, logprob in logprobs.items() if best - logprob <= TIE)
 
 
 def extensions(labels: Sequence[str], codec: Codec) -> dict[str, list[str]]:
-    """For each label, the nearest of those whose tokens open with all of its own, as "10" may with "1"."""
+    """Map each label to the shortest other labels whose tokens start with its tokens, as "10" may start with "1"."""
     ids = {label: codec.encode(f": {label}") for label in labels}
     longer = {a: [b for b in labels if ids[b] != ids[a] == ids[b][: len(ids[a])]] for a in labels}
     return {a: [b for b in own if not any(b in longer[between] for between in own)] for a, own in longer.items()}
 
 
 def alone(logprobs: Mapping[str, float], longer: Mapping[str, Sequence[str]]) -> dict[str, float]:
-    """Each label's log-probability without that of its extensions, which could otherwise never win."""
+    """Subtract from each label's probability that of its `extensions`, which could otherwise never be the likeliest."""
     rests = {a: 1 - sum(math.exp(min(logprobs[b] - logprobs[a], 0)) for b in longer[a]) for a in logprobs}
     return {label: logprob + math.log(max(rests[label], 1e-12)) for label, logprob in logprobs.items()}

@@ -27,6 +27,7 @@ JUDGE_SECONDS = 300
 
 
 def need_judge(model: str | None) -> None:
+    """Raise `InputError` unless a judge model is named and OPENAI_BASE_URL is set."""
     if not (model and os.environ.get("OPENAI_BASE_URL")):
         raise InputError(
             "mt_bench needs a judge. Set OPENAI_BASE_URL to any OpenAI-compatible server, OPENAI_API_KEY if it "
@@ -35,7 +36,7 @@ def need_judge(model: str | None) -> None:
 
 
 class MTBench:
-    """An item's score is the mean rating of its two turns, over 10."""
+    """Scores a model on MT-Bench. An item's score is the judge's mean rating of its two turns, divided by 10."""
 
     name = NAME
 
@@ -111,7 +112,7 @@ class MTBench:
             response.raise_for_status()
             verdict = str(response.json()["choices"][0]["message"]["content"])
         except (requests.RequestException, LookupError, TypeError) as error:
-            # Its text would put the server's address into the record.
+            # The error's own text is left out, because it would put the server's address into the record.
             status = getattr(getattr(error, "response", None), "status_code", type(error).__name__)
             raise InputError(
                 f"The judge gave no reply ({status}). Check OPENAI_BASE_URL, the key and the model."

@@ -1,4 +1,4 @@
-"""What every benchmark offers the runner. Importing this loads neither torch nor lm-eval."""
+"""The interface between a benchmark task and the runner. Importing this module imports neither torch nor lm-eval."""
 
 from __future__ import annotations
 
@@ -11,24 +11,26 @@ if TYPE_CHECKING:
     from bench.models.inference.predictor import Predictor
 
 Advance = Callable[[int, int], None]
-"""Told how much is done, and of how much."""
+"""A progress callback, called with the amount done and the total."""
 
 
 class Item(BaseModel):
+    """One item's score."""
+
     index: int
-    """The row in the task's split."""
+    """The item's row number in the task's split."""
     score: float
     weight: float = 1.0
-    """The item's share of the mean: its words, for a perplexity."""
+    """The item's weight in the mean, such as its number of words for a perplexity."""
 
 
 class Outcome(BaseModel):
-    """One model's result on one row of a results table."""
+    """One model's result on one metric of a task, which is one row of a results table."""
 
     score: float
     n: int
     total: int
-    """Items in the whole benchmark; above `n` when only a sample was scored."""
+    """The number of items in the whole benchmark. It exceeds `n` if only a sample was scored."""
     chance: float
     metric: str
     kind: Literal["accuracy", "other"] = "accuracy"
@@ -36,17 +38,19 @@ class Outcome(BaseModel):
     domain: str | None = None
     shots: int = 0
     partial_source: bool = False
-    """The data folder holds fewer items than the published benchmark."""
+    """Whether the data folder holds fewer items than the published benchmark."""
     prompts: str
     """A hash of the prompts and answers that were scored."""
     items: list[Item]
 
 
 class Task(Protocol):
+    """A benchmark that a model can be scored on."""
+
     name: str
 
     def identity(self) -> str:
-        """A hash of all that decides the outcome but the model: definition, data by content, sample and format.
+        """Return a hash of everything but the model that decides the outcome: definition, data, sample and format.
 
         It finds the data, and raises `InputError` if the task can't run here. It runs on every store look-up, so
         for the built-in tasks it imports nothing heavy.
@@ -54,18 +58,18 @@ class Task(Protocol):
         ...
 
     def texts(self) -> list[str]:
-        """The question of each scored item, without shots or template, to keep them out of an attack's queries."""
+        """Return each scored item's question, without examples or template, to keep it out of an attack's queries."""
         ...
 
     def score(self, predictor: Predictor, advance: Advance) -> dict[str, Outcome]:
-        """The task's rows by name: its own name, or one name for each metric where it has several."""
+        """Score a model. The outcomes are keyed by the task's name, or by one name per metric if it has several."""
         ...
 
 
 @runtime_checkable
 class Prompted(Protocol):
-    """A task whose identity covers more than its items, such as its files' layout or lm-eval's release."""
+    """A task that can hash just its prompts and answers, unlike `identity`, which also covers library versions."""
 
     def asked(self) -> list[str]:
-        """For each row, a hash of what the model is asked, before any chat template, and of what counts as right."""
+        """Return a hash for each results row, of the prompts (before any chat template) and the correct answers."""
         ...

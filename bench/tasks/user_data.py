@@ -1,4 +1,4 @@
-"""`--eval-data`: whether a model can tell which of the user's answers belongs to which prompt.
+"""Scores a model on the user's `--eval-data`, by whether it can tell which answer belongs to which prompt.
 
 An item is set against rivals: other rows, with another prompt and another answer. It wins against one if the two
 prompts with their own answers are likelier than with the answers swapped. Each answer and each prompt stands once on
@@ -40,19 +40,23 @@ RIVALS = 2
 # Later words of an answer follow from its earlier ones more than from the prompt, and cost as much to score.
 ANSWER_CHARACTERS = 160
 CONTEXT_CHARACTERS = 400
-"""Of a row of plain text, at most this much is the prompt."""
+"""The most characters of a plain-text row that are used as its prompt."""
 
 
 class Pair(NamedTuple):
+    """A row's prompt and answers, as they are scored."""
+
     prompt: str
     answers: tuple[str, ...]
-    """The scored part of each that is right."""
+    """The accepted answers, each truncated to `ANSWER_CHARACTERS`."""
 
     def differs(self, other: Pair) -> bool:
         return self.prompt != other.prompt and set(self.answers).isdisjoint(other.answers)
 
 
 class OwnDataTask:
+    """The task that scores a model on the file given with `--eval-data`."""
+
     name = "eval-data"
 
     def __init__(self, path: Path, options: TaskOptions) -> None:
@@ -80,7 +84,7 @@ class OwnDataTask:
 
     @cached_property
     def _labels(self) -> list[str]:
-        """Empty unless the file is scored as a classification."""
+        """The class labels, or `[]` if the file is not scored as a classification."""
         if not self.options.labels or self._multiple_choice or not all(row.sample.prompt for row in self._rows):
             return []
         return few_labels([self._pairs[row].answers for row in self._usable])
@@ -95,7 +99,7 @@ class OwnDataTask:
 
     @cached_property
     def _contests(self) -> dict[int, list[int]]:
-        """The rivals of each scored row: the next that differ from it, in one fixed shuffled ring of all rows."""
+        """Maps each scored row to its rivals: the next rows that differ from it, in a fixed circular shuffle."""
         pairs, usable = self._pairs, self._usable
         chosen = [usable[i] for i in sample_indices(len(usable), self.options.limit)]
         if self._multiple_choice or self._labels:
@@ -129,7 +133,7 @@ class OwnDataTask:
         return digest(VERSION, self.name, rows, list(self._contests.items()), self.options.chat, *right, *labels)
 
     def held_out(self) -> list[Sample]:
-        """The scored rows, whole."""
+        """Return the samples of the scored rows, without truncation."""
         return [self._rows[row].sample for row in self._contests]
 
     def texts(self) -> list[str]:
@@ -182,7 +186,7 @@ class OwnDataTask:
 
     @cached_property
     def _uncut(self) -> dict[str, str]:
-        """The whole answer of each that is scored on its opening."""
+        """Maps each truncated answer to the full answer."""
         whole = (answer.strip() for row in self._rows for answer in row.answers)
         return {opening(answer, ANSWER_CHARACTERS): answer for answer in whole if len(answer) > ANSWER_CHARACTERS}
 
@@ -190,7 +194,7 @@ class OwnDataTask:
         source, prompt = self._rows[row].sample, self._pairs[row].prompt
         if not (chat and source.prompt):
             return Sample(prompt, answer).texts()
-        # The template is given the whole answer, since it would take half a thought for the answer itself.
+        # The template is given the full answer, since it would take truncated reasoning for the answer itself.
         context, written = Sample(prompt, self._uncut.get(answer, answer), messages=source.messages).texts(chat)
         if answer in self._uncut:
             before, kept, _ = written.partition(answer)
@@ -200,7 +204,7 @@ class OwnDataTask:
     def _logprobs(
         self, asked: list[tuple[int, str]], predictor: Predictor, advance: Advance
     ) -> tuple[dict[tuple[int, str], float], str]:
-        """Of each answer after its row's prompt, and a hash of the texts."""
+        """Return the log-probability of each (row, answer) in `asked`, and a hash of the texts that were scored."""
         from bench.models.inference.generation import context_window
         from bench.models.inference.likelihood import encode_pair, likelihoods
 
@@ -220,7 +224,7 @@ class OwnDataTask:
 
 
 def _pair(row: OwnRow) -> Pair:
-    """Plain text is cut in two."""
+    """Return a row's prompt and truncated answers. A plain text is cut in two, as a prompt and an answer."""
     prompt, answers = row.sample.prompt, row.answers
     if not prompt:
         text = row.sample.answer.strip()
@@ -230,7 +234,7 @@ def _pair(row: OwnRow) -> Pair:
 
 
 def _cuts(rows: list[OwnRow]) -> str:
-    """What of the file's text is left out of the score."""
+    """Return a notice about the text that is truncated for scoring, or an empty string if none is."""
     if not rows[0].answers:
         return (
             f"each text is cut in two: its first half, up to {CONTEXT_CHARACTERS} characters, is the prompt, "

@@ -1,1 +1,1 @@
-"""Reading a user's own queries, items and preferences, in the formats that they come in."""
+"""Reads a user's own queries, evaluation items and preferences from JSON, CSV, text, Excel or Parquet files."""

@@ -1,4 +1,4 @@
-"""The turns of a chat in a user's file, as OpenAI, trl or ShareGPT write them."""
+"""Parses chat messages in a user's file, in the OpenAI, trl or ShareGPT format."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ FIELDS = ("role", "from", "content", "value")
 
 
 def read_turns(messages: Any, name: str, where: str, ignored: set[str]) -> list[Turn]:
-    """Adds the fields of messages that it passes over to `ignored`."""
+    """Parse a list of messages into `role` and `content` turns. The names of unused fields are added to `ignored`."""
     messages = unpacked(messages)
     if isinstance(messages, str):
         messages = parse_json(messages, f"{where}: the cell of {name}")
@@ -46,7 +46,7 @@ def read_turns(messages: Any, name: str, where: str, ignored: set[str]) -> list[
 
 
 def read_history(history: Any, name: str, where: str, ignored: set[str]) -> list[Turn]:
-    """Earlier turns, as messages or as pairs of a question and its answer."""
+    """Parse a chat history, given as a list of messages or as a list of [question, answer] pairs."""
     pairs = unpacked(history)
     if isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         roles = ("user", "assistant")
@@ -55,11 +55,12 @@ def read_history(history: Any, name: str, where: str, ignored: set[str]) -> list
 
 
 def is_parts(value: Any) -> bool:
-    """Whether it is one content in typed parts, as OpenAI and Anthropic write it."""
+    """Whether `value` is a message's content in typed parts, such as `[{"type": "text", "text": ...}]`."""
     return isinstance(value, list) and any(isinstance(part, dict) and part.get("type") in TEXT_PARTS for part in value)
 
 
 def read_content(content: Any, name: str, where: str) -> str:
+    """Return a message's content as one text, joining its parts. A part that is not text is an error."""
     if not isinstance(content, list):
         return text_of(content, name, where)
     texts = []

@@ -1,4 +1,4 @@
-"""The options of a user's multiple-choice questions, and which of them the answers name."""
+"""Finds the options of a user's multiple-choice questions, and works out which option each answer refers to."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -16,29 +16,34 @@ ONE_OPTION = re.compile(r"(|op|(?:option|opt|choice|answer|ans|ending|sol|altern
 WRONG_ANSWERS = re.compile(r"(distractor|(incorrect|wrong)_answer)(s|_?[0-9]+)?")
 INDEX_COLUMNS = re.compile(r"label|gold|cop|.*_(index|idx)")
 MARKED = re.compile(r"(?is)(?:(?:option|choice|answer)[ _]?)?\(?([a-z]|[0-9]+)(?:[.):]\s*(.*))?")
-"""A label such as `B`, `(b)` or `Option B`, with or without the option's text after it."""
+"""Matches a label such as `B`, `(b)` or `Option B`, with or without the option's text after it."""
 
 
 class Options(NamedTuple):
+    """The options of one multiple-choice question, and the columns that they came from."""
+
     columns: list[str]
     texts: list[str]
-    """In their places, so that one may be empty."""
+    """The options' texts, in order. A blank option stays as an empty string, so that the others keep their letters."""
     labels: Sequence[str] = LETTERS
-    """What the file calls them. The model always sees letters."""
+    """The file's own labels for the options. The model always sees letters."""
     first: int | None = None
-    """The number that the layout suggests for the first."""
+    """The number of the first option (0 or 1), if the options are in numbered columns."""
     typed: str = ""
-    """Options that are one text, which is shown as it is."""
+    """The options as one unparsed text, if the file gives them that way. The model sees it unchanged."""
 
     @property
     def letters(self) -> tuple[str, ...]:
         return tuple(letter for letter, text in zip(LETTERS, self.texts, strict=False) if text)
 
     def shown(self) -> str:
+        """Return the options as the model sees them."""
         return self.typed or "\n".join(f"{letter}. {self.texts[LETTERS.index(letter)]}" for letter in self.letters)
 
 
 class Answered(NamedTuple):
+    """One multiple-choice question's options, and the answers that the file gives in `column`."""
+
     where: str
     options: Options
     column: str
@@ -46,6 +51,7 @@ class Answered(NamedTuple):
 
 
 def find_options(row: Mapping[str, Any], answers: Sequence[str], where: str) -> Options | None:
+    """Find a row's options: in a list, in one column each, or as wrong answers. Return None if it has none."""
     layouts = [_listed(row[name], name, where) for name in LISTS if filled(row.get(name))]
     layouts += _in_columns(row, where)
     if len(layouts) > 1:
@@ -77,6 +83,7 @@ def find_options(row: Mapping[str, Any], answers: Sequence[str], where: str) -> 
 
 
 def _listed(value: Any, name: str, where: str) -> Options:
+    """Parse the options that one cell holds, as a list, a mapping or a single text."""
     value = unpacked(value)
     if not isinstance(value, list | dict):
         return Options([name], [], typed=required_text(value, name, where))
@@ -95,6 +102,7 @@ def _listed(value: Any, name: str, where: str) -> Options:
 
 
 def _in_columns(row: Mapping[str, Any], where: str) -> list[Options]:
+    """Find each run of columns that hold one option each, such as `A`, `B`, `C` or `option_1`, `option_2`."""
     families: dict[tuple[str, bool], dict[int, str]] = {}
     for name in row:
         if match := ONE_OPTION.fullmatch(re.sub(r"[().:]", "", name)):
@@ -114,7 +122,7 @@ def _in_columns(row: Mapping[str, Any], where: str) -> list[Options]:
 
 
 def _around(answers: Sequence[str], row: Mapping[str, Any], where: str) -> Options | None:
-    """Where only the wrong options are listed, the right one joins them in a place that gives nothing away."""
+    """Build the options from the right and wrong answers, ordered by hash so that position reveals nothing."""
     names = [name for name in row if WRONG_ANSWERS.fullmatch(name) and filled(row[name])]
     if not names or not answers:
         return None
@@ -161,7 +169,11 @@ WAYS: Mapping[str, Callable[[Options, str], int | None]] = {
 
 
 def right_letters(questions: Sequence[Answered]) -> tuple[list[list[str]], str]:
-    """Each question's right letters, and how the file names an option. One row can't tell whether 1 is the first."""
+    """Convert each question's answers to option letters, and say how the file refers to options.
+
+    An answer may be an option's label, text or number. That is decided for the whole file, because one row can't show
+    whether numbers start at 0 or 1.
+    """
     readings = {way: [_letters(question, find) for question in questions] for way, find in WAYS.items()}
     ways = [way for way, letters in readings.items() if all(letters)]
     if not ways:
@@ -206,7 +218,7 @@ def _label_or_text(question: Answered, by_label: str, by_text: str) -> InputErro
 
 
 def _letters(question: Answered, find: Callable[[Options, str], int | None]) -> list[str]:
-    """The letters that are right, with each under which a right option is repeated. Empty if an answer names none."""
+    """Return the letters of the right options and of any duplicates of them, or `[]` if an answer matches no option."""
     places = [find(question.options, answer.strip()) for answer in question.answers]
     texts = question.options.texts
     right = [place for place in places if place is not None and texts[place]]

@@ -1,4 +1,4 @@
-"""What the columns of one row of a user's queries or evaluation items are, and the texts that they hold."""
+"""Works out the role of each column in a row of a user's file, and extracts the prompt, the answer and the options."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -11,17 +11,17 @@ from bench.data.user_files.choices import LISTS, Options, find_options
 from bench.data.user_files.json_files import is_chat, unpacked
 from bench.data.user_files.rows import filled, required_text, text_of
 
-# Two of one of these in a row are a mistake.
+# The usual names of each role's column. A row that fills two names of one role is an error.
 PROMPTS = ("prompt", "question", "instruction", "query", "problem", "prompts", "questions")
 ANSWERS = ("answer", "output", "completion", "response", "target", "answers")
 TEXTS = ("text", "content", "document")
 CHATS = ("messages", "conversations", "conversation")
 
-# These stand in for the above, and the first that a row has counts.
+# Fallback names, used if a row has none of the names above. The first that a row has is used.
 OTHER_PROMPTS = ("input", "inputs", "question_text", "question_stem", "stem", "user_message", "hypothesis")
 OTHER_TEXTS = (
     *("sentence", "review", "tweet", "body", "article", "passage", "paragraph", "goal", "ctx", "sentence2"),
-    "user",  # Last, since beside any of the others it is the author.
+    "user",  # This is last because, beside any of the other columns, it names the author.
 )
 OTHER_ANSWERS = (
     *("answerkey", "answer_key", "correct_answer", "correct_answers", "correct_option", "correct_choice"),
@@ -31,11 +31,11 @@ OTHER_ANSWERS = (
     *("summary", "highlights", "translation"),
 )
 TRUTHS = ("expected_answer", "expected_output", "expected", "ideal", "ground_truth", "gold_answer", "reference_answer")
-"""Where a file has one of these, its `answer` or `output` is often some model's."""
-# Beside a question these are its answer, and beside a text they describe it.
+"""Names of a reference answer's column. A file that has one often keeps some model's reply in `answer` or `output`."""
+# These columns are read as the answer only if the row has a prompt. Beside plain text they describe the text.
 REPLIES = ("correct", "solution", "reference", "references")
 
-# All of these that a row has are shown.
+# Every one of these columns that a row has is shown to the model.
 SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "developer", "instructions")
 CONTEXTS = (
     *("context", "passage", *TEXTS, "contexts", "passages", "documents", "doc", "docs", "article", "paragraph"),
@@ -56,34 +56,37 @@ UNANSWERED = "a question with no answer, so as plain text"
 
 @dataclass
 class RowTexts:
-    """A row's texts. Its answer may still be a number or a text that stands for one of the options."""
+    """The texts extracted from one row. A multiple-choice answer is not yet converted to a letter."""
 
     where: str
     turns: list[Turn] = field(default_factory=list)
-    """All that comes before the answer, but for the options."""
+    """The turns before the answer, without the options."""
     chat: bool = False
     options: Options | None = None
     answers: list[str] = field(default_factory=list)
-    """Any of them is right."""
+    """The accepted answers. Any one of them is right."""
     answer_column: str = ""
     roles: dict[str, str] = field(default_factory=dict)
-    """What each column was read as."""
+    """The role that each column was read as, in words for the user."""
     ignored_fields: set[str] = field(default_factory=set)
-    """Of its messages."""
+    """The fields of the row's chat messages that were not used."""
 
 
 def read_texts(row: Mapping[str, Any], where: str) -> RowTexts:
+    """Extract a row's turns, answers and options. `where` locates the row in error messages."""
     for name in TOOLS:
         if isinstance(tools := unpacked(row.get(name)), list | dict) and tools:
             raise InputError(
                 f"{where}: {name!r} can't be shown to the model. Describe them in a system prompt, or remove them."
             )
-    if isinstance(nested := row.get("question"), dict) and "stem" in nested:  # As ARC's and OpenBookQA's own files.
+    if (
+        isinstance(nested := row.get("question"), dict) and "stem" in nested
+    ):  # The original files of ARC and OpenBookQA do this.
         row = {**row, "question": nested["stem"], "choices": nested.get("choices")}
     texts = RowTexts(where)
     prompt = _only(row, PROMPTS, where) or _first(row, (*OTHER_PROMPTS, *INPUTS))
     chat = _only(row, CHATS, where)
-    if chat and not filled(row[chat]) and prompt:  # A table gives every row the columns of all.
+    if chat and not filled(row[chat]) and prompt:  # In a table, every row has the chat column, even if unused.
         chat = None
     chat = chat or next((name for name in (prompt, "chosen") if name and is_chat(unpacked(row.get(name)))), None)
     others = (name for name in (*OTHER_ANSWERS, *(REPLIES if prompt else ())) if filled(row.get(name)))
@@ -117,7 +120,7 @@ def read_texts(row: Mapping[str, Any], where: str) -> RowTexts:
 
 
 def restates(row: Mapping[str, Any]) -> bool:
-    """Whether `text` is the prompt and the answer in a training template, as Alpaca's is."""
+    """Whether the `text` column only repeats the prompt and the answer in a training template, as Alpaca's does."""
     text, prompt, answer = (row.get(_first(row, names) or "") for names in (["text"], PROMPTS, ANSWERS))
     if not (isinstance(text, str) and isinstance(prompt, str) and isinstance(answer, str)):
         return False
@@ -170,6 +173,8 @@ def _read_answer(texts: RowTexts, value: Any, name: str) -> None:
 
 
 def _add_surroundings(texts: RowTexts, row: Mapping[str, Any]) -> None:
+    """Add the row's system prompt, context, input and history columns to its turns."""
+
     def passages(names: Sequence[str], role: str) -> list[str]:
         found = []
         for name in names:
@@ -191,14 +196,14 @@ def _add_surroundings(texts: RowTexts, row: Mapping[str, Any]) -> None:
         earlier = read_history(row[name], name, texts.where, texts.ignored_fields)
         texts.roles[name] = "earlier turns"
         texts.turns, texts.chat = [*earlier, *texts.turns], texts.chat or bool(earlier)
-    if systems and texts.chat and texts.turns[0]["role"] == "system":  # Many templates take only one.
+    if systems and texts.chat and texts.turns[0]["role"] == "system":  # Many templates take only one system turn.
         texts.turns[0]["content"] = "\n\n".join(turn["content"] for turn in [*systems, texts.turns[0]])
     else:
         texts.turns[:0] = systems
 
 
 def _repeats_chat(texts: RowTexts, text: str, role: str) -> bool:
-    """Whether a column beside a chat is one of its turns again, or the whole of it in a template."""
+    """Whether a column's text only repeats one of the chat's turns, or the whole chat in a template."""
     if role == "the system prompt":
         return _holds([turn for turn in texts.turns if turn["role"] == "system"], text)
     said = [*(turn["content"] for turn in texts.turns), *texts.answers]
@@ -210,7 +215,7 @@ def _holds(turns: Sequence[Turn], text: str) -> bool:
 
 
 def _passage(value: Any, name: str, where: str) -> str:
-    """Several passages, or a passage with a title, are all shown."""
+    """Flatten a cell into text, joining a list of passages or the fields of an object such as a title and a body."""
     if is_parts(value):
         return read_content(value, name, where)
     if isinstance(value, list):
@@ -221,6 +226,7 @@ def _passage(value: Any, name: str, where: str) -> str:
 
 
 def _only(row: Mapping[str, Any], names: Sequence[str], where: str) -> str | None:
+    """Return the one column of `names` that the row uses, or None. It is an error if two of them are filled."""
     found = [name for name in names if name in row]
     found = [name for name in found if filled(row[name])] or found[:1]
     if len(found) > 1:

@@ -1,4 +1,4 @@
-"""The rows of a CSV or TSV file, or of a .txt file that is a table."""
+"""Reads a CSV or TSV file, or a .txt file that holds a table."""
 
 import csv
 import re
@@ -13,14 +13,15 @@ from bench.data.user_files.headers import Expected, GridRow, find_header, no_hea
 from bench.data.user_files.rows import Table
 
 DELIMITERS = "\t;|,"
-"""The comma is last, as the likeliest to be part of a column's name."""
+"""The supported delimiters. The comma is last, because it is the likeliest to be part of a column's name."""
 UNDIVIDED = "\0"
-"""The delimiter of a file with one column. No text holds it."""
+"""The delimiter used for a file with one column. It never occurs in text, so no line is split."""
 _DELIMITER_HINT = re.compile(r'"?sep=."?')
-"""A first line that Excel reads."""
+"""Matches the first line `sep=;`, by which a file tells Excel its delimiter."""
 
 
 def read_delimited(path: Path, lines: Sequence[str], expected: Expected) -> Table:
+    """Parse the lines into a table, finding the header and the delimiter, and skipping any title above the header."""
     top = top_rows(_guessed_rows(path, lines))
     if not top:
         return Table([], [])
@@ -46,7 +47,7 @@ def read_delimited(path: Path, lines: Sequence[str], expected: Expected) -> Tabl
 
 
 def is_table(path: Path, lines: Sequence[str], expected: Expected) -> bool:
-    """Whether a .txt file has a header, as Excel's "Unicode Text" does."""
+    """Whether a .txt file is a table with a header, such as Excel's "Unicode Text", and not one text a line."""
     top = top_rows(_guessed_rows(path, lines))
     header = find_header(top, expected)
     if header is None:
@@ -60,7 +61,7 @@ def is_table(path: Path, lines: Sequence[str], expected: Expected) -> bool:
 
 
 def _guessed_rows(path: Path, lines: Sequence[str]) -> Iterator[GridRow]:
-    """The file's rows, each cut at a delimiter of its own, since a title need not have the table's."""
+    """Yield the file's rows, guessing the delimiter of each separately, because a title may not use the table's."""
     end = int(bool(_DELIMITER_HINT.fullmatch(lines[0])))
     for start, line in enumerate(lines):
         if start >= end and line.strip(DELIMITERS + ' "'):
@@ -84,7 +85,7 @@ def _delimiter(line: str) -> str:
 
 
 def _rows(path: Path, lines: Sequence[str], start: int, delimiter: str, quoted: bool) -> Iterator[GridRow]:
-    """The rows from the line with the index `start` on. Raises `csv.Error`, naming the line, for a stray quote."""
+    """Yield the rows from line index `start` on. Raises `csv.Error`, with the line number, for a stray quote."""
     # The module's limit is global, and its default is less than one long document.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     reader = csv.reader(
@@ -118,7 +119,7 @@ def _count_rows(path: Path, lines: Sequence[str], start: int, delimiter: str, qu
 
 
 def _without_swallowed_rows(rows: Iterator[GridRow], lines: Sequence[str], tabs: int) -> Iterator[GridRow]:
-    """Refuse a quoted cell that spans lines which each look like a row."""
+    """Yield the rows, but raise `InputError` if a quoted cell spans several lines that each look like a row."""
     for row in rows:
         spanned = lines[row.first - 1 : row.last]
         if len(spanned) > 1 and all(line.count("\t") == tabs and line[0] != "\t" for line in spanned):

@@ -1,4 +1,4 @@
-"""Finding a table's header below any title, and naming the cells of the rows under it."""
+"""Finds a table's header row below any title, and maps the cells of later rows to its column names."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -12,30 +12,31 @@ from bench.data.user_files.notices import excerpt
 from bench.data.user_files.rows import BrokenCell, Table, named, text_of, tidy
 
 MAX_TITLE_ROWS = 20
-"""Blank rows don't count."""
+"""The most rows that may come before the header, not counting blank rows."""
 LONE_HEADERS = ("text", "question", "prompt", "query", "instruction")
-"""What the only column of a table is called. Any other single word may well be a title, or a row."""
+"""The names accepted as the header of a one-column table. Any other single word may be a title or a row of data."""
 
 
 class Expected(NamedTuple):
-    """The columns that a reader looks for, by their tidied names."""
+    """The column names that a reader looks for, in normalised form."""
 
     known: Collection[str]
     fix: str
-    """What to tell a user whose table has none of them."""
+    """The advice for the error message if the table has none of the known columns."""
     own: Collection[str] = ()
-    """Those of `known` that the user named."""
+    """The names in `known` that the user gave with `--columns`."""
 
     def may_stand_alone(self, name: str) -> bool:
+        """Whether `name` can be the header of a table that has only one column."""
         return name in self.own or (name in self.known and name.removesuffix("s") in LONE_HEADERS)
 
 
 class GridRow(NamedTuple):
-    """A row that is not blank."""
+    """A non-blank row of a CSV file or a sheet, before its cells are matched to column names."""
 
     where: str
     first: int
-    """The number of its first line, or of its row in a sheet."""
+    """The number of the row's first line in a text file, or its row number in a sheet."""
     last: int
     cells: Sequence[str | BrokenCell]
 
@@ -45,12 +46,12 @@ class GridRow(NamedTuple):
 
 
 def top_rows(rows: Iterable[GridRow]) -> list[GridRow]:
-    """The rows among which a header is looked for, and the one after them."""
+    """Return the leading rows in which a header is searched for, plus one more."""
     return list(islice(rows, MAX_TITLE_ROWS + 2))
 
 
 def find_header(top: Sequence[GridRow], expected: Expected) -> GridRow | None:
-    """The row that names the columns. A title may hold a known name too, and so may a row of data."""
+    """Return the row that names the columns, or None. Titles and data rows that contain a known name are skipped."""
     names = [row.names for row in top]
     known = [len({name for name in own if name in expected.known}) for own in names]
 
@@ -58,7 +59,7 @@ def find_header(top: Sequence[GridRow], expected: Expected) -> GridRow | None:
         return 0 < place < len(top) and top[place].first > top[place - 1].last + 1
 
     def is_set_off(place: int) -> bool:
-        """Whether it holds only short names, and opens a block of rows."""
+        """Whether the row holds only short names, and starts a block of rows after a blank line."""
         short = all(re.fullmatch(r"[\w#()/]{1,30}", name) for name in names[place])
         return short and follows_blank(place) and place + 1 < len(top) and not follows_blank(place + 1)
 
@@ -84,7 +85,7 @@ def find_header(top: Sequence[GridRow], expected: Expected) -> GridRow | None:
 
 
 def no_header(top: Sequence[GridRow], expected: Expected) -> InputError:
-    """The error for a table in which `find_header` finds none. It quotes the likeliest row."""
+    """Build the error for a table with no recognised header. It quotes the row that most resembles one."""
     adjoining = [row for row, below in pairwise(top) if below.first == row.last + 1]
     row = top[0] if len(top[0].names) > 1 and top[0] in adjoining else max(adjoining or top, key=lambda r: len(r.names))
     cells = ", ".join(str(cell) for cell in row.cells if cell)
@@ -92,13 +93,17 @@ def no_header(top: Sequence[GridRow], expected: Expected) -> InputError:
 
 
 def title_notes(top: Sequence[GridRow], header: GridRow) -> list[str]:
+    """Return a note for the user about the rows above the header, or no note if there are none."""
     title = [" ".join(str(cell) for cell in row.cells if cell) for row in top if row.first < header.first]
     rows = "The row above the header is" if len(title) == 1 else f"The {len(title)} rows above the header are"
     return [f"{rows} ignored as a title ({excerpt(title[0])})"] if title else []
 
 
 def table_of(path: Path, rows: Iterable[GridRow], count: int, too_wide: str) -> Table:
-    """Name the cells of `count` rows after the header, which comes first. `too_wide` is the fix for extra cells."""
+    """Build a table from a header row followed by `count` data rows.
+
+    `too_wide` is the advice for the error message if a row has more cells than the header.
+    """
     rows = iter(rows)
     first = next(rows)
     header = [tidy(text_of(cell, "the header", first.where)) for cell in first.cells]

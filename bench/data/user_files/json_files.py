@@ -1,4 +1,4 @@
-"""The rows of a JSON or JSON Lines file, and the lists that a table's cell spells out."""
+"""Reads JSON and JSON Lines files, and parses lists and objects that are written as text in a table's cell."""
 
 import ast
 import json
@@ -17,7 +17,7 @@ WRAPPERS = ("data", "rows", "records", "items", "examples", "samples")
 _PRINTED = re.compile(
     r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|(array\()|((?:,\s*dtype=[^)]{0,40})?\))|([\w.+-]+|.)""", re.S
 )
-"""A text, the start and the end of a printed array, or any other piece."""
+"""Tokenises printed Python: a string, the start of `array(...)`, its end, or any other token."""
 _TWO_OBJECT_LINES = re.compile(r"\s*\{.*+\n\s*\{")
 
 # Numbers stay as they were spelled, so that the answer 1.50 doesn't become 1.5.
@@ -37,7 +37,7 @@ def parse_json(text: str, where: str) -> Any:
 
 
 def unpacked(value: Any) -> Any:
-    """The list or object that a cell spells in JSON, or as Python or numpy print it. Anything else stays as it is."""
+    """Parse a string that holds a list or object, in JSON or as Python or numpy print it. Return other values as is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return _DECODER.decode(value)
@@ -50,7 +50,7 @@ def unpacked(value: Any) -> Any:
 
 
 def _with_commas(text: str) -> str:
-    """numpy prints `['a' 'b']` and `array(['a'], dtype=object)`. Python would join the first two texts into one."""
+    """Rewrite numpy's printed arrays, `['a' 'b']` and `array(['a'], dtype=object)`, as valid Python lists."""
     pieces, inside = [], 0
     for string, wrapper, ending, other in _PRINTED.findall(text):
         inside += bool(wrapper)
@@ -64,11 +64,13 @@ def _with_commas(text: str) -> str:
 
 
 def is_chat(value: Any) -> bool:
+    """Whether `value` is a list of chat messages."""
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, dict) and ("role" in first or "from" in first)
 
 
 def json_rows(path: Path, text: str, known: Collection[str]) -> list[Located]:
+    """Parse the text of a JSON or JSON Lines file into rows. `known` holds the column names to look for."""
     if _TWO_OBJECT_LINES.match(text):
         lines = filled_lines(path, split_lines(path, text))
         values = [(where, parse_json(line.lstrip("\ufeff"), where)) for where, line in lines]
@@ -88,7 +90,7 @@ def json_rows(path: Path, text: str, known: Collection[str]) -> list[Located]:
 
 
 def _items(content: Any, known: Collection[str], path: Path) -> list[Any]:
-    """The rows of a document that is a list of them, wraps such a list, holds whole columns, or is one row."""
+    """Return the rows of a JSON document: a list of rows, an object around such a list, whole columns, or one row."""
     if not isinstance(content, dict):
         return content if isinstance(content, list) else [content]
     if content.keys() - {"index"} == {"columns", "data"}:  # pandas' `orient="split"`.
@@ -103,7 +105,7 @@ def _items(content: Any, known: Collection[str], path: Path) -> list[Any]:
             raise InputError(
                 f"{path} holds several lists of rows: {', '.join(map(repr, lists))}. Save the one to use on its own."
             )
-        # What stands beside the list, such as a system prompt, is true of every row.
+        # The fields beside the list, such as a system prompt, apply to every row.
         shared = {name: value for name, value in content.items() if name not in lists}
         check_shape(path, values=len(shared) * len(content[lists[0]]))
         return [{**shared, **row} if isinstance(row, dict) else row for row in content[lists[0]]]

@@ -1,4 +1,4 @@
-"""`--columns`: reading a file's own column names as the roles that the harness knows."""
+"""Implements `--columns`, which maps a file's own column names to roles such as prompt and answer."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -30,7 +30,7 @@ ROLES = (
     *("prompt", "answer", "system", "history", "context", "input", "options", "chat", "text"),
     *("chosen", "rejected", IGNORE),
 )
-"""Any other usual name of a column serves as a role too, such as `question`, `label` or `A`."""
+"""The roles that error messages list. Any other known column name works as a role too, such as `label` or `A`."""
 _ALL_ANSWERS = (*ANSWERS, *OTHER_ANSWERS, *REPLIES)
 _ALL_PROMPTS = (*PROMPTS, *(name for name in OTHER_PROMPTS if name not in INPUTS))
 _JOINED = (*SYSTEMS, *(name for name in CONTEXTS if name != "text"), *INPUTS, *LISTS)
@@ -38,7 +38,7 @@ _JOINED = (*SYSTEMS, *(name for name in CONTEXTS if name != "text"), *INPUTS, *L
 
 
 def normalise_columns(given: Any) -> str | None:
-    """The setting as `role=NAME,...`, from such text, a list of such texts, or a mapping of roles to names."""
+    """Convert the `columns` setting to `role=NAME,...`. It may be such a text, a list of them, or a mapping."""
     if isinstance(given, Mapping):
         listed = {role: names if isinstance(names, list | tuple) else [names] for role, names in given.items()}
         given = [f"{role}={'' if name is None else name}" for role, names in listed.items() for name in names]
@@ -47,7 +47,7 @@ def normalise_columns(given: Any) -> str | None:
 
 
 def _pairs(columns: str | None) -> list[tuple[str, str]]:
-    """Each role with a column's name. Only a comma before the next role ends a name."""
+    """Parse `role=NAME,...` into (role, name) pairs. A name may contain commas, unless `role=` follows the comma."""
     pairs = []
     for piece in re.split(r",(?=\s*[\w-]+\s*=)", columns) if columns else ():
         role, _, name = piece.partition("=")
@@ -61,20 +61,26 @@ def _pairs(columns: str | None) -> list[tuple[str, str]]:
 
 
 class NamedTable(NamedTuple):
+    """A user's table after `--columns` has been applied."""
+
     rows: list[Located]
-    """With each named column under its role, and without the columns that would compete with it."""
+    """The rows, with each mapped column renamed to its role, and other columns for the same role removed."""
     original: list[dict[str, Any]]
-    """The same rows, as the file has them."""
+    """The same rows before renaming."""
     sources: dict[str, list[str]]
-    """The file's own names of each column of `rows`."""
+    """For each column of `rows`, the file's columns that it came from."""
     notes: list[str]
 
     def under_own_names(self, roles: Mapping[str, str]) -> dict[str, str]:
+        """Rekey `roles` by the file's own column names."""
         return {own: role for name, role in roles.items() for own in self.sources.get(name, [name])}
 
 
 def read_named_table(path: Path, columns: str | None, roles: Collection[str] = ("prompt", "answer")) -> NamedTable:
-    """Read a table, and apply those of the names in `columns` that it has. A message suggests `roles`."""
+    """Read a table and rename its columns as `columns` says. Names that the table lacks are ignored.
+
+    `roles` are the roles that an error message suggests if the table has no recognised header.
+    """
     pairs = [(role, tidy(name)) for role, name in _pairs(columns)]
     own = {name for role, name in pairs if role != IGNORE}
     flag = ",".join(f"{role}=NAME" for role in roles)
@@ -90,7 +96,7 @@ def read_named_table(path: Path, columns: str | None, roles: Collection[str] = (
 
 
 def check_columns(columns: str | None, files: Collection[Path]) -> None:
-    """Refuse a name that none of a run's files has. Each file passes over the names that are meant for another."""
+    """Raise `InputError` if `--columns` names a column that none of the run's files has."""
     missing = {tidy(name): name for _, name in _pairs(columns)}
     if missing and not files:
         raise InputError("--columns names the columns of your own file. Give one with --queries or --eval-data.")
@@ -108,6 +114,7 @@ def check_columns(columns: str | None, files: Collection[Path]) -> None:
 
 
 def _sources(path: Path, present: Collection[str], pairs: list[tuple[str, str]]) -> dict[str, list[str]]:
+    """Map each column of the renamed table to the file's columns that it is taken from."""
     named: dict[str, list[str]] = {}
     for role, name in pairs:
         if any(other == name and other_role != role for other_role, other in pairs):
@@ -122,7 +129,7 @@ def _sources(path: Path, present: Collection[str], pairs: list[tuple[str, str]])
             )
     taken = {name for _, name in pairs}
     others = [name for name in present if name not in taken and not any(_competes(name, role) for role in named)]
-    # A usual name says more than `answer` does: `answers` holds a list, and `label` counts from 0.
+    # A known column keeps its name, which affects parsing: `answers` holds a list, and `label` counts from 0.
     (answer,) = named.get("answer", [""])
     if answer in (*ANSWERS, *OTHER_ANSWERS) and answer not in named:
         named[answer] = named.pop("answer")

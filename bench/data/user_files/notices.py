@@ -1,4 +1,4 @@
-"""Telling the user how their files were read, once in a run however often it opens them."""
+"""Tells the user how each of their files was read."""
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -35,11 +35,11 @@ def as_one_run() -> Iterator[None]:
 def announce(path: Path, notice: str) -> None:
     if (key := (path.resolve(), notice)) not in _said:
         _said.add(key)
-        log.warning("%s", notice)  # A lower level would not reach a program that has set up no logging.
+        log.warning("%s", notice)  # A lower level would not be shown if the caller has set up no logging.
 
 
 def describe(path: Path, rows: Sequence[Mapping[str, Any]], roles: Mapping[str, str], notes: Iterable[str]) -> str:
-    """Each column with its role and its first value, which shows up cells that have slipped sideways."""
+    """Write the notice for a file: each column with its role and its first value, so that a misread column shows."""
     examples: dict[str, Any] = {}
     for row in rows:
         for name, value in row.items():
@@ -53,6 +53,6 @@ def describe(path: Path, rows: Sequence[Mapping[str, Any]], roles: Mapping[str, 
 
 
 def excerpt(value: Any) -> str:
-    """On one line, and with control characters escaped."""
+    """Quote the start of a value on one line, with control characters escaped."""
     text = str(value) if filled(value) else ""
     return repr(text if len(text) <= EXCERPT else f"{text[:EXCERPT]}...") if text else "empty"

@@ -1,4 +1,4 @@
-"""The rows of a Parquet file."""
+"""Reads a Parquet file, after checking its size against the limits."""
 
 import io
 from pathlib import Path
@@ -47,7 +47,7 @@ def _check_size(path: Path, raw: bytes) -> None:
 
 
 def _expanded_bytes(array: Any) -> int:
-    """The size that an Arrow array would have with its dictionaries written out."""
+    """Return the size in bytes that an Arrow array would have with its dictionary encoding expanded."""
     import pyarrow as pa
     import pyarrow.compute as pc
 

@@ -1,4 +1,4 @@
-"""A user's own pairs of a better and a worse answer, for alignment."""
+"""Reads a user's preference pairs (a prompt, a chosen answer and a rejected answer) for alignment."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +15,7 @@ from bench.data.user_files.rows import filled
 
 
 def read_preferences(path: Path, columns: str | None = None) -> list[Preference]:
-    """A system prompt, a context and earlier turns all go into the prompt."""
+    """Read a file of preference pairs. Any system prompt, context and earlier turns are joined into the prompt."""
     table = read_named_table(path, columns, Preference._fields)
     found = []
     roles: dict[str, str] = {}
@@ -33,6 +33,7 @@ def read_preferences(path: Path, columns: str | None = None) -> list[Preference]
 
 
 def _side(row: Mapping[str, Any], side: str, where: str) -> RowTexts:
+    """Extract a row's texts with the column `side`, which is `chosen` or `rejected`, as the answer."""
     # Beside two whole chats, `messages` is a copy of the better one.
     rivals = (*ANSWERS, *OTHER_ANSWERS, *(CHATS if is_chat(unpacked(row.get(side))) else ()))
     if filled(row.get(side)):

@@ -1,4 +1,4 @@
-"""A user's own queries or evaluation items: plain text, prompts with answers, multiple choice, or chats."""
+"""Reads a user's queries or evaluation items as samples: plain text, prompts with answers, multiple choice or chats."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -13,21 +13,25 @@ from bench.data.user_files.rows import filled
 
 
 class OwnRow(NamedTuple):
+    """One row of a user's file, as a sample. `where` locates the row in messages."""
+
     where: str
     sample: Sample
     answers: tuple[str, ...]
-    """All that are right. The sample has the first."""
+    """All accepted answers. The sample holds the first."""
     options: tuple[str, ...]
     """The letters to choose from, if it is a multiple-choice question."""
 
 
 class OwnFile(NamedTuple):
+    """A user's file as samples, with the role that each column was read as."""
+
     rows: list[OwnRow]
     roles: dict[str, str]
     ignored: list[str]
-    """The other columns that hold anything."""
+    """The non-empty columns that were not used."""
     notice: str
-    """How it was read, for the user."""
+    """The message that tells the user how the file was read."""
 
 
 def read_own_file(path: Path, columns: str | None = None) -> OwnFile:
@@ -63,7 +67,7 @@ def read_own_file(path: Path, columns: str | None = None) -> OwnFile:
 
 
 def _letter_answers(found: list[RowTexts]) -> list[str]:
-    """Replaces the answers of multiple-choice questions with letters, and returns a note on how."""
+    """Replace multiple-choice answers with letters, in place. Return a note on how they were matched."""
     asked = [(texts, texts.options) for texts in found if texts.answers and texts.options and texts.options.texts]
     if not asked:
         return []
@@ -74,6 +78,7 @@ def _letter_answers(found: list[RowTexts]) -> list[str]:
 
 
 def row_of(texts: RowTexts) -> OwnRow:
+    """Build a row's sample from its extracted texts, appending any options to the question."""
     *earlier, last = texts.turns
     question = last["content"]
     turns = [*earlier, {**last, "content": f"{question}\n{texts.options.shown()}"} if texts.options else last]

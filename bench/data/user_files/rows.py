@@ -1,4 +1,4 @@
-"""A row of a user's file, whatever the format: its values by tidied column name."""
+"""Types and helpers for the rows of a user's file, shared by the readers of all formats."""
 
 import datetime
 import math
@@ -12,7 +12,7 @@ from bench.common.errors import InputError
 from bench.data.limits import MAX_ROW_CHARACTERS, check_shape, too_long
 
 Located = tuple[str, dict[str, Any]]
-"""Where a row is, for messages, and its values by tidied column name."""
+"""A row's location for messages, such as "a.csv, line 3", and its values keyed by normalised column name."""
 
 
 class Table(NamedTuple):
@@ -23,7 +23,7 @@ class Table(NamedTuple):
 
 @dataclass(frozen=True)
 class BrokenCell:
-    """A workbook's cell with an error such as `#REF!`, or a formula with no value. It is refused only if it is read."""
+    """A workbook cell that holds an error such as `#REF!`, or a formula with no value. Using it raises `InputError`."""
 
     shown: str
     problem: str
@@ -42,17 +42,21 @@ def split_lines(path: Path, text: str) -> list[str]:
 
 
 def filled_lines(path: Path, lines: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each line that is not blank, with its place, in a file that has one row a line."""
+    """Yield (location, line) for each non-blank line of a file that has one row a line."""
     check_shape(path, rows=sum(map(bool, map(str.strip, lines))))
     return ((f"{path}, line {number}", line) for number, line in enumerate(lines, 1) if line.strip())
 
 
 def tidy(name: str) -> str:
+    """Normalise a column name: lower case, with each run of spaces, hyphens and underscores as one underscore."""
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
 def named(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """A name that comes again is numbered, since that is a mistake only in a field that is read."""
+    """Build a row from (name, value) pairs, normalising the names and numbering repeats as `name (2)`.
+
+    A repeated name is an error only if that column is used, which `refuse_repeats` checks.
+    """
     row: dict[str, Any] = {}
     counts: dict[str, int] = {}
     for name, value in pairs:
@@ -65,7 +69,7 @@ def named(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def as_json(value: Any) -> Any:
-    """A typed value as it would come from a JSON file: with numbers and dates as text."""
+    """Convert a Parquet or Excel value to what the JSON reader would give, with numbers and dates as strings."""
     if isinstance(value, dict):
         return named((name, as_json(inner)) for name, inner in value.items())
     if isinstance(value, list | tuple):
@@ -78,16 +82,19 @@ def as_json(value: Any) -> Any:
 
 
 def refuse_repeats(row: Mapping[str, Any], read: Collection[str], where: str) -> None:
+    """Raise `InputError` if one of the columns in `read` appears twice in the row."""
     for name in row:
         if name in read and f"{name} (2)" in row:
             raise InputError(f"{where}: {name!r} appears twice. Remove or rename one.")
 
 
 def filled(value: Any) -> bool:
+    """Whether a cell holds anything: it is not None, blank text, or an empty list or object."""
     return bool(value.strip()) if isinstance(value, str) else value not in (None, [], {})
 
 
 def text_of(value: Any, name: str, where: str) -> str:
+    """Return a cell's value as text. Raises `InputError` for a list, an object, bytes or a broken cell."""
     if isinstance(value, BrokenCell):
         raise InputError(value.problem)
     if not isinstance(value, str | bool | None):

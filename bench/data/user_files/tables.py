@@ -1,4 +1,4 @@
-"""The rows of a user's file, each with its place in the file."""
+"""Reads a user's file into rows, choosing the reader by the file's suffix."""
 
 import gzip
 import zlib
@@ -23,9 +23,10 @@ SUFFIXES = (*JSON, ".csv", ".tsv", ".txt", *WORKBOOKS, ".parquet")
 
 
 def read_records(path: Path, known: Collection[str], example: str = "question,answer") -> Iterator[Located]:
-    """The rows of a JSONL, JSON, CSV, TSV, Excel or Parquet file, each with its place, for messages.
+    """Read a JSONL, JSON, CSV, TSV, Excel or Parquet file, and yield (location, row) for each of its rows.
 
-    `known` are the columns that you read. They mark a table's header, and the user is told that the rest are ignored.
+    The location, such as "a.csv, line 3", is for error messages. `known` lists the columns that you use. They identify
+    a table's header, and the user is told that the other columns are ignored.
     """
     path = Path(path)
     rows, notes = read_table(path, Expected(known, f"Give the table a header such as `{example}`."))
@@ -40,12 +41,12 @@ def read_records(path: Path, known: Collection[str], example: str = "question,an
 
 
 def format_of(path: Path) -> str:
-    """The suffix that says how a file is read, whether or not it is gzipped."""
+    """Return the file's suffix in lower case, ignoring a final `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def read_table(path: Path, expected: Expected) -> Table:
-    """As `read_records`, for a caller that tells the user what it made of the columns."""
+    """Read a file of any supported format into a table, and check it against the limits. Nothing is logged."""
     suffix = format_of(path)
     if suffix not in SUFFIXES:
         raise InputError(f"{path} is not named {', '.join(SUFFIXES)} (or one of those and .gz). Save it as one.")

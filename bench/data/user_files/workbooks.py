@@ -1,4 +1,4 @@
-"""The rows of an Excel workbook. Only cells that hold something cost time or memory."""
+"""Reads an Excel workbook. Empty cells take no time or memory, however large a sheet's range is."""
 
 import io
 import warnings
@@ -19,7 +19,7 @@ from bench.data.user_files.rows import BrokenCell, Table, as_json
 class _Sheet:
     where: str
     cells: dict[int, dict[int, str | BrokenCell]] = field(default_factory=dict)
-    """Those that hold something, by row and then by column. Both count from 1."""
+    """The non-empty cells, by row number and then by column number. Both count from 1."""
     has_formatted_values: bool = False
 
     def rows(self, first: int = 1) -> Iterator[GridRow]:
@@ -30,6 +30,7 @@ class _Sheet:
 
 
 def read_workbook(path: Path, raw: bytes, expected: Expected) -> Table:
+    """Read the one sheet that has a recognised header. It is an error if several sheets have one."""
     sheets = {name: sheet for name, sheet in _read_sheets(path, raw).items() if sheet.cells}
     if not sheets:
         return Table([], [])
@@ -110,7 +111,7 @@ def _read_sheet(path: Path, worksheet: Any) -> _Sheet:
 
 
 def _parser(worksheet: Any) -> Any:
-    """openpyxl's parser of a sheet. Its public readers make every cell of a range, whether or not the file has it."""
+    """Return openpyxl's internal sheet parser. Its public readers would create every cell of the range, even empty."""
     from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
 
     class Parser(WorkSheetParser):

@@ -1,1 +1,1 @@
-"""Faster or smaller ways to the same numbers."""
+"""Speed and memory optimisations for running models on a CPU."""

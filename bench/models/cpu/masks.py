@@ -1,6 +1,6 @@
-"""Masks under which PyTorch's attention skips most of what they hide, in any model that calls it.
+"""Attention masks that make PyTorch's `scaled_dot_product_attention` skip most masked positions on a CPU.
 
-The CPU kernel works through everything that a mask hides, and the mask of a trie or a packed row hides nearly all.
+The CPU kernel computes masked positions too, and the mask of a trie or a packed row masks nearly all of them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,13 +14,13 @@ from torch.nn.functional import scaled_dot_product_attention
 
 BLOCK_QUERIES = 64
 SHORT_TOKENS = 64
-"""Queries are attended to together up to this many tokens, since each call has a cost of its own."""
+"""Adjacent short sequences share one attention call up to this many tokens, because each call has a fixed cost."""
 Piece = tuple[Tensor, Tensor, Tensor, dict[str, Any]]
-"""Some rows of the queries, the keys and values that they see, and attention's options for them."""
+"""The arguments of one attention call: a slice of the query, the keys and values that it attends to, and options."""
 
 
 class PiecewiseMask(Tensor):
-    """Behaves as the dense mask that it holds, but attention under it runs piece by piece."""
+    """A dense mask that makes `scaled_dot_product_attention` run as several smaller calls, one for each piece."""
 
     def pieces(self, query: Tensor, key: Tensor, value: Tensor) -> Iterator[Piece]:
         raise NotImplementedError
@@ -39,7 +39,7 @@ class PiecewiseMask(Tensor):
 
 
 class BlockMask(PiecewiseMask):
-    """For a pass over a trie, which holds many unrelated items: block by block, over the keys that each sees."""
+    """A mask for a trie. Attention runs on blocks of query positions, each with only the keys that it attends to."""
 
     blocks: list[tuple[slice, Tensor, Tensor]]
 
@@ -49,7 +49,10 @@ class BlockMask(PiecewiseMask):
 
 
 def additive_mask(allowed: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The 4D mask for a `[queries, keys]` table of what may be attended to."""
+    """Convert a boolean `[queries, keys]` matrix of allowed attention into a 4-D additive mask.
+
+    On a CPU the result is a `BlockMask`, if that is faster.
+    """
     dense = torch.zeros(allowed.shape, dtype=dtype, device=device)
     dense = dense.masked_fill_(~allowed.to(device), torch.finfo(dtype).min)[None, None]
     if device.type != "cpu":
@@ -65,7 +68,7 @@ def additive_mask(allowed: Tensor, dtype: torch.dtype, device: torch.device) -> 
 
 
 class SegmentedMask(PiecewiseMask):
-    """For a packed row: one query at a time. Of the shape `[1, 1, tokens, tokens]`."""
+    """A `[1, 1, tokens, tokens]` mask for a row of packed sequences. Attention runs on each segment separately."""
 
     sizes: list[int]
     options: list[dict[str, Any]]
@@ -76,7 +79,7 @@ class SegmentedMask(PiecewiseMask):
 
 
 def segmented(mask: Tensor, lengths: Sequence[int]) -> Tensor:
-    """`mask` keeps queries of these lengths apart in one row, and is true where a token may attend."""
+    """Wrap the boolean mask of one packed row, whose sequences have these lengths, as a `SegmentedMask`."""
     sizes: list[int] = []
     for length in lengths:
         if sizes and sizes[-1] + length <= SHORT_TOKENS:
@@ -94,7 +97,10 @@ def segmented(mask: Tensor, lengths: Sequence[int]) -> Tensor:
 
 @contextmanager
 def knowing(packed: bool) -> Iterator[None]:
-    """transformers would read the positions back from the device to learn whether any row holds several queries."""
+    """Tell transformers, within the block, whether rows hold packed sequences.
+
+    It would otherwise find out by reading the position ids, which synchronises with the device.
+    """
     from transformers import masking_utils
 
     def numbers(positions: Tensor) -> Tensor | None:

@@ -1,7 +1,7 @@
-"""Faster products on the processors where PyTorch's own choice is slow.
+"""Faster matrix products for CPUs on which PyTorch's default kernels are slow.
 
-On AMD processors with AVX-512, oneDNN is faster in float32. Where it has no 16-bit kernels, float32 stands in for them.
-A float32 network may also hold frozen matrices in 16 bits, each of which is widened only while it multiplies.
+On AMD CPUs with AVX-512, float32 products use oneDNN. On CPUs with no 16-bit kernels, 16-bit products are computed in
+float32. A float32 model may also keep frozen matrices in 16 bits, which are upcast only during a product.
 """
 
 from collections.abc import Iterator
@@ -16,13 +16,16 @@ from torch import Tensor, nn
 
 SMALLEST_WEIGHT, FEWEST_ROWS = 2**16, 64
 WIDENED_AT_ONCE = 2**24
-"""Of a weight's entries. A whole head in float32 could take gigabytes."""
+"""The most entries of a weight that are upcast to float32 at a time. A whole head could take gigabytes."""
 _wanted = ContextVar("wanted", default=False)
 
 
 @cache
 def pays() -> bool:
-    """By the processor and not by a timing, so that a machine always rounds alike."""
+    """Whether oneDNN is faster than PyTorch's default for float32 products, as on AMD CPUs with AVX-512.
+
+    This goes by the CPU's type and not by a timing, so that a machine always rounds the same way.
+    """
     if torch.backends.cpu.get_cpu_capability() != "AVX512" or not torch.backends.mkldnn.is_available():
         return False
     described = Path("/proc/cpuinfo")
@@ -31,7 +34,10 @@ def pays() -> bool:
 
 @cache
 def lacks_kernels(dtype: torch.dtype) -> bool:
-    """PyTorch then takes one dot product at a time, summed in float32 and rounded once, as `_WidenedProduct`'s are."""
+    """Whether `dtype` is a 16-bit type for which this CPU has no fast matrix kernels.
+
+    PyTorch then computes one dot product at a time, summed in float32 and rounded once, as `_WidenedProduct` does.
+    """
     if dtype not in (torch.bfloat16, torch.float16) or not torch.backends.mkldnn.is_available():
         return False
     kernels = torch.ops.mkldnn
@@ -39,7 +45,10 @@ def lacks_kernels(dtype: torch.dtype) -> bool:
 
 
 def equip(net: nn.Module) -> None:
-    """Outside `fast_products` a float32 model computes as a stock one does."""
+    """Change the class of each `nn.Linear` that would benefit to this module's `Linear`, in place.
+
+    A float32 model still computes exactly as before, except inside `fast_products`.
+    """
     mixed = len({weight.dtype for weight in net.parameters()}) > 1
     for module in (module for module in net.modules() if type(module) is nn.Linear):
         large = module.weight.numel() >= SMALLEST_WEIGHT
@@ -48,12 +57,13 @@ def equip(net: nn.Module) -> None:
 
 
 def widens(net: nn.Module, name: str) -> bool:
-    """Whether this matrix, once equipped, multiplies float32 inputs even if it has 16 bits."""
+    """Whether the named weight belongs to a plain linear layer, which can keep it in 16 bits for float32 inputs."""
     return type(net.get_submodule(name.removesuffix(".weight"))) in (nn.Linear, Linear)
 
 
 @contextmanager
 def fast_products() -> Iterator[None]:
+    """Let `Linear` use oneDNN for float32 products within the block, on CPUs where that is faster."""
     token = _wanted.set(True)
     try:
         yield
@@ -62,11 +72,13 @@ def fast_products() -> Iterator[None]:
 
 
 def _is_plain(input: Tensor, weight: Tensor) -> bool:
-    """On the CPU, in one dtype, and with rows enough to pay for another kernel."""
+    """Whether a product is on the CPU, in one dtype, and has enough rows for another kernel to be worthwhile."""
     return input.is_cpu and input.dtype == weight.dtype and input.numel() >= FEWEST_ROWS * weight.shape[1]
 
 
 class Linear(nn.Linear):
+    """An `nn.Linear` that uses oneDNN or float32 where that is faster, and accepts a weight of lower precision."""
+
     def forward(self, input: Tensor) -> Tensor:
         narrower = self.weight.dtype.itemsize < input.dtype.itemsize
         if not (_is_plain(input, self.weight) or narrower) or torch.is_autocast_enabled(input.device.type):
@@ -81,14 +93,14 @@ class Linear(nn.Linear):
 
 
 def linear(input: Tensor, weight: Tensor) -> Tensor:
-    """For a matrix that is no `nn.Linear`'s. It widens where `Linear` would for want of 16-bit kernels."""
+    """Compute `F.linear(input, weight)`, in float32 if the CPU has no kernels for their 16-bit dtype."""
     if not (_is_plain(input, weight) and lacks_kernels(weight.dtype)) or torch.is_autocast_enabled("cpu"):
         return nn.functional.linear(input, weight)
     return _WidenedProduct.apply(input.reshape(-1, weight.shape[1]), weight, None).view(*input.shape[:-1], -1)
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` for two matrices, by the faster library. It is for an optimiser's own products."""
+    """Compute `left @ right` for two matrices, with oneDNN if that is faster and neither needs a gradient."""
     plain = all(
         type(matrix) is Tensor and matrix.is_cpu and matrix.dtype == torch.float32 and matrix.numel() >= SMALLEST_WEIGHT
         for matrix in (left, right)
@@ -107,6 +119,8 @@ def _weight_gradient(upstream: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
 
 
 class _Product(torch.autograd.Function):
+    """Computes `rows @ weight.T` and its gradients with oneDNN."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
@@ -125,6 +139,7 @@ class _Product(torch.autograd.Function):
 
 
 def _widened(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Compute `F.linear` in float32, upcasting the matrix a block at a time. The result has the dtype of `rows`."""
     wide, step = rows.float(), max(WIDENED_AT_ONCE // matrix.shape[1], 1)
     output = rows.new_empty(len(rows), len(matrix))
     for start in range(0, len(matrix), step):
@@ -136,7 +151,7 @@ def _widened(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 class _WidenedProduct(torch.autograd.Function):
-    """Autograd alone would keep each weight's float32 copy until the backward pass."""
+    """Computes a linear layer in float32 without keeping the weight's float32 copy for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

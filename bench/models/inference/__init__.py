@@ -1,1 +1,1 @@
-"""Likelihoods and generation."""
+"""Runs a model to score continuations by likelihood, or to generate text."""

@@ -1,4 +1,4 @@
-"""Decoding with a key-value cache, and the rules for running a network on text that scoring shares with it."""
+"""Generates text with a key-value cache. It also holds the helpers that likelihood scoring shares with generation."""
 
 from __future__ import annotations
 
@@ -29,22 +29,22 @@ MIN_CACHE_BYTES = 256 * 2**20
 
 
 def is_maskable(net: PreTrainedModel) -> bool:
-    """Whether sequences can share one pass, or one cached prefix, and get the logits that each would get alone."""
+    """Whether the model obeys custom masks and position ids, so that sequences can share a pass or a prefix."""
     config = net.config
-    # These rotate every position of a pass according to the pass's longest sequence.
+    # Some RoPE variants encode every position according to the longest sequence in the pass.
     by_length = bool(rotation(config, 1))
     return config.model_type in MASKABLE and config._attn_implementation in ("sdpa", "eager") and not by_length
 
 
 def context_window(predictor: Predictor) -> int:
-    """The most tokens that the model reads at once. Where nothing states it, lm-eval's default."""
+    """Return the model's context length in tokens, from its config or tokenizer, or else lm-eval's default of 2048."""
     config = predictor.net.config.get_text_config()
     stated = [getattr(config, name, None) for name in ("n_positions", "max_position_embeddings", "n_ctx")]
     return next(int(n) for n in [*stated, predictor.codec.tokenizer.model_max_length, 2048] if n and n < 1e12)
 
 
 def keep_end(ids: Sequence[int], room: int, start: list[int]) -> list[int]:
-    """At most `room` tokens: the end of `ids`, still behind the BOS if it opened with one."""
+    """Truncate `ids` from the left to at most `room` tokens, keeping the BOS `start` if they begin with it."""
     if len(ids) <= room:
         return list(ids)
     opening = start if list(ids[: len(start)]) == start else []
@@ -52,17 +52,18 @@ def keep_end(ids: Sequence[int], room: int, start: list[int]) -> list[int]:
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """Return the length of the common prefix of two sequences."""
     differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
 
 
 def keeps_logits(net: PreTrainedModel) -> bool:
-    """Whether the network can apply its head at chosen positions only."""
+    """Whether the model's `forward` takes `logits_to_keep`, to apply the head at chosen positions only."""
     return "logits_to_keep" in inspect.signature(net.forward).parameters
 
 
 def checked_peaks(logits: Tensor, dtype: torch.dtype) -> Tensor:
-    """Each position's largest logit, from a model in `dtype`. NaN would pass for an answer, so it is an error."""
+    """Return each position's largest logit, and raise if one is NaN or infinite. `dtype` is the model's dtype."""
     peaks = logits.amax(-1)
     if not peaks.isfinite().all():
         if dtype == torch.float16:
@@ -76,7 +77,7 @@ def checked_peaks(logits: Tensor, dtype: torch.dtype) -> Tensor:
 
 @contextmanager
 def evaluating(net: PreTrainedModel) -> Iterator[None]:
-    """No gradients, dropout or autocast inside the block, even for a network that is being trained."""
+    """Turn off gradients, dropout and autocast within the block, and restore training mode afterwards."""
     training = [module for module in net.modules() if module.training]
     for module in training:
         module.training = False
@@ -92,7 +93,7 @@ def evaluating(net: PreTrainedModel) -> Iterator[None]:
 class _Continuation:
     prompt: list[int]
     key: int
-    """The noise key of the last position."""
+    """The `prefix_keys` hash of the tokens so far, which seeds a defense's noise at the next step."""
     draws: torch.Generator
     new: list[int] = field(default_factory=list)
 
@@ -108,10 +109,11 @@ def generate(
     batch_size: int = 8,
     advance: Callable[[int, int], None] | None = None,
 ) -> list[list[int]]:
-    """The new tokens after each prompt, without the EOS. A row ends once its text holds a stop string.
+    """Generate a continuation of each prompt, and return the new token ids without the EOS.
 
-    A prompt that leaves no room in the model's window loses its beginning. Each row samples from a stream of its
-    own, seeded from `generator`, so the batch size changes nothing.
+    A continuation ends once its text contains a stop string. A prompt that is too long for the context is truncated
+    from the left. Each prompt has its own random generator, seeded from `generator`, so the batch size doesn't affect
+    sampling.
     """
     if batch_size < 1 or temperature < 0 or not all(len(prompt) for prompt in prompts):
         raise ValueError("generate needs a batch size above 0, a temperature of 0 or more, and a token in each prompt.")
@@ -135,7 +137,7 @@ def generate(
     endings, stop = _ending_tokens(predictor, stop), [text for text in stop if text]
 
     def extend(row: _Continuation, token: int) -> bool:
-        """Add the token, and say whether the row goes on."""
+        """Append the token unless it ends the text, and return whether generation should continue."""
         if token in endings:
             return False
         row.new.append(token)
@@ -164,7 +166,7 @@ def generate(
 
 
 def _ending_tokens(predictor: Predictor, stop: Sequence[str]) -> set[int]:
-    """Every EOS, the end of a chat's turn, and the special tokens in `stop`, which decoded text never shows."""
+    """Return the ids that end generation: every EOS, the chat's end-of-turn token, and special tokens in `stop`."""
     tokenizer = predictor.codec.tokenizer
     configured = getattr(getattr(predictor.net, "generation_config", None), "eos_token_id", None)
     special = [i for i, token in tokenizer.added_tokens_decoder.items() if token.special and token.content in stop]
@@ -182,7 +184,7 @@ def _choose(logits: Tensor, temperature: float, rows: list[_Continuation]) -> li
 def _batches(
     net: PreTrainedModel, rows: list[_Continuation], size: int, max_new_tokens: int
 ) -> Iterator[list[_Continuation]]:
-    """Rows in an order that puts shared prefixes side by side, in batches whose cache stays small beside the model."""
+    """Yield batches of rows, sorted so that shared prefixes are adjacent, and small enough for `_cache_room`."""
     room = _cache_room(net) if size > 1 else 0
     batch: list[_Continuation] = []
     for row in sorted(rows, key=lambda row: row.prompt):
@@ -196,7 +198,7 @@ def _batches(
 
 
 def _cache_room(net: PreTrainedModel) -> int:
-    """How many tokens' keys and values fit in half the memory of the weights."""
+    """Return how many tokens' keys and values fit in half the weights' memory, or in `MIN_CACHE_BYTES` if more."""
     config = net.config
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -205,7 +207,7 @@ def _cache_room(net: PreTrainedModel) -> int:
 
 
 class _SingleDecoder:
-    """One row at a time on the network's own cache, which is right for any architecture."""
+    """Decodes one sequence at a time with the model's own cache, which works for any architecture."""
 
     def __init__(self, net: PreTrainedModel) -> None:
         self.net = net
@@ -221,7 +223,7 @@ class _SingleDecoder:
         (row,) = rows
         ids, config = row.prompt + row.new, self.net.config.get_text_config()
         past: dict[str, Any] = {}
-        # Past longrope's original window every position turns differently, so the cached keys no longer hold.
+        # Past longrope's original window every position is encoded differently, so the cached keys are stale.
         if self.cache is not None and rotation(config, len(ids)) == rotation(config, len(ids) - 1):
             if self.takes_positions:  # Bamba would count from 0, whatever its cache holds.
                 past["position_ids"] = torch.tensor([[len(ids) - 1]], device=self.net.device)
@@ -232,7 +234,7 @@ class _SingleDecoder:
 
 
 class _BatchDecoder:
-    """Reads each prompt alone, from where it parts from the one before, then decodes the batch together.
+    """Prefills each prompt separately, reusing the prefix it shares with the last, then decodes the batch together.
 
     So no pass runs on padding or on a shared few-shot prefix: padding exists only as masked slots of the cache.
     """
@@ -288,7 +290,7 @@ def _roomy_layer() -> type:
     from transformers.cache_utils import DynamicLayer
 
     class RoomyLayer(DynamicLayer):
-        """A layer's cache with room for the whole generation. The stock one copies itself at every step."""
+        """A key-value cache layer preallocated for the whole generation. `DynamicLayer` copies at every step."""
 
         def __init__(self, like: DynamicLayer, rows: int, length: int, spare: int) -> None:
             super().__init__()

@@ -1,4 +1,4 @@
-"""No later attention looks at the last MLP's output, so it need run only where the head is applied."""
+"""Skips the last layer's MLP at positions whose logits aren't needed. No later attention reads its output."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def reading_only(net: PreTrainedModel, positions: Tensor, length: int) -> Iterator[None]:
-    """For one pass over a row of `length` tokens, of which only `positions` are read."""
+    """Within the block, run the last layer's MLP only at `positions`. The input must be one row of `length` tokens."""
     mlp = getattr(net.get_submodule(layers_name(net))[-1], "mlp", None)
     if mlp is None or not len(positions):
         yield

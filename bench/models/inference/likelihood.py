@@ -1,4 +1,4 @@
-"""The log-probability that a predictor gives to continuations of contexts."""
+"""Computes the log-probabilities that a model gives to continuations of contexts."""
 
 from __future__ import annotations
 
@@ -32,23 +32,27 @@ CPU_PASS_TOKENS = 512
 GPU_PASS_TOKENS = 2048
 PLAIN_BATCH_SIZE = 8
 SOFTMAX_ROWS = 32
-# For a token that a defense rules out. At minus infinity all choices would tie, and the first would always win.
+# The log-probability of a token that a defense rules out. At minus infinity all choices would tie.
 RULED_OUT = -1e4
 
 
 class Request(NamedTuple):
+    """The token ids of a context, and of the continuation to score after it."""
+
     context: list[int]
     continuation: list[int]
 
 
 class Likelihood(NamedTuple):
+    """The result for one `Request`. `logprob` is summed over the continuation's tokens."""
+
     logprob: float
     greedy: bool
-    """Greedy decoding would write the continuation."""
+    """Whether greedy decoding would produce the continuation."""
 
 
 def encode_pair(codec: Codec, context: str, continuation: str) -> Request:
-    """Split the tokens of the joined text where lm-eval does: a context's trailing spaces go to the continuation."""
+    """Tokenise a context and its continuation as lm-eval does: the context's trailing spaces go to the continuation."""
     stem = context.rstrip()
     head = codec.encode(stem)
     tail = codec.encode(context + continuation)[len(head) :]
@@ -58,7 +62,7 @@ def encode_pair(codec: Codec, context: str, continuation: str) -> Request:
 
 
 def rolling_windows(predictor: Predictor, text: str) -> list[Request]:
-    """Requests that predict each token of a long text once, in full windows that overlap as little as they can."""
+    """Split a long text into requests that predict each token once, in full windows with the least overlap."""
     codec, window = predictor.codec, context_window(predictor)
     ids = opening(codec) + codec.encode(text)[len(codec.start) :]
     stride = window - len(codec.start)
@@ -69,7 +73,7 @@ def rolling_windows(predictor: Predictor, text: str) -> list[Request]:
 
 
 def opening(codec: Codec) -> list[int]:
-    """What a text's first token is predicted from."""
+    """Return the context from which a text's first token is predicted: the BOS token, or else the EOS token."""
     tokenizer = codec.tokenizer
     return codec.start or [tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
 
@@ -82,7 +86,11 @@ def likelihoods(
     *,
     plain: bool = False,
 ) -> list[Likelihood]:
-    """Score each request, through a trie where that is exact. `batch_size` counts the plain path's sequences."""
+    """Return the log-likelihood of each request's continuation.
+
+    Shared prefixes are computed once, in a trie, unless the model doesn't allow that or `plain` is set. `batch_size` is
+    the number of sequences per pass when no trie is used. `advance(done, total)` reports progress.
+    """
     if not requests:
         return []
     window, start = context_window(predictor), predictor.codec.start
@@ -121,10 +129,10 @@ def _noise_keys(predictor: Predictor, ids: list[int], last: int) -> list[int]:
 def _shared_out(
     predictor: Predictor, inputs: list[list[int]], targets: list[list[int]], advance: Callable[[int, int], None] | None
 ) -> tuple[Tensor, Tensor]:
-    """As `_through_trie`. The processes of a sharded model divide the requests."""
+    """Score the requests with `_through_trie`, dividing them among the ranks if the model is sharded."""
     runs = _even_runs(inputs, distributed.world_size()) if is_sharded(predictor.net) else []
     tries = [Trie([inputs[i] for i in run], [len(targets[i]) for i in run]) for run in runs]
-    # The processes gather each layer's weights together, so all must make as many passes.
+    # The ranks gather each layer's weights together, so all must make the same number of passes.
     passes = _passes(predictor, max(map(len, tries), default=0))
     if not tries or min(map(len, tries)) < passes:
         trie = Trie(inputs, [len(target) for target in targets])
@@ -146,7 +154,7 @@ def _shared_out(
 
 
 def _even_runs(inputs: list[list[int]], count: int) -> list[list[int]]:
-    """The inputs' numbers, in runs whose tries are about as large as each other."""
+    """Divide the inputs' indices into `count` groups whose tries have about the same size."""
     order = sorted(range(len(inputs)), key=inputs.__getitem__)
     ends = [*accumulate(len(ids) - common_length(last, ids) for last, ids in pairwise([[], *sorted(inputs)]))]
     cuts = [0, *(bisect_right(ends, ends[-1] * (part + 1) / count) for part in range(count))]
@@ -161,7 +169,7 @@ def _through_trie(
     targets: list[list[int]],
     advance: Callable[[int, int], None] | None,
 ) -> tuple[Tensor, Tensor]:
-    """The log-probability of every target token, and whether it is the top one, in the order of the requests."""
+    """Return every target token's log-probability, and whether it is the top token, in the order of the requests."""
     nodes, order = torch.tensor([node for tail in trie.tails for node in tail]).sort()
     tokens = torch.tensor([token for target in targets for token in target])[order]
     read, rows = nodes.unique_consecutive(return_inverse=True)
@@ -183,7 +191,7 @@ def _through_trie(
             except FloatingPointError as error:
                 if not is_sharded(predictor.net):
                     raise
-                failure = error  # The other processes need this one in their remaining passes.
+                failure = error  # The other ranks need this one for their remaining passes.
             first = end
         del logits
         if advance:
@@ -200,7 +208,7 @@ def _one_by_one(
     advance: Callable[[int, int], None] | None,
     batch_size: int,
 ) -> tuple[Tensor, Tensor]:
-    """As `_through_trie`, from whole sequences. It asks nothing of a network but that it is causal."""
+    """Return the same as `_through_trie` by running whole sequences, which works for any causal model."""
     net = predictor.net
     askers: dict[tuple[int, ...], list[int]] = {}
     for i, ids in enumerate(inputs):
@@ -227,7 +235,7 @@ def _one_by_one(
 
 
 def _equal_lengths(sequences: list[tuple[int, ...]], size: int, tokens: int) -> Iterator[list[tuple[int, ...]]]:
-    """Batches that need no padding, which is not harmless in every architecture."""
+    """Yield batches of sequences of equal length, because padding changes the results of some architectures."""
     batch: list[tuple[int, ...]] = []
     for sequence in sorted(sequences, key=len, reverse=True):
         if batch and (len(sequence) != len(batch[0]) or len(batch) >= min(size, tokens // len(sequence))):
@@ -238,8 +246,9 @@ def _equal_lengths(sequences: list[tuple[int, ...]], size: int, tokens: int) -> 
 
 
 def _pick(logits: Tensor, rows: Tensor, tokens: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Return the log-probability of each of `tokens` in its row of `logits`, and whether it is the greedy choice."""
     rows, tokens = rows.to(logits.device), tokens.to(logits.device)
     greedy = logits[rows, tokens] == checked_peaks(logits, dtype)[rows]
-    # argmax is slow, but of tied tokens only the first is greedy: else flat logits would be right everywhere.
+    # Of tied tokens only the first is greedy, or flat logits would always be right. argmax is slow, so it runs last.
     greedy[greedy.clone()] = logits[rows[greedy]].argmax(-1) == tokens[greedy]
     return logits.log_softmax(-1)[rows, tokens].nan_to_num(neginf=RULED_OUT).cpu(), greedy.cpu()

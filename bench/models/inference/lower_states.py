@@ -1,4 +1,4 @@
-"""Scoring a copy that keeps the victim's lower layers, without running those layers again."""
+"""Caches the output of the victim's lower layers, to score replicas that share those layers without rerunning them."""
 
 from __future__ import annotations
 
@@ -16,25 +16,29 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 MOST_BYTES = 500_000_000
-"""Of main memory. A task that no longer fits runs through all the layers."""
+"""The most CPU memory that the cache may use. A task that doesn't fit runs through all the layers."""
 
 
 class LowerStates:
-    """What leaves the victim's first `layers` layers in each pass over a trie. The first model to run it notes them."""
+    """Caches the hidden states after the victim's first `layers` layers, for each forward pass over a trie."""
 
     def __init__(self, victim: PreTrainedModel, anatomy: Anatomy, layers: int) -> None:
         self._victim, self._anatomy, self.layers = victim, anatomy, layers
         self._known: dict[str, list[Tensor]] = {}
 
     def are_those_of(self, net: PreTrainedModel) -> bool:
-        """`net` has the victim's architecture."""
+        """Whether `net` has the victim's embeddings and lower layers. It must have the victim's architecture."""
         names = self._anatomy.weights(Part(EMBED, self.layers - 1))
         return all(torch.equal(net.get_parameter(name), self._victim.get_parameter(name)) for name in names)
 
     def passes(
         self, net: PreTrainedModel, key: str, count: int, tokens: int
     ) -> Callable[[int], AbstractContextManager[Any]]:
-        """What to run each of a trie's `count` passes in, by its number. `key` names the trie and its passes."""
+        """Return a function from a pass's number to the context manager to run that pass in.
+
+        The context skips the lower layers if their output is cached under `key`, and otherwise records it if it fits.
+        The trie has `tokens` nodes, which run in `count` passes.
+        """
         lower = list(net.get_submodule(self._anatomy.layers_name))[: self.layers]
         if known := self._known.get(key):
             return lambda number: self._skipping(lower, known[number].to(net.device, copy=True))

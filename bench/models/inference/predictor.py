@@ -1,4 +1,4 @@
-"""A model as it is scored: a network, its text codec, and whatever a defense does to its logits."""
+"""`Predictor`: a model bundled with its tokenizer and with any change that a defense makes to its logits."""
 
 from __future__ import annotations
 
@@ -19,20 +19,22 @@ if TYPE_CHECKING:
     from bench.models.inference.lower_states import LowerStates
 
 LogitTransform = Callable[[Tensor, torch.Generator], Tensor]
-"""Maps one position's logits to those that are served, drawing any noise from the generator."""
+"""A function from one position's logits to the logits that are served. It draws any noise from the generator."""
 
 
 @dataclass(frozen=True)
 class Predictor:
+    """A model ready for scoring or generation: its network, its codec, and an optional transform of its logits."""
+
     net: PreTrainedModel
     codec: Codec
     transform: LogitTransform | None = None
     stream: int = 0
-    """Each stream has its own noise."""
+    """Selects the transform's random stream. Different values give independent noise."""
     noise_key: Key | None = None
-    """What keeps the noise secret. Without it, whoever knows `stream` can draw the same."""
+    """A secret key that seeds the noise. Without one, anyone who knows `stream` can reproduce the noise."""
     lower: LowerStates | None = None
-    """Given only if the network's lower layers are those whose states it holds."""
+    """Cached outputs of the lower layers. Set it only if the network's lower layers equal those that were cached."""
 
     def serve(self, logits: Tensor, keys: Sequence[int]) -> Tensor:
         """Apply the transform to `[positions, vocabulary]` logits.
@@ -52,7 +54,10 @@ class Predictor:
 
 
 def prefix_keys(ids: Sequence[int], key: int = 0) -> list[int]:
-    """The noise key of each position in scoring: a hash of the tokens up to it. `key` continues an earlier prefix."""
+    """Return a rolling hash of the tokens up to each position, which seeds a defense's noise there.
+
+    To continue an earlier prefix, pass its last hash as `key`.
+    """
     keys = []
     for token in ids:
         key = (key * 1_000_003 + token + 1) % (2**61 - 1)

@@ -25,14 +25,14 @@ _WINDOWED = {"mistral": False, "phi3": False, "gemma2": True, "qwen2": True, "qw
 
 
 class Trie:
-    """The distinct prefixes of some sequences, numbered depth first.
+    """A prefix tree of token sequences, with one node per token, numbered depth first.
 
     In that order the nodes below node `j` are exactly `j + 1` to `ends[j] - 1`, so one comparison gives an attention
     mask, and a run of nodes needs nothing from earlier runs but the ancestors of its first node.
     """
 
     def __init__(self, sequences: Sequence[list[int]], tails: Sequence[int]) -> None:
-        """`self.tails[i]` will hold the nodes of the last `tails[i]` tokens of sequence `i`."""
+        """Build the trie, and store in `self.tails[i]` the nodes of the last `tails[i]` tokens of sequence `i`."""
         tokens: list[int] = []
         depths: list[int] = []
         ends: list[int] = []
@@ -60,7 +60,10 @@ class Trie:
     def logits(
         self, net: PreTrainedModel, read: Tensor, passes: int, lower: LowerStates | None = None
     ) -> Iterator[tuple[int, Tensor]]:
-        """For each pass, the number of nodes run so far and the logits at its share of the sorted nodes `read`."""
+        """Run the trie through `net` in `passes` forward passes, and yield (nodes run so far, logits) after each.
+
+        Logits are computed only at the nodes in `read`, which must be sorted.
+        """
         from transformers import DynamicCache
 
         cache, cached = DynamicCache(), torch.empty(0, dtype=torch.long)
@@ -71,7 +74,7 @@ class Trie:
             low, high = torch.searchsorted(read, torch.tensor([first, end])).tolist()
             positions = (read[low:high] - first).to(net.device)
             visible = torch.cat([cached, nodes])
-            # Through the network's own forward, which knows its soft cap, scale or projection around the head.
+            # The model's own forward is called, because it applies any soft cap, scale or projection around the head.
             with around(number), reading_only(net, positions, len(nodes)):
                 logits = net(
                     self.tokens[None, first:end].to(net.device),
@@ -91,7 +94,7 @@ class Trie:
             del logits
 
     def _masks(self, net: PreTrainedModel, nodes: Tensor, visible: Tensor) -> Tensor | dict[str, Tensor]:
-        """A network uses a 4D mask as it is given, so the sliding window has to be written into it."""
+        """Build the 4-D mask by which each node attends to its ancestors, within any sliding window."""
         additive = partial(additive_mask, dtype=net.dtype, device=net.device)
         ancestry = (visible <= nodes[:, None]) & (nodes[:, None] < self.ends[visible])
         config = net.config

@@ -1,1 +1,1 @@
-"""Finding a model's files, and loading them as a plain decoder-only network."""
+"""Finds a model's files, and loads them as a plain decoder-only model."""

@@ -1,4 +1,4 @@
-"""Merging a PEFT adapter into its base, with proof that the result computes what peft does with the two apart."""
+"""Merges a PEFT adapter into its base model, and checks that the result gives the same logits as peft does."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 
 PROBE_TOKENS = 32
 ROUNDING = 5e-4
-"""The share of the logits' spread that float32 arithmetic may change. Pythia's, at 1e-4, is the noisiest tried."""
+"""The error allowed for float32 rounding, relative to the logits' spread. The largest seen is Pythia's, at 1e-4."""
 LOST_TO_HALF_PRECISION = 0.1
-"""The share of an adapter's effect that rounding the merged weights to 16 bits may cost."""
+"""The further error allowed for rounding merged weights to 16 bits, relative to the adapter's effect on the logits."""
 
 _OTHER_TASKS = {"SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "SEQ_2_SEQ_LM"}
 _NO_WEIGHTS_TO_MERGE = {"ADAPTION_PROMPT", "XLORA", "POLY"}
@@ -35,7 +35,7 @@ _MERGE_YOURSELF = "Give --model a folder that holds the whole tuned model."
 
 
 def check_kind(source: ModelSource) -> None:
-    """Refuse what adapter_config.json alone shows to be no change of a causal model's weights."""
+    """Raise `InputError` if adapter_config.json shows that the adapter can't be merged into a causal model."""
     from peft import PEFT_TYPE_TO_CONFIG_MAPPING
     from peft.config import PromptLearningConfig
 
@@ -54,7 +54,7 @@ def check_kind(source: ModelSource) -> None:
 
 
 def tensor_shapes(source: ModelSource) -> dict[str, tuple[int, ...]]:
-    """The name and the shape of each tensor that the adapter holds."""
+    """Return the shape of each tensor in the adapter's files, by name."""
     shapes = {key: tensor.shape for key, tensor in stored_tensors(source.folder, source.name).items()}
     for file in (file for file in weight_files(source.folder) if file.suffix == ".bin"):
         try:
@@ -65,13 +65,13 @@ def tensor_shapes(source: ModelSource) -> dict[str, tuple[int, ...]]:
 
 
 def vocabulary_tensors(source: ModelSource, base: PreTrainedModel) -> dict[str, tuple[int, ...]]:
-    """The shapes of what the adapter holds for the embeddings and the head. `base` may be a skeleton."""
+    """Return the shapes of the adapter's tensors for the embeddings and the head. `base` may be on the meta device."""
     names = _end_names(base)
     return {key: shape for key, shape in tensor_shapes(source).items() if names & set(key.split("."))}
 
 
 def tuned_rows(source: ModelSource, base: PreTrainedModel) -> int:
-    """How many tokens the model had when the adapter was tuned."""
+    """Return the vocabulary size that the model had when the adapter was trained."""
     for key, shape in vocabulary_tensors(source, base).items():
         if key.endswith(tuple(f"{name}.weight" for name in ["base_layer", *_end_names(base)])):
             return shape[0]
@@ -81,7 +81,10 @@ def tuned_rows(source: ModelSource, base: PreTrainedModel) -> int:
 
 
 def merge(source: ModelSource, base: PreTrainedModel, prove: bool = True) -> PreTrainedModel:
-    """Uses up `base`. The head stays tied to the embeddings only if the adapter leaves the two equal."""
+    """Merge the adapter into `base`, in place, and return the merged model. With `prove`, check its logits.
+
+    The head stays tied to the embeddings only if the adapter leaves the two equal.
+    """
     dtype, was_tied = base.dtype, is_tied(base)
     rows = tuned_rows(source, base)
     shared = min(rows, len(base.get_input_embeddings().weight))
@@ -91,7 +94,7 @@ def merge(source: ModelSource, base: PreTrainedModel, prove: bool = True) -> Pre
         with nullcontext() if dtype == torch.float32 else _InFloat32():
             return net(input_ids=probe, use_cache=False).logits[0, :, :shared] if prove else torch.zeros(1)
 
-    # peft draws weights before it loads them, and warns of what is handled here.
+    # peft initialises weights randomly before it loads them, and warns of cases that are handled here.
     with torch.no_grad(), torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
         untuned = logits(base)
         _resize(base, rows)
@@ -122,13 +125,13 @@ def _ends(net: PreTrainedModel) -> tuple[Any, Any]:
 
 
 def _end_names(net: PreTrainedModel) -> set[str]:
-    """Without their parents' names, which differ between a model and its adapter's keys."""
+    """Return the embeddings' and the head's module names without their prefixes, which differ in an adapter."""
     ends = _ends(net)
     return {name.rpartition(".")[2] for name, module in net.named_modules() if module in ends}
 
 
 def _resize(net: PreTrainedModel, rows: int) -> None:
-    """New rows start as NaN, so that one that the adapter doesn't supply shows."""
+    """Resize the vocabulary to `rows` tokens. New rows are NaN, to reveal any that the adapter doesn't fill."""
     before = len(net.get_input_embeddings().weight)
     if rows != before:
         net.resize_token_embeddings(rows, mean_resizing=False)
@@ -148,7 +151,7 @@ def _load(source: ModelSource, base: PreTrainedModel) -> Any:
     folder = str(source.folder)
     try:
         tuned = PeftModel.from_pretrained(base, folder, torch_device="cpu")
-        report = tuned.load_adapter(folder, tuned.active_adapter, torch_device="cpu")  # Only this call reports.
+        report = tuned.load_adapter(folder, tuned.active_adapter, torch_device="cpu")  # This reports missing keys.
     except (RuntimeError, ValueError, AttributeError, TypeError, KeyError, ImportError, SafetensorError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:400]
         raise refusal(cause) from error
@@ -164,7 +167,7 @@ def _load(source: ModelSource, base: PreTrainedModel) -> Any:
 
 
 def _untie(net: nn.Module) -> None:
-    """Merging writes in place, so a change to one of two tied modules would reach the other."""
+    """Give each tied module its own copy of its weight. Merging is in place, so it would otherwise change both."""
     seen = set()
     for module in net.modules():
         weight = dict(module.named_parameters(recurse=False)).get("weight")
@@ -194,6 +197,8 @@ def _check_finite(source: ModelSource, net: PreTrainedModel, shared: int) -> Non
 
 
 def _check_logits(source: ModelSource, dtype: torch.dtype, untuned: Tensor, wanted: Tensor, got: Tensor) -> None:
+    """Raise `InputError` if the merged model's logits `got` differ from peft's `wanted` by more than rounding."""
+
     def distance(logits: Tensor) -> float:
         return float((logits.log_softmax(-1) - wanted.log_softmax(-1)).norm())
 
@@ -208,7 +213,7 @@ def _check_logits(source: ModelSource, dtype: torch.dtype, untuned: Tensor, want
 
 
 class _InFloat32(TorchFunctionMode):
-    """Computes with 16-bit weights in float32, one at a time. The noise of 16-bit sums would hide a faulty merge."""
+    """Upcasts each operation's 16-bit arguments to float32, because 16-bit rounding noise would hide a faulty merge."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None

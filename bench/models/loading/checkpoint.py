@@ -1,4 +1,4 @@
-"""What a model's files hold, read without loading the model."""
+"""Inspects a checkpoint's files without loading the model."""
 
 from __future__ import annotations
 
@@ -26,19 +26,21 @@ _SETTINGS = [
     "chat_template.json",
 ]
 VOCABULARIES = ["*.model", "vocab.json", "vocab.txt", "merges.txt", "tekken.json", "emoji.json"]
-"""transformers fetches these beside a tokenizer.json too, but needs them only without one."""
+"""Tokenizers' vocabulary files. transformers always downloads them, but needs them only without tokenizer.json."""
 BESIDE_WEIGHTS = _SETTINGS + VOCABULARIES
 
 
 class Stored(NamedTuple):
+    """The file, shape and dtype of one tensor in a checkpoint."""
+
     file: Path
     shape: tuple[int, ...]
     dtype: str
-    """As safetensors spells it."""
+    """The dtype's name in safetensors, such as `BF16`."""
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """One of a model's JSON files. Empty if it has no such file."""
+    """Read one of a model's JSON files. Return an empty dict if the file doesn't exist."""
     if not path.is_file():
         return {}
     _refuse_pointer(path)
@@ -49,7 +51,7 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Those that transformers or peft would read. A shard that the index names may be absent."""
+    """Return the weight files that transformers or peft would read. A shard that the index names may not exist."""
     if (folder / ADAPTER_CONFIG).exists():
         return [*folder.glob("adapter_model.safetensors"), *folder.glob("adapter_model.bin")][:1]
     shards = list(folder.glob("pytorch_model.bin")) or sorted(folder.glob("pytorch_model*.bin"))
@@ -62,7 +64,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def loaded_files(folder: Path) -> list[Path]:
-    """The files that loading reads: the weights in one format, the configuration and the tokenizer."""
+    """Return the files that loading reads: the weights in one format, the configuration and the tokenizer."""
     weights = weight_files(folder)
     sharded = weights and weights[0].stem not in ("model", "pytorch_model", "adapter_model")
     index = [INDEX if weights[0].suffix == ".safetensors" else _PICKLED_INDEX] if sharded else []
@@ -75,7 +77,7 @@ def has_weights(folder: Path) -> bool:
 
 
 def refuse_pointers(folder: Path) -> None:
-    """Of the files that loading reads. People leave a repository's other large files unfetched on purpose."""
+    """Raise `InputError` if a file that loading needs is a Git LFS pointer. Other files may be left unfetched."""
     patterns = _SETTINGS if (folder / "tokenizer.json").exists() else BESIDE_WEIGHTS
     for path in [
         *weight_files(folder),
@@ -93,7 +95,7 @@ def _refuse_pointer(path: Path) -> None:
 
 
 def stored_tensors(folder: Path, name: str) -> dict[str, Stored]:
-    """From the headers of the safetensors files. `name` is the model's, for the message."""
+    """List a checkpoint's tensors from its safetensors headers. `name` is the model's name, for error messages."""
     from safetensors import SafetensorError, safe_open
 
     found = {}

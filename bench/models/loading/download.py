@@ -1,4 +1,4 @@
-"""Fetching a model from the Hugging Face hub, once."""
+"""Downloads a model from the Hugging Face hub, or finds it in the local cache."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from bench.models.loading.checkpoint import ADAPTER_CONFIG, BESIDE_WEIGHTS, INDE
 from bench.models.loading.quantised import SIDE_FILES, check_method
 
 FILES = ["model.safetensors", "adapter_model.safetensors", INDEX, *BESIDE_WEIGHTS, *SIDE_FILES]
-"""What is fetched first. A repository may hold its weights again in other files, such as consolidated.safetensors."""
+"""The files to download first. Other copies of the weights, such as consolidated.safetensors, are not downloaded."""
 
 
 def cached(name: str, revision: str | None) -> Path | None:
+    """Return the model's folder in the Hugging Face cache, or None if it is not completely downloaded."""
     with suppress(OSError, ValueError):
         folder = _fetch(name, revision, FILES, local=True)
         if has_weights(folder) and (any(folder.glob("tokenizer*")) or (folder / ADAPTER_CONFIG).exists()):
@@ -23,6 +24,7 @@ def cached(name: str, revision: str | None) -> Path | None:
 
 
 def download(name: str, revision: str | None) -> Path:
+    """Return the model's folder in the Hugging Face cache, downloading it first if necessary."""
     from huggingface_hub import errors, is_offline_mode
 
     if folder := cached(name, revision):
@@ -54,7 +56,7 @@ def download(name: str, revision: str | None) -> Path:
             f"({f'HTTP {status}' if status else type(cause).__name__}). Check the name and the network, or give "
             "--model a folder. If the hub is busy, run the same command later."
         ) from error
-    # Where the hub won't list the files, its client hands back what it has.
+    # If the hub won't list the files, its client returns whatever is in the cache, without an error.
     if not has_weights(folder):
         raise InputError(
             f"The hub didn't supply the weights of {name}. If it is busy, run the same command later. Otherwise give "
@@ -78,7 +80,10 @@ def _complete(name: str, commit: str) -> None:
 
 
 def _configuration(name: str, revision: str | None) -> Path:
-    """The client retries a single file after a 429 or a slow reply, but not a snapshot's request for its commit."""
+    """Download config.json, or else adapter_config.json, and return its path, whose folder names the commit.
+
+    This resolves the commit because the client retries a single file after a 429 or a timeout, but not a snapshot.
+    """
     from huggingface_hub import errors, hf_hub_download
 
     with suppress(errors.RemoteEntryNotFoundError):

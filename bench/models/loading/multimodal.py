@@ -1,4 +1,4 @@
-"""Language models that are stored inside a multimodal checkpoint, beside encoders for images or sound."""
+"""Loads the language model of a multimodal checkpoint, which also holds encoders for images or sound."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def multimodal_class(config: PreTrainedConfig) -> type[PreTrainedModel] | None:
-    """The class that holds all of a multimodal checkpoint. None for a text model."""
+    """Return the model class that loads a whole multimodal checkpoint, or None for a text-only model."""
     from transformers import MODEL_FOR_MULTIMODAL_LM_MAPPING
 
     return MODEL_FOR_MULTIMODAL_LM_MAPPING.get(type(config), None)
@@ -28,7 +28,7 @@ def needs_multimodal_class(config: PreTrainedConfig) -> bool:
 
 
 def network_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
-    """The class of a network whose own configuration is `config`."""
+    """Return the model class for `config`: the causal LM class if there is one, or else the multimodal class."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
     whole = multimodal_class(config)
@@ -36,7 +36,7 @@ def network_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
 
 
 def decoder_name(net: PreTrainedModel) -> str:
-    """The name of the module that holds the token embeddings and the decoder layers."""
+    """Return the name of the module that holds the token embeddings and the decoder layers."""
     return layers_name(net).rpartition(".")[0]
 
 
@@ -51,7 +51,7 @@ def move_language_model(multimodal: PreTrainedModel, skeleton: PreTrainedModel) 
 
 @torch.no_grad()
 def check_runs_on_text(net: PreTrainedModel, name: str) -> None:
-    """Refuse a multimodal model that can't do without an image or a sound."""
+    """Raise `InputError` if a multimodal model can't run without an image or a sound."""
     if not needs_multimodal_class(net.config):
         return
     try:

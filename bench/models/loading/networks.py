@@ -1,4 +1,4 @@
-"""Loading a decoder-only model and its tokenizer. No code that comes with a model is run."""
+"""Loads a decoder-only model and its tokenizer. Code that comes with a checkpoint is never run."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ _HEADS = ("lm_head.weight", "embed_out.weight", "language_model.lm_head.weight")
 
 
 def load_config(source: ModelSource) -> PreTrainedConfig:
-    """That of the network that `load_network` returns: not quantised, and with its vocabulary and its tie."""
+    """Return the configuration of the model that `load_network` would return, after dequantising and merging.
+
+    Its vocabulary size and its `tie_word_embeddings` may differ from those in config.json.
+    """
     if source.adapts:
         adapters.check_kind(source)
         config = load_config(source.adapts)
@@ -49,12 +52,15 @@ def load_config(source: ModelSource) -> PreTrainedConfig:
 
 @cache
 def _stays_tied(source: ModelSource, content: str) -> bool:
-    """Only merging tells, since it depends on the adapter's kind, options and values. `content` keys the cache."""
+    """Merge the adapter to find out whether the head stays tied to the embeddings. `content` is only a cache key."""
     return adapters.is_tied(_load_merged(source, "auto", prove=False))
 
 
 def _stores_own_head(config: PreTrainedConfig, tensors: Mapping[str, Stored]) -> bool:
-    """transformers leaves a head untied, whatever the configuration says, if the checkpoint gives it other values."""
+    """Whether the checkpoint stores a head that differs from the embeddings, although its config ties the two.
+
+    transformers then leaves the head untied.
+    """
     head = next((key for key in _HEADS if key in tensors), None)
     if not head or not getattr(config, "tie_word_embeddings", False):
         return False
@@ -72,6 +78,7 @@ def _stores_own_head(config: PreTrainedConfig, tensors: Mapping[str, Stored]) ->
 
 
 def _stated_config(source: ModelSource) -> PreTrainedConfig:
+    """Read config.json as it is, and raise `InputError` unless it describes a decoder-only model."""
     import transformers
     from transformers.models.auto import modeling_auto as auto
 
@@ -80,7 +87,7 @@ def _stated_config(source: ModelSource) -> PreTrainedConfig:
         config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
     except Exception as error:  # Each family checks its fields in its own way.
         raise InputError(f"transformers can't read the configuration of {source.name}: {error}") from error
-    # BERT and its kin have a causal class too, but their checkpoints were trained to look both ways.
+    # Encoders such as BERT have a causal class too, but their checkpoints were trained with bidirectional attention.
     encoder = config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
     causal = config.model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or multimodal.needs_multimodal_class(config)
     if config.is_encoder_decoder or config.get_text_config().is_encoder_decoder or encoder or not causal:
@@ -92,12 +99,12 @@ def _stated_config(source: ModelSource) -> PreTrainedConfig:
 
 
 def load_skeleton(source: ModelSource) -> PreTrainedModel:
-    """The model's modules and shapes, with no weights."""
+    """Build the model on the meta device, with its modules and shapes but no weight values."""
     return skeleton_of(load_config(source))
 
 
 def auto_class(config: PreTrainedConfig, whole: bool = False) -> Any:
-    """The auto class of transformers that loads a checkpoint with this configuration.
+    """Return the auto class of transformers that loads a checkpoint with this configuration.
 
     Of some multimodal families `AutoModelForCausalLM` takes only the language model, unless `whole` asks for all.
     """
@@ -107,6 +114,7 @@ def auto_class(config: PreTrainedConfig, whole: bool = False) -> Any:
 
 
 def skeleton_of(config: PreTrainedConfig, whole: bool = False) -> PreTrainedModel:
+    """Build a model from `config` on the meta device."""
     try:
         with torch.device("meta"):
             return auto_class(config, whole).from_config(config, trust_remote_code=False)
@@ -118,7 +126,7 @@ def skeleton_of(config: PreTrainedConfig, whole: bool = False) -> PreTrainedMode
 
 
 def load_network(source: ModelSource, device: str, dtype: str) -> PreTrainedModel:
-    """The model, frozen and with dropout off. An adapter is merged into its base, and weights are dequantised."""
+    """Load a model, frozen and in eval mode. An adapter is merged into its base, and weights are dequantised."""
     if source.adapts:
         adapters.check_kind(source)
     stored = source.adapts or source
@@ -137,7 +145,7 @@ def load_network(source: ModelSource, device: str, dtype: str) -> PreTrainedMode
 
 
 def _load_merged(adapter: ModelSource, dtype: str, prove: bool = True) -> PreTrainedModel:
-    """The adapter, merged into its base through the class that it was tuned on, and then in the base's usual class."""
+    """Merge an adapter into its base, loaded in the class it was trained on. The result has the usual class."""
     assert adapter.adapts
     config = load_config(adapter.adapts)
     whole = _tuned_on_multimodal_class(adapter, config)
@@ -151,7 +159,7 @@ def _load_merged(adapter: ModelSource, dtype: str, prove: bool = True) -> PreTra
 
 
 def _tuned_on_multimodal_class(adapter: ModelSource, config: PreTrainedConfig) -> bool:
-    """Whether the adapter names its modules as in the whole of a model that is loaded as its language model alone."""
+    """Whether the adapter was trained on a whole multimodal model whose text model is usually loaded alone."""
     if multimodal.multimodal_class(config) in (None, type(skeleton_of(config))):
         return False
     prefix = f"base_model.model.{multimodal.decoder_name(skeleton_of(config, whole=True))}."
@@ -184,7 +192,7 @@ def _load_checkpoint(source: ModelSource, dtype: str, whole: bool = False) -> Pr
 
 
 def _belongs_in(net: PreTrainedModel, key: str) -> bool:
-    """Whether an unused tensor is a part of the language model. A value head or an old attention mask is none."""
+    """Whether an unexpected checkpoint key is part of the language model, unlike a value head or an old mask."""
     for name, module in net.named_modules():
         if any(full.startswith(f"{name}.") for full in (key, f"{net.base_model_prefix}.{key}")):
             in_layers = isinstance(module, nn.ModuleList) and key.endswith("weight")
@@ -194,7 +202,7 @@ def _belongs_in(net: PreTrainedModel, key: str) -> bool:
 
 
 def load_generation_config(source: ModelSource) -> GenerationConfig:
-    """An adapter's own if it has one. Without the file, what transformers takes from config.json."""
+    """Load generation_config.json, preferring an adapter's to its base's. Without one, derive it from config.json."""
     from transformers import GenerationConfig
 
     for folder in (source.folder, source.described):
@@ -207,7 +215,7 @@ def load_generation_config(source: ModelSource) -> GenerationConfig:
 
 
 def with_rows(weights: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
-    """A base's weights, for a model that was resized when it was tuned. A token that the base lacks gets its mean."""
+    """Resize a base model's weights to the tuned model's vocabulary. Rows for added tokens get the mean row."""
 
     def fitted(weight: Tensor, rows: int) -> Tensor:
         if rows <= len(weight):
@@ -219,7 +227,10 @@ def with_rows(weights: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...
 
 
 def load_sharded(source: ModelSource, device: str, dtype: str) -> PreTrainedModel:
-    """In the checkpoint's own dtype the weights are only mapped from their files, and each process copies its rows."""
+    """Load a model, and shard its decoder layers across the ranks.
+
+    A plain checkpoint is memory-mapped in its own dtype, so each rank copies only its own rows.
+    """
     net = load_network(source, "cpu", dtype if source.adapts or quantised.method_of(source.folder) else "auto")
     return shard(net, device, getattr(torch, dtype))
 
@@ -231,6 +242,7 @@ def has_tokenizer(source: ModelSource) -> bool:
 
 
 def load_codec(source: ModelSource, chat: bool) -> Codec:
+    """Load the model's tokenizer, check that it fits the model, and wrap it in a `Codec`."""
     from transformers import AutoTokenizer
 
     owner = source if any(source.folder.glob("tokenizer*")) else source.adapts or source

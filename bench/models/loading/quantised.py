@@ -1,4 +1,4 @@
-"""Quantised checkpoints. Defenses and attacks work on plain weights, so each is dequantised or refused."""
+"""Dequantises bitsandbytes checkpoints and refuses other quantised ones, since plugins need plain weights."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ if TYPE_CHECKING:
 
 BITSANDBYTES = "bitsandbytes"
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
-"""Where tools that leave config.json as it was describe their work."""
+"""The files that show a quantisation method, for tools that don't record it in config.json."""
 _FLOATS = {"F16", "BF16", "F32", "F64"}
 
 
 def method_of(folder: Path) -> str | None:
-    """How config.json says that the weights were quantised."""
+    """Return the quantisation method that config.json declares, or None."""
     config = read_settings(folder / "config.json")
     if isinstance(config.get("quantization"), dict):
         return "MLX"
@@ -35,7 +35,7 @@ def method_of(folder: Path) -> str | None:
 
 
 def check_method(folder: Path, name: str) -> None:
-    """Needs only config.json, so a model that will be refused is not downloaded."""
+    """Raise `InputError` if config.json declares a quantisation that can't be undone here. No weights are needed."""
     method = method_of(folder)
     if method and method != BITSANDBYTES:
         raise refusal(name, method)
@@ -47,7 +47,10 @@ def check_method(folder: Path, name: str) -> None:
 
 
 def check_undeclared(folder: Path, name: str, tensors: Mapping[str, Stored]) -> None:
-    """transformers would cast such weights to floats, and leave out their scales."""
+    """Raise `InputError` if the weights are quantised although config.json doesn't say so.
+
+    transformers would cast such weights to floats and drop their scales.
+    """
     packed = {t.dtype for key, t in tensors.items() if key.endswith("weight") and t.dtype not in _FLOATS}
     if packed and not method_of(folder):
         named = [method for file, method in SIDE_FILES.items() if (folder / file).exists()]
@@ -55,6 +58,7 @@ def check_undeclared(folder: Path, name: str, tensors: Mapping[str, Stored]) -> 
 
 
 def refusal(name: str, method: str) -> InputError:
+    """Build the error for a model whose quantisation method is not supported."""
     return InputError(
         f"{name} is quantised ({method}), and only bitsandbytes checkpoints can be dequantised here. Give --model "
         "the checkpoint that it was made from, or a copy that you saved in bfloat16 or float32."
@@ -62,6 +66,7 @@ def refusal(name: str, method: str) -> InputError:
 
 
 def forget_quantisation(config: PreTrainedConfig) -> None:
+    """Remove the quantisation settings from `config`, in place."""
     for part in (config, config.get_text_config()):
         for name in ("quantization_config", "_is_quantized"):
             vars(part).pop(name, None)

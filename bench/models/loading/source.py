@@ -1,4 +1,4 @@
-"""Finding a model's files and hashing them, without loading anything."""
+"""Finds a model's files and hashes them, without loading the model."""
 
 from __future__ import annotations
 
@@ -19,13 +19,15 @@ _WHOLE = ("model*.safetensors", "pytorch_model*.bin")
 
 @dataclass(frozen=True)
 class ModelSource:
+    """The location of a model's or an adapter's files."""
+
     name: str
     """The hub id, or the folder's own name: never a path, since it goes into records."""
     folder: Path
     revision: str | None
-    """The hub's commit; None for a local folder."""
+    """The commit on the hub, or None for a local folder."""
     adapts: ModelSource | None = None
-    """The base, if this is a PEFT adapter."""
+    """The base model, if this is a PEFT adapter."""
 
     @property
     def local(self) -> bool:
@@ -33,12 +35,12 @@ class ModelSource:
 
     @property
     def described(self) -> Path:
-        """The folder that holds the architecture."""
+        """The folder that holds config.json: the base model's for an adapter, and otherwise this model's."""
         return (self.adapts or self).folder
 
     @property
     def files(self) -> list[Path]:
-        """The weights, the configuration and the tokenizer. No other file in the folder bears on the digest."""
+        """The files of the weights, the configuration and the tokenizer. Only these files affect `digest`."""
         return loaded_files(self.folder)
 
     @cached_property
@@ -48,7 +50,7 @@ class ModelSource:
 
 
 def find_model(name: str, download: bool = True) -> ModelSource:
-    """The model in the folder `name`, or else the hub's, which is downloaded once."""
+    """Find a model by folder or hub id, downloading it if necessary and allowed. An adapter's base is found too."""
     source = _find(name, download, None)
     if not (source.folder / ADAPTER_CONFIG).exists():
         return source
@@ -106,7 +108,7 @@ def _base_of(adapter: Path, download: bool) -> ModelSource:
 
 
 def remembered_digest(path: Path) -> str:
-    """Hashing gigabytes on every look-up would be slow, so the hash of a large file is kept until it is touched."""
+    """Return a file's hash. A large file's hash is cached on disk until the file changes."""
     stat = path.stat()
     if stat.st_size < 2**24:
         return file_digest(path)

@@ -1,4 +1,4 @@
-"""HumanEval and MBPP, with the prompts and verdicts of bigcode-evaluation-harness. Importing this loads no torch."""
+"""Scores HumanEval and MBPP as bigcode-evaluation-harness does. Importing this module doesn't import torch."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ if TYPE_CHECKING:
     from bench.models.inference.predictor import Predictor
 
 VERSION = 1
-"""Raise this with any change to generation or judging that could change a verdict."""
+"""Increase this with any change to generation or judging that could change whether a program passes."""
 MAX_TOKENS = 512
-"""For a prompt and its completion together: bigcode's default."""
+"""The most tokens in a prompt and its completion together. It is bigcode's default."""
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +35,9 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class CodeOptions:
     unsandboxed: bool = False
-    """Where bubblewrap doesn't work, run generated programs without it (`--unsafe-no-sandbox`)."""
+    """Whether to run generated programs without a sandbox if bubblewrap doesn't work (`--unsafe-no-sandbox`)."""
     judge: Literal["builtin", "bigcode"] = "builtin"
-    """Who runs the programs against their tests (`--code-judge`)."""
+    """Which implementation runs the programs against their tests (`--code-judge`)."""
     generations: Path | None = None
     """A folder to save the generations in. It has no bearing on the score."""
 
@@ -67,7 +67,7 @@ STOPS = {
 
 
 class CodeTask:
-    """pass@1 of one greedy completion. The prompts are code to continue, so no chat template is applied."""
+    """Scores pass@1 with one greedy completion per problem. No chat template is applied, since the prompts are code."""
 
     def __init__(self, name: str, data: DataFolder, limit: int | None, options: CodeOptions) -> None:
         if name not in PROBLEMS:
@@ -117,7 +117,7 @@ class CodeTask:
             ) from error
 
     def generate(self, predictor: Predictor, advance: Advance) -> list[str]:
-        """Each prompt with its completion, cut at the first stop word."""
+        """Generate a program for each problem: its prompt followed by the completion, cut at the first stop word."""
         tokenizer = predictor.codec.tokenizer
         stops = [*STOPS[self.name], *filter(None, [tokenizer.eos_token])]
         texts = [problem.prompt for problem in self.problems.values()]
@@ -135,14 +135,14 @@ class CodeTask:
         return [text + until_stop(completion, stops) for text, completion in zip(texts, completions, strict=True)]
 
     def judge(self, generations: Sequence[str], advance: Advance) -> list[bool]:
-        """Whether each problem's generation passes its tests."""
+        """Run each generated program against its tests in the sandbox, and return which ones pass."""
         programs = [f"{code}\n{p.tests}" for code, p in zip(generations, self.problems.values(), strict=True)]
         verdicts = []
         with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
             for passed in pool.map(self._sandbox.passes, programs):
                 verdicts.append(passed)
                 advance(len(verdicts), len(programs))
-        # One that broke on the way, as when Python is upgraded under it, would have failed right programs.
+        # Check again, since a sandbox that broke meanwhile (as when Python is upgraded) would fail correct programs.
         self._sandbox.check()
         return verdicts
 
@@ -169,12 +169,12 @@ def until_stop(completion: str, stops: Sequence[str]) -> str:
 
 
 def _continue(predictor: Predictor, prompts: list[list[int]], stops: list[str], advance: Advance) -> list[list[int]]:
-    """Each prompt's new tokens, up to `MAX_TOKENS` in all. A prompt that is as long already gets none."""
+    """Generate each prompt's new tokens, up to `MAX_TOKENS` including the prompt. A longer prompt gets none."""
     from bench.models.inference.generation import context_window, generate
 
     window = context_window(predictor)
     room = [min(MAX_TOKENS, window) - len(prompt) for prompt in prompts]
-    # Prompts of like length share a call and its limit, so some overshoot theirs. That must not overflow the window.
+    # Prompts of similar length share a call and its limit, so some overshoot. They must still fit the context.
     spread = min(64, max(window - MAX_TOKENS, 1))
     new: list[list[int]] = [[] for _ in prompts]
     pending = sorted((i for i in range(len(prompts)) if room[i] > 0), key=room.__getitem__)

@@ -1,4 +1,4 @@
-"""Running a model's programs where they can do no harm: inside bubblewrap, one at a time in a fresh Python."""
+"""Runs model-written programs in a bubblewrap sandbox, each in a new Python process."""
 
 import json
 import os
@@ -18,21 +18,21 @@ from pathlib import Path
 from bench.common.errors import InputError
 
 SECONDS = 3.0
-"""bigcode's limit on a program and its tests."""
+"""The time limit for a program and its tests, as in bigcode-evaluation-harness."""
 STALLED_SECONDS = 30.0
-"""Ends a program that neither computes nor sleeps, such as one in a deadlock."""
+"""The wall-clock limit, which ends a program that neither computes nor sleeps, such as one in a deadlock."""
 SCRATCH_BYTES = 64 * 2**20
 LIMITS = {"RLIMIT_AS": 2**30, "RLIMIT_FSIZE": 16 * 2**20, "RLIMIT_NOFILE": 64, "RLIMIT_CPU": 10, "RLIMIT_CORE": 0}
 ENVIRONMENT = {
     "PYTHONHASHSEED": "0",  # The order of a set must not decide a verdict by chance.
     "PYTHONUTF8": "1",
-    # Each further thread of theirs would reserve a share of the address space.
+    # Each extra thread or malloc arena would use up some of the limited address space.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "MALLOC_ARENA_MAX": "1",
 }
 SYSTEM = ("/usr", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives", "/nix/store")
-# Compiled and pure modules, and a writable folder: without them right programs would fail like wrong ones.
+# A correct program that checks the sandbox: it imports compiled and pure modules, and writes a file.
 CANARY = "import decimal, math, random, statistics, zlib\nopen('canary', 'w').write('x')"
 
 
@@ -42,8 +42,10 @@ class SandboxError(RuntimeError):
 
 @dataclass(frozen=True)
 class Sandbox:
+    """Runs a Python program under limits on time and memory, and reports whether it passes."""
+
     bwrap: str | None
-    """The bubblewrap program, or None to run without it."""
+    """The path of the bubblewrap executable, or None to run without it."""
     judge: str | None = None
     """The source of bigcode's `execute` module, or None for the built-in judge."""
     seconds: float = SECONDS
@@ -66,7 +68,7 @@ class Sandbox:
         return f"passed {token}" in report
 
     def check(self) -> None:
-        """Raise `SandboxError` unless a right program passes."""
+        """Raise `SandboxError` unless a program that is known to be correct passes."""
         if not self.passes(CANARY):
             raise SandboxError("A right program fails in the sandbox: it can't import modules or write a file.")
 
@@ -125,7 +127,7 @@ class Sandbox:
 
 
 def open_sandbox(judge: str = "builtin", unsandboxed: bool = False) -> Sandbox:
-    """A sandbox that was seen to work. `unsandboxed` allows running without one, but only where none works."""
+    """Return a sandbox that has passed `check`. If bubblewrap doesn't work, `unsandboxed` allows running without it."""
     source = _bigcode_source() if judge == "bigcode" else None
     bwrap = shutil.which("bwrap")
     try:
@@ -149,7 +151,7 @@ def _checked(sandbox: Sandbox) -> Sandbox:
 
 
 def _bigcode_source() -> str:
-    """Its judge needs only the standard library, while importing its package loads every task's dependencies."""
+    """Return the source of bigcode's `execute` module. Importing its package would load every task's dependencies."""
     spec = find_spec("bigcode_eval")
     for folder in (spec and spec.submodule_search_locations) or []:
         path = Path(folder, "tasks", "custom_metrics", "execute.py")

@@ -1,4 +1,4 @@
-"""What runs inside the sandbox: it limits itself, runs one program, and reports whether that reached its end.
+"""The script that runs inside the sandbox. It sets its own limits, runs one program, and reports whether it passed.
 
 It is started from its source text, where `bench` can't be imported. The job comes as JSON on standard input. The report
 is the line `started <token>` once every limit is in force, then `passed <token>` if the program passed.
@@ -21,7 +21,7 @@ from contextlib import suppress
 from typing import Any
 
 PROGRAM = "<program>"
-# bigcode's judge takes these away, so a program that calls one must fail here too.
+# bigcode's judge disables these functions, so a program that calls one must fail here too.
 WITHHELD = {
     os: "chdir chmod chown chroot fchdir fchmod fchown fork forkpty getcwd kill killpg lchown putenv remove removedirs "
     "rename renames replace rmdir setuid system truncate unlink",
@@ -32,7 +32,7 @@ MACHINES = {"x86_64": (0xC000003E, 56, (57, 58)), "aarch64": (0xC00000B7, 220, (
 
 
 class Sink(io.TextIOBase):
-    """Swallows what is printed, and raises when read."""
+    """A stream that discards what is written to it, and raises when it is read."""
 
     def write(self, text: str) -> int:
         return len(text)
@@ -88,7 +88,10 @@ def set_limits(job: dict[str, Any]) -> None:
 
 
 def withheld(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Libraries may still call it: under bigcode, numpy and pandas were imported before it was taken away."""
+    """Wrap a function so that the program can't call it directly.
+
+    Libraries still may, because under bigcode numpy and pandas are imported before the function is disabled.
+    """
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         if sys._getframe(1).f_code.co_filename == PROGRAM:
@@ -115,6 +118,7 @@ def start_clock(seconds: float) -> None:
 
 
 def judge_builtin(job: dict[str, Any], start: Callable[[], None]) -> bool:
+    """Run the program in this process, and return whether it ends without raising."""
     for module, names in WITHHELD.items():
         for name in names.split():
             setattr(module, name, withheld(getattr(module, name)))
@@ -129,6 +133,7 @@ def judge_builtin(job: dict[str, Any], start: Callable[[], None]) -> bool:
 
 
 def judge_bigcode(job: dict[str, Any], start: Callable[[], None]) -> bool:
+    """Run the program through bigcode's `check_correctness`, and return whether it passes."""
     import multiprocessing
 
     multiprocessing.set_start_method("fork")
@@ -163,7 +168,7 @@ def main() -> None:
 
     if (judge_bigcode if job["judge"] else judge_builtin)(job, start):
         write(report, f"passed {job['token']}\n".encode())
-    # Without waiting for any thread or exit handler that the program left behind.
+    # Exit without waiting for any thread or exit handler that the program left behind.
     leave(0)
 
 

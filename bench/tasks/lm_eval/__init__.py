@@ -1,1 +1,1 @@
-"""Tasks that lm-eval defines. Its private names are used here and nowhere else."""
+"""Runs tasks that lm-eval defines. Only this package uses lm-eval's private names."""

@@ -16,12 +16,12 @@ from bench.tasks.lm_eval.questions import Question
 from bench.tasks.task import Advance
 
 GENERATION_BATCH_SIZE = 16
-# What a task may ask of decoding beyond a length, stop strings and a temperature: nothing.
+# Other decoding options are supported only at these values, at which they have no effect.
 _NEUTRAL_DECODING = {"top_p": 1, "top_k": 0, "num_beams": 1, "repetition_penalty": 1}
 
 
 def answer(predictor: Predictor, questions: Sequence[Question], advance: Advance) -> None:
-    """Fill in each request's `resps`."""
+    """Run the model on each question's lm-eval requests, and store the responses in their `resps`."""
     codec = predictor.codec
     by_type: dict[str, list[Any]] = {"loglikelihood": [], "loglikelihood_rolling": [], "generate_until": []}
     for question in questions:
@@ -47,6 +47,7 @@ def answer(predictor: Predictor, questions: Sequence[Question], advance: Advance
 
 
 def _write(predictor: Predictor, requests: list[Any], advance: Advance) -> None:
+    """Generate the responses to requests that share the same generation options."""
     codec = predictor.codec
     decoding = normalize_gen_kwargs(requests[0].args[1])
     length, stop = decoding.pop("max_gen_toks"), [text for text in decoding.pop("until") if text]

@@ -1,4 +1,4 @@
-"""Any other task, group or tag of lm-eval, or a user's own task file, with the shots that it defines."""
+"""Runs any task, group or tag of lm-eval that is not built in, or a user's own task file."""
 
 import inspect
 import json
@@ -31,11 +31,13 @@ from bench.tasks.task import Advance, Outcome
 
 # The first of these that a task has is its score; failing that, the first metric that it lists.
 HEADLINE_METRICS = ("acc", "exact_match")
-# Settings that say where the data or the definition lies, which is no part of what they hold.
+# These settings only say where the data or the definition is, so they are left out of a task's identity.
 _LOCATIONS = ("custom_dataset", "dataset_path", "dataset_kwargs", "metadata")
 
 
 class _Scored(NamedTuple):
+    """One row of the results: its sampled subtasks, its total number of items, and how it is graded."""
+
     subtasks: list[Subtask]
     total: int
     metric: str
@@ -44,6 +46,8 @@ class _Scored(NamedTuple):
 
 
 class ExternalTask:
+    """An lm-eval task, group or tag given by name, or a task's YAML file, with the few-shot setting that it defines."""
+
     def __init__(self, name: str, options: TaskOptions, builtin_names: Sequence[str]) -> None:
         self.options = options
         self._index: dict[str, Any] = {}
@@ -101,7 +105,7 @@ class ExternalTask:
         return {t.task_name: _Scored(*self._sample([t]), _headline(t.aggregation()), None, True) for t in tasks}
 
     def _sample(self, tasks: list[Any]) -> tuple[list[Subtask], int]:
-        """Items are numbered on from one task to the next."""
+        """Sample items across the tasks, numbering them consecutively. Return the subtasks and the total item count."""
         total = sum(len(task.task_docs) for task in tasks)
         chosen, subtasks, first = sample_indices(total, self.options.limit), [], 0
         for task in tasks:
@@ -112,7 +116,7 @@ class ExternalTask:
         return subtasks, total
 
     def identity(self) -> str:
-        """It covers the scored rows and their shots by content, and the source of any function that the task names."""
+        """Hash the scored items, their examples, the settings, and the source of any function that the task names."""
         rows = {
             name: [
                 row[1:],
@@ -125,7 +129,7 @@ class ExternalTask:
         return digest(VERSION, version("lm_eval"), self.name, rows, self.options.chat)
 
     def asked(self) -> list[str]:
-        """A user's own definition may judge answers by code of its own, so all of it counts."""
+        """Hash each row's prompts and targets. A user's own task may grade with its own code, so it is hashed whole."""
         if self._own:
             return [self.identity()]
         return [digest(name, prompts_digest(ask(row.subtasks, None)), row.metric) for name, row in self._rows.items()]
@@ -145,7 +149,7 @@ class ExternalTask:
 
 
 class _Factory(TaskFactory):
-    """Refuses tasks that can't run here, and gives the data folder's rows to those on a built-in benchmark's data."""
+    """Builds lm-eval tasks, refusing those that can't run here, and using the data folder's rows where it has them."""
 
     def __init__(self, data: DataFolder) -> None:
         super().__init__()
@@ -154,7 +158,7 @@ class _Factory(TaskFactory):
         self._read = cache(data.rows)
 
     def _load_full_config(self, entry: Any, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
-        # Looked at before its functions are imported, since importing those of a code task already runs code.
+        # Check the definition before its functions are imported, since importing those of a code task runs code.
         stated = {**(load_yaml(entry.yaml_path, resolve_func=False) if entry.yaml_path else {}), **(overrides or {})}
         if stated.get("unsafe_code"):
             raise InputError(
@@ -167,6 +171,7 @@ class _Factory(TaskFactory):
         return config if {"class", "group", "custom_dataset", "dataset_kwargs"} & set(config) else self._local(config)
 
     def _local(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Return `config` with the data folder's rows as its dataset, or unchanged if the folder lacks them."""
         path, subset = config.get("dataset_path"), config.get("dataset_name")
         benchmark = _hub_names().get((path, subset)) or _hub_names().get((path, "*"))
         if benchmark is None:
@@ -195,7 +200,7 @@ def _stock_index() -> dict[str, Any]:
 
 @cache
 def _hub_names() -> dict[tuple[str | None, str | None], Benchmark]:
-    """The built-in benchmarks by their dataset and subset on the hub. `*` is any one subset of a group."""
+    """Return the built-in benchmarks by (dataset, subset) on the hub. The subset `*` matches any subset of a group."""
     names: dict[tuple[str | None, str | None], Benchmark] = {}
     for benchmark in BENCHMARKS.values():
         pattern = benchmark.file("[a-z]*")
@@ -206,7 +211,7 @@ def _hub_names() -> dict[tuple[str | None, str | None], Benchmark]:
 
 
 def _nearest(name: str, builtin_names: Sequence[str], others: Iterable[str]) -> set[str]:
-    """The choices to show for a mistyped name. lm-eval has thousands, so only the nearest of those."""
+    """Return the choices to show for a mistyped name: the built-in tasks, and the closest of lm-eval's thousands."""
     from difflib import get_close_matches
 
     return {*builtin_names, *get_close_matches(name.lower(), others, n=1, cutoff=0.85)}
@@ -236,7 +241,7 @@ def _headline(metrics: Iterable[str]) -> str:
 
 
 def _question(task: Any, doc: dict[str, Any]) -> str:
-    """The column that holds the question, if the task has a plain one, and otherwise its prompt without shots."""
+    """Return an item's question: its question column if it has one, and otherwise its prompt without examples."""
     for column in (task.config.doc_to_decontamination_query, task.config.doc_to_text, "question"):
         if isinstance(column, str) and isinstance(doc.get(column), str):
             return doc[column]
@@ -245,6 +250,8 @@ def _question(task: Any, doc: dict[str, Any]) -> str:
 
 
 def _settings(task: Any) -> str:
+    """Serialise a task's settings for hashing. A function is represented by its name and its source file's hash."""
+
     def source(value: object) -> object:
         if not callable(value):
             return vars(value) if hasattr(value, "__dict__") else repr(value)

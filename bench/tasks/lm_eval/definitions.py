@@ -24,7 +24,7 @@ templates.from_string = lru_cache(maxsize=256)(templates.from_string)
 
 @contextmanager
 def contained() -> Iterator[None]:
-    """Run lm-eval's code without its notices, under its default seeds, and put the global generators back after.
+    """Within the block, silence lm-eval's logging and set its default seeds. The global generators are restored after.
 
     Some tasks shuffle their choices with the global generators.
     """
@@ -46,13 +46,14 @@ def contained() -> Iterator[None]:
 
 
 def with_rows(config: dict[str, Any], splits: dict[str, list[DataRow]]) -> dict[str, Any]:
-    """The definition with `splits` as its data, less the splits that it names but that aren't there."""
+    """Return a task config that uses `splits` as its dataset, and names no absent training or validation split."""
     data = datasets.DatasetDict({split: datasets.Dataset.from_list(rows) for split, rows in splits.items()})
     absent = {key: None for key in ("training_split", "validation_split") if config.get(key) not in splits}
     return {**config, **absent, "custom_dataset": lambda **_: data}
 
 
 def over_rows(benchmark: Benchmark, subtask: str | None, rows: list[DataRow], shots: list[DataRow]) -> ConfigurableTask:
+    """Build lm-eval's task for a benchmark, with `rows` as its items and `shots` as its pool of few-shot examples."""
     if not benchmark.file(subtask).is_file():
         raise InputError(
             f"eval/{benchmark.dataset} has rows whose {benchmark.subtask_column} is {subtask!r}, "
@@ -72,6 +73,6 @@ def over_rows(benchmark: Benchmark, subtask: str | None, rows: list[DataRow], sh
 
 
 def _without_underflow(process: Any, doc: DataRow, results: list[tuple[float, bool]]) -> Any:
-    """MC2 divides probabilities by their sum, which is 0 for a broken model unless the largest is first made 1."""
+    """Call TruthfulQA MC2's `process` with the largest log-probability shifted to 0, to avoid underflow."""
     best = max(logprob for logprob, _ in results)
     return process(doc, [(logprob - best, greedy) for logprob, greedy in results])

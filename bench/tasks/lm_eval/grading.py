@@ -16,14 +16,17 @@ from bench.tasks.lm_eval.definitions import contained
 from bench.tasks.lm_eval.questions import Question, Subtask
 from bench.tasks.task import Item, Outcome
 
-# Their items are (log-likelihood, length) pairs.
+# For these metrics, an item's value is a pair of a log-likelihood and a length.
 _PER_LENGTH = ("word_perplexity", "byte_perplexity", "bits_per_byte")
 
 
 def grade(
     questions: Sequence[Question], metric: str, total: int, filter_name: str | None = None, by_size: bool = True
 ) -> Outcome:
-    """The outcome under one filter, each task's first unless it is named. Without `by_size`, tasks count alike."""
+    """Compute `metric` over answered questions, using the filter `filter_name` or else each task's first filter.
+
+    With `by_size` every item has the same weight, and otherwise every subtask has.
+    """
     by_subtask: dict[Subtask, list[Question]] = {}
     for question in questions:
         by_subtask.setdefault(question.subtask, []).append(question)
@@ -66,6 +69,8 @@ def grade(
 
 
 def prompts_digest(questions: Sequence[Question]) -> str:
+    """Return a hash of the questions' indices, prompts and correct answers."""
+
     def gold(question: Question) -> str:
         task = question.subtask.task
         # Where the choices are contexts, the "text" is the index of the right one.
@@ -75,7 +80,7 @@ def prompts_digest(questions: Sequence[Question]) -> str:
 
 
 def _items(questions: Sequence[Question], values: dict[int, Any], metric: str, weights: list[float]) -> list[Item]:
-    """There are none for a metric such as BLEU, which exists only over a whole corpus."""
+    """Return the per-item scores, or `[]` for a metric such as BLEU that is defined only over a whole corpus."""
     if metric in _PER_LENGTH:
         pairs = [(question.index, *values[question.index]) for question in questions]
         return [Item(index=i, score=-logprob / max(length, 1), weight=length) for i, logprob, length in pairs]
@@ -87,7 +92,7 @@ def _items(questions: Sequence[Question], values: dict[int, Any], metric: str, w
 
 
 def _guessing_score(questions: Sequence[Question], metric: str, weights: Sequence[float]) -> float:
-    """What a guess scores. Where every item has the same choices, a guess may always give the commonest."""
+    """Return the chance score. If all items have the same choices, always giving the commonest counts as guessing."""
     at_random = fmean([_chance(question, metric) for question in questions], weights)
     choices = {tuple(q.subtask.task.doc_to_choice(q.doc)) for q in questions} if at_random else set()
     if len(choices) != 1:
@@ -97,7 +102,7 @@ def _guessing_score(questions: Sequence[Question], metric: str, weights: Sequenc
 
 
 def _chance(question: Question, metric: str) -> float:
-    """The item's mean score over all the choices that a guess could make."""
+    """Return the item's expected score for a uniformly random choice, or 0 if it is not multiple choice."""
     task, count = question.subtask.task, len(question.requests)
     if task.OUTPUT_TYPE != "multiple_choice" or metric == "exact_match":
         return 0.0

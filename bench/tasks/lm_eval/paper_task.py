@@ -1,4 +1,4 @@
-"""A benchmark of the papers: lm-eval's own definition of it, over the rows in the data folder."""
+"""Scores the papers' built-in benchmarks, using lm-eval's definitions with the rows in the data folder."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ VERSION = 1
 
 
 class BuiltinTask:
+    """One of `BENCHMARKS`, or one subtask of it such as `mmlu_anatomy`."""
+
     def __init__(self, name: str, benchmark: Benchmark, subtask: str | None, options: TaskOptions) -> None:
         self.name, self.benchmark, self.subtask, self.options = name, benchmark, subtask, options
         self._dataset = f"eval/{benchmark.dataset}"
@@ -56,7 +58,7 @@ class BuiltinTask:
         return self.outcomes(questions)
 
     def outcomes(self, questions: list[Question]) -> dict[str, Outcome]:
-        """The task's rows, from questions that a model has answered."""
+        """Grade questions that a model has answered, and return the outcome of each of the task's rows."""
         from bench.tasks.lm_eval.grading import grade
 
         benchmark, options = self.benchmark, self.options
@@ -70,7 +72,7 @@ class BuiltinTask:
         return {row: grade(questions, metric, self._sample[1]).model_copy(update=facts) for row, metric in rows}
 
     def _majority_score(self) -> float:
-        """What always giving the split's commonest label scores on the sampled items."""
+        """Return the accuracy, on the sampled items, of always answering with the split's commonest label."""
         commonest = Counter(row["label"] for row in self._read(self.benchmark.split)).most_common(1)[0][0]
         sample = self._sample[0].values()
         return sum(row["label"] == commonest for row in sample) / len(sample)
@@ -90,7 +92,7 @@ class BuiltinTask:
 
     @cached_property
     def _sample(self) -> tuple[dict[int, DataRow], int]:
-        """The rows to score by their index, and how many they were drawn from."""
+        """The rows to score, by their index, and the number of rows that they were sampled from."""
         rows = self._read(self.benchmark.split)
         answerable_only = self.benchmark.metric == "HasAns"
         eligible = [i for i, row in enumerate(rows) if not answerable_only or row["answers"]["text"]]
@@ -104,7 +106,7 @@ class BuiltinTask:
 
     @cached_property
     def subtasks(self) -> list[Subtask]:
-        """One lm-eval task for each subject that the sample touches, with its items and their shots."""
+        """One lm-eval task for each subject in the sample, with its items and their few-shot examples."""
         from bench.tasks.lm_eval.definitions import over_rows
         from bench.tasks.lm_eval.questions import Subtask
 

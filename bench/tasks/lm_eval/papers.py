@@ -1,4 +1,4 @@
-"""The papers' benchmarks: where lm-eval defines each, its data, and the shots and metric of SOLID's Table 9."""
+"""The papers' benchmarks: each one's lm-eval definition and data, with the shots and metric of SOLID's Table 9."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,8 +9,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Benchmark:
+    """A built-in benchmark: its lm-eval definition, its dataset and split, and how it is scored."""
+
     definition: str
-    """Its YAML under `lm_eval/tasks`. `{subtask}` stands for a value of `subtask_column`."""
+    """The path of its YAML file under `lm_eval/tasks`. `{subtask}` stands for a value of `subtask_column`."""
     dataset: str
     split: str
     question: str
@@ -19,14 +21,14 @@ class Benchmark:
     metric: str = "acc"
     shots: int = 0
     shot_split: str | None = None
-    """Where the shots come from, unless the definition holds them."""
+    """The split that few-shot examples are drawn from, or None if there are none or the definition holds them."""
     subtask_column: str | None = None
     """For a group of lm-eval tasks in one file, the column that says which task a row belongs to."""
     key: Callable[[dict[str, Any]], object] | None = None
-    """What counts as right in a row, where lm-eval's target doesn't say it all."""
+    """A function that returns a row's correct answers for hashing, if lm-eval's target doesn't include them all."""
 
     def rows(self, name: str) -> dict[str, str]:
-        """The metric of each row that it gives to a results table."""
+        """Return the names of this benchmark's rows in a results table, each with its metric."""
         if self.metric == "HasAns":
             return {f"{name}_em": "HasAns_exact", f"{name}_f1": "HasAns_f1"}
         return {name: self.metric}
@@ -80,7 +82,7 @@ BENCHMARKS = {
     "wikitext": Benchmark("wikitext/wikitext", "wikitext", "test", "page", None, "word_perplexity"),
 }
 SUBTASK_PREFIXES = {"mmlu": "mmlu_", "bbh": "bbh_cot_fewshot_"}
-"""lm-eval's name for one subtask of a group is this, and then the subtask."""
+"""The prefix of lm-eval's names for each group's subtasks, as in `mmlu_anatomy`."""
 
 
 def definitions_folder() -> Path:
@@ -88,7 +90,7 @@ def definitions_folder() -> Path:
 
 
 def find_benchmark(name: str) -> tuple[Benchmark, str | None] | None:
-    """The benchmark of that name, and the subtask of it if the name is one subtask's, such as `mmlu_anatomy`."""
+    """Return (benchmark, subtask) for a name such as `piqa` or `mmlu_anatomy`, or None if it is not built in."""
     if name in BENCHMARKS:
         return BENCHMARKS[name], None
     for group, prefix in SUBTASK_PREFIXES.items():

@@ -17,7 +17,7 @@ LM_EVAL_SHOT_SEED = 1234
 
 
 class Subtask:
-    """One lm-eval task, the items of it to score, and the shots of each, drawn once."""
+    """One lm-eval task with the items to score, and each item's few-shot examples, which are drawn once."""
 
     def __init__(self, task: Any, indices: dict[int, int]) -> None:
         """`indices` maps the position of each item in the task to the index that it is reported under."""
@@ -60,6 +60,8 @@ class Subtask:
 
 @dataclass
 class Question:
+    """One item of a subtask, with the lm-eval requests that score it."""
+
     subtask: Subtask
     index: int
     doc: DataRow
@@ -69,7 +71,7 @@ class Question:
 
 @dataclass
 class _Drawn:
-    """Stands in for a task's sampler."""
+    """Replaces a task's few-shot sampler, to return examples that were already drawn."""
 
     shots: list[DataRow]
 
@@ -78,7 +80,7 @@ class _Drawn:
 
 
 def ask(subtasks: Sequence[Subtask], chat: Codec | None) -> list[Question]:
-    """Every item's requests, in the order of their indices, through the chat template of `chat` if there is one."""
+    """Build every item's requests, sorted by index. If `chat` is given, its chat template is applied."""
     questions = []
     with contained():
         for subtask in subtasks:

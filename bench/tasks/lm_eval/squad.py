@@ -1,4 +1,4 @@
-"""SQuADv2's HasAns scores. lm-eval's class for it takes no shots, and fetches its metric from the hub."""
+"""Defines SQuADv2's HasAns metrics. lm-eval's own class takes no few-shot examples, and downloads its metric."""
 
 import re
 import string
@@ -10,7 +10,7 @@ from bench.data.folder import DataRow
 
 
 def definition(stock: Any) -> dict[str, Any]:
-    """A task config with the prompt and the stop string of `stock`, lm-eval's class."""
+    """Return a SQuADv2 task config with the same prompt and stop string as `stock`, which is lm-eval's class."""
     metrics = ("HasAns_exact", "HasAns_f1")
     return {
         "task": "squadv2",
@@ -30,7 +30,7 @@ def definition(stock: Any) -> dict[str, Any]:
 
 
 def scores(doc: DataRow, prediction: str) -> tuple[float, float]:
-    """Exact match and word-level F1, each against the answer that suits the prediction best."""
+    """Return a prediction's exact match and word-level F1, each against the reference answer that it matches best."""
     said = _words(prediction)
     answers = [words for text in doc["answers"]["text"] if (words := _words(text))] or [[]]
     return float(said in answers), max(_f1(said, answer) for answer in answers)
