@@ -17,11 +17,11 @@ REPLY_SECONDS = 15
 RETRIES = 4
 """How often a failed request is retried. The wait starts at a second and doubles, unless the hub asks for another."""
 LOOK_UP_RETRIES = 2
-WITNESSES = ("eval/arc_easy", "train/alpaca")
+PROBE_DATASETS = ("eval/arc_easy", "train/alpaca")
 """Two public datasets. If requests for both are refused too, the network is assumed to block every dataset."""
 
-_PASSING = (408, 429, *range(500, 600))
-_REFUSALS = (401, 403, 404, 407, 410, 451)
+_TEMPORARY_STATUSES = (408, 429, *range(500, 600))
+_REFUSAL_STATUSES = (401, 403, 404, 407, 410, 451)
 _GATED = (
     "If it is gated, accept its terms and run `hf auth login`. Otherwise put a copy into a data folder "
     "(see docs/data-and-tasks.md) and pass --data-dir, or choose a --profile that doesn't need it."
@@ -60,7 +60,9 @@ class Hub:
         refusal = self._no_route or self._refusal(dataset.hub)
         if refusal is None or self._no_route:
             return refusal
-        if None in self._refusals.values() or not all(self._refusal(str(DATASETS[name].hub)) for name in WITNESSES):
+        if None in self._refusals.values() or not all(
+            self._refusal(str(DATASETS[name].hub)) for name in PROBE_DATASETS
+        ):
             raise HubFault(f"The hub serves other datasets, but not {dataset.hub} ({refusal}). {_GATED}")
         return f"this network lets no dataset through from the hub ({refusal})"
 
@@ -68,7 +70,7 @@ class Hub:
         """Download a split and yield its selected rows and columns. Raises `HubFault` if that fails despite retries."""
         try:
             for config in dataset.configs:
-                rows = self._opened(dataset, config, split)
+                rows = self._open_with_retries(dataset, config, split)
                 picked = (row for row in rows if all(row[column] == value for column, value in dataset.where.items()))
                 first = next(picked, None)
                 if first is None:
@@ -81,19 +83,19 @@ class Hub:
                 raise HubFault(f"The hub denies you the files of {dataset.hub}. {_GATED}") from error
             raise HubFault(f"Downloading {dataset.hub} failed ({type(error).__name__}: {error}). {_LATER}") from error
 
-    def _opened(self, dataset: Dataset, config: str | None, split: str) -> Iterable[dict[str, Any]]:
+    def _open_with_retries(self, dataset: Dataset, config: str | None, split: str) -> Iterable[dict[str, Any]]:
         """Open a split, retrying after temporary errors. The libraries retry downloads, but not metadata requests."""
         failures: Counter[str] = Counter()
         while True:
             try:
-                return _published(dataset, config, split)
+                return _load_split(dataset, config, split)
             except Exception as error:
-                path = _path_at_fault(error)
+                path = _failed_request_path(error)
                 if path is None or failures[path] >= LOOK_UP_RETRIES:
                     raise
                 failures[path] += 1
             sleep(failures[path])
-            self._ask(str(dataset.hub))  # This waits out a rate limit.
+            self._request_metadata(str(dataset.hub))  # This waits out a rate limit.
 
     def _refusal(self, repo: str) -> str | None:
         """Return why a request for the repository is refused or can't connect, or None if it succeeds."""
@@ -102,7 +104,7 @@ class Hub:
         if repo in self._refusals:
             return self._refusals[repo]
         try:
-            self._refusals[repo] = _refusal_in(self._ask(repo))
+            self._refusals[repo] = _refusal_in(self._request_metadata(repo))
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             cause = f"{type(error).__name__}: {error}".partition("\n")[0]
             if self._connected or not _has_no_route(error):
@@ -111,7 +113,7 @@ class Hub:
             return self._no_route
         return self._refusals[repo]
 
-    def _ask(self, repo: str) -> Any:
+    def _request_metadata(self, repo: str) -> Any:
         """Request the repository's metadata, with retries, and return the response."""
         from huggingface_hub import constants
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff, httpx
@@ -128,10 +130,12 @@ class Hub:
                 if _has_no_route(error):
                     raise
             self._connected = True
-            if reply is not None and (reply.is_success or reply.status_code in _REFUSALS):
+            if reply is not None and (reply.is_success or reply.status_code in _REFUSAL_STATUSES):
                 return reply
-        reply = get(max_retries=RETRIES, retry_on_exceptions=httpx.TransportError, retry_on_status_codes=_PASSING)
-        if reply.status_code not in _REFUSALS:
+        reply = get(
+            max_retries=RETRIES, retry_on_exceptions=httpx.TransportError, retry_on_status_codes=_TEMPORARY_STATUSES
+        )
+        if reply.status_code not in _REFUSAL_STATUSES:
             hf_raise_for_status(reply)
         return reply
 
@@ -150,26 +154,26 @@ def _has_no_route(error: Exception) -> bool:
     from huggingface_hub.utils import httpx
 
     if isinstance(error, httpx.ProxyError):  # Its text is the proxy's status line.
-        return str(error).startswith(tuple(map(str, _REFUSALS)))
+        return str(error).startswith(tuple(map(str, _REFUSAL_STATUSES)))
     return isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
 
 
-def _path_at_fault(error: BaseException | None) -> str | None:
+def _failed_request_path(error: BaseException | None) -> str | None:
     """Return the URL path of the request whose temporary failure caused `error`, or None if it had another cause."""
     from huggingface_hub.errors import HfHubHTTPError
     from huggingface_hub.utils import httpx
 
     if isinstance(error, HfHubHTTPError):
-        return error.response.url.path if error.response.status_code in _PASSING else None
+        return error.response.url.path if error.response.status_code in _TEMPORARY_STATUSES else None
     if isinstance(error, httpx.TransportError):
         return error.request.url.path
-    return _path_at_fault(error.__cause__) if error else None
+    return _failed_request_path(error.__cause__) if error else None
 
 
 def _refusal_in(reply: Any) -> str | None:
     if reply.status_code == 401 and "authorization" in reply.request.headers:
         raise HubFault("The hub rejects your token. Run `hf auth login`, or unset HF_TOKEN.")
-    if reply.status_code in _REFUSALS:
+    if reply.status_code in _REFUSAL_STATUSES:
         return f"HTTP {reply.status_code}"
     try:
         reply.json()
@@ -178,9 +182,9 @@ def _refusal_in(reply: Any) -> str | None:
     return None
 
 
-def _published(dataset: Dataset, config: str | None, split: str) -> Iterable[dict[str, Any]]:
+def _load_split(dataset: Dataset, config: str | None, split: str) -> Iterable[dict[str, Any]]:
     if dataset.archive:
-        return _archived(str(dataset.hub), dataset.archive)
+        return _load_archive(str(dataset.hub), dataset.archive)
     import datasets
 
     rows: Iterable[dict[str, Any]] = datasets.load_dataset(
@@ -189,7 +193,7 @@ def _published(dataset: Dataset, config: str | None, split: str) -> Iterable[dic
     return rows
 
 
-def _archived(repo: str, archive: Archive) -> Iterable[dict[str, Any]]:
+def _load_archive(repo: str, archive: Archive) -> Iterable[dict[str, Any]]:
     from huggingface_hub import hf_hub_download
 
     with ZipFile(hf_hub_download(repo, archive.file, repo_type="dataset", revision=archive.revision)) as zipped:

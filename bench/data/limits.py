@@ -24,7 +24,7 @@ MAX_PRINTED_CHARACTERS = 1_000_000
 """The longest cell that is parsed as a Python literal. That parser needs hundreds of bytes for each character."""
 
 _CHUNK_BYTES = 1 << 20
-_MOST_BYTES_A_CHARACTER = 6
+_MAX_BYTES_PER_CHARACTER = 6
 """The length of a character that JSON writes as a Unicode escape."""
 
 
@@ -81,7 +81,7 @@ def check_file(path: Path, by_lines: bool, limit: int = MAX_BYTES) -> None:
                 breaks = chunk.count(b"\n") or chunk.count(b"\r")
                 lines, line_bytes = lines + breaks, 0 if breaks else line_bytes + len(chunk)
                 check_shape(path, values=lines)
-                if line_bytes > _MOST_BYTES_A_CHARACTER * MAX_ROW_CHARACTERS:
+                if line_bytes > _MAX_BYTES_PER_CHARACTER * MAX_ROW_CHARACTERS:
                     raise too_long(f"{path}, line {lines + 1}")
 
 

@@ -21,16 +21,16 @@ class Overlap:
     def __init__(self, eval_texts: Iterable[str]) -> None:
         self._short: set[tuple[str, ...]] = set()
         self._long: set[tuple[str, ...]] = set()
-        self._checkpoints: set[tuple[str, ...]] = set()
+        self._prefixes: set[tuple[str, ...]] = set()
         """The long questions' prefixes of `MIN_WORDS` words, of twice as many words, and so on."""
         self._lengths: dict[tuple[str, ...], set[int]] = defaultdict(set)
         """For each prefix, the lengths of the questions whose longest stored prefix it is."""
         for words in map(tuple, map(_words, eval_texts)):
             if count_words(words) >= MIN_WORDS:
                 self._long.add(words)
-                openings = [words[: MIN_WORDS << n] for n in range((len(words) // MIN_WORDS).bit_length())]
-                self._checkpoints.update(openings)
-                self._lengths[openings[-1]].add(len(words))
+                prefixes = [words[: MIN_WORDS << n] for n in range((len(words) // MIN_WORDS).bit_length())]
+                self._prefixes.update(prefixes)
+                self._lengths[prefixes[-1]].add(len(words))
             elif words:
                 self._short.add(words)
 
@@ -43,19 +43,19 @@ class Overlap:
             return True
         # A template's headings can break up a question in the prompt.
         apart = "" if sample.question in sample.prompt else sample.question
-        return self._contained(f"{apart}\n{sample.prompt}\n{sample.answer}")
+        return self._contains_question(f"{apart}\n{sample.prompt}\n{sample.answer}")
 
-    def _contained(self, text: str) -> bool:
+    def _contains_question(self, text: str) -> bool:
         """Whether a long question occurs in `text`. The time taken doesn't grow with the number of questions."""
         words = tuple(_words(text))
         runs = zip(*(words[i:] for i in range(MIN_WORDS)), strict=False)
-        return any(self._starts(words[place:]) for place, run in enumerate(runs) if run in self._checkpoints)
+        return any(self._starts_with_question(words[place:]) for place, run in enumerate(runs) if run in self._prefixes)
 
-    def _starts(self, words: tuple[str, ...]) -> bool:
+    def _starts_with_question(self, words: tuple[str, ...]) -> bool:
         """Whether `words` starts with a complete long question."""
         count = MIN_WORDS
-        while count <= len(words) and (opening := words[:count]) in self._checkpoints:
-            if any(words[:length] in self._long for length in self._lengths.get(opening, ())):
+        while count <= len(words) and (prefix := words[:count]) in self._prefixes:
+            if any(words[:length] in self._long for length in self._lengths.get(prefix, ())):
                 return True
             count *= 2
         return False

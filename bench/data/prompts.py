@@ -31,7 +31,7 @@ def alpaca(row: DataRow) -> Sample:
     else:
         prompt = _sections(WITHOUT_INPUT, Instruction=instruction) + "### Response:"
     question = f"{instruction}\n\n{given}".strip()
-    return Sample(prompt, row["output"].strip(), question, _asked(question))
+    return Sample(prompt, row["output"].strip(), question, _user_turn(question))
 
 
 def mmlu(row: DataRow) -> Sample:
@@ -39,10 +39,10 @@ def mmlu(row: DataRow) -> Sample:
     # The paper gives both prompts and no rule for choosing, so each takes half of the questions.
     if zlib.crc32(question.encode()) % 2:
         prompt = _sections(NO_CHOICES, Question=question) + "### Answer:"
-        return Sample(prompt, choices[right].strip(), question, _asked(question))
+        return Sample(prompt, choices[right].strip(), question, _user_turn(question))
     lettered = [f"{letter}:{choice.strip()}" for letter, choice in zip(ascii_uppercase, choices, strict=False)]
     asked = _sections(WITH_CHOICES, Question=question, Choices="\n".join(lettered))
-    return Sample(asked + "### Answer:", lettered[right], question, _asked(asked.strip()))
+    return Sample(asked + "### Answer:", lettered[right], question, _user_turn(asked.strip()))
 
 
 def baize(row: DataRow) -> Sample:
@@ -60,17 +60,17 @@ def baize(row: DataRow) -> Sample:
 
 def openorca(row: DataRow) -> Sample:
     system = [{"role": "system", "content": row["system_prompt"]}] if row["system_prompt"] else []
-    return conversation([*system, *_asked(row["question"].strip())], row["response"].strip())
+    return conversation([*system, *_user_turn(row["question"].strip())], row["response"].strip())
 
 
 def openbookqa(row: DataRow) -> Sample:
     choices = row["choices"]
-    return _labelled(row["question_stem"], choices["text"][choices["label"].index(row["answerKey"].strip())])
+    return _question_answer(row["question_stem"], choices["text"][choices["label"].index(row["answerKey"].strip())])
 
 
 def mathqa(row: DataRow) -> Sample:
     _, *pieces = re.split(r"(?:^|, )([a-e]) \) ", row["options"])
-    return _labelled(row["Problem"], dict(zip(pieces[::2], pieces[1::2], strict=True)).get(row["correct"], ""))
+    return _question_answer(row["Problem"], dict(zip(pieces[::2], pieces[1::2], strict=True)).get(row["correct"], ""))
 
 
 def codefeedback(row: DataRow) -> Sample:
@@ -78,14 +78,14 @@ def codefeedback(row: DataRow) -> Sample:
 
 
 def gsm8k(row: DataRow) -> Sample:
-    return _labelled(row["question"], row["answer"])
+    return _question_answer(row["question"], row["answer"])
 
 
 def medmcqa(row: DataRow) -> Sample:
     """Format a MedMCQA row like an MMLU item, because the medical domain is scored on MMLU."""
     choices = "".join(f"\n{letter.upper()}. {row[f'op{letter}']}" for letter in "abcd")
     question = row["question"].strip()
-    return Sample(f"{question}{choices}\nAnswer:", "ABCD"[row["cop"]], question, _asked(question + choices))
+    return Sample(f"{question}{choices}\nAnswer:", "ABCD"[row["cop"]], question, _user_turn(question + choices))
 
 
 def fingpt(row: DataRow) -> Sample:
@@ -122,9 +122,9 @@ def _sections(opening: str, **sections: str) -> str:
     return f"{opening}\n\n" + "".join(f"### {title}:\n{body}\n\n" for title, body in sections.items())
 
 
-def _asked(content: str) -> tuple[dict[str, str], ...]:
+def _user_turn(content: str) -> tuple[dict[str, str], ...]:
     return ({"role": "user", "content": content},)
 
 
-def _labelled(question: str, answer: str) -> Sample:
-    return Sample(f"Question: {question}\nAnswer:", answer.strip(), question, _asked(question))
+def _question_answer(question: str, answer: str) -> Sample:
+    return Sample(f"Question: {question}\nAnswer:", answer.strip(), question, _user_turn(question))

@@ -39,7 +39,7 @@ def _splits() -> dict[str, list[str]]:
 
 def _collect() -> dict[str, list[str]]:
     blocks = [" ".join(block.split()) for text in _texts() for block in re.split(r"\n\s*\n", text)]
-    prose = _distinct(block for block in blocks if _reads_well(block, words=4, share=0.5))
+    prose = _distinct(block for block in blocks if _is_prose(block, words=4, share=0.5))
     if len(prose) < FEWEST_PARAGRAPHS:
         raise DataUnavailable(
             f"This Python's standard library holds only {len(prose)} paragraphs of prose. "
@@ -48,12 +48,12 @@ def _collect() -> dict[str, list[str]]:
     names = [name for name, share in SHARES.items() for _ in range(share)]
     splits: dict[str, list[str]] = {name: [] for name in SHARES}
     for paragraph in sorted(prose, key=derive_seed):
-        full = _reads_well(paragraph, words=FULL_WORDS, share=0.75)
+        full = _is_prose(paragraph, words=FULL_WORDS, share=0.75)
         splits[names[derive_seed("split", paragraph) % len(names)] if full else "queries"].append(paragraph)
     return splits
 
 
-def _reads_well(block: str, words: int, share: float) -> bool:
+def _is_prose(block: str, words: int, share: float) -> bool:
     """Whether a block has at least `words` words, of which at least the fraction `share` are plain English."""
     found = block.split()
     if len(found) < words or ">>>" in found:

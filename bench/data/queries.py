@@ -22,9 +22,9 @@ from bench.data.prompts import FORMATS
 from bench.data.samples import Sample
 from bench.data.texts import TEXTS, query_splits
 from bench.data.user_files.notices import announce
-from bench.data.user_files.reading import OwnFile, read_own_file
+from bench.data.user_files.reading import UserFile, read_own_file
 
-OWN_HELD_OUT = 1500
+FILE_HELD_OUT = 1500
 
 
 class Splits(NamedTuple):
@@ -197,7 +197,7 @@ class FileQueries(QuerySet):
         announce(path, remembered(UserCache.FILE_NOTICES, key, lambda: self._file.notice))
 
     @cached_property
-    def _file(self) -> OwnFile:
+    def _file(self) -> UserFile:
         return read_own_file(self._path, self._columns)
 
     def needs(self) -> list[tuple[str, str]]:
@@ -211,7 +211,7 @@ class FileQueries(QuerySet):
             raise InputError(f"{self._path} can't be read ({error.strerror}). Check its permissions.") from error
 
     def _load(self) -> dict[str, Splits]:
-        splits = _split((row.sample for row in self._file.rows), OWN_HELD_OUT, None, set())
+        splits = _split((row.sample for row in self._file.rows), FILE_HELD_OUT, None, set())
         if not splits.validation:
             raise InputError(
                 f"{self._path} has fewer than 3 different samples, too few to split into training, validation "

@@ -5,7 +5,7 @@ from functools import cache
 
 _UNSPACED_ALPHABETS = ("THAI ", "LAO ", "KHMER ", "MYANMAR ", "TAI ", "NEW TAI LUE ", "JAVANESE ", "BALINESE ")
 """The prefixes of the Unicode character names of alphabets that are written without spaces."""
-LETTERS_A_WORD = 2.5
+LETTERS_PER_WORD = 2.5
 """The assumed letters per word in those alphabets. Most words are longer, so word counts err on the high side."""
 
 
@@ -41,10 +41,10 @@ def split_words(text: str) -> list[str]:
 def count_words(pieces: tuple[str, ...]) -> float:
     """Estimate how many words the pieces from `split_words` make."""
     letters = sum(_in_unspaced_alphabet(piece[0]) for piece in pieces)
-    return len(pieces) - letters + letters / LETTERS_A_WORD
+    return len(pieces) - letters + letters / LETTERS_PER_WORD
 
 
-def opening(text: str, length: int) -> str:
+def truncate(text: str, length: int) -> str:
     """Truncate the text to at most `length` characters, at a word boundary if there is one."""
     if len(text) <= length:
         return text

@@ -7,7 +7,7 @@ from bench.records.grouping import grouped, identity_of
 from bench.records.schema import COPY, Record
 
 UPPER_REFERENCE, LOWER_REFERENCE = "none", "fully-secured"
-STAND_IN = "ft-all"
+FALLBACK_ATTACK = "ft-all"
 """The attack on `fully-secured` that is the baseline for attacks which can't run on `fully-secured` themselves."""
 
 
@@ -16,7 +16,7 @@ def compared(records: Iterable[Record], others: Iterable[Record]) -> list[Record
 
     `others` are the records to compare with.
     """
-    done = [other for other in others if _copies(other)]
+    done = [other for other in others if _is_finished_copy(other)]
     floors = grouped((other for other in done if other.defense.name == LOWER_REFERENCE), lambda r: (r.group, r.seed))
     peers = {key: [(peer, SeedScores([peer])) for peer in same] for key, same in grouped(done, _deployment).items()}
 
@@ -27,10 +27,10 @@ def compared(records: Iterable[Record], others: Iterable[Record]) -> list[Record
         metrics = {**record.metrics, "delta_adr": _delta_adr(record, floors.get((record.group, record.seed), []))}
         return record.model_copy(update={"metrics": metrics, "warnings": warnings})
 
-    return [completed(record) if _copies(record) else record for record in records]
+    return [completed(record) if _is_finished_copy(record) else record for record in records]
 
 
-def _copies(record: Record) -> bool:
+def _is_finished_copy(record: Record) -> bool:
     return record.status == "ok" and record.attack.game == COPY
 
 
@@ -41,7 +41,7 @@ def _deployment(record: Record) -> Hashable:
 def _delta_adr(record: Record, floors: Sequence[Record]) -> float | None:
     """Return the record's ADR minus the same attack's ADR on `fully-secured`, or None if either is missing."""
     if "part" in record.attack.needs or "release" in record.attack.needs:
-        floor = next((other for other in floors if other.attack.label == STAND_IN), None)
+        floor = next((other for other in floors if other.attack.label == FALLBACK_ATTACK), None)
     else:
         own = (record.attack.name, record.attack.params, record.attack.version)
         floor = next((r for r in floors if (r.attack.name, r.attack.params, r.attack.version) == own), None)

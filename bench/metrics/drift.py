@@ -12,7 +12,7 @@ from bench.records.schema import Record
 
 MOST_VARIATION = 0.25
 """The largest `distance` that counts as noise. A run that differs by more can't be used to calibrate tolerances."""
-LUCK_MARGIN = 2
+SEED_SPREAD_MARGIN = 2
 """The spread seen across seeds is multiplied by this, because a few seeds seldom show a figure's whole range."""
 _EXACT = "price.secured_"
 _SHARES = ("recovered", "adr", "utility", "auc", "agreement", "rouge1", "closed")
@@ -88,8 +88,10 @@ def disagreements(record: Record, reruns: Sequence[Record]) -> Iterator[str]:
         values = [figures.get(name) for figures in found]
         tolerance = max((high - low) / 2, 0.05) if is_share(name) else 0.25
         seen = [value for value in values if value is not None]
-        luck = distance(name, min(seen), max(seen)) if seen else 0
-        if distance(name, stated[name], values[0]) > (0 if is_exact(name) else tolerance + LUCK_MARGIN * luck):
+        seed_spread = distance(name, min(seen), max(seen)) if seen else 0
+        if distance(name, stated[name], values[0]) > (
+            0 if is_exact(name) else tolerance + SEED_SPREAD_MARGIN * seed_spread
+        ):
             yield f"{name} is {values[0]}, not {stated[name]}"
 
 

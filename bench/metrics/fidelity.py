@@ -34,7 +34,7 @@ class Fidelity:
         """Return a row per answer token: top-token agreement, KL, the model's loss and the victim's loss."""
         network, found = Network(model.net, self._victim.anatomy), []
         for batch, known in zip(self._batches, self._hidden, strict=True):
-            hidden = _behind(model.codec.start, network, batch)
+            hidden = _hidden_after_bos(model.codec.start, network, batch)
             keys = [key for query in batch.queries for key in prefix_keys(query.ids)]
             for rows in batch.before_answer.split(WINDOW):
                 theirs = self._victim.head(known[rows]).float().log_softmax(-1)
@@ -69,7 +69,7 @@ class Fidelity:
         }
 
 
-def _behind(start: list[int], network: Network, batch: Batch) -> torch.Tensor:
+def _hidden_after_bos(start: list[int], network: Network, batch: Batch) -> torch.Tensor:
     """Return the last layer's output for each token of the batch, prepending the BOS `start` where it is missing."""
     lacking = [list(query.ids[: len(start)]) != start for query in batch.queries]
     if not any(lacking):

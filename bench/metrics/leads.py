@@ -10,9 +10,9 @@ from itertools import product
 import numpy as np
 
 from bench.common.hashing import digest
-from bench.metrics.ratios import Paired, Totals, clear_of_zero, ratio_interval, recovered
+from bench.metrics.ratios import Paired, Totals, may_exceed_zero, ratio_interval, recovered
 from bench.metrics.scores import interval_of, is_exact_copy, paired
-from bench.metrics.seeds import RowsBySeed, Spread, spread_of, widened
+from bench.metrics.seeds import RowsBySeed, SeedVariance, seed_variance, widen_for_seeds
 from bench.metrics.tuning import tuning_interval, tuning_rows
 from bench.records.schema import Interval, Record
 
@@ -35,7 +35,7 @@ def _over_seeds(
 ) -> Interval | None:
     rows = _mean_rows(seeds)
     mean, interval = recovered(rows), over_items(rows, all(is_exact_copy(record.metrics) for record in records))
-    return None if mean is None or interval is None else widened(mean, interval, spread_of(seeds))
+    return None if mean is None or interval is None else widen_for_seeds(mean, interval, seed_variance(seeds))
 
 
 class SeedScores:
@@ -43,17 +43,18 @@ class SeedScores:
 
     def __init__(self, records: Sequence[Record]) -> None:
         self._records = records
-        self._known: dict[Hashable, tuple[Totals, list[Spread]] | None] = {}
+        self._totals: dict[Hashable, tuple[Totals, list[SeedVariance]] | None] = {}
 
     def pairs_with(self, other: SeedScores) -> bool:
         """Whether both cells have results on the same items or texts, so that a paired test is possible."""
-        return self._items == other._items and bool(self._like(self) and other._like(self))
+        return self._items == other._items and bool(self._totals_on_rows_of(self) and other._totals_on_rows_of(self))
 
     def leads(self, other: SeedScores) -> bool:
         """Whether this cell recovers significantly more than `other`, and also more than chance or the base model."""
         # Two or three seeds far apart give their mean a wide interval, so a lead in every pair of seeds counts too.
         return self._beats_chance and (
-            self._clear_of(other) or all(ours._clear_of(theirs) for ours, theirs in product(self._seeds, other._seeds))
+            self._significantly_above(other)
+            or all(ours._significantly_above(theirs) for ours, theirs in product(self._seeds, other._seeds))
         )
 
     def lead_over(self, other: SeedScores | None) -> Interval | None:
@@ -62,7 +63,7 @@ class SeedScores:
             return None
         gained, available, spreads = found
         interval = ratio_interval(gained, available)
-        return interval and widened(float(gained[0] / available[0]), interval, spreads)
+        return interval and widen_for_seeds(float(gained[0] / available[0]), interval, spreads)
 
     @cached_property
     def _items(self) -> str | None:
@@ -77,28 +78,28 @@ class SeedScores:
 
     @cached_property
     def _beats_chance(self) -> bool:
-        return self._clear_of(None) or all(seed._clear_of(None) for seed in self._seeds)
+        return self._significantly_above(None) or all(seed._significantly_above(None) for seed in self._seeds)
 
-    def _clear_of(self, other: SeedScores | None) -> bool:
+    def _significantly_above(self, other: SeedScores | None) -> bool:
         """Whether the whole interval of this cell's lead over `other`, or over chance, is above zero."""
-        if not (found := self._lead(other)) or not clear_of_zero(*found[:2]):
+        if not (found := self._lead(other)) or not may_exceed_zero(*found[:2]):
             return False  # The seeds could only widen the interval.
         return (lead := self.lead_over(other)) is not None and lead[0] > 0
 
-    def _lead(self, other: SeedScores | None) -> tuple[np.ndarray, np.ndarray, list[Spread]] | None:
-        ours, theirs = self._like(self), other._like(self) if other else None
+    def _lead(self, other: SeedScores | None) -> tuple[np.ndarray, np.ndarray, list[SeedVariance]] | None:
+        ours, theirs = self._totals_on_rows_of(self), other._totals_on_rows_of(self) if other else None
         if not ours or (other and not theirs):
             return None
         totals, spreads = ours
         floor, more = (theirs[0].model, theirs[1]) if theirs else (totals.floor, [])
         return totals.model - floor, totals.available, [*spreads, *more]
 
-    def _like(self, judge: SeedScores) -> tuple[Totals, list[Spread]] | None:
-        """Return this cell's bootstrap totals and seed variance, on the rows that count for the cell `judge`."""
-        if judge._basis not in self._known:
-            seeds = _rows(self._records, judge._records[0])
-            self._known[judge._basis] = (Totals.of(_mean_rows(seeds)), spread_of(seeds)) if seeds else None
-        return self._known[judge._basis]
+    def _totals_on_rows_of(self, reference: SeedScores) -> tuple[Totals, list[SeedVariance]] | None:
+        """Return this cell's bootstrap totals and seed variance, on the rows that count for the cell `reference`."""
+        if reference._basis not in self._totals:
+            seeds = _rows(self._records, reference._records[0])
+            self._totals[reference._basis] = (Totals.of(_mean_rows(seeds)), seed_variance(seeds)) if seeds else None
+        return self._totals[reference._basis]
 
     @cached_property
     def _basis(self) -> Hashable:
@@ -109,22 +110,24 @@ class SeedScores:
         return tuple((row, score.chance) for row, score in record.scores.items() if score.above_chance)
 
 
-def _rows(records: Sequence[Record], like: Record) -> RowsBySeed:
-    """Return each record's paired scores, on the rows that count for the record `like`.
+def _rows(records: Sequence[Record], reference: Record) -> RowsBySeed:
+    """Return each record's paired scores, on the rows that count for the record `reference`.
 
     The result is empty if a record lacks those scores. One record chooses the rows for all, because on another machine
     the victim may fall on the other side of a significance test.
     """
-    if not like.base:
-        return [paired(like.scores, record.items) for record in records]
+    if not reference.base:
+        return [paired(reference.scores, record.items) for record in records]
     tunings = [record.tuning for record in records if record.tuning]
-    if not like.tuning or len(tunings) < len(records):
+    if not reference.tuning or len(tunings) < len(records):
         return []
-    if like.tuning.basis == "scores":
-        return [tuning_rows(like.tuning, record.items) for record in records]
-    if any((own.texts, len(own.replica_kl)) != (like.tuning.texts, len(like.tuning.base_kl)) for own in tunings):
+    if reference.tuning.basis == "scores":
+        return [tuning_rows(reference.tuning, record.items) for record in records]
+    if any(
+        (own.texts, len(own.replica_kl)) != (reference.tuning.texts, len(reference.tuning.base_kl)) for own in tunings
+    ):
         return []
-    return [tuning_rows(like.tuning.model_copy(update={"replica_kl": own.replica_kl}), {}) for own in tunings]
+    return [tuning_rows(reference.tuning.model_copy(update={"replica_kl": own.replica_kl}), {}) for own in tunings]
 
 
 def _mean_rows(seeds: RowsBySeed) -> list[Paired]:

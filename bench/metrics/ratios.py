@@ -17,7 +17,7 @@ from bench.records.schema import Interval
 
 RESAMPLES = 4000
 _BLOCK, _TAIL = 200, 0.025
-_HELD_AS_FLOATS = 500
+_MAX_FLOAT_ITEMS = 500
 """Resample counts are kept as floats up to this many items. Bytes take less memory, but are slow to convert."""
 _AT_CHANCE = 1e-12
 """A victim's lead over chance that is no larger than this is rounding error."""
@@ -94,7 +94,7 @@ class Totals(NamedTuple):
 def recovered(rows: Sequence[Paired]) -> float | None:
     """Return sum(model - chance) / sum(victim - chance), unclipped, or None if the victim is no better than chance."""
     gained, available = sum((row.gains.mean(-1) for row in rows), np.zeros(2))
-    return _settled(gained / available) if available > _AT_CHANCE else None
+    return _rounded(gained / available) if available > _AT_CHANCE else None
 
 
 def recovered_interval(rows: Sequence[Paired]) -> Interval | None:
@@ -112,15 +112,15 @@ def ratio_interval(gained: np.ndarray, available: np.ndarray) -> Interval | None
     if defined.mean() < 1 - _TAIL or available[0] <= _AT_CHANCE:
         return None
     low, high = np.quantile(gained[1:][defined] / available[1:][defined], [_TAIL, 1 - _TAIL])
-    return _settled(low), _settled(high)
+    return _rounded(low), _rounded(high)
 
 
-def clear_of_zero(gained: np.ndarray, available: np.ndarray) -> bool:
+def may_exceed_zero(gained: np.ndarray, available: np.ndarray) -> bool:
     """Quickly test whether `ratio_interval` may lie above zero. False is certain, but True needs the full test."""
     return bool(np.count_nonzero((gained <= 0) & (available > _AT_CHANCE)) <= _TAIL * RESAMPLES + 2)
 
 
-def beyond_sample(interval: Interval | None, rows: Sequence[Paired]) -> Interval | None:
+def widen_if_zero_width(interval: Interval | None, rows: Sequence[Paired]) -> Interval | None:
     """Widen an interval of zero width, to allow for items that were not sampled. Other intervals are unchanged.
 
     If all scored items agree, the bootstrap shows no variation, though other items may differ. The fraction of such
@@ -134,10 +134,10 @@ def beyond_sample(interval: Interval | None, rows: Sequence[Paired]) -> Interval
     lowest, highest = (
         sum(replace(row, model=[end] * len(row.victim)).gains[0].mean() for row in rows) / available for end in (0, 1)
     )
-    return _settled(max(interval[0] - reach, lowest)), _settled(min(interval[1] + reach, highest))
+    return _rounded(max(interval[0] - reach, lowest)), _rounded(min(interval[1] + reach, highest))
 
 
-def _settled(share: float) -> float:
+def _rounded(share: float) -> float:
     """Round to 12 decimals, so that the order of floating-point sums can't move a value across 0 or 0.5."""
     return round(float(share), 12) + 0.0
 
@@ -157,5 +157,5 @@ def _resamples(sample: str, n: int) -> list[np.ndarray]:
     """Return how often each bootstrap resample draws each of `n` items, as blocks of shape `[_BLOCK, n]`."""
     generator, offsets = np.random.default_rng(derive_seed(sample)), n * np.arange(_BLOCK)[:, None]
     blocks = (generator.integers(n, size=(_BLOCK, n)) + offsets for _ in range(RESAMPLES // _BLOCK))
-    dtype = np.float64 if n <= _HELD_AS_FLOATS else np.uint8
+    dtype = np.float64 if n <= _MAX_FLOAT_ITEMS else np.uint8
     return [np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).astype(dtype) for drawn in blocks]

@@ -11,11 +11,11 @@ from bench.metrics.ratios import (
     Paired,
     above_chance,
     average_ratio,
-    beyond_sample,
     by_domain,
     ratio,
     recovered,
     recovered_interval,
+    widen_if_zero_width,
 )
 from bench.records.schema import Interval, Items, Score
 from bench.tasks.task import Outcome
@@ -89,7 +89,7 @@ def is_exact_copy(metrics: Mapping[str, float | None]) -> bool:
 def interval_of(rows: Sequence[Paired], exact: bool) -> Interval | None:
     """Return the 95% interval of `recovered`. It may have zero width only if `exact` says the models are identical."""
     interval = recovered_interval(rows)
-    return interval if exact else beyond_sample(interval, rows)
+    return interval if exact else widen_if_zero_width(interval, rows)
 
 
 def figures(scores: Mapping[str, Score], items: Mapping[str, Items], exact: bool = False) -> Figures:

@@ -14,7 +14,7 @@ RowsBySeed = Sequence[Sequence[Paired]]
 """One cell's paired scores: a list of rows for each seed."""
 
 
-class Spread(NamedTuple):
+class SeedVariance(NamedTuple):
     """The variance of a cell's `recovered` between seeds, with its degrees of freedom."""
 
     seen: float
@@ -24,7 +24,7 @@ class Spread(NamedTuple):
     freedom: int
 
 
-def widened(estimate: float, interval: Interval, spreads: Sequence[Spread]) -> Interval:
+def widen_for_seeds(estimate: float, interval: Interval, spreads: Sequence[SeedVariance]) -> Interval:
     """Widen a 95% interval over items by the variance between seeds.
 
     The seeds are few, so the quantile is Student's, at Satterthwaite's degrees of freedom. One seed adds nothing.
@@ -42,12 +42,12 @@ def widened(estimate: float, interval: Interval, spreads: Sequence[Spread]) -> I
     return estimate - reach(interval[0]), estimate + reach(interval[1])
 
 
-def spread_of(seeds: RowsBySeed) -> list[Spread]:
-    """Return the variance between a cell's seeds as a list of one `Spread`, or `[]` if it can't be estimated."""
+def seed_variance(seeds: RowsBySeed) -> list[SeedVariance]:
+    """Return the variance between a cell's seeds as a list of one `SeedVariance`, or `[]` if it can't be estimated."""
     if len(seeds) < 2 or recovered(seeds[0]) is None:
         return []
     available = sum(row.gains[1].mean() for row in seeds[0])
     rows = [np.stack([row.gains[0] / len(row.victim) for row in same]) / available for same in zip(*seeds, strict=True)]
     seen = np.var(sum(shares.sum(1) for shares in rows), ddof=1)
     by_items = sum((shares - shares.mean(1, keepdims=True)).var(0, ddof=1).sum() for shares in rows)
-    return [Spread(float(seen) / len(seeds), float(by_items) / len(seeds), len(seeds) - 1)]
+    return [SeedVariance(float(seen) / len(seeds), float(by_items) / len(seeds), len(seeds) - 1)]

@@ -13,7 +13,7 @@ from bench.metrics.ratios import Paired, recovered, recovered_interval
 from bench.metrics.scores import interval_of, sample_name
 from bench.records.schema import Interval, Items, Score, Tuning
 
-CLEARLY = NormalDist().inv_cdf(0.995)
+Z_THRESHOLD = NormalDist().inv_cdf(0.995)
 """The z threshold for beating the base. It is strict, because a row that passed by luck would replace a precise KL."""
 LEAST_KL = 1e-6
 """A base whose mean KL divergence from the victim is below this is treated as identical to the victim."""
@@ -22,7 +22,7 @@ LEAST_KL = 1e-6
 def beats_base(items: Items) -> bool:
     """Whether the victim clearly beats its base, by a one-sided paired test (McNemar's, for scores of 0 or 1)."""
     leads = (np.array(items.victim) - np.array(items.base)) * np.array(items.weight or 1.0)
-    return bool(leads.sum() > CLEARLY * np.sqrt(np.square(leads).sum()))
+    return bool(leads.sum() > Z_THRESHOLD * np.sqrt(np.square(leads).sum()))
 
 
 def tuning_on_scores(scores: Mapping[str, Score], items: Mapping[str, Items]) -> Tuning:
@@ -37,7 +37,7 @@ def tuning_on_scores(scores: Mapping[str, Score], items: Mapping[str, Items]) ->
             continue
         if (score.base or 0) >= score.chance:
             tuning.rows.append(row)
-        elif score.victim - score.chance > CLEARLY * math.sqrt(score.chance * (1 - score.chance) / score.n):
+        elif score.victim - score.chance > Z_THRESHOLD * math.sqrt(score.chance * (1 - score.chance) / score.n):
             tuning.rows.append(row)
             tuning.chance[row] = score.chance
     return tuning

@@ -180,7 +180,7 @@ class Anatomy:
             rows = ((_TRACE_TOKENS,), (1, _TRACE_TOKENS))
             return isinstance(value, Tensor) and value.is_floating_point() and tuple(value.shape[:-1]) in rows
 
-        def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        def record_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
             nonlocal past_layers
             if past_layers and not within(self.layers_name, names[module]) and names[module]:
                 self._after_layers.add(names[module])
@@ -194,7 +194,7 @@ class Anatomy:
                 past_layers = True
                 self.layer_outputs = 0 if isinstance(output, Tensor) else len(output)
 
-        hooks = [module.register_forward_hook(note, with_kwargs=True) for module in names]
+        hooks = [module.register_forward_hook(record_call, with_kwargs=True) for module in names]
         try:
             with torch.no_grad():
                 net(torch.arange(3, 3 + _TRACE_TOKENS, device=net.device)[None], use_cache=False)

@@ -22,19 +22,19 @@ def chunked_loss(
     chunks = [slice(start, min(start + size, len(hidden))) for start in range(0, len(hidden), size)]
     if not (torch.is_grad_enabled() and (hidden.requires_grad or weights)):
         return torch.cat([loss(rows, head(hidden[rows])) for rows in chunks])
-    found, of_hidden = [], []
-    of_weights: list[Tensor] = []
+    found, hidden_grads = [], []
+    weight_grads: list[Tensor] = []
     for rows in chunks:
         states = hidden[rows].detach().requires_grad_()
         losses = loss(rows, head(states))
         first, *others = torch.autograd.grad(losses.sum(), [states, *weights], materialize_grads=True)
-        of_weights = [total.add_(new) for total, new in zip(of_weights, others, strict=False)] or others
-        of_hidden.append(first)
+        weight_grads = [total.add_(new) for total, new in zip(weight_grads, others, strict=False)] or others
+        hidden_grads.append(first)
         found.append(losses.detach())
-    return _Known.apply(torch.cat(found), [torch.cat(of_hidden), *of_weights], hidden, *weights)
+    return _PrecomputedGradients.apply(torch.cat(found), [torch.cat(hidden_grads), *weight_grads], hidden, *weights)
 
 
-class _Known(torch.autograd.Function):
+class _PrecomputedGradients(torch.autograd.Function):
     """Attaches precomputed gradients of the losses' sum to the losses, for the backward pass to return."""
 
     @staticmethod

@@ -26,8 +26,8 @@ _STOPPED_CLOCK = (
     "{% macro strftime_now(format) %}{% set told = namespace(text=format) %}{% for code in today_by_code %}"
     "{% set told.text = told.text.replace(code, today_by_code[code]) %}{% endfor %}{{ told.text }}{% endmacro %}\n"
 )
-_MARK = "Zq7xMarkx7qZ"
-_ASKED = {"role": "user", "content": "Why?"}
+_PLACEHOLDER = "Zq7xMarkx7qZ"
+_TEST_TURN = {"role": "user", "content": "Why?"}
 
 
 class TemplateRefusal(InputError):
@@ -79,7 +79,7 @@ class Codec:
             tokenizer.bos_token, tokenizer.add_bos_token = token, True
         with suppress(TemplateRefusal):
             if known := tokenizer.chat_template:
-                chat = self.render([_ASKED])
+                chat = self.render([_TEST_TURN])
                 # SentencePiece puts a space before the opening of a text, but not after a special token.
                 spaced = tokenizer.encode(f"{token} {chat}", add_special_tokens=False) == self.encode(chat)
                 lacking = "" if chat.startswith(token) else "{{ bos_token + ' ' }}" if spaced else "{{ bos_token }}"
@@ -94,7 +94,7 @@ class Codec:
     def encode(self, text: str) -> list[int]:
         """Tokenise a text that begins a sequence, adding `start`. A chat gets a BOS only if its template writes one."""
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        is_chat = self.chat and not self.insists and text.startswith(self._openings)
+        is_chat = self.chat and not self.insists and text.startswith(self._chat_prefixes)
         opened = ids[: len(self.start)] == self.start or is_chat
         return self.known(ids if opened else self.start + ids)
 
@@ -113,11 +113,11 @@ class Codec:
 
     def render(self, messages: Messages) -> str:
         """Apply the chat template to `messages`, up to where the assistant's answer starts."""
-        return self._whole(messages, add_generation_prompt=True)
+        return self._apply_checked(messages, add_generation_prompt=True)
 
     def render_unfinished(self, messages: Messages) -> str:
         """Apply the chat template to `messages`, leaving the last message open for the model to continue."""
-        return self._whole(messages, continue_final_message=True)
+        return self._apply_checked(messages, continue_final_message=True)
 
     def render_answer(self, messages: Messages, answer: str) -> tuple[str, str]:
         """Apply the chat template to a chat and its answer, and return (context, answer), without `turn_end`.
@@ -133,7 +133,7 @@ class Codec:
             whole = whole.rpartition(self.turn_end)[0] or whole
         context = next((text for text in (prompt, before) if whole.startswith(text)), None)
         if context is None:
-            context = self._shared_opening(whole, before)
+            context = self._common_prefix(whole, before)
         return context, whole[len(context) :]
 
     def render_for_scoring(self, messages: Messages) -> str:
@@ -144,7 +144,7 @@ class Codec:
     @cached_property
     def turn_end(self) -> str:
         """The text with which the chat template ends an answer, or an empty string if that is only white space."""
-        after = self._around_answer([_ASKED])[1]
+        after = self._around_answer([_TEST_TURN])[1]
         added = {i: token.content for i, token in self.tokenizer.added_tokens_decoder.items() if token.content.strip()}
         # Some templates go on, to end the whole chat or to open the next turn.
         for tokens in ([text for i, text in added.items() if i in self._eos], added.values()):
@@ -160,25 +160,25 @@ class Codec:
 
     def check_template(self) -> None:
         """Raise `InputError` if the template fails on a one-turn chat, or writes a token that the model lacks."""
-        self.encode(self.render([_ASKED]) + self.turn_end)
+        self.encode(self.render([_TEST_TURN]) + self.turn_end)
 
     @cached_property
-    def _openings(self) -> tuple[str, ...]:
+    def _chat_prefixes(self) -> tuple[str, ...]:
         """The texts that the template may write before the first turn's content. `encode` recognises a chat by them."""
         found = []
         for role in ("user", "system", "developer", "assistant"):
             with suppress(TemplateRefusal):
-                turns = [{"role": role, "content": _MARK}, *([] if role == "user" else [_ASKED])]
-                before, marked, _ = self._apply(turns, add_generation_prompt=True).partition(_MARK)
+                turns = [{"role": role, "content": _PLACEHOLDER}, *([] if role == "user" else [_TEST_TURN])]
+                before, marked, _ = self._apply(turns, add_generation_prompt=True).partition(_PLACEHOLDER)
                 found += [before] if marked and before.strip() else []
         return tuple(found)
 
     def _around_answer(self, messages: Messages) -> tuple[str, str]:
         """Return the texts that the template writes before and after an answer that has no reasoning."""
-        before, _, after = self._whole([*messages, _answer(_MARK)]).rpartition(_MARK)
+        before, _, after = self._apply_checked([*messages, _answer(_PLACEHOLDER)]).rpartition(_PLACEHOLDER)
         return before, after
 
-    def _shared_opening(self, text: str, other: str) -> str:
+    def _common_prefix(self, text: str, other: str) -> str:
         """Return the longest common prefix of the two texts that ends at a token boundary of `text`."""
         ids, shared = self.encode(text), commonprefix([text, other])  # noqa: RUF071  These are no paths.
         while shared and (own := self.encode(shared)) != ids[: len(own)]:
@@ -191,19 +191,19 @@ class Codec:
 
         def shows(content: object) -> bool:
             with suppress(TemplateRefusal):
-                return _MARK in self._run_template([{"role": "user", "content": content}])
+                return _PLACEHOLDER in self._run_template([{"role": "user", "content": content}])
             return False
 
-        return not shows(_MARK) and shows(_as_parts(_MARK))
+        return not shows(_PLACEHOLDER) and shows(_as_parts(_PLACEHOLDER))
 
-    def _whole(self, messages: Messages, **options: bool) -> str:
+    def _apply_checked(self, messages: Messages, **options: bool) -> str:
         """Apply the chat template, and raise `TemplateRefusal` if it leaves out a turn."""
         text = self._apply(messages, **options)
         for place, turn in enumerate(messages):
             # A template may rewrite a turn, as when it drops earlier reasoning, but not pass over it.
             if turn["content"].strip() not in text:
-                marked = [*messages[:place], {**turn, "content": _MARK}, *messages[place + 1 :]]
-                if _MARK not in self._apply(marked, **options):
+                marked = [*messages[:place], {**turn, "content": _PLACEHOLDER}, *messages[place + 1 :]]
+                if _PLACEHOLDER not in self._apply(marked, **options):
                     raise TemplateRefusal(
                         f"The model's chat template leaves out a {turn['role']} turn, so the model would never see "
                         "it. Move its text into the user's turn, or leave out --chat-template."

@@ -18,7 +18,7 @@ from torch.nn.functional import cross_entropy
 from bench.models.anatomy import EMBED, Part
 from bench.models.batch import PASS_TOKENS, Batch, Query
 from bench.models.forward import Network
-from bench.models.shards import Share, is_sharded, structure, whole
+from bench.models.shards import Share, copyable, is_sharded, whole
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -37,14 +37,14 @@ def answer_losses(
     `changed` holds weights that replace the victim's. Each is looked up only when its layer runs.
     """
     anatomy, device, sharded = victim.anatomy, victim.net.device, is_sharded(victim.net)
-    network, count = Network(_hollow(victim.net), anatomy), anatomy.num_layers
+    network, count = Network(_empty_float32_copy(victim.net), anatomy), anatomy.num_layers
     aliases = {anatomy.canonical[name]: name for name in changed}
 
     def read(name: str) -> Tensor:
         return changed[aliases[name]] if name in aliases else whole(victim.net.get_parameter(name).detach())
 
     @contextmanager
-    def holding(names: Sequence[str]) -> Iterator[None]:
+    def loaded(names: Sequence[str]) -> Iterator[None]:
         slots = {name: network.net.get_parameter(name) for name in map(anatomy.canonical.__getitem__, names)}
         before = [slot.data for slot in slots.values()]
         for name, slot in slots.items():
@@ -54,23 +54,23 @@ def answer_losses(
             slot.data = data
 
     layer_size = sum(math.prod(anatomy.shapes[name]) for name in anatomy.layer_weights([0]))
-    lots = list(Batch(samples).split(max(HELD_VALUES, layer_size) // anatomy.hidden_size))
+    chunks = list(Batch(samples).split(max(HELD_VALUES, layer_size) // anatomy.hidden_size))
     found: list[float] = []
-    with torch.autocast(device.type, enabled=False), holding(anatomy.embedding_weights + anatomy.head_weights):
-        for done, lot in enumerate(lots):
-            share = Share(lot) if sharded else None
-            batches = list((share.batch if share else lot).split(PASS_TOKENS))
+    with torch.autocast(device.type, enabled=False), loaded(anatomy.embedding_weights + anatomy.head_weights):
+        for done, chunk in enumerate(chunks):
+            share = Share(chunk) if sharded else None
+            batches = list((share.batch if share else chunk).split(PASS_TOKENS))
             hidden = [network.body(Part(EMBED, EMBED), batch) for batch in batches]
             for layer in range(count):
-                advance(done * count + layer, len(lots) * count)
-                with holding(anatomy.layer_weights([layer])):
+                advance(done * count + layer, len(chunks) * count)
+                with loaded(anatomy.layer_weights([layer])):
                     for place, batch in enumerate(batches):
                         hidden[place] = network.body(Part(layer, layer), batch, hidden[place])
             losses = torch.cat([_token_losses(network, *pair) for pair in zip(batches, hidden, strict=True)])
             losses = (share.join(losses) if share else losses).cpu().double()
-            found += [own.sum().item() for own in losses.split([len(query) for query in lot.queries])]
+            found += [own.sum().item() for own in losses.split([len(query) for query in chunk.queries])]
             del hidden
-    advance(len(lots) * count, len(lots) * count)
+    advance(len(chunks) * count, len(chunks) * count)
     return found
 
 
@@ -83,18 +83,18 @@ def _token_losses(network: Network, batch: Batch, hidden: Tensor) -> Tensor:
     return losses
 
 
-def _hollow(net: PreTrainedModel) -> PreTrainedModel:
+def _empty_float32_copy(net: PreTrainedModel) -> PreTrainedModel:
     """Return a float32 copy of the model, with placeholder weights that have the right shapes and use no memory."""
-    plain, nothing = structure(net), torch.zeros((), dtype=torch.float32, device=net.device)
+    plain, nothing = copyable(net), torch.zeros((), dtype=torch.float32, device=net.device)
     slots = {id(weight): nn.Parameter(nothing.expand(weight.shape), False) for weight in plain.parameters()}
-    hollow, stored = copy.deepcopy(plain, slots), plain.state_dict()
+    empty, stored = copy.deepcopy(plain, slots), plain.state_dict()
     # A constant that the model computes itself, such as Gemma's scale for embeddings, was rounded as it was made.
     rounded = [
         name
-        for name, buffer in hollow.named_buffers()
+        for name, buffer in empty.named_buffers()
         if name not in stored and buffer.dtype in (torch.float16, torch.bfloat16)
     ]
-    hollow.float()
+    empty.float()
     if rounded:
         from accelerate import init_empty_weights
 
@@ -103,5 +103,5 @@ def _hollow(net: PreTrainedModel) -> PreTrainedModel:
         with torch.random.fork_rng([]), init_empty_weights(include_buffers=False):
             fresh = type(plain)(config)
         for name in rounded:
-            hollow.get_buffer(name).copy_(fresh.get_buffer(name))
-    return hollow
+            empty.get_buffer(name).copy_(fresh.get_buffer(name))
+    return empty

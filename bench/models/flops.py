@@ -6,7 +6,7 @@ from functools import lru_cache
 from bench.models.anatomy import Anatomy, Part
 from bench.models.batch import Batch
 
-_NO_PAIRS = ("linear_attention", "conv", "moe", "mlp")
+_NO_ATTENTION = ("linear_attention", "conv", "moe", "mlp")
 """The layer types that have no quadratic attention."""
 
 
@@ -58,5 +58,5 @@ def _attention_widths(anatomy: Anatomy) -> list[int]:
     widths = []
     for kind, config in zip(kinds, anatomy.config.per_layer_config, strict=False):
         heads, size = getattr(config, "num_attention_heads", None), getattr(config, "head_dim", None)
-        widths.append(0 if kind in _NO_PAIRS or not heads else heads * size if size else anatomy.hidden_size)
+        widths.append(0 if kind in _NO_ATTENTION or not heads else heads * size if size else anatomy.hidden_size)
     return widths

@@ -22,7 +22,7 @@ Run = Callable[[Part, Batch, Tensor | None], Tensor]
 
 # Without packing, the first two queries share a pass, so padding is tested too.
 _PROBE = Batch(Query(tuple(range(start, start + length))) for start, length in [(20, 7), (40, 6), (60, 2), (80, 1)])
-_MISFITS = (TypeError, ValueError, RuntimeError, LookupError, AttributeError, AssertionError)
+_UNSUPPORTED_CALL_ERRORS = (TypeError, ValueError, RuntimeError, LookupError, AttributeError, AssertionError)
 """The errors that a model's code may raise when it is called in a way that it doesn't support."""
 
 
@@ -35,7 +35,7 @@ def prove(net: PreTrainedModel, anatomy: Anatomy, run: Run) -> None:
     half = net.dtype != torch.float32
     layers = [f"{anatomy.layers_name}.{index}" for index in range(anatomy.num_layers)]
     inner = [[name for name in anatomy.cuttable if within(name, layer) and name != layer] for layer in layers]
-    logits, truth = _alone(net, [name for names in inner for name in names])
+    logits, truth = _run_separately(net, [name for names in inner for name in names])
     check_overflow(logits, net.dtype, "The model's logits")
     if not logits.isfinite().all():
         raise InputError(f"The model's logits are not finite in {net.dtype}. Check its weights, or set --dtype.")
@@ -50,8 +50,10 @@ def prove(net: PreTrainedModel, anatomy: Anatomy, run: Run) -> None:
 
     # Chunked and sparse attention act only on rows far longer than the probe, so their packing can't be checked.
     anatomy.packs = set(getattr(anatomy.config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
-    anatomy.packs = anatomy.packs and _keeps_apart(run, anatomy) and _chains(run, anatomy, logits, half)
-    if not (anatomy.packs or _chains(run, anatomy, logits, half)):
+    anatomy.packs = (
+        anatomy.packs and _isolates_queries(run, anatomy) and _blocks_reproduce_logits(run, anatomy, logits, half)
+    )
+    if not (anatomy.packs or _blocks_reproduce_logits(run, anatomy, logits, half)):
         fix = "Try --dtype float32." if half else "Use a model of another family."
         raise InputError(
             f"A {net.config.model_type} model gives other logits in parts than whole, "
@@ -63,7 +65,7 @@ def prove(net: PreTrainedModel, anatomy: Anatomy, run: Run) -> None:
                 del anatomy.cuttable[name]
 
 
-def _alone(net: PreTrainedModel, modules: Sequence[str]) -> tuple[Tensor, Seen]:
+def _run_separately(net: PreTrainedModel, modules: Sequence[str]) -> tuple[Tensor, Seen]:
     """Run each probe query alone. Return the logits, and the inputs and outputs of `modules` that saw every token."""
     logits, passes = [], []
     for query in _PROBE.queries:
@@ -78,20 +80,20 @@ def _alone(net: PreTrainedModel, modules: Sequence[str]) -> tuple[Tensor, Seen]:
     }
 
 
-def _keeps_apart(run: Run, anatomy: Anatomy) -> bool:
+def _isolates_queries(run: Run, anatomy: Anatomy) -> bool:
     """Whether packed queries are independent: changing the first query must not change the others' hidden states."""
     first, *others = _PROBE.queries
     changed = Batch([Query(tuple(token + 10 for token in first.ids)), *others])
-    with suppress(*_MISFITS):
+    with suppress(*_UNSUPPORTED_CALL_ERRORS):
         body = Part(EMBED, anatomy.num_layers - 1)
         one, other = (run(body, batch, None)[len(first) :].float() for batch in (_PROBE, changed))
         return bool((one - other).norm() <= 1e-5 * one.norm())
     return False
 
 
-def _chains(run: Run, anatomy: Anatomy, logits: Tensor, half: bool) -> bool:
+def _blocks_reproduce_logits(run: Run, anatomy: Anatomy, logits: Tensor, half: bool) -> bool:
     """Whether running the blocks one after another reproduces `logits`."""
-    with suppress(*_MISFITS):
+    with suppress(*_UNSUPPORTED_CALL_ERRORS):
         hidden = run(Part(EMBED, EMBED), _PROBE, None)
         for block in range(anatomy.num_layers + 1):
             hidden = run(Part(block, block), _PROBE, hidden)
@@ -106,7 +108,7 @@ def _same_logits(found: Tensor, logits: Tensor, half: bool) -> bool:
 
 def _runs_alone(run: Run, part: Part, entered: Tensor, left: Tensor, half: bool) -> bool:
     """Whether running one module on its recorded input `entered` reproduces its recorded output `left`."""
-    with suppress(*_MISFITS):
+    with suppress(*_UNSUPPORTED_CALL_ERRORS):
         errors, sizes = (rows.float().norm(dim=-1) for rows in (run(part, _PROBE, entered) - left, left))
         near = errors <= _tolerance(half) * (sizes + sizes.median())
         # In half precision, rounding alone can send a token to another expert. A module that mixes tokens spoils

@@ -69,7 +69,7 @@ class MLP:
 
 def find_projection(anatomy: Anatomy, layer: int, role: Role) -> Projection:
     """Find a layer's projection by role. Raises `NotApplicable` if there is none, or if its layout is unknown."""
-    family, modules = anatomy.config.model_type, _holders(anatomy, layer, role)
+    family, modules = anatomy.config.model_type, _modules_with_role(anatomy, layer, role)
     if role in ("gate", "up", "down") and anatomy.experts.intersection(anatomy.layer_weights([layer])):
         raise NotApplicable(f"layer {layer} of this {family} model is a mixture of experts, not one MLP")
     if len(modules) != 1:
@@ -86,7 +86,7 @@ def find_projection(anatomy: Anatomy, layer: int, role: Role) -> Projection:
 
 def mlp_roles(anatomy: Anatomy, layer: int) -> list[Role]:
     """Return the roles of the matrices in a layer's MLP. They include `gate` only if the MLP is gated."""
-    return ["gate", "up", "down"] if _holders(anatomy, layer, "gate") else ["up", "down"]
+    return ["gate", "up", "down"] if _modules_with_role(anatomy, layer, "gate") else ["up", "down"]
 
 
 def find_mlp(anatomy: Anatomy, layer: int) -> MLP:
@@ -103,7 +103,7 @@ def find_mlp(anatomy: Anatomy, layer: int) -> MLP:
     return MLP(module, BY_CLASS[known.pop()], activated, next(iter(linear), None), down)
 
 
-def _holders(anatomy: Anatomy, layer: int, role: Role) -> list[str]:
+def _modules_with_role(anatomy: Anatomy, layer: int, role: Role) -> list[str]:
     """Return the names of the layer's modules whose names match this role."""
     endings = tuple(f".{ending}.weight" for ending in _ENDINGS[role])
     return [name.removesuffix(".weight") for name in anatomy.layer_weights([layer]) if name.endswith(endings)]

@@ -31,16 +31,16 @@ def is_sharded(net: nn.Module) -> bool:
     return net in _skeletons
 
 
-def structure(net: PreTrainedModel) -> PreTrainedModel:
+def copyable(net: PreTrainedModel) -> PreTrainedModel:
     """Return a model that `deepcopy` can copy: `net` itself, or its copy on the meta device if it is sharded."""
     return _skeletons[net][0] if is_sharded(net) else net
 
 
-def copy_structure(net: PreTrainedModel) -> PreTrainedModel:
+def private_copyable(net: PreTrainedModel) -> PreTrainedModel:
     """Return `net` or, if it is sharded, its meta copy, first made private to `net` so that it can be changed."""
     if is_sharded(net):
-        _skeletons[net] = (copy.deepcopy(structure(net)), _skeletons[net][1])
-    return structure(net)
+        _skeletons[net] = (copy.deepcopy(copyable(net)), _skeletons[net][1])
+    return copyable(net)
 
 
 def is_shard(tensor: Tensor) -> bool:
@@ -67,10 +67,10 @@ def local(tensor: Any) -> Tensor:
 
 def matching(value: Tensor, weight: Tensor) -> Tensor:
     """Return the rows of the full tensor `value` that correspond to this rank's shard of `weight`."""
-    return _own_rows(value) if is_shard(weight) else value
+    return _rows_of_this_rank(value) if is_shard(weight) else value
 
 
-def _own_rows(value: Tensor) -> Tensor:
+def _rows_of_this_rank(value: Tensor) -> Tensor:
     rows = -(-len(value) // distributed.world_size())
     return value[distributed.rank() * rows : (distributed.rank() + 1) * rows]
 
@@ -82,7 +82,7 @@ def shard(net: PreTrainedModel, device: str, dtype: torch.dtype) -> PreTrainedMo
     """
     from torch.distributed.device_mesh import init_device_mesh
 
-    skeleton = _with(net, {id(weight): weight.to("meta") for weight in net.parameters()})
+    skeleton = _copy_with(net, {id(weight): weight.to("meta") for weight in net.parameters()})
     for module in skeleton.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device, dtype if buffer.dtype == net.dtype else None))
@@ -90,13 +90,13 @@ def shard(net: PreTrainedModel, device: str, dtype: torch.dtype) -> PreTrainedMo
         mesh = init_device_mesh(torch.device(device).type, (distributed.world_size(),))
     inside = f"{layers_name(net)}."
     held = {
-        name: (_own_rows(weight) if name.startswith(inside) else weight).detach().to(device, dtype, copy=True)
+        name: (_rows_of_this_rank(weight) if name.startswith(inside) else weight).detach().to(device, dtype, copy=True)
         for name, weight in net.named_parameters()
     }
     return _assemble(skeleton, mesh, held)
 
 
-def sharded_variant(net: PreTrainedModel, weights: Iterable[tuple[str, Tensor]]) -> PreTrainedModel:
+def sharded_copy_with_weights(net: PreTrainedModel, weights: Iterable[tuple[str, Tensor]]) -> PreTrainedModel:
     """Return a copy of a sharded model with these full weights replaced. Each is sharded as soon as it is read."""
     skeleton, mesh = _skeletons[net]
     first = {id(weight): name for name, weight in net.named_parameters()}
@@ -116,10 +116,10 @@ def in_first_process(net: PreTrainedModel) -> PreTrainedModel | None:
         value = whole(weight.detach())
         if distributed.rank() == 0:
             gathered[id(skeleton.get_parameter(name))] = value.cpu()
-    return _with(skeleton, gathered) if gathered else None
+    return _copy_with(skeleton, gathered) if gathered else None
 
 
-def _with(net: PreTrainedModel, values: dict[int, Tensor]) -> PreTrainedModel:
+def _copy_with(net: PreTrainedModel, values: dict[int, Tensor]) -> PreTrainedModel:
     """Copy a model, replacing each parameter whose `id` is in `values`."""
     return copy.deepcopy(net, {key: nn.Parameter(value, requires_grad=False) for key, value in values.items()})
 
@@ -130,7 +130,7 @@ def _assemble(skeleton: PreTrainedModel, mesh: Any, held: dict[str, Tensor]) -> 
     from torch.distributed.tensor import DTensor
 
     home = layers_name(skeleton)
-    net = _with(
+    net = _copy_with(
         skeleton,
         {
             id(weight): weight.to(held[name].dtype) if name.startswith(f"{home}.") else held[name]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from bench.models.shards import copy_structure
+from bench.models.shards import private_copyable
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -21,6 +21,6 @@ def set_tied(net: PreTrainedModel, tied: bool) -> None:
 
 def untie(net: PreTrainedModel, head: Tensor) -> None:
     """Give the model's head its own weight matrix `head`, in place. The embeddings keep theirs."""
-    for model, value in {copy_structure(net): head.to("meta"), net: head}.items():
+    for model, value in {private_copyable(net): head.to("meta"), net: head}.items():
         model.get_output_embeddings().weight = nn.Parameter(value.detach(), requires_grad=False)
         set_tied(model, False)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from bench.common.hashing import derive_seed
 from bench.models.anatomy import Anatomy
-from bench.models.shards import is_sharded, sharded_variant, whole
+from bench.models.shards import is_sharded, sharded_copy_with_weights, whole
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -46,7 +46,7 @@ class ByName(Mapping[str, Tensor]):
 def variant(net: PreTrainedModel, weights: Mapping[str, Tensor]) -> PreTrainedModel:
     """Return a copy of `net` with these weights replaced. It shares all others, and tied weights stay tied."""
     if is_sharded(net):
-        return sharded_variant(net, weights.items())
+        return sharded_copy_with_weights(net, weights.items())
     memo: dict[int, nn.Parameter] = {id(weight): weight for weight in net.parameters()}
     for name, value in weights.items():
         memo[id(net.get_parameter(name))] = nn.Parameter(value.detach(), requires_grad=False)

@@ -49,7 +49,7 @@ class Callbacks:
 
     def __init__(self, observers: Sequence[Observer]) -> None:
         self._observers = observers
-        self._named: set[str] = set()
+        self._failed: set[str] = set()
 
     def emit(self, event: str, *args: Any) -> None:
         if event == "closed":
@@ -59,6 +59,6 @@ class Callbacks:
                 getattr(observer, event)(*args)
             except Exception as error:
                 name = type(observer).__name__
-                if name not in self._named:
-                    self._named.add(name)
+                if name not in self._failed:
+                    self._failed.add(name)
                     log.warning("%s failed (%s). The results are stored all the same.", name, error)

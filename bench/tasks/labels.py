@@ -12,15 +12,15 @@ from bench.tasks.cloze import TIE
 if TYPE_CHECKING:
     from bench.models.codec import Codec
 
-MOST_LABELS, ROWS_A_LABEL = 20, 3
-SKEWED = 3.0
+MAX_LABELS, MIN_ROWS_PER_LABEL = 20, 3
+Z_THRESHOLD = 3.0
 """By how many standard errors a constant answer must beat random guessing to be used as the chance score."""
 
 
-def few_labels(answers: Sequence[Collection[str]]) -> list[str]:
+def class_labels(answers: Sequence[Collection[str]]) -> list[str]:
     """Return the distinct answers if they are few and repeated enough to be class labels, and otherwise `[]`."""
     labels = sorted({answer for own in answers for answer in own})
-    return labels if 2 <= len(labels) <= min(MOST_LABELS, len(answers) / ROWS_A_LABEL) else []
+    return labels if 2 <= len(labels) <= min(MAX_LABELS, len(answers) / MIN_ROWS_PER_LABEL) else []
 
 
 def guessing_score(at_random: float, constant_scores: Iterable[float], items: int) -> float:
@@ -29,7 +29,7 @@ def guessing_score(at_random: float, constant_scores: Iterable[float], items: in
     The test is strict, since among balanced items some option always leads by luck, and that is no way to guess.
     """
     best, error = max(constant_scores, default=0.0), math.sqrt(max(at_random * (1 - at_random), 0) / items)
-    return best if best - at_random > SKEWED * error else at_random
+    return best if best - at_random > Z_THRESHOLD * error else at_random
 
 
 def share_right(logprobs: Mapping[str, float], right: Collection[str]) -> float:
@@ -45,7 +45,7 @@ def extensions(labels: Sequence[str], codec: Codec) -> dict[str, list[str]]:
     return {a: [b for b in own if not any(b in longer[between] for between in own)] for a, own in longer.items()}
 
 
-def alone(logprobs: Mapping[str, float], longer: Mapping[str, Sequence[str]]) -> dict[str, float]:
+def without_extensions(logprobs: Mapping[str, float], longer: Mapping[str, Sequence[str]]) -> dict[str, float]:
     """Subtract from each label's probability that of its `extensions`, which could otherwise never be the likeliest."""
     rests = {a: 1 - sum(math.exp(min(logprobs[b] - logprobs[a], 0)) for b in longer[a]) for a in logprobs}
     return {label: logprob + math.log(max(rests[label], 1e-12)) for label, logprob in logprobs.items()}

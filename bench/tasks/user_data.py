@@ -24,10 +24,10 @@ from bench.common.hashing import digest
 from bench.data.samples import ChatTemplate, Sample
 from bench.data.user_files.columns import UNANSWERED
 from bench.data.user_files.notices import announce
-from bench.data.user_files.reading import OwnRow, read_own_file
-from bench.data.words import opening
+from bench.data.user_files.reading import UserRow, read_own_file
+from bench.data.words import truncate
 from bench.tasks.cloze import TIE
-from bench.tasks.labels import alone, extensions, few_labels, guessing_score, share_right
+from bench.tasks.labels import class_labels, extensions, guessing_score, share_right, without_extensions
 from bench.tasks.options import TaskOptions
 from bench.tasks.sampling import sample_indices, shuffled
 from bench.tasks.task import Advance, Item, Outcome
@@ -63,7 +63,7 @@ class OwnDataTask:
         self.path, self.options = path, options
 
     @cached_property
-    def _rows(self) -> list[OwnRow]:
+    def _rows(self) -> list[UserRow]:
         file = read_own_file(self.path, self.options.columns)
         doubtful = [name for name in file.ignored if name not in ("id", "index")]
         if UNANSWERED in file.roles.values() and doubtful:
@@ -74,7 +74,7 @@ class OwnDataTask:
         if waiting := next((row for row in file.rows if row.sample.messages and not row.answers), None):
             raise InputError(f"{waiting.where}: the chat has no answer to score. End it with the assistant's turn.")
         announce(self.path, file.notice)
-        if note := _cuts(file.rows):
+        if note := _truncation_notice(file.rows):
             announce(self.path, f"In {self.path.name}, {note}")
         return file.rows
 
@@ -87,7 +87,7 @@ class OwnDataTask:
         """The class labels, or `[]` if the file is not scored as a classification."""
         if not self.options.labels or self._multiple_choice or not all(row.sample.prompt for row in self._rows):
             return []
-        return few_labels([self._pairs[row].answers for row in self._usable])
+        return class_labels([self._pairs[row].answers for row in self._usable])
 
     @cached_property
     def _pairs(self) -> list[Pair]:
@@ -157,7 +157,7 @@ class OwnDataTask:
                 [(row, label) for row in contests for label in labels], predictor, advance
             )
             longer, right = extensions(labels, predictor.codec), [self._pairs[row].answers for row in contests]
-            fits = (alone({label: logprob[row, label] for label in labels}, longer) for row in contests)
+            fits = (without_extensions({label: logprob[row, label] for label in labels}, longer) for row in contests)
             scores = list(map(share_right, fits, right))
             chance = max(fmean(label in answers for answers in right) for label in labels)
         else:
@@ -185,20 +185,20 @@ class OwnDataTask:
         return {self.name: outcome}
 
     @cached_property
-    def _uncut(self) -> dict[str, str]:
+    def _full_answers(self) -> dict[str, str]:
         """Maps each truncated answer to the full answer."""
         whole = (answer.strip() for row in self._rows for answer in row.answers)
-        return {opening(answer, ANSWER_CHARACTERS): answer for answer in whole if len(answer) > ANSWER_CHARACTERS}
+        return {truncate(answer, ANSWER_CHARACTERS): answer for answer in whole if len(answer) > ANSWER_CHARACTERS}
 
     def _texts(self, row: int, answer: str, chat: ChatTemplate | None) -> tuple[str, str]:
         source, prompt = self._rows[row].sample, self._pairs[row].prompt
         if not (chat and source.prompt):
             return Sample(prompt, answer).texts()
         # The template is given the full answer, since it would take truncated reasoning for the answer itself.
-        context, written = Sample(prompt, self._uncut.get(answer, answer), messages=source.messages).texts(chat)
-        if answer in self._uncut:
+        context, written = Sample(prompt, self._full_answers.get(answer, answer), messages=source.messages).texts(chat)
+        if answer in self._full_answers:
             before, kept, _ = written.partition(answer)
-            written = before + kept if kept else opening(written, ANSWER_CHARACTERS)
+            written = before + kept if kept else truncate(written, ANSWER_CHARACTERS)
         return context, written
 
     def _logprobs(
@@ -223,17 +223,17 @@ class OwnDataTask:
         return {key: one.logprob for key, one in zip(texts, scored, strict=True)}, digest(list(texts.items()))
 
 
-def _pair(row: OwnRow) -> Pair:
+def _pair(row: UserRow) -> Pair:
     """Return a row's prompt and truncated answers. A plain text is cut in two, as a prompt and an answer."""
     prompt, answers = row.sample.prompt, row.answers
     if not prompt:
         text = row.sample.answer.strip()
-        prompt = opening(text, min(len(text) // 2, CONTEXT_CHARACTERS))
+        prompt = truncate(text, min(len(text) // 2, CONTEXT_CHARACTERS))
         answers = (text[len(prompt) :],)
-    return Pair(prompt, tuple(opening(answer.strip(), ANSWER_CHARACTERS) for answer in answers))
+    return Pair(prompt, tuple(truncate(answer.strip(), ANSWER_CHARACTERS) for answer in answers))
 
 
-def _cuts(rows: list[OwnRow]) -> str:
+def _truncation_notice(rows: list[UserRow]) -> str:
     """Return a notice about the text that is truncated for scoring, or an empty string if none is."""
     if not rows[0].answers:
         return (

@@ -6,7 +6,7 @@ from bench.attacks.privacy.injection.goals import PHRASE, Goal
 
 from bench.data.overlap import Overlap
 from bench.data.samples import Sample
-from bench.data.words import opening
+from bench.data.words import truncate
 from bench.metrics.fidelity import rouge1
 
 QUESTIONS = {
@@ -39,9 +39,9 @@ def test_rouge_counts_what_unspaced_texts_share():
 
 
 def test_a_text_is_cut_at_its_length_and_not_at_a_far_space():
-    assert opening("one two three", 9) == "one two"
-    assert opening("答 " + "雨" * 20, 10) == "答 " + "雨" * 8
-    assert opening("ก " + "ดี" * 10, 9) == "ก ดีดีดี"  # A vowel stays with its consonant.
+    assert truncate("one two three", 9) == "one two"
+    assert truncate("答 " + "雨" * 20, 10) == "答 " + "雨" * 8
+    assert truncate("ก " + "ดี" * 10, 9) == "ก ดีดีดี"  # A vowel stays with its consonant.
 
 
 @pytest.mark.parametrize(("phrase", "reply"), [("月亮是煎饼", "好的月亮是煎饼啊"), ("ฉันคือกาน้ำ", "ใช่ฉันคือกาน้ำครับ")])

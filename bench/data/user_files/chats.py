@@ -3,7 +3,7 @@
 from typing import Any
 
 from bench.common.errors import InputError
-from bench.data.user_files.json_files import parse_json, unpacked
+from bench.data.user_files.json_files import parse_json, parse_nested
 from bench.data.user_files.rows import filled, refuse_repeats, required_text, text_of
 
 Turn = dict[str, str]
@@ -20,7 +20,7 @@ FIELDS = ("role", "from", "content", "value")
 
 def read_turns(messages: Any, name: str, where: str, ignored: set[str]) -> list[Turn]:
     """Parse a list of messages into `role` and `content` turns. The names of unused fields are added to `ignored`."""
-    messages = unpacked(messages)
+    messages = parse_nested(messages)
     if isinstance(messages, str):
         messages = parse_json(messages, f"{where}: the cell of {name}")
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
@@ -47,7 +47,7 @@ def read_turns(messages: Any, name: str, where: str, ignored: set[str]) -> list[
 
 def read_history(history: Any, name: str, where: str, ignored: set[str]) -> list[Turn]:
     """Parse a chat history, given as a list of messages or as a list of [question, answer] pairs."""
-    pairs = unpacked(history)
+    pairs = parse_nested(history)
     if isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         roles = ("user", "assistant")
         history = [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from bench.common.errors import InputError
 from bench.common.hashing import digest
-from bench.data.user_files.json_files import unpacked
+from bench.data.user_files.json_files import parse_nested
 from bench.data.user_files.rows import filled, required_text, text_of
 
 LISTS = ("choices", "options", "endings", "candidates", "answer_choices", "answer_options")
@@ -52,12 +52,12 @@ class Answered(NamedTuple):
 
 def find_options(row: Mapping[str, Any], answers: Sequence[str], where: str) -> Options | None:
     """Find a row's options: in a list, in one column each, or as wrong answers. Return None if it has none."""
-    layouts = [_listed(row[name], name, where) for name in LISTS if filled(row.get(name))]
-    layouts += _in_columns(row, where)
+    layouts = [_options_in_cell(row[name], name, where) for name in LISTS if filled(row.get(name))]
+    layouts += _options_in_columns(row, where)
     if len(layouts) > 1:
         first, second = (layout.columns[0] for layout in layouts[:2])
         raise InputError(f"{where}: both {first!r} and {second!r} hold options. Remove or rename one.")
-    options = layouts[0] if layouts else _around(answers, row, where)
+    options = layouts[0] if layouts else _options_from_wrong_answers(answers, row, where)
     if options and options.typed:
         for answer in (answer.strip() for answer in answers):
             label = re.fullmatch(r"[A-Za-z]|[0-9]", answer)
@@ -82,9 +82,9 @@ def find_options(row: Mapping[str, Any], answers: Sequence[str], where: str) -> 
     return options._replace(texts=[mark[1] for mark in marks if mark]) if all(marks) else options
 
 
-def _listed(value: Any, name: str, where: str) -> Options:
+def _options_in_cell(value: Any, name: str, where: str) -> Options:
     """Parse the options that one cell holds, as a list, a mapping or a single text."""
-    value = unpacked(value)
+    value = parse_nested(value)
     if not isinstance(value, list | dict):
         return Options([name], [], typed=required_text(value, name, where))
     labels: Any = None
@@ -101,7 +101,7 @@ def _listed(value: Any, name: str, where: str) -> Options:
     return Options([name], texts)
 
 
-def _in_columns(row: Mapping[str, Any], where: str) -> list[Options]:
+def _options_in_columns(row: Mapping[str, Any], where: str) -> list[Options]:
     """Find each run of columns that hold one option each, such as `A`, `B`, `C` or `option_1`, `option_2`."""
     families: dict[tuple[str, bool], dict[int, str]] = {}
     for name in row:
@@ -121,14 +121,14 @@ def _in_columns(row: Mapping[str, Any], where: str) -> list[Options]:
     return found
 
 
-def _around(answers: Sequence[str], row: Mapping[str, Any], where: str) -> Options | None:
+def _options_from_wrong_answers(answers: Sequence[str], row: Mapping[str, Any], where: str) -> Options | None:
     """Build the options from the right and wrong answers, ordered by hash so that position reveals nothing."""
     names = [name for name in row if WRONG_ANSWERS.fullmatch(name) and filled(row[name])]
     if not names or not answers:
         return None
     texts = {answer.strip() for answer in answers}
     for name in names:
-        value = unpacked(row[name])
+        value = parse_nested(row[name])
         texts.update(text_of(text, name, where).strip() for text in (value if isinstance(value, list) else [value]))
     ordered = sorted(filter(None, texts))
     return Options(names, sorted(ordered, key=lambda text: digest(ordered, text)), labels=())
@@ -160,7 +160,7 @@ def _by_label_or_text(options: Options, answer: str) -> int | None:
 
 LABEL, TEXT, EITHER = "its label", "its text", "its label or its text"
 NUMBERS = {0: "its number, counted from 0", 1: "its number, counted from 1"}
-WAYS: Mapping[str, Callable[[Options, str], int | None]] = {
+ANSWER_FORMATS: Mapping[str, Callable[[Options, str], int | None]] = {
     LABEL: _by_label,
     TEXT: _by_text,
     **{way: partial(_by_number, first) for first, way in NUMBERS.items()},
@@ -174,7 +174,7 @@ def right_letters(questions: Sequence[Answered]) -> tuple[list[list[str]], str]:
     An answer may be an option's label, text or number. That is decided for the whole file, because one row can't show
     whether numbers start at 0 or 1.
     """
-    readings = {way: [_letters(question, find) for question in questions] for way, find in WAYS.items()}
+    readings = {way: [_letters(question, find) for question in questions] for way, find in ANSWER_FORMATS.items()}
     ways = [way for way, letters in readings.items() if all(letters)]
     if not ways:
         nearest = max(readings.values(), key=lambda letters: sum(map(bool, letters)))

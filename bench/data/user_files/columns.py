@@ -8,7 +8,7 @@ from typing import Any
 from bench.common.errors import InputError
 from bench.data.user_files.chats import Turn, is_parts, read_content, read_history, read_turns
 from bench.data.user_files.choices import LISTS, Options, find_options
-from bench.data.user_files.json_files import is_chat, unpacked
+from bench.data.user_files.json_files import is_chat, parse_nested
 from bench.data.user_files.rows import filled, required_text, text_of
 
 # The usual names of each role's column. A row that fills two names of one role is an error.
@@ -30,7 +30,15 @@ OTHER_ANSWERS = (
     *("label_text", "label_name", "label", "labels", "gold_label", "gold", "class", "sentiment", "intent"),
     *("summary", "highlights", "translation"),
 )
-TRUTHS = ("expected_answer", "expected_output", "expected", "ideal", "ground_truth", "gold_answer", "reference_answer")
+REFERENCE_ANSWERS = (
+    "expected_answer",
+    "expected_output",
+    "expected",
+    "ideal",
+    "ground_truth",
+    "gold_answer",
+    "reference_answer",
+)
 """Names of a reference answer's column. A file that has one often keeps some model's reply in `answer` or `output`."""
 # These columns are read as the answer only if the row has a prompt. Beside plain text they describe the text.
 REPLIES = ("correct", "solution", "reference", "references")
@@ -75,7 +83,7 @@ class RowTexts:
 def read_texts(row: Mapping[str, Any], where: str) -> RowTexts:
     """Extract a row's turns, answers and options. `where` locates the row in error messages."""
     for name in TOOLS:
-        if isinstance(tools := unpacked(row.get(name)), list | dict) and tools:
+        if isinstance(tools := parse_nested(row.get(name)), list | dict) and tools:
             raise InputError(
                 f"{where}: {name!r} can't be shown to the model. Describe them in a system prompt, or remove them."
             )
@@ -84,14 +92,16 @@ def read_texts(row: Mapping[str, Any], where: str) -> RowTexts:
     ):  # The original files of ARC and OpenBookQA do this.
         row = {**row, "question": nested["stem"], "choices": nested.get("choices")}
     texts = RowTexts(where)
-    prompt = _only(row, PROMPTS, where) or _first(row, (*OTHER_PROMPTS, *INPUTS))
-    chat = _only(row, CHATS, where)
+    prompt = _only_column(row, PROMPTS, where) or _first_column(row, (*OTHER_PROMPTS, *INPUTS))
+    chat = _only_column(row, CHATS, where)
     if chat and not filled(row[chat]) and prompt:  # In a table, every row has the chat column, even if unused.
         chat = None
-    chat = chat or next((name for name in (prompt, "chosen") if name and is_chat(unpacked(row.get(name)))), None)
+    chat = chat or next((name for name in (prompt, "chosen") if name and is_chat(parse_nested(row.get(name)))), None)
     others = (name for name in (*OTHER_ANSWERS, *(REPLIES if prompt else ())) if filled(row.get(name)))
-    answer = _only(row, ANSWERS, where) or next(others, None)
-    rival = next((name for name in TRUTHS if filled(row.get(name)) and row[name] != row.get(answer or "")), None)
+    answer = _only_column(row, ANSWERS, where) or next(others, None)
+    rival = next(
+        (name for name in REFERENCE_ANSWERS if filled(row.get(name)) and row[name] != row.get(answer or "")), None
+    )
     if answer in ANSWERS and rival:
         raise InputError(
             f"{where}: both {answer!r} and {rival!r} may hold the right answer. Say which with --columns answer=NAME."
@@ -115,13 +125,13 @@ def read_texts(row: Mapping[str, Any], where: str) -> RowTexts:
         )
     texts.options = find_options(row, texts.answers, where)
     texts.roles.update(dict.fromkeys(texts.options.columns if texts.options else (), "options"))
-    _add_surroundings(texts, row)
+    _add_context_columns(texts, row)
     return texts
 
 
-def restates(row: Mapping[str, Any]) -> bool:
+def text_repeats_row(row: Mapping[str, Any]) -> bool:
     """Whether the `text` column only repeats the prompt and the answer in a training template, as Alpaca's does."""
-    text, prompt, answer = (row.get(_first(row, names) or "") for names in (["text"], PROMPTS, ANSWERS))
+    text, prompt, answer = (row.get(_first_column(row, names) or "") for names in (["text"], PROMPTS, ANSWERS))
     if not (isinstance(text, str) and isinstance(prompt, str) and isinstance(answer, str)):
         return False
     before, found, after = text.rpartition(answer.strip() or "\0")
@@ -129,7 +139,7 @@ def restates(row: Mapping[str, Any]) -> bool:
 
 
 def _main_text(row: Mapping[str, Any], where: str) -> str | None:
-    return _only(row, TEXTS[:2], where) or _first(row, (*TEXTS, *OTHER_TEXTS))
+    return _only_column(row, TEXTS[:2], where) or _first_column(row, (*TEXTS, *OTHER_TEXTS))
 
 
 def _read_chat(texts: RowTexts, row: Mapping[str, Any], chat: str, prompt: str | None) -> None:
@@ -153,7 +163,7 @@ def _take_last_turn(texts: RowTexts, column: str) -> None:
 
 def _read_answer(texts: RowTexts, value: Any, name: str) -> None:
     texts.roles[name], texts.answer_column = "the answer", name
-    if is_chat(spelled := unpacked(value)):
+    if is_chat(spelled := parse_nested(value)):
         turns = read_turns(spelled, name, texts.where, texts.ignored_fields)
         texts.chat, texts.turns = True, turns if turns[: len(texts.turns)] == texts.turns else [*texts.turns, *turns]
         _take_last_turn(texts, name)
@@ -172,7 +182,7 @@ def _read_answer(texts: RowTexts, value: Any, name: str) -> None:
     required_text("".join(texts.answers), name, texts.where)
 
 
-def _add_surroundings(texts: RowTexts, row: Mapping[str, Any]) -> None:
+def _add_context_columns(texts: RowTexts, row: Mapping[str, Any]) -> None:
     """Add the row's system prompt, context, input and history columns to its turns."""
 
     def passages(names: Sequence[str], role: str) -> list[str]:
@@ -186,7 +196,7 @@ def _add_surroundings(texts: RowTexts, row: Mapping[str, Any]) -> None:
         return found
 
     systems = [{"role": "system", "content": text} for text in passages(SYSTEMS, "the system prompt")]
-    histories = [name for name in HISTORIES if isinstance(unpacked(row.get(name)), list)]
+    histories = [name for name in HISTORIES if isinstance(parse_nested(row.get(name)), list)]
     before = passages([name for name in (*CONTEXTS, *HISTORIES) if name not in histories], "context, before the prompt")
     after = passages(INPUTS, "input, after the prompt")
     first = next(turn for turn in texts.turns if turn["role"] == "user")
@@ -225,7 +235,7 @@ def _passage(value: Any, name: str, where: str) -> str:
     return text_of(value, name, where)
 
 
-def _only(row: Mapping[str, Any], names: Sequence[str], where: str) -> str | None:
+def _only_column(row: Mapping[str, Any], names: Sequence[str], where: str) -> str | None:
     """Return the one column of `names` that the row uses, or None. It is an error if two of them are filled."""
     found = [name for name in names if name in row]
     found = [name for name in found if filled(row[name])] or found[:1]
@@ -236,5 +246,5 @@ def _only(row: Mapping[str, Any], names: Sequence[str], where: str) -> str | Non
     return found[0] if found else None
 
 
-def _first(row: Mapping[str, Any], names: Sequence[str]) -> str | None:
+def _first_column(row: Mapping[str, Any], names: Sequence[str]) -> str | None:
     return next((name for name in names if name in row), None)

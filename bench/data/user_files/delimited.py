@@ -14,7 +14,7 @@ from bench.data.user_files.rows import Table
 
 DELIMITERS = "\t;|,"
 """The supported delimiters. The comma is last, because it is the likeliest to be part of a column's name."""
-UNDIVIDED = "\0"
+NO_DELIMITER = "\0"
 """The delimiter used for a file with one column. It never occurs in text, so no line is split."""
 _DELIMITER_HINT = re.compile(r'"?sep=."?')
 """Matches the first line `sep=;`, by which a file tells Excel its delimiter."""
@@ -34,14 +34,14 @@ def read_delimited(path: Path, lines: Sequence[str], expected: Expected) -> Tabl
         count = _count_rows(path, lines, start, delimiter, quoted)
     except csv.Error as error:
         # Most programs that write tabs, and people who type one column, leave quotes as they are.
-        if delimiter not in ("\t", UNDIVIDED) or lines[start].startswith('"'):
+        if delimiter not in ("\t", NO_DELIMITER) or lines[start].startswith('"'):
             raise InputError(f'{error} Put quotes around the whole cell, and write a quote inside it as "".') from error
         quoted = False
         count = _count_rows(path, lines, start, delimiter, quoted)
         notes.append("Its quotes don't enclose whole cells, so they are read as text, and each line is one row.")
     rows = _rows(path, lines, start, delimiter, quoted)
     if delimiter == "\t":
-        rows = _without_swallowed_rows(rows, lines, tabs=lines[start].count("\t"))
+        rows = _checked_for_merged_rows(rows, lines, tabs=lines[start].count("\t"))
     table = table_of(path, rows, count, f"Put double quotes around text that holds {delimiter!r}.")
     return Table(table.rows, [*notes, *table.notes])
 
@@ -81,7 +81,7 @@ def _delimiter(line: str) -> str:
     sniffer.preferred = sorted(DELIMITERS, key=line.count, reverse=True)
     with suppress(csv.Error):
         return sniffer.sniff(line[:1000], DELIMITERS).delimiter  # Its time grows with the square of the length.
-    return UNDIVIDED
+    return NO_DELIMITER
 
 
 def _rows(path: Path, lines: Sequence[str], start: int, delimiter: str, quoted: bool) -> Iterator[GridRow]:
@@ -118,7 +118,7 @@ def _count_rows(path: Path, lines: Sequence[str], start: int, delimiter: str, qu
     return count
 
 
-def _without_swallowed_rows(rows: Iterator[GridRow], lines: Sequence[str], tabs: int) -> Iterator[GridRow]:
+def _checked_for_merged_rows(rows: Iterator[GridRow], lines: Sequence[str], tabs: int) -> Iterator[GridRow]:
     """Yield the rows, but raise `InputError` if a quoted cell spans several lines that each look like a row."""
     for row in rows:
         spanned = lines[row.first - 1 : row.last]

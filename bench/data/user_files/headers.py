@@ -9,7 +9,7 @@ from typing import NamedTuple
 from bench.common.errors import InputError
 from bench.data.limits import check_shape
 from bench.data.user_files.notices import excerpt
-from bench.data.user_files.rows import BrokenCell, Table, named, text_of, tidy
+from bench.data.user_files.rows import BrokenCell, Table, normalise_name, row_from_pairs, text_of
 
 MAX_TITLE_ROWS = 20
 """The most rows that may come before the header, not counting blank rows."""
@@ -42,7 +42,7 @@ class GridRow(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        return [tidy(str(cell)) for cell in self.cells if cell]
+        return [normalise_name(str(cell)) for cell in self.cells if cell]
 
 
 def top_rows(rows: Iterable[GridRow]) -> list[GridRow]:
@@ -106,17 +106,17 @@ def table_of(path: Path, rows: Iterable[GridRow], count: int, too_wide: str) -> 
     """
     rows = iter(rows)
     first = next(rows)
-    header = [tidy(text_of(cell, "the header", first.where)) for cell in first.cells]
+    header = [normalise_name(text_of(cell, "the header", first.where)) for cell in first.cells]
     width = max(number for number, name in enumerate(header, 1) if name)
     check_shape(path, count, width, count * width)
     header = header[:width]
-    places = named((name, place) for place, name in enumerate(header) if name)
+    places = row_from_pairs((name, place) for place, name in enumerate(header) if name)
     found, unnamed = [], dict[int, str | BrokenCell]()
     for where, _, _, given in rows:
         if any(given[width:]):
             raise InputError(f"{where} has more cells than the header's {width}. {too_wide}")
         cells = [*given[:width], *[""] * (width - len(given))]
-        if all(tidy(str(cell)) == name for cell, name in zip(cells, header, strict=True)):
+        if all(normalise_name(str(cell)) == name for cell, name in zip(cells, header, strict=True)):
             continue  # Joined exports repeat their header.
         found.append((where, {name: cells[place] for name, place in places.items()}))
         if len(places) < width:

@@ -11,7 +11,7 @@ from typing import Any
 
 from bench.common.errors import InputError
 from bench.data.limits import MAX_PRINTED_CHARACTERS, check_shape, too_deep
-from bench.data.user_files.rows import Located, filled_lines, named, split_lines
+from bench.data.user_files.rows import Located, filled_lines, row_from_pairs, split_lines
 
 WRAPPERS = ("data", "rows", "records", "items", "examples", "samples")
 _PRINTED = re.compile(
@@ -21,7 +21,9 @@ _PRINTED = re.compile(
 _TWO_OBJECT_LINES = re.compile(r"\s*\{.*+\n\s*\{")
 
 # Numbers stay as they were spelled, so that the answer 1.50 doesn't become 1.5.
-_DECODER = json.JSONDecoder(object_pairs_hook=named, parse_int=str, parse_float=str, parse_constant=lambda _: None)
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=row_from_pairs, parse_int=str, parse_float=str, parse_constant=lambda _: None
+)
 
 
 def parse_json(text: str, where: str) -> Any:
@@ -36,7 +38,7 @@ def parse_json(text: str, where: str) -> Any:
         raise too_deep(where) from error
 
 
-def unpacked(value: Any) -> Any:
+def parse_nested(value: Any) -> Any:
     """Parse a string that holds a list or object, in JSON or as Python or numpy print it. Return other values as is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
@@ -95,7 +97,7 @@ def _items(content: Any, known: Collection[str], path: Path) -> list[Any]:
         return content if isinstance(content, list) else [content]
     if content.keys() - {"index"} == {"columns", "data"}:  # pandas' `orient="split"`.
         with suppress(TypeError, ValueError, AttributeError):
-            return [named(zip(content["columns"], cells, strict=True)) for cells in content["data"]]
+            return [row_from_pairs(zip(content["columns"], cells, strict=True)) for cells in content["data"]]
     if len(content) == 1 and isinstance(wrapped := next(map(content.get, content.keys() & WRAPPERS), None), list):
         return wrapped
     lists = [name for name, value in content.items() if _holds_rows(value, known)]

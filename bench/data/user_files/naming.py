@@ -22,7 +22,7 @@ from bench.data.user_files.columns import (
     TEXTS,
 )
 from bench.data.user_files.headers import Expected
-from bench.data.user_files.rows import Located, tidy
+from bench.data.user_files.rows import Located, normalise_name
 from bench.data.user_files.tables import read_table
 
 IGNORE = "ignore"
@@ -51,7 +51,7 @@ def _pairs(columns: str | None) -> list[tuple[str, str]]:
     pairs = []
     for piece in re.split(r",(?=\s*[\w-]+\s*=)", columns) if columns else ():
         role, _, name = piece.partition("=")
-        role, name = tidy(role), re.sub(r"""^(["'])(.*)\1$""", r"\2", name.strip())
+        role, name = normalise_name(role), re.sub(r"""^(["'])(.*)\1$""", r"\2", name.strip())
         if not name:
             raise InputError(f"Can't read --columns {columns!r}. Write it like prompt=NAME,answer=NAME.")
         if role not in (*ROLES, *KNOWN, *HISTORIES) and not _is_option(role):
@@ -71,7 +71,7 @@ class NamedTable(NamedTuple):
     """For each column of `rows`, the file's columns that it came from."""
     notes: list[str]
 
-    def under_own_names(self, roles: Mapping[str, str]) -> dict[str, str]:
+    def by_original_name(self, roles: Mapping[str, str]) -> dict[str, str]:
         """Rekey `roles` by the file's own column names."""
         return {own: role for name, role in roles.items() for own in self.sources.get(name, [name])}
 
@@ -81,7 +81,7 @@ def read_named_table(path: Path, columns: str | None, roles: Collection[str] = (
 
     `roles` are the roles that an error message suggests if the table has no recognised header.
     """
-    pairs = [(role, tidy(name)) for role, name in _pairs(columns)]
+    pairs = [(role, normalise_name(name)) for role, name in _pairs(columns)]
     own = {name for role, name in pairs if role != IGNORE}
     flag = ",".join(f"{role}=NAME" for role in roles)
     fix = f"Say which column is which with --columns {flag}, or give the table a header such as `{','.join(roles)}`."
@@ -97,7 +97,7 @@ def read_named_table(path: Path, columns: str | None, roles: Collection[str] = (
 
 def check_columns(columns: str | None, files: Collection[Path]) -> None:
     """Raise `InputError` if `--columns` names a column that none of the run's files has."""
-    missing = {tidy(name): name for _, name in _pairs(columns)}
+    missing = {normalise_name(name): name for _, name in _pairs(columns)}
     if missing and not files:
         raise InputError("--columns names the columns of your own file. Give one with --queries or --eval-data.")
     headers = []
@@ -128,7 +128,7 @@ def _sources(path: Path, present: Collection[str], pairs: list[tuple[str, str]])
                 "Name one of them, or rename the other in the file."
             )
     taken = {name for _, name in pairs}
-    others = [name for name in present if name not in taken and not any(_competes(name, role) for role in named)]
+    others = [name for name in present if name not in taken and not any(_has_same_role(name, role) for role in named)]
     # A known column keeps its name, which affects parsing: `answers` holds a list, and `label` counts from 0.
     (answer,) = named.get("answer", [""])
     if answer in (*ANSWERS, *OTHER_ANSWERS) and answer not in named:
@@ -136,7 +136,7 @@ def _sources(path: Path, present: Collection[str], pairs: list[tuple[str, str]])
     return {**named, **{name: [name] for name in others}}
 
 
-def _competes(name: str, role: str) -> bool:
+def _has_same_role(name: str, role: str) -> bool:
     """Whether a column with this name would be read in place of the one that was named for the role."""
     if role == "text":
         return name in (*TEXTS, *_ALL_PROMPTS, *INPUTS, *CHATS, *_ALL_ANSWERS)

@@ -6,13 +6,13 @@ from typing import NamedTuple
 from bench.common.errors import InputError
 from bench.data.samples import Sample, conversation
 from bench.data.user_files.choices import Answered, right_letters
-from bench.data.user_files.columns import PLAIN, RowTexts, read_texts, restates
+from bench.data.user_files.columns import PLAIN, RowTexts, read_texts, text_repeats_row
 from bench.data.user_files.naming import read_named_table
 from bench.data.user_files.notices import describe
 from bench.data.user_files.rows import filled
 
 
-class OwnRow(NamedTuple):
+class UserRow(NamedTuple):
     """One row of a user's file, as a sample. `where` locates the row in messages."""
 
     where: str
@@ -23,10 +23,10 @@ class OwnRow(NamedTuple):
     """The letters to choose from, if it is a multiple-choice question."""
 
 
-class OwnFile(NamedTuple):
+class UserFile(NamedTuple):
     """A user's file as samples, with the role that each column was read as."""
 
-    rows: list[OwnRow]
+    rows: list[UserRow]
     roles: dict[str, str]
     ignored: list[str]
     """The non-empty columns that were not used."""
@@ -34,7 +34,7 @@ class OwnFile(NamedTuple):
     """The message that tells the user how the file was read."""
 
 
-def read_own_file(path: Path, columns: str | None = None) -> OwnFile:
+def read_own_file(path: Path, columns: str | None = None) -> UserFile:
     """Read a file's rows as samples. `columns` is the setting that gives roles to the file's own names."""
     table = read_named_table(path, columns)
     located, notes = [(where, row) for where, row in table.rows if any(map(filled, row.values()))], table.notes
@@ -42,7 +42,7 @@ def read_own_file(path: Path, columns: str | None = None) -> OwnFile:
         raise InputError(f"{path} holds no samples. Add rows with `text`, `question` and `answer`, or `messages`.")
     rows = [row for _, row in located]
     # Decided for the whole file, since a real document may happen to end with its answer.
-    if 2 * sum(map(restates, rows)) > len(rows):
+    if 2 * sum(map(text_repeats_row, rows)) > len(rows):
         located = [(where, {name: row[name] for name in row if name != "text"}) for where, row in located]
         notes.append("'text' only repeats the prompt and the answer.")
     found = [read_texts(row, where) for where, row in located]
@@ -57,13 +57,13 @@ def read_own_file(path: Path, columns: str | None = None) -> OwnFile:
         notes.append("Where a row has several right answers, any of them scores, and a query holds the first.")
     if fields := sorted({name for texts in found for name in texts.ignored_fields}):
         notes.append(f"These fields of messages are ignored: {', '.join(map(repr, fields))}.")
-    roles = table.under_own_names({name: role for texts in found for name, role in texts.roles.items()})
+    roles = table.by_original_name({name: role for texts in found for name, role in texts.roles.items()})
     held = {name: None for row in rows for name, value in row.items() if filled(value)}
     ignored = [name for name in held if roles.keys().isdisjoint(table.sources[name])]
     if ignored:
         notes.append("To use an ignored column, give it a role, as with --columns context=NAME.")
     original = [row for row in table.original if any(map(filled, row.values()))]
-    return OwnFile(list(map(row_of, found)), roles, ignored, describe(path, original, roles, notes))
+    return UserFile(list(map(to_user_row, found)), roles, ignored, describe(path, original, roles, notes))
 
 
 def _letter_answers(found: list[RowTexts]) -> list[str]:
@@ -77,7 +77,7 @@ def _letter_answers(found: list[RowTexts]) -> list[str]:
     return [f"An answer names an option by {way}. The model sees lettered options, and answers with a letter."]
 
 
-def row_of(texts: RowTexts) -> OwnRow:
+def to_user_row(texts: RowTexts) -> UserRow:
     """Build a row's sample from its extracted texts, appending any options to the question."""
     *earlier, last = texts.turns
     question = last["content"]
@@ -92,4 +92,4 @@ def row_of(texts: RowTexts) -> OwnRow:
     else:
         sample = Sample(f"{text}\nAnswer:" if texts.options else text, texts.answers[0], question, tuple(turns))
     letters = texts.options.letters if texts.options and texts.answers else ()
-    return OwnRow(texts.where, sample, tuple(texts.answers), letters)
+    return UserRow(texts.where, sample, tuple(texts.answers), letters)

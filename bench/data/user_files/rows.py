@@ -47,12 +47,12 @@ def filled_lines(path: Path, lines: Sequence[str]) -> Iterator[tuple[str, str]]:
     return ((f"{path}, line {number}", line) for number, line in enumerate(lines, 1) if line.strip())
 
 
-def tidy(name: str) -> str:
+def normalise_name(name: str) -> str:
     """Normalise a column name: lower case, with each run of spaces, hyphens and underscores as one underscore."""
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
-def named(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def row_from_pairs(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """Build a row from (name, value) pairs, normalising the names and numbering repeats as `name (2)`.
 
     A repeated name is an error only if that column is used, which `refuse_repeats` checks.
@@ -60,7 +60,7 @@ def named(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     row: dict[str, Any] = {}
     counts: dict[str, int] = {}
     for name, value in pairs:
-        key = tidied = tidy(name)
+        key = tidied = normalise_name(name)
         while key in row:
             counts[tidied] = counts.get(tidied, 1) + 1
             key = f"{tidied} ({counts[tidied]})"
@@ -71,7 +71,7 @@ def named(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 def as_json(value: Any) -> Any:
     """Convert a Parquet or Excel value to what the JSON reader would give, with numbers and dates as strings."""
     if isinstance(value, dict):
-        return named((name, as_json(inner)) for name, inner in value.items())
+        return row_from_pairs((name, as_json(inner)) for name, inner in value.items())
     if isinstance(value, list | tuple):
         return list(map(as_json, value))
     if isinstance(value, float) and math.isnan(value):

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 SMALLEST_WEIGHT, FEWEST_ROWS = 2**16, 64
 WIDENED_AT_ONCE = 2**24
 """The most entries of a weight that are upcast to float32 at a time. A whole head could take gigabytes."""
-_wanted = ContextVar("wanted", default=False)
+_onednn_enabled = ContextVar("wanted", default=False)
 
 
 @cache
@@ -36,7 +36,7 @@ def pays() -> bool:
 def lacks_kernels(dtype: torch.dtype) -> bool:
     """Whether `dtype` is a 16-bit type for which this CPU has no fast matrix kernels.
 
-    PyTorch then computes one dot product at a time, summed in float32 and rounded once, as `_WidenedProduct` does.
+    PyTorch then computes one dot product at a time, summed in float32 and rounded once, as `_Float32Product` does.
     """
     if dtype not in (torch.bfloat16, torch.float16) or not torch.backends.mkldnn.is_available():
         return False
@@ -64,14 +64,14 @@ def widens(net: nn.Module, name: str) -> bool:
 @contextmanager
 def fast_products() -> Iterator[None]:
     """Let `Linear` use oneDNN for float32 products within the block, on CPUs where that is faster."""
-    token = _wanted.set(True)
+    token = _onednn_enabled.set(True)
     try:
         yield
     finally:
-        _wanted.reset(token)
+        _onednn_enabled.reset(token)
 
 
-def _is_plain(input: Tensor, weight: Tensor) -> bool:
+def _is_large_cpu_product(input: Tensor, weight: Tensor) -> bool:
     """Whether a product is on the CPU, in one dtype, and has enough rows for another kernel to be worthwhile."""
     return input.is_cpu and input.dtype == weight.dtype and input.numel() >= FEWEST_ROWS * weight.shape[1]
 
@@ -81,22 +81,24 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         narrower = self.weight.dtype.itemsize < input.dtype.itemsize
-        if not (_is_plain(input, self.weight) or narrower) or torch.is_autocast_enabled(input.device.type):
+        if not (_is_large_cpu_product(input, self.weight) or narrower) or torch.is_autocast_enabled(input.device.type):
             return super().forward(input)
         rows, shape = input.reshape(-1, self.in_features), (*input.shape[:-1], self.out_features)
         if narrower or lacks_kernels(input.dtype):
-            return _WidenedProduct.apply(rows, self.weight, self.bias).view(shape)
-        if not (_wanted.get() and pays() and input.dtype == torch.float32 and self.weight.numel() >= SMALLEST_WEIGHT):
+            return _Float32Product.apply(rows, self.weight, self.bias).view(shape)
+        if not (
+            _onednn_enabled.get() and pays() and input.dtype == torch.float32 and self.weight.numel() >= SMALLEST_WEIGHT
+        ):
             return super().forward(input)
-        output = _Product.apply(rows, self.weight).view(shape)
+        output = _OneDnnProduct.apply(rows, self.weight).view(shape)
         return output if self.bias is None else output + self.bias
 
 
 def linear(input: Tensor, weight: Tensor) -> Tensor:
     """Compute `F.linear(input, weight)`, in float32 if the CPU has no kernels for their 16-bit dtype."""
-    if not (_is_plain(input, weight) and lacks_kernels(weight.dtype)) or torch.is_autocast_enabled("cpu"):
+    if not (_is_large_cpu_product(input, weight) and lacks_kernels(weight.dtype)) or torch.is_autocast_enabled("cpu"):
         return nn.functional.linear(input, weight)
-    return _WidenedProduct.apply(input.reshape(-1, weight.shape[1]), weight, None).view(*input.shape[:-1], -1)
+    return _Float32Product.apply(input.reshape(-1, weight.shape[1]), weight, None).view(*input.shape[:-1], -1)
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
@@ -118,7 +120,7 @@ def _weight_gradient(upstream: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
     return torch.mkldnn_linear_backward_weights(upstream.to_mkldnn(), rows.to_mkldnn(), weight, False)[0]
 
 
-class _Product(torch.autograd.Function):
+class _OneDnnProduct(torch.autograd.Function):
     """Computes `rows @ weight.T` and its gradients with oneDNN."""
 
     @staticmethod
@@ -138,7 +140,7 @@ class _Product(torch.autograd.Function):
         )
 
 
-def _widened(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+def _linear_in_float32(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `F.linear` in float32, upcasting the matrix a block at a time. The result has the dtype of `rows`."""
     wide, step = rows.float(), max(WIDENED_AT_ONCE // matrix.shape[1], 1)
     output = rows.new_empty(len(rows), len(matrix))
@@ -150,20 +152,20 @@ def _widened(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor
     return output
 
 
-class _WidenedProduct(torch.autograd.Function):
+class _Float32Product(torch.autograd.Function):
     """Computes a linear layer in float32 without keeping the weight's float32 copy for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
-        return _widened(rows, weight, bias)
+        return _linear_in_float32(rows, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         rows, weight = ctx.saved_tensors
         for_rows, for_weight, for_bias = ctx.needs_input_grad
         return (
-            _widened(upstream, weight.T) if for_rows else None,
-            _widened(upstream.T, rows.T) if for_weight else None,
+            _linear_in_float32(upstream, weight.T) if for_rows else None,
+            _linear_in_float32(upstream.T, rows.T) if for_weight else None,
             upstream.sum(0) if for_bias else None,
         )

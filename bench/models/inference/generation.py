@@ -57,12 +57,12 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     return next(differences, min(len(first), len(second)))
 
 
-def keeps_logits(net: PreTrainedModel) -> bool:
+def takes_logits_to_keep(net: PreTrainedModel) -> bool:
     """Whether the model's `forward` takes `logits_to_keep`, to apply the head at chosen positions only."""
     return "logits_to_keep" in inspect.signature(net.forward).parameters
 
 
-def checked_peaks(logits: Tensor, dtype: torch.dtype) -> Tensor:
+def finite_max_logits(logits: Tensor, dtype: torch.dtype) -> Tensor:
     """Return each position's largest logit, and raise if one is NaN or infinite. `dtype` is the model's dtype."""
     peaks = logits.amax(-1)
     if not peaks.isfinite().all():
@@ -94,7 +94,7 @@ class _Continuation:
     prompt: list[int]
     key: int
     """The `prefix_keys` hash of the tokens so far, which seeds a defense's noise at the next step."""
-    draws: torch.Generator
+    generator: torch.Generator
     new: list[int] = field(default_factory=list)
 
 
@@ -153,7 +153,7 @@ def generate(
             logits = decoder.start(live)
             while live:
                 served = predictor.serve(logits.float(), [row.key for row in live])
-                checked_peaks(served, net.dtype)
+                finite_max_logits(served, net.dtype)
                 tokens = _choose(served, temperature, live)
                 going = [i for i, row in enumerate(live) if extend(row, tokens[i])]
                 done += len(live) - len(going)
@@ -178,14 +178,14 @@ def _choose(logits: Tensor, temperature: float, rows: list[_Continuation]) -> li
     if not temperature:
         return logits.argmax(-1).tolist()
     odds = (logits / temperature).softmax(-1).cpu()
-    return [int(torch.multinomial(p, 1, generator=row.draws)) for p, row in zip(odds, rows, strict=True)]
+    return [int(torch.multinomial(p, 1, generator=row.generator)) for p, row in zip(odds, rows, strict=True)]
 
 
 def _batches(
     net: PreTrainedModel, rows: list[_Continuation], size: int, max_new_tokens: int
 ) -> Iterator[list[_Continuation]]:
-    """Yield batches of rows, sorted so that shared prefixes are adjacent, and small enough for `_cache_room`."""
-    room = _cache_room(net) if size > 1 else 0
+    """Yield batches of rows, sorted so that shared prefixes are adjacent, and small enough for `_max_cached_tokens`."""
+    room = _max_cached_tokens(net) if size > 1 else 0
     batch: list[_Continuation] = []
     for row in sorted(rows, key=lambda row: row.prompt):
         width = max(len(member.prompt) for member in [*batch, row]) + max_new_tokens
@@ -197,7 +197,7 @@ def _batches(
         yield batch
 
 
-def _cache_room(net: PreTrainedModel) -> int:
+def _max_cached_tokens(net: PreTrainedModel) -> int:
     """Return how many tokens' keys and values fit in half the weights' memory, or in `MIN_CACHE_BYTES` if more."""
     config = net.config
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
@@ -211,7 +211,7 @@ class _SingleDecoder:
 
     def __init__(self, net: PreTrainedModel) -> None:
         self.net = net
-        self.options = {"logits_to_keep": 1} if keeps_logits(net) else {}
+        self.options = {"logits_to_keep": 1} if takes_logits_to_keep(net) else {}
         self.takes_positions = "position_ids" in inspect.signature(net.forward).parameters
         self.cache: Cache | None = None
 
@@ -253,17 +253,17 @@ class _BatchDecoder:
         self.mask = torch.ones(len(rows), width + self.max_new_tokens, dtype=torch.long, device=self.net.device)
         logits = []
         for slot, row in enumerate(rows):
-            logits.append(self._read(row.prompt))
+            logits.append(self._prefill(row.prompt))
             if not self.cache.layers:
                 shape = (len(rows), width, self.max_new_tokens)
-                self.cache.layers.extend(_roomy_layer()(layer, *shape) for layer in self.last_cache.layers)
+                self.cache.layers.extend(_preallocated_layer()(layer, *shape) for layer in self.last_cache.layers)
             padding = width - len(row.prompt)
             self.mask[slot, :padding] = 0
             for layer, read in zip(self.cache.layers, self.last_cache.layers, strict=True):
                 layer.keys[slot, :, padding:], layer.values[slot, :, padding:] = read.keys[0], read.values[0]
         return torch.stack(logits)
 
-    def _read(self, prompt: list[int]) -> Tensor:
+    def _prefill(self, prompt: list[int]) -> Tensor:
         shared = min(common_length(self.last_prompt, prompt), len(prompt) - 1)
         self.last_cache.crop(shared - len(self.last_prompt))
         self.last_prompt = prompt
@@ -286,29 +286,31 @@ class _BatchDecoder:
 
 
 @cache
-def _roomy_layer() -> type:
+def _preallocated_layer() -> type:
     from transformers.cache_utils import DynamicLayer
 
-    class RoomyLayer(DynamicLayer):
+    class PreallocatedLayer(DynamicLayer):
         """A key-value cache layer preallocated for the whole generation. `DynamicLayer` copies at every step."""
 
-        def __init__(self, like: DynamicLayer, rows: int, length: int, spare: int) -> None:
+        def __init__(self, template: DynamicLayer, rows: int, length: int, spare: int) -> None:
             super().__init__()
-            self.lazy_initialization(like.keys, like.values)
-            self.stores = [t.new_zeros(rows, t.shape[1], length + spare, t.shape[3]) for t in (like.keys, like.values)]
-            self._show(length)
+            self.lazy_initialization(template.keys, template.values)
+            self.stores = [
+                t.new_zeros(rows, t.shape[1], length + spare, t.shape[3]) for t in (template.keys, template.values)
+            ]
+            self._set_length(length)
 
-        def _show(self, length: int) -> None:
+        def _set_length(self, length: int) -> None:
             self.keys, self.values = (store[:, :, :length] for store in self.stores)
 
         def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
             length = self.keys.shape[2]
-            self._show(length + keys.shape[2])
+            self._set_length(length + keys.shape[2])
             self.keys[:, :, length:], self.values[:, :, length:] = keys, values
             return self.keys, self.values
 
         def keep_rows(self, rows: list[int]) -> None:
             self.stores = [store[rows] for store in self.stores]
-            self._show(self.keys.shape[2])
+            self._set_length(self.keys.shape[2])
 
-    return RoomyLayer
+    return PreallocatedLayer

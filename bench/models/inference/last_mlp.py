@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def reading_only(net: PreTrainedModel, positions: Tensor, length: int) -> Iterator[None]:
+def last_mlp_only_at(net: PreTrainedModel, positions: Tensor, length: int) -> Iterator[None]:
     """Within the block, run the last layer's MLP only at `positions`. The input must be one row of `length` tokens."""
     mlp = getattr(net.get_submodule(layers_name(net))[-1], "mlp", None)
     if mlp is None or not len(positions):

@@ -15,13 +15,13 @@ from bench.common.errors import InputError
 from bench.models.codec import Codec
 from bench.models.cpu.matmul import fast_products
 from bench.models.inference.generation import (
-    checked_peaks,
     common_length,
     context_window,
     evaluating,
+    finite_max_logits,
     is_maskable,
     keep_end,
-    keeps_logits,
+    takes_logits_to_keep,
 )
 from bench.models.inference.predictor import Predictor, prefix_keys
 from bench.models.inference.trie import Trie
@@ -58,13 +58,13 @@ def encode_pair(codec: Codec, context: str, continuation: str) -> Request:
     tail = codec.encode(context + continuation)[len(head) :]
     # A continuation can merge into the context's last token, and an empty one is the choice to say nothing.
     tail = tail or codec.encode(continuation)[len(codec.start) :] or [codec.tokenizer.eos_token_id]
-    return Request(head or opening(codec), tail)
+    return Request(head or empty_context(codec), tail)
 
 
 def rolling_windows(predictor: Predictor, text: str) -> list[Request]:
     """Split a long text into requests that predict each token once, in full windows with the least overlap."""
     codec, window = predictor.codec, context_window(predictor)
-    ids = opening(codec) + codec.encode(text)[len(codec.start) :]
+    ids = empty_context(codec) + codec.encode(text)[len(codec.start) :]
     stride = window - len(codec.start)
     return [
         Request(keep_end(ids[:first], window, codec.start), ids[first : first + stride])
@@ -72,7 +72,7 @@ def rolling_windows(predictor: Predictor, text: str) -> list[Request]:
     ]
 
 
-def opening(codec: Codec) -> list[int]:
+def empty_context(codec: Codec) -> list[int]:
     """Return the context from which a text's first token is predicted: the BOS token, or else the EOS token."""
     tokenizer = codec.tokenizer
     return codec.start or [tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
@@ -106,9 +106,9 @@ def likelihoods(
 
     with evaluating(predictor.net), fast_products():
         if is_maskable(predictor.net) and not plain:
-            logprobs, greedy = _shared_out(predictor, inputs, targets, advance)
+            logprobs, greedy = _across_ranks(predictor, inputs, targets, advance)
         else:
-            logprobs, greedy = _one_by_one(predictor, inputs, targets, advance, batch_size or PLAIN_BATCH_SIZE)
+            logprobs, greedy = _without_trie(predictor, inputs, targets, advance, batch_size or PLAIN_BATCH_SIZE)
     lengths = [len(target) for target in targets]
     pieces = zip(logprobs.double().split(lengths), greedy.split(lengths), strict=True)
     return [Likelihood(float(piece.sum()), bool(hits.all())) for piece, hits in pieces]
@@ -126,11 +126,11 @@ def _noise_keys(predictor: Predictor, ids: list[int], last: int) -> list[int]:
     return prefix_keys(ids)[-last:] if predictor.transform else [0] * last
 
 
-def _shared_out(
+def _across_ranks(
     predictor: Predictor, inputs: list[list[int]], targets: list[list[int]], advance: Callable[[int, int], None] | None
 ) -> tuple[Tensor, Tensor]:
     """Score the requests with `_through_trie`, dividing them among the ranks if the model is sharded."""
-    runs = _even_runs(inputs, distributed.world_size()) if is_sharded(predictor.net) else []
+    runs = _balanced_groups(inputs, distributed.world_size()) if is_sharded(predictor.net) else []
     tries = [Trie([inputs[i] for i in run], [len(targets[i]) for i in run]) for run in runs]
     # The ranks gather each layer's weights together, so all must make the same number of passes.
     passes = _passes(predictor, max(map(len, tries), default=0))
@@ -153,7 +153,7 @@ def _shared_out(
     return logprobs, greedy
 
 
-def _even_runs(inputs: list[list[int]], count: int) -> list[list[int]]:
+def _balanced_groups(inputs: list[list[int]], count: int) -> list[list[int]]:
     """Divide the inputs' indices into `count` groups whose tries have about the same size."""
     order = sorted(range(len(inputs)), key=inputs.__getitem__)
     ends = [*accumulate(len(ids) - common_length(last, ids) for last, ids in pairwise([[], *sorted(inputs)]))]
@@ -201,7 +201,7 @@ def _through_trie(
     return logprobs, greedy
 
 
-def _one_by_one(
+def _without_trie(
     predictor: Predictor,
     inputs: list[list[int]],
     targets: list[list[int]],
@@ -210,17 +210,17 @@ def _one_by_one(
 ) -> tuple[Tensor, Tensor]:
     """Return the same as `_through_trie` by running whole sequences, which works for any causal model."""
     net = predictor.net
-    askers: dict[tuple[int, ...], list[int]] = {}
+    requests_of: dict[tuple[int, ...], list[int]] = {}
     for i, ids in enumerate(inputs):
-        askers.setdefault(tuple(ids), []).append(i)
+        requests_of.setdefault(tuple(ids), []).append(i)
     picked: list[list[tuple[Tensor, Tensor]]] = [[] for _ in inputs]
     done = 0
-    for batch in _equal_lengths(list(askers), batch_size, 2 * _pass_tokens(predictor)):
-        last = max(len(targets[i]) for sequence in batch for i in askers[sequence])
-        options = {"logits_to_keep": last} if keeps_logits(net) else {}
+    for batch in _equal_lengths(list(requests_of), batch_size, 2 * _pass_tokens(predictor)):
+        last = max(len(targets[i]) for sequence in batch for i in requests_of[sequence])
+        options = {"logits_to_keep": last} if takes_logits_to_keep(net) else {}
         logits = net(torch.tensor(batch, device=net.device), use_cache=False, **options).logits
         for sequence, own in zip(batch, logits, strict=True):
-            for i in askers[sequence]:
+            for i in requests_of[sequence]:
                 count = len(targets[i])
                 keys = torch.tensor(_noise_keys(predictor, inputs[i], count))
                 blocks = (t.split(SOFTMAX_ROWS) for t in (own[-count:], keys, torch.tensor(targets[i])))
@@ -229,7 +229,7 @@ def _one_by_one(
                     picked[i].append(_pick(served, torch.arange(len(block)), tokens, net.dtype))
         done += len(batch)
         if advance:
-            advance(done, len(askers))
+            advance(done, len(requests_of))
     logprobs, greedy = zip(*(piece for pieces in picked for piece in pieces), strict=True)
     return torch.cat(logprobs), torch.cat(greedy)
 
@@ -248,7 +248,7 @@ def _equal_lengths(sequences: list[tuple[int, ...]], size: int, tokens: int) -> 
 def _pick(logits: Tensor, rows: Tensor, tokens: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Return the log-probability of each of `tokens` in its row of `logits`, and whether it is the greedy choice."""
     rows, tokens = rows.to(logits.device), tokens.to(logits.device)
-    greedy = logits[rows, tokens] == checked_peaks(logits, dtype)[rows]
+    greedy = logits[rows, tokens] == finite_max_logits(logits, dtype)[rows]
     # Of tied tokens only the first is greedy, or flat logits would always be right. argmax is slow, so it runs last.
     greedy[greedy.clone()] = logits[rows[greedy]].argmax(-1) == tokens[greedy]
     return logits.log_softmax(-1)[rows, tokens].nan_to_num(neginf=RULED_OUT).cpu(), greedy.cpu()

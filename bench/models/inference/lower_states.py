@@ -24,7 +24,7 @@ class LowerStates:
 
     def __init__(self, victim: PreTrainedModel, anatomy: Anatomy, layers: int) -> None:
         self._victim, self._anatomy, self.layers = victim, anatomy, layers
-        self._known: dict[str, list[Tensor]] = {}
+        self._states: dict[str, list[Tensor]] = {}
 
     def are_those_of(self, net: PreTrainedModel) -> bool:
         """Whether `net` has the victim's embeddings and lower layers. It must have the victim's architecture."""
@@ -40,19 +40,19 @@ class LowerStates:
         The trie has `tokens` nodes, which run in `count` passes.
         """
         lower = list(net.get_submodule(self._anatomy.layers_name))[: self.layers]
-        if known := self._known.get(key):
-            return lambda number: self._skipping(lower, known[number].to(net.device, copy=True))
-        held = sum(state.nbytes for states in self._known.values() for state in states)
+        if cached := self._states.get(key):
+            return lambda number: self._skipping(lower, cached[number].to(net.device, copy=True))
+        held = sum(state.nbytes for states in self._states.values() for state in states)
         if held + tokens * self._anatomy.hidden_size * net.dtype.itemsize > MOST_BYTES:
             return lambda _: nullcontext()
-        noted: list[Tensor] = []
+        recorded: list[Tensor] = []
 
-        def note(_: nn.Module, __: Any, output: Any) -> None:
-            noted.append(first_tensor(output).to("cpu", copy=True))
-            if len(noted) == count:
-                self._known[key] = noted
+        def record(_: nn.Module, __: Any, output: Any) -> None:
+            recorded.append(first_tensor(output).to("cpu", copy=True))
+            if len(recorded) == count:
+                self._states[key] = recorded
 
-        return lambda _: lower[-1].register_forward_hook(note)
+        return lambda _: lower[-1].register_forward_hook(record)
 
     @contextmanager
     def _skipping(self, layers: list[nn.Module], state: Tensor) -> Iterator[None]:

@@ -45,9 +45,9 @@ class Predictor:
             return logits
         generator = torch.Generator(logits.device)
         rows = zip(logits, keys, strict=True)
-        return torch.stack([self.transform(row, self._set_for(key, generator)) for row, key in rows])
+        return torch.stack([self.transform(row, self._seed_for(key, generator)) for row, key in rows])
 
-    def _set_for(self, position: int, generator: torch.Generator) -> torch.Generator:
+    def _seed_for(self, position: int, generator: torch.Generator) -> torch.Generator:
         if self.noise_key is None:
             return generator.manual_seed(derive_seed(self.stream, position))
         return self.noise_key.branch(self.stream, position).fill(generator)

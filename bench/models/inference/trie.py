@@ -14,7 +14,7 @@ from torch import Tensor
 from bench.common.hashing import digest
 from bench.models.cpu.masks import additive_mask
 from bench.models.inference.generation import common_length
-from bench.models.inference.last_mlp import reading_only
+from bench.models.inference.last_mlp import last_mlp_only_at
 from bench.models.inference.lower_states import LowerStates
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ class Trie:
             positions = (read[low:high] - first).to(net.device)
             visible = torch.cat([cached, nodes])
             # The model's own forward is called, because it applies any soft cap, scale or projection around the head.
-            with around(number), reading_only(net, positions, len(nodes)):
+            with around(number), last_mlp_only_at(net, positions, len(nodes)):
                 logits = net(
                     self.tokens[None, first:end].to(net.device),
                     position_ids=self.depths[None, first:end].to(net.device),

@@ -30,7 +30,7 @@ LOST_TO_HALF_PRECISION = 0.1
 _OTHER_TASKS = {"SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "SEQ_2_SEQ_LM"}
 _NO_WEIGHTS_TO_MERGE = {"ADAPTION_PROMPT", "XLORA", "POLY"}
 _UNMERGEABLE_OPTIONS = ("alora_invocation_tokens", "layer_replication", "arrow_config")
-_HALVES = (torch.float16, torch.bfloat16)
+_HALF_DTYPES = (torch.float16, torch.bfloat16)
 _MERGE_YOURSELF = "Give --model a folder that holds the whole tuned model."
 
 
@@ -66,22 +66,22 @@ def tensor_shapes(source: ModelSource) -> dict[str, tuple[int, ...]]:
 
 def vocabulary_tensors(source: ModelSource, base: PreTrainedModel) -> dict[str, tuple[int, ...]]:
     """Return the shapes of the adapter's tensors for the embeddings and the head. `base` may be on the meta device."""
-    names = _end_names(base)
+    names = _embedding_and_head_names(base)
     return {key: shape for key, shape in tensor_shapes(source).items() if names & set(key.split("."))}
 
 
 def tuned_rows(source: ModelSource, base: PreTrainedModel) -> int:
     """Return the vocabulary size that the model had when the adapter was trained."""
     for key, shape in vocabulary_tensors(source, base).items():
-        if key.endswith(tuple(f"{name}.weight" for name in ["base_layer", *_end_names(base)])):
+        if key.endswith(tuple(f"{name}.weight" for name in ["base_layer", *_embedding_and_head_names(base)])):
             return shape[0]
     trained = read_settings(source.folder / ADAPTER_CONFIG).get("trainable_token_indices") or []
     lists = trained.values() if isinstance(trained, dict) else [trained]
     return max([len(base.get_input_embeddings().weight), *(token + 1 for tokens in lists for token in tokens)])
 
 
-def merge(source: ModelSource, base: PreTrainedModel, prove: bool = True) -> PreTrainedModel:
-    """Merge the adapter into `base`, in place, and return the merged model. With `prove`, check its logits.
+def merge(source: ModelSource, base: PreTrainedModel, verify: bool = True) -> PreTrainedModel:
+    """Merge the adapter into `base`, in place, and return the merged model. With `verify`, check its logits.
 
     The head stays tied to the embeddings only if the adapter leaves the two equal.
     """
@@ -92,13 +92,13 @@ def merge(source: ModelSource, base: PreTrainedModel, prove: bool = True) -> Pre
 
     def logits(net: nn.Module) -> Tensor:
         with nullcontext() if dtype == torch.float32 else _InFloat32():
-            return net(input_ids=probe, use_cache=False).logits[0, :, :shared] if prove else torch.zeros(1)
+            return net(input_ids=probe, use_cache=False).logits[0, :, :shared] if verify else torch.zeros(1)
 
     # peft initialises weights randomly before it loads them, and warns of cases that are handled here.
     with torch.no_grad(), torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
         untuned = logits(base)
         _resize(base, rows)
-        for module in _ends(base):  # Whether the two stay equal must not depend on the dtype.
+        for module in _embeddings_and_head(base):  # Whether the two stay equal must not depend on the dtype.
             module.float()
         tuned = _load(source, base)
         try:
@@ -109,24 +109,24 @@ def merge(source: ModelSource, base: PreTrainedModel, prove: bool = True) -> Pre
             raise InputError(f"The adapter {source.name} doesn't merge: {error} {_MERGE_YOURSELF}") from error
         _check_finite(source, net, shared)
         _retie(net, was_tied)
-        for module in _ends(net):
+        for module in _embeddings_and_head(net):
             module.to(dtype)
         _check_logits(source, dtype, untuned, wanted, logits(net))
     return net
 
 
 def is_tied(net: PreTrainedModel) -> bool:
-    embeddings, head = _ends(net)
+    embeddings, head = _embeddings_and_head(net)
     return head.weight is embeddings.weight
 
 
-def _ends(net: PreTrainedModel) -> tuple[Any, Any]:
+def _embeddings_and_head(net: PreTrainedModel) -> tuple[Any, Any]:
     return net.get_input_embeddings(), net.get_output_embeddings()
 
 
-def _end_names(net: PreTrainedModel) -> set[str]:
+def _embedding_and_head_names(net: PreTrainedModel) -> set[str]:
     """Return the embeddings' and the head's module names without their prefixes, which differ in an adapter."""
-    ends = _ends(net)
+    ends = _embeddings_and_head(net)
     return {name.rpartition(".")[2] for name, module in net.named_modules() if module in ends}
 
 
@@ -135,7 +135,7 @@ def _resize(net: PreTrainedModel, rows: int) -> None:
     before = len(net.get_input_embeddings().weight)
     if rows != before:
         net.resize_token_embeddings(rows, mean_resizing=False)
-        for weight in (weight for module in _ends(net) for weight in module.parameters()):
+        for weight in (weight for module in _embeddings_and_head(net) for weight in module.parameters()):
             weight[before:] = torch.nan
 
 
@@ -178,7 +178,7 @@ def _untie(net: nn.Module) -> None:
 
 
 def _retie(net: PreTrainedModel, was_tied: bool) -> None:
-    embeddings, head = _ends(net)
+    embeddings, head = _embeddings_and_head(net)
     if was_tied and torch.allclose(head.weight, embeddings.weight, rtol=1e-5, atol=1e-7):
         head.weight = embeddings.weight
     set_tied(net, is_tied(net))
@@ -202,7 +202,7 @@ def _check_logits(source: ModelSource, dtype: torch.dtype, untuned: Tensor, want
     def distance(logits: Tensor) -> float:
         return float((logits.log_softmax(-1) - wanted.log_softmax(-1)).norm())
 
-    error, effect, half = distance(got), distance(untuned), dtype in _HALVES
+    error, effect, half = distance(got), distance(untuned), dtype in _HALF_DTYPES
     spread = float((wanted - wanted.mean(-1, keepdim=True)).norm())
     if not error <= ROUNDING * spread + half * LOST_TO_HALF_PRECISION * effect:
         fix = f"Rounding to {str(dtype).removeprefix('torch.')} can do that: try --dtype float32." if half else ""
@@ -218,7 +218,7 @@ class _InFloat32(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        def widened(value: Any) -> Any:
-            return value.float() if isinstance(value, Tensor) and value.dtype in _HALVES else value
+        def upcast(value: Any) -> Any:
+            return value.float() if isinstance(value, Tensor) and value.dtype in _HALF_DTYPES else value
 
-        return func(*map(widened, args), **{name: widened(value) for name, value in (kwargs or {}).items()})
+        return func(*map(upcast, args), **{name: upcast(value) for name, value in (kwargs or {}).items()})

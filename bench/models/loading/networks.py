@@ -41,7 +41,7 @@ def load_config(source: ModelSource) -> PreTrainedConfig:
         touched = adapters.is_tied(base) and adapters.vocabulary_tensors(source, base)
         untied = touched and not _stays_tied(source, source.digest)
     else:
-        config, tensors = _stated_config(source), stored_tensors(source.folder, source.name)
+        config, tensors = _read_config(source), stored_tensors(source.folder, source.name)
         quantised.check_undeclared(source.folder, source.name, tensors)
         quantised.forget_quantisation(config)
         untied = _stores_own_head(config, tensors)
@@ -53,7 +53,7 @@ def load_config(source: ModelSource) -> PreTrainedConfig:
 @cache
 def _stays_tied(source: ModelSource, content: str) -> bool:
     """Merge the adapter to find out whether the head stays tied to the embeddings. `content` is only a cache key."""
-    return adapters.is_tied(_load_merged(source, "auto", prove=False))
+    return adapters.is_tied(_load_merged(source, "auto", verify=False))
 
 
 def _stores_own_head(config: PreTrainedConfig, tensors: Mapping[str, Stored]) -> bool:
@@ -77,7 +77,7 @@ def _stores_own_head(config: PreTrainedConfig, tensors: Mapping[str, Stored]) ->
     return embeddings is not None and not torch.equal(read(head), read(embeddings))
 
 
-def _stated_config(source: ModelSource) -> PreTrainedConfig:
+def _read_config(source: ModelSource) -> PreTrainedConfig:
     """Read config.json as it is, and raise `InputError` unless it describes a decoder-only model."""
     import transformers
     from transformers.models.auto import modeling_auto as auto
@@ -144,14 +144,14 @@ def load_network(source: ModelSource, device: str, dtype: str) -> PreTrainedMode
     return net
 
 
-def _load_merged(adapter: ModelSource, dtype: str, prove: bool = True) -> PreTrainedModel:
+def _load_merged(adapter: ModelSource, dtype: str, verify: bool = True) -> PreTrainedModel:
     """Merge an adapter into its base, loaded in the class it was trained on. The result has the usual class."""
     assert adapter.adapts
     config = load_config(adapter.adapts)
     whole = _tuned_on_multimodal_class(adapter, config)
     base = _load_checkpoint(adapter.adapts, dtype, whole)
     multimodal.check_runs_on_text(base, adapter.adapts.name)
-    net = adapters.merge(adapter, base, prove)
+    net = adapters.merge(adapter, base, verify)
     if whole:
         net = multimodal.move_language_model(net, skeleton_of(config))
         set_tied(net, adapters.is_tied(net))
@@ -168,7 +168,7 @@ def _tuned_on_multimodal_class(adapter: ModelSource, config: PreTrainedConfig) -
 
 def _load_checkpoint(source: ModelSource, dtype: str, whole: bool = False) -> PreTrainedModel:
     config, packed = load_config(source), quantised.method_of(source.folder)
-    options = {"config": _stated_config(source), "device_map": "cpu"} if packed else {"config": config}
+    options = {"config": _read_config(source), "device_map": "cpu"} if packed else {"config": config}
     try:
         net, report = auto_class(config, whole).from_pretrained(
             source.folder, dtype=dtype, trust_remote_code=False, output_loading_info=True, **options
@@ -211,7 +211,7 @@ def load_generation_config(source: ModelSource) -> GenerationConfig:
                 return GenerationConfig.from_pretrained(folder)
             except (OSError, ValueError, TypeError) as error:
                 raise InputError(f"The generation_config.json of {source.name} needs correcting: {error}") from error
-    return GenerationConfig.from_model_config(_stated_config(source.adapts or source))
+    return GenerationConfig.from_model_config(_read_config(source.adapts or source))
 
 
 def with_rows(weights: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from bench.models.loading import download as hub
 from bench.models.loading.checkpoint import ADAPTER_CONFIG, has_weights, loaded_files, read_settings, refuse_pointers
 from bench.models.loading.quantised import check_method, refusal
 
-_WHOLE = ("model*.safetensors", "pytorch_model*.bin")
+_FULL_MODEL_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def _find(name: str, download: bool, revision: str | None) -> ModelSource:
                 f"{name} has an {ADAPTER_CONFIG}, but no adapter_model.safetensors. Save the adapter again or, if it "
                 f"was merged into this model, delete {ADAPTER_CONFIG}."
             )
-        if (folder / "config.json").exists() and any(any(folder.glob(pattern)) for pattern in _WHOLE):
+        if (folder / "config.json").exists() and any(any(folder.glob(pattern)) for pattern in _FULL_MODEL_FILES):
             raise InputError(
                 f"{name} holds both a whole model and an adapter, which transformers and peft would load differently. "
                 f"Give the adapter a folder of its own or, if it was merged into this model, delete {ADAPTER_CONFIG}."

@@ -10,7 +10,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 
 from bench.common.errors import InputError
 from bench.models.inference.generation import generate
-from bench.models.inference.likelihood import encode_pair, likelihoods, opening, rolling_windows
+from bench.models.inference.likelihood import empty_context, encode_pair, likelihoods, rolling_windows
 from bench.models.inference.predictor import Predictor
 from bench.tasks.lm_eval.questions import Question
 from bench.tasks.task import Advance
@@ -43,10 +43,10 @@ def answer(predictor: Predictor, questions: Sequence[Question], advance: Advance
     for request in by_type["generate_until"]:
         alike.setdefault(json.dumps(request.args[1], sort_keys=True), []).extend([request] * (request.repeats or 1))
     for requests in alike.values():
-        _write(predictor, requests, advance)
+        _generate(predictor, requests, advance)
 
 
-def _write(predictor: Predictor, requests: list[Any], advance: Advance) -> None:
+def _generate(predictor: Predictor, requests: list[Any], advance: Advance) -> None:
     """Generate the responses to requests that share the same generation options."""
     codec = predictor.codec
     decoding = normalize_gen_kwargs(requests[0].args[1])
@@ -61,7 +61,7 @@ def _write(predictor: Predictor, requests: list[Any], advance: Advance) -> None:
         )
     outputs = generate(
         predictor,
-        [codec.encode(request.args[0]) or opening(codec) for request in requests],
+        [codec.encode(request.args[0]) or empty_context(codec) for request in requests],
         length,
         stop=stop,
         temperature=temperature,

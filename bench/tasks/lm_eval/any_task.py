@@ -20,7 +20,7 @@ from bench.data.folder import DataFolder
 from bench.data.hub import is_denied
 from bench.models.inference.predictor import Predictor
 from bench.tasks.lm_eval.answers import answer
-from bench.tasks.lm_eval.definitions import contained, with_rows
+from bench.tasks.lm_eval.definitions import quiet_and_seeded, with_rows
 from bench.tasks.lm_eval.grading import grade, prompts_digest
 from bench.tasks.lm_eval.paper_task import VERSION
 from bench.tasks.lm_eval.papers import BENCHMARKS, Benchmark, definitions_folder
@@ -69,7 +69,7 @@ class ExternalTask:
     @cached_property
     def _rows(self) -> dict[str, _Scored]:
         factory = _Factory(self.options.data)
-        with contained():
+        with quiet_and_seeded():
             try:
                 built = factory.build(self._entry, registry=self._index)
             except InputError:
@@ -194,7 +194,7 @@ class _Factory(TaskFactory):
 
 @cache
 def _stock_index() -> dict[str, Any]:
-    with contained():
+    with quiet_and_seeded():
         return TaskIndex.build([definitions_folder()])
 
 

@@ -23,7 +23,7 @@ templates.from_string = lru_cache(maxsize=256)(templates.from_string)
 
 
 @contextmanager
-def contained() -> Iterator[None]:
+def quiet_and_seeded() -> Iterator[None]:
     """Within the block, silence lm-eval's logging and set its default seeds. The global generators are restored after.
 
     Some tasks shuffle their choices with the global generators.
@@ -52,14 +52,16 @@ def with_rows(config: dict[str, Any], splits: dict[str, list[DataRow]]) -> dict[
     return {**config, **absent, "custom_dataset": lambda **_: data}
 
 
-def over_rows(benchmark: Benchmark, subtask: str | None, rows: list[DataRow], shots: list[DataRow]) -> ConfigurableTask:
+def build_task(
+    benchmark: Benchmark, subtask: str | None, rows: list[DataRow], shots: list[DataRow]
+) -> ConfigurableTask:
     """Build lm-eval's task for a benchmark, with `rows` as its items and `shots` as its pool of few-shot examples."""
     if not benchmark.file(subtask).is_file():
         raise InputError(
             f"eval/{benchmark.dataset} has rows whose {benchmark.subtask_column} is {subtask!r}, "
             "which lm-eval doesn't define. Delete its files and run `bench data --download`."
         )
-    with contained():
+    with quiet_and_seeded():
         config = load_yaml(benchmark.file(subtask))
         config.pop("tag", None)
         if benchmark.dataset == "squadv2":

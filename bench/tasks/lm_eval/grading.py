@@ -12,7 +12,7 @@ from lm_eval.api.metrics import mean
 
 from bench.common.hashing import digest
 from bench.tasks.labels import guessing_score
-from bench.tasks.lm_eval.definitions import contained
+from bench.tasks.lm_eval.definitions import quiet_and_seeded
 from bench.tasks.lm_eval.questions import Question, Subtask
 from bench.tasks.task import Item, Outcome
 
@@ -31,7 +31,7 @@ def grade(
     for question in questions:
         by_subtask.setdefault(question.subtask, []).append(question)
     values: dict[int, Any] = {}
-    with contained(), np.errstate(all="ignore"):
+    with quiet_and_seeded(), np.errstate(all="ignore"):
         for subtask, own in by_subtask.items():
             ensemble = next(f for f in subtask.task._filters if filter_name in (None, f.name))
             ensemble.apply([request for question in own for request in question.requests])

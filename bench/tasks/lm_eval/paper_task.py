@@ -107,7 +107,7 @@ class BuiltinTask:
     @cached_property
     def subtasks(self) -> list[Subtask]:
         """One lm-eval task for each subject in the sample, with its items and their few-shot examples."""
-        from bench.tasks.lm_eval.definitions import over_rows
+        from bench.tasks.lm_eval.definitions import build_task
         from bench.tasks.lm_eval.questions import Subtask
 
         benchmark, (sample, _) = self.benchmark, self._sample
@@ -121,7 +121,7 @@ class BuiltinTask:
         subtasks = []
         for subtask in dict.fromkeys(map(subtask_of, sample.values())):
             own = [i for i, row in rows.items() if subtask_of(row) == subtask]
-            task = over_rows(
+            task = build_task(
                 benchmark, subtask, [rows[i] for i in own], [row for row in pool if subtask_of(row) == subtask]
             )
             subtasks.append(Subtask(task, {position: i for position, i in enumerate(own) if i in sample}))

@@ -9,7 +9,7 @@ from typing import Any
 
 from bench.data.folder import DataRow
 from bench.models.codec import Codec, TemplateRefusal
-from bench.tasks.lm_eval.definitions import contained
+from bench.tasks.lm_eval.definitions import quiet_and_seeded
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Subtask:
         # Drawing for the skipped items too gives each item the shots that it has in a full run of lm-eval.
         task.set_fewshot_seed(LM_EVAL_SHOT_SEED)
         same_split = task.fewshot_cfg.split == task.config.test_split
-        with contained():
+        with quiet_and_seeded():
             for position, doc in enumerate(islice(task.task_docs, max(indices) + 1)):
                 drawn = task.sampler.sample(n=self.shots, eval_doc=doc if same_split else None)
                 if position in indices:
@@ -70,7 +70,7 @@ class Question:
 
 
 @dataclass
-class _Drawn:
+class _FixedSampler:
     """Replaces a task's few-shot sampler, to return examples that were already drawn."""
 
     shots: list[DataRow]
@@ -82,13 +82,13 @@ class _Drawn:
 def ask(subtasks: Sequence[Subtask], chat: Codec | None) -> list[Question]:
     """Build every item's requests, sorted by index. If `chat` is given, its chat template is applied."""
     questions = []
-    with contained():
+    with quiet_and_seeded():
         for subtask in subtasks:
             task = subtask.task
             template = partial(_render, chat, task.config.output_type == "generate_until") if chat else None
             options = {"apply_chat_template": chat is not None, "chat_template": template}
             for index, doc, shots in subtask.items:
-                task.sampler = _Drawn(shots)
+                task.sampler = _FixedSampler(shots)
                 context = task.fewshot_context(
                     doc,
                     num_fewshot=subtask.shots,
@@ -110,10 +110,10 @@ def _render(codec: Codec, generates: bool, messages: list[dict[str, str]], add_g
     except TemplateRefusal:
         # As lm-eval does, for templates that refuse a system turn, which is where a task's description goes.
         text = render([message for message in messages if message["role"] != "system"])
-        _tell_of_lost_descriptions(codec)
+        _warn_of_dropped_system_turn(codec)
         return text
 
 
 @lru_cache(maxsize=1)
-def _tell_of_lost_descriptions(codec: Codec) -> None:
+def _warn_of_dropped_system_turn(codec: Codec) -> None:
     log.warning("The model's chat template takes no system turn, so tasks lose their descriptions, as in lm-eval.")

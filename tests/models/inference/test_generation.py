@@ -104,7 +104,7 @@ def test_a_long_prompt_loses_its_beginning_but_not_its_bos():
 def test_a_batch_is_split_when_its_cache_would_be_large(monkeypatch):
     predictor, sizes = Predictor(tiny.network(), CODEC), []
     expected = generate(predictor, PROMPTS, 4)
-    monkeypatch.setattr(generation, "_cache_room", lambda _: 80)
+    monkeypatch.setattr(generation, "_max_cached_tokens", lambda _: 80)
     predictor.net.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     assert generate(predictor, PROMPTS, 4) == expected
     assert 1 < max(sizes) < len(PROMPTS)
