@@ -12,17 +12,17 @@ from bench.common.cache_kinds import UserCache
 from bench.common.errors import DataUnavailable, InputError, unknown
 from bench.common.files import shipped
 from bench.common.fingerprint import harness_digest
-from bench.common.hashing import digest, file_digest
+from bench.common.hashing import digest
 from bench.common.memo import remembered
 from bench.data.datasets import DATASETS
 from bench.data.folder import DataFolder
-from bench.data.limits import check_bytes
 from bench.data.mixes import Mix, Source, read_mix
 from bench.data.prompts import FORMATS
 from bench.data.samples import Sample
 from bench.data.texts import TEXTS, query_splits
 from bench.data.user_files.notices import announce
 from bench.data.user_files.reading import UserFile, read_own_file
+from bench.data.user_files.tables import file_version
 
 FILE_HELD_OUT = 1500
 
@@ -204,11 +204,7 @@ class FileQueries(QuerySet):
         return []
 
     def _inputs(self) -> object:
-        try:
-            check_bytes(self._path.stat().st_size, self._path)  # Hashing a huge file would delay its refusal.
-            return self.name, file_digest(self._path), self._columns
-        except OSError as error:
-            raise InputError(f"{self._path} can't be read ({error.strerror}). Check its permissions.") from error
+        return self.name, file_version(self._path), self._columns
 
     def _load(self) -> dict[str, Splits]:
         splits = _split((row.sample for row in self._file.rows), FILE_HELD_OUT, None, set())

@@ -1,25 +1,17 @@
 """Chooses, checks and describes the device that a model runs on."""
 
-import ctypes
 import logging
-import mmap
-import os
 import platform
 import shutil
 from contextlib import AbstractContextManager
 from functools import cache
 
-import psutil
 import torch
 
 from bench.common.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
-_HUGE_HEAP_BYTES = 8 * 2**30
-KEPT_KERNELS = 64
-"""oneDNN keeps one for each shape, and nearly every pass has new shapes. Its usual 1,024 fragment gigabytes of heap."""
 _NO_MPS = "Apple's GPU (mps) is not supported, because it lacks the float64 that several attacks use."
 
 
@@ -96,23 +88,3 @@ def describe_hardware(device: str) -> str:
     if device.startswith("cuda"):
         return torch.cuda.get_device_name(device) if torch.cuda.is_available() else device  # Only a worker has the GPU.
     return f"{device} {platform.machine()} {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
-
-
-@cache
-def tune_allocator() -> None:
-    """Stop glibc from handing large blocks back, only to fault them in again at the next step.
-
-    The heap's next stretch is also marked for huge pages, which takes up addresses and no memory.
-    """
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # Read at the first product.
-        os.environ.setdefault(name, str(KEPT_KERNELS))
-    if platform.libc_ver()[0] != "glibc":
-        return
-    libc, size = ctypes.CDLL(None), min(psutil.virtual_memory().total // 2, _HUGE_HEAP_BYTES)
-    libc.mallopt(_M_MXFAST, 0)  # Small freed blocks would otherwise keep the large ones between them from merging.
-    libc.mallopt(_M_MMAP_MAX, 0)
-    libc.mallopt(_M_TRIM_THRESHOLD, -1)
-    libc.valloc.restype = ctypes.c_void_p
-    if block := ctypes.c_void_p(libc.valloc(ctypes.c_size_t(size))):
-        libc.madvise(block, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-        libc.free(block)

@@ -6,8 +6,6 @@ import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from bench.data.user_files import notices
-
 if TYPE_CHECKING:
     from bench.metrics.drift import Regression
     from bench.records.schema import CurvePoint, Record
@@ -52,8 +50,6 @@ class Callbacks:
         self._failed: set[str] = set()
 
     def emit(self, event: str, *args: Any) -> None:
-        if event == "closed":
-            notices.forget()
         for observer in self._observers:
             try:
                 getattr(observer, event)(*args)

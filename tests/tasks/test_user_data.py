@@ -7,6 +7,7 @@ from world import write
 from bench import testing as tiny
 from bench.common.errors import InputError
 from bench.data.folder import DataFolder
+from bench.data.user_files import notices
 from bench.models.codec import Codec
 from bench.models.inference import likelihood
 from bench.models.inference.predictor import Predictor
@@ -79,6 +80,7 @@ def test_questions_beside_an_unknown_column_are_not_scored_as_plain_text(task):
 def test_every_command_says_once_how_it_read_the_files(world, command):
     run = ("run", "--defense", "none", "--attack", "untrained")
     for arguments in (run, run, ("plan", *run[1:]), ("eval",)):
+        notices._log_once.cache_clear()  # Each command is a new process.
         status, _, err = command(*arguments, *world.flags())
         counts = [err.count(f"rows of {path.name}:") for path in (world.queries, world.eval_data)]
         assert (status, counts) == (0, [1, 1]), err

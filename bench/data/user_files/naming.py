@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from bench.data.user_files.columns import (
 )
 from bench.data.user_files.headers import Expected
 from bench.data.user_files.rows import Located, normalise_name
-from bench.data.user_files.tables import read_table
+from bench.data.user_files.tables import CACHED_FILES, file_version, read_table
 
 IGNORE = "ignore"
 ROLES = (
@@ -76,11 +77,17 @@ class NamedTable(NamedTuple):
         return {own: role for name, role in roles.items() for own in self.sources.get(name, [name])}
 
 
-def read_named_table(path: Path, columns: str | None, roles: Collection[str] = ("prompt", "answer")) -> NamedTable:
+def read_named_table(path: Path, columns: str | None, roles: tuple[str, ...] = ("prompt", "answer")) -> NamedTable:
     """Read a table and rename its columns as `columns` says. Names that the table lacks are ignored.
 
-    `roles` are the roles that an error message suggests if the table has no recognised header.
+    `roles` are the roles that an error message suggests if the table has no recognised header. The result is
+    cached until the file changes, so don't modify it.
     """
+    return _read_named_table(path, file_version(path), columns, roles)
+
+
+@lru_cache(CACHED_FILES)
+def _read_named_table(path: Path, version: str, columns: str | None, roles: tuple[str, ...]) -> NamedTable:
     pairs = [(role, normalise_name(name)) for role, name in _pairs(columns)]
     own = {name for role, name in pairs if role != IGNORE}
     flag = ",".join(f"{role}=NAME" for role in roles)

@@ -1,9 +1,8 @@
 """Tells the user how each of their files was read."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,30 +11,16 @@ from bench.data.user_files.rows import filled
 log = logging.getLogger(__name__)
 
 EXCERPT = 40
-_said: set[tuple[Path, str]] = set()
-_joined = ContextVar("joined", default=False)
-
-
-def forget() -> None:
-    """Between two runs in one process, so that each says it."""
-    if not _joined.get():
-        _said.clear()
-
-
-@contextmanager
-def as_one_run() -> Iterator[None]:
-    token = _joined.set(True)
-    try:
-        yield
-    finally:
-        _joined.reset(token)
-        forget()
 
 
 def announce(path: Path, notice: str) -> None:
-    if (key := (path.resolve(), notice)) not in _said:
-        _said.add(key)
-        log.warning("%s", notice)  # A lower level would not be shown if the caller has set up no logging.
+    """Log a notice about a file, unless this process has already logged the same one."""
+    _log_once(path.resolve(), notice)
+
+
+@cache
+def _log_once(path: Path, notice: str) -> None:
+    log.warning("%s", notice)  # A lower level would not be shown if the caller has set up no logging.
 
 
 def describe(path: Path, rows: Sequence[Mapping[str, Any]], roles: Mapping[str, str], notes: Iterable[str]) -> str:

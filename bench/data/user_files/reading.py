@@ -1,5 +1,6 @@
 """Reads a user's queries or evaluation items as samples: plain text, prompts with answers, multiple choice or chats."""
 
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from bench.data.user_files.columns import PLAIN, RowTexts, read_texts, text_repe
 from bench.data.user_files.naming import read_named_table
 from bench.data.user_files.notices import describe
 from bench.data.user_files.rows import filled
+from bench.data.user_files.tables import CACHED_FILES, file_version
 
 
 class UserRow(NamedTuple):
@@ -35,9 +37,18 @@ class UserFile(NamedTuple):
 
 
 def read_own_file(path: Path, columns: str | None = None) -> UserFile:
-    """Read a file's rows as samples. `columns` is the setting that gives roles to the file's own names."""
+    """Read a file's rows as samples. `columns` is the setting that maps the file's column names to roles.
+
+    The result is cached until the file changes, so don't modify it.
+    """
+    return _read_samples(path, file_version(path), columns)
+
+
+@lru_cache(CACHED_FILES)
+def _read_samples(path: Path, version: str, columns: str | None) -> UserFile:
     table = read_named_table(path, columns)
-    located, notes = [(where, row) for where, row in table.rows if any(map(filled, row.values()))], table.notes
+    located = [(where, row) for where, row in table.rows if any(map(filled, row.values()))]
+    notes = list(table.notes)
     if not located:
         raise InputError(f"{path} holds no samples. Add rows with `text`, `question` and `answer`, or `messages`.")
     rows = [row for _, row in located]

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from bench.common.decoding import decode
 from bench.common.errors import InputError
-from bench.data.limits import check_file, check_rows
+from bench.common.hashing import file_digest
+from bench.data.limits import check_bytes, check_file, check_rows
 from bench.data.user_files.delimited import is_table, read_delimited
 from bench.data.user_files.headers import Expected
 from bench.data.user_files.json_files import json_rows
@@ -20,6 +21,8 @@ BY_LINES = (".jsonl", ".ndjson", ".csv", ".tsv", ".txt")
 JSON = (".jsonl", ".ndjson", ".json")
 WORKBOOKS = (".xlsx", ".xlsm")
 SUFFIXES = (*JSON, ".csv", ".tsv", ".txt", *WORKBOOKS, ".parquet")
+CACHED_FILES = 4
+"""How many parsed files are kept in memory. A run reads its queries, its items and perhaps an attack's files."""
 
 
 def read_records(path: Path, known: Collection[str], example: str = "question,answer") -> Iterator[Located]:
@@ -43,6 +46,15 @@ def read_records(path: Path, known: Collection[str], example: str = "question,an
 def format_of(path: Path) -> str:
     """Return the file's suffix in lower case, ignoring a final `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def file_version(path: Path) -> str:
+    """Return a hash of the file's bytes, by which to cache what is read from it."""
+    try:
+        check_bytes(path.stat().st_size, path)  # Hashing a huge file would delay its refusal.
+        return file_digest(path)
+    except OSError as error:
+        raise InputError(f"{path} can't be read ({error.strerror}). Check the path and its permissions.") from error
 
 
 def read_table(path: Path, expected: Expected) -> Table:

@@ -2,7 +2,9 @@
 
 import datetime
 import json
+import os
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import openpyxl
@@ -14,7 +16,7 @@ import bench
 from bench.common.errors import InputError
 from bench.data.folder import DataFolder
 from bench.data.queries import open_queries
-from bench.data.user_files import notices
+from bench.data.user_files import naming, notices
 from bench.data.user_files.preferences import read_preferences
 from bench.data.user_files.reading import read_own_file
 
@@ -195,16 +197,29 @@ def test_a_workbook_with_merged_cells_numbers_and_other_sheets(tmp_path):
         read_own_file(path)
 
 
-def test_queries_say_how_they_were_read_once_a_run_even_from_the_cache(saved, caplog, monkeypatch):
+def test_queries_say_how_they_were_read_once_even_from_the_disk_cache(saved, caplog, monkeypatch):
     path = saved(",question,answer,notes\n7,In France, what is the capital?,Paris\n", name="a.csv")
-    for runs in (1, 2):
+    for processes in (1, 2):
         for _ in range(2):
             open_queries(str(path), DataFolder())
-        assert caplog.text.count("'question' is read as the prompt ('In France')") == runs
-        assert caplog.text.count("'notes' is ignored ('Paris')") == runs
-        assert caplog.text.count("Column 1 has no name, and is ignored ('7')") == runs
-        notices.forget()
+        assert caplog.text.count("'question' is read as the prompt ('In France')") == processes
+        assert caplog.text.count("'notes' is ignored ('Paris')") == processes
+        assert caplog.text.count("Column 1 has no name, and is ignored ('7')") == processes
+        # A later process has logged nothing yet, and must not need to parse the file.
+        notices._log_once.cache_clear()
         monkeypatch.setattr("bench.data.queries.read_own_file", None)
+
+
+def test_a_file_is_parsed_once_for_each_version_of_it(saved, monkeypatch):
+    parse = Mock(wraps=naming.read_table)
+    monkeypatch.setattr(naming, "read_table", parse)
+    for versions, answer in enumerate(["Rome", "Bonn"], 1):
+        path = saved({"ask": "Where?", "answer": answer})
+        os.utime(path, (0, 0))  # Neither its size nor its time shows the change.
+        for _ in range(2):
+            naming.check_columns("prompt=ask", [path])
+            assert read_own_file(path, "prompt=ask").rows[0].answers == (answer,)
+        assert parse.call_count == versions
 
 
 def test_a_plugins_file_is_described_too(saved, caplog):
