@@ -63,7 +63,7 @@ def test_a_bare_matrix_is_widened_too(no_16_bit_kernels):
     torch.manual_seed(0)
     inputs, weight = torch.randn(2, 40, 256).bfloat16().requires_grad_(), torch.randn(300, 256).bfloat16()
     found = matmul.linear(inputs, weight)
-    assert "Widened" in found.grad_fn.next_functions[0][0].name()
+    assert "Float32Product" in found.grad_fn.next_functions[0][0].name()
     torch.testing.assert_close(found, (inputs.double() @ weight.double().T).bfloat16())
 
 
