@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from transformers import AutoModel
 
-from bench.models.hardware import describe_hardware, tune_allocator
+from bench.models.cpu.allocator import tune_allocator
+from bench.models.hardware import describe_hardware
 
 
 def main() -> None:

@@ -17,7 +17,8 @@ from training_speed import queries_of, target_of
 
 import bench
 from bench.data.folder import DataFolder
-from bench.models.hardware import describe_hardware, tune_allocator
+from bench.models.cpu.allocator import tune_allocator
+from bench.models.hardware import describe_hardware
 from bench.models.inference.likelihood import encode_pair, likelihoods
 from bench.runner.games.vendor import ProgressMonitor
 from bench.runner.settings import profile_defaults

@@ -23,7 +23,8 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval_agreement import load
 
 from bench.data.folder import DataFolder
-from bench.models.hardware import describe_hardware, tune_allocator
+from bench.models.cpu.allocator import tune_allocator
+from bench.models.hardware import describe_hardware
 from bench.models.inference.likelihood import encode_pair, likelihoods
 from bench.models.inference.predictor import Predictor
 from bench.tasks.lm_eval.paper_task import BuiltinTask

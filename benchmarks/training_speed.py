@@ -26,8 +26,9 @@ from torch.nn.functional import kl_div, linear, pad
 import bench
 from bench.api.target import Queries
 from bench.models.codec import Codec
+from bench.models.cpu.allocator import tune_allocator
 from bench.models.forward import examine
-from bench.models.hardware import describe_hardware, tune_allocator
+from bench.models.hardware import describe_hardware
 from bench.models.loading.networks import load_codec, load_network
 from bench.models.loading.source import find_model
 from bench.runner.corpus import Corpus

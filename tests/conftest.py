@@ -16,6 +16,14 @@ gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True, scope="session")
+def _tuned_allocator():
+    """The tests train on a CPU, so they tune their process as the command does."""
+    from bench.models.cpu.allocator import tune_allocator
+
+    tune_allocator()
+
+
+@pytest.fixture(autouse=True, scope="session")
 def _own_cache(tmp_path_factory):
     for name in ("BENCH_CACHE_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
         os.environ[name] = str(tmp_path_factory.mktemp("cache"))

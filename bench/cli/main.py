@@ -1,13 +1,14 @@
 """The entry point. Exit status: 0 done, 1 a cell failed or a check found something, 2 wrong usage or input."""
 
 import logging
+import shutil
 import sys
 
 import typer
 
 from bench.cli import browse, customize, difficulty, export, leaderboard, recommend, regress, run, submit
 from bench.common.errors import InputError, WandbFailure
-from bench.data.user_files import notices
+from bench.models.cpu.allocator import tune_allocator
 
 app = typer.Typer(
     help="How much of a partly secured LLM can its customer copy?",
@@ -42,11 +43,17 @@ class _Notices(logging.Handler):
         print(self.format(record), file=sys.stderr)
 
 
+def _runs_on_cpu(arguments: list[str]) -> bool:
+    """Whether the command asks for the CPU, or the machine has no NVIDIA driver. This needs no torch."""
+    return "--device cpu" in " ".join(arguments).replace("=", " ") or not shutil.which("nvidia-smi")
+
+
 def main(arguments: list[str] | None = None) -> None:
     log = logging.getLogger("bench")
     log.handlers, log.propagate = [_Notices()], False
     log.setLevel(logging.INFO)
-    notices.forget()
+    if _runs_on_cpu(sys.argv[1:] if arguments is None else arguments):
+        tune_allocator()
     try:
         app(arguments, prog_name="bench")
     except (InputError, WandbFailure) as error:

@@ -25,7 +25,6 @@ from bench.models.batch import Query
 from bench.models.cipher.mode import CipherMode
 from bench.models.codec import Codec
 from bench.models.forward import Network, examine
-from bench.models.hardware import tune_allocator
 from bench.models.inference.lower_states import LowerStates
 from bench.models.inference.predictor import Predictor
 from bench.models.keys import Key
@@ -71,7 +70,6 @@ def serve(
 
 class LoadedVictim:
     def __init__(self, setup: ModelSetup, corpus: Corpus, callbacks: Callbacks, network: Network | None = None) -> None:
-        tune_allocator()
         self.setup, self.corpus, self.callbacks = setup, corpus, callbacks
         load = load_sharded if distributed.world_size() > 1 else load_network
         self.network = network or examine(load(setup.source, setup.device, setup.dtype))

@@ -81,7 +81,9 @@ def test_where_nothing_fits_it_finds_the_least_that_stands_and_reruns_nothing_pu
 
 
 def test_it_says_once_how_a_file_was_read(world, tmp_path, caplog):
-    bench.recommend(enclave_mb=0, out=tmp_path, **world.settings(base=tiny.save(tmp_path / "base")))
+    items = tmp_path / "items.jsonl"  # Other tests in this process may have been told about the world's own file.
+    items.write_bytes(world.eval_data.read_bytes())
+    bench.recommend(enclave_mb=0, out=tmp_path, **world.settings(base=tiny.save(tmp_path / "base"), eval_data=items))
     assert caplog.text.count("rows of items.jsonl") == 1
 
 

@@ -10,7 +10,7 @@ from functools import cache
 import torch
 
 from bench.models.cpu.matmul import equip, fast_products, matmul
-from bench.models.hardware import fork_rng, tune_allocator
+from bench.models.hardware import fork_rng
 from bench.runner.fit.outlook import Outlook
 
 LAYERS, TOKENS, HEAD_SIZE = 4, (4, 96), 64
@@ -61,7 +61,6 @@ def _measure(device: str, dtype: str, autocast: bool, width: int, mlp_width: int
         loss.backward()
         return loss
 
-    tune_allocator()
     sizes = {"hidden_size": width, "intermediate_size": mlp_width, "num_attention_heads": width // HEAD_SIZE}
     with fork_rng(), torch.device(device):
         net = LlamaModel(LlamaConfig(vocab_size=8, num_hidden_layers=LAYERS, **sizes))

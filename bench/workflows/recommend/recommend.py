@@ -14,7 +14,6 @@ from pydantic import BaseModel, Field
 from bench.api.budget import Budget
 from bench.api.registry import Registry
 from bench.common.errors import InputError
-from bench.data.user_files import notices
 from bench.metrics.comparison import LOWER_REFERENCE
 from bench.ranking.choose import Candidate, best_so_far, choose
 from bench.ranking.overview import overview_of
@@ -72,7 +71,6 @@ class Recommendation(BaseModel):
         return list({candidate.defense: candidate for candidate in everything}.values())
 
 
-@notices.as_one_run()
 def recommend(
     model: str | Path,
     enclave_mb: float,
