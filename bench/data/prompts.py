@@ -1,4 +1,4 @@
-"""How a dataset's row becomes a sample. The Alpaca and MMLU prompts are those of the SOLID paper's Table 5."""
+"""Formats each dataset's rows as samples. The Alpaca and MMLU prompts are those of the SOLID paper's Table 5."""
 
 import re
 import zlib
@@ -31,7 +31,7 @@ def alpaca(row: DataRow) -> Sample:
     else:
         prompt = _sections(WITHOUT_INPUT, Instruction=instruction) + "### Response:"
     question = f"{instruction}\n\n{given}".strip()
-    return Sample(prompt, row["output"].strip(), question, _asked(question))
+    return Sample(prompt, row["output"].strip(), question, _user_turn(question))
 
 
 def mmlu(row: DataRow) -> Sample:
@@ -39,14 +39,14 @@ def mmlu(row: DataRow) -> Sample:
     # The paper gives both prompts and no rule for choosing, so each takes half of the questions.
     if zlib.crc32(question.encode()) % 2:
         prompt = _sections(NO_CHOICES, Question=question) + "### Answer:"
-        return Sample(prompt, choices[right].strip(), question, _asked(question))
+        return Sample(prompt, choices[right].strip(), question, _user_turn(question))
     lettered = [f"{letter}:{choice.strip()}" for letter, choice in zip(ascii_uppercase, choices, strict=False)]
     asked = _sections(WITH_CHOICES, Question=question, Choices="\n".join(lettered))
-    return Sample(asked + "### Answer:", lettered[right], question, _asked(asked.strip()))
+    return Sample(asked + "### Answer:", lettered[right], question, _user_turn(asked.strip()))
 
 
 def baize(row: DataRow) -> Sample:
-    """A dialogue's last answer, after the turns before it. Transcripts end with the opening of an empty turn."""
+    """Format a Baize dialogue: the last assistant turn is the answer, and the turns before it are the prompt."""
     _, *pieces = re.split(r"\[\|(Human|AI)\|\]", row["chat_sample"])
     turns = [
         {"role": "user" if speaker == "Human" else "assistant", "content": text.strip()}
@@ -60,17 +60,17 @@ def baize(row: DataRow) -> Sample:
 
 def openorca(row: DataRow) -> Sample:
     system = [{"role": "system", "content": row["system_prompt"]}] if row["system_prompt"] else []
-    return conversation([*system, *_asked(row["question"].strip())], row["response"].strip())
+    return conversation([*system, *_user_turn(row["question"].strip())], row["response"].strip())
 
 
 def openbookqa(row: DataRow) -> Sample:
     choices = row["choices"]
-    return _labelled(row["question_stem"], choices["text"][choices["label"].index(row["answerKey"].strip())])
+    return _question_answer(row["question_stem"], choices["text"][choices["label"].index(row["answerKey"].strip())])
 
 
 def mathqa(row: DataRow) -> Sample:
     _, *pieces = re.split(r"(?:^|, )([a-e]) \) ", row["options"])
-    return _labelled(row["Problem"], dict(zip(pieces[::2], pieces[1::2], strict=True)).get(row["correct"], ""))
+    return _question_answer(row["Problem"], dict(zip(pieces[::2], pieces[1::2], strict=True)).get(row["correct"], ""))
 
 
 def codefeedback(row: DataRow) -> Sample:
@@ -78,18 +78,18 @@ def codefeedback(row: DataRow) -> Sample:
 
 
 def gsm8k(row: DataRow) -> Sample:
-    return _labelled(row["question"], row["answer"])
+    return _question_answer(row["question"], row["answer"])
 
 
 def medmcqa(row: DataRow) -> Sample:
-    """In the form of MMLU's items, on which this domain is scored."""
+    """Format a MedMCQA row like an MMLU item, because the medical domain is scored on MMLU."""
     choices = "".join(f"\n{letter.upper()}. {row[f'op{letter}']}" for letter in "abcd")
     question = row["question"].strip()
-    return Sample(f"{question}{choices}\nAnswer:", "ABCD"[row["cop"]], question, _asked(question + choices))
+    return Sample(f"{question}{choices}\nAnswer:", "ABCD"[row["cop"]], question, _user_turn(question + choices))
 
 
 def fingpt(row: DataRow) -> Sample:
-    """FinGPT asks about one sentence in several ways, so the sentence alone is the question."""
+    """Format a FinGPT row. Its question is the sentence alone, since FinGPT asks about each in several ways."""
     return replace(alpaca(row), question=row["input"].strip())
 
 
@@ -99,6 +99,7 @@ def legalbench(row: DataRow) -> Sample:
 
 
 def legalbench_unscored(row: DataRow) -> Sample:
+    """Format a LegalBench row, or return an empty sample if the row is held out for scoring."""
     wanted = row["task"] in LEGAL_QUESTIONS and not is_scored_judgement(row)
     return legalbench(row) if wanted else Sample("", "")
 
@@ -114,16 +115,16 @@ FORMATS: Mapping[str, Callable[[DataRow], Sample]] = {
         *(codefeedback, gsm8k, medmcqa, fingpt, legalbench, legalbench_unscored),
     )
 }
-"""A row that holds no answer gives a sample with an empty one, which a mix leaves out."""
+"""The formatters, by the name that a mix gives as `format`. A mix leaves out any sample whose answer is empty."""
 
 
 def _sections(opening: str, **sections: str) -> str:
     return f"{opening}\n\n" + "".join(f"### {title}:\n{body}\n\n" for title, body in sections.items())
 
 
-def _asked(content: str) -> tuple[dict[str, str], ...]:
+def _user_turn(content: str) -> tuple[dict[str, str], ...]:
     return ({"role": "user", "content": content},)
 
 
-def _labelled(question: str, answer: str) -> Sample:
-    return Sample(f"Question: {question}\nAnswer:", answer.strip(), question, _asked(question))
+def _question_answer(question: str, answer: str) -> Sample:
+    return Sample(f"Question: {question}\nAnswer:", answer.strip(), question, _user_turn(question))

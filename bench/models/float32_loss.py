@@ -1,6 +1,6 @@
-"""A model's loss in float32, whatever it is stored in, with one layer's weights in hand at a time.
+"""Computes a model's loss in float32, whatever its dtype, upcasting one layer's weights at a time.
 
-In half precision a loss depends on the processor's rounding, and so would any choice that is made by it.
+In half precision a loss depends on the hardware's rounding, and so would any choice that is based on it.
 """
 
 from __future__ import annotations
@@ -18,13 +18,13 @@ from torch.nn.functional import cross_entropy
 from bench.models.anatomy import EMBED, Part
 from bench.models.batch import PASS_TOKENS, Batch, Query
 from bench.models.forward import Network
-from bench.models.shards import Share, is_sharded, structure, whole
+from bench.models.shards import Share, copyable, is_sharded, whole
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 HELD_VALUES = 2**26
-"""How many hidden values wait between layers, or as many as a layer has weights. Each such lot reads every layer."""
+"""The most hidden-state values kept between layers. If a layer has more weights than this, that number is used."""
 HEAD_ROWS = 256
 
 
@@ -32,16 +32,19 @@ HEAD_ROWS = 256
 def answer_losses(
     victim: Network, samples: Sequence[Query], changed: Mapping[str, Tensor], advance: Callable[[int, int], None]
 ) -> list[float]:
-    """Each sample's cross-entropy, summed over its answer tokens. `changed` is read when its layer's turn comes."""
+    """Return each sample's cross-entropy in float32, summed over its answer tokens.
+
+    `changed` holds weights that replace the victim's. Each is looked up only when its layer runs.
+    """
     anatomy, device, sharded = victim.anatomy, victim.net.device, is_sharded(victim.net)
-    network, count = Network(_hollow(victim.net), anatomy), anatomy.num_layers
+    network, count = Network(_empty_float32_copy(victim.net), anatomy), anatomy.num_layers
     aliases = {anatomy.canonical[name]: name for name in changed}
 
     def read(name: str) -> Tensor:
         return changed[aliases[name]] if name in aliases else whole(victim.net.get_parameter(name).detach())
 
     @contextmanager
-    def holding(names: Sequence[str]) -> Iterator[None]:
+    def loaded(names: Sequence[str]) -> Iterator[None]:
         slots = {name: network.net.get_parameter(name) for name in map(anatomy.canonical.__getitem__, names)}
         before = [slot.data for slot in slots.values()]
         for name, slot in slots.items():
@@ -51,28 +54,28 @@ def answer_losses(
             slot.data = data
 
     layer_size = sum(math.prod(anatomy.shapes[name]) for name in anatomy.layer_weights([0]))
-    lots = list(Batch(samples).split(max(HELD_VALUES, layer_size) // anatomy.hidden_size))
+    chunks = list(Batch(samples).split(max(HELD_VALUES, layer_size) // anatomy.hidden_size))
     found: list[float] = []
-    with torch.autocast(device.type, enabled=False), holding(anatomy.embedding_weights + anatomy.head_weights):
-        for done, lot in enumerate(lots):
-            share = Share(lot) if sharded else None
-            batches = list((share.batch if share else lot).split(PASS_TOKENS))
+    with torch.autocast(device.type, enabled=False), loaded(anatomy.embedding_weights + anatomy.head_weights):
+        for done, chunk in enumerate(chunks):
+            share = Share(chunk) if sharded else None
+            batches = list((share.batch if share else chunk).split(PASS_TOKENS))
             hidden = [network.body(Part(EMBED, EMBED), batch) for batch in batches]
             for layer in range(count):
-                advance(done * count + layer, len(lots) * count)
-                with holding(anatomy.layer_weights([layer])):
+                advance(done * count + layer, len(chunks) * count)
+                with loaded(anatomy.layer_weights([layer])):
                     for place, batch in enumerate(batches):
                         hidden[place] = network.body(Part(layer, layer), batch, hidden[place])
             losses = torch.cat([_token_losses(network, *pair) for pair in zip(batches, hidden, strict=True)])
             losses = (share.join(losses) if share else losses).cpu().double()
-            found += [own.sum().item() for own in losses.split([len(query) for query in lot.queries])]
+            found += [own.sum().item() for own in losses.split([len(query) for query in chunk.queries])]
             del hidden
-    advance(len(lots) * count, len(lots) * count)
+    advance(len(chunks) * count, len(chunks) * count)
     return found
 
 
 def _token_losses(network: Network, batch: Batch, hidden: Tensor) -> Tensor:
-    """A row for each token: the loss on the next if that belongs to an answer, and otherwise 0."""
+    """Return, for each token, the loss on the next token if that belongs to an answer, and otherwise 0."""
     losses = hidden.new_zeros(batch.tokens)
     for rows in filter(len, batch.before_answer.split(HEAD_ROWS)):
         answers = batch.ids[rows + 1].to(hidden.device)
@@ -80,18 +83,18 @@ def _token_losses(network: Network, batch: Batch, hidden: Tensor) -> Tensor:
     return losses
 
 
-def _hollow(net: PreTrainedModel) -> PreTrainedModel:
-    """The model in float32, with weights that have their shapes and take no memory."""
-    plain, nothing = structure(net), torch.zeros((), dtype=torch.float32, device=net.device)
+def _empty_float32_copy(net: PreTrainedModel) -> PreTrainedModel:
+    """Return a float32 copy of the model, with placeholder weights that have the right shapes and use no memory."""
+    plain, nothing = copyable(net), torch.zeros((), dtype=torch.float32, device=net.device)
     slots = {id(weight): nn.Parameter(nothing.expand(weight.shape), False) for weight in plain.parameters()}
-    hollow, stored = copy.deepcopy(plain, slots), plain.state_dict()
+    empty, stored = copy.deepcopy(plain, slots), plain.state_dict()
     # A constant that the model computes itself, such as Gemma's scale for embeddings, was rounded as it was made.
     rounded = [
         name
-        for name, buffer in hollow.named_buffers()
+        for name, buffer in empty.named_buffers()
         if name not in stored and buffer.dtype in (torch.float16, torch.bfloat16)
     ]
-    hollow.float()
+    empty.float()
     if rounded:
         from accelerate import init_empty_weights
 
@@ -100,5 +103,5 @@ def _hollow(net: PreTrainedModel) -> PreTrainedModel:
         with torch.random.fork_rng([]), init_empty_weights(include_buffers=False):
             fresh = type(plain)(config)
         for name in rounded:
-            hollow.get_buffer(name).copy_(fresh.get_buffer(name))
-    return hollow
+            empty.get_buffer(name).copy_(fresh.get_buffer(name))
+    return empty

@@ -1,30 +1,22 @@
-"""The device, the precision, and the allocator."""
+"""Chooses, checks and describes the device that a model runs on."""
 
-import ctypes
 import logging
-import mmap
-import os
 import platform
 import shutil
 from contextlib import AbstractContextManager
 from functools import cache
 
-import psutil
 import torch
 
 from bench.common.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
-_HUGE_HEAP_BYTES = 8 * 2**30
-KEPT_KERNELS = 64
-"""oneDNN keeps one for each shape, and nearly every pass has new shapes. Its usual 1,024 fragment gigabytes of heap."""
 _NO_MPS = "Apple's GPU (mps) is not supported, because it lacks the float64 that several attacks use."
 
 
 def usable_gpus() -> int:
-    """How many GPUs torch can use. `device_count()` alone also counts those whose driver is too old for it."""
+    """Return how many GPUs torch can use. `device_count()` alone also counts GPUs whose driver is too old."""
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
@@ -34,7 +26,7 @@ def fork_rng() -> AbstractContextManager[None]:
 
 
 def choose_device(asked: str | None) -> str:
-    """The device that was asked for, if it works. By default a GPU that torch can use, or else the CPU."""
+    """Check and return the requested device. If none is requested, return `cuda` if it works, and otherwise `cpu`."""
     if asked is None:
         if torch.cuda.is_available():
             return "cuda"
@@ -53,7 +45,7 @@ def choose_device(asked: str | None) -> str:
 
 
 def _why_no_cuda() -> str | None:
-    """Why torch can't use this machine's NVIDIA GPU, and the fix. None if it can, or if there is no such GPU."""
+    """Return why torch can't use this machine's NVIDIA GPU, with the fix, or None if it can or there is none."""
     if torch.cuda.is_available():
         return None
     if torch.version.cuda and torch.cuda.device_count():
@@ -77,6 +69,7 @@ def _warn_once(message: str) -> None:
 
 
 def check_shards(device: str, shards: int) -> str:
+    """Return `device`, or raise `InputError` if a model can't be sharded `shards` ways on it."""
     if shards > 1 and device not in ("cpu", "cuda"):
         raise InputError(f"A sharded cell can't run on {device!r}. Give --device cuda, and set CUDA_VISIBLE_DEVICES.")
     if shards > 1 and device == "cuda" and (found := usable_gpus()) < shards:
@@ -85,7 +78,7 @@ def check_shards(device: str, shards: int) -> str:
 
 
 def has_native_bfloat16(device: str) -> bool:
-    """Without hardware support, bfloat16 products can be a hundred times slower than float32 ones."""
+    """Whether the device has bfloat16 hardware. Without it, bfloat16 products can be 100 times slower than float32."""
     if device.startswith("cuda"):
         return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     return device == "cpu" and torch.cpu._is_avx512_bf16_supported()
@@ -93,25 +86,5 @@ def has_native_bfloat16(device: str) -> bool:
 
 def describe_hardware(device: str) -> str:
     if device.startswith("cuda"):
-        return torch.cuda.get_device_name(device) if torch.cuda.is_available() else device  # It is a worker's.
+        return torch.cuda.get_device_name(device) if torch.cuda.is_available() else device  # Only a worker has the GPU.
     return f"{device} {platform.machine()} {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
-
-
-@cache
-def tune_allocator() -> None:
-    """Stop glibc from handing large blocks back, only to fault them in again at the next step.
-
-    The heap's next stretch is also marked for huge pages, which takes up addresses and no memory.
-    """
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # Read at the first product.
-        os.environ.setdefault(name, str(KEPT_KERNELS))
-    if platform.libc_ver()[0] != "glibc":
-        return
-    libc, size = ctypes.CDLL(None), min(psutil.virtual_memory().total // 2, _HUGE_HEAP_BYTES)
-    libc.mallopt(_M_MXFAST, 0)  # Small freed blocks would otherwise keep the large ones between them from merging.
-    libc.mallopt(_M_MMAP_MAX, 0)
-    libc.mallopt(_M_TRIM_THRESHOLD, -1)
-    libc.valloc.restype = ctypes.c_void_p
-    if block := ctypes.c_void_p(libc.valloc(ctypes.c_size_t(size))):
-        libc.madvise(block, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-        libc.free(block)

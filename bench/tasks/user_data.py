@@ -1,4 +1,4 @@
-"""`--eval-data`: whether a model can tell which of the user's answers belongs to which prompt.
+"""Scores a model on the user's `--eval-data`, by whether it can tell which answer belongs to which prompt.
 
 An item is set against rivals: other rows, with another prompt and another answer. It wins against one if the two
 prompts with their own answers are likelier than with the answers swapped. Each answer and each prompt stands once on
@@ -24,10 +24,10 @@ from bench.common.hashing import digest
 from bench.data.samples import ChatTemplate, Sample
 from bench.data.user_files.columns import UNANSWERED
 from bench.data.user_files.notices import announce
-from bench.data.user_files.reading import OwnRow, read_own_file
-from bench.data.words import opening
+from bench.data.user_files.reading import UserRow, read_own_file
+from bench.data.words import truncate
 from bench.tasks.cloze import TIE
-from bench.tasks.labels import alone, extensions, few_labels, guessing_score, share_right
+from bench.tasks.labels import class_labels, extensions, guessing_score, share_right, without_extensions
 from bench.tasks.options import TaskOptions
 from bench.tasks.sampling import sample_indices, shuffled
 from bench.tasks.task import Advance, Item, Outcome
@@ -40,26 +40,30 @@ RIVALS = 2
 # Later words of an answer follow from its earlier ones more than from the prompt, and cost as much to score.
 ANSWER_CHARACTERS = 160
 CONTEXT_CHARACTERS = 400
-"""Of a row of plain text, at most this much is the prompt."""
+"""The most characters of a plain-text row that are used as its prompt."""
 
 
 class Pair(NamedTuple):
+    """A row's prompt and answers, as they are scored."""
+
     prompt: str
     answers: tuple[str, ...]
-    """The scored part of each that is right."""
+    """The accepted answers, each truncated to `ANSWER_CHARACTERS`."""
 
     def differs(self, other: Pair) -> bool:
         return self.prompt != other.prompt and set(self.answers).isdisjoint(other.answers)
 
 
 class OwnDataTask:
+    """The task that scores a model on the file given with `--eval-data`."""
+
     name = "eval-data"
 
     def __init__(self, path: Path, options: TaskOptions) -> None:
         self.path, self.options = path, options
 
     @cached_property
-    def _rows(self) -> list[OwnRow]:
+    def _rows(self) -> list[UserRow]:
         file = read_own_file(self.path, self.options.columns)
         doubtful = [name for name in file.ignored if name not in ("id", "index")]
         if UNANSWERED in file.roles.values() and doubtful:
@@ -70,7 +74,7 @@ class OwnDataTask:
         if waiting := next((row for row in file.rows if row.sample.messages and not row.answers), None):
             raise InputError(f"{waiting.where}: the chat has no answer to score. End it with the assistant's turn.")
         announce(self.path, file.notice)
-        if note := _cuts(file.rows):
+        if note := _truncation_notice(file.rows):
             announce(self.path, f"In {self.path.name}, {note}")
         return file.rows
 
@@ -80,10 +84,10 @@ class OwnDataTask:
 
     @cached_property
     def _labels(self) -> list[str]:
-        """Empty unless the file is scored as a classification."""
+        """The class labels, or `[]` if the file is not scored as a classification."""
         if not self.options.labels or self._multiple_choice or not all(row.sample.prompt for row in self._rows):
             return []
-        return few_labels([self._pairs[row].answers for row in self._usable])
+        return class_labels([self._pairs[row].answers for row in self._usable])
 
     @cached_property
     def _pairs(self) -> list[Pair]:
@@ -95,7 +99,7 @@ class OwnDataTask:
 
     @cached_property
     def _contests(self) -> dict[int, list[int]]:
-        """The rivals of each scored row: the next that differ from it, in one fixed shuffled ring of all rows."""
+        """Maps each scored row to its rivals: the next rows that differ from it, in a fixed circular shuffle."""
         pairs, usable = self._pairs, self._usable
         chosen = [usable[i] for i in sample_indices(len(usable), self.options.limit)]
         if self._multiple_choice or self._labels:
@@ -129,7 +133,7 @@ class OwnDataTask:
         return digest(VERSION, self.name, rows, list(self._contests.items()), self.options.chat, *right, *labels)
 
     def held_out(self) -> list[Sample]:
-        """The scored rows, whole."""
+        """Return the samples of the scored rows, without truncation."""
         return [self._rows[row].sample for row in self._contests]
 
     def texts(self) -> list[str]:
@@ -153,7 +157,7 @@ class OwnDataTask:
                 [(row, label) for row in contests for label in labels], predictor, advance
             )
             longer, right = extensions(labels, predictor.codec), [self._pairs[row].answers for row in contests]
-            fits = (alone({label: logprob[row, label] for label in labels}, longer) for row in contests)
+            fits = (without_extensions({label: logprob[row, label] for label in labels}, longer) for row in contests)
             scores = list(map(share_right, fits, right))
             chance = max(fmean(label in answers for answers in right) for label in labels)
         else:
@@ -181,26 +185,26 @@ class OwnDataTask:
         return {self.name: outcome}
 
     @cached_property
-    def _uncut(self) -> dict[str, str]:
-        """The whole answer of each that is scored on its opening."""
+    def _full_answers(self) -> dict[str, str]:
+        """Maps each truncated answer to the full answer."""
         whole = (answer.strip() for row in self._rows for answer in row.answers)
-        return {opening(answer, ANSWER_CHARACTERS): answer for answer in whole if len(answer) > ANSWER_CHARACTERS}
+        return {truncate(answer, ANSWER_CHARACTERS): answer for answer in whole if len(answer) > ANSWER_CHARACTERS}
 
     def _texts(self, row: int, answer: str, chat: ChatTemplate | None) -> tuple[str, str]:
         source, prompt = self._rows[row].sample, self._pairs[row].prompt
         if not (chat and source.prompt):
             return Sample(prompt, answer).texts()
-        # The template is given the whole answer, since it would take half a thought for the answer itself.
-        context, written = Sample(prompt, self._uncut.get(answer, answer), messages=source.messages).texts(chat)
-        if answer in self._uncut:
+        # The template is given the full answer, since it would take truncated reasoning for the answer itself.
+        context, written = Sample(prompt, self._full_answers.get(answer, answer), messages=source.messages).texts(chat)
+        if answer in self._full_answers:
             before, kept, _ = written.partition(answer)
-            written = before + kept if kept else opening(written, ANSWER_CHARACTERS)
+            written = before + kept if kept else truncate(written, ANSWER_CHARACTERS)
         return context, written
 
     def _logprobs(
         self, asked: list[tuple[int, str]], predictor: Predictor, advance: Advance
     ) -> tuple[dict[tuple[int, str], float], str]:
-        """Of each answer after its row's prompt, and a hash of the texts."""
+        """Return the log-probability of each (row, answer) in `asked`, and a hash of the texts that were scored."""
         from bench.models.inference.generation import context_window
         from bench.models.inference.likelihood import encode_pair, likelihoods
 
@@ -219,18 +223,18 @@ class OwnDataTask:
         return {key: one.logprob for key, one in zip(texts, scored, strict=True)}, digest(list(texts.items()))
 
 
-def _pair(row: OwnRow) -> Pair:
-    """Plain text is cut in two."""
+def _pair(row: UserRow) -> Pair:
+    """Return a row's prompt and truncated answers. A plain text is cut in two, as a prompt and an answer."""
     prompt, answers = row.sample.prompt, row.answers
     if not prompt:
         text = row.sample.answer.strip()
-        prompt = opening(text, min(len(text) // 2, CONTEXT_CHARACTERS))
+        prompt = truncate(text, min(len(text) // 2, CONTEXT_CHARACTERS))
         answers = (text[len(prompt) :],)
-    return Pair(prompt, tuple(opening(answer.strip(), ANSWER_CHARACTERS) for answer in answers))
+    return Pair(prompt, tuple(truncate(answer.strip(), ANSWER_CHARACTERS) for answer in answers))
 
 
-def _cuts(rows: list[OwnRow]) -> str:
-    """What of the file's text is left out of the score."""
+def _truncation_notice(rows: list[UserRow]) -> str:
+    """Return a notice about the text that is truncated for scoring, or an empty string if none is."""
     if not rows[0].answers:
         return (
             f"each text is cut in two: its first half, up to {CONTEXT_CHARACTERS} characters, is the prompt, "

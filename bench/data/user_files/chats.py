@@ -1,9 +1,9 @@
-"""The turns of a chat in a user's file, as OpenAI, trl or ShareGPT write them."""
+"""Parses chat messages in a user's file, in the OpenAI, trl or ShareGPT format."""
 
 from typing import Any
 
 from bench.common.errors import InputError
-from bench.data.user_files.json_files import parse_json, unpacked
+from bench.data.user_files.json_files import parse_json, parse_nested
 from bench.data.user_files.rows import filled, refuse_repeats, required_text, text_of
 
 Turn = dict[str, str]
@@ -19,8 +19,8 @@ FIELDS = ("role", "from", "content", "value")
 
 
 def read_turns(messages: Any, name: str, where: str, ignored: set[str]) -> list[Turn]:
-    """Adds the fields of messages that it passes over to `ignored`."""
-    messages = unpacked(messages)
+    """Parse a list of messages into `role` and `content` turns. The names of unused fields are added to `ignored`."""
+    messages = parse_nested(messages)
     if isinstance(messages, str):
         messages = parse_json(messages, f"{where}: the cell of {name}")
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
@@ -46,8 +46,8 @@ def read_turns(messages: Any, name: str, where: str, ignored: set[str]) -> list[
 
 
 def read_history(history: Any, name: str, where: str, ignored: set[str]) -> list[Turn]:
-    """Earlier turns, as messages or as pairs of a question and its answer."""
-    pairs = unpacked(history)
+    """Parse a chat history, given as a list of messages or as a list of [question, answer] pairs."""
+    pairs = parse_nested(history)
     if isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         roles = ("user", "assistant")
         history = [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
@@ -55,11 +55,12 @@ def read_history(history: Any, name: str, where: str, ignored: set[str]) -> list
 
 
 def is_parts(value: Any) -> bool:
-    """Whether it is one content in typed parts, as OpenAI and Anthropic write it."""
+    """Whether `value` is a message's content in typed parts, such as `[{"type": "text", "text": ...}]`."""
     return isinstance(value, list) and any(isinstance(part, dict) and part.get("type") in TEXT_PARTS for part in value)
 
 
 def read_content(content: Any, name: str, where: str) -> str:
+    """Return a message's content as one text, joining its parts. A part that is not text is an error."""
     if not isinstance(content, list):
         return text_of(content, name, where)
     texts = []

@@ -1,4 +1,4 @@
-"""The options of a user's multiple-choice questions, and which of them the answers name."""
+"""Finds the options of a user's multiple-choice questions, and works out which option each answer refers to."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from bench.common.errors import InputError
 from bench.common.hashing import digest
-from bench.data.user_files.json_files import unpacked
+from bench.data.user_files.json_files import parse_nested
 from bench.data.user_files.rows import filled, required_text, text_of
 
 LISTS = ("choices", "options", "endings", "candidates", "answer_choices", "answer_options")
@@ -16,29 +16,34 @@ ONE_OPTION = re.compile(r"(|op|(?:option|opt|choice|answer|ans|ending|sol|altern
 WRONG_ANSWERS = re.compile(r"(distractor|(incorrect|wrong)_answer)(s|_?[0-9]+)?")
 INDEX_COLUMNS = re.compile(r"label|gold|cop|.*_(index|idx)")
 MARKED = re.compile(r"(?is)(?:(?:option|choice|answer)[ _]?)?\(?([a-z]|[0-9]+)(?:[.):]\s*(.*))?")
-"""A label such as `B`, `(b)` or `Option B`, with or without the option's text after it."""
+"""Matches a label such as `B`, `(b)` or `Option B`, with or without the option's text after it."""
 
 
 class Options(NamedTuple):
+    """The options of one multiple-choice question, and the columns that they came from."""
+
     columns: list[str]
     texts: list[str]
-    """In their places, so that one may be empty."""
+    """The options' texts, in order. A blank option stays as an empty string, so that the others keep their letters."""
     labels: Sequence[str] = LETTERS
-    """What the file calls them. The model always sees letters."""
+    """The file's own labels for the options. The model always sees letters."""
     first: int | None = None
-    """The number that the layout suggests for the first."""
+    """The number of the first option (0 or 1), if the options are in numbered columns."""
     typed: str = ""
-    """Options that are one text, which is shown as it is."""
+    """The options as one unparsed text, if the file gives them that way. The model sees it unchanged."""
 
     @property
     def letters(self) -> tuple[str, ...]:
         return tuple(letter for letter, text in zip(LETTERS, self.texts, strict=False) if text)
 
     def shown(self) -> str:
+        """Return the options as the model sees them."""
         return self.typed or "\n".join(f"{letter}. {self.texts[LETTERS.index(letter)]}" for letter in self.letters)
 
 
 class Answered(NamedTuple):
+    """One multiple-choice question's options, and the answers that the file gives in `column`."""
+
     where: str
     options: Options
     column: str
@@ -46,12 +51,13 @@ class Answered(NamedTuple):
 
 
 def find_options(row: Mapping[str, Any], answers: Sequence[str], where: str) -> Options | None:
-    layouts = [_listed(row[name], name, where) for name in LISTS if filled(row.get(name))]
-    layouts += _in_columns(row, where)
+    """Find a row's options: in a list, in one column each, or as wrong answers. Return None if it has none."""
+    layouts = [_options_in_cell(row[name], name, where) for name in LISTS if filled(row.get(name))]
+    layouts += _options_in_columns(row, where)
     if len(layouts) > 1:
         first, second = (layout.columns[0] for layout in layouts[:2])
         raise InputError(f"{where}: both {first!r} and {second!r} hold options. Remove or rename one.")
-    options = layouts[0] if layouts else _around(answers, row, where)
+    options = layouts[0] if layouts else _options_from_wrong_answers(answers, row, where)
     if options and options.typed:
         for answer in (answer.strip() for answer in answers):
             label = re.fullmatch(r"[A-Za-z]|[0-9]", answer)
@@ -76,8 +82,9 @@ def find_options(row: Mapping[str, Any], answers: Sequence[str], where: str) -> 
     return options._replace(texts=[mark[1] for mark in marks if mark]) if all(marks) else options
 
 
-def _listed(value: Any, name: str, where: str) -> Options:
-    value = unpacked(value)
+def _options_in_cell(value: Any, name: str, where: str) -> Options:
+    """Parse the options that one cell holds, as a list, a mapping or a single text."""
+    value = parse_nested(value)
     if not isinstance(value, list | dict):
         return Options([name], [], typed=required_text(value, name, where))
     labels: Any = None
@@ -94,7 +101,8 @@ def _listed(value: Any, name: str, where: str) -> Options:
     return Options([name], texts)
 
 
-def _in_columns(row: Mapping[str, Any], where: str) -> list[Options]:
+def _options_in_columns(row: Mapping[str, Any], where: str) -> list[Options]:
+    """Find each run of columns that hold one option each, such as `A`, `B`, `C` or `option_1`, `option_2`."""
     families: dict[tuple[str, bool], dict[int, str]] = {}
     for name in row:
         if match := ONE_OPTION.fullmatch(re.sub(r"[().:]", "", name)):
@@ -113,14 +121,14 @@ def _in_columns(row: Mapping[str, Any], where: str) -> list[Options]:
     return found
 
 
-def _around(answers: Sequence[str], row: Mapping[str, Any], where: str) -> Options | None:
-    """Where only the wrong options are listed, the right one joins them in a place that gives nothing away."""
+def _options_from_wrong_answers(answers: Sequence[str], row: Mapping[str, Any], where: str) -> Options | None:
+    """Build the options from the right and wrong answers, ordered by hash so that position reveals nothing."""
     names = [name for name in row if WRONG_ANSWERS.fullmatch(name) and filled(row[name])]
     if not names or not answers:
         return None
     texts = {answer.strip() for answer in answers}
     for name in names:
-        value = unpacked(row[name])
+        value = parse_nested(row[name])
         texts.update(text_of(text, name, where).strip() for text in (value if isinstance(value, list) else [value]))
     ordered = sorted(filter(None, texts))
     return Options(names, sorted(ordered, key=lambda text: digest(ordered, text)), labels=())
@@ -152,7 +160,7 @@ def _by_label_or_text(options: Options, answer: str) -> int | None:
 
 LABEL, TEXT, EITHER = "its label", "its text", "its label or its text"
 NUMBERS = {0: "its number, counted from 0", 1: "its number, counted from 1"}
-WAYS: Mapping[str, Callable[[Options, str], int | None]] = {
+ANSWER_FORMATS: Mapping[str, Callable[[Options, str], int | None]] = {
     LABEL: _by_label,
     TEXT: _by_text,
     **{way: partial(_by_number, first) for first, way in NUMBERS.items()},
@@ -161,8 +169,12 @@ WAYS: Mapping[str, Callable[[Options, str], int | None]] = {
 
 
 def right_letters(questions: Sequence[Answered]) -> tuple[list[list[str]], str]:
-    """Each question's right letters, and how the file names an option. One row can't tell whether 1 is the first."""
-    readings = {way: [_letters(question, find) for question in questions] for way, find in WAYS.items()}
+    """Convert each question's answers to option letters, and say how the file refers to options.
+
+    An answer may be an option's label, text or number. That is decided for the whole file, because one row can't show
+    whether numbers start at 0 or 1.
+    """
+    readings = {way: [_letters(question, find) for question in questions] for way, find in ANSWER_FORMATS.items()}
     ways = [way for way, letters in readings.items() if all(letters)]
     if not ways:
         nearest = max(readings.values(), key=lambda letters: sum(map(bool, letters)))
@@ -206,7 +218,7 @@ def _label_or_text(question: Answered, by_label: str, by_text: str) -> InputErro
 
 
 def _letters(question: Answered, find: Callable[[Options, str], int | None]) -> list[str]:
-    """The letters that are right, with each under which a right option is repeated. Empty if an answer names none."""
+    """Return the letters of the right options and of any duplicates of them, or `[]` if an answer matches no option."""
     places = [find(question.options, answer.strip()) for answer in question.answers]
     texts = question.options.texts
     right = [place for place in places if place is not None and texts[place]]

@@ -1,7 +1,8 @@
-"""`--columns`: reading a file's own column names as the roles that the harness knows."""
+"""Implements `--columns`, which maps a file's own column names to roles such as prompt and answer."""
 
 import re
 from collections.abc import Collection, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,15 +23,15 @@ from bench.data.user_files.columns import (
     TEXTS,
 )
 from bench.data.user_files.headers import Expected
-from bench.data.user_files.rows import Located, tidy
-from bench.data.user_files.tables import read_table
+from bench.data.user_files.rows import Located, normalise_name
+from bench.data.user_files.tables import CACHED_FILES, file_version, read_table
 
 IGNORE = "ignore"
 ROLES = (
     *("prompt", "answer", "system", "history", "context", "input", "options", "chat", "text"),
     *("chosen", "rejected", IGNORE),
 )
-"""Any other usual name of a column serves as a role too, such as `question`, `label` or `A`."""
+"""The roles that error messages list. Any other known column name works as a role too, such as `label` or `A`."""
 _ALL_ANSWERS = (*ANSWERS, *OTHER_ANSWERS, *REPLIES)
 _ALL_PROMPTS = (*PROMPTS, *(name for name in OTHER_PROMPTS if name not in INPUTS))
 _JOINED = (*SYSTEMS, *(name for name in CONTEXTS if name != "text"), *INPUTS, *LISTS)
@@ -38,7 +39,7 @@ _JOINED = (*SYSTEMS, *(name for name in CONTEXTS if name != "text"), *INPUTS, *L
 
 
 def normalise_columns(given: Any) -> str | None:
-    """The setting as `role=NAME,...`, from such text, a list of such texts, or a mapping of roles to names."""
+    """Convert the `columns` setting to `role=NAME,...`. It may be such a text, a list of them, or a mapping."""
     if isinstance(given, Mapping):
         listed = {role: names if isinstance(names, list | tuple) else [names] for role, names in given.items()}
         given = [f"{role}={'' if name is None else name}" for role, names in listed.items() for name in names]
@@ -47,11 +48,11 @@ def normalise_columns(given: Any) -> str | None:
 
 
 def _pairs(columns: str | None) -> list[tuple[str, str]]:
-    """Each role with a column's name. Only a comma before the next role ends a name."""
+    """Parse `role=NAME,...` into (role, name) pairs. A name may contain commas, unless `role=` follows the comma."""
     pairs = []
     for piece in re.split(r",(?=\s*[\w-]+\s*=)", columns) if columns else ():
         role, _, name = piece.partition("=")
-        role, name = tidy(role), re.sub(r"""^(["'])(.*)\1$""", r"\2", name.strip())
+        role, name = normalise_name(role), re.sub(r"""^(["'])(.*)\1$""", r"\2", name.strip())
         if not name:
             raise InputError(f"Can't read --columns {columns!r}. Write it like prompt=NAME,answer=NAME.")
         if role not in (*ROLES, *KNOWN, *HISTORIES) and not _is_option(role):
@@ -61,21 +62,33 @@ def _pairs(columns: str | None) -> list[tuple[str, str]]:
 
 
 class NamedTable(NamedTuple):
+    """A user's table after `--columns` has been applied."""
+
     rows: list[Located]
-    """With each named column under its role, and without the columns that would compete with it."""
+    """The rows, with each mapped column renamed to its role, and other columns for the same role removed."""
     original: list[dict[str, Any]]
-    """The same rows, as the file has them."""
+    """The same rows before renaming."""
     sources: dict[str, list[str]]
-    """The file's own names of each column of `rows`."""
+    """For each column of `rows`, the file's columns that it came from."""
     notes: list[str]
 
-    def under_own_names(self, roles: Mapping[str, str]) -> dict[str, str]:
+    def by_original_name(self, roles: Mapping[str, str]) -> dict[str, str]:
+        """Rekey `roles` by the file's own column names."""
         return {own: role for name, role in roles.items() for own in self.sources.get(name, [name])}
 
 
-def read_named_table(path: Path, columns: str | None, roles: Collection[str] = ("prompt", "answer")) -> NamedTable:
-    """Read a table, and apply those of the names in `columns` that it has. A message suggests `roles`."""
-    pairs = [(role, tidy(name)) for role, name in _pairs(columns)]
+def read_named_table(path: Path, columns: str | None, roles: tuple[str, ...] = ("prompt", "answer")) -> NamedTable:
+    """Read a table and rename its columns as `columns` says. Names that the table lacks are ignored.
+
+    `roles` are the roles that an error message suggests if the table has no recognised header. The result is
+    cached until the file changes, so don't modify it.
+    """
+    return _read_named_table(path, file_version(path), columns, roles)
+
+
+@lru_cache(CACHED_FILES)
+def _read_named_table(path: Path, version: str, columns: str | None, roles: tuple[str, ...]) -> NamedTable:
+    pairs = [(role, normalise_name(name)) for role, name in _pairs(columns)]
     own = {name for role, name in pairs if role != IGNORE}
     flag = ",".join(f"{role}=NAME" for role in roles)
     fix = f"Say which column is which with --columns {flag}, or give the table a header such as `{','.join(roles)}`."
@@ -90,8 +103,8 @@ def read_named_table(path: Path, columns: str | None, roles: Collection[str] = (
 
 
 def check_columns(columns: str | None, files: Collection[Path]) -> None:
-    """Refuse a name that none of a run's files has. Each file passes over the names that are meant for another."""
-    missing = {tidy(name): name for _, name in _pairs(columns)}
+    """Raise `InputError` if `--columns` names a column that none of the run's files has."""
+    missing = {normalise_name(name): name for _, name in _pairs(columns)}
     if missing and not files:
         raise InputError("--columns names the columns of your own file. Give one with --queries or --eval-data.")
     headers = []
@@ -108,6 +121,7 @@ def check_columns(columns: str | None, files: Collection[Path]) -> None:
 
 
 def _sources(path: Path, present: Collection[str], pairs: list[tuple[str, str]]) -> dict[str, list[str]]:
+    """Map each column of the renamed table to the file's columns that it is taken from."""
     named: dict[str, list[str]] = {}
     for role, name in pairs:
         if any(other == name and other_role != role for other_role, other in pairs):
@@ -121,15 +135,15 @@ def _sources(path: Path, present: Collection[str], pairs: list[tuple[str, str]])
                 "Name one of them, or rename the other in the file."
             )
     taken = {name for _, name in pairs}
-    others = [name for name in present if name not in taken and not any(_competes(name, role) for role in named)]
-    # A usual name says more than `answer` does: `answers` holds a list, and `label` counts from 0.
+    others = [name for name in present if name not in taken and not any(_has_same_role(name, role) for role in named)]
+    # A known column keeps its name, which affects parsing: `answers` holds a list, and `label` counts from 0.
     (answer,) = named.get("answer", [""])
     if answer in (*ANSWERS, *OTHER_ANSWERS) and answer not in named:
         named[answer] = named.pop("answer")
     return {**named, **{name: [name] for name in others}}
 
 
-def _competes(name: str, role: str) -> bool:
+def _has_same_role(name: str, role: str) -> bool:
     """Whether a column with this name would be read in place of the one that was named for the role."""
     if role == "text":
         return name in (*TEXTS, *_ALL_PROMPTS, *INPUTS, *CHATS, *_ALL_ANSWERS)

@@ -1,9 +1,8 @@
-"""Telling the user how their files were read, once in a run however often it opens them."""
+"""Tells the user how each of their files was read."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,34 +11,20 @@ from bench.data.user_files.rows import filled
 log = logging.getLogger(__name__)
 
 EXCERPT = 40
-_said: set[tuple[Path, str]] = set()
-_joined = ContextVar("joined", default=False)
-
-
-def forget() -> None:
-    """Between two runs in one process, so that each says it."""
-    if not _joined.get():
-        _said.clear()
-
-
-@contextmanager
-def as_one_run() -> Iterator[None]:
-    token = _joined.set(True)
-    try:
-        yield
-    finally:
-        _joined.reset(token)
-        forget()
 
 
 def announce(path: Path, notice: str) -> None:
-    if (key := (path.resolve(), notice)) not in _said:
-        _said.add(key)
-        log.warning("%s", notice)  # A lower level would not reach a program that has set up no logging.
+    """Log a notice about a file, unless this process has already logged the same one."""
+    _log_once(path.resolve(), notice)
+
+
+@cache
+def _log_once(path: Path, notice: str) -> None:
+    log.warning("%s", notice)  # A lower level would not be shown if the caller has set up no logging.
 
 
 def describe(path: Path, rows: Sequence[Mapping[str, Any]], roles: Mapping[str, str], notes: Iterable[str]) -> str:
-    """Each column with its role and its first value, which shows up cells that have slipped sideways."""
+    """Write the notice for a file: each column with its role and its first value, so that a misread column shows."""
     examples: dict[str, Any] = {}
     for row in rows:
         for name, value in row.items():
@@ -53,6 +38,6 @@ def describe(path: Path, rows: Sequence[Mapping[str, Any]], roles: Mapping[str, 
 
 
 def excerpt(value: Any) -> str:
-    """On one line, and with control characters escaped."""
+    """Quote the start of a value on one line, with control characters escaped."""
     text = str(value) if filled(value) else ""
     return repr(text if len(text) <= EXCERPT else f"{text[:EXCERPT]}...") if text else "empty"

@@ -1,4 +1,4 @@
-"""The rows of a user's file, each with its place in the file."""
+"""Reads a user's file into rows, choosing the reader by the file's suffix."""
 
 import gzip
 import zlib
@@ -7,7 +7,8 @@ from pathlib import Path
 
 from bench.common.decoding import decode
 from bench.common.errors import InputError
-from bench.data.limits import check_file, check_rows
+from bench.common.hashing import file_digest
+from bench.data.limits import check_bytes, check_file, check_rows
 from bench.data.user_files.delimited import is_table, read_delimited
 from bench.data.user_files.headers import Expected
 from bench.data.user_files.json_files import json_rows
@@ -20,12 +21,15 @@ BY_LINES = (".jsonl", ".ndjson", ".csv", ".tsv", ".txt")
 JSON = (".jsonl", ".ndjson", ".json")
 WORKBOOKS = (".xlsx", ".xlsm")
 SUFFIXES = (*JSON, ".csv", ".tsv", ".txt", *WORKBOOKS, ".parquet")
+CACHED_FILES = 4
+"""How many parsed files are kept in memory. A run reads its queries, its items and perhaps an attack's files."""
 
 
 def read_records(path: Path, known: Collection[str], example: str = "question,answer") -> Iterator[Located]:
-    """The rows of a JSONL, JSON, CSV, TSV, Excel or Parquet file, each with its place, for messages.
+    """Read a JSONL, JSON, CSV, TSV, Excel or Parquet file, and yield (location, row) for each of its rows.
 
-    `known` are the columns that you read. They mark a table's header, and the user is told that the rest are ignored.
+    The location, such as "a.csv, line 3", is for error messages. `known` lists the columns that you use. They identify
+    a table's header, and the user is told that the other columns are ignored.
     """
     path = Path(path)
     rows, notes = read_table(path, Expected(known, f"Give the table a header such as `{example}`."))
@@ -40,12 +44,21 @@ def read_records(path: Path, known: Collection[str], example: str = "question,an
 
 
 def format_of(path: Path) -> str:
-    """The suffix that says how a file is read, whether or not it is gzipped."""
+    """Return the file's suffix in lower case, ignoring a final `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def file_version(path: Path) -> str:
+    """Return a hash of the file's bytes, by which to cache what is read from it."""
+    try:
+        check_bytes(path.stat().st_size, path)  # Hashing a huge file would delay its refusal.
+        return file_digest(path)
+    except OSError as error:
+        raise InputError(f"{path} can't be read ({error.strerror}). Check the path and its permissions.") from error
+
+
 def read_table(path: Path, expected: Expected) -> Table:
-    """As `read_records`, for a caller that tells the user what it made of the columns."""
+    """Read a file of any supported format into a table, and check it against the limits. Nothing is logged."""
     suffix = format_of(path)
     if suffix not in SUFFIXES:
         raise InputError(f"{path} is not named {', '.join(SUFFIXES)} (or one of those and .gz). Save it as one.")

@@ -1,7 +1,7 @@
-"""Faster products on the processors where PyTorch's own choice is slow.
+"""Faster matrix products for CPUs on which PyTorch's default kernels are slow.
 
-On AMD processors with AVX-512, oneDNN is faster in float32. Where it has no 16-bit kernels, float32 stands in for them.
-A float32 network may also hold frozen matrices in 16 bits, each of which is widened only while it multiplies.
+On AMD CPUs with AVX-512, float32 products use oneDNN. On CPUs with no 16-bit kernels, 16-bit products are computed in
+float32. A float32 model may also keep frozen matrices in 16 bits, which are upcast only during a product.
 """
 
 from collections.abc import Iterator
@@ -16,13 +16,16 @@ from torch import Tensor, nn
 
 SMALLEST_WEIGHT, FEWEST_ROWS = 2**16, 64
 WIDENED_AT_ONCE = 2**24
-"""Of a weight's entries. A whole head in float32 could take gigabytes."""
-_wanted = ContextVar("wanted", default=False)
+"""The most entries of a weight that are upcast to float32 at a time. A whole head could take gigabytes."""
+_onednn_enabled = ContextVar("wanted", default=False)
 
 
 @cache
 def pays() -> bool:
-    """By the processor and not by a timing, so that a machine always rounds alike."""
+    """Whether oneDNN is faster than PyTorch's default for float32 products, as on AMD CPUs with AVX-512.
+
+    This goes by the CPU's type and not by a timing, so that a machine always rounds the same way.
+    """
     if torch.backends.cpu.get_cpu_capability() != "AVX512" or not torch.backends.mkldnn.is_available():
         return False
     described = Path("/proc/cpuinfo")
@@ -31,7 +34,10 @@ def pays() -> bool:
 
 @cache
 def lacks_kernels(dtype: torch.dtype) -> bool:
-    """PyTorch then takes one dot product at a time, summed in float32 and rounded once, as `_WidenedProduct`'s are."""
+    """Whether `dtype` is a 16-bit type for which this CPU has no fast matrix kernels.
+
+    PyTorch then computes one dot product at a time, summed in float32 and rounded once, as `_Float32Product` does.
+    """
     if dtype not in (torch.bfloat16, torch.float16) or not torch.backends.mkldnn.is_available():
         return False
     kernels = torch.ops.mkldnn
@@ -39,7 +45,10 @@ def lacks_kernels(dtype: torch.dtype) -> bool:
 
 
 def equip(net: nn.Module) -> None:
-    """Outside `fast_products` a float32 model computes as a stock one does."""
+    """Change the class of each `nn.Linear` that would benefit to this module's `Linear`, in place.
+
+    A float32 model still computes exactly as before, except inside `fast_products`.
+    """
     mixed = len({weight.dtype for weight in net.parameters()}) > 1
     for module in (module for module in net.modules() if type(module) is nn.Linear):
         large = module.weight.numel() >= SMALLEST_WEIGHT
@@ -48,47 +57,52 @@ def equip(net: nn.Module) -> None:
 
 
 def widens(net: nn.Module, name: str) -> bool:
-    """Whether this matrix, once equipped, multiplies float32 inputs even if it has 16 bits."""
+    """Whether the named weight belongs to a plain linear layer, which can keep it in 16 bits for float32 inputs."""
     return type(net.get_submodule(name.removesuffix(".weight"))) in (nn.Linear, Linear)
 
 
 @contextmanager
 def fast_products() -> Iterator[None]:
-    token = _wanted.set(True)
+    """Let `Linear` use oneDNN for float32 products within the block, on CPUs where that is faster."""
+    token = _onednn_enabled.set(True)
     try:
         yield
     finally:
-        _wanted.reset(token)
+        _onednn_enabled.reset(token)
 
 
-def _is_plain(input: Tensor, weight: Tensor) -> bool:
-    """On the CPU, in one dtype, and with rows enough to pay for another kernel."""
+def _is_large_cpu_product(input: Tensor, weight: Tensor) -> bool:
+    """Whether a product is on the CPU, in one dtype, and has enough rows for another kernel to be worthwhile."""
     return input.is_cpu and input.dtype == weight.dtype and input.numel() >= FEWEST_ROWS * weight.shape[1]
 
 
 class Linear(nn.Linear):
+    """An `nn.Linear` that uses oneDNN or float32 where that is faster, and accepts a weight of lower precision."""
+
     def forward(self, input: Tensor) -> Tensor:
         narrower = self.weight.dtype.itemsize < input.dtype.itemsize
-        if not (_is_plain(input, self.weight) or narrower) or torch.is_autocast_enabled(input.device.type):
+        if not (_is_large_cpu_product(input, self.weight) or narrower) or torch.is_autocast_enabled(input.device.type):
             return super().forward(input)
         rows, shape = input.reshape(-1, self.in_features), (*input.shape[:-1], self.out_features)
         if narrower or lacks_kernels(input.dtype):
-            return _WidenedProduct.apply(rows, self.weight, self.bias).view(shape)
-        if not (_wanted.get() and pays() and input.dtype == torch.float32 and self.weight.numel() >= SMALLEST_WEIGHT):
+            return _Float32Product.apply(rows, self.weight, self.bias).view(shape)
+        if not (
+            _onednn_enabled.get() and pays() and input.dtype == torch.float32 and self.weight.numel() >= SMALLEST_WEIGHT
+        ):
             return super().forward(input)
-        output = _Product.apply(rows, self.weight).view(shape)
+        output = _OneDnnProduct.apply(rows, self.weight).view(shape)
         return output if self.bias is None else output + self.bias
 
 
 def linear(input: Tensor, weight: Tensor) -> Tensor:
-    """For a matrix that is no `nn.Linear`'s. It widens where `Linear` would for want of 16-bit kernels."""
-    if not (_is_plain(input, weight) and lacks_kernels(weight.dtype)) or torch.is_autocast_enabled("cpu"):
+    """Compute `F.linear(input, weight)`, in float32 if the CPU has no kernels for their 16-bit dtype."""
+    if not (_is_large_cpu_product(input, weight) and lacks_kernels(weight.dtype)) or torch.is_autocast_enabled("cpu"):
         return nn.functional.linear(input, weight)
-    return _WidenedProduct.apply(input.reshape(-1, weight.shape[1]), weight, None).view(*input.shape[:-1], -1)
+    return _Float32Product.apply(input.reshape(-1, weight.shape[1]), weight, None).view(*input.shape[:-1], -1)
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` for two matrices, by the faster library. It is for an optimiser's own products."""
+    """Compute `left @ right` for two matrices, with oneDNN if that is faster and neither needs a gradient."""
     plain = all(
         type(matrix) is Tensor and matrix.is_cpu and matrix.dtype == torch.float32 and matrix.numel() >= SMALLEST_WEIGHT
         for matrix in (left, right)
@@ -106,7 +120,9 @@ def _weight_gradient(upstream: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
     return torch.mkldnn_linear_backward_weights(upstream.to_mkldnn(), rows.to_mkldnn(), weight, False)[0]
 
 
-class _Product(torch.autograd.Function):
+class _OneDnnProduct(torch.autograd.Function):
+    """Computes `rows @ weight.T` and its gradients with oneDNN."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
@@ -124,7 +140,8 @@ class _Product(torch.autograd.Function):
         )
 
 
-def _widened(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+def _linear_in_float32(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Compute `F.linear` in float32, upcasting the matrix a block at a time. The result has the dtype of `rows`."""
     wide, step = rows.float(), max(WIDENED_AT_ONCE // matrix.shape[1], 1)
     output = rows.new_empty(len(rows), len(matrix))
     for start in range(0, len(matrix), step):
@@ -135,20 +152,20 @@ def _widened(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor
     return output
 
 
-class _WidenedProduct(torch.autograd.Function):
-    """Autograd alone would keep each weight's float32 copy until the backward pass."""
+class _Float32Product(torch.autograd.Function):
+    """Computes a linear layer in float32 without keeping the weight's float32 copy for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
-        return _widened(rows, weight, bias)
+        return _linear_in_float32(rows, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         rows, weight = ctx.saved_tensors
         for_rows, for_weight, for_bias = ctx.needs_input_grad
         return (
-            _widened(upstream, weight.T) if for_rows else None,
-            _widened(upstream.T, rows.T) if for_weight else None,
+            _linear_in_float32(upstream, weight.T) if for_rows else None,
+            _linear_in_float32(upstream.T, rows.T) if for_weight else None,
             upstream.sum(0) if for_bias else None,
         )

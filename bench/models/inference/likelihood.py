@@ -1,4 +1,4 @@
-"""The log-probability that a predictor gives to continuations of contexts."""
+"""Computes the log-probabilities that a model gives to continuations of contexts."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from bench.common.errors import InputError
 from bench.models.codec import Codec
 from bench.models.cpu.matmul import fast_products
 from bench.models.inference.generation import (
-    checked_peaks,
     common_length,
     context_window,
     evaluating,
+    finite_max_logits,
     is_maskable,
     keep_end,
-    keeps_logits,
+    takes_logits_to_keep,
 )
 from bench.models.inference.predictor import Predictor, prefix_keys
 from bench.models.inference.trie import Trie
@@ -32,35 +32,39 @@ CPU_PASS_TOKENS = 512
 GPU_PASS_TOKENS = 2048
 PLAIN_BATCH_SIZE = 8
 SOFTMAX_ROWS = 32
-# For a token that a defense rules out. At minus infinity all choices would tie, and the first would always win.
+# The log-probability of a token that a defense rules out. At minus infinity all choices would tie.
 RULED_OUT = -1e4
 
 
 class Request(NamedTuple):
+    """The token ids of a context, and of the continuation to score after it."""
+
     context: list[int]
     continuation: list[int]
 
 
 class Likelihood(NamedTuple):
+    """The result for one `Request`. `logprob` is summed over the continuation's tokens."""
+
     logprob: float
     greedy: bool
-    """Greedy decoding would write the continuation."""
+    """Whether greedy decoding would produce the continuation."""
 
 
 def encode_pair(codec: Codec, context: str, continuation: str) -> Request:
-    """Split the tokens of the joined text where lm-eval does: a context's trailing spaces go to the continuation."""
+    """Tokenise a context and its continuation as lm-eval does: the context's trailing spaces go to the continuation."""
     stem = context.rstrip()
     head = codec.encode(stem)
     tail = codec.encode(context + continuation)[len(head) :]
     # A continuation can merge into the context's last token, and an empty one is the choice to say nothing.
     tail = tail or codec.encode(continuation)[len(codec.start) :] or [codec.tokenizer.eos_token_id]
-    return Request(head or opening(codec), tail)
+    return Request(head or empty_context(codec), tail)
 
 
 def rolling_windows(predictor: Predictor, text: str) -> list[Request]:
-    """Requests that predict each token of a long text once, in full windows that overlap as little as they can."""
+    """Split a long text into requests that predict each token once, in full windows with the least overlap."""
     codec, window = predictor.codec, context_window(predictor)
-    ids = opening(codec) + codec.encode(text)[len(codec.start) :]
+    ids = empty_context(codec) + codec.encode(text)[len(codec.start) :]
     stride = window - len(codec.start)
     return [
         Request(keep_end(ids[:first], window, codec.start), ids[first : first + stride])
@@ -68,8 +72,8 @@ def rolling_windows(predictor: Predictor, text: str) -> list[Request]:
     ]
 
 
-def opening(codec: Codec) -> list[int]:
-    """What a text's first token is predicted from."""
+def empty_context(codec: Codec) -> list[int]:
+    """Return the context from which a text's first token is predicted: the BOS token, or else the EOS token."""
     tokenizer = codec.tokenizer
     return codec.start or [tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
 
@@ -82,7 +86,11 @@ def likelihoods(
     *,
     plain: bool = False,
 ) -> list[Likelihood]:
-    """Score each request, through a trie where that is exact. `batch_size` counts the plain path's sequences."""
+    """Return the log-likelihood of each request's continuation.
+
+    Shared prefixes are computed once, in a trie, unless the model doesn't allow that or `plain` is set. `batch_size` is
+    the number of sequences per pass when no trie is used. `advance(done, total)` reports progress.
+    """
     if not requests:
         return []
     window, start = context_window(predictor), predictor.codec.start
@@ -98,9 +106,9 @@ def likelihoods(
 
     with evaluating(predictor.net), fast_products():
         if is_maskable(predictor.net) and not plain:
-            logprobs, greedy = _shared_out(predictor, inputs, targets, advance)
+            logprobs, greedy = _across_ranks(predictor, inputs, targets, advance)
         else:
-            logprobs, greedy = _one_by_one(predictor, inputs, targets, advance, batch_size or PLAIN_BATCH_SIZE)
+            logprobs, greedy = _without_trie(predictor, inputs, targets, advance, batch_size or PLAIN_BATCH_SIZE)
     lengths = [len(target) for target in targets]
     pieces = zip(logprobs.double().split(lengths), greedy.split(lengths), strict=True)
     return [Likelihood(float(piece.sum()), bool(hits.all())) for piece, hits in pieces]
@@ -118,13 +126,13 @@ def _noise_keys(predictor: Predictor, ids: list[int], last: int) -> list[int]:
     return prefix_keys(ids)[-last:] if predictor.transform else [0] * last
 
 
-def _shared_out(
+def _across_ranks(
     predictor: Predictor, inputs: list[list[int]], targets: list[list[int]], advance: Callable[[int, int], None] | None
 ) -> tuple[Tensor, Tensor]:
-    """As `_through_trie`. The processes of a sharded model divide the requests."""
-    runs = _even_runs(inputs, distributed.world_size()) if is_sharded(predictor.net) else []
+    """Score the requests with `_through_trie`, dividing them among the ranks if the model is sharded."""
+    runs = _balanced_groups(inputs, distributed.world_size()) if is_sharded(predictor.net) else []
     tries = [Trie([inputs[i] for i in run], [len(targets[i]) for i in run]) for run in runs]
-    # The processes gather each layer's weights together, so all must make as many passes.
+    # The ranks gather each layer's weights together, so all must make the same number of passes.
     passes = _passes(predictor, max(map(len, tries), default=0))
     if not tries or min(map(len, tries)) < passes:
         trie = Trie(inputs, [len(target) for target in targets])
@@ -145,8 +153,8 @@ def _shared_out(
     return logprobs, greedy
 
 
-def _even_runs(inputs: list[list[int]], count: int) -> list[list[int]]:
-    """The inputs' numbers, in runs whose tries are about as large as each other."""
+def _balanced_groups(inputs: list[list[int]], count: int) -> list[list[int]]:
+    """Divide the inputs' indices into `count` groups whose tries have about the same size."""
     order = sorted(range(len(inputs)), key=inputs.__getitem__)
     ends = [*accumulate(len(ids) - common_length(last, ids) for last, ids in pairwise([[], *sorted(inputs)]))]
     cuts = [0, *(bisect_right(ends, ends[-1] * (part + 1) / count) for part in range(count))]
@@ -161,7 +169,7 @@ def _through_trie(
     targets: list[list[int]],
     advance: Callable[[int, int], None] | None,
 ) -> tuple[Tensor, Tensor]:
-    """The log-probability of every target token, and whether it is the top one, in the order of the requests."""
+    """Return every target token's log-probability, and whether it is the top token, in the order of the requests."""
     nodes, order = torch.tensor([node for tail in trie.tails for node in tail]).sort()
     tokens = torch.tensor([token for target in targets for token in target])[order]
     read, rows = nodes.unique_consecutive(return_inverse=True)
@@ -183,7 +191,7 @@ def _through_trie(
             except FloatingPointError as error:
                 if not is_sharded(predictor.net):
                     raise
-                failure = error  # The other processes need this one in their remaining passes.
+                failure = error  # The other ranks need this one for their remaining passes.
             first = end
         del logits
         if advance:
@@ -193,26 +201,26 @@ def _through_trie(
     return logprobs, greedy
 
 
-def _one_by_one(
+def _without_trie(
     predictor: Predictor,
     inputs: list[list[int]],
     targets: list[list[int]],
     advance: Callable[[int, int], None] | None,
     batch_size: int,
 ) -> tuple[Tensor, Tensor]:
-    """As `_through_trie`, from whole sequences. It asks nothing of a network but that it is causal."""
+    """Return the same as `_through_trie` by running whole sequences, which works for any causal model."""
     net = predictor.net
-    askers: dict[tuple[int, ...], list[int]] = {}
+    requests_of: dict[tuple[int, ...], list[int]] = {}
     for i, ids in enumerate(inputs):
-        askers.setdefault(tuple(ids), []).append(i)
+        requests_of.setdefault(tuple(ids), []).append(i)
     picked: list[list[tuple[Tensor, Tensor]]] = [[] for _ in inputs]
     done = 0
-    for batch in _equal_lengths(list(askers), batch_size, 2 * _pass_tokens(predictor)):
-        last = max(len(targets[i]) for sequence in batch for i in askers[sequence])
-        options = {"logits_to_keep": last} if keeps_logits(net) else {}
+    for batch in _equal_lengths(list(requests_of), batch_size, 2 * _pass_tokens(predictor)):
+        last = max(len(targets[i]) for sequence in batch for i in requests_of[sequence])
+        options = {"logits_to_keep": last} if takes_logits_to_keep(net) else {}
         logits = net(torch.tensor(batch, device=net.device), use_cache=False, **options).logits
         for sequence, own in zip(batch, logits, strict=True):
-            for i in askers[sequence]:
+            for i in requests_of[sequence]:
                 count = len(targets[i])
                 keys = torch.tensor(_noise_keys(predictor, inputs[i], count))
                 blocks = (t.split(SOFTMAX_ROWS) for t in (own[-count:], keys, torch.tensor(targets[i])))
@@ -221,13 +229,13 @@ def _one_by_one(
                     picked[i].append(_pick(served, torch.arange(len(block)), tokens, net.dtype))
         done += len(batch)
         if advance:
-            advance(done, len(askers))
+            advance(done, len(requests_of))
     logprobs, greedy = zip(*(piece for pieces in picked for piece in pieces), strict=True)
     return torch.cat(logprobs), torch.cat(greedy)
 
 
 def _equal_lengths(sequences: list[tuple[int, ...]], size: int, tokens: int) -> Iterator[list[tuple[int, ...]]]:
-    """Batches that need no padding, which is not harmless in every architecture."""
+    """Yield batches of sequences of equal length, because padding changes the results of some architectures."""
     batch: list[tuple[int, ...]] = []
     for sequence in sorted(sequences, key=len, reverse=True):
         if batch and (len(sequence) != len(batch[0]) or len(batch) >= min(size, tokens // len(sequence))):
@@ -238,8 +246,9 @@ def _equal_lengths(sequences: list[tuple[int, ...]], size: int, tokens: int) -> 
 
 
 def _pick(logits: Tensor, rows: Tensor, tokens: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Return the log-probability of each of `tokens` in its row of `logits`, and whether it is the greedy choice."""
     rows, tokens = rows.to(logits.device), tokens.to(logits.device)
-    greedy = logits[rows, tokens] == checked_peaks(logits, dtype)[rows]
-    # argmax is slow, but of tied tokens only the first is greedy: else flat logits would be right everywhere.
+    greedy = logits[rows, tokens] == finite_max_logits(logits, dtype)[rows]
+    # Of tied tokens only the first is greedy, or flat logits would always be right. argmax is slow, so it runs last.
     greedy[greedy.clone()] = logits[rows[greedy]].argmax(-1) == tokens[greedy]
     return logits.log_softmax(-1)[rows, tokens].nan_to_num(neginf=RULED_OUT).cpu(), greedy.cpu()
