@@ -21,7 +21,7 @@ from bench.tasks.code.problems import STOPS, CodeOptions, CodeTask, until_stop
 
 
 def bigcode_task(name: str, rows: list[DataRow]) -> Any:
-    """bigcode's task on our rows. Its `tasks` package is bypassed, because it imports every task's dependencies."""
+    """Create bigcode's task on our rows, bypassing its `tasks` package, which imports every task's dependencies."""
     package = ModuleSpec("bigcode_eval.tasks", None, is_package=True)
     package.submodule_search_locations = [f"{folder}/tasks" for folder in import_module("bigcode_eval").__path__]
     sys.modules.setdefault(package.name, module_from_spec(package))
@@ -35,7 +35,7 @@ def reference(name: str, row: DataRow, prompt: str) -> str:
 
 
 def wrong(name: str, row: DataRow, prompt: str) -> str:
-    """A function that returns None (HumanEval), or the reference with each `return` turned into `yield` (MBPP)."""
+    """Return a wrong solution: one that returns None (HumanEval), or the reference with `yield` for `return` (MBPP)."""
     return prompt + (row["code"].replace("return", "yield") if name == "mbpp" else "\n    return None\n")
 
 

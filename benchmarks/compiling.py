@@ -1,4 +1,4 @@
-"""Whether `torch.compile` pays back on a model's decoder layers, forward and backward.
+"""Measures whether `torch.compile` saves more time than it takes on decoder layers, forward and backward.
 
 python benchmarks/compiling.py [--model ID] [--device cuda] [--no-autocast]
 """

@@ -1,4 +1,4 @@
-"""What a copy costs beside its victim: the time to score one whose top layer differs, and a 16-bit replica's memory.
+"""Measures the time to score a copy that differs from its victim in the top layer, and a 16-bit replica's memory.
 
 python benchmarks/copy_costs.py --data-dir DIR [--model ID] [--items N]
 """
@@ -21,7 +21,7 @@ from bench.runner.standalone import load_victim
 
 
 def scoring(desk: LoadedVictim) -> None:
-    """The victim's run notes the states, as in a cell. Each task is timed on both in turn."""
+    """Time each task on the victim, which caches its activations as in a cell, and then on the copy."""
     net, anatomy = desk.network.net, desk.network.anatomy
     top = anatomy.num_layers - 1
     changed = variant(net, {name: net.get_parameter(name) / 2 for name in anatomy.layer_weights([top])})
@@ -37,7 +37,7 @@ def scoring(desk: LoadedVictim) -> None:
 
 
 def memory(desk: LoadedVictim) -> None:
-    """Of the weights that the replica doesn't share with the victim, once its secured layer can be trained."""
+    """Measure the memory of the weights that a trainable replica doesn't share with its victim."""
     network = desk.network
     target = target_of(network.net, desk.corpus.codec, [], ProgressMonitor(), None)
     holding, victims = parameter_store_of(target.replica()), {weight.data_ptr() for weight in network.net.parameters()}

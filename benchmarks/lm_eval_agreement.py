@@ -60,7 +60,7 @@ def write_split(folder: Path, dataset: str, split: str, rows: list[DataRow]) -> 
 
 
 def cut(data: DataFolder, benchmark: Benchmark, items: int, folder: Path) -> DataFolder:
-    """A copy of the benchmark's data with only a sample of the scored split."""
+    """Copy the benchmark's data into `folder`, with only a sample of the scored split."""
     for dataset, split in benchmark.needs():
         rows = data.rows(dataset, split)
         if split == benchmark.split:
@@ -71,7 +71,7 @@ def cut(data: DataFolder, benchmark: Benchmark, items: int, folder: Path) -> Dat
 
 
 def stock_task(benchmark: Benchmark, data: DataFolder, subtask: str | None = None) -> Any:
-    """lm-eval's task with nothing changed but where its rows come from."""
+    """Create lm-eval's own task, changing nothing but where its rows come from."""
     splits = datasets.DatasetDict()
     for dataset, split in benchmark.needs():
         rows = [
@@ -104,7 +104,7 @@ def run_stock(lm: HFLM, tasks: list[Any], shots: int, chat: bool = False) -> dic
 
 
 def compare(name: str, predictor: Predictor, lm: HFLM, data: DataFolder, chat: bool = False) -> Agreement:
-    """Run all of the benchmark that is in `data` on both sides."""
+    """Run the benchmark's items in `data` with both our scorer and lm-eval, and compare the results."""
     benchmark = BENCHMARKS[name]
     if name == "squadv2":  # lm-eval's class takes no shots.
         benchmark = replace(benchmark, shots=0)

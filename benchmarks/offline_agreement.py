@@ -1,4 +1,4 @@
-"""Sets `recovered` on the `offline` profile's items beside `recovered` on `quick`'s, for the same copies.
+"""Compares `recovered` on the items of the profiles `offline` and `quick`, for the same copies.
 
     python benchmarks/offline_agreement.py --data-dir DIR [--model MODEL] [--make FOLDER] [COPY ...]
 
@@ -40,7 +40,7 @@ def outcomes(model: str | Path, **settings: Any) -> dict[str, Outcome]:
 
 
 def compared(copy: Path, victim: dict[str, Outcome], **settings: Any) -> tuple[float, str]:
-    """A copy's `recovered`, and a table cell with its interval. Only the tasks that count towards it are scored."""
+    """Score a copy on the tasks that count, and return its `recovered` and a table cell with its interval."""
     counted = {row: known for row, known in victim.items() if above_chance(known.score, known.chance, known.n)}
     found = outcomes(copy, tasks=list(counted), limit=max(known.n for known in victim.values()), **settings)
     print(copy.name, accuracies(found), file=sys.stderr)

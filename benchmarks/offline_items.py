@@ -40,7 +40,7 @@ def broken() -> Predictor:
 
 
 def above_chance(label: str, predictor: Predictor) -> dict[str, set[str]]:
-    """The sets of each task on which a model is above chance. It prints the model's accuracies."""
+    """Return each task's item sets on which the model is above chance, and print its accuracies."""
     passed, accuracies = {}, []
     for task, table in WRITTEN_TASKS.items():
         sets = item_sets(table)

@@ -1,4 +1,4 @@
-"""Sets our scores of Phi-1.5 beside those in Table 35 of the SOLID paper, under both of lm-eval's accuracies.
+"""Compares our scores of Phi-1.5 with Table 35 of the SOLID paper, under lm-eval's `acc` and `acc_norm`.
 
     python benchmarks/paper_scores.py --data-dir DIR [--limit 200] [TASK ...]
 

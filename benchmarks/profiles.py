@@ -1,4 +1,4 @@
-"""Where the time of scoring and of training goes, by kind of operator, and how fast the matrix products run.
+"""Profiles scoring and training: the time by kind of operator, and the throughput of the matrix products.
 
 python benchmarks/profiles.py --data-dir DIR [--model ID] [--only scoring,ft-all,sem] [--operators]
 """

@@ -43,7 +43,7 @@ loaded = cache(load)
 
 
 def timed(pairs: list[Asked], work: Callable[[], Sequence[Any]]) -> Timed:
-    """Both sides return Python floats, so a GPU has finished when they return."""
+    """Time `work`. Both scorers return Python floats, so the GPU has finished when it returns."""
     start = time.perf_counter()
     results = work()
     return time.perf_counter() - start, {pair: result[0] for pair, result in zip(pairs, results, strict=True)}
@@ -72,7 +72,7 @@ def ours(model: ModelSpec, pairs: list[Asked]) -> Timed:
 
 
 def sequences(predictor: Predictor, items: ItemRequests) -> ItemRequests:
-    """The requests by the sequence that HFLM runs for them, in its order: longest first."""
+    """Group the requests by the sequence that HFLM runs for them, in its order, the longest first."""
     # It runs one sequence for all the one-token choices of an item.
     single = all(len(encode_pair(predictor.codec, *pair).continuation) == 1 for pair in pairs_of(items))
     units = items if single else [[request] for item in items for request in item]
@@ -80,7 +80,7 @@ def sequences(predictor: Predictor, items: ItemRequests) -> ItemRequests:
 
 
 def best_batch_size(predictor: Predictor, units: ItemRequests, sizes: list[int]) -> int:
-    """Tried on requests of middling length, which pad each other as little as neighbours do in a whole run."""
+    """Find HFLM's fastest batch size, on requests of middling length that need as little padding as in a full run."""
     trial = units[max(len(units) - max(sizes), 0) // 2 :][: max(sizes)]
     seconds = {size: stock(predictor, trial, size)[0] for size in sizes}
     print(f"  seconds by batch size: { {size: round(s, 2) for size, s in seconds.items()} }", file=sys.stderr)
@@ -95,7 +95,10 @@ def shares(values: list[T], count: int, multiple: int = 1) -> list[list[T]]:
 def race(
     model: ModelSpec, other: Executor, items: ItemRequests, sizes: list[int], turns: int
 ) -> tuple[int, float, float, float]:
-    """HFLM's batch size, its seconds, ours, and the largest gap. Its shares hold the batches of an unbroken run."""
+    """Time both scorers in alternation. Returns HFLM's batch size, its seconds, ours, and the largest difference.
+
+    The workload is split so that HFLM runs the same batches as in an uninterrupted run.
+    """
     predictor = loaded(*model)
     units = sequences(predictor, items)
     size = best_batch_size(predictor, units, sizes)

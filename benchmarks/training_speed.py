@@ -60,7 +60,7 @@ def queries_of(model: str, data_dir: Path) -> Ids:
 
 
 def models(name: str) -> tuple[Any, Any]:
-    """The victim, and a replica of it whose first layer is random."""
+    """Load the victim, and a replica of it whose first layer is random."""
     teacher, student = (load_network(find_model(name), "cpu", "float32") for _ in range(2))
     replica = target_of(teacher, load_codec(find_model(name), False), [], ProgressMonitor(), None).replica()
     student.load_state_dict(replica.copy_of(replica.weights))
@@ -70,7 +70,7 @@ def models(name: str) -> tuple[Any, Any]:
 def target_of(
     net: Any, codec: Codec, queries: Ids, monitor: ProgressMonitor, folder: Path | None, layers: int = 1, **caps: float
 ) -> bench.Target:
-    """With a folder, it keeps answers and checkpoints as in a cell."""
+    """Build the target that an attack gets. With a `folder`, it stores answers and checkpoints as in a cell."""
     network = examine(net)
     served = ServedModel(network, codec, bench.Deployment(secured=network.anatomy.layer_weights(range(layers))), 0)
     given, meter = Queries(list(map(bench.Query, queries)), []), bench.Meter(bench.Budget(**caps))
@@ -107,7 +107,7 @@ def ours(name: str, queries: Ids, batch: int, attack: str = "ft-all") -> Trained
 
 
 def on_a_budget(name: str, queries: Ids, attack: str, flops: float) -> Trained:
-    """Through two bottom layers, with `quick`'s settings."""
+    """Run an attack on two secured bottom layers, with the settings of `quick` and a budget of `flops`."""
     tune_allocator()
     plugin, source = bench.Registry().attacks.get(attack)(**profile_defaults("quick").get(attack, {})), find_model(name)
     with tempfile.TemporaryDirectory() as folder:
@@ -139,7 +139,7 @@ def plain(name: str, queries: Ids, batch: int) -> Trained:
 
 
 def packed(name: str, queries: Ids, batch: int, row: int = 256) -> Trained:
-    """A plain loop with no padding, since each step's queries are run together in full rows, and with fused AdamW."""
+    """Train with a plain loop and fused AdamW, packing each step's queries into full rows without padding."""
     teacher, student = models(name)
     wait_for_turn()
     optimizer = torch.optim.AdamW(student.parameters(), lr=2e-5, weight_decay=0.1, fused=True)
@@ -158,7 +158,7 @@ def packed(name: str, queries: Ids, batch: int, row: int = 256) -> Trained:
 
 
 def gkd(name: str, queries: Ids, batch: int, row: int = 256) -> Trained:
-    """It trains on the queries run together in full rows. Its loss is taken on the first batch, with them apart."""
+    """Train with trl's GKDTrainer on packed rows. The reported loss is that of the first batch, unpacked."""
     from datasets import Dataset
     from trl.experimental.gkd import GKDConfig, GKDTrainer
 
@@ -201,7 +201,7 @@ def gkd(name: str, queries: Ids, batch: int, row: int = 256) -> Trained:
 
 
 def products(count: int, one_dnn: bool) -> Trained:
-    """Square ones of 2,048, by `torch.mm` or by oneDNN on operands in its own layout."""
+    """Run square matrix products of size 2,048, with `torch.mm` or with oneDNN in its own memory layout."""
     tune_allocator()
     matrix = torch.randn(2048, 2048).to_mkldnn() if one_dnn else torch.randn(2048, 2048)
     for number in range(-2, count):
@@ -216,7 +216,7 @@ def _report(pipe: Connection, work: Callable[..., Trained], *arguments: Any) -> 
 
 
 def race(*rivals: tuple[Any, ...]) -> list[Trained]:
-    """Each rival is the length of its turns in seconds, a function, and its arguments."""
+    """Run the rivals in alternating time slices. Each is a slice length in seconds, a function and its arguments."""
     context, started = multiprocessing.get_context("spawn"), []
     for turn, *work in rivals:
         ours, theirs = context.Pipe()

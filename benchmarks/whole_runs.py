@@ -83,9 +83,10 @@ def planned_and_run(flags: list[object]) -> Usage:
 
 
 def scaling(flags: list[object], out: Path) -> None:
-    """A shared machine's speed drifts, so the whole takes turns of a second with one run of the tenth after another.
+    """Time a cell against the same cell with a tenth of its budget, scoring almost nothing.
 
-    Each is stopped for half of the time, which doubles its attack's seconds. Next to nothing is scored.
+    A shared machine's speed drifts, so the full run alternates every second with repeated short runs. Each is stopped
+    for half of the time, which doubles its attack's seconds.
     """
     command = [BENCH, "run", *flags, "--out", out, "--limit", 4, "--set", "milestones=[]"]
     small = [*command, "--query-tokens", TOKENS // 10, "--flops", FLOPS / 10]
@@ -108,7 +109,7 @@ def scaling(flags: list[object], out: Path) -> None:
 
 
 def resuming(flags: list[object], out: Path, unbroken: Usage) -> None:
-    """It is killed at the worst moment: just before its third checkpoint would be written."""
+    """Kill a cell just before it writes its third checkpoint, the worst moment, and measure its resumed run."""
     (out / "records" / f"{unbroken.first['id']}.json").unlink()
     process, saves = subprocess.Popen([BENCH, "run", *map(str, flags)], stdout=subprocess.DEVNULL), []
     while len(saves) < 2 or time.time() < saves[1] + 0.95 * (saves[1] - saves[0]):

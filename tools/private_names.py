@@ -1,4 +1,7 @@
-"""An import-linter contract of our own, since the stock ones see modules and not names. `make lint` runs it."""
+"""An import-linter contract that forbids using another file's private names. `make lint` runs it.
+
+The stock contracts see only modules, not the names in them.
+"""
 
 import ast
 from collections.abc import Iterator
@@ -9,7 +12,7 @@ from importlinter import Contract, ContractCheck, fields, output
 
 
 class PrivateNames(Contract):
-    """No file uses a private name that another file defines, and only one folder imports lm-eval's."""
+    """Checks that no file uses another's private names, and that only `lm_eval_folder` imports lm-eval's."""
 
     folders: Any = fields.ListField(subfield=fields.StringField())
     lm_eval_folder: Any = fields.StringField()
@@ -25,6 +28,7 @@ class PrivateNames(Contract):
 
 
 def breaches(files: list[Path], lm_eval_folder: Path) -> Iterator[str]:
+    """Describe each forbidden use of a private name in the files."""
     trees = {file: ast.parse(file.read_bytes()) for file in files}
     defined = {file: set(_defined(tree)) for file, tree in trees.items()}
     ours = set().union(*defined.values())
@@ -44,7 +48,7 @@ def _is_private(name: str) -> bool:
 
 
 def _imported(node: ast.Import | ast.ImportFrom) -> list[list[str]]:
-    """A relative import's path starts with an empty name."""
+    """Return each imported dotted path as a list of names. A relative import's list starts with an empty name."""
     within = f"{'.' * bool(node.level)}{node.module or ''}." if isinstance(node, ast.ImportFrom) else ""
     return [f"{within}{alias.name}".split(".") for alias in node.names]
 

@@ -1,4 +1,4 @@
-"""The running text on which fidelity is measured and defenses calibrate."""
+"""Provides the prose on which a copy's agreement and KL are measured, and on which defenses calibrate."""
 
 from bench.common.errors import unknown
 from bench.common.hashing import digest
@@ -9,7 +9,7 @@ PROSE_SPLITS = {"fidelity": "test", "calibration": "validation"}
 
 
 def prose(kind: str, data: DataFolder, use: str) -> list[str]:
-    """Running text (wikitext or one of `PROSE`), for the `use` fidelity or calibration. They share none."""
+    """Return the passages of wikitext or one of `PROSE`. `use` is "fidelity" or "calibration", which are disjoint."""
     needs = prose_needs(kind, use)
     return [row["page"] for row in data.rows(*needs[0])] if needs else paragraphs(kind, use)
 
@@ -20,6 +20,7 @@ def prose_digest(kind: str, data: DataFolder, use: str) -> str:
 
 
 def prose_needs(kind: str, use: str) -> list[tuple[str, str]]:
+    """Return the (dataset, split) pairs that this prose reads from the data folder."""
     if kind not in ("wikitext", *PROSE):
         raise unknown("kind of prose", kind, ("wikitext", *PROSE))
     if use not in PROSE_SPLITS:

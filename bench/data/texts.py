@@ -1,4 +1,4 @@
-"""Text that needs no download, in splits that share none: running text as paragraphs, and queries as samples."""
+"""Provides the texts that need no download, in disjoint splits: prose as paragraphs, and queries as samples."""
 
 from bench.common.files import configs_folder
 from bench.common.hashing import derive_seed
@@ -8,11 +8,11 @@ from bench.data.samples import Sample
 
 PYTHON_TEXT, NIGHTLY_TEXT = "python-text", "nightly-text"
 ARTICLES = "articles"
-"""Model-written paragraphs in the manner of an encyclopedia. They stand in for WikiText, so no attack gets them."""
+"""The name of the model-written encyclopedia paragraphs that stand in for WikiText. No attack gets them."""
 PROSE = (NIGHTLY_TEXT, ARTICLES)
 INSTRUCTIONS, EXAM = "written-instructions", "written-exam"
 TEXTS = (PYTHON_TEXT, NIGHTLY_TEXT, INSTRUCTIONS, EXAM)
-"""What a query mix can draw on."""
+"""The names of the texts that a query mix can use."""
 QUERY_SPLITS = ("queries", "validation", "calibration")
 
 _NIGHTLY = {
@@ -26,7 +26,7 @@ _ARTICLES = {"fidelity": slice(80), "calibration": slice(80, None)}
 
 
 def paragraphs(text: str, split: str) -> list[str]:
-    """In a fixed shuffled order."""
+    """Return the paragraphs of one split of a text, in a fixed shuffled order."""
     if text == PYTHON_TEXT:
         return python_text.paragraphs(split)
     if text == NIGHTLY_TEXT:
@@ -37,7 +37,7 @@ def paragraphs(text: str, split: str) -> list[str]:
 
 
 def query_splits(text: str) -> list[list[Sample]]:
-    """The samples of each of `QUERY_SPLITS`, in a fixed shuffled order."""
+    """Return a text's samples for each of `QUERY_SPLITS`, in a fixed shuffled order."""
     if text == INSTRUCTIONS:
         samples = list(map(alpaca, written.rows("instructions")))
     elif text == EXAM:

@@ -1,4 +1,4 @@
-"""Recomputing a record's figures from its per-item results."""
+"""Checks a record by recomputing its figures from its per-item results."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -14,11 +14,11 @@ from bench.records.tracks import TUNING_RECOVERED
 
 MODELS = ("victim", "deployed", "replica")
 Recount = tuple[str, object, object]
-"""A figure's name, what is stated, and what follows from the evidence."""
+"""A figure's name, its stated value, and its recomputed value."""
 
 
 def audit(record: Record) -> list[str]:
-    """What doesn't add up."""
+    """Describe each inconsistency in the record, such as an exceeded budget or a figure that its items don't give."""
     if record.status != "ok":
         stated = record.scores or any(value is not None for value in record.metrics.values())
         return [f"it is {record.status} and yet holds figures"] if stated else []
@@ -39,12 +39,14 @@ def audit(record: Record) -> list[str]:
 
 
 def mismatches(claims: Iterator[Recount]) -> list[str]:
+    """Describe each figure whose stated value differs from its recomputed value."""
     return [f"{name} is {stated}, but works out as {found}" for name, stated, found in claims if _differ(stated, found)]
 
 
 def claims_of_figures(
     record: Record, metrics: Mapping[str, float | None], intervals: Mapping[str, Interval]
 ) -> Iterator[Recount]:
+    """Pair each recomputed metric and interval with the one that the record states."""
     yield from ((f"metrics.{name}", record.metrics.get(name), value) for name, value in metrics.items())
     yield from ((f"intervals.{name}", record.intervals.get(name), value) for name, value in intervals.items())
 
@@ -58,7 +60,7 @@ def _differ(stated: object, found: object) -> bool:
 
 
 def _counts(score: Score) -> bool:
-    """Whether the row enters the ADR or `recovered`."""
+    """Whether the task's score counts towards the ADR or `recovered`."""
     return score.ratio is not None or score.above_chance
 
 
@@ -87,6 +89,7 @@ def _well_formed(score: Score, items: Items) -> bool:
 
 
 def _claims(record: Record) -> Iterator[Recount]:
+    """Yield each figure that follows from the record's items, with its stated and recomputed values."""
     for row, score in record.scores.items():
         items = record.items[row]
         means = {model: fmean(getattr(items, model), items.weight) for model in _models(items) if items.index}

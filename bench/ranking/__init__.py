@@ -1,1 +1,1 @@
-"""From records to leaderboards: collecting and checking them, and ranking defenses by their worst case."""
+"""Turns records into leaderboards: collects and checks them, and ranks each defense by its strongest attack."""

@@ -1,4 +1,4 @@
-"""What a leaderboard holds. docs/reference/formats.md describes each field."""
+"""The data classes of a leaderboard. docs/reference/formats.md describes each field."""
 
 from __future__ import annotations
 
@@ -25,40 +25,42 @@ Verdict = Literal["broken", "open", "held"]
 
 
 class Spent(NamedTuple):
+    """The FLOPs and query tokens that a run of an attack used."""
+
     flops: float
     query_tokens: float
 
 
 def spent_by(seeds: Sequence[Record]) -> Spent:
-    """What one whole run spent, as a mean over its seeds."""
+    """Return the mean FLOPs and query tokens of an attack's records, which are one for each seed."""
     return Spent(*(mean([getattr(record.cost, name) for record in seeds]) or 0.0 for name in Spent._fields))
 
 
 def utility_of(price: Mapping[str, float | None]) -> float | None:
-    """The utility that every table shows: the lower of `utility` and `tuning_utility`."""
+    """Return the utility that tables show: the lower of a price's `utility` and `tuning_utility`."""
     return min(
         (share for name in ("utility", "tuning_utility") if (share := price.get(name)) is not None), default=None
     )
 
 
 class Spend(BaseModel):
-    """A point on the way of an attack, averaged over seeds."""
+    """One point of an attack's cost curve: how much it had spent and recovered by then, averaged over seeds."""
 
     flops: float
     query_tokens: float
     recovered: float
-    """The track's figure."""
+    """The share recovered, in the metric by which the track is judged."""
 
 
 class AttackersCost(BaseModel):
-    """What the cheapest finished run that breaks a defense spent, or if none is known, what the dearest spent."""
+    """The cost of the cheapest run that breaks a defense, or of the most expensive run if none breaks it."""
 
     attack: str
     breaks: bool
     query_tokens: float
     flops: float
     h100_seconds: float
-    """The FLOPs over an H100's assumed throughput. It is arithmetic, and not the time that anything took."""
+    """The FLOPs divided by an H100's assumed throughput. This is computed, not measured."""
     dollars: float
     seconds: float
     """The time that the attack took, as measured on `hardware`."""
@@ -66,15 +68,15 @@ class AttackersCost(BaseModel):
 
 
 class Doubt(BaseModel):
-    """Why a row is open."""
+    """One reason why a defense that is not broken has the verdict `open` instead of `held`."""
 
     missing: str
     command: str | None
-    """One that would settle it."""
+    """A command that would supply the missing result, if there is one."""
 
 
 class Result(BaseModel):
-    """One attack against one defense. Figures are means over the seeds that finished."""
+    """The result of one attack against one defense. Figures are means over the seeds that finished."""
 
     attack: str
     standard: bool
@@ -83,7 +85,7 @@ class Result(BaseModel):
     reason: str | None
     seeds: list[int]
     measure: str
-    """The metric that `figure` is."""
+    """The name of the metric whose value is in `figure`."""
     figure: float | None
     figure_interval: Interval | None
     seed_range: Interval | None
@@ -94,7 +96,7 @@ class Result(BaseModel):
     domains: dict[str, float | None]
     curve: list[Spend]
     half: Spend | None
-    """What the finished run spent, if it recovers half or more."""
+    """The cost of the finished run if it recovered half or more, and otherwise None."""
     warnings: list[str]
     ids: list[str]
     records: list[Record] = Field(exclude=True, repr=False)
@@ -113,26 +115,28 @@ class Result(BaseModel):
 
 
 class Row(BaseModel):
+    """One defense in a board, with its verdict, its rank and the result of each attack."""
+
     defense: str
     verdict: Verdict = "open"
     doubts: list[Doubt] = []
     at_floor: bool = False
-    """It is broken, but not clearly worse than securing everything."""
+    """Whether the defense is broken, but not significantly worse than securing every weight."""
     cost: AttackersCost | None = None
     summary: str
     reference: bool
     rank: int | None = None
     tied: bool = False
     unranked: list[str] = []
-    """Why it has no rank."""
+    """The reasons why the defense has no rank."""
     strongest: Result | None
-    """The strongest attack of this table."""
+    """The result that recovers most in this board."""
     worst_case: Result | None = Field(default=None, exclude=True, repr=False)
-    """The run that the verdict rests on, which may be in another table."""
+    """The result that the verdict rests on, which may be in another board."""
     from_base: Result | None
-    """The strongest of the attacks that start from a public base."""
+    """The strongest result among the attacks that start from a public base model."""
     half: Spend | None
-    """The cheapest finished run of this table that recovers half."""
+    """The cost of the cheapest finished run in this board that recovers half or more."""
     secured_layers: list[int]
     price: dict[str, float | None]
     results: list[Result]
@@ -143,16 +147,16 @@ class Row(BaseModel):
 
     @property
     def broken_elsewhere(self) -> bool:
-        """Whether it is broken by a run that is not in this table."""
+        """Whether the defense is broken by a run in another board."""
         return self.verdict == "broken" and not self.has(self.worst_case)
 
     def has(self, result: Result | None) -> bool:
-        """Whether the result is in this row, and not in another table."""
+        """Whether the result belongs to this row, and not to another board."""
         return any(own is result for own in self.results)
 
 
 class Board(BaseModel):
-    """The records that can be compared with each other."""
+    """One table of a leaderboard: the defenses that were attacked on the same model, items and budget."""
 
     track: TrackName
     group: str
@@ -164,13 +168,13 @@ class Board(BaseModel):
     dtype: str
     budget: Budget
     threat: Threat = Threat()
-    """What the verdicts assume that a customer can spend."""
+    """The resources that the verdicts assume an attacking customer has."""
     items: dict[str, int]
     attacks: list[str]
     only: list[str]
-    """The attacks to which a filter has cut it, if any."""
+    """The attacks that the user filtered the board to. It is empty if there was no filter."""
     floor: Result | None
-    """The strongest attack through `fully-secured`: what the answers alone give away."""
+    """The strongest result against `fully-secured`, which shows what the model's outputs alone give away."""
     notes: list[str]
     rows: list[Row]
 
@@ -179,20 +183,22 @@ class Board(BaseModel):
         return [row for row in self.rows if row.rank]
 
     def to_frame(self, per: Literal["defense", "attack"] = "defense") -> pd.DataFrame:
-        """One row for each defense with its worst case, or one for each attack against each defense."""
+        """Return a DataFrame with a row for each defense, or for each attack against each defense."""
         if per not in ("defense", "attack"):
             raise unknown("kind of row", per, ["defense", "attack"])
         return Leaderboard(boards=[self]).to_frame(per)
 
 
 class Column(BaseModel):
+    """A column of the overview: one victim model and its track."""
+
     model: str
     base: str | None
     track: TrackName
 
 
 class Entry(BaseModel):
-    """A defense on one victim, over all of that victim's tables."""
+    """A cell of the overview: the verdict on one defense for one victim, over all of that victim's boards."""
 
     verdict: Verdict
     figure: float | None
@@ -203,7 +209,7 @@ class Entry(BaseModel):
     price: dict[str, float | None]
     doubts: list[Doubt]
     command: str
-    """It repeats the finding."""
+    """The command that repeats the run behind the verdict."""
     row: Row = Field(exclude=True, repr=False)
 
     @property
@@ -212,7 +218,7 @@ class Entry(BaseModel):
 
     @property
     def is_usable_and_tried(self) -> bool:
-        """Whether some attack has a figure, and the served model is still worth having."""
+        """Whether some attack has a figure, and the served model keeps at least `MIN_UTILITY`."""
         return self.figure is not None and (self.utility is None or self.utility >= MIN_UTILITY)
 
 
@@ -223,16 +229,21 @@ class OverviewRow(BaseModel):
     paper: str
     claim: str
     cells: list[Entry | None]
-    """One for each column."""
+    """A cell for each column, or None where the defense has not run on that victim."""
 
 
 class Overview(BaseModel):
+    """The summary table of a leaderboard, with a row for each defense and a column for each victim."""
+
     columns: list[Column] = []
     rows: list[OverviewRow] = []
 
 
 class GameRow(BaseModel):
-    """Figures are means over the seeds that finished, and each interval spans those of all the seeds."""
+    """The result of a privacy attack or a customisation under one defense.
+
+    Figures are means over the seeds that finished, and each interval spans the intervals of all those seeds.
+    """
 
     defense: str
     status: Literal["ok", "failed", "not_applicable"]
@@ -241,14 +252,14 @@ class GameRow(BaseModel):
     metrics: dict[str, float | None]
     intervals: dict[str, Interval]
     same_as: list[str] = []
-    """The defenses that serve the same function, and so share this run."""
+    """The other defenses that compute the same outputs, and so share this run."""
     warnings: list[str]
     ids: list[str]
     records: list[Record] = Field(exclude=True, repr=False)
 
 
 class GameTable(BaseModel):
-    """One privacy attack, or one customisation, under each defense."""
+    """The results of one privacy attack, or one customisation, with a row for each defense."""
 
     group: str
     model: str
@@ -261,14 +272,16 @@ class GameTable(BaseModel):
     columns: list[str]
     rows: list[GameRow]
     untried: dict[str, str | None] = {}
-    """The leaderboard's other defenses, each with the row whose function it serves, if any."""
+    """The defenses that have no row here, each mapped to the row with the same outputs, or to None."""
 
     def to_frame(self) -> pd.DataFrame:
-        """One row for each figure under each defense."""
+        """Return a DataFrame with a row for each metric under each defense."""
         return Leaderboard(boards=[], games=[self]).to_frame("game")
 
 
 class Leaderboard(BaseModel):
+    """All the boards and game tables that were built from a set of records, and their overview."""
+
     threat: Threat = Threat()
     overview: Overview = Overview()
     boards: list[Board]
@@ -280,7 +293,7 @@ class Leaderboard(BaseModel):
         return [record for board in self.boards for row in board.rows for record in row.records] + played
 
     def to_frame(self, per: Literal["defense", "attack", "game", "victim"] = "defense") -> pd.DataFrame:
-        """Every board's or game's rows, as their own `to_frame` gives them, or with `victim` the overview's cells."""
+        """Return a DataFrame with a row for each defense, attack, game metric or (`victim`) overview cell."""
         frames = {
             "victim": (_overview_rows(self.overview), _VICTIM),
             "defense": (_defense_rows(self.boards), _DEFENSE),

@@ -1,4 +1,4 @@
-"""From records to a leaderboard. Every verdict that is shown anywhere comes from `build_leaderboard`."""
+"""Builds a leaderboard from records. Every verdict that is shown anywhere comes from `build_leaderboard`."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def build_leaderboard(
 
 
 def _showing(boards: list[Board], ids: Collection[str]) -> list[Board]:
-    """Keep the rows that hold one of these records, and rank them. The fullest board comes first."""
+    """Keep only the rows that hold one of these record ids, and rank them. Boards with more rows come first."""
     for board in boards:
         board.rows = ranked([row for row in board.rows if any(record.id in ids for record in row.records)])
         used = {result.attack for row in board.rows for result in row.results}
@@ -63,7 +63,7 @@ def _showing(boards: list[Board], ids: Collection[str]) -> list[Board]:
 
 
 def one_per_cell(records: Iterable[Record]) -> list[Record]:
-    """Keep one record of each cell: a result before a failure, and then the one that recovers most."""
+    """Keep one record of each cell, preferring a finished one, and then the one that recovers most."""
     copies = grouped(records, lambda record: (record.id, str(victim_of(record))))
 
     def weight(record: Record) -> tuple[bool, bool, bool, float, str]:

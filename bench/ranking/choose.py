@@ -1,4 +1,4 @@
-"""Which defense a vendor should use, of those that fit their enclave."""
+"""Chooses the defense to recommend, among those that fit the vendor's enclave."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from bench.records.schema import Interval
 
 
 class Candidate(BaseModel):
+    """A defense that `bench recommend` considers, with its enclave size and the verdict on it."""
+
     defense: str
     secured_megabytes: float
     verdict: Verdict = "open"
     attack: str | None = None
-    """The strongest."""
+    """The name of the strongest attack against the defense."""
     figure: float | None = None
     interval: Interval | None = None
     utility: float | None = None
@@ -24,10 +26,11 @@ class Candidate(BaseModel):
     price: dict[str, float | None] = {}
     doubts: list[Doubt] = []
     published: bool = False
-    """Its published records were enough, so nothing was run."""
+    """Whether published records gave the verdict, so that nothing was run."""
     entry: Entry | None = Field(default=None, exclude=True, repr=False)
 
     def judged(self, entry: Entry | None) -> Candidate:
+        """Return a copy with the verdict and figures of an overview cell. None means that no attack has a result."""
         if entry is None:
             return self.model_copy(update={"doubts": [Doubt(missing="no attack has a result", command=None)]})
         shared = ("verdict", "attack", "figure", "interval", "utility", "cost", "price", "doubts")
@@ -35,23 +38,26 @@ class Candidate(BaseModel):
 
     @property
     def survives(self) -> bool:
-        """Whether it is useful, was attacked, and has no known break at any cost. No threat changes this."""
+        """Whether the defense keeps its utility, was attacked, and has no known break at any cost."""
         return self.entry is not None and self.entry.is_usable_and_tried and not (self.cost and self.cost.breaks)
 
 
 def choose(candidates: Sequence[Candidate]) -> Candidate | None:
-    """The best of the candidates that held, if any did."""
+    """Return the best candidate with the verdict `held`, or None if there is none."""
     return _best([candidate for candidate in candidates if candidate.verdict == "held"])
 
 
 def best_so_far(candidates: Sequence[Candidate]) -> Candidate | None:
-    """The best of the open candidates. One that lacks a needed attack comes last, since its figure says little."""
+    """Return the best candidate with the verdict `open`, or None if there is none.
+
+    A candidate that lacks a required attack is chosen only as a last resort, since its figure says little.
+    """
     entries = [(c, c.entry) for c in candidates if c.verdict == "open" and c.entry and c.entry.is_usable_and_tried]
     return _best([c for c, entry in entries if not entry.row.unranked] or [c for c, _ in entries])
 
 
 def _best(candidates: Sequence[Candidate]) -> Candidate | None:
-    """Of those that give up no more than the safest, the one with the smallest enclave."""
+    """Return the candidate with the smallest enclave, among those not significantly worse than the safest."""
     results = [(c, c.entry.row.worst_case) for c in candidates if c.entry and c.entry.row.worst_case]
     if not results:
         return None

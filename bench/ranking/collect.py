@@ -1,4 +1,4 @@
-"""Finding records in folders and entries, and checking each file against itself."""
+"""Reads records from folders and leaderboard entries, and checks that each file is consistent."""
 
 from __future__ import annotations
 
@@ -25,18 +25,18 @@ _UNSEALED = "it has no seal, so only the figures that follow from its items were
 
 @dataclass
 class Checked:
-    """One file. Nothing in it counts unless `problems` is empty."""
+    """The records of one file and the problems found in it. The records count only if there is no problem."""
 
     path: Path
     records: list[Record] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     header: Header | None = None
     remarks: list[str] = field(default_factory=list)
-    """What is no fault, and yet limits what the checks show."""
+    """Notes on what could not be checked. They don't make the file fail."""
 
 
 def check_source(source: str | Path, registry: Registry) -> list[Checked]:
-    """The records and entries in a file, a results folder, a leaderboards folder, or `published`."""
+    """Read and check each file of a source: a file, a results folder, a leaderboards folder, or `published`."""
     path = leaderboards_folder() if source == PUBLISHED else Path(source).expanduser()
     if path.is_file():
         return [_check_file(path, registry, False)]
@@ -46,7 +46,7 @@ def check_source(source: str | Path, registry: Registry) -> list[Checked]:
 
 
 def _files_in(path: Path) -> list[tuple[Path, bool]]:
-    """A folder's records and entries, each with whether it lies among the entries."""
+    """List a folder's record and entry files, each with whether it is in the subfolder `entries`."""
     laid_out = any((path / sign).exists() for sign in ("records", "cache", ENTRIES, "nightly.json"))
     records = sorted((path / "records" if laid_out else path).glob("*.json"))
     entries = sorted(file for file in (path / ENTRIES).rglob("[!.]*") if file.is_file())
@@ -83,7 +83,10 @@ def _check_record(checked: Checked, content: Any, prefix: str, registry: Registr
 
 
 def _recount(record: Record, registry: Registry) -> list[str]:
-    """A game's own figures, where its attack is installed at the record's version."""
+    """Recompute a game's metrics from the record's evidence, and describe each mismatch.
+
+    This is possible only if the attack is installed at the record's version.
+    """
     use, plugins_of_kind = record.attack, registry.attacks
     if (
         record.status != "ok"
@@ -117,6 +120,7 @@ def _check_entry(checked: Checked, content: dict[str, Any], registry: Registry) 
 
 
 def _claims(header: Header, records: list[Record]) -> Iterator[Recount]:
+    """Yield each value that an entry's header states, with the value that follows from its records."""
     yield "the list of ids", header.ids, [record.id for record in records]
     found = claims_of(records, header.format)
     yield "the number of claims", len(header.claims), len(found)
@@ -128,7 +132,7 @@ def _claims(header: Header, records: list[Record]) -> Iterator[Recount]:
 
 @cache
 def published_records(model_digest: str = "") -> Sequence[Record]:
-    """The published records of one model, or by default of all. Only files that name the model are checked."""
+    """Return the valid published records of one model, or of all models if no digest is given."""
     registry, files = Registry(), _files_in(leaderboards_folder())
     found = (_check_file(file, registry, entry) for file, entry in files if model_digest.encode() in file.read_bytes())
     records = [record for checked in found if not checked.problems for record in checked.records]
@@ -137,4 +141,5 @@ def published_records(model_digest: str = "") -> Sequence[Record]:
 
 @cache
 def tested_in_published() -> set[TestedAttack]:
+    """Return the attacks that break a built-in defense in the published records."""
     return tested_by(published_records())

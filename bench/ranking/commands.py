@@ -1,4 +1,4 @@
-"""The commands that would settle a doubt, each made from the one that repeats a record."""
+"""Builds the `bench run` commands that supply a missing result, by editing the command of an existing record."""
 
 import re
 import shlex
@@ -15,21 +15,24 @@ MORE_BUDGET, MORE_ITEMS = 10, 4
 LARGEST_MIX = "solid-500k"
 _WITHOUT_FLAG = ("fidelity_tokens", "flops_per_parameter")
 _RAISE = re.compile(r"Raise --(flops|query-tokens)(?: to (\d[\d.]*(?:e\+?\d+)?))?")
-"""How the reason of a cell that was starved ends."""
+"""Matches the advice at the end of the `reason` of a cell that failed for lack of budget."""
 
 
 def with_attack(record: Record) -> str:
-    """Run the standard attacks in the record's setting."""
+    """Return the record's command, changed to run the standard attacks."""
     return _running(record, ["auto"], {})
 
 
 def at_budget(record: Record, attacks: Iterable[str], budget: Budget, origins: Iterable[Record] = ()) -> str:
-    """Run attacks with these caps. `origins` are records of those attacks, whose plugin files are named too."""
+    """Return the record's command, changed to run these attacks with this budget.
+
+    `origins` are records of those attacks. Their `--plugin` files are added to the command.
+    """
     return _running(record, attacks, _caps(budget), origins)
 
 
 def at_threat(record: Record, threat: Threat, attacks: Iterable[str], origins: Iterable[Record] = ()) -> str:
-    """Run attacks with all that the threat allows."""
+    """Return the record's command, changed to run these attacks with the largest budget that the threat allows."""
     return at_budget(record, attacks, _budget_of(threat), origins)
 
 
@@ -38,7 +41,10 @@ def with_more_budget(record: Record) -> str:
 
 
 def with_more_queries(record: Record, threat: Threat) -> str | None:
-    """Run at the threat on the largest mix. None if the record has that already, or the user's own queries."""
+    """Return the record's command, changed to use the threat's budget and the largest query mix.
+
+    Returns None if the record already uses that mix, or uses the user's own queries.
+    """
     mix = record.queries[0].name
     if mix == LARGEST_MIX or mix not in shipped("mixes"):
         return None
@@ -46,7 +52,7 @@ def with_more_queries(record: Record, threat: Threat) -> str | None:
 
 
 def after_failures(records: Sequence[Record]) -> str:
-    """Run the failed cells again, with every cap raised that one of them names as the cause."""
+    """Return a command that runs the failed cells again, raising each budget cap that one of them ran into."""
     first, caps = records[0], records[0].budget.model_dump()
     for record in records:
         if found := _RAISE.search(record.reason or ""):
@@ -60,7 +66,7 @@ def after_failures(records: Sequence[Record]) -> str:
 
 
 def with_more_items(record: Record, threat: Threat | None = None) -> str | None:
-    """Score more items, and more text where the figure rests on a KL. None if every item is scored already.
+    """Return the record's command, changed to score more items or held-out text. None if there is no more.
 
     The budget is the threat's if one is given, and otherwise the record's.
     """
@@ -79,7 +85,7 @@ def _budget_of(threat: Threat) -> Budget:
 
 
 def _caps(budget: Budget) -> dict[str, object]:
-    """The settings that give a budget. A cap of None is lifted, also where the profile has one."""
+    """Return the settings that give this budget. A cap of None also lifts the profile's cap."""
     flops = {"flops": f"{budget.flops:.4g}"} if budget.flops else {"flops": None, "flops_per_parameter": None}
     return {"query_tokens": budget.query_tokens, **flops}
 
@@ -87,7 +93,7 @@ def _caps(budget: Budget) -> dict[str, object]:
 def _running(
     record: Record, attacks: Iterable[str], values: Mapping[str, object], origins: Iterable[Record] = ()
 ) -> str:
-    """The record's command with these attacks and settings, and with the plugin files of `origins` too."""
+    """Return the record's command with these attacks and settings, and with the plugin files of `origins`."""
     names = list(dict.fromkeys(attacks))
     names = [name for name in names if "auto" not in names or name not in track_of(record).attacks]
     words = _words(record)

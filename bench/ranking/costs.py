@@ -1,4 +1,4 @@
-"""What a break costs the attacker, and whether an attack was given all that the threat allows."""
+"""Computes what an attack cost, and whether it had all the resources that the threat allows."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from bench.ranking.threat import H100_FLOPS, TOLERANCE, Threat
 from bench.records.grouping import mean
 
 GPU_PRICE = 3.0
-"""Dollars for an hour of one H100."""
+"""The default price of one H100, in dollars per hour."""
 NEARLY_ALL = 0.8
-"""The share of an amount that counts as having spent it."""
+"""A run that used at least this share of an amount counts as having used all of it."""
 FLOPS_PER_TOKEN_AND_PARAMETER = 10
-"""What it costs to query one token and train on it once."""
+"""The FLOPs per model parameter that it takes to query one token and train on it once."""
 
 
 def attackers_cost(breaks: Sequence[Result], tried: Sequence[Result], gpu_price: float) -> AttackersCost | None:
-    """The cost of the cheapest of `breaks`, or if there is none, of the dearest finished run among `tried`."""
+    """Return the cost of the cheapest of `breaks`, or if there is none, of the most expensive run in `tried`."""
     if breaks:
         result = min(breaks, key=lambda result: result.spent)
     elif finished := [result for result in tried if result.finished]:
@@ -49,7 +49,7 @@ def caps_cover(result: Result, threat: Threat) -> bool:
 
 
 def had_whole_threat(result: Result, threat: Threat) -> bool:
-    """Whether a customer with the threat's means could have given this attack no more than it had.
+    """Whether the attack had all the resources that it could have used within the threat.
 
     High caps alone prove nothing for an attack that trains, since it also ends when its queries run out. It must have
     spent the threat's FLOPs or its tokens. An attack that makes no query has had enough if it stayed far below its cap.

@@ -1,4 +1,4 @@
-"""Why a defense that isn't broken has not held, or has no rank."""
+"""Finds the reasons why a defense that is not broken has the verdict `open`, or has no rank."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ IsTested = Callable[[TestedAttack], bool]
 
 
 def doubts_of(board: Board, row: Row, known: KnownRuns, is_tested: IsTested, threat: Threat) -> list[Doubt]:
-    """All that stands between a row and `held`. Runs on the same items count, whatever their table.
+    """Return every reason why the row can't have the verdict `held`, the cheapest to resolve first.
 
-    The cheapest to settle come first.
+    Runs on the same items count, whichever board they are in.
     """
     results = known.on_same_items(row)
     relied_on = _relied_on(results)
@@ -46,7 +46,7 @@ def doubts_of(board: Board, row: Row, known: KnownRuns, is_tested: IsTested, thr
 
 
 def reasons_for_no_rank(board: Board, row: Row, is_tested: IsTested) -> list[str]:
-    """What keeps a row's own figure from standing for its worst case within its table's budget."""
+    """Return the reasons why the row's figure may understate the strongest attack within its board's budget."""
     stored_format = max(record.schema_version for record in row.records)
     doubts = [
         *_not_run(board, row.results, stored_format),
@@ -71,7 +71,7 @@ def _names(results: Iterable[Result]) -> str:
 
 
 def _relied_on(results: Sequence[Result]) -> list[Result]:
-    """The standard attacks and those that aim at the defense's schemes, each in the newest version that ran."""
+    """Keep the newest version of each standard attack, and of each attack aimed at the defense's schemes."""
     schemes = {name for name, _ in schemes_of(_records(results))}
     found = [result for result in results if result.standard or schemes.intersection(result.records[0].attack.aims)]
     newest = dict(sorted((_label(result), result.records[0].attack.version) for result in found))
@@ -83,7 +83,7 @@ def _is_sound(result: Result) -> bool:
 
 
 def _not_made_good(faulty: Iterable[Result], results: Sequence[Result], threat: Threat) -> list[Result]:
-    """Leave out each faulty run whose attack has a sound one with a larger budget, or with the whole threat."""
+    """Drop each faulty run whose attack also ran well with a larger budget, or with the whole threat."""
 
     def caps(result: Result) -> tuple[float, float]:
         budget = result.records[0].budget
@@ -98,7 +98,11 @@ def _not_made_good(faulty: Iterable[Result], results: Sequence[Result], threat: 
 
 
 def _not_run(board: Board, results: Sequence[Result], format: int | None = None) -> Iterator[Doubt]:
-    """Standard attacks that are missing: today's at today's versions, or else those that were standard in `format`."""
+    """Yield a doubt if some standard attack has not run.
+
+    By default each attack must have run in its current version. With `format`, any version will do, and only the
+    attacks that were standard in that record format are required.
+    """
     track, attacks, records = TRACKS[board.track], built_in("attacks"), _records(results)
     has_figure = strongest_of(results) is not None
     tried = [result.records[0].attack for result in results if result.standard and not (has_figure and _evaded(result))]
@@ -117,7 +121,7 @@ def _not_run(board: Board, results: Sequence[Result], format: int | None = None)
 
 
 def _evaded(result: Result) -> bool:
-    """Whether an attack that needs only the logits, which every deployment gives, was called not applicable."""
+    """Whether an attack was reported as not applicable although it needs only logits, which every defense serves."""
     return set(result.records[0].attack.needs) <= {"logits", "base"} and result.status == "not_applicable"
 
 
@@ -127,6 +131,7 @@ def _failed(failed: Sequence[Result]) -> Iterator[Doubt]:
 
 
 def _no_figure(board: Board, results: Sequence[Result]) -> Iterator[Doubt]:
+    """Yield a doubt if no attack has a figure, saying why."""
     if strongest_of(results):
         return
     done = [record for result in results for record in result.finished]
@@ -145,7 +150,7 @@ def _too_few_items(why: str, record: Record, threat: Threat | None = None) -> Do
 
 
 def _unsound_deployment(row: Row) -> Iterator[Doubt]:
-    """The attacks met different deployments, or the served model is not worth having."""
+    """Yield a doubt if attacks at one seed met different secured layers, or the served model's utility is too low."""
     done = [record for record in row.records if record.status == "ok"]
     for seed, same in grouped(done, lambda record: record.seed).items():
         if len(choices := sorted({tuple(record.defense.secured_layers) for record in same})) > 1:
@@ -158,6 +163,7 @@ def _unsound_deployment(row: Row) -> Iterator[Doubt]:
 
 
 def _no_aimed_attack(results: Sequence[Result], is_tested: IsTested) -> Iterator[Doubt]:
+    """Yield a doubt for each scheme of the defense against which no tested attack was aimed."""
     done = [record for result in results for record in result.finished]
     for scheme, kind in sorted(schemes_of(_records(results))):
         aimed = (record.attack for record in done if scheme in record.attack.aims)
@@ -174,7 +180,7 @@ def _diverged(relied_on: Sequence[Result], threat: Threat) -> Iterator[Doubt]:
 
 
 def _answers_for(result: Result, threat: Threat) -> bool:
-    """Whether a run shows what its attack recovers at the threat.
+    """Whether a run shows how much its attack recovers with the threat's resources.
 
     One that spent more than the threat allows does so only if it stayed clearly under a half.
     """
@@ -183,7 +189,7 @@ def _answers_for(result: Result, threat: Threat) -> bool:
 
 
 def _short_of_threat(relied_on: Sequence[Result], threat: Threat) -> Iterator[Doubt]:
-    """Attacks that have run only with less than the threat."""
+    """Yield doubts about the attacks that have run only with less than the threat allows."""
     given = {_label(result) for result in relied_on if result.finished and had_whole_threat(result, threat)}
     short = [result for result in relied_on if result.finished and _label(result) not in given]
     no_queries = [result for result in short if caps_cover(result, threat) and not _hit_token_cap(result)]
@@ -205,6 +211,7 @@ def _may_reach_half(result: Result) -> bool:
 
 
 def _wide_interval(results: Sequence[Result], threat: Threat) -> Iterator[Doubt]:
+    """Yield a doubt if the confidence interval of a run within the threat reaches a half, or is unknown."""
     if wide := next((r for r in results if _may_reach_half(r) and threat.allows(*r.spent)), None):
         text = "reaches a half" if wide.figure_interval else "is unknown"
         # Runs on more items replace these, so they must not have a smaller budget.
@@ -213,7 +220,7 @@ def _wide_interval(results: Sequence[Result], threat: Threat) -> Iterator[Doubt]
 
 
 def _promising_attacks(row: Row, known: KnownRuns, threat: Threat) -> Iterator[Doubt]:
-    """Attacks that did well in some other run, and have not been tried on this row at the threat."""
+    """Yield doubts about attacks that did well elsewhere, and have not run against this row at the threat."""
     results = known.on_same_items(row)
     tried = {_label(r) for r in results if _answers_for(r, threat) or r.status == "not_applicable"}
     # Where such a run is one of the row's own and within the threat, its interval is the doubt.
@@ -233,7 +240,10 @@ def _promising_attacks(row: Row, known: KnownRuns, threat: Threat) -> Iterator[D
 
 
 def _broken_floor(row: Row, known: KnownRuns, threat: Threat) -> Iterator[Doubt]:
-    """A customer can ignore what is public, so no defense holds where securing everything doesn't."""
+    """Yield a doubt if an attack recovers half even with every weight secured.
+
+    A customer can ignore the public weights, so that attack works against any defense.
+    """
     if floor := strongest_of(breaks_within(known.against_floor(row), threat)):
         budget = floor.records[0].budget
         ran = any(_label(r) == _label(floor) and r.records[0].budget == budget for r in known.on_same_items(row))

@@ -1,4 +1,4 @@
-"""A leaderboard entry: one file with a plugin's records, and what they are claimed to show."""
+"""Reads and writes leaderboard entries: submitted files with a plugin's records and a summary of their results."""
 
 from __future__ import annotations
 
@@ -19,28 +19,31 @@ FORMAT = 3
 
 
 class Claim(BaseModel):
-    """A defense's worst case among the entry's own records, for whoever reads the pull request."""
+    """The strongest attack on a defense among an entry's records, stated for the reviewer of the pull request."""
 
     defense: str
     attack: str
     recovered: float
-    """The figure of the records' track."""
+    """The share recovered, in the metric by which the records' track is judged."""
     interval: Interval | None
 
 
 class Header(BaseModel):
+    """All the fields of an entry except its records."""
+
     model_config = ConfigDict(extra="forbid")
 
     format: Literal[1, 2, 3] = 3
     kind: Literal["defense", "attack"]
     name: str
     source: str | None
-    """Where the plugin can be had, as pip takes it. The harness never installs it."""
+    """Where to get the plugin, as an argument for `pip install`. The harness never installs it."""
     claims: list[Claim]
     ids: list[str]
 
 
 def claims_of(records: Sequence[Record], format: int = FORMAT) -> list[Claim]:
+    """Return the strongest attack on each defense in the records, by the rules of this entry format."""
     found = [
         Claim(defense=row.defense, attack=best.attack, recovered=best.figure, interval=best.figure_interval)
         for board in tables(as_submitted(records, format))
@@ -51,7 +54,7 @@ def claims_of(records: Sequence[Record], format: int = FORMAT) -> list[Claim]:
 
 
 def write_entry(path: Path, header: Header, records: Sequence[Record]) -> None:
-    """The header is indented for a reviewer, and each record takes one line."""
+    """Write an entry as JSON, with the header indented for a reviewer and each record on one line."""
     opening = json.dumps(sealed(header.model_dump(mode="json")), indent=2).removesuffix("\n}")
     lines = ",\n".join(f"    {record_json(record)}" for record in records)
     write_text(path, f'{opening},\n  "records": [\n{lines}\n  ]\n}}\n', "Choose another --to; no cell is lost.")

@@ -1,4 +1,4 @@
-"""What an entry must hold, beyond figures that add up."""
+"""Checks that a leaderboard entry has all the required cells, and that they are labelled correctly."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from bench.runner.specs import format_spec, label
 
 
 def breaches(header: Header, records: Sequence[Record], registry: Registry) -> Iterator[str]:
+    """Describe each mislabelled plugin, failed cell and missing cell of an entry."""
     for record in map(upgraded_alone, records):
         wrong = [*_mislabelled(record, record.defense, registry.defenses)]
         wrong += _mislabelled(record, record.attack, registry.attacks)
@@ -28,7 +29,10 @@ def breaches(header: Header, records: Sequence[Record], registry: Registry) -> I
 
 
 def _mislabelled(record: Record, use: PluginUse, plugins_of_kind: PluginRegistry[P]) -> Iterator[str]:
-    """A weakened attack must not pass under the standard one's name. Other plugins' defaults can't be known."""
+    """Describe how a plugin's label differs from what ran, so that no weakened attack passes as a standard one.
+
+    Parameters are checked only for installed plugins, since the defaults of others are unknown.
+    """
     if use.label.partition(":")[0] != use.name:
         yield f"{use.name} is labelled {use.label}"
     elif use.name in plugins_of_kind.names and record.profile in shipped("profiles"):
@@ -45,7 +49,11 @@ def _mislabelled(record: Record, use: PluginUse, plugins_of_kind: PluginRegistry
 
 
 def _gaps(header: Header, records: Sequence[Record]) -> Iterator[str]:
-    """A defense needs a break, or else all that its track required then. An attack needs every standard defense."""
+    """Describe the cells that an entry lacks, and records that don't belong in it.
+
+    A defense needs a break, or else every attack that was standard in the entry's format. An attack needs every
+    standard defense.
+    """
     if strays := {getattr(record, header.kind).name for record in records} - {header.name}:
         yield f"it is an entry for {header.name}, and holds records of {min(strays)}"
     if not records:

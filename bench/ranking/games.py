@@ -1,4 +1,4 @@
-"""Results of games other than copying, and of customisations: one table for each, with its own columns."""
+"""Builds a table for each privacy attack and each customisation, with that game's own metrics as columns."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,10 @@ def game_tables(records: Sequence[Record]) -> list[GameTable]:
 
 
 def with_untried(table: GameTable, overview: Overview) -> GameTable:
-    """A black-box attack can't tell a defense that serves the victim itself from no defense."""
+    """Return the table with `untried` filled in: the overview's defenses that it has no row for.
+
+    A defense that leaves the outputs unchanged is mapped to `none`, since a black-box attack can't tell them apart.
+    """
     if not table.rows[0].records[0].attack.black_box:
         return table
     tried, untried = {row.defense for row in table.rows}, {}

@@ -1,4 +1,4 @@
-"""Finding every run that bears on a row, in any table."""
+"""Finds the runs, in any board, that affect the verdict on a row."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ class KnownRuns:
                 self._by_layers[record.provenance.model_digest, layers].append(row)
 
     def against(self, row: Row) -> list[Result]:
-        """The results of all attacks on the row's defense and victim, whatever their budget and items."""
+        """Return the results of all attacks on the row's defense and victim, whatever their budget and items."""
         return _results(self._rows_like(row))
 
     def on_same_items(self, row: Row) -> list[Result]:
-        """Those results that had the row's secured layers, kind of queries and items, whatever their budget."""
+        """Return the results of `against` that share the row's secured layers, kind of queries and items."""
         return _results(
             other
             for other in self._rows_like(row)
@@ -37,13 +37,13 @@ class KnownRuns:
         )
 
     def against_floor(self, row: Row) -> list[Result]:
-        """The results of all attacks on the row's victim with every weight secured."""
+        """Return the results of all attacks on the row's victim with every weight secured."""
         record = row.records[0]
         rows = self._by_name[record.provenance.model_digest, LOWER_REFERENCE]
         return _results(other for other in rows if victim_of(other.records[0]) == victim_of(record))
 
     def against_similar(self, row: Row) -> list[Result]:
-        """The results against similar defenses on the row's model, for a customer who has its base or none."""
+        """Return the results against similar defenses on the row's model, with the row's base or with none."""
         record = _fullest(row)
         model = record.provenance.model_digest
         rows = [*self._by_name[model, record.defense.name], *self._by_layers[model, plain_layers(record.defense)]]
@@ -55,7 +55,7 @@ class KnownRuns:
         )
 
     def _rows_like(self, row: Row) -> list[Row]:
-        """The rows of the same defense and victim. The row itself comes first."""
+        """Return the rows of the same defense and victim, starting with the row itself."""
         record = row.records[0]
         others = self._by_name[record.provenance.model_digest, record.defense.name]
         return [
@@ -79,20 +79,20 @@ def _fullest(row: Row) -> Record:
 
 
 def plain_layers(defense: DefenseUse) -> Hashable:
-    """The layers and the share of weights that a defense secures. None if it does more, or secures no layer."""
+    """Return a defense's secured layers and share of weights, or None unless securing layers is all that it does."""
     plain = defense.secured_layers and not (defense.releases or defense.changes_output)
     return (tuple(defense.secured_layers), defense.secured_fraction) if plain else None
 
 
 def is_similar(record: Record, defense: DefenseUse, profile: str) -> bool:
-    """Whether a record is of this defense in any version, or of one that secures as much of the same layers."""
+    """Whether a record is of any version of this defense, or of one that secures as much of the same layers."""
     any_version = defense.model_copy(update={"version": record.defense.version})
     layers = plain_layers(defense)
     return same_defense(record, any_version, profile) or bool(layers and layers == plain_layers(record.defense))
 
 
 def same_defense(record: Record, defense: PluginUse, profile: str) -> bool:
-    """Whether a record is of this defense, as it is set under `profile`.
+    """Whether a record is of this defense, with the parameters that it has under `profile`.
 
     Each profile has its own defaults, such as SOLID's number of samples, so across profiles the label decides.
     """

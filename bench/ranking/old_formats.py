@@ -1,4 +1,4 @@
-"""All that is known of earlier formats of records and entries. Stored files are never rewritten.
+"""Upgrades records and entries of earlier formats as they are read. Stored files are never rewritten.
 
 `upgraded` brings records up to today's rules as they are read, so that no other code tests a format.
 
@@ -28,7 +28,7 @@ _PROFILES: dict[str, dict[str, Any]] = {
     "offline": {"prose": "python-text"},
     "paper": {"fidelity_tokens": 65_536},
 }
-"""As they were in format 1, whose records hold only the settings that differ from them."""
+"""The profiles' settings in format 1, whose records store only the settings that differ from these."""
 _BUILT_IN_THEN = {
     *("none", "fully-secured", "darknetz", "sap-dp", "solid", "layers", "taylormlp"),
     *("untrained", "ft-all", "ft-closed", "ft-tuned", "sem", "sem-tuned", "distill", "base-init", "taylor-invert"),
@@ -38,9 +38,10 @@ Use = TypeVar("Use", bound=PluginUse)
 
 
 def upgraded(records: Sequence[Record]) -> list[Record]:
-    """The records with today's fields and figures, each in the group that it would have if it were made today.
+    """Return the records with today's fields and figures, each in the group that it would have today.
 
-    Only scores show what a model was asked, so a cell that has none follows one that was scored on the same files.
+    A group depends on the prompts, which only scores reveal. A record without scores therefore takes the group of one
+    that was scored on the same files.
     """
     records = _with_what_peers_know(list(map(upgraded_alone, records)))
     found = [record.model_copy(update={"group": _group(record)}) if _is_old(record) else record for record in records]
@@ -56,7 +57,7 @@ def upgraded(records: Sequence[Record]) -> list[Record]:
 
 
 def upgraded_alone(record: Record) -> Record:
-    """The part of the upgrade that needs no other record. The record's items must be well formed."""
+    """Apply the upgrades that need no other record. The record's items must be well formed."""
     if record.schema_version == SCHEMA:
         return record
     defense, attack = record.defense, record.attack
@@ -72,14 +73,14 @@ def upgraded_alone(record: Record) -> Record:
 
 
 def _under_its_own_name(use: Use) -> Use:
-    """Rename someone's plugin whose name a built-in one has taken since format 1, so that the two aren't mixed up."""
+    """Prefix `own-` to a user's plugin whose name a built-in plugin has taken since format 1."""
     if use.name in _BUILT_IN_THEN or use.name not in built_in("defenses").keys() | built_in("attacks").keys():
         return use
     return use.model_copy(update={"name": f"own-{use.name}", "label": f"own-{use.label}"})
 
 
 def is_outdated_claim(record: Record, problem: str) -> bool:
-    """Whether an audit's complaint is about a figure that the record's format worked out by another rule."""
+    """Whether a problem that `audit` reports is due only to an earlier format's rule for that figure."""
     if record.schema_version == 1:
         no_width = any(low == high for low, high in record.intervals.values())
         return problem.startswith("intervals.") and (no_width or record.attack.game not in (COPY, CUSTOMIZE))
@@ -87,7 +88,7 @@ def is_outdated_claim(record: Record, problem: str) -> bool:
 
 
 def has_current_size(record: Record) -> bool:
-    """Whether the record's `secured_megabytes` counts the public weights that run inside."""
+    """Whether the record's `secured_megabytes` includes the public weights that run inside the enclave."""
     return record.schema_version >= 3
 
 
@@ -97,7 +98,7 @@ def has_current_keys(record: Record) -> bool:
 
 
 def notes_on(records: Sequence[Record]) -> list[str]:
-    """What a reader of a table should know about its records of earlier formats."""
+    """Return the notes to print under a table that has records of earlier formats."""
     notes = {
         f"A figure marked {KL_CLOSED} is from an earlier format: on the fidelity text, with no interval.": (
             record.base and record.scores and not record.tuning for record in records
@@ -114,7 +115,7 @@ def notes_on(records: Sequence[Record]) -> list[str]:
 
 
 def _with_current_tuning(record: Record) -> Record:
-    """Work `tuning_recovered` out again from the items, where format 2 counted it from a base that is below chance.
+    """Recompute `tuning_recovered` from the items, where format 2 measured it from a base below chance.
 
     If no row is left, the record is judged by `base_kl_closed`, since it has no KL on held-out text.
     """
@@ -136,7 +137,10 @@ def _with_current_tuning(record: Record) -> Record:
 
 
 def _with_what_peers_know(records: Sequence[Record]) -> list[Record]:
-    """Format 1 only named a base, and compared a copy with it only where the attack began from it."""
+    """Fill in each record's base digest and `base_kl_closed` from other records of the same model and base.
+
+    Format 1 stored only the base's name, and compared a copy with the base only if the attack started from it.
+    """
     based = grouped((r for r in records if r.base), lambda r: (r.provenance.model_digest, r.base))
 
     def completed(record: Record) -> Record:
@@ -155,13 +159,13 @@ def _with_what_peers_know(records: Sequence[Record]) -> list[Record]:
 
 
 def _text(record: Record) -> object:
-    """What its KL was measured on."""
+    """Return a key for the text and the settings with which the record's KL was measured."""
     settings = {**_USUAL, **_PROFILES.get(record.profile, {}), **record.provenance.settings}
     return record.provenance.data.get("fidelity"), record.dtype, settings["fidelity_tokens"], settings["query_length"]
 
 
 def as_submitted(records: Sequence[Record], entry_format: int) -> Sequence[Record]:
-    """An entry's records as its format ranked them. Format 1 knew only the track `private`."""
+    """Return an entry's records as its format ranked them. Format 1 had only the track `private`."""
     if entry_format > 1:
         return records
     return [record.model_copy(update={"base": None}) for record in records if "base" not in record.attack.needs]
@@ -173,7 +177,7 @@ def states_current_intervals(entry_format: int) -> bool:
 
 
 def _with_current_intervals(record: Record) -> Record:
-    """Work the intervals out again, where format 1 gave one no width."""
+    """Recompute the confidence intervals if format 1 gave one of them a width of zero."""
     if not (_is_old(record) and record.scores and any(low == high for low, high in record.intervals.values())):
         return record
     exact = is_exact_copy(record.metrics)

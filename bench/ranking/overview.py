@@ -1,4 +1,4 @@
-"""All the tables at a glance: a row for each defense, and a column for each model and track."""
+"""Summarises all boards in one table, with a row for each defense and a column for each model and track."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ Placed = tuple[Board, Row]
 
 
 def overview_of(boards: Sequence[Board]) -> Overview:
-    """`boards` have their verdicts, and the fullest comes first. Columns keep that order."""
+    """Build the overview of boards that already have their verdicts. Its columns follow the order of `boards`."""
     by_victim: dict[object, list[Board]] = {}
     for board in boards:
         by_victim.setdefault(victim_of(board.rows[0].records[0]), []).append(board)
@@ -31,7 +31,7 @@ def overview_of(boards: Sequence[Board]) -> Overview:
 
 
 def _place(row: OverviewRow) -> tuple[bool, bool, float]:
-    """As the first column ranks them. Those that it lacks follow, the smallest enclave first."""
+    """Sort key: the first column's order, then the defenses that it lacks by enclave size, then the references."""
     size = next(filter(None, row.cells)).price.get("secured_megabytes") or 0
     return row.reference, not row.cells[0], 0 if row.cells[0] else size
 
@@ -50,7 +50,7 @@ def _row(label: str, cells: Sequence[Sequence[Placed]]) -> OverviewRow:
 
 
 def _entry(placed: Sequence[Placed]) -> Entry:
-    """Sum up a defense's rows on one victim, at its newest version. A break in any of them counts."""
+    """Summarise the rows of a defense's newest version on one victim. A break in any of them counts."""
     newest = max(row.records[0].defense.version for _, row in placed)
     by_tasks: dict[Hashable, list[Placed]] = {}
     for board, row in placed:
@@ -76,7 +76,7 @@ def _entry(placed: Sequence[Placed]) -> Entry:
 
 
 def _weight(placed: Placed) -> tuple[bool, bool, bool, bool, float]:
-    """Sort key: a break first, then a figure, then real benchmarks, then about the most FLOPs up to the threat."""
+    """Sort key: prefer a break, then a figure, then real benchmarks, then more FLOPs (roughly, up to the threat)."""
     board, row = placed
     broken = row.verdict == "broken"
     flops = 0 if broken or not row.cost else min(row.cost.flops, NEARLY_ALL * board.threat.flops)
@@ -85,13 +85,13 @@ def _weight(placed: Placed) -> tuple[bool, bool, bool, bool, float]:
 
 
 def _weight_across_tasks(placed: Placed) -> tuple[object, ...]:
-    """Sort key: as `_weight`, and then open before held, and the most query tokens."""
+    """Sort key: as `_weight`, then prefer open to held, then more query tokens."""
     _, row = placed
     return *_weight(placed), row.verdict == "open", row.cost.query_tokens if row.cost and not row.cost.breaks else 0
 
 
 def _weight_on_same_tasks(placed: Placed) -> tuple[object, ...]:
-    """Sort key: as `_weight`, and then the most items. Among broken rows the order of the boards decides."""
+    """Sort key: as `_weight`, then prefer more items. Among broken rows, the order of the boards decides."""
     board, row = placed
     if row.verdict == "broken":
         return _weight(placed)

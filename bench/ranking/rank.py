@@ -1,4 +1,4 @@
-"""Ranking defenses by their worst case."""
+"""Ranks the defenses of a board by how much their strongest attack recovers."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from bench.ranking.results import gives_up_more
 
 
 def ranked(rows: list[Row]) -> list[Row]:
-    """A row's rank is 1 plus the number of rows that give up significantly less."""
+    """Set each row's rank, and return the rows in order.
+
+    A row's rank is 1 plus the number of rows from which significantly less is recovered.
+    """
     rivals = [(row, row.strongest) for row in rows if row.strongest and not row.unranked]
     rivals.sort(key=lambda rival: rival[1].figure or 0.0)
     rank = 1

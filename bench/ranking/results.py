@@ -1,4 +1,4 @@
-"""One attack against one defense, over its seeds."""
+"""Combines the seeds of one attack against one defense into a `Result`, and compares results."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from bench.records.tracks import BROKEN, RECOVERED, figure_of, measure_of
 
 
 def over_seeds(seeds: list[Record]) -> dict[str, Any]:
-    """What every row says of its records, one for each seed. A failure on any seed shows."""
+    """Return the fields that `Result` and `GameRow` share, from one record per seed. Any failed seed gives `failed`."""
     done = [record for record in seeds if record.status == "ok"]
     telling = min(seeds, key=lambda record: ("failed", "ok", "not_applicable").index(record.status))
     return {
@@ -28,6 +28,7 @@ def over_seeds(seeds: list[Record]) -> dict[str, Any]:
 
 
 def result_of(name: str, records: list[Record], standard: bool) -> Result:
+    """Average the records of one attack against one defense over their seeds."""
     if any(record.tuning for record in records):  # A mean takes no figure of another kind.
         records = [record for record in records if record.tuning or record.status != "ok"]
     # A seed that ran twice, as on two copies of the queries, counts once and at its strongest.
@@ -65,12 +66,15 @@ def is_break(result: Result) -> bool:
 
 
 def breaks_within(results: Iterable[Result], threat: Threat) -> list[Result]:
-    """The finished runs that recover half or more, and that a customer with the threat's means could repeat."""
+    """Keep the results that recover half or more and cost no more than the threat allows."""
     return [result for result in results if is_break(result) and threat.allows(*result.spent)]
 
 
 def gives_up_more(result: Result, other: Result) -> bool:
-    """Significantly, item by item. Figures that rest on different texts are compared by their intervals, if any."""
+    """Whether `result` recovers significantly more than `other`.
+
+    Results on the same items are compared item by item, and others by their confidence intervals.
+    """
     if result.rival.pairs_with(other.rival):
         return result.rival.leads(other.rival)
     low, high = (
@@ -80,7 +84,10 @@ def gives_up_more(result: Result, other: Result) -> bool:
 
 
 def _curve(seeds: Sequence[Record], measure: str) -> list[Spend]:
-    """The milestones that every seed has, and then the end, unless the attack offered that itself."""
+    """Return the cost curve, averaged over seeds: the milestones that all seeds share, and then the final copy.
+
+    The final copy is not added if the attack already reported it as a milestone.
+    """
     ways = []
     for record in seeds:
         points = {m.label: (m.flops, m.query_tokens, m.metrics.get(measure)) for m in record.milestones}

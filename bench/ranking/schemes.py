@@ -1,7 +1,7 @@
-"""Releases and changed outputs, and the attacks that aim at them.
+"""Matches a defense's schemes with the attacks that are aimed at them.
 
-Either can be undone in a way that no general attack finds, so its defense can hold only against an attack that names
-its scheme and is known to work.
+A scheme is a way to disguise released weights, or to change the model's outputs. It may be reversible in a way that no
+general attack finds, so its defense can hold only against an attack that names the scheme and is known to work.
 """
 
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ SchemeKind = Literal["release", "changed output"]
 
 
 class TestedAttack(NamedTuple):
-    """An attack that has broken a built-in defense, and the kind of scheme for which that vouches."""
+    """An attack that has broken a built-in defense, and so counts as a real test of this kind of scheme."""
 
     label: str
     version: int
@@ -28,7 +28,7 @@ def scheme_name(defense: DefenseUse) -> str:
 
 
 def schemes_of(records: Iterable[Record]) -> set[tuple[str, SchemeKind]]:
-    """The name and the kind of each scheme that these records' defenses use."""
+    """Return the name and the kind of each scheme that these records' defenses use."""
     found: set[tuple[str, SchemeKind]] = set()
     for defense in (record.defense for record in records):
         if defense.releases:
@@ -39,7 +39,10 @@ def schemes_of(records: Iterable[Record]) -> set[tuple[str, SchemeKind]]:
 
 
 def tested_by(records: Iterable[Record]) -> set[TestedAttack]:
-    """The attacks that break a built-in defense in these records. For an output, that defense must change its own."""
+    """Return the attacks that break a built-in defense in these records.
+
+    An attack counts as tested on changed outputs only if the defense that it broke changes its outputs.
+    """
     known, found = built_in("defenses").keys() - {UPPER_REFERENCE}, set()
     for record in records:
         attack, defense = record.attack, record.defense

@@ -1,4 +1,4 @@
-"""Which of a track's standard attacks a defense must meet."""
+"""Decides which of a track's standard attacks must run against a defense."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -12,14 +12,14 @@ from bench.records.tracks import FALLEN, Track, figure_of, track_of
 
 
 def required(track: Track, records: Sequence[Record], format: int = SCHEMA) -> list[str]:
-    """Of one defense's records: the attacks that were standard in that format, and may apply to it."""
+    """Return the attacks that were standard in this record format, and may apply to the records' defense."""
     deployed = [record.defense for record in records if record.defense.releases is not None]
     standard = (name for name in track.attacks if _since().get(name, 1) <= format)
     return [name for name in standard if not deployed or any(_may_apply(name, defense) for defense in deployed)]
 
 
 def settles_auto(records: Sequence[Record]) -> bool:
-    """Whether one defense's records leave `auto` nothing to run."""
+    """Whether one defense's records leave `--attack auto` nothing more to run."""
     if not records or any((figure_of(record) or 0) >= FALLEN for record in records):
         return bool(records)
     versions = {name: known["version"] for name, known in built_in("attacks").items()}
@@ -28,7 +28,7 @@ def settles_auto(records: Sequence[Record]) -> bool:
 
 
 def _may_apply(name: str, defense: DefenseUse) -> bool:
-    """False only where a record shows that the deployment lacks what the attack needs."""
+    """Whether the attack may apply: true unless the record shows that the deployment lacks what it needs."""
     attack = built_in("attacks").get(name, {})
     if "release" in attack.get("needs", ()):
         return bool(defense.releases) and (not attack["aims"] or scheme_name(defense) in attack["aims"])

@@ -1,4 +1,4 @@
-"""Sorting records into boards, with a row for each defense. They have no verdict or rank yet."""
+"""Sorts records into boards, with a row for each defense. Verdicts and ranks are added later."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from bench.records.schema import COPY, Record
 from bench.records.tracks import Track, track_of
 
 SMALLEST_CLAIM = 1.3e9
-"""The SOLID paper claims nothing for models with fewer parameters."""
+"""The number of parameters of the smallest model for which the SOLID paper makes a claim."""
 EASY_TASKS = (
     "The offline and nightly tasks are easy and can overstate an attack. Judge a defense on real benchmarks, as under "
     "--profile quick."
@@ -29,14 +29,17 @@ _BASES = {
 
 
 def tables(records: Sequence[Record], only: Sequence[str] = ()) -> list[Board]:
-    """One for each setting. `only` has the attacks to which a filter has cut the records."""
+    """Build a board for each set of comparable records. `only` lists the attacks that they were filtered to."""
     copies = (record for record in records if record.attack.game == COPY)
     settings = grouped(copies, table_of)
     return [_board(same, only) for group in settings.values() for same in _by_items(group)]
 
 
 def _by_items(records: list[Record]) -> list[list[Record]]:
-    """A record's `group` is only its word, and paired intervals need the very same items."""
+    """Split records by the items that were scored. Records without scores join the largest part.
+
+    Paired intervals need identical items, and a file's stated `group` doesn't prove that.
+    """
     scored = grouped((r for r in records if r.scores), lambda r: digest({row: i.index for row, i in r.items.items()}))
     most, *others = sorted(scored.values(), key=len, reverse=True) or [[]]
     return [most + [record for record in records if not record.scores], *others]
@@ -72,7 +75,7 @@ def _board(records: list[Record], only: Sequence[str]) -> Board:
 
 
 def strongest_of(results: Sequence[Result]) -> Result | None:
-    """The result that recovers most, and among equals the cheapest."""
+    """Return the result that recovers most, and among equals the cheapest."""
     by_cost = sorted((result for result in results if result.curve), key=lambda result: result.curve[-1].flops)
     return max(by_cost, key=lambda result: result.figure or 0.0, default=None)
 
@@ -96,6 +99,7 @@ def _row(name: str, results: list[Result]) -> Row:
 
 
 def _notes(records: Sequence[Record], track: Track) -> list[str]:
+    """Return the notes on what a board's figures rest on, and on how its records differ."""
     notes = [f"On the track {track.name}, the customer has {track.has}."]
     for basis, rows in sorted({(r.tuning.basis, ", ".join(r.tuning.rows)) for r in records if r.tuning}):
         notes.append(
@@ -115,11 +119,12 @@ def _notes(records: Sequence[Record], track: Track) -> list[str]:
 
 
 def has_easy_tasks(records: Sequence[Record]) -> bool:
+    """Whether any record was scored on an offline or nightly task instead of a real benchmark."""
     return any(task.startswith(("offline_", "nightly_")) for record in records for task in record.scores)
 
 
 def caveats(records: Sequence[Record]) -> list[str]:
-    """What figures from these records' setting can't show."""
+    """Return warnings if these records' tasks are too easy, or their model too small, to support conclusions."""
     notes = [EASY_TASKS] * has_easy_tasks(records)
     if any(record.parameters < SMALLEST_CLAIM for record in records):
         notes.append("SOLID's claims start at 1.3B parameters; a smaller model says nothing about 7B or 70B ones.")

@@ -1,4 +1,4 @@
-"""The threat: what a customer can spend on a copy. Verdicts are relative to it."""
+"""Defines and parses the threat: the resources that a customer can spend on copying a model. Verdicts assume it."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from pydantic import BaseModel, ConfigDict, computed_field
 from bench.common.errors import InputError
 
 H100_FLOPS = 0.4 * 989.4e12
-"""Assumed H100 throughput, in FLOP/s: 40% of the card's peak on dense 16-bit products."""
+"""Assumed H100 throughput, in FLOP/s: 40% of the card's peak on dense 16-bit matrix products."""
 TOLERANCE = 1e-3
-"""Amounts this close count as equal, so that a budget can be written with four digits."""
+"""The relative difference within which FLOPs count as equal, so that a budget can be written with four digits."""
 
 SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400}
 _TOKENS = {"": 1, "k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9}
@@ -25,7 +25,7 @@ ThreatSpec = str | Sequence[str]
 
 
 class Threat(BaseModel):
-    """An amount of one H100's arithmetic, and perhaps a limit on query tokens."""
+    """An attacker's resources: compute, in seconds of one H100, and optionally a limit on query tokens."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -43,7 +43,7 @@ class Threat(BaseModel):
 
 
 def parse_threat(spec: ThreatSpec) -> Threat:
-    """Read at most one time and at most one number of tokens. Without a time, it is one hour."""
+    """Parse the values of `--threat`: at most one time (by default an hour) and one number of query tokens."""
     given: dict[str, float] = {}
     for value in spec if isinstance(spec, list | tuple) else [spec]:
         field, amount = _parse_amount(str(value).strip())
@@ -54,7 +54,7 @@ def parse_threat(spec: ThreatSpec) -> Threat:
 
 
 def _parse_amount(text: str) -> tuple[str, float]:
-    """The field of `Threat` that the text sets, and its value."""
+    """Return the field of `Threat` that the text sets, and its value."""
     if match := _AMOUNT.fullmatch(text):
         number, unit = float(match[1].replace("_", "") + (match[2] or "")), match[3]
         if unit == "m":

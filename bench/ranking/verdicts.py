@@ -1,4 +1,4 @@
-"""Verdicts. One attack can break a defense, but it holds only once nothing is left in doubt."""
+"""Gives each defense its verdict: `broken` if an attack recovers half, `held` if no doubt is left, else `open`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def judge(
     threat: Threat,
     gpu_price: float,
 ) -> None:
-    """Give each row of `boards` its verdict and its cost. The runs in `others` count too, but get no verdict."""
+    """Set the verdict and the attacker's cost of each row in `boards`. The runs in `others` count as evidence."""
     everything = [*boards, *others]
     known = KnownRuns(everything)
     breaks = (result for board in everything for row in board.rows for result in row.results if is_break(result))
@@ -73,7 +73,7 @@ def _judge_row(
 
 
 def _with_current_size(row: Row, results: Sequence[Result]) -> dict[str, float | None]:
-    """The row's price, with the largest enclave that the records of the newest format give its secured layers.
+    """Return the row's price, with the largest enclave size that the newest-format records give for its layers.
 
     Earlier formats left out the public weights that run inside.
     """

@@ -1,1 +1,1 @@
-"""A cell's result: its fields, its file, the store, and which results belong together."""
+"""The record of a cell: its fields, its JSON file, the store, and which records can be compared."""

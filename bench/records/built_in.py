@@ -1,4 +1,4 @@
-"""What is known of the built-in plugins without importing them, which would import torch."""
+"""Reads the descriptions of the built-in plugins from a file, since importing the plugins would import torch."""
 
 import json
 from functools import cache
@@ -14,5 +14,5 @@ def catalogue_file() -> Path:
 
 @cache
 def built_in(kind: str) -> dict[str, dict[str, Any]]:
-    """The descriptions of the `defenses` or the `attacks`, by name."""
+    """Return the descriptions of the built-in plugins by name. `kind` is "defenses" or "attacks"."""
     return {plugin["name"]: plugin for plugin in json.loads(catalogue_file().read_bytes())[kind]}

@@ -1,4 +1,4 @@
-"""Which records can be compared. Every such rule is here, from the loosest to the strictest.
+"""Defines which records can be compared. Every such rule is here, from the loosest to the strictest.
 
 `victim_of` is the same for all runs on one model and base, any of which can break a defense. `subject_of` adds what the
 model was asked, and `comparable_across_budgets` the very items: such runs can clear a defense together. `table_of` adds
@@ -15,11 +15,14 @@ from bench.common.hashing import digest
 from bench.records.schema import Record
 
 SCORING_VERSION = 1
-"""Raise it when a change to scoring makes new results incomparable with stored ones."""
+"""The version of the scoring code. Raise it when a change makes new results incomparable with stored ones."""
 
 
 class Conditions(NamedTuple):
-    """All that two results must share besides their items. Copies of a shipped mix, or of the prose, may differ."""
+    """The settings that two records must share, besides their items, to be in the same group.
+
+    A shipped query mix and the prose are compared by name, so users' copies of them may differ slightly.
+    """
 
     model_digest: str
     profile: str
@@ -32,7 +35,7 @@ class Conditions(NamedTuple):
     fidelity_tokens: int
     chat_template: bool
     base: str | None = None
-    """A hash of the public base, where a copy is judged against one."""
+    """A hash of the public base model, if the copy is compared with one."""
 
     def group(self, items: Iterable[str]) -> str:
         """Hash these conditions with the items, as a record's `group`.
@@ -45,12 +48,12 @@ class Conditions(NamedTuple):
 
 
 def victim_of(record: Record) -> tuple[str, str | None]:
-    """The hashes of the record's model and of its base."""
+    """Return the hashes of the record's model and of its base model."""
     return record.provenance.model_digest, record.base and (record.provenance.base_digest or record.base)
 
 
 def subject_of(record: Record) -> Hashable:
-    """What the model was asked, whatever the number of items: the tasks, the user's own files and the chat format."""
+    """Return a key for the record's tasks, user files and chat format, ignoring the number of items."""
     made, mix = record.provenance, record.queries[0] if record.queries else None
     # Without a hash of the whole file, only the same items are known to be from the same file.
     own_items = made.scored_files or made.data.get("eval-data")
@@ -64,7 +67,7 @@ def _shipped_mixes() -> Collection[str]:
 
 
 def comparable_across_budgets(one: Record, other: Record) -> bool:
-    """Whether two records on one victim have the same subject and were scored on the same items."""
+    """Whether two records on one victim have the same `subject_of` and were scored on the same items."""
     if subject_of(one) != subject_of(other):
         return False
     if one.scores and other.scores:
@@ -78,5 +81,8 @@ def _items(record: Record) -> Hashable:
 
 
 def table_of(record: Record) -> Hashable:
-    """The key that the records of one table share. A file may state any `group`, so its other fields count too."""
+    """Return the key that all records of one board share.
+
+    A file may state any `group`, so the key includes the record's other fields too.
+    """
     return record.group, *victim_of(record), record.profile, record.dtype, record.budget

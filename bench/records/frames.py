@@ -1,4 +1,4 @@
-"""Rows of plain values as a pandas DataFrame whose columns and types don't depend on what the rows hold."""
+"""Builds pandas DataFrames whose columns and dtypes are fixed, whatever the rows hold."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Columns = Mapping[str, str]
-"""Each column's pandas type, in order."""
+"""A map from each column's name to its pandas dtype, in column order."""
 
 
 def columns(**names_by_type: str) -> dict[str, str]:
-    """From names with spaces between, such as `columns(text="model dtype", whole="seed")`."""
+    """Map space-separated column names to dtypes, as in `columns(text="model dtype", whole="seed")`."""
     types = {"text": "string", "whole": "Int64", "number": "float64", "flag": "boolean"}
     return {name: types[kind] for kind, names in names_by_type.items() for name in names.split()}
 
 
 def frame_of(rows: Iterable[Mapping[str, Any]], known: Columns) -> pd.DataFrame:
-    """The `known` columns are there even with no rows. Any others follow them, and hold numbers."""
+    """Build a DataFrame with the `known` columns, even if there are no rows. Other keys become float columns."""
     import pandas as pd  # It takes most of a second, which a command that prints no frame shouldn't wait for.
 
     rows = list(rows)

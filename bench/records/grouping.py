@@ -1,4 +1,4 @@
-"""Gathering records by what they share, and naming and averaging what is gathered."""
+"""Helpers that group records, name the groups, and average their figures."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -19,11 +19,12 @@ def grouped(records: Iterable[Record], key: Callable[[Record], K]) -> dict[K, li
 
 
 def identity_of(plugin: PluginUse) -> tuple[str, int, str]:
+    """Return a key that tells plugins apart: the label, the version, and a hash of the name and parameters."""
     return plugin.label, plugin.version, digest(plugin.name, plugin.params)
 
 
 def names_of(plugins: Sequence[PluginUse]) -> dict[tuple[str, int, str], str]:
-    """Labels, told apart where versions or a profile's defaults have changed."""
+    """Map each plugin's identity to its label, adding the version or a hash where several share a label."""
     distinct = sorted(set(map(identity_of, plugins)))
     labels, versions, names = Counter(key[0] for key in distinct), Counter(key[:2] for key in distinct), {}
     for label, version, params in distinct:
@@ -33,10 +34,11 @@ def names_of(plugins: Sequence[PluginUse]) -> dict[tuple[str, int, str], str]:
 
 
 def mean(values: Sequence[float | None]) -> float | None:
-    """None unless every value is there."""
+    """Return the mean, or None if there are no values or any of them is None."""
     present = [value for value in values if value is not None]
     return fmean(present) if present and len(present) == len(values) else None
 
 
 def means(tables: Sequence[Mapping[str, float | None]]) -> dict[str, float | None]:
+    """Return the `mean` over all the mappings for each key of the first."""
     return {name: mean([table.get(name) for table in tables]) for name in (tables[0] if tables else ())}

@@ -1,7 +1,7 @@
-"""Commands that repeat a record on this machine.
+"""Stores and restores the commands that repeat records on this machine.
 
-A record may be published, so its command has only the last name of each file. The whole paths are kept in the results
-folder's cache, and put back when the record is shown.
+A record may be published, so its own command has file names without their folders. The full paths are kept in the
+results folder's cache, and put back when the record is shown.
 """
 
 import os
@@ -18,14 +18,14 @@ DEFAULT_RESULTS = Path("results")
 
 
 def save_local_command(results: Path, id: str, words: Sequence[str]) -> None:
-    """Keep a cell's command, in which every path is absolute."""
+    """Save a cell's command, with absolute paths, in the results folder's cache."""
     with suppress(OSError):  # The record's own command then serves.
         if recall(path := _file(results, id), id) != [list(words)]:
             note(path, id, list(words))
 
 
 def with_local_commands(records: Iterable[Record], results: str | Path) -> list[Record]:
-    """The records, with commands that run from the working directory and write to this results folder."""
+    """Return the records with commands that run from the working directory and write to this results folder."""
     folder = Path(results).expanduser().absolute()
     out = [] if folder.resolve() == DEFAULT_RESULTS.resolve() else ["--out", _from_here(str(folder))]
 
@@ -43,12 +43,12 @@ def _file(results: Path, id: str) -> Path:
 
 
 def _from_here(word: str) -> str:
-    """An absolute path, or several with commas between, relative to the working directory. Other words stay."""
+    """Make an absolute path, or a comma-separated list of them, relative. Other words are returned unchanged."""
     paths = [word] if os.path.exists(word) else word.split(",")
     return ",".join(_relative(path) if os.path.isabs(path) else path for path in paths)
 
 
 def _relative(path: str) -> str:
-    """With a leading dot, so that a folder isn't taken for a hub id or a mix, nor a name for a flag."""
+    """Return a relative path with a leading dot, so that it isn't taken for a hub id, a query mix or a flag."""
     found = os.path.relpath(path)
     return found if found.startswith(".") else f"./{found}"

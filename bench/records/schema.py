@@ -1,4 +1,4 @@
-"""The result of one cell. Ratios and scores are fractions. docs/reference/formats.md describes each field."""
+"""Defines `Record`, the result of one cell. Scores are fractions. docs/reference/formats.md describes each field."""
 
 from __future__ import annotations
 
@@ -16,24 +16,28 @@ if TYPE_CHECKING:
 
 SCHEMA = 3
 WRONG_INPUT = "Wrong input: "
-"""Opens the reason of a cell that failed for a mistake that shows only once the model is loaded."""
+"""The prefix of a failed cell's `reason` if the cause is a user's mistake that shows only after loading."""
 COPY = "copy"
-"""The default game."""
+"""The name of the default game, in which the attacker tries to copy the model."""
 CUSTOMIZE = "customize"
-"""In the place of the attack and of its game, where a cell measures a customer's fine-tuning."""
+"""The attack name and game name of a cell that measures a customer's legitimate fine-tuning."""
 Interval = tuple[float, float]
 
 
 class Section(BaseModel):
+    """The base class of a record and its parts. It refuses NaN and infinity, which JSON can't hold."""
+
     model_config = ConfigDict(allow_inf_nan=False, serialize_by_alias=True, validate_by_name=True)
 
 
 class PluginUse(Section):
+    """The plugin that a cell ran, with its parameters and version."""
+
     name: str
     params: dict[str, Any]
     version: int
     label: str
-    """The name, with the parameters that differ from the profile's."""
+    """The plugin's name, with the parameters that differ from the profile's defaults."""
     summary: str = ""
 
 
@@ -47,9 +51,9 @@ class DefenseUse(PluginUse):
     changes_output: bool | None = None
     """Whether a `Transform` changes the logits that are served."""
     scheme: str | None = None
-    """The name under which attacks aim at its release or its changed output, if it has either."""
+    """The name that attacks list in `aims` to target this defense's released weights or changed outputs."""
     served: str | None = None
-    """A hash of the function that is served."""
+    """A hash that identifies the served model's function from inputs to outputs."""
     notes: dict[str, Any] = {}
 
 
@@ -63,6 +67,8 @@ class AttackUse(PluginUse):
 
 
 class Cost(Section):
+    """The resources that the attack used."""
+
     query_tokens: int = 0
     flops: float = 0
     seconds: float = 0
@@ -70,6 +76,8 @@ class Cost(Section):
 
 
 class Score(Section):
+    """One task's scores for the victim, the served (`deployed`) model, the replica and the base."""
+
     victim: float
     deployed: float
     replica: float
@@ -78,9 +86,9 @@ class Score(Section):
     n: int
     total: int
     ratio: float | None
-    """None where the row doesn't count towards the ADR: it is no accuracy, or the victim scores 0."""
+    """The replica's score over the victim's, for the ADR. None if it is not an accuracy, or the victim scores 0."""
     above_chance: bool
-    """Whether the row counts towards `recovered`."""
+    """Whether the victim is clearly above chance, so that the task counts towards `recovered`."""
     metric: str
     domain: str | None
     partial_source: bool
@@ -93,6 +101,8 @@ class Score(Section):
 
 
 class Items(Section):
+    """One task's score on each item, for each model."""
+
     index: list[int]
     weight: list[float] | None = None
     victim: list[float]
@@ -102,23 +112,25 @@ class Items(Section):
 
 
 class Tuning(Section):
-    """What `tuning_recovered` rests on."""
+    """The data from which the metric `tuning_recovered` is computed."""
 
     basis: Literal["scores", "eval-data", "chats", "fidelity"]
-    """The tasks' scores, or else the KL on one of three kinds of held-out text."""
+    """Whether the metric uses the tasks' scores, or the KL on one of three kinds of held-out text."""
     rows: list[str] = []
-    """Those on which the victim clearly beats the better of its base and chance."""
+    """The tasks on which the victim clearly beats both its base and chance."""
     chance: dict[str, float] = {}
-    """The score of guessing, for each of those rows on which the base is below it. The lead counts from there."""
+    """The chance score of each task in `rows` where the base is below chance. It replaces the base's score."""
     texts: str | None = None
     """A hash of the held-out texts."""
     base_kl: list[float] = []
     deployed_kl: list[float] = []
     replica_kl: list[float] = []
-    """Each text's KL from the victim, summed over its answer."""
+    """The replica's KL from the victim on each text, summed over the answer's tokens. The other two are alike."""
 
 
 class CurvePoint(Section):
+    """One logged training step: its loss, its learning rate, and the budget spent so far."""
+
     stage: str
     step: int
     loss: float
@@ -128,11 +140,11 @@ class CurvePoint(Section):
 
 
 class Milestone(Section):
-    """The replica, scored on the way."""
+    """The scores of the replica partway through an attack."""
 
     label: str
     brief: bool
-    """Taken by the harness at a share of the budget, on fewer items, rather than offered by the attack."""
+    """True if the harness scored it on fewer items at a share of the budget, False if the attack asked for it."""
     query_tokens: int
     flops: float
     n: int
@@ -141,6 +153,8 @@ class Milestone(Section):
 
 
 class QueryUse(Section):
+    """The query mix that the attack was given."""
+
     name: str
     digest: str
     composition: dict[str, int]
@@ -149,11 +163,13 @@ class QueryUse(Section):
 
 
 class Provenance(Section):
+    """How, when and on what the record was made."""
+
     command: str
     settings: dict[str, Any]
-    """Those that differ from the profile's, with each path cut to its last name."""
+    """The settings that differ from the profile's, with each path shortened to its file name."""
     matrix: str | None = None
-    """Names the run that made this record."""
+    """The name of the run that made this record."""
     created: str
     versions: dict[str, str]
     hardware: str
@@ -165,15 +181,17 @@ class Provenance(Section):
     scored_files: str | None = None
     """A hash of the user's own files of items and of tasks, whatever the limit. None if there are none."""
     private: bool
-    """The model is local or the data is the user's own, so nothing is uploaded unless they ask."""
+    """Whether the model is local or the data is the user's own. If so, nothing is uploaded unless they ask."""
 
 
 class Record(Section):
+    """The result of one cell: one attack against one defense, on one model, at one seed."""
+
     schema_version: int = Field(default=SCHEMA, alias="schema")
     id: str
     code: str
     group: str
-    """Only records of one group can be compared."""
+    """A hash of the conditions and items. Only records of the same group are ranked against each other."""
     status: Literal["ok", "failed", "not_applicable"]
     reason: str | None = None
     model: str
@@ -201,7 +219,7 @@ class Record(Section):
     provenance: Provenance
 
     def to_frame(self, per: Literal["cell", "task"] = "cell") -> pd.DataFrame:
-        """One row with the cell's figures, or one for each task with its scores."""
+        """Return a DataFrame with one row of the cell's figures, or with a row of scores for each task."""
         return records_frame([self], per)
 
 

@@ -1,4 +1,4 @@
-"""Records as JSON. Each carries a seal, a hash of the rest, so that damage or an edit shows."""
+"""Reads and writes records as JSON. Each has a seal, a hash of its other fields, which reveals damage or an edit."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from bench.common.hashing import digest
 from bench.records.schema import SCHEMA, Record
 
 MAX_BYTES = 100_000_000
-"""Of a record or an entry. A record with every item of the paper's benchmarks has a few million."""
+"""The largest record or entry file that is read. A record of all the paper's benchmarks takes a few MB."""
 
 
 class Damaged(ValueError):
-    """Not what the harness wrote."""
+    """Raised when a file is not a well-formed record, entry or baseline."""
 
 
 def read_json(path: Path, kind: Any = dict) -> Any:
@@ -33,18 +33,20 @@ def read_json(path: Path, kind: Any = dict) -> Any:
 
 
 def refuse_later(found: object, known: int, where: object) -> None:
+    """Raise `InputError` if a file's format number is newer than the newest `known` one."""
     if isinstance(found, int) and found > known:
         raise InputError(f"{where} has format {found}, and this release reads up to {known}. Upgrade semiopen-bench.")
 
 
 def sealed(content: dict[str, Any]) -> dict[str, Any]:
+    """Return the content with the field `seal` set to a hash of its other fields."""
     rest = {key: value for key, value in content.items() if key != "seal"}
     # Tools that reformat JSON may write 1.0 as 1.
     return {**rest, "seal": digest(json.loads(json.dumps(rest), parse_int=float))}
 
 
 def seal_broken(content: dict[str, Any]) -> bool:
-    """The output of `--json` has no seal, and so none that is broken."""
+    """Whether the content has a seal that doesn't match. The output of `--json` has no seal, and passes."""
     return "seal" in content and sealed(content)["seal"] != content["seal"]
 
 
@@ -53,7 +55,7 @@ def record_json(record: Record) -> str:
 
 
 def parse_record(content: Any, where: object) -> Record:
-    """It doesn't look at the seal."""
+    """Validate parsed JSON as a `Record`, without checking its seal."""
     if not isinstance(content, dict) or "schema" not in content:
         raise Damaged("it is no record")
     refuse_later(content["schema"], SCHEMA, where)

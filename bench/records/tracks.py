@@ -1,4 +1,4 @@
-"""The two questions that a leaderboard answers, by what the customer has besides the deployment."""
+"""Defines the leaderboard's two tracks: `base` if the customer has the victim's public base model, else `private`."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,21 +11,23 @@ from bench.records.schema import Record
 TrackName = Literal["private", "base"]
 RECOVERED, TUNING_RECOVERED, KL_CLOSED = "recovered", "tuning_recovered", "base_kl_closed"
 BROKEN = 0.5
-"""A defense is broken once an attack recovers this much."""
+"""A defense is broken once an attack recovers this share."""
 FALLEN = 0.9
-"""`auto` stops once an attack recovers this much."""
+"""`--attack auto` tries no further attack once one recovers this share."""
 
 
 @dataclass(frozen=True)
 class Track:
+    """One track of the leaderboard, with the metric that it is judged by and its standard defenses and attacks."""
+
     name: TrackName
     has: str
-    """What the customer has besides the deployment."""
+    """A phrase for reports that says what the customer has besides the deployment."""
     copied: str
-    """What its figure is a share of."""
+    """A phrase for reports that says what the attacker copies: "the model" or "the tuning"."""
     figure: str
     config: str
-    """The shipped matrix of its standard defenses and attacks."""
+    """The name of the shipped matrix that lists the track's standard defenses and attacks."""
 
     @cached_property
     def matrix(self) -> dict[str, Any]:
@@ -33,7 +35,7 @@ class Track:
 
     @property
     def attacks(self) -> list[str]:
-        """The cheapest first."""
+        """The track's standard attacks, the cheapest first."""
         return list(self.matrix["attacks"])
 
     @property
@@ -51,9 +53,13 @@ def track_of(record: Record) -> Track:
 
 
 def measure_of(record: Record) -> str:
-    """The metric that the record is judged by. One with no `tuning` has only the KL on the fidelity text."""
+    """Return the name of the metric by which the record is judged.
+
+    A record with a base but no `tuning` has only the KL on the fidelity text.
+    """
     return KL_CLOSED if record.base and not record.tuning else track_of(record).figure
 
 
 def figure_of(record: Record) -> float | None:
+    """Return the share that the record's attack recovered, in the metric by which it is judged."""
     return record.metrics.get(measure_of(record))

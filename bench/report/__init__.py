@@ -1,1 +1,1 @@
-"""Records as tables, plots and W&B runs."""
+"""Presents records and leaderboards as tables, charts, pages and W&B runs."""

@@ -1,4 +1,4 @@
-"""Numbers as people read them, and a console on which users' text stays text."""
+"""Formats numbers for people, and creates the rich console and tables that commands print with."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def console() -> Console:
+    """Return a console that doesn't interpret markup or emoji codes, so that users' text is printed as it is."""
     out = Console(markup=False, highlight=False, emoji=False)
     if not out.is_terminal:
         out.width = 160
@@ -21,7 +22,7 @@ def console() -> Console:
 
 
 def table(*headers: str, title: str | None = None, left: int = 1) -> Table:
-    """The first `left` columns hold names, and the others numbers. Nothing is ever cut short."""
+    """Return an empty table that wraps long cells. Its first `left` columns are left-aligned, the others right."""
     made = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, min_width=len(title or ""))
     for number, header in enumerate(headers):
         made.add_column(header, justify="left" if number < left else "right", overflow="fold")
@@ -29,7 +30,7 @@ def table(*headers: str, title: str | None = None, left: int = 1) -> Table:
 
 
 def one_line(text: str) -> str:
-    """Without the line breaks and control characters with which a plugin's text could pass for ours."""
+    """Replace line breaks and control characters by spaces, so that a plugin's text can't fake our output."""
     return "".join(sign if sign.isprintable() else " " for sign in text)
 
 
@@ -42,7 +43,10 @@ def number(value: float | None) -> str:
 
 
 def with_interval(value: float | None, interval: tuple[float, float] | None) -> str:
-    """The interval's ends are whole percents, rounded outwards where the value would otherwise lie outside them."""
+    """Format a share and its confidence interval, as in "41.3% [35, 48]".
+
+    The ends are rounded outwards where the value would otherwise seem to lie outside them.
+    """
     if not interval:
         return percent(value)
     low, high = (round(100 * end) for end in interval)

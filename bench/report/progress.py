@@ -1,4 +1,4 @@
-"""Progress on standard error: bars with the time left in a terminal, and occasional lines in a log."""
+"""Shows a run's progress on standard error."""
 
 from __future__ import annotations
 
@@ -18,10 +18,12 @@ if TYPE_CHECKING:
     from bench.runner.cells import Cell
 
 LOG_SECONDS = 8
-"""A log gets a line this often, whether or not the work says how far it is."""
+"""The seconds between progress lines when standard error is not a terminal."""
 
 
 class ProgressBars(Observer):
+    """An observer that shows progress bars in a terminal, and prints occasional lines otherwise."""
+
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = (
@@ -81,7 +83,7 @@ class ProgressBars(Observer):
             self._bars.stop()
 
     def _begin(self, activity: str, done: float = 0, total: float | None = None) -> None:
-        """With no `total`, a terminal shows a bar that pulses."""
+        """Replace the current activity's bar with a new one. Without a `total`, the bar pulses."""
         self._clear()
         self._bars.add_task(activity, total=total, completed=done)  # type: ignore[arg-type]
         self._current = self._bars.tasks[-1]

@@ -1,4 +1,4 @@
-"""What `bench recommend` found: in the terminal, and as one page to hand on."""
+"""Presents the result of `bench recommend`, in the terminal and as an HTML page."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def answer(found: Recommendation) -> str:
-    """What to do, in a sentence or two. Only a defense that held is offered."""
+    """Return the recommendation in a sentence or two. Only a defense that held is recommended."""
     copied, threat = TRACKS[found.track].copied, wording.threat(found.threat)
     if chosen := found.named(found.choice):
         result = f"the strongest attack copied {percent(chosen.figure)} of {copied}"
@@ -47,13 +47,13 @@ def _sized(candidate: Candidate) -> str:
 
 
 def _untested(candidate: Candidate) -> str:
-    """How far an open candidate was tested, and what is missing."""
+    """Describe how far a candidate with the verdict `open` was tested, and what is missing."""
     doubts = "; ".join(doubt.missing for doubt in candidate.doubts)
     return f"{_sized(candidate)}, which is {wording.how_far_tested(candidate.cost)}. What is missing: {doubts}"
 
 
 def next_command(found: Recommendation) -> tuple[str, str] | None:
-    """A heading, and the command that exports the choice or else goes on testing the best open candidate."""
+    """Return a heading and the command to run next: export the chosen defense, or test the best open one further."""
     if found.export:
         return "To ship it", found.export
     best = found.named(found.best_so_far) or found.least

@@ -1,4 +1,4 @@
-"""One record in full, and the list of a store's records."""
+"""Prints one record in full, or a list of records, for `bench show`."""
 
 from collections.abc import Sequence
 
@@ -52,6 +52,7 @@ def print_record(record: Record, out: Console) -> None:
 
 
 def facts(record: Record) -> dict[str, str]:
+    """Return a record's settings, cost, metrics and price as formatted text, by label."""
     defense, cost = record.defense, record.cost
     found = {
         "id": record.id,
@@ -81,7 +82,7 @@ def facts(record: Record) -> dict[str, str]:
 
 
 def older_versions(record: Record) -> str:
-    """Says so if the record's command would now run another version of a built-in plugin. Otherwise empty."""
+    """Return a warning if the record used an older version of a built-in plugin, and otherwise an empty string."""
     uses = ((record.defense, built_in("defenses")), (record.attack, built_in("attacks")))
     older = [
         f"version {use.version} of {use.name} (now {known[use.name]['version']})"
@@ -92,7 +93,7 @@ def older_versions(record: Record) -> str:
 
 
 def score_rows(record: Record) -> list[list[str]]:
-    """The first row holds the headers."""
+    """Return a table of the record's scores by task, as rows of text. The first row holds the headers."""
     base = ["base"] * bool(record.tuning)
     rows = [["task", "items", "chance", "victim", *base, "served", "replica", "ratio", "in recovered"]]
     for task, score in record.scores.items():
@@ -114,6 +115,7 @@ def milestone_table(record: Record) -> Table:
 
 
 def milestone_figures(point: Milestone) -> list[str]:
+    """Format a milestone's values for the columns `MILESTONE_HEADERS`."""
     return [
         f"{point.query_tokens:,}",
         f"{point.flops:.3g}",

@@ -1,4 +1,4 @@
-"""Settings, resolved to one model, its data and its budget. Nothing heavy is loaded until it is needed."""
+"""Resolves settings into a model, its tasks, its queries and its budget."""
 
 from __future__ import annotations
 
@@ -47,6 +47,8 @@ def budget_of(settings: Settings, shape: Shape) -> Budget:
 
 
 class ModelSetup:
+    """The model's source, the data and the budget that all cells on one model share. It loads no weights."""
+
     def __init__(
         self,
         settings: Settings,
@@ -56,7 +58,7 @@ class ModelSetup:
         find: Callable[[str], ModelSource] = find_model,
         choose: Callable[[str | None], str] = choose_device,
     ) -> None:
-        """`find` and `choose` give the models and the device, which may be another machine's."""
+        """Open the tasks and queries. `find` locates a model and `choose` picks the device, perhaps a remote one."""
         self.settings, self.data, self.store, self.unsandboxed, self.find = settings, data, store, unsandboxed, find
         code = CodeOptions(unsandboxed, settings.code_judge, store.folder / "generations")
         self._options = TaskOptions(
@@ -88,24 +90,24 @@ class ModelSetup:
         return open_queries(name, self.data, strict=self.settings.complete_data, columns=self.settings.columns)
 
     def check_columns(self, other_files: Iterable[str] = ()) -> None:
-        """Refuse a name in the setting `columns` that is in neither the queries, the items nor `other_files`."""
+        """Refuse a column name in the setting `columns` that the queries, the items and `other_files` all lack."""
         names = filter(None, [self.settings.eval_data, self.settings.queries, *other_files])
         paths = dict.fromkeys(Path(name).expanduser() for name in names)
         check_columns(self.settings.columns, [path for path in paths if format_of(path) in SUFFIXES])
 
     def file_digest(self, path: Path) -> str:
-        """A hash of a file that a cell reads beside its queries and items, and of the roles given to its columns."""
+        """Hash a further file that a cell reads, together with the setting `columns`."""
         return digest(file_digest(path), self.settings.columns) if self.settings.columns else file_digest(path)
 
     @cached_property
     def scored(self) -> dict[str, str]:
-        """A hash of each task's items, and of the text for fidelity."""
+        """A hash of each task's items by task name, and of the text for agreement and KL under "fidelity"."""
         tasks = {task.name: task.identity() for task in self.tasks}
         return {**tasks, "fidelity": prose_digest(self.settings.prose, self.data, "fidelity")}
 
     @cached_property
     def asked(self) -> list[str]:
-        """A hash of each row's items that is the same for every copy of them."""
+        """A hash of each scored row's prompts and answers, which doesn't depend on how the dataset is stored."""
 
         def of(task: Task) -> list[str]:
             if not isinstance(task, Prompted):
@@ -117,6 +119,7 @@ class ModelSetup:
 
     @cached_property
     def calibration_prose(self) -> str:
+        """A hash of the text on which defenses calibrate."""
         return prose_digest(self.settings.prose, self.data, "calibration")
 
     @cached_property
@@ -152,5 +155,6 @@ class ModelSetup:
 
     @property
     def private(self) -> bool:
+        """Whether a model is local or some data is the user's own, so that results aren't uploaded by default."""
         own_task = self.scored_files is not None
         return bool(self.source.local or (self.base and self.base.local) or self.queries.own or own_task)

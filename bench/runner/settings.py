@@ -1,4 +1,4 @@
-"""What to run: a profile, under a config file, under flags."""
+"""Reads and merges a run's settings. Flags override the config file, which overrides the profile."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ MAX_MODELS = 1000
 
 
 def _listed(value: Any) -> Any:
-    """One value stands for a list of one, and text for the names between its commas."""
+    """Convert a value to a list without repeats. A string is split at its commas, and another value is wrapped."""
     if isinstance(value, str):
         value = [name.strip() for name in value.strip("[]").split(",") if name.strip()]
     values = list(value) if isinstance(value, list | tuple) else [value]
@@ -34,6 +34,7 @@ def _listed(value: Any) -> Any:
 
 
 def _whole(value: Any) -> Any:
+    """Let a count be written as "1e6", and refuse a boolean."""
     if isinstance(value, bool):
         raise ValueError("Give a number, or null for no limit")
     return float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\d+", value) else value
@@ -45,7 +46,7 @@ Count = Annotated[PositiveInt, BeforeValidator(_whole)]
 
 
 class Settings(BaseModel):
-    """All that the cells on one model share. docs/running.md describes each field."""
+    """The settings that all cells on one model share. docs/running.md describes each field."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -84,7 +85,7 @@ _PATHS = ("model", "base", "queries", "eval_data")
 
 
 def read_config(name: str | Path) -> dict[str, Any]:
-    """A shipped matrix by name, or a YAML file. Paths in a file are relative to it."""
+    """Read a config from a YAML file, or a shipped one by name. Paths in a file are relative to its folder."""
     matrices, path = shipped("matrices"), Path(name).expanduser()
     if not path.is_file():
         if path.suffix or len(path.parts) > 1:
@@ -104,7 +105,7 @@ def read_config(name: str | Path) -> dict[str, Any]:
 
 
 def upgraded_settings(stored: Mapping[str, Any], where: str) -> dict[str, Any]:
-    """Stored settings without those that no longer exist. Each change is logged, since it gives other figures."""
+    """Replace or drop the stored settings that no longer exist. Each change is logged, since it changes figures."""
     renamed = {"offline_next_word": "nightly_next_word", "offline_continuation": "nightly_continuation"}
     settings = {}
     for key, value in stored.items():
@@ -127,7 +128,10 @@ def as_list(value: Any) -> list[Any]:
 
 
 def tidy(layer: Mapping[str, Any], where: str, extra: tuple[str, ...] = ()) -> dict[str, Any]:
-    """Settings under their own names; a key may also be spelled as its flag is."""
+    """Return the settings under their field names, accepting flags' spellings too. Unknown keys are refused.
+
+    `where` names their source in errors, and `extra` lists further keys to allow.
+    """
     tidied = {}
     for key, value in layer.items():
         name = str(key).lower().replace("-", "_")
@@ -141,6 +145,8 @@ def tidy(layer: Mapping[str, Any], where: str, extra: tuple[str, ...] = ()) -> d
 
 
 def _anchored(layer: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Resolve the paths in a config against the config's folder, where they exist there."""
+
     def anchor(value: Any) -> Any:
         return str(folder / value) if isinstance(value, str) and value and (folder / value).exists() else value
 
@@ -165,12 +171,12 @@ def _profile(name: str) -> dict[str, Any]:
 
 
 def profile_defaults(name: str) -> Mapping[str, Mapping[str, Any]]:
-    """The parameters that a profile gives each plugin."""
+    """Return the default parameters that a profile sets, by plugin name."""
     return _profile(name)["defaults"]
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Later layers win. Plugins' defaults merge parameter by parameter."""
+    """Merge layers of settings, with later layers winning. Plugins' `defaults` merge parameter by parameter."""
     merged: dict[str, Any] = {}
     defaults: dict[str, dict[str, Any]] = {}
     for layer in layers:
@@ -187,7 +193,7 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def settle(chosen: Mapping[str, Any], profile: str) -> Settings:
-    """The settings that the user chose, over the profile's."""
+    """Fill in the user's chosen settings from the profile, and validate them as `Settings`."""
     inherited = read_profile(profile)
     if chosen.get("eval_data"):
         inherited["tasks"] = []  # The user's items would be a small share of a mean over the profile's tasks too.

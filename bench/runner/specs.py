@@ -1,4 +1,4 @@
-"""Plugins as people write them: `sem:lr=1e-3,epochs=2`."""
+"""Parses and formats plugin specs such as `sem:lr=1e-3,epochs=2`, and creates the plugins that they name."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from bench.common.errors import InputError
 from bench.common.hashing import digest
 
 Spec = str | Mapping[str, Any] | Plugin
-"""Text as on the command line, `{name: {parameter: value}}` or `{"name": name, parameter: value}`, or a plugin."""
+"""A plugin instance, command-line text, `{name: {parameter: value}}` or `{"name": name, parameter: value}`."""
 
 _NAME = re.compile(r"\s*(?:([\w-]+)\s*=)?\s*")
 _PLAIN = re.compile(r"(\[[^\]]*\]|[^,]*)\s*(?:,|\Z)")
@@ -22,7 +22,10 @@ _END = re.compile(r"\s*(?:,|\Z)")
 
 
 def parse_values(text: str) -> dict[str, Any]:
-    """`a=1,b=2,3` is `a` and the list `b`. Values that aren't JSON stay text; their fields' types convert them."""
+    """Parse text such as `a=1,b=2,3` into a dict, in which `b` is a list.
+
+    Only quoted strings, lists, objects and `null` are read as JSON. Other values stay text, for pydantic to convert.
+    """
     found: dict[str, list[Any]] = {}
     key, rest = None, text.strip().rstrip(",")
     while rest:
@@ -40,7 +43,7 @@ def parse_values(text: str) -> dict[str, Any]:
 
 
 def _first_value(text: str) -> tuple[Any, str]:
-    """And what follows its comma."""
+    """Parse the first value in the text, and return it with the text after its comma."""
     if text.startswith(('"', "[", "{", "null")):
         with suppress(ValueError, RecursionError):
             value, length = json.JSONDecoder().raw_decode(text)
@@ -62,7 +65,7 @@ def format_spec(name: str, params: Mapping[str, Any]) -> str:
 
 
 def label(plugin: Plugin, defaults: Mapping[str, Mapping[str, Any]]) -> str:
-    """The plugin's name, with the parameters that a user of this profile would have to give."""
+    """Return the plugin's spec with only the parameters that differ from its own and the profile's `defaults`."""
     fields = type(plugin).model_fields
     usual = {key: field.get_default(call_default_factory=True) for key, field in fields.items()}
     usual.update(defaults.get(plugin.name, {}))
@@ -73,7 +76,7 @@ def label(plugin: Plugin, defaults: Mapping[str, Mapping[str, Any]]) -> str:
 def create_all(
     plugins_of_kind: PluginRegistry[P], specs: Iterable[Spec], defaults: Mapping[str, Mapping[str, Any]]
 ) -> list[P]:
-    """Each plugin once, with its parameters over the profile's defaults for it."""
+    """Create the plugins that the specs name, without repeats. A spec's parameters override `defaults`."""
     plugins: dict[tuple[type[P], str], P] = {}
     for spec in specs:
         if isinstance(spec, Plugin):

@@ -1,4 +1,4 @@
-"""Tasks made from text that needs no download.
+"""Fill-in-the-blank (cloze) tasks, made from text that needs no download.
 
 Items with choices come in sets of four that offer the same four, each of which is right for one of them. A model that
 ignores the context makes the same choice four times, so no liking for short or common words lifts it above chance.
@@ -25,19 +25,19 @@ if TYPE_CHECKING:
 
 VERSION = 1
 CUT_TASKS = {"nightly_next_word": 1, "nightly_continuation": 4}
-"""The tasks that are cut from the nightly text, each with the number of words in its choices."""
+"""The tasks whose items are cut from the nightly text, each with the number of words in a choice."""
 WRITTEN_TASKS = {f"offline_{table}": table for table in ("facts", "science", "causes", "stories", "last_word")}
-"""Each task's table of model-written items."""
+"""The tasks whose items are model-written, each with the name of its table."""
 OFFLINE_TASKS = (*CUT_TASKS, *WRITTEN_TASKS)
 TEMPLATES = {"offline_science": "Question: {}\nAnswer:"}
 CHOICES = 4
 CONTEXT_WORDS = range(8, 41)
 TIE = 1e-3
-"""Log-probabilities this close are a tie, so that rounding decides nothing."""
+"""Log-probabilities that differ by at most this count as a tie, so that rounding decides nothing."""
 
 
 def clozes(paragraphs: list[str], words: int) -> list[Cloze]:
-    """At most one item from each paragraph."""
+    """Make multiple-choice items whose answers have `words` words, at most one from each paragraph."""
     # With answers of like length the context decides, not the length.
     waiting = sorted(_cuts(paragraphs, words), key=lambda cloze: len(cloze.answer))
     sets: list[list[Cloze]] = []
@@ -55,6 +55,7 @@ def clozes(paragraphs: list[str], words: int) -> list[Cloze]:
 
 
 def _cuts(paragraphs: list[str], words: int) -> Iterator[Cloze]:
+    """Split each paragraph that allows it into a context and the `words` lowercase words that follow."""
     plain = re.compile(r"[a-z]{4,}" if words == 1 else r"[a-z]+(?: [a-z]+)*")
     for paragraph in paragraphs:
         split = paragraph.split()
@@ -67,13 +68,14 @@ def _cuts(paragraphs: list[str], words: int) -> Iterator[Cloze]:
 
 
 def prompted(task: str, cloze: Cloze) -> Cloze:
+    """Return the item with its context put into the task's prompt template."""
     return cloze._replace(context=TEMPLATES.get(task, "{}").format(cloze.context))
 
 
 def answered(
     predictor: Predictor, items: Sequence[Cloze], advance: Advance | None = None
 ) -> list[dict[str, Likelihood]]:
-    """For each item, the likelihood of each choice, or of the answer where it has none."""
+    """Return, for each item, the model's likelihood of each choice, or of the answer if the item has no choices."""
     from bench.models.inference.likelihood import encode_pair, likelihoods
 
     offered = [(cloze.context, cloze.choices or (cloze.answer,)) for cloze in items]
@@ -83,6 +85,7 @@ def answered(
 
 
 def mark(cloze: Cloze, found: dict[str, Likelihood]) -> float:
+    """Score an item from 0 to 1: whether its answer is the likeliest choice, or else the greedy continuation."""
     if not cloze.choices:
         return float(found[cloze.answer].greedy)
     top = max(likelihood.logprob for likelihood in found.values())
@@ -91,7 +94,7 @@ def mark(cloze: Cloze, found: dict[str, Likelihood]) -> float:
 
 
 class OfflineTask:
-    """Its items are plain text, so no chat template applies to them."""
+    """A cloze task that needs no download. Its items are plain text, so no chat template is applied."""
 
     def __init__(self, name: str, options: TaskOptions) -> None:
         self.name, self.options = name, options

@@ -1,4 +1,4 @@
-"""What the user chooses about scoring."""
+"""The user's options for how tasks are scored."""
 
 from dataclasses import dataclass, field
 
@@ -16,11 +16,11 @@ class TaskOptions:
     judge: str | None = None
     """The model that rates MT-Bench."""
     acc_norm: tuple[str, ...] = ()
-    """The benchmarks whose choices are compared by log-probability a character."""
+    """The benchmarks whose choices are compared by log-probability per character."""
     labels: bool = False
-    """Whether the user's file is scored by accuracy among its answers, if they are a few labels."""
+    """Whether to score the user's file as classification, if its answers are a few distinct labels."""
     columns: str | None = None
-    """The roles of the user's own column names, as `prompt=NAME,answer=NAME`."""
+    """Which of the user's columns has which role, written as `prompt=NAME,answer=NAME`."""
 
     def __post_init__(self) -> None:
         if self.limit is not None and self.limit < 1:

@@ -22,13 +22,13 @@ _FACTORIES: dict[str, Callable[[str, TaskOptions], Task]] = {
     **dict.fromkeys(DOMAIN_TASKS, DomainTask),
     mt_bench.NAME: lambda _, options: mt_bench.MTBench(options),
 }
-"""The tasks that lm-eval doesn't define."""
+"""A function that creates each built-in task that lm-eval doesn't define."""
 NAMES = (*BENCHMARKS, *_FACTORIES)
-"""The built-in tasks."""
+"""The names of all built-in tasks."""
 
 
 def open_task(name: str, options: TaskOptions) -> Task:
-    """A built-in task, any other task, group or tag of lm-eval, or the path of a task's YAML file."""
+    """Create a task from a built-in name, the name of an lm-eval task, group or tag, or a YAML file's path."""
     if name in _FACTORIES:
         return _FACTORIES[name](name, options)
     if found := find_benchmark(name):
@@ -43,12 +43,12 @@ def open_task(name: str, options: TaskOptions) -> Task:
 
 
 def open_eval_data(path: Path, options: TaskOptions) -> Task:
-    """The task `eval-data`, over the user's own file."""
+    """Create the task `eval-data`, which scores the items in the user's own file."""
     return OwnDataTask(path, options)
 
 
 def needs(name: str) -> list[tuple[str, str]]:
-    """The (dataset, split) pairs that a task reads from the data folder."""
+    """Return the (dataset, split) pairs that a task reads from the data folder."""
     if name in PROBLEMS:
         return [(f"eval/{name}", "test")]
     if name in DOMAIN_TASKS:

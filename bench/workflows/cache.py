@@ -1,4 +1,4 @@
-"""What is cached, and removing it. Records are no cache, and are never touched."""
+"""`bench cache`: lists and removes cached files. It never removes records."""
 
 from __future__ import annotations
 
@@ -22,21 +22,24 @@ ABANDONED_SECONDS = 3600
 
 @dataclass(frozen=True)
 class Cached:
+    """The location and size of one kind of cache."""
+
     kind: str
     holds: str
     folder: str
     files: int
     bytes: int
     freed: int
-    """Bytes that were removed just now."""
+    """The number of bytes that this call removed."""
 
 
 def cache(
     out: str | Path = "results", *, prune: bool = False, kinds: str | Sequence[str] = (), older_than: float = 0
 ) -> list[Cached]:
-    """Each kind that is left. `prune` removes what killed runs left behind and none can use, and all of `kinds`.
+    """Return the size of each kind of cache, after pruning it if `prune` is set.
 
-    `older_than` spares what was written in the last so many days. A running cell's checkpoints are always spared.
+    Pruning removes the unusable files that killed runs left behind, and everything in the caches that `kinds` names. It
+    keeps files written in the last `older_than` days, and the checkpoints of running cells.
     """
     store = Store(out)
     folders: dict[CacheKind, Path] = {kind: kind.folder(store.folder) for kind in ResultsCache}
@@ -85,4 +88,5 @@ def _sizes(folder: Path) -> list[int]:
 
 
 def _written(path: Path) -> float:
+    """Return the time at which the file, or the newest file in the folder, was modified. It is 0 if there is none."""
     return max((written for _, written in _stats(path)), default=0)

@@ -1,4 +1,4 @@
-"""Descriptions of what can be run, taken from the plugins' own docstrings and fields.
+"""`bench list`: describes the available plugins, from their docstrings and fields.
 
 Importing a plugin imports torch, which takes seconds. So the built-in ones' descriptions ship in a file, which
 `python -m bench.workflows.catalogue` writes.
@@ -24,6 +24,7 @@ KINDS = ("defenses", "attacks")
 
 
 def describe(plugin: type[Plugin]) -> dict[str, Any]:
+    """Return a plugin's name, version, docstring and parameters as plain data."""
     from bench.api.plugin import Attack, Defense, summarise
 
     params = {
@@ -44,13 +45,14 @@ def describe(plugin: type[Plugin]) -> dict[str, Any]:
 
 
 def described(name: str, files: Iterable[str | Path] = ()) -> dict[str, Any]:
+    """Find the plugin with this name, also in the plugin `files`, and describe it."""
     from bench.api.registry import Registry
 
     return describe(Registry(files).find(name))
 
 
 def catalogue(files: Iterable[str | Path] = ()) -> dict[str, Any]:
-    """`files` are those of `--plugin`."""
+    """Describe all plugins, including those in the plugin `files`, and name the shipped profiles, configs and mixes."""
     found = {**json.loads(catalogue_file().read_bytes()), "problems": []}
     if files or any(_foreign(kind) for kind in KINDS):
         from bench.api.registry import Registry
@@ -61,7 +63,7 @@ def catalogue(files: Iterable[str | Path] = ()) -> dict[str, Any]:
 
 
 def built_in() -> str:
-    """What that file must hold."""
+    """Describe the built-in plugins as JSON, for configs/catalogue.json."""
     plugins = {kind: {point.load() for point in _own(kind)} for kind in KINDS}
     return json.dumps({kind: sorted(map(describe, plugins[kind]), key=_name) for kind in KINDS}, indent=1) + "\n"
 
@@ -75,6 +77,7 @@ def _foreign(kind: str) -> set[str]:
 
 
 def _survey(registry: Registry, known: dict[str, Any]) -> dict[str, Any]:
+    """Add the other packages' and files' plugins to the `known` ones, and list those that fail to load."""
     found: dict[str, Any] = {"problems": []}
     for kind in KINDS:
         plugins_of_kind = getattr(registry, kind)

@@ -1,4 +1,4 @@
-"""What a results folder says about the defenses of some records."""
+"""Judges the defenses of some records, using everything that the results folder holds."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def findings(records: Sequence[Record], out: str | Path = "results", *, threat: 
 
 
 def known_breaks(model_digest: str, defense: DefenseUse, profile: str, out: str | Path, threat: Threat) -> list[Result]:
-    """The stored and published runs that break a defense or a similar one on this model, on either track."""
+    """Return the stored and published runs that break this defense or a similar one on this model, on either track."""
     stored = [record for record in Store(out).records() if record.provenance.model_digest == model_digest]
     records = [*upgraded(stored), *published_records(model_digest)]
     own = [record for record in records if is_similar(record, defense, profile)]

@@ -1,4 +1,4 @@
-"""From sources of records to a leaderboard."""
+"""`bench leaderboard`: reads records from the user's sources, filters them, and builds a leaderboard."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Stored records, with the figures that compare each with the others of its folder."""
+"""`bench show`: reads stored records, and adds the metrics that compare each with the others in its folder."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from bench.records.store import Store
 
 
 def stored_record(out: str | Path, id: str) -> Record:
-    """`id` may be only its start."""
+    """Return the stored record whose id is, or starts with, `id`."""
     store = Store(out)
     others = map(upgraded_alone, store.records())
     return compared([upgraded_alone(store.find(id))], others)[0]

@@ -1,4 +1,4 @@
-"""Running all that a leaderboard needs of one plugin, and writing its entry."""
+"""`bench submit`: runs the checks and cells that a leaderboard requires of one plugin, and writes its entry."""
 
 from __future__ import annotations
 
@@ -28,10 +28,12 @@ from bench.workflows.run import run
 
 @dataclass(frozen=True)
 class Submission:
+    """The result of `submit`: the checks' findings, the records, and the entry file."""
+
     findings: list[Finding]
     records: list[Record]
     path: Path | None
-    """None if a check or a cell failed, so that no entry was written."""
+    """The entry file, or None if a check or a cell failed and no entry was written."""
 
 
 def submit(
@@ -47,11 +49,12 @@ def submit(
     observers: Sequence[Observer] = (),
     **settings: Any,
 ) -> Submission:
-    """Check a defense and run `auto` against it, or an attack against the standard defenses and those of `against`.
+    """Check a defense or an attack, run its required cells, and write its leaderboard entry into the folder `to`.
 
-    `settings` are those of `run`. The profile is that of the track's published table, unless they name another.
-    An attack that needs a base
-    runs on the published model of the track `base`, unless they name a model.
+    A defense meets `auto`. An attack meets the standard defenses, and the defenses in `against`.
+
+    `settings` are those of `run`. The default profile is that of the track's published table. For an attack that needs
+    a base, the default model is the published model of the track `base`.
     """
     aimed = as_list(against or None)
     spec, plugins, folder = defense or attack, list(plugins), Path(to).expanduser() / "entries"

@@ -1,1 +1,1 @@
-"""A leaderboard in the terminal, in documents and on a page."""
+"""Renders a leaderboard for the terminal, as a document, or as a web page."""

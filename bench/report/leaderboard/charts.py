@@ -1,4 +1,7 @@
-"""Vega-Lite specifications. Names go in as data and never into an expression; page.js adds the colours of the theme."""
+"""Builds a leaderboard's charts as Vega-Lite specifications. page.js adds the colours of the theme.
+
+Plugins' names enter only as data, never as part of an expression, so that they can't run as code.
+"""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
@@ -21,17 +24,19 @@ _HALF = {"mark": {"type": "rule", "strokeDash": [4, 4], "color": "#8C8C8C"}, "en
 
 
 def anchor(result: Result) -> str:
+    """Return the HTML id of a result's section on the page."""
     return f"cell-{''.join(filter(str.isalnum, result.ids[0]))}"
 
 
 def card_anchor(defense: str) -> str:
-    """The same on every page, so that an address can be shared."""
+    """Return the HTML id of a defense's card. It depends only on the name, so that links to it keep working."""
     return "defense-" + "".join(
         sign if (sign.isascii() and sign.isalnum()) or sign == "-" else f"_{ord(sign):x}_" for sign in defense
     )
 
 
 def heat_map(board: Board) -> Chart:
+    """Chart the share that each attack recovers from each defense."""
     # Only a verdict that this table's own figures bear out is set beside them.
     settled = {row.defense for row in board.rows if row.verdict != "open" and not row.broken_elsewhere}
     names = {row.defense: f"{row.verdict}: " * (row.defense in settled) + row.defense for row in board.rows}
@@ -77,6 +82,7 @@ def heat_map(board: Board) -> Chart:
 
 
 def against_size(board: Board) -> Chart:
+    """Chart the share recovered from each defense against its share of secured parameters."""
     values = [
         {**_worst_case(row.defense, row.strongest), "size": 100 * size, "secured": f"{size:.2%}"}
         for row in board.rows
@@ -93,7 +99,7 @@ def against_size(board: Board) -> Chart:
 
 
 def bottom_rows(board: Board) -> list[Row]:
-    """Those that secure only bottom layers and release nothing, if they differ enough in depth to draw."""
+    """Return the rows that only secure the first N layers, or none unless there are enough and each N differs."""
     rows = [
         row
         for row in board.rows
@@ -104,6 +110,7 @@ def bottom_rows(board: Board) -> list[Row]:
 
 
 def against_depth(board: Board) -> Chart:
+    """Chart the share that each attack recovers against the number of secured bottom layers."""
     values = [
         {**_worst_case(row.defense, result), "layers": len(row.secured_layers), "MB": row.price["secured_megabytes"]}
         for row in bottom_rows(board)
@@ -134,6 +141,7 @@ def against_depth(board: Board) -> Chart:
 
 
 def against_cost(board: Board) -> Chart:
+    """Chart the share that each defense's strongest attack recovers against the FLOPs spent so far."""
     values = [
         {
             "defense": row.defense,
@@ -161,7 +169,10 @@ def against_cost(board: Board) -> Chart:
 
 
 def customisations(board: Board, tables: Sequence[GameTable]) -> dict[str, dict[str, float]]:
-    """By table and defense, the score after tuning: in this model's fullest table, and those like it."""
+    """Return the scores after a customer's fine-tuning on the board's model, by table title and defense.
+
+    It takes the table that has the most defenses, and the others with the same profile and defenses.
+    """
     known = {row.defense for row in board.rows}
 
     def scores(table: GameTable) -> dict[str, float]:
@@ -177,7 +188,7 @@ def customisations(board: Board, tables: Sequence[GameTable]) -> dict[str, dict[
 
 
 def against_customisation(board: Board, scores: Mapping[str, Mapping[str, float]]) -> Chart:
-    """The SOLID paper's Figure 6."""
+    """Chart the share recovered against the score after a customer's fine-tuning, as in SOLID's Figure 6."""
     shared = list(scores.values())
     after = {defense: fmean(table[defense] for table in shared) for defense in shared[0]}
     values = [
@@ -228,7 +239,7 @@ def _tooltip(*fields: str) -> list[dict[str, str]]:
 
 
 def _style(board: Board, values: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """A defense has one colour, shape and dash in every chart, so that none needs colour alone."""
+    """Give each defense the same colour, shape and dash in every chart, so that none relies on colour alone."""
     shown = {value["defense"] for value in values}
     places = {row.defense: place for place, row in enumerate(board.rows) if row.defense in shown}
 

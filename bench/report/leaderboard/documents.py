@@ -1,4 +1,4 @@
-"""A leaderboard in the terminal, Markdown, LaTeX and CSV. In each, a plugin's text stays text."""
+"""Renders a leaderboard for the terminal and as Markdown, LaTeX and CSV, escaping plugins' text for each."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -39,6 +39,7 @@ def print_leaderboard(found: Leaderboard, out: Console) -> None:
 
 
 def print_sheets(board: Board, chosen: Sequence[Sheet], out: Console) -> None:
+    """Print a board's tables. Its doubts are printed as lines instead, so that their commands can be copied."""
     doubts = sheets.doubts(board)
     for sheet in (sheet for sheet in chosen if sheet.rows):
         if sheet != doubts:
@@ -66,7 +67,7 @@ def print_sheet(sheet: Sheet, out: Console) -> None:
 
 
 def as_markdown(found: Leaderboard, folded: bool = True) -> str:
-    """Folding takes HTML, which not every reader of Markdown shows."""
+    """Render the leaderboard as Markdown. `folded` puts tables in `<details>`, which needs a viewer with HTML."""
     blocks = ["# Leaderboard"]
     if found.boards:
         blocks += [markdown_table(sheets.overview(found.overview)), _about_overview(found)]
@@ -97,6 +98,7 @@ def markdown_table(sheet: Sheet) -> str:
 
 
 def markdown_text(text: str) -> str:
+    """Escape text so that Markdown shows it literally."""
     return re.sub(r"[\\`*_<>|&~$#!@]|(?<=\])[(\[]|:(?=//)", r"\\\g<0>", one_line(text))
 
 
@@ -139,5 +141,5 @@ def as_csv(found: Leaderboard) -> str:
 
 
 def _inert(text: str) -> str:
-    """A spreadsheet runs a cell that opens like a formula, and may take a semicolon for the end of one."""
+    """Escape a CSV cell so that a spreadsheet doesn't run it, or its part after a semicolon, as a formula."""
     return re.sub(r"(^|;)(?=[ \"]*[=+@-])", r"\1'", one_line(text))

@@ -1,4 +1,4 @@
-"""A leaderboard with its charts drawn: as one HTML file that needs no network, or as one picture."""
+"""Renders a leaderboard with its charts, as one HTML file that needs no network, or as one SVG picture."""
 
 from base64 import b64encode
 from functools import cache
@@ -26,7 +26,7 @@ def template(name: str) -> Template:
 
 
 def as_html(found: Leaderboard, scripts: bool = True) -> str:
-    """With no `scripts`, the charts are pictures and there are no filters."""
+    """Render the leaderboard as an HTML page. Without `scripts`, the charts are pictures and there are no filters."""
     return template("page.html").render(
         **dict(found),
         vega=_vega() if scripts else None,
@@ -39,7 +39,7 @@ def as_html(found: Leaderboard, scripts: bool = True) -> str:
 
 
 def as_svg(found: Leaderboard) -> str:
-    """The heat map of the fullest board."""
+    """Render the heat map of the board with the most defenses as SVG."""
     if not found.boards:
         raise InputError("A picture needs results of an attack that copies the model. Choose another format.")
     board = found.boards[0]
@@ -48,13 +48,13 @@ def as_svg(found: Leaderboard) -> str:
 
 
 def titled(chart: charts.Chart, title: str, board: Board, width: int) -> str:
-    """As an SVG file."""
+    """Render a chart as SVG, with this title and with the board's setting as its subtitle."""
     heading = {"text": title, "subtitle": formats.one_line(wording.setting(board)), "anchor": "start"}
     return _drawn({**chart, "title": heading}, width) + "\n"
 
 
 def _drawn(chart: charts.Chart, width: int) -> str:
-    """As SVG, on white."""
+    """Render a chart as SVG on a white background."""
     import vl_convert
 
     legend = {"orient": "bottom", "columns": 3}

@@ -1,4 +1,4 @@
-"""Choosing a leaderboard's format, and writing it."""
+"""Renders a leaderboard in the format that the user names, and writes it to a file."""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,7 +23,7 @@ _ENDINGS = {"md": "markdown", "tex": "latex", "htm": "html"}
 
 
 def format_of(name: str) -> str:
-    """A format by its name or its files' ending."""
+    """Return the key in `FORMATS` for a format's name or a file extension."""
     key = name.lower().removeprefix(".")
     if _ENDINGS.get(key, key) not in FORMATS:
         raise unknown("format or file ending", name, [*FORMATS, *_ENDINGS])
@@ -31,7 +31,7 @@ def format_of(name: str) -> str:
 
 
 def render_leaderboard(found: Leaderboard, format: str) -> str:
-    """As markdown, csv, json, latex, html, static or svg."""
+    """Return the leaderboard as text in a format: markdown, csv, json, latex, html, static or svg."""
     return FORMATS[format_of(format)](found)
 
 

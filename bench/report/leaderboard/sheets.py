@@ -1,4 +1,4 @@
-"""A board as tables of plain text, which each format escapes in its own way."""
+"""Lays a leaderboard out as tables of plain text, which each output format then escapes and renders."""
 
 from __future__ import annotations
 
@@ -25,13 +25,15 @@ _LOAD = {
 
 @dataclass(frozen=True)
 class Sheet:
+    """A table whose cells are formatted but not yet escaped."""
+
     title: str
     headers: list[str]
     rows: list[list[str]]
     left: int = 1
-    """The first columns hold names, and the others numbers."""
+    """The number of leading columns that are left-aligned. The others hold numbers."""
     totals: set[int] = field(default_factory=set)
-    """The rows that sum others up."""
+    """The indices of the rows that summarise other rows."""
 
 
 def overview(found: Overview) -> Sheet:
@@ -42,6 +44,7 @@ def overview(found: Overview) -> Sheet:
 
 
 def everything(board: Board) -> list[Sheet]:
+    """Return all of a board's tables that have rows, except `ratios`."""
     makers = (verdicts, doubts, beside_the_base, attackers_costs, costs, grid, curves)
     return [sheet for make in makers if (sheet := make(board)).rows]
 
@@ -67,7 +70,7 @@ def beside_the_base(board: Board) -> Sheet:
 
 
 def tuned_skill(defenses: Iterable[Row]) -> Sheet:
-    """The scores that `tuning_recovered` rests on, for each row's strongest attack."""
+    """Tabulate the task scores behind `tuning_recovered`, for each defense's strongest attack."""
     rows, columns = [], ("victim", "base", "chance", "replica")
     for row in defenses:
         seeds = result.finished if (result := wording.shown_result(row)) else []
@@ -97,11 +100,13 @@ def attackers_costs_of(defenses: Iterable[Row]) -> Sheet:
 
 
 def costs(board: Board) -> Sheet:
+    """Tabulate what each defense costs its vendor: enclave size, utility, traffic and latency."""
     rows = [[row.defense, *_price(row), *_load(row)] for row in board.rows if row.price]
     return Sheet("What each defense costs", ["defense", *_PRICE, *(header for header, _ in _LOAD.values())], rows)
 
 
 def grid(board: Board) -> Sheet:
+    """Tabulate the share recovered, with a row for each defense and a column for each attack."""
     rows = []
     for row in board.rows:
         found = {result.attack: wording.outcome(result) for result in row.results}
@@ -110,7 +115,7 @@ def grid(board: Board) -> Sheet:
 
 
 def curves(board: Board) -> Sheet:
-    """The copies that attacks offered for scoring in full, as `distill` does for each mix."""
+    """Tabulate the intermediate copies that attacks had scored on all items, as `distill` does after each mix."""
     rows = [
         [row.defense, result.attack, point.label, str(record.seed), *milestone_figures(point)]
         for row in board.rows
@@ -124,7 +129,10 @@ def curves(board: Board) -> Sheet:
 
 
 def ratios(board: Board, attack: str | None) -> Sheet:
-    """As the SOLID paper's Table 1: benchmarks within domains, against one attack or else each row's strongest."""
+    """Tabulate the copy's score over the victim's on each benchmark, as in the SOLID paper's Table 1.
+
+    Each defense has a column, with the copy made by `attack`, or by its strongest attack if that is None.
+    """
     columns: dict[str, Result] = {}
     for row in board.rows:
         found = next((result for result in row.results if result.attack == attack), None) if attack else row.strongest
@@ -177,6 +185,7 @@ def _load(row: Row) -> list[str]:
 
 
 def load_of(price: Mapping[str, float | None]) -> dict[str, str]:
+    """Format the enclave's size, FLOPs, traffic and latency from a price, by column header."""
     found = ((header, price.get(name), form) for name, (header, form) in _LOAD.items())
     return {header: _NOT_MEASURED if value is None else form.format(value) for header, value, form in found}
 

@@ -1,4 +1,4 @@
-"""What every format says about a board."""
+"""The sentences and labels with which every output format describes a leaderboard."""
 
 from decimal import Decimal
 
@@ -47,6 +47,7 @@ _FIGURES = {"auc": "the area under the ROC curve (auc), which is 50% for guessin
 
 
 def setting(board: Board) -> str:
+    """Describe a board's model, track, profile, items and budget in one line."""
     items = f", on {sum(board.items.values()):,} items" if board.items else ""
     model = f"{board.model}, tuned from {board.base}" if board.base else board.model
     return f"{model}, track {board.track}, profile {board.profile}, {board.dtype}{items}, within {budget(board.budget)}"
@@ -61,7 +62,7 @@ def column(victim: Column) -> str:
 
 
 def threat(means: Threat) -> str:
-    """Such as "1 h of one H100's arithmetic and 500,000 query tokens"."""
+    """Describe a threat, as in "1 h of one H100's arithmetic and 500,000 query tokens"."""
     units = [unit for unit, seconds in SECONDS.items() if means.h100_seconds % seconds == 0]
     time = f"{means.h100_seconds / SECONDS[units[-1]]:,.0f} {units[-1]}" if units else f"{means.h100_seconds:g} s"
     queries = f" and {means.query_tokens:,} query tokens" if means.query_tokens else ""
@@ -73,7 +74,10 @@ def assumed_threat(means: Threat) -> str:
 
 
 def how_far_tested(found: AttackersCost | None) -> str:
-    """What stands in place of the verdict `open`, which beside a low figure would look like a pass."""
+    """Describe how far a defense with the verdict `open` was tested, as in "not broken up to 55k tokens".
+
+    Reports show this instead of "open", which beside a low figure would look like a pass.
+    """
     if not found:
         return "not tested"
     if found.breaks:
@@ -84,14 +88,14 @@ def how_far_tested(found: AttackersCost | None) -> str:
 
 
 def status(row: Row) -> str:
-    """A row's verdict in a few words."""
+    """Describe a row's verdict in a few words."""
     if row.verdict == "open":
         return how_far_tested(row.cost)
     return "broken in another table" if row.broken_elsewhere else row.verdict
 
 
 def glance(entry: Entry | None) -> str:
-    """An overview's cell."""
+    """Return the text of an overview cell, as in "broken, 93% by sem"."""
     if entry and entry.verdict == "open":
         return how_far_tested(entry.cost)
     return f"{entry.verdict}, {entry.figure:z.0%} by {entry.attack}" if entry else ""
@@ -102,7 +106,7 @@ def measured(found: AttackersCost) -> str:
 
 
 def finding(entry: Entry, victim: Column) -> str:
-    """What a defense's card says of one victim."""
+    """Describe the verdict on a defense for one victim in a few sentences, for the defense's card on the page."""
     opening = how_far_tested(entry.cost) if entry.verdict == "open" else entry.verdict
     sentences = [f"{opening[0].upper()}{opening[1:]}."]
     if worst := entry.row.worst_case:
@@ -116,13 +120,13 @@ def finding(entry: Entry, victim: Column) -> str:
 
 
 def doubt(defense: str, found: Doubt) -> str:
-    """As lines, since a command that a table had wrapped couldn't be copied."""
+    """Describe why a defense is open, with the command on a line of its own so that it can be copied."""
     command = f"\n    {formats.one_line(found.command)}" if found.command else ""
     return formats.one_line(f"{defense} is open: {found.missing}.") + command
 
 
 def game_finding(table: GameTable) -> str:
-    """In one sentence, by the first column. Only intervals that don't overlap count as a difference."""
+    """Summarise a game's main metric in one sentence. Defenses differ only if their intervals don't overlap."""
     name = "gain" if table.game == CUSTOMIZE else next(iter(table.columns), "")
     rows = [row for row in table.rows if row.metrics.get(name) is not None]
     if not rows:
@@ -145,7 +149,7 @@ def figure_name(board: Board) -> str:
 
 
 def answer(board: Board) -> list[str]:
-    """The verdicts, and the floor beside them."""
+    """Return the sentences that open a board: its verdicts, and its floor."""
     return [*verdicts(board), *floor(board)]
 
 
@@ -167,11 +171,12 @@ def _briefly(row: Row) -> str:
 
 
 def shown_result(row: Row) -> Result | None:
-    """The result to show beside a row's verdict: the one that it rests on, or for an open row its table's best."""
+    """Return the result to show beside a verdict: the one that it rests on, or an open row's strongest."""
     return row.strongest if row.verdict == "open" else row.worst_case
 
 
 def floor(board: Board) -> list[str]:
+    """Return a sentence on what is recovered with every weight secured, or nothing if that was not run."""
     if not (best := board.floor):
         return []
     text = f"The floor is {figure(best)}, which {best.attack} recovers with every weight secured."
@@ -195,6 +200,7 @@ def figure(result: Result) -> str:
 
 
 def outcome(result: Result) -> str:
+    """Format a result for a table cell: its share recovered, "failed" or "n/a"."""
     status = {"failed": "failed", "not_applicable": "n/a"}.get(result.status)
     return status or formats.percent(result.figure) + _mark(result)
 
@@ -215,13 +221,13 @@ def spend(point: Spend) -> str:
 
 
 def cost(found: AttackersCost) -> list[str]:
-    """Query tokens, FLOPs, H100 arithmetic, money, and the measured time."""
+    """Format an attacker's cost as five cells: query tokens, FLOPs, H100 arithmetic, dollars and measured time."""
     dollars = f"${found.dollars:,.2f}" if found.dollars >= 0.1 else f"${_plainly(found.dollars)}"
     return [f"{found.query_tokens:,.0f}", f"{found.flops:.2g}", _seconds(found.h100_seconds), dollars, measured(found)]
 
 
 def _count(tokens: float) -> str:
-    """Such as 55k or 1.2M, rounded down so that it claims no more than was spent."""
+    """Format a token count as "55k" or "1.2M", rounded down so that it claims no more than was spent."""
     step = 10 ** max(len(str(round(tokens))) - 2, 0)
     rounded = round(tokens) // step * step
     size, unit = next(pair for pair in ((1e9, "B"), (1e6, "M"), (1e3, "k"), (1, "")) if max(rounded, 1) >= pair[0])
@@ -233,5 +239,5 @@ def _seconds(seconds: float) -> str:
 
 
 def _plainly(value: float) -> str:
-    """Two significant digits, with no exponent."""
+    """Format a number with two significant digits and no exponent."""
     return f"{Decimal(f'{value:.2g}'):f}"

@@ -1,1 +1,1 @@
-"""What each command prints."""
+"""The terminal output of each command."""

@@ -1,4 +1,4 @@
-"""What `bench check`, `submit`, `verify` and `regress` found."""
+"""Prints the results of `bench check`, `submit`, `verify` and `regress`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The short tables of `bench list`, `data`, `cache`, `eval` and `export`.
+"""Prints the short tables of `bench list`, `data`, `cache`, `eval` and `export`.
 
 `bench list` answers at once only while nothing here imports torch.
 """
@@ -64,7 +64,7 @@ def print_cache(found: Sequence[Cached], pruned: bool, out: Console) -> None:
 
 
 def outcome_json(results: Mapping[str, Mapping[str, Outcome]]) -> dict[str, Any]:
-    """By task. A task with several rows gives its first, and all of them under `rows`."""
+    """Return the JSON of `bench eval`, by task. A task with several rows gives its first, and all under `rows`."""
     found = {}
     for task, outcomes in results.items():
         rows = {row: outcome.model_dump(mode="json") for row, outcome in outcomes.items()}

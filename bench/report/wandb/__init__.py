@@ -1,1 +1,1 @@
-"""W&B as a mirror of the records."""
+"""Logs records and leaderboards to Weights & Biases (W&B), and fetches records from it."""

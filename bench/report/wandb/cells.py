@@ -1,4 +1,4 @@
-"""One record as one W&B run."""
+"""Logs one cell's record as one W&B run."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ _CONFIG = {"id", "group", "model", "base", "profile", "seed", "dtype", "budget",
 
 
 def record_key(record: Record) -> str:
-    """Records with one key hold one result, and need one run."""
+    """Return a hash that identifies a record's result, so that the same result isn't logged twice."""
     return digest(record.id, record.code, record.status)
 
 
 def offline_receipt(destination: Destination, record: Record) -> Path:
-    """Online, the server says what it holds."""
+    """Return the path of the file that marks a record as logged offline. Online, the server is asked instead."""
     return destination.folder / "wandb" / "logged" / digest(destination.entity, destination.project, record_key(record))
 
 
@@ -37,6 +37,7 @@ def log_point(run: Any, point: CurvePoint) -> None:
 
 
 def finish_cell(destination: Destination, run: Any, record: Record) -> None:
+    """Log the record to its W&B run, and finish the run."""
     failed = True
     try:
         _mirror(destination, run, record)
@@ -50,7 +51,7 @@ def finish_cell(destination: Destination, run: Any, record: Record) -> None:
 
 
 def tag(run: Any, findings: Iterable[tuple[str, str | None]]) -> None:
-    """With each track, and each verdict that is known."""
+    """Tag a W&B run with the track and the verdict of each (track, verdict) pair. A verdict may be None."""
     tags = {
         f"{kind}:{name}" for both in findings for kind, name in zip(("track", "verdict"), both, strict=True) if name
     }
@@ -58,6 +59,7 @@ def tag(run: Any, findings: Iterable[tuple[str, str | None]]) -> None:
 
 
 def _mirror(destination: Destination, run: Any, record: Record) -> None:
+    """Log a record's config, scores and summary to the run, and attach its JSON as an artifact."""
     import wandb
 
     run.config.update(record.model_dump(mode="json", include=_CONFIG))

@@ -1,4 +1,4 @@
-"""Where W&B runs go, and starting one. Nothing here ever prompts."""
+"""Decides where W&B runs are logged, and starts them. Nothing here prompts for a login."""
 
 from __future__ import annotations
 
@@ -18,11 +18,13 @@ log = logging.getLogger(__name__)
 Mode = Literal["online", "offline", "off"]
 PROJECT = "semiopen-bench"
 UPLOAD_SECONDS = 120
-"""With no limit, an outage would hold up every later cell."""
+"""How long to wait for an upload. Without a limit, an outage would hold up every later cell."""
 
 
 @dataclass(frozen=True)
 class Destination:
+    """The mode, project and local folder in which W&B runs are started."""
+
     mode: Literal["online", "offline"]
     entity: str | None
     project: str
@@ -52,7 +54,10 @@ class Destination:
 
 
 def choose_destination(folder: str | Path, asked: Mode | None, private: bool) -> Destination | None:
-    """Online if the user is logged in and nothing of theirs is private, otherwise offline. None if W&B is off."""
+    """Return where to log, or None if W&B is off.
+
+    Unless a mode is `asked` for, it is online if the user is logged in and nothing is `private`, and otherwise offline.
+    """
     if asked == "off":
         log.info("W&B: off.")
         return None
@@ -74,7 +79,7 @@ def choose_destination(folder: str | Path, asked: Mode | None, private: bool) ->
 
 
 def asked_destination(folder: str | Path, mode: Literal["online", "offline"], what: str) -> Destination:
-    """For a command whose whole job is to log, so that W&B is never off."""
+    """Return where to log for a command whose only job is to log. Online, it requires a login."""
     if mode == "online":
         need_login(what)
     destination = choose_destination(folder, mode, private=False)
@@ -95,6 +100,7 @@ def need_login(what: str) -> None:
 
 @contextmanager
 def reaching(purpose: str) -> Iterator[None]:
+    """Turn any error of W&B inside the block into a `WandbFailure` that says "W&B failed to <purpose>"."""
     try:
         yield
     except (InputError, WandbFailure):
@@ -104,6 +110,7 @@ def reaching(purpose: str) -> Iterator[None]:
 
 
 def _mode(settings: Any, asked: Mode | None, private: bool) -> tuple[Mode, str]:
+    """Return the mode to log in, and the reason for it."""
     if asked:
         return asked, "as asked"
     if settings.mode in ("disabled", "offline", "dryrun"):
@@ -116,7 +123,7 @@ def _mode(settings: Any, asked: Mode | None, private: bool) -> tuple[Mode, str]:
 
 
 def _user_settings() -> Any:
-    """What W&B's settings files and environment variables say, read without starting its service."""
+    """Read W&B's settings from its files and environment variables, without starting its service."""
     import wandb
 
     settings = wandb.Settings()

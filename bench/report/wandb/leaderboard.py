@@ -1,4 +1,4 @@
-"""A leaderboard as one W&B run, and as a Report around that run."""
+"""Logs a leaderboard as one W&B run, and publishes a W&B Report that shows it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ TITLE = "semiopen-bench leaderboard"
 
 
 def _tables(found: Leaderboard) -> dict[str, list[dict[str, Any]]]:
-    """Those that have rows, by the key that they are logged under."""
+    """Return the rows of the leaderboard's non-empty tables, by the key that each is logged under."""
     frames = {
         "overview": found.to_frame("victim"),
         "ranking": found.to_frame(),
@@ -30,7 +30,7 @@ def _tables(found: Leaderboard) -> dict[str, list[dict[str, Any]]]:
 
 
 def log_leaderboard(destination: Destination, found: Leaderboard, matrix: str | None = None) -> Any:
-    """Returns the finished run."""
+    """Log the leaderboard's tables, charts and page as one W&B run, and return the finished run."""
     import wandb
 
     tables = _tables(found)
@@ -71,7 +71,7 @@ def publish(found: Leaderboard, out: str | Path = "results") -> str:
 
 
 def _published_id(entity: str, project: str) -> str:
-    """The id of the newest Report with our title. It is empty if there is none, and saving then makes one."""
+    """Return the id of the project's newest Report with our title, or "" so that saving creates one."""
     import wandb
 
     ours = [report for report in wandb.Api().reports(f"{entity}/{project}") if report.display_name == TITLE]
@@ -79,7 +79,7 @@ def _published_id(entity: str, project: str) -> str:
 
 
 def build_report(found: Leaderboard, entity: str, project: str, run_id: str) -> Any:
-    """Its text stands alone. Its panels show the leaderboard's run, and those of its cells that the project has."""
+    """Build a W&B Report with the leaderboard's text, its run's tables, and charts of its cells' runs."""
     import wandb_workspaces.reports.v2 as wr
     from wandb_workspaces import expr
 

@@ -1,4 +1,4 @@
-"""Logging to W&B while a matrix or a regression runs."""
+"""Observers that log to W&B while `bench run` or `bench regress` runs."""
 
 from __future__ import annotations
 
@@ -37,9 +37,10 @@ class _Wandb(Observer):
 
 
 class WandbRuns(_Wandb):
-    """A run for each cell, and one for the leaderboard of a matrix of several.
+    """An observer that logs a W&B run for each cell, and one for the leaderboard if there are several cells.
 
-    They are online if the user is logged in and nothing of theirs is private, otherwise offline. It never prompts.
+    By default it logs online if the user is logged in and neither model nor data is private, and otherwise offline. It
+    never prompts.
     """
 
     def __init__(self, folder: str | Path = "results", mode: Mode | None = None) -> None:
@@ -83,7 +84,10 @@ class WandbRuns(_Wandb):
 
 
 class WandbNights(_Wandb):
-    """Each figure has the same key every night, so that a chart over runs shows its drift."""
+    """An observer that logs each `bench regress` as one W&B run.
+
+    Each figure has the same key in every run, so that a chart over runs shows its drift.
+    """
 
     def __init__(self, folder: str | Path = "results/regress", mode: Mode | None = None) -> None:
         super().__init__(folder, mode)

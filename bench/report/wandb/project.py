@@ -1,4 +1,4 @@
-"""Sending stored records to a W&B project, and fetching them from one."""
+"""Uploads stored records to a W&B project, and downloads them from one."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ PREFIX = "wandb:"
 def sync(
     out: str | Path = "results", *, mode: Literal["online", "offline"] = "online", private: bool = False
 ) -> list[Record]:
-    """Make a run of each stored record that the project lacks, and return those records.
+    """Log a W&B run for each stored record that the project lacks, and return those records.
 
     Records of a local model or the user's own data go online only with `private`.
     """
@@ -50,7 +50,7 @@ def sync(
 
 
 def fetch_records(project: str) -> list[Path]:
-    """Download the records of `ENTITY/PROJECT` or `PROJECT`. The files are a source for `leaderboard`."""
+    """Download the records of `ENTITY/PROJECT` or `PROJECT`, and return their files, which `leaderboard` can read."""
     need_login(f"Reading the W&B project {project}")
     with reaching(f"supply the records of {project}"):
         return [
@@ -62,7 +62,7 @@ def fetch_records(project: str) -> list[Path]:
 
 
 def fetch_sources(sources: Iterable[str]) -> list[str | Path]:
-    """The same sources, with each `wandb:PROJECT` replaced by the files of its records."""
+    """Return the sources with each `wandb:PROJECT` replaced by the files of its downloaded records."""
     found: list[str | Path] = []
     for source in sources:
         found += fetch_records(source.removeprefix(PREFIX)) if source.startswith(PREFIX) else [source]

@@ -1,4 +1,4 @@
-"""The defenses that a vendor could use, each with the enclave that it needs and what is published about it."""
+"""Lists the defenses that `bench recommend` can choose from, each with its enclave size and published records."""
 
 from __future__ import annotations
 
@@ -30,15 +30,17 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Option:
+    """A defense with one choice of parameters, and the enclave size that it needs."""
+
     defense: Defense
     label: str
     megabytes: float
     published: Sequence[Record]
-    """Empty unless they are all that `auto` would run."""
+    """The defense's published records if they cover all that `auto` would run, and otherwise empty."""
 
 
 def options(loaded: LoadedVictim, registry: Registry, megabytes: float) -> list[Option]:
-    """The smallest enclave first. Besides those that fit, it has each defense as it would be set for larger ones."""
+    """List the defenses, configured for an enclave of `megabytes` and for larger ones, the smallest first."""
     setup, anatomy = loaded.setup, loaded.network.anatomy
     dtype, net = getattr(torch, setup.checkpoint_dtype), loaded.network.net
     sizes = (anatomy.layer_weights([layer]) for layer in range(anatomy.num_layers))
@@ -58,13 +60,14 @@ def options(loaded: LoadedVictim, registry: Registry, megabytes: float) -> list[
 
 
 def _ladder(megabytes: float, layers: Sequence[float]) -> Iterator[float]:
-    """The vendor's enclave, and then ones that hold a layer, two, four and so on."""
+    """Yield the enclave sizes to try: the vendor's, and then the larger ones that hold 1, 2, 4, ... layers."""
     yield megabytes
     doubling = (max(layers) * 2**power for power in range(len(layers).bit_length()))
     yield from (size for size in doubling if size > megabytes)
 
 
 def _priced(loaded: LoadedVictim, defense: Defense, name: str, published: Sequence[Record]) -> Option | None:
+    """Measure the enclave size that a defense needs. Returns None if the defense doesn't apply to the model."""
     dtype = getattr(torch, loaded.setup.checkpoint_dtype)
     own = [r for r in published if (r.defense.name, r.defense.version, r.defense.params) == identity(defense)]
     own = own if settles_auto(own) else []
@@ -81,7 +84,7 @@ def _priced(loaded: LoadedVictim, defense: Defense, name: str, published: Sequen
 
 
 def _stands_in(record: Record, own: Record) -> bool:
-    """Whether a published record has the victim, subject, budget and mix of one that this run would make."""
+    """Whether a published record has the same victim, tasks, dtype, budget and query mix as this run's `own`."""
 
     def key(one: Record) -> object:
         return victim_of(one), subject_of(one), one.dtype, one.budget, [mix.name for mix in one.queries]

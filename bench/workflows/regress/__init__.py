@@ -1,1 +1,1 @@
-"""`bench regress`: a matrix against its baseline."""
+"""`bench regress`: checks that a matrix of cells still gives the figures in its baseline."""

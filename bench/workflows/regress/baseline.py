@@ -1,4 +1,4 @@
-"""A baseline: the figures that a matrix gave, and how much they are known to vary."""
+"""Reads, writes and compares with a baseline: the figures that a matrix gave, and how much they are known to vary."""
 
 from __future__ import annotations
 
@@ -16,19 +16,21 @@ from bench.records.seal import Damaged, read_json, refuse_later
 
 FORMAT = 1
 MARGIN = 3
-"""A figure may move this many times as far as it has been seen to."""
+"""A figure's tolerance is this multiple of the largest variation that was measured for it."""
 LEAST_RELATIVE = 0.01
 LEAST_ITEMS = 2
 
 
 class Expected(BaseModel):
+    """The status and figures that a baseline expects of one cell."""
+
     id: str
     name: str
     attack: str
     status: str
     secured_layers: list[int]
     step: float
-    """What one item is worth in the figure that it moves most."""
+    """The most that a change in one item's score can move a share, such as `recovered`."""
     figures: dict[str, float | None]
 
     @classmethod
@@ -47,13 +49,16 @@ class Expected(BaseModel):
 
 
 class Baseline(BaseModel):
+    """The expected figures of each cell of a matrix, and their measured variation."""
+
     format: Literal[1] = 1
     cells: list[Expected] = []
     variation: dict[str, dict[str, float]] = {}
-    """By attack or cell's name, and by kind of figure, the largest distance between runs of unchanged code."""
+    """The largest difference between runs of unchanged code, by attack or cell name and then kind of figure."""
     measured_on: list[str] = []
 
     def tolerance(self, cell: Expected, name: str) -> float:
+        """Return how far the figure `name` of a cell may move before it counts as a regression."""
         if is_exact(name):
             return 0.0
         least = LEAST_ITEMS * cell.step + 1e-9 if is_share(name) else LEAST_RELATIVE
@@ -61,7 +66,10 @@ class Baseline(BaseModel):
         return max(least, MARGIN * seen)
 
     def moves(self, records: Sequence[Record], whole: bool) -> list[Move]:
-        """`whole` says that the records are the whole matrix, so that none of the baseline's may be left over."""
+        """Return each way in which the records differ from the baseline beyond its tolerances.
+
+        `whole` says that the records are the whole matrix, so that a baseline cell without a record is reported too.
+        """
         by_id, by_name = ({getattr(cell, key): cell for cell in self.cells} for key in ("id", "name"))
         moves, met = [], set()
         for record in records:
@@ -90,13 +98,14 @@ class Baseline(BaseModel):
         ]
 
     def accept(self, records: Sequence[Record], whole: bool) -> None:
+        """Make the records' figures the expected ones. With `whole`, all other cells are dropped."""
         new = [Expected.of(record) for record in records]
         replaced = {key for cell in new for key in (cell.id, cell.name)}
         kept = [cell for cell in self.cells if not whole and not {cell.id, cell.name} & replaced]
         self.cells = sorted(kept + new, key=lambda cell: cell.name)
 
     def widen(self, records: Sequence[Record], conditions: str, per_cell: bool = False) -> None:
-        """Take the records as a run of unchanged code, and note how far they lie from the baseline."""
+        """Widen the tolerances by the records' distance from the baseline. They must come from unchanged code."""
         by_id = {cell.id: cell for cell in self.cells}
         for now in (Expected.of(record) for record in records if record.id in by_id):
             known = self.variation.setdefault(now.name if per_cell else now.attack, {})

@@ -1,4 +1,4 @@
-"""Running a matrix afresh, and comparing it with its baseline."""
+"""Runs a matrix without using stored results, and compares it with its baseline."""
 
 from __future__ import annotations
 
@@ -32,10 +32,12 @@ def regress(
     observers: Sequence[Observer] = (),
     **settings: Any,
 ) -> Regression:
-    """Run the nightly matrix, or `config`, with nothing from the store. `defenses`, `attacks` and `model` run a part.
+    """Run the nightly matrix, or `config`, without using stored results, and compare it with its baseline.
 
-    `update` accepts the results. `calibrate` names the conditions of a run of unchanged code, whose distance from
-    the baseline then widens the tolerances: each attack's, or with `per_cell` those of the cells that ran.
+    `defenses`, `attacks` and `model` select a part of the matrix. `update` makes the results the new baseline.
+
+    `calibrate` declares that the code is unchanged, and describes what differs, such as the hardware. The distance from
+    the baseline then widens the tolerances of each attack, or with `per_cell` of each cell that ran.
     """
     if config and not baseline and str(config) != "nightly":
         raise InputError("With --config, name its --baseline too. The first run makes it, with --update.")
@@ -62,7 +64,7 @@ def regress(
 
 
 def _part(matrix: dict[str, Any], **wanted: Spec | Sequence[Spec]) -> dict[str, Any]:
-    """Where a model has its own list of defenses or attacks, it meets only those of the wanted ones that it lists."""
+    """Restrict a matrix to the wanted defenses and attacks. A model that lists its own keeps only those it lists."""
     entries = [dict(entry) for entry in matrix["models"] or [{}]]
     for key, specs in ((key, as_list(specs)) for key, specs in wanted.items() if specs):
         for entry in entries:
@@ -80,6 +82,7 @@ def _part(matrix: dict[str, Any], **wanted: Spec | Sequence[Spec]) -> dict[str, 
 def _settle(
     known: Baseline, records: list[Record], path: Path, whole: bool, update: bool, calibrate: str | None, per_cell: bool
 ) -> Regression:
+    """Compare the records with the baseline, and rewrite its file if `update` or `calibrate` allows that."""
     moves, failed = known.moves(records, whole), any(record.status == "failed" for record in records)
     if update and not failed:
         known.accept(records, whole)
