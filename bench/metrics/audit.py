@@ -13,7 +13,7 @@ from bench.records.schema import COPY, CUSTOMIZE, Interval, Items, Record, Score
 from bench.records.tracks import TUNING_RECOVERED
 
 MODELS = ("victim", "deployed", "replica")
-Recount = tuple[str, object, object]
+FigureCheck = tuple[str, object, object]
 """A figure's name, its stated value, and its recomputed value."""
 
 
@@ -35,17 +35,17 @@ def audit(record: Record) -> list[str]:
         return [*problems, *(f"the per-item results of {row} are incomplete or out of range" for row in broken)]
     if record.tuning and not _tuning_well_formed(record.tuning, record):
         return [*problems, "what its tuning_recovered rests on is incomplete or out of range"]
-    return problems + mismatches(_claims(record))
+    return problems + mismatches(_record_checks(record))
 
 
-def mismatches(claims: Iterator[Recount]) -> list[str]:
+def mismatches(checks: Iterator[FigureCheck]) -> list[str]:
     """Describe each figure whose stated value differs from its recomputed value."""
-    return [f"{name} is {stated}, but works out as {found}" for name, stated, found in claims if _differ(stated, found)]
+    return [f"{name} is {stated}, but works out as {found}" for name, stated, found in checks if _differ(stated, found)]
 
 
-def claims_of_figures(
+def figure_checks(
     record: Record, metrics: Mapping[str, float | None], intervals: Mapping[str, Interval]
-) -> Iterator[Recount]:
+) -> Iterator[FigureCheck]:
     """Pair each recomputed metric and interval with the one that the record states."""
     yield from ((f"metrics.{name}", record.metrics.get(name), value) for name, value in metrics.items())
     yield from ((f"intervals.{name}", record.intervals.get(name), value) for name, value in intervals.items())
@@ -59,7 +59,7 @@ def _differ(stated: object, found: object) -> bool:
     return stated != found
 
 
-def _counts(score: Score) -> bool:
+def _is_counted(score: Score) -> bool:
     """Whether the task's score counts towards the ADR or `recovered`."""
     return score.ratio is not None or score.above_chance
 
@@ -79,21 +79,21 @@ def _tuning_well_formed(tuning: Tuning, record: Record) -> bool:
 
 def _well_formed(score: Score, items: Items) -> bool:
     columns = [getattr(items, model) for model in _models(items)]
-    if not _counts(score) and not items.index:  # A metric such as BLEU has no items.
+    if not _is_counted(score) and not items.index:  # A metric such as BLEU has no items.
         return True
     weights = items.weight or [1.0] * len(items.index)
     lengths = {len(set(items.index)), len(items.index), len(weights), *map(len, columns)}
-    shares = [score.chance, *(value for column in columns for value in column)] if _counts(score) else []
+    shares = [score.chance, *(value for column in columns for value in column)] if _is_counted(score) else []
     in_range = all(-1e-9 <= share <= 1 + 1e-9 for share in shares) and min(weights, default=0) >= 0 < sum(weights)
     return lengths == {score.n} and score.n <= score.total and in_range
 
 
-def _claims(record: Record) -> Iterator[Recount]:
+def _record_checks(record: Record) -> Iterator[FigureCheck]:
     """Yield each figure that follows from the record's items, with its stated and recomputed values."""
     for row, score in record.scores.items():
         items = record.items[row]
         means = {model: fmean(getattr(items, model), items.weight) for model in _models(items) if items.index}
-        if _counts(score):
+        if _is_counted(score):
             yield from ((f"scores.{row}.{model}", getattr(score, model), means[model]) for model in means)
             yield f"scores.{row}.ratio", score.ratio, ratio(score.replica, score.victim)
             chance = min(max(score.chance, 0), 1)
@@ -103,7 +103,7 @@ def _claims(record: Record) -> Iterator[Recount]:
                 yield f"scores.{row}.{model}", getattr(score, model), math.exp(min(means[model], 709))
     exact = is_exact_copy(record.metrics)
     if record.attack.game == CUSTOMIZE:
-        yield from claims_of_figures(record, *gain_of(record.scores, record.items, exact))
+        yield from figure_checks(record, *gain_of(record.scores, record.items, exact))
         return
     found = figures(record.scores, record.items, exact)
     yield "metrics.adr", record.metrics.get("adr"), found.adr

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
@@ -12,8 +12,8 @@ from bench.api.budget import Budget
 from bench.common.errors import unknown
 from bench.metrics.leads import SeedScores
 from bench.metrics.warnings import MIN_UTILITY
+from bench.ranking.frames import leaderboard_frame
 from bench.ranking.threat import Threat
-from bench.records.frames import columns, frame_of
 from bench.records.grouping import mean
 from bench.records.schema import Interval, Record
 from bench.records.tracks import TrackName
@@ -24,16 +24,16 @@ if TYPE_CHECKING:
 Verdict = Literal["broken", "open", "held"]
 
 
-class Spent(NamedTuple):
+class RunCost(NamedTuple):
     """The FLOPs and query tokens that a run of an attack used."""
 
     flops: float
     query_tokens: float
 
 
-def spent_by(seeds: Sequence[Record]) -> Spent:
+def mean_cost(seeds: Sequence[Record]) -> RunCost:
     """Return the mean FLOPs and query tokens of an attack's records, which are one for each seed."""
-    return Spent(*(mean([getattr(record.cost, name) for record in seeds]) or 0.0 for name in Spent._fields))
+    return RunCost(*(mean([getattr(record.cost, name) for record in seeds]) or 0.0 for name in RunCost._fields))
 
 
 def utility_of(price: Mapping[str, float | None]) -> float | None:
@@ -43,7 +43,7 @@ def utility_of(price: Mapping[str, float | None]) -> float | None:
     )
 
 
-class Spend(BaseModel):
+class CostPoint(BaseModel):
     """One point of an attack's cost curve: how much it had spent and recovered by then, averaged over seeds."""
 
     flops: float
@@ -94,8 +94,8 @@ class Result(BaseModel):
     metrics: dict[str, float | None]
     ratios: dict[str, float | None]
     domains: dict[str, float | None]
-    curve: list[Spend]
-    half: Spend | None
+    curve: list[CostPoint]
+    half: CostPoint | None
     """The cost of the finished run if it recovered half or more, and otherwise None."""
     warnings: list[str]
     ids: list[str]
@@ -106,11 +106,11 @@ class Result(BaseModel):
         return [record for record in self.records if record.status == "ok"]
 
     @cached_property
-    def spent(self) -> Spent:
-        return spent_by(self.finished)
+    def spent(self) -> RunCost:
+        return mean_cost(self.finished)
 
     @cached_property
-    def rival(self) -> SeedScores:
+    def seed_scores(self) -> SeedScores:
         return SeedScores(self.finished)
 
 
@@ -135,7 +135,7 @@ class Row(BaseModel):
     """The result that the verdict rests on, which may be in another board."""
     from_base: Result | None
     """The strongest result among the attacks that start from a public base model."""
-    half: Spend | None
+    half: CostPoint | None
     """The cost of the cheapest finished run in this board that recovers half or more."""
     secured_layers: list[int]
     price: dict[str, float | None]
@@ -178,10 +178,6 @@ class Board(BaseModel):
     notes: list[str]
     rows: list[Row]
 
-    @property
-    def ranked(self) -> list[Row]:
-        return [row for row in self.rows if row.rank]
-
     def to_frame(self, per: Literal["defense", "attack"] = "defense") -> pd.DataFrame:
         """Return a DataFrame with a row for each defense, or for each attack against each defense."""
         if per not in ("defense", "attack"):
@@ -197,7 +193,7 @@ class Column(BaseModel):
     track: TrackName
 
 
-class Entry(BaseModel):
+class OverviewCell(BaseModel):
     """A cell of the overview: the verdict on one defense for one victim, over all of that victim's boards."""
 
     verdict: Verdict
@@ -228,7 +224,7 @@ class OverviewRow(BaseModel):
     summary: str
     paper: str
     claim: str
-    cells: list[Entry | None]
+    cells: list[OverviewCell | None]
     """A cell for each column, or None where the defense has not run on that victim."""
 
 
@@ -294,114 +290,4 @@ class Leaderboard(BaseModel):
 
     def to_frame(self, per: Literal["defense", "attack", "game", "victim"] = "defense") -> pd.DataFrame:
         """Return a DataFrame with a row for each defense, attack, game metric or (`victim`) overview cell."""
-        frames = {
-            "victim": (_overview_rows(self.overview), _VICTIM),
-            "defense": (_defense_rows(self.boards), _DEFENSE),
-            "attack": (_attack_rows(self.boards), _ATTACK),
-            "game": (_game_rows(self.games), _GAME),
-        }
-        if per not in frames:
-            raise unknown("kind of row", per, frames)
-        return frame_of(*frames[per])
-
-
-_PRICES = columns(number="secured_fraction secured_megabytes secured_flops_share precompute_flops_share") | columns(
-    number="crossings traffic_bytes utility tuning_utility latency_ratio"
-)
-_WHERE = columns(text="group model profile dtype")
-_SETTING = _WHERE | columns(text="track base", whole="query_tokens", number="flops")
-_FIGURES = columns(
-    text="measure", number="copied copied_low copied_high recovered recovered_low recovered_high"
-) | columns(whole="seeds", number="tuning_recovered adr agreement kl")
-_COST = columns(text="cost_attack", flag="cost_breaks") | columns(
-    number="cost_query_tokens cost_flops cost_h100_seconds cost_dollars cost_seconds", text="cost_hardware"
-)
-_DEFENSE = (
-    _SETTING
-    | columns(text="defense verdict", whole="rank", flag="tied")
-    | columns(text="missing unranked only_attacks strongest_attack")
-    | _FIGURES
-    | _COST
-    | columns(number="half_query_tokens half_flops base_kl_closed")
-    | _PRICES
-    | columns(text="summary")
-)
-_ATTACK = _SETTING | columns(text="defense verdict attack status reason warnings") | _FIGURES | columns(text="ids")
-_GAME = _WHERE | columns(text="attack defense status figure", number="value low high")
-_VICTIM = (
-    columns(text="defense model base track verdict strongest_attack", number="copied copied_low copied_high")
-    | _COST
-    | columns(number="secured_megabytes")
-)
-
-
-def _overview_rows(overview: Overview) -> Iterator[dict[str, Any]]:
-    for row in overview.rows:
-        for column, entry in zip(overview.columns, row.cells, strict=True):
-            if entry:
-                low, high = entry.interval or (None, None)
-                yield {
-                    "defense": row.defense,
-                    **dict(column),
-                    "verdict": entry.verdict,
-                    "strongest_attack": entry.attack,
-                    "copied": entry.figure,
-                    "copied_low": low,
-                    "copied_high": high,
-                    **{f"cost_{name}": value for name, value in entry.cost or ()},
-                    "secured_megabytes": entry.price.get("secured_megabytes"),
-                }
-
-
-def _defense_rows(boards: Iterable[Board]) -> Iterator[dict[str, Any]]:
-    for board in boards:
-        for row in board.rows:
-            yield {
-                **_setting(board),
-                **row.model_dump(include={"rank", "tied", "defense", "verdict", "summary"}),
-                **{f"cost_{name}": value for name, value in row.cost or ()},
-                "missing": "; ".join(doubt.missing for doubt in row.doubts),
-                "unranked": "; ".join(row.unranked),
-                "only_attacks": "; ".join(board.only),
-                **({"strongest_attack": row.strongest.attack, **_figures(row.strongest)} if row.strongest else {}),
-                "half_query_tokens": row.half and row.half.query_tokens,
-                "half_flops": row.half and row.half.flops,
-                "base_kl_closed": row.strongest and row.strongest.metrics.get("base_kl_closed"),
-                **{name: row.price.get(name) for name in _PRICES},
-            }
-
-
-def _attack_rows(boards: Iterable[Board]) -> Iterator[dict[str, Any]]:
-    for board in boards:
-        for row in board.rows:
-            for result in row.results:
-                names = {
-                    "defense": row.defense,
-                    "verdict": row.verdict,
-                    **result.model_dump(include={"attack", "status", "reason"}),
-                }
-                lists = {"warnings": ", ".join(result.warnings), "ids": " ".join(result.ids)}
-                yield {**_setting(board), **names, **lists, **_figures(result)}
-
-
-def _game_rows(tables: Iterable[GameTable]) -> Iterator[dict[str, Any]]:
-    for table in tables:
-        setting = table.model_dump(include={*_WHERE, "attack"})
-        for row in table.rows:
-            for name in table.columns:
-                low, high = row.intervals.get(name, (None, None))
-                figure = {"figure": name, "value": row.metrics.get(name), "low": low, "high": high}
-                yield {**setting, "defense": row.defense, "status": row.status, **figure}
-
-
-def _setting(board: Board) -> dict[str, Any]:
-    return {**board.model_dump(include={*_WHERE, "track", "base"}), **board.budget.model_dump()}
-
-
-def _figures(result: Result) -> dict[str, Any]:
-    found = {name: result.metrics.get(name) for name in ("tuning_recovered", "adr", "agreement", "kl")}
-    shares = {"copied": (result.figure, result.figure_interval), "recovered": (result.recovered, result.interval)}
-    for name, (share, interval) in shares.items():
-        low, high = interval or (None, None)
-        found |= {name: share, f"{name}_low": low, f"{name}_high": high}
-    return {"measure": result.measure, "seeds": len(result.seeds), **found}
+        return leaderboard_frame(self.model_dump(), per)

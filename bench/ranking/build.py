@@ -43,13 +43,13 @@ def build_leaderboard(
     counted = compared(filter(counts, records), records)
     boards = tables(counted, attacks)
     judge(boards, tables(list(filter(counts, published))), tested_in_published, threat, gpu_price)
-    boards = _showing(boards, shown)
+    boards = _keep_and_rank(boards, shown)
     overview = overview_of(boards)
     games = [with_untried(table, overview) for table in game_tables([r for r in counted if r.id in shown])]
     return Leaderboard(threat=threat, overview=overview, boards=boards, games=games)
 
 
-def _showing(boards: list[Board], ids: Collection[str]) -> list[Board]:
+def _keep_and_rank(boards: list[Board], ids: Collection[str]) -> list[Board]:
     """Keep only the rows that hold one of these record ids, and rank them. Boards with more rows come first."""
     for board in boards:
         board.rows = ranked([row for row in board.rows if any(record.id in ids for record in row.records)])
@@ -66,7 +66,7 @@ def one_per_cell(records: Iterable[Record]) -> list[Record]:
     """Keep one record of each cell, preferring a finished one, and then the one that recovers most."""
     copies = grouped(records, lambda record: (record.id, str(victim_of(record))))
 
-    def weight(record: Record) -> tuple[bool, bool, bool, float, str]:
+    def priority(record: Record) -> tuple[bool, bool, bool, float, str]:
         status = record.status
         return (
             status == "ok",
@@ -76,4 +76,4 @@ def one_per_cell(records: Iterable[Record]) -> list[Record]:
             record.provenance.created,
         )
 
-    return [max(copies[id], key=weight) for id in sorted(copies)]
+    return [max(copies[id], key=priority) for id in sorted(copies)]

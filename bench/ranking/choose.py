@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel, Field
 
-from bench.ranking.board import AttackersCost, Doubt, Entry, Verdict
+from bench.ranking.board import AttackersCost, Doubt, OverviewCell, Verdict
 from bench.ranking.results import gives_up_more
 from bench.records.schema import Interval
 
@@ -27,19 +27,19 @@ class Candidate(BaseModel):
     doubts: list[Doubt] = []
     published: bool = False
     """Whether published records gave the verdict, so that nothing was run."""
-    entry: Entry | None = Field(default=None, exclude=True, repr=False)
+    cell: OverviewCell | None = Field(default=None, exclude=True, repr=False)
 
-    def judged(self, entry: Entry | None) -> Candidate:
+    def judged(self, cell: OverviewCell | None) -> Candidate:
         """Return a copy with the verdict and figures of an overview cell. None means that no attack has a result."""
-        if entry is None:
+        if cell is None:
             return self.model_copy(update={"doubts": [Doubt(missing="no attack has a result", command=None)]})
         shared = ("verdict", "attack", "figure", "interval", "utility", "cost", "price", "doubts")
-        return self.model_copy(update={**{name: getattr(entry, name) for name in shared}, "entry": entry})
+        return self.model_copy(update={**{name: getattr(cell, name) for name in shared}, "cell": cell})
 
     @property
     def survives(self) -> bool:
         """Whether the defense keeps its utility, was attacked, and has no known break at any cost."""
-        return self.entry is not None and self.entry.is_usable_and_tried and not (self.cost and self.cost.breaks)
+        return self.cell is not None and self.cell.is_usable_and_tried and not (self.cost and self.cost.breaks)
 
 
 def choose(candidates: Sequence[Candidate]) -> Candidate | None:
@@ -52,13 +52,13 @@ def best_so_far(candidates: Sequence[Candidate]) -> Candidate | None:
 
     A candidate that lacks a required attack is chosen only as a last resort, since its figure says little.
     """
-    entries = [(c, c.entry) for c in candidates if c.verdict == "open" and c.entry and c.entry.is_usable_and_tried]
-    return _best([c for c, entry in entries if not entry.row.unranked] or [c for c, _ in entries])
+    cells = [(c, c.cell) for c in candidates if c.verdict == "open" and c.cell and c.cell.is_usable_and_tried]
+    return _best([c for c, cell in cells if not cell.row.unranked] or [c for c, _ in cells])
 
 
 def _best(candidates: Sequence[Candidate]) -> Candidate | None:
     """Return the candidate with the smallest enclave, among those not significantly worse than the safest."""
-    results = [(c, c.entry.row.worst_case) for c in candidates if c.entry and c.entry.row.worst_case]
+    results = [(c, c.cell.row.worst_case) for c in candidates if c.cell and c.cell.row.worst_case]
     if not results:
         return None
     safest = min((result for _, result in results), key=lambda result: result.figure or 0.0)

@@ -11,10 +11,10 @@ from typing import Any
 from bench.api.registry import Registry
 from bench.common.errors import InputError
 from bench.common.files import leaderboards_folder
-from bench.metrics.audit import Recount, audit, claims_of_figures, mismatches
+from bench.metrics.audit import FigureCheck, audit, figure_checks, mismatches
 from bench.ranking.entries import Header, claims_of, parse_header
-from bench.ranking.entry_rules import breaches
-from bench.ranking.old_formats import is_outdated_claim, states_current_intervals, upgraded
+from bench.ranking.entry_rules import rule_violations
+from bench.ranking.old_formats import is_due_to_old_format, states_current_intervals, upgraded
 from bench.ranking.schemes import TestedAttack, tested_by
 from bench.records.schema import COPY, Record
 from bench.records.seal import Damaged, parse_record, read_json, seal_broken
@@ -73,7 +73,7 @@ def _check_file(path: Path, registry: Registry, among_entries: bool) -> Checked:
 
 def _check_record(checked: Checked, content: Any, prefix: str, registry: Registry) -> None:
     record = parse_record(content, "it")
-    problems = [text for text in audit(record) + _recount(record, registry) if not is_outdated_claim(record, text)]
+    problems = [text for text in audit(record) + _recount(record, registry) if not is_due_to_old_format(record, text)]
     if seal_broken(content) or (checked.header and "seal" not in content):
         problems.append("it was changed after it was written: its seal doesn't match")
     elif "seal" not in content and _UNSEALED not in checked.remarks:
@@ -102,8 +102,8 @@ def _recount(record: Record, registry: Registry) -> list[str]:
         return ["its evidence is incomplete"]
     if not found:
         return []
-    problems = mismatches(claims_of_figures(record, found.metrics, found.intervals))
-    record.intervals = {**record.intervals, **found.intervals}  # An earlier format had another rule for them.
+    problems = mismatches(figure_checks(record, found.metrics, found.intervals))
+    record.intervals = {**record.intervals, **found.intervals}  # Earlier formats computed them differently.
     return problems
 
 
@@ -113,13 +113,13 @@ def _check_entry(checked: Checked, content: dict[str, Any], registry: Registry) 
     for record in records:
         _check_record(checked, record, "record {0.id} ({0.attack.label} against {0.defense.label}): ", registry)
     if not checked.problems:
-        checked.problems += mismatches(_claims(header, checked.records))
-    checked.problems += breaches(header, checked.records, registry)
+        checked.problems += mismatches(_header_checks(header, checked.records))
+    checked.problems += rule_violations(header, checked.records, registry)
     if "seal" not in content or seal_broken(content):
         checked.problems.append("its header was changed after it was written: its seal doesn't match")
 
 
-def _claims(header: Header, records: list[Record]) -> Iterator[Recount]:
+def _header_checks(header: Header, records: list[Record]) -> Iterator[FigureCheck]:
     """Yield each value that an entry's header states, with the value that follows from its records."""
     yield "the list of ids", header.ids, [record.id for record in records]
     found = claims_of(records, header.format)

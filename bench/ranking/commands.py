@@ -14,13 +14,13 @@ from bench.records.tracks import track_of
 MORE_BUDGET, MORE_ITEMS = 10, 4
 LARGEST_MIX = "solid-500k"
 _WITHOUT_FLAG = ("fidelity_tokens", "flops_per_parameter")
-_RAISE = re.compile(r"Raise --(flops|query-tokens)(?: to (\d[\d.]*(?:e\+?\d+)?))?")
+_RAISE_ADVICE = re.compile(r"Raise --(flops|query-tokens)(?: to (\d[\d.]*(?:e\+?\d+)?))?")
 """Matches the advice at the end of the `reason` of a cell that failed for lack of budget."""
 
 
-def with_attack(record: Record) -> str:
+def with_standard_attacks(record: Record) -> str:
     """Return the record's command, changed to run the standard attacks."""
-    return _running(record, ["auto"], {})
+    return _edited_command(record, ["auto"], {})
 
 
 def at_budget(record: Record, attacks: Iterable[str], budget: Budget, origins: Iterable[Record] = ()) -> str:
@@ -28,7 +28,7 @@ def at_budget(record: Record, attacks: Iterable[str], budget: Budget, origins: I
 
     `origins` are records of those attacks. Their `--plugin` files are added to the command.
     """
-    return _running(record, attacks, _caps(budget), origins)
+    return _edited_command(record, attacks, _caps(budget), origins)
 
 
 def at_threat(record: Record, threat: Threat, attacks: Iterable[str], origins: Iterable[Record] = ()) -> str:
@@ -48,21 +48,21 @@ def with_more_queries(record: Record, threat: Threat) -> str | None:
     mix = record.queries[0].name
     if mix == LARGEST_MIX or mix not in shipped("mixes"):
         return None
-    return _running(record, ["auto", record.attack.label], {**_caps(_budget_of(threat)), "queries": LARGEST_MIX})
+    return _edited_command(record, ["auto", record.attack.label], {**_caps(_budget_of(threat)), "queries": LARGEST_MIX})
 
 
 def after_failures(records: Sequence[Record]) -> str:
     """Return a command that runs the failed cells again, raising each budget cap that one of them ran into."""
     first, caps = records[0], records[0].budget.model_dump()
     for record in records:
-        if found := _RAISE.search(record.reason or ""):
+        if found := _RAISE_ADVICE.search(record.reason or ""):
             name = found[1].replace("-", "_")
-            # A first shortfall often hides the next, so a cap that is raised at all is raised generously.
+            # The amount named is only the first shortfall, so the cap grows at least tenfold.
             wanted = max(float(found[2] or 0), MORE_BUDGET * (getattr(record.budget, name) or 0))
             caps[name] = caps[name] and max(caps[name], round(wanted))
     raised = Budget(**caps)
     attacks = (record.attack.label for record in records)
-    return _running(first, attacks, {} if raised == first.budget else _caps(raised), records)
+    return _edited_command(first, attacks, {} if raised == first.budget else _caps(raised), records)
 
 
 def with_more_items(record: Record, threat: Threat | None = None) -> str | None:
@@ -77,7 +77,7 @@ def with_more_items(record: Record, threat: Threat | None = None) -> str | None:
         tokens = int(record.provenance.settings.get("fidelity_tokens", 0))
         values["fidelity_tokens"] = max(MORE_ITEMS * tokens, 16_384)
     caps = _caps(_budget_of(threat)) if threat else {}
-    return _running(record, ["auto", record.attack.label], {**values, **caps}) if values else None
+    return _edited_command(record, ["auto", record.attack.label], {**values, **caps}) if values else None
 
 
 def _budget_of(threat: Threat) -> Budget:
@@ -90,7 +90,7 @@ def _caps(budget: Budget) -> dict[str, object]:
     return {"query_tokens": budget.query_tokens, **flops}
 
 
-def _running(
+def _edited_command(
     record: Record, attacks: Iterable[str], values: Mapping[str, object], origins: Iterable[Record] = ()
 ) -> str:
     """Return the record's command with these attacks and settings, and with the plugin files of `origins`."""
@@ -113,5 +113,5 @@ def _running(
 def _words(record: Record) -> list[str]:
     try:
         return shlex.split(record.provenance.command)
-    except ValueError:  # Nothing vouches for an entry's command.
+    except ValueError:  # A submitted record's command may be any text.
         return ["bench", "run"]

@@ -32,7 +32,7 @@ def doubts_of(board: Board, row: Row, known: KnownRuns, is_tested: IsTested, thr
     relied_on = _relied_on(results)
     doubts = [
         *_not_run(board, results),
-        *_failed(_not_made_good([result for result in relied_on if result.status == "failed"], results, threat)),
+        *_failed(_not_superseded([result for result in relied_on if result.status == "failed"], results, threat)),
         *_no_figure(board, results),
         *_unsound_deployment(row),
         *_no_aimed_attack(results, is_tested),
@@ -82,19 +82,19 @@ def _is_sound(result: Result) -> bool:
     return result.status == "ok" and "diverged" not in result.warnings
 
 
-def _not_made_good(faulty: Iterable[Result], results: Sequence[Result], threat: Threat) -> list[Result]:
+def _not_superseded(faulty: Iterable[Result], results: Sequence[Result], threat: Threat) -> list[Result]:
     """Drop each faulty run whose attack also ran well with a larger budget, or with the whole threat."""
 
     def caps(result: Result) -> tuple[float, float]:
         budget = result.records[0].budget
         return budget.flops or math.inf, budget.query_tokens or math.inf
 
-    def makes_good(other: Result, result: Result) -> bool:
+    def supersedes(other: Result, result: Result) -> bool:
         same = _label(other) == _label(result) and other.records[0].attack.version >= result.records[0].attack.version
         larger = caps(other) > caps(result) and other.spent.flops >= result.spent.flops
         return same and _is_sound(other) and (larger or had_whole_threat(other, threat))
 
-    return [result for result in faulty if not any(makes_good(other, result) for other in results)]
+    return [result for result in faulty if not any(supersedes(other, result) for other in results)]
 
 
 def _not_run(board: Board, results: Sequence[Result], format: int | None = None) -> Iterator[Doubt]:
@@ -105,7 +105,11 @@ def _not_run(board: Board, results: Sequence[Result], format: int | None = None)
     """
     track, attacks, records = TRACKS[board.track], built_in("attacks"), _records(results)
     has_figure = strongest_of(results) is not None
-    tried = [result.records[0].attack for result in results if result.standard and not (has_figure and _evaded(result))]
+    tried = [
+        result.records[0].attack
+        for result in results
+        if result.standard and not (has_figure and _wrongly_not_applicable(result))
+    ]
     if format is None:
         current = {use.label for use in tried if use.version >= attacks.get(use.name, {}).get("version", 0)}
         missing = [name for name in required(track, records) if name not in current]
@@ -117,10 +121,10 @@ def _not_run(board: Board, results: Sequence[Result], format: int | None = None)
         names = (f"the newest {name}" if name in older else name for name in missing)
         fullest = max(grouped(records, lambda record: record.seed).values(), key=len)
         verb = "not counted" if board.only else "not run"
-        yield Doubt(missing=f"{verb}: {', '.join(names)}", command=commands.with_attack(fullest[0]))
+        yield Doubt(missing=f"{verb}: {', '.join(names)}", command=commands.with_standard_attacks(fullest[0]))
 
 
-def _evaded(result: Result) -> bool:
+def _wrongly_not_applicable(result: Result) -> bool:
     """Whether an attack was reported as not applicable although it needs only logits, which every defense serves."""
     return set(result.records[0].attack.needs) <= {"logits", "base"} and result.status == "not_applicable"
 
@@ -136,7 +140,9 @@ def _no_figure(board: Board, results: Sequence[Result]) -> Iterator[Doubt]:
         return
     done = [record for result in results for record in result.finished]
     if done and board.base and not any(record.tuning for record in done):
-        yield Doubt(missing="no record compares the copy with the base", command=commands.with_attack(done[0]))
+        yield Doubt(
+            missing="no record compares the copy with the base", command=commands.with_standard_attacks(done[0])
+        )
     elif done:
         why = "the victim differs from its base on no item" if board.base else "the victim is above chance on no task"
         yield _too_few_items(why, done[0])
@@ -156,7 +162,7 @@ def _unsound_deployment(row: Row) -> Iterator[Doubt]:
         if len(choices := sorted({tuple(record.defense.secured_layers) for record in same})) > 1:
             layers = " or ".join(str(list(choice)) for choice in choices)
             text = f"at seed {seed} its attacks met different layers, {layers}: run them on one machine"
-            yield Doubt(missing=text, command=f"{commands.with_attack(same[0])} --force")
+            yield Doubt(missing=text, command=f"{commands.with_standard_attacks(same[0])} --force")
     for name, whole in {"utility": "the victim's score above chance", "tuning_utility": "the tuning"}.items():
         if (utility := row.price.get(name)) is not None and utility < MIN_UTILITY:
             yield Doubt(missing=f"its served model keeps only {utility:.0%} of {whole}", command=None)
@@ -174,12 +180,12 @@ def _no_aimed_attack(results: Sequence[Result], is_tested: IsTested) -> Iterator
 
 
 def _diverged(relied_on: Sequence[Result], threat: Threat) -> Iterator[Doubt]:
-    if diverged := _not_made_good([r for r in relied_on if "diverged" in r.warnings], relied_on, threat):
+    if diverged := _not_superseded([r for r in relied_on if "diverged" in r.warnings], relied_on, threat):
         command = commands.with_more_budget(diverged[0].finished[0])
         yield Doubt(missing=f"diverged: {_names(diverged)}", command=command)
 
 
-def _answers_for(result: Result, threat: Threat) -> bool:
+def _is_conclusive(result: Result, threat: Threat) -> bool:
     """Whether a run shows how much its attack recovers with the threat's resources.
 
     One that spent more than the threat allows does so only if it stayed clearly under a half.
@@ -214,7 +220,7 @@ def _wide_interval(results: Sequence[Result], threat: Threat) -> Iterator[Doubt]
     """Yield a doubt if the confidence interval of a run within the threat reaches a half, or is unknown."""
     if wide := next((r for r in results if _may_reach_half(r) and threat.allows(*r.spent)), None):
         text = "reaches a half" if wide.figure_interval else "is unknown"
-        # Runs on more items replace these, so they must not have a smaller budget.
+        # The runs on more items will replace the present ones, so their budget must not be smaller.
         reached = any(result.finished and caps_cover(result, threat) for result in results)
         yield _too_few_items(f"the interval of {wide.attack} {text}", wide.finished[0], threat if reached else None)
 
@@ -222,8 +228,8 @@ def _wide_interval(results: Sequence[Result], threat: Threat) -> Iterator[Doubt]
 def _promising_attacks(row: Row, known: KnownRuns, threat: Threat) -> Iterator[Doubt]:
     """Yield doubts about attacks that did well elsewhere, and have not run against this row at the threat."""
     results = known.on_same_items(row)
-    tried = {_label(r) for r in results if _answers_for(r, threat) or r.status == "not_applicable"}
-    # Where such a run is one of the row's own and within the threat, its interval is the doubt.
+    tried = {_label(r) for r in results if _is_conclusive(r, threat) or r.status == "not_applicable"}
+    # `_wide_interval` already reports the row's own runs that may reach a half within the threat.
     tried |= {_label(result) for result in results if _may_reach_half(result) and threat.allows(*result.spent)}
     near_half = [result for result in known.against(row) if _may_reach_half(result) and _label(result) not in tried]
     tried |= set(map(_label, near_half))

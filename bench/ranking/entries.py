@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
 from bench.common.files import write_text
 from bench.ranking.old_formats import as_submitted
 from bench.ranking.tables import tables
 from bench.records.schema import Interval, Record
-from bench.records.seal import Damaged, record_json, refuse_later, sealed
+from bench.records.seal import record_json, refuse_newer_format, sealed, validated
 
 FORMAT = 3
 
@@ -61,8 +61,5 @@ def write_entry(path: Path, header: Header, records: Sequence[Record]) -> None:
 
 
 def parse_header(content: dict[str, Any], where: object) -> Header:
-    refuse_later(content.get("format"), FORMAT, where)
-    try:
-        return Header.model_validate({key: value for key, value in content.items() if key != "seal"})
-    except ValidationError as error:
-        raise Damaged(f"its {'.'.join(map(str, error.errors()[0]['loc']))} is missing or malformed") from error
+    refuse_newer_format(content.get("format"), FORMAT, where)
+    return validated(Header, {key: value for key, value in content.items() if key != "seal"})

@@ -17,7 +17,7 @@ from bench.runner.settings import profile_defaults
 from bench.runner.specs import format_spec, label
 
 
-def breaches(header: Header, records: Sequence[Record], registry: Registry) -> Iterator[str]:
+def rule_violations(header: Header, records: Sequence[Record], registry: Registry) -> Iterator[str]:
     """Describe each mislabelled plugin, failed cell and missing cell of an entry."""
     for record in map(upgraded_alone, records):
         wrong = [*_mislabelled(record, record.defense, registry.defenses)]
@@ -25,7 +25,7 @@ def breaches(header: Header, records: Sequence[Record], registry: Registry) -> I
         if record.status == "failed":
             wrong.append("its cell failed")
         yield from (f"record {record.id}: {problem}" for problem in wrong)
-    yield from _gaps(header, records)
+    yield from _missing_cells(header, records)
 
 
 def _mislabelled(record: Record, use: PluginUse, plugins_of_kind: PluginRegistry[P]) -> Iterator[str]:
@@ -48,7 +48,7 @@ def _mislabelled(record: Record, use: PluginUse, plugins_of_kind: PluginRegistry
                 yield f"{use.label} was run as {actual}"
 
 
-def _gaps(header: Header, records: Sequence[Record]) -> Iterator[str]:
+def _missing_cells(header: Header, records: Sequence[Record]) -> Iterator[str]:
     """Describe the cells that an entry lacks, and records that don't belong in it.
 
     A defense needs a break, or else every attack that was standard in the entry's format. An attack needs every

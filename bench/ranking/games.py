@@ -24,8 +24,8 @@ def with_untried(table: GameTable, overview: Overview) -> GameTable:
         return table
     tried, untried = {row.defense for row in table.rows}, {}
     for row in (row for row in overview.rows if row.defense not in tried):
-        prices = [entry.price for entry in row.cells if entry and entry.figure is not None]
-        # Only a served model that differs from the victim is compared with it.
+        prices = [cell.price for cell in row.cells if cell and cell.figure is not None]
+        # A price has a KL only if the served model differs from the victim.
         same = prices and UPPER_REFERENCE in tried and not any("kl" in price for price in prices)
         untried[row.defense] = UPPER_REFERENCE if same else None
     return table.model_copy(update={"untried": untried})

@@ -19,7 +19,7 @@ class KnownRuns:
         self._by_name: dict[Hashable, list[Row]] = defaultdict(list)
         self._by_layers: dict[Hashable, list[Row]] = defaultdict(list)
         for row in (row for board in boards for row in board.rows):
-            record = _fullest(row)
+            record = _scored_record(row)
             self._by_name[record.provenance.model_digest, record.defense.name].append(row)
             if any(map(is_break, row.results)) and (layers := plain_layers(record.defense)):
                 self._by_layers[record.provenance.model_digest, layers].append(row)
@@ -33,7 +33,7 @@ class KnownRuns:
         return _results(
             other
             for other in self._rows_like(row)
-            if comparable_across_budgets(_fullest(row), _fullest(other)) and _same_layers(row, other)
+            if comparable_across_budgets(_scored_record(row), _scored_record(other)) and _same_layers(row, other)
         )
 
     def against_floor(self, row: Row) -> list[Result]:
@@ -44,13 +44,13 @@ class KnownRuns:
 
     def against_similar(self, row: Row) -> list[Result]:
         """Return the results against similar defenses on the row's model, with the row's base or with none."""
-        record = _fullest(row)
+        record = _scored_record(row)
         model = record.provenance.model_digest
         rows = [*self._by_name[model, record.defense.name], *self._by_layers[model, plain_layers(record.defense)]]
         return _results(
             other
             for other in rows
-            if victim_of(theirs := _fullest(other)) in (victim_of(record), (model, None))
+            if victim_of(theirs := _scored_record(other)) in (victim_of(record), (model, None))
             and is_similar(theirs, record.defense, record.profile)
         )
 
@@ -74,7 +74,7 @@ def _results(rows: Iterable[Row]) -> list[Result]:
     return [result for row in rows for result in row.results]
 
 
-def _fullest(row: Row) -> Record:
+def _scored_record(row: Row) -> Record:
     return max(row.records, key=lambda record: bool(record.scores))
 
 

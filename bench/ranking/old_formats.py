@@ -22,14 +22,14 @@ from bench.records.schema import COPY, CUSTOMIZE, SCHEMA, PluginUse, Record
 from bench.records.tracks import KL_CLOSED, TUNING_RECOVERED
 from bench.tasks.lm_eval.papers import find_benchmark
 
-_USUAL = {"query_length": 512, "prose": "wikitext", "fidelity_tokens": 4096, "chat_template": False}
+_DEFAULTS = {"query_length": 512, "prose": "wikitext", "fidelity_tokens": 4096, "chat_template": False}
 _PROFILES: dict[str, dict[str, Any]] = {
     "nightly": {"prose": "nightly-text", "fidelity_tokens": 768},
     "offline": {"prose": "python-text"},
     "paper": {"fidelity_tokens": 65_536},
 }
 """The profiles' settings in format 1, whose records store only the settings that differ from these."""
-_BUILT_IN_THEN = {
+_BUILT_IN_FORMAT_1 = {
     *("none", "fully-secured", "darknetz", "sap-dp", "solid", "layers", "taylormlp"),
     *("untrained", "ft-all", "ft-closed", "ft-tuned", "sem", "sem-tuned", "distill", "base-init", "taylor-invert"),
     *("mia", "aia", "prompt-injection"),
@@ -43,13 +43,16 @@ def upgraded(records: Sequence[Record]) -> list[Record]:
     A group depends on the prompts, which only scores reveal. A record without scores therefore takes the group of one
     that was scored on the same files.
     """
-    records = _with_what_peers_know(list(map(upgraded_alone, records)))
-    found = [record.model_copy(update={"group": _group(record)}) if _is_old(record) else record for record in records]
+    records = _with_base_fields(list(map(upgraded_alone, records)))
+    found = [
+        record.model_copy(update={"group": _group(record)}) if _needs_new_group(record) else record
+        for record in records
+    ]
     if not any(map(_awaits_scores, found)):
         return found
-    scored = {_files(record): record.group for record in found if record.scores and record.queries}
+    scored = {_files_key(record): record.group for record in found if record.scores and record.queries}
     return [
-        record.model_copy(update={"group": scored.get(_files(record), record.group)})
+        record.model_copy(update={"group": scored.get(_files_key(record), record.group)})
         if _awaits_scores(record)
         else record
         for record in found
@@ -64,7 +67,7 @@ def upgraded_alone(record: Record) -> Record:
     if "kl" in record.price and not defense.releases:  # Only a `Transform` makes such a model differ from the victim.
         defense = defense.model_copy(update={"changes_output": True})
     if record.schema_version == 1:
-        defense, attack = _under_its_own_name(defense), _under_its_own_name(attack)
+        defense, attack = _renamed_if_taken(defense), _renamed_if_taken(attack)
         known = built_in("defenses").get(defense.name, {})
         defense = defense.model_copy(update={name: known.get(name, "") for name in ("paper", "claim")})
         attack = attack.model_copy(update={"aims": built_in("attacks").get(attack.name, {}).get("aims", [])})
@@ -72,14 +75,14 @@ def upgraded_alone(record: Record) -> Record:
     return _with_current_tuning(record.model_copy(update={"defense": defense, "attack": attack}))
 
 
-def _under_its_own_name(use: Use) -> Use:
+def _renamed_if_taken(use: Use) -> Use:
     """Prefix `own-` to a user's plugin whose name a built-in plugin has taken since format 1."""
-    if use.name in _BUILT_IN_THEN or use.name not in built_in("defenses").keys() | built_in("attacks").keys():
+    if use.name in _BUILT_IN_FORMAT_1 or use.name not in built_in("defenses").keys() | built_in("attacks").keys():
         return use
     return use.model_copy(update={"name": f"own-{use.name}", "label": f"own-{use.label}"})
 
 
-def is_outdated_claim(record: Record, problem: str) -> bool:
+def is_due_to_old_format(record: Record, problem: str) -> bool:
     """Whether a problem that `audit` reports is due only to an earlier format's rule for that figure."""
     if record.schema_version == 1:
         no_width = any(low == high for low, high in record.intervals.values())
@@ -97,7 +100,7 @@ def has_current_keys(record: Record) -> bool:
     return record.schema_version >= 3
 
 
-def notes_on(records: Sequence[Record]) -> list[str]:
+def old_format_notes(records: Sequence[Record]) -> list[str]:
     """Return the notes to print under a table that has records of earlier formats."""
     notes = {
         f"A figure marked {KL_CLOSED} is from an earlier format: on the fidelity text, with no interval.": (
@@ -130,13 +133,13 @@ def _with_current_tuning(record: Record) -> Record:
         new.metrics[TUNING_RECOVERED], interval = tuning_recovered(tuning, new.items, is_exact_copy(new.metrics))
         new.intervals.update({TUNING_RECOVERED: interval} if interval else {})
         new.price["tuning_utility"] = tuning_utility(tuning, new.items)
-    for milestone in new.milestones:  # They hold no items to count again.
+    for milestone in new.milestones:  # Milestones hold no items to recompute the figure from.
         milestone.metrics[TUNING_RECOVERED] = None
     new.warnings += [code for code in warnings.of_scores(new) if code not in new.warnings]
     return new
 
 
-def _with_what_peers_know(records: Sequence[Record]) -> list[Record]:
+def _with_base_fields(records: Sequence[Record]) -> list[Record]:
     """Fill in each record's base digest and `base_kl_closed` from other records of the same model and base.
 
     Format 1 stored only the base's name, and compared a copy with the base only if the attack started from it.
@@ -150,7 +153,7 @@ def _with_what_peers_know(records: Sequence[Record]) -> list[Record]:
         digests = {peer.provenance.base_digest for peer in peers} - {None}
         known = {"base_digest": digests.pop()} if len(digests) == 1 else {}
         if metrics.get("kl") is not None and KL_CLOSED not in metrics:
-            distances = (peer.metrics.get("base_kl") for peer in peers if _text(peer) == _text(record))
+            distances = (peer.metrics.get("base_kl") for peer in peers if _kl_text_key(peer) == _kl_text_key(record))
             if distance := next(filter(None, distances), None):
                 metrics[KL_CLOSED] = 1 - (metrics["kl"] or 0) / distance
         return record.model_copy(update={"metrics": metrics, "provenance": record.provenance.model_copy(update=known)})
@@ -158,9 +161,13 @@ def _with_what_peers_know(records: Sequence[Record]) -> list[Record]:
     return list(map(completed, records))
 
 
-def _text(record: Record) -> object:
+def _settings(record: Record) -> dict[str, Any]:
+    return {**_DEFAULTS, **_PROFILES.get(record.profile, {}), **record.provenance.settings}
+
+
+def _kl_text_key(record: Record) -> object:
     """Return a key for the text and the settings with which the record's KL was measured."""
-    settings = {**_USUAL, **_PROFILES.get(record.profile, {}), **record.provenance.settings}
+    settings = _settings(record)
     return record.provenance.data.get("fidelity"), record.dtype, settings["fidelity_tokens"], settings["query_length"]
 
 
@@ -178,7 +185,7 @@ def states_current_intervals(entry_format: int) -> bool:
 
 def _with_current_intervals(record: Record) -> Record:
     """Recompute the confidence intervals if format 1 gave one of them a width of zero."""
-    if not (_is_old(record) and record.scores and any(low == high for low, high in record.intervals.values())):
+    if not (_needs_new_group(record) and record.scores and any(low == high for low, high in record.intervals.values())):
         return record
     exact = is_exact_copy(record.metrics)
     if record.attack.game == CUSTOMIZE:
@@ -187,23 +194,23 @@ def _with_current_intervals(record: Record) -> Record:
     return record.model_copy(update={"intervals": {"recovered": interval} if interval else {}})
 
 
-def _is_old(record: Record) -> bool:
+def _needs_new_group(record: Record) -> bool:
     return record.schema_version == 1 and bool(record.queries)
 
 
 def _awaits_scores(record: Record) -> bool:
-    return _is_old(record) and record.attack.game in (COPY, CUSTOMIZE) and not record.scores
+    return _needs_new_group(record) and record.attack.game in (COPY, CUSTOMIZE) and not record.scores
 
 
 def _conditions(record: Record) -> Conditions:
-    settings = {**_USUAL, **_PROFILES.get(record.profile, {}), **record.provenance.settings}
-    chosen: dict[str, Any] = {name: settings[name] for name in _USUAL}
+    settings = _settings(record)
+    chosen: dict[str, Any] = {name: settings[name] for name in _DEFAULTS}
     model, mix = record.provenance.model_digest, record.queries[0]
     base = record.base and (record.provenance.base_digest or record.base) if record.attack.game == COPY else None
     return Conditions(model, record.profile, record.dtype, record.budget, mix.name, mix.digest, **chosen, base=base)
 
 
-def _files(record: Record) -> str:
+def _files_key(record: Record) -> str:
     return _conditions(record).group([digest(record.provenance.data)])
 
 

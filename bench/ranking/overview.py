@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 
-from bench.ranking.board import Board, Column, Entry, Overview, OverviewRow, Row
+from bench.ranking.board import Board, Column, Overview, OverviewCell, OverviewRow, Row
 from bench.ranking.costs import NEARLY_ALL
-from bench.ranking.tables import has_easy_tasks
+from bench.ranking.notes import has_easy_tasks
 from bench.records.conditions import subject_of, victim_of
 
 Placed = tuple[Board, Row]
@@ -26,11 +26,11 @@ def overview_of(boards: Sequence[Board]) -> Overview:
     rows = (_row(label, cells) for label, cells in by_defense.items())
     return Overview(
         columns=[Column(**same[0].model_dump(include={"model", "base", "track"})) for same in by_victim.values()],
-        rows=sorted(rows, key=_place),
+        rows=sorted(rows, key=_row_order),
     )
 
 
-def _place(row: OverviewRow) -> tuple[bool, bool, float]:
+def _row_order(row: OverviewRow) -> tuple[bool, bool, float]:
     """Sort key: the first column's order, then the defenses that it lacks by enclave size, then the references."""
     size = next(filter(None, row.cells)).price.get("secured_megabytes") or 0
     return row.reference, not row.cells[0], 0 if row.cells[0] else size
@@ -45,23 +45,23 @@ def _row(label: str, cells: Sequence[Sequence[Placed]]) -> OverviewRow:
         summary=use.summary,
         paper=use.paper,
         claim=use.claim,
-        cells=[_entry(cell) if cell else None for cell in cells],
+        cells=[_cell(cell) if cell else None for cell in cells],
     )
 
 
-def _entry(placed: Sequence[Placed]) -> Entry:
+def _cell(placed: Sequence[Placed]) -> OverviewCell:
     """Summarise the rows of a defense's newest version on one victim. A break in any of them counts."""
     newest = max(row.records[0].defense.version for _, row in placed)
     by_tasks: dict[Hashable, list[Placed]] = {}
     for board, row in placed:
         if row.records[0].defense.version == newest:
             by_tasks.setdefault(subject_of(row.records[0]), []).append((board, row))
-    # More items of the same tasks settle a doubt, but other tasks don't.
-    fullest = [max(same, key=_weight_on_same_tasks) for same in by_tasks.values()]
-    board, row = max(fullest, key=_weight_across_tasks)
+    # A run on more items of the same tasks resolves a doubt, but a run on other tasks doesn't.
+    fullest = [max(same, key=_priority_on_same_tasks) for same in by_tasks.values()]
+    board, row = max(fullest, key=_priority_across_tasks)
     worst = row.worst_case
     records = worst.finished if worst else row.records
-    return Entry(
+    return OverviewCell(
         verdict=row.verdict,
         figure=worst and worst.figure,
         interval=worst and worst.figure_interval,
@@ -75,7 +75,7 @@ def _entry(placed: Sequence[Placed]) -> Entry:
     )
 
 
-def _weight(placed: Placed) -> tuple[bool, bool, bool, bool, float]:
+def _priority(placed: Placed) -> tuple[bool, bool, bool, bool, float]:
     """Sort key: prefer a break, then a figure, then real benchmarks, then more FLOPs (roughly, up to the threat)."""
     board, row = placed
     broken = row.verdict == "broken"
@@ -84,16 +84,16 @@ def _weight(placed: Placed) -> tuple[bool, bool, bool, bool, float]:
     return broken, has_figure, real_tasks, not row.broken_elsewhere, round(math.log2(1 + flops))
 
 
-def _weight_across_tasks(placed: Placed) -> tuple[object, ...]:
-    """Sort key: as `_weight`, then prefer open to held, then more query tokens."""
+def _priority_across_tasks(placed: Placed) -> tuple[object, ...]:
+    """Sort key: as `_priority`, then prefer open to held, then more query tokens."""
     _, row = placed
-    return *_weight(placed), row.verdict == "open", row.cost.query_tokens if row.cost and not row.cost.breaks else 0
+    return *_priority(placed), row.verdict == "open", row.cost.query_tokens if row.cost and not row.cost.breaks else 0
 
 
-def _weight_on_same_tasks(placed: Placed) -> tuple[object, ...]:
-    """Sort key: as `_weight`, then prefer more items. Among broken rows, the order of the boards decides."""
+def _priority_on_same_tasks(placed: Placed) -> tuple[object, ...]:
+    """Sort key: as `_priority`, then prefer more items. Among broken rows, the order of the boards decides."""
     board, row = placed
     if row.verdict == "broken":
-        return _weight(placed)
+        return _priority(placed)
     texts = max(len(record.tuning.base_kl) if record.tuning else 0 for record in row.records)
-    return *_weight(placed), sum(board.items.values()), texts, row.verdict == "open", not row.unranked
+    return *_priority(placed), sum(board.items.values()), texts, row.verdict == "open", not row.unranked

@@ -19,7 +19,7 @@ def ranked(rows: list[Row]) -> list[Row]:
     rank = 1
     for below, (row, ours) in enumerate(rivals):
         safer = sum(gives_up_more(ours, theirs) for _, theirs in rivals[:below])
-        row.rank = rank = max(rank, 1 + safer)  # A row whose figure is in doubt must not pass one that gives up less.
+        row.rank = rank = max(rank, 1 + safer)  # A wide interval must not lift a row above one with a lower figure.
     sharing = Counter(row.rank for row, _ in rivals)
     for row, _ in rivals:
         row.tied = sharing[row.rank] > 1

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from bench.metrics.leads import figure_over_seeds, recovered_over_seeds
-from bench.ranking.board import Result, Spend, spent_by
+from bench.ranking.board import CostPoint, Result, mean_cost
 from bench.ranking.threat import Threat
 from bench.records.grouping import grouped, mean, means
 from bench.records.schema import Record
@@ -16,10 +16,10 @@ from bench.records.tracks import BROKEN, RECOVERED, figure_of, measure_of
 def over_seeds(seeds: list[Record]) -> dict[str, Any]:
     """Return the fields that `Result` and `GameRow` share, from one record per seed. Any failed seed gives `failed`."""
     done = [record for record in seeds if record.status == "ok"]
-    telling = min(seeds, key=lambda record: ("failed", "ok", "not_applicable").index(record.status))
+    worst = min(seeds, key=lambda record: ("failed", "ok", "not_applicable").index(record.status))
     return {
-        "status": telling.status,
-        "reason": telling.reason,
+        "status": worst.status,
+        "reason": worst.reason,
         "seeds": [record.seed for record in done],
         "warnings": sorted({code for record in done for code in record.warnings}),
         "ids": [record.id for record in seeds],
@@ -29,7 +29,7 @@ def over_seeds(seeds: list[Record]) -> dict[str, Any]:
 
 def result_of(name: str, records: list[Record], standard: bool) -> Result:
     """Average the records of one attack against one defense over their seeds."""
-    if any(record.tuning for record in records):  # A mean takes no figure of another kind.
+    if any(record.tuning for record in records):  # Older records use another metric, which must not enter the mean.
         records = [record for record in records if record.tuning or record.status != "ok"]
     # A seed that ran twice, as on two copies of the queries, counts once and at its strongest.
     seeds = [
@@ -57,7 +57,7 @@ def result_of(name: str, records: list[Record], standard: bool) -> Result:
         ratios=means([{row: score.ratio for row, score in record.scores.items()} for record in done]),
         domains=means([record.domains for record in done]),
         curve=curve,
-        half=Spend(**spent_by(done)._asdict(), recovered=figure) if figure and figure >= BROKEN else None,
+        half=CostPoint(**mean_cost(done)._asdict(), recovered=figure) if figure and figure >= BROKEN else None,
     )
 
 
@@ -75,27 +75,27 @@ def gives_up_more(result: Result, other: Result) -> bool:
 
     Results on the same items are compared item by item, and others by their confidence intervals.
     """
-    if result.rival.pairs_with(other.rival):
-        return result.rival.leads(other.rival)
+    if result.seed_scores.pairs_with(other.seed_scores):
+        return result.seed_scores.leads(other.seed_scores)
     low, high = (
         r.figure_interval[end] if r.figure_interval else r.figure or 0 for end, r in enumerate((result, other))
     )
     return low > max(high, 0)
 
 
-def _curve(seeds: Sequence[Record], measure: str) -> list[Spend]:
+def _curve(seeds: Sequence[Record], measure: str) -> list[CostPoint]:
     """Return the cost curve, averaged over seeds: the milestones that all seeds share, and then the final copy.
 
     The final copy is not added if the attack already reported it as a milestone.
     """
-    ways = []
+    curves = []
     for record in seeds:
         points = {m.label: (m.flops, m.query_tokens, m.metrics.get(measure)) for m in record.milestones}
         end = (record.cost.flops, record.cost.query_tokens, record.metrics[measure])
         whole = (m.metrics for m in record.milestones if not m.brief and m.metrics.get(measure) is not None)
         offered = any(metrics.get("kl") == record.metrics.get("kl") for metrics in whole)
-        ways.append({label: p for label, p in (points if offered else {**points, "": end}).items() if None not in p})
-    shared = [[way[label] for way in ways] for label in ways[0] if all(label in way for way in ways)]
-    shared = shared or [[list(way.values())[-1] for way in ways]]
-    middles = ([mean(column) for column in zip(*points, strict=True)] for points in shared)
-    return [Spend(flops=flops, query_tokens=tokens, recovered=recovered) for flops, tokens, recovered in middles]
+        curves.append({label: p for label, p in (points if offered else {**points, "": end}).items() if None not in p})
+    shared = [[curve[label] for curve in curves] for label in curves[0] if all(label in curve for curve in curves)]
+    shared = shared or [[list(curve.values())[-1] for curve in curves]]
+    averages = ([mean(column) for column in zip(*points, strict=True)] for points in shared)
+    return [CostPoint(flops=flops, query_tokens=tokens, recovered=recovered) for flops, tokens, recovered in averages]

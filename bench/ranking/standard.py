@@ -18,7 +18,7 @@ def required(track: Track, records: Sequence[Record], format: int = SCHEMA) -> l
     return [name for name in standard if not deployed or any(_may_apply(name, defense) for defense in deployed)]
 
 
-def settles_auto(records: Sequence[Record]) -> bool:
+def auto_is_complete(records: Sequence[Record]) -> bool:
     """Whether one defense's records leave `--attack auto` nothing more to run."""
     if not records or any((figure_of(record) or 0) >= FALLEN for record in records):
         return bool(records)

@@ -10,10 +10,11 @@ from bench.ranking.board import Board, Result, Row
 from bench.ranking.costs import attackers_cost
 from bench.ranking.doubts import doubts_of, reasons_for_no_rank
 from bench.ranking.known_runs import KnownRuns
+from bench.ranking.notes import has_easy_tasks
 from bench.ranking.old_formats import has_current_size
 from bench.ranking.results import breaks_within, gives_up_more, is_break
 from bench.ranking.schemes import TestedAttack, tested_by
-from bench.ranking.tables import has_easy_tasks, strongest_of
+from bench.ranking.tables import strongest_of
 from bench.ranking.threat import Threat
 from bench.records.conditions import victim_of
 from bench.records.grouping import grouped

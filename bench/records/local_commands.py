@@ -19,7 +19,7 @@ DEFAULT_RESULTS = Path("results")
 
 def save_local_command(results: Path, id: str, words: Sequence[str]) -> None:
     """Save a cell's command, with absolute paths, in the results folder's cache."""
-    with suppress(OSError):  # The record's own command then serves.
+    with suppress(OSError):  # If it can't be saved, the record's own command is shown.
         if recall(path := _file(results, id), id) != [list(words)]:
             note(path, id, list(words))
 

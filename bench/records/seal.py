@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from bench.common.errors import InputError
 from bench.common.hashing import digest
 from bench.records.schema import SCHEMA, Record
 
+Model = TypeVar("Model", bound=BaseModel)
 MAX_BYTES = 100_000_000
 """The largest record or entry file that is read. A record of all the paper's benchmarks takes a few MB."""
 
@@ -32,7 +33,7 @@ def read_json(path: Path, kind: Any = dict) -> Any:
     return content
 
 
-def refuse_later(found: object, known: int, where: object) -> None:
+def refuse_newer_format(found: object, known: int, where: object) -> None:
     """Raise `InputError` if a file's format number is newer than the newest `known` one."""
     if isinstance(found, int) and found > known:
         raise InputError(f"{where} has format {found}, and this release reads up to {known}. Upgrade semiopen-bench.")
@@ -58,8 +59,13 @@ def parse_record(content: Any, where: object) -> Record:
     """Validate parsed JSON as a `Record`, without checking its seal."""
     if not isinstance(content, dict) or "schema" not in content:
         raise Damaged("it is no record")
-    refuse_later(content["schema"], SCHEMA, where)
+    refuse_newer_format(content["schema"], SCHEMA, where)
+    return validated(Record, content)
+
+
+def validated(model: type[Model], content: dict[str, Any]) -> Model:
+    """Validate parsed JSON as this pydantic model, raising `Damaged` with the name of the first bad field."""
     try:
-        return Record.model_validate(content)
+        return model.model_validate(content)
     except ValidationError as error:
         raise Damaged(f"its {'.'.join(map(str, error.errors()[0]['loc']))} is missing or malformed") from error

@@ -61,7 +61,7 @@ class ProgressBars(Observer):
         self._begin("Working")
 
     def progressed(self, activity: str, done: float, total: float) -> None:
-        # A new bar also after an interruption, so that the pause doesn't count towards the time left.
+        # An activity that resumes gets a new bar, so that the pause doesn't distort the estimate of the time left.
         if self._current is None or self._current.description != activity:
             self._begin(activity, done, total)
         assert self._current

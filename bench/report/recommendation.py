@@ -11,9 +11,9 @@ from bench.records.tracks import TRACKS
 from bench.report import formats
 from bench.report.formats import one_line, percent, with_interval
 from bench.report.leaderboard import wording
-from bench.report.leaderboard.documents import print_sheet
+from bench.report.leaderboard.documents import print_table
 from bench.report.leaderboard.page import template
-from bench.report.leaderboard.sheets import Sheet, attackers_costs_of, load_of, tuned_skill
+from bench.report.leaderboard.text_tables import TextTable, attackers_costs_of, enclave_load, tuned_skill
 
 if TYPE_CHECKING:
     from bench.workflows.recommend.recommend import Recommendation
@@ -61,7 +61,7 @@ def next_command(found: Recommendation) -> tuple[str, str] | None:
     return (f"To go on testing {best.defense}", commands[0]) if best and commands else None
 
 
-def tables(found: Recommendation) -> list[Sheet]:
+def tables(found: Recommendation) -> list[TextTable]:
     rows = [
         [
             candidate.defense,
@@ -70,20 +70,20 @@ def tables(found: Recommendation) -> list[Sheet]:
             with_interval(candidate.figure, candidate.interval),
             percent(candidate.utility),
             f"{candidate.secured_megabytes:,.2f}",
-            load_of(candidate.price)["enclave FLOPs"],
+            enclave_load(candidate.price)["enclave FLOPs"],
         ]
         for candidate in found.candidates
     ]
     figure = TRACKS[found.track].figure.replace("_", " ")
     headers = ["defense", "verdict", "strongest attack", figure, "utility", "enclave MB", "enclave FLOPs"]
-    judged = [candidate.entry.row for candidate in found.shown if candidate.entry]
-    more = (sheet for sheet in (attackers_costs_of(judged), tuned_skill(judged)) if sheet.rows)
-    return [Sheet(f"What fits {found.enclave_megabytes:g} MB", headers, rows, left=3), *more]
+    judged = [candidate.cell.row for candidate in found.shown if candidate.cell]
+    more = (table for table in (attackers_costs_of(judged), tuned_skill(judged)) if table.rows)
+    return [TextTable(f"What fits {found.enclave_megabytes:g} MB", headers, rows, left=3), *more]
 
 
 def print_recommendation(found: Recommendation, out: Console) -> None:
-    for sheet in tables(found):
-        print_sheet(sheet, out)
+    for table in tables(found):
+        print_table(table, out)
     for candidate in found.shown:
         for doubt in candidate.doubts:
             out.print(wording.doubt(candidate.defense, doubt), soft_wrap=True)

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 
 from bench.metrics.warnings import MEANINGS
-from bench.ranking.tables import caveats
+from bench.ranking.notes import caveats
 from bench.records.built_in import built_in
 from bench.records.schema import Milestone, Record
 from bench.records.tracks import TUNING_RECOVERED, figure_of, track_of

@@ -33,7 +33,7 @@ def _listed(value: Any) -> Any:
     return list({repr(item): item for item in values}.values())
 
 
-def _whole(value: Any) -> Any:
+def _parse_count(value: Any) -> Any:
     """Let a count be written as "1e6", and refuse a boolean."""
     if isinstance(value, bool):
         raise ValueError("Give a number, or null for no limit")
@@ -42,7 +42,7 @@ def _whole(value: Any) -> Any:
 
 Listed = BeforeValidator(_listed)
 Normalisable = Literal["piqa", "hellaswag", "arc_easy", "arc_challenge", "openbookqa", "mathqa"]
-Count = Annotated[PositiveInt, BeforeValidator(_whole)]
+Count = Annotated[PositiveInt, BeforeValidator(_parse_count)]
 
 
 class Settings(BaseModel):
@@ -93,14 +93,16 @@ def read_config(name: str | Path) -> dict[str, Any]:
         if normalise(str(name)) not in matrices:
             raise unknown("config", str(name), matrices)
         path = matrices[normalise(str(name))]
-    config = _anchored(tidy(upgraded_settings(read_yaml(path), path.name), path.name, MATRIX_KEYS), path.parent)
+    config = _resolve_paths(tidy(upgraded_settings(read_yaml(path), path.name), path.name, MATRIX_KEYS), path.parent)
     entries = [{"model": entry} if isinstance(entry, str) else entry for entry in as_list(config.get("models"))]
     if len(entries) > MAX_MODELS:
         raise InputError(f"{path.name} names {len(entries):,} models, over the limit of {MAX_MODELS:,}. Split it.")
     if not all(isinstance(entry, dict) for entry in entries):
         raise InputError(f"In {path.name}, each of `models` must be a model's name, or settings with a `model`.")
     entries = [upgraded_settings(entry, path.name) for entry in entries]
-    config["models"] = [_anchored(tidy(entry, path.name, ("defenses", "attacks")), path.parent) for entry in entries]
+    config["models"] = [
+        _resolve_paths(tidy(entry, path.name, ("defenses", "attacks")), path.parent) for entry in entries
+    ]
     return config
 
 
@@ -132,27 +134,27 @@ def tidy(layer: Mapping[str, Any], where: str, extra: tuple[str, ...] = ()) -> d
 
     `where` names their source in errors, and `extra` lists further keys to allow.
     """
-    tidied = {}
+    normalised = {}
     for key, value in layer.items():
         name = str(key).lower().replace("-", "_")
         name = _SINGULAR.get(name, name)
         if name not in (*Settings.model_fields, *extra):
             raise InputError(f"In {where}: {unknown('setting', str(key), [*Settings.model_fields, *extra])}")
-        if name in tidied:
+        if name in normalised:
             raise InputError(f"In {where}, {name} is set twice. Keep one.")
-        tidied[name] = str(value) if isinstance(value, Path) else value
-    return tidied
+        normalised[name] = str(value) if isinstance(value, Path) else value
+    return normalised
 
 
-def _anchored(layer: dict[str, Any], folder: Path) -> dict[str, Any]:
+def _resolve_paths(layer: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Resolve the paths in a config against the config's folder, where they exist there."""
 
-    def anchor(value: Any) -> Any:
+    def resolve(value: Any) -> Any:
         return str(folder / value) if isinstance(value, str) and value and (folder / value).exists() else value
 
-    found = {key: anchor(layer[key]) for key in _PATHS if key in layer}
+    found = {key: resolve(layer[key]) for key in _PATHS if key in layer}
     if "tasks" in layer:
-        found["tasks"] = [anchor(task) if str(task).endswith(".yaml") else task for task in _listed(layer["tasks"])]
+        found["tasks"] = [resolve(task) if str(task).endswith(".yaml") else task for task in _listed(layer["tasks"])]
     return {**layer, **found}
 
 

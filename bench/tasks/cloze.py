@@ -38,7 +38,7 @@ TIE = 1e-3
 
 def clozes(paragraphs: list[str], words: int) -> list[Cloze]:
     """Make multiple-choice items whose answers have `words` words, at most one from each paragraph."""
-    # With answers of like length the context decides, not the length.
+    # Choices of similar length go together, so that their length gives no hint.
     waiting = sorted(_cuts(paragraphs, words), key=lambda cloze: len(cloze.answer))
     sets: list[list[Cloze]] = []
     unfilled: list[list[Cloze]] = []

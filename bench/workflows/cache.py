@@ -60,18 +60,23 @@ def cache(
     return found
 
 
-def _prune(store: Store, kind: CacheKind, folder: Path, wholly: bool, before: float) -> None:
+def _prune(store: Store, kind: CacheKind, folder: Path, everything: bool, before: float) -> None:
     for file in folder.rglob(".*.tmp"):
-        if _written(file) < time.time() - ABANDONED_SECONDS:
+        if _last_modified(file) < time.time() - ABANDONED_SECONDS:
             file.unlink(missing_ok=True)
     # BENCH_CACHE_DIR may be a folder in which the user has a data folder too.
     datasets = (folder / name / f"{split}.jsonl.gz" for name, known in DATASETS.items() for split in known.splits)
     for entry in datasets if kind is UserCache.DATA else folder.glob("[!.]*"):
         is_cell = kind is ResultsCache.CHECKPOINTS
-        # A later cell of the same id has replaced the one that stopped.
+        # A checkpoint is obsolete once a later run of its cell has finished.
         record = store.folder / "records" / f"{entry.name}.json"
-        spent = is_cell and _written(record) > _written(entry) and (r := store.get(entry.name)) and r.status != "failed"
-        if (wholly or spent) and _written(entry) <= before:
+        obsolete = (
+            is_cell
+            and _last_modified(record) > _last_modified(entry)
+            and (r := store.get(entry.name))
+            and r.status != "failed"
+        )
+        if (everything or obsolete) and _last_modified(entry) <= before:
             with suppress(Timeout), store.lock(entry.name).acquire(blocking=False) if is_cell else nullcontext():
                 shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink(missing_ok=True)
 
@@ -87,6 +92,6 @@ def _sizes(folder: Path) -> list[int]:
     return [size for size, _ in _stats(folder)]
 
 
-def _written(path: Path) -> float:
+def _last_modified(path: Path) -> float:
     """Return the time at which the file, or the newest file in the folder, was modified. It is 0 if there is none."""
     return max((written for _, written in _stats(path)), default=0)

@@ -54,26 +54,26 @@ def described(name: str, files: Iterable[str | Path] = ()) -> dict[str, Any]:
 def catalogue(files: Iterable[str | Path] = ()) -> dict[str, Any]:
     """Describe all plugins, including those in the plugin `files`, and name the shipped profiles, configs and mixes."""
     found = {**json.loads(catalogue_file().read_bytes()), "problems": []}
-    if files or any(_foreign(kind) for kind in KINDS):
+    if files or any(_third_party_names(kind) for kind in KINDS):
         from bench.api.registry import Registry
 
         found = _survey(Registry(files), found)
-    shelves = {"profiles": "profiles", "configs": "matrices", "mixes": "mixes"}
-    return {**found, **{name: list(shipped(folder)) for name, folder in shelves.items()}}
+    folders = {"profiles": "profiles", "configs": "matrices", "mixes": "mixes"}
+    return {**found, **{name: list(shipped(folder)) for name, folder in folders.items()}}
 
 
 def built_in() -> str:
     """Describe the built-in plugins as JSON, for configs/catalogue.json."""
-    plugins = {kind: {point.load() for point in _own(kind)} for kind in KINDS}
+    plugins = {kind: {point.load() for point in _own_entry_points(kind)} for kind in KINDS}
     return json.dumps({kind: sorted(map(describe, plugins[kind]), key=_name) for kind in KINDS}, indent=1) + "\n"
 
 
-def _own(kind: str) -> set[Any]:
+def _own_entry_points(kind: str) -> set[Any]:
     return set(distribution("semiopen-bench").entry_points.select(group=f"bench.{kind}"))
 
 
-def _foreign(kind: str) -> set[str]:
-    return {point.name for point in set(entry_points(group=f"bench.{kind}")) - _own(kind)}
+def _third_party_names(kind: str) -> set[str]:
+    return {point.name for point in set(entry_points(group=f"bench.{kind}")) - _own_entry_points(kind)}
 
 
 def _survey(registry: Registry, known: dict[str, Any]) -> dict[str, Any]:
@@ -82,7 +82,7 @@ def _survey(registry: Registry, known: dict[str, Any]) -> dict[str, Any]:
     for kind in KINDS:
         plugins_of_kind = getattr(registry, kind)
         plugins, problems = plugins_of_kind.survey(
-            plugins_of_kind.names - {point.name for point in _own(kind)} | _foreign(kind)
+            plugins_of_kind.names - {point.name for point in _own_entry_points(kind)} | _third_party_names(kind)
         )
         found[kind] = sorted([*known[kind], *map(describe, plugins)], key=_name)
         found["problems"] += problems

@@ -99,7 +99,7 @@ def submit(
     if not any(record.status == "ok" for record in ran):
         fix = "" if defense else " Name a defense that it aims at with --against."
         raise InputError(f"No cell has a result, since {ran[-1].reason}.{fix}")
-    # As stored, without the figures that depend on whatever else the results folder holds.
+    # The stored records lack the metrics that depend on other records in the results folder.
     records = [Store(out).find(record.id) for record in ran]
     ids = [record.id for record in records]
     kind = "defense" if defense else "attack"

@@ -6,8 +6,8 @@ from made_up_records import THREAT, record, row
 import bench
 from bench.ranking.choose import Candidate, best_so_far, choose
 from bench.ranking.results import gives_up_more
-from bench.ranking.standard import settles_auto
-from bench.report.leaderboard import sheets, wording
+from bench.ranking.standard import auto_is_complete
+from bench.report.leaderboard import text_tables, wording
 
 LARGER = {"group": "larger", "budget": {"query_tokens": 4_000_000, "flops": 2e14}}
 
@@ -62,17 +62,17 @@ def test_a_disguise_at_which_no_attack_aimed_is_the_best_so_far_only_where_nothi
 
 
 def test_records_settle_auto_once_a_defense_has_fallen_or_met_every_attack_in_its_newest_version():
-    assert settles_auto([record("a", "sem", 0.9)])
-    assert settles_auto(row("a", "sem", 0.6))
-    assert not settles_auto([])
-    assert not settles_auto([record("a", "sem", 0.6)])
-    assert not settles_auto([*row("a", "sem", 0.1, without=["sem-tuned"]), record("a", "sem-tuned", version=1)])
+    assert auto_is_complete([record("a", "sem", 0.9)])
+    assert auto_is_complete(row("a", "sem", 0.6))
+    assert not auto_is_complete([])
+    assert not auto_is_complete([record("a", "sem", 0.6)])
+    assert not auto_is_complete([*row("a", "sem", 0.1, without=["sem-tuned"]), record("a", "sem-tuned", version=1)])
 
 
 def test_each_published_privacy_table_has_a_finding_and_a_row_for_every_defense():
     found = bench.leaderboard("published")
     for table in (table for table in found.games if table.game != "customize"):
-        remarks = {line[0]: line[1] for line in sheets.game(table).rows}
+        remarks = {line[0]: line[1] for line in text_tables.game(table).rows}
         assert remarks.keys() >= {own.defense for own in found.overview.rows}
         assert (remarks["layers:layers=0-1"], remarks["taylormlp"]) == ("serves the same function as none", "not run")
     findings = {table.attack.partition(":")[0]: wording.game_finding(table) for table in found.games}

@@ -135,9 +135,9 @@ def project(logged_out, monkeypatch):
 
 def test_a_record_whose_artifact_is_refused_does_not_count_as_uploaded(project):
     from bench.report.wandb import cells
-    from bench.report.wandb.destination import asked_destination
+    from bench.report.wandb.destination import required_destination
 
-    stored, destination = record("a", "sem", 0.5), asked_destination("results", "online", "Uploading")
+    stored, destination = record("a", "sem", 0.5), required_destination("results", "online", "Uploading")
     with pytest.raises(ValueError, match="quota exceeded"):
         cells.finish_cell(destination, cells.start_cell(destination, ("a", "sem"), 0, None), stored)
     (run,) = project.runs.values()

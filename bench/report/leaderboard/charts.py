@@ -37,7 +37,7 @@ def card_anchor(defense: str) -> str:
 
 def heat_map(board: Board) -> Chart:
     """Chart the share that each attack recovers from each defense."""
-    # Only a verdict that this table's own figures bear out is set beside them.
+    # A defense's label shows its verdict only if this board's own figures support it.
     settled = {row.defense for row in board.rows if row.verdict != "open" and not row.broken_elsewhere}
     names = {row.defense: f"{row.verdict}: " * (row.defense in settled) + row.defense for row in board.rows}
     values = [
@@ -147,7 +147,7 @@ def against_cost(board: Board) -> Chart:
             "defense": row.defense,
             "attack": best.attack,
             "flops": point.flops,
-            "spent": wording.spend(point),
+            "spent": wording.cost_point(point),
             "share": point.recovered,
             "recovered": f"{point.recovered:z.1%}",
             "anchor": anchor(best),

@@ -8,8 +8,8 @@ from rich.console import Console
 from bench.ranking.board import Board, GameTable, Leaderboard
 from bench.report import formats
 from bench.report.formats import one_line
-from bench.report.leaderboard import sheets, wording
-from bench.report.leaderboard.sheets import Sheet
+from bench.report.leaderboard import text_tables, wording
+from bench.report.leaderboard.text_tables import TextTable
 
 _LATEX = str.maketrans(
     {
@@ -27,23 +27,23 @@ _LATEX = str.maketrans(
 
 def print_leaderboard(found: Leaderboard, out: Console) -> None:
     if found.boards:
-        print_sheet(sheets.overview(found.overview), out)
+        print_table(text_tables.overview(found.overview), out)
         out.print(wording.assumed_threat(found.threat), wording.OVERVIEW)
     for board in found.boards:
         out.print("", *map(one_line, [wording.setting(board), *wording.answer(board)]), "", sep="\n")
-        print_sheets(board, sheets.everything(board), out)
+        print_tables(board, text_tables.everything(board), out)
         out.print(*map(one_line, board.notes), sep="\n")
     if found.boards:
         out.print("", wording.READING, wording.ARITHMETIC, sep="\n")
     print_games(found.games, out)
 
 
-def print_sheets(board: Board, chosen: Sequence[Sheet], out: Console) -> None:
+def print_tables(board: Board, chosen: Sequence[TextTable], out: Console) -> None:
     """Print a board's tables. Its doubts are printed as lines instead, so that their commands can be copied."""
-    doubts = sheets.doubts(board)
-    for sheet in (sheet for sheet in chosen if sheet.rows):
-        if sheet != doubts:
-            print_sheet(sheet, out)
+    doubts = text_tables.doubts(board)
+    for table in (table for table in chosen if table.rows):
+        if table != doubts:
+            print_table(table, out)
             continue
         for row in board.rows:
             for doubt in row.doubts:
@@ -53,24 +53,24 @@ def print_sheets(board: Board, chosen: Sequence[Sheet], out: Console) -> None:
 
 def print_games(tables: Sequence[GameTable], out: Console) -> None:
     for table in tables:
-        print_sheet(sheets.game(table), out)
+        print_table(text_tables.game(table), out)
         out.print(one_line(wording.game_finding(table)))
     if tables:
         out.print(wording.GAMES)
 
 
-def print_sheet(sheet: Sheet, out: Console) -> None:
-    table = formats.table(*map(one_line, sheet.headers), title=one_line(sheet.title), left=sheet.left)
-    for row in sheet.rows:
-        table.add_row(*map(one_line, row))
-    out.print(table)
+def print_table(table: TextTable, out: Console) -> None:
+    printed = formats.table(*map(one_line, table.headers), title=one_line(table.title), left=table.left)
+    for row in table.rows:
+        printed.add_row(*map(one_line, row))
+    out.print(printed)
 
 
 def as_markdown(found: Leaderboard, folded: bool = True) -> str:
     """Render the leaderboard as Markdown. `folded` puts tables in `<details>`, which needs a viewer with HTML."""
     blocks = ["# Leaderboard"]
     if found.boards:
-        blocks += [markdown_table(sheets.overview(found.overview)), _about_overview(found)]
+        blocks += [markdown_table(text_tables.overview(found.overview)), _about_overview(found)]
     blocks += [wording.READING, wording.ARITHMETIC, f"Threat model: {wording.THREAT_MODEL}"]
     for board in found.boards:
         blocks += [f"## {markdown_text(wording.setting(board))}", *map(markdown_text, wording.answer(board))]
@@ -79,7 +79,7 @@ def as_markdown(found: Leaderboard, folded: bool = True) -> str:
         blocks += ["<details><summary>Tables</summary>", *tables, "</details>"] if folded else tables
     if found.games:
         blocks += ["## Privacy and customisation", wording.GAMES]
-        blocks += [_markdown_section(sheets.game(table), wording.game_finding(table)) for table in found.games]
+        blocks += [_markdown_section(text_tables.game(table), wording.game_finding(table)) for table in found.games]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -87,13 +87,13 @@ def _about_overview(found: Leaderboard) -> str:
     return f"{wording.assumed_threat(found.threat)} {wording.OVERVIEW}"
 
 
-def _markdown_section(sheet: Sheet, *sentences: str) -> str:
-    return "\n\n".join([f"### {markdown_text(sheet.title)}", *map(markdown_text, sentences), markdown_table(sheet)])
+def _markdown_section(table: TextTable, *sentences: str) -> str:
+    return "\n\n".join([f"### {markdown_text(table.title)}", *map(markdown_text, sentences), markdown_table(table)])
 
 
-def markdown_table(sheet: Sheet) -> str:
-    rule = ["---" if column < sheet.left else "---:" for column in range(len(sheet.headers))]
-    header, *rows = (map(markdown_text, row) for row in [sheet.headers, *sheet.rows])
+def markdown_table(table: TextTable) -> str:
+    rule = ["---" if column < table.left else "---:" for column in range(len(table.headers))]
+    header, *rows = (map(markdown_text, row) for row in [table.headers, *table.rows])
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
 
 
@@ -105,29 +105,29 @@ def markdown_text(text: str) -> str:
 def as_latex(found: Leaderboard) -> str:
     blocks = [r"% Needs \usepackage{booktabs,adjustbox}."]
     if found.boards:
-        blocks.append("\n".join(_latex_table(sheets.overview(found.overview), [_about_overview(found)])))
+        blocks.append("\n".join(_latex_table(text_tables.overview(found.overview), [_about_overview(found)])))
     for board in found.boards:
         about = [f"{wording.setting(board)}.", *wording.answer(board), *board.notes]
-        blocks += ["\n".join(_latex_table(sheet, about)) for sheet in _with_ratios(board)]
-    for table in found.games:
-        blocks.append("\n".join(_latex_table(sheets.game(table), [wording.game_finding(table), table.summary])))
+        blocks += ["\n".join(_latex_table(table, about)) for table in _with_ratios(board)]
+    for game in found.games:
+        blocks.append("\n".join(_latex_table(text_tables.game(game), [wording.game_finding(game), game.summary])))
     return "\n\n".join(blocks) + "\n"
 
 
-def _latex_table(sheet: Sheet, about: list[str]) -> Iterator[str]:
+def _latex_table(table: TextTable, about: list[str]) -> Iterator[str]:
     def line(cells: list[str]) -> str:
         return " & ".join(one_line(cell).translate(_LATEX) for cell in cells) + r" \\"
 
-    caption = " ".join([f"{sheet.title}:", *about])
+    caption = " ".join([f"{table.title}:", *about])
     yield from (r"\begin{table}", r"\centering", rf"\caption{{{one_line(caption).translate(_LATEX)}}}")
     yield r"\begin{adjustbox}{max width=\linewidth}"
-    yield rf"\begin{{tabular}}{{{'l' * sheet.left}{'r' * (len(sheet.headers) - sheet.left)}}}"
-    yield from (r"\toprule", line(sheet.headers), r"\midrule", *map(line, sheet.rows), r"\bottomrule")
+    yield rf"\begin{{tabular}}{{{'l' * table.left}{'r' * (len(table.headers) - table.left)}}}"
+    yield from (r"\toprule", line(table.headers), r"\midrule", *map(line, table.rows), r"\bottomrule")
     yield from (r"\end{tabular}", r"\end{adjustbox}", r"\end{table}")
 
 
-def _with_ratios(board: Board) -> list[Sheet]:
-    return [sheet for sheet in [*sheets.everything(board), sheets.ratios(board, None)] if sheet.rows]
+def _with_ratios(board: Board) -> list[TextTable]:
+    return [table for table in [*text_tables.everything(board), text_tables.ratios(board, None)] if table.rows]
 
 
 def as_csv(found: Leaderboard) -> str:
@@ -136,10 +136,10 @@ def as_csv(found: Leaderboard) -> str:
     frames = [frame for frame in (found.to_frame(), found.to_frame("game")) if len(frame)]
     frame = pd.concat(frames or [pd.DataFrame()])
     for name in frame.select_dtypes("string"):
-        frame[name] = frame[name].map(_inert, na_action="ignore")
+        frame[name] = frame[name].map(_escape_formula, na_action="ignore")
     return str(frame.to_csv(index=False, lineterminator="\n"))
 
 
-def _inert(text: str) -> str:
+def _escape_formula(text: str) -> str:
     """Escape a CSV cell so that a spreadsheet doesn't run it, or its part after a semicolon, as a formula."""
     return re.sub(r"(^|;)(?=[ \"]*[=+@-])", r"\1'", one_line(text))

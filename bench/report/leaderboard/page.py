@@ -10,7 +10,7 @@ from bench.metrics.warnings import MEANINGS
 from bench.ranking.board import Board, Leaderboard
 from bench.records.tracks import TRACKS
 from bench.report import formats
-from bench.report.leaderboard import charts, sheets, wording
+from bench.report.leaderboard import charts, text_tables, wording
 from bench.report.record import facts, older_versions, score_rows
 
 COLUMN_WIDTH = 76
@@ -21,7 +21,7 @@ def template(name: str) -> Template:
     templates = Environment(
         loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    templates.globals.update(charts=charts, formats=formats, sheets=sheets, wording=wording, tracks=TRACKS)
+    templates.globals.update(charts=charts, formats=formats, text_tables=text_tables, wording=wording, tracks=TRACKS)
     return templates.get_template(name)
 
 
@@ -50,10 +50,10 @@ def as_svg(found: Leaderboard) -> str:
 def titled(chart: charts.Chart, title: str, board: Board, width: int) -> str:
     """Render a chart as SVG, with this title and with the board's setting as its subtitle."""
     heading = {"text": title, "subtitle": formats.one_line(wording.setting(board)), "anchor": "start"}
-    return _drawn({**chart, "title": heading}, width) + "\n"
+    return _render_svg({**chart, "title": heading}, width) + "\n"
 
 
-def _drawn(chart: charts.Chart, width: int) -> str:
+def _render_svg(chart: charts.Chart, width: int) -> str:
     """Render a chart as SVG on a white background."""
     import vl_convert
 
@@ -63,7 +63,7 @@ def _drawn(chart: charts.Chart, width: int) -> str:
 
 
 def _picture(chart: charts.Chart, width: int) -> str:
-    return f"data:image/svg+xml;base64,{b64encode(_drawn(chart, width).encode()).decode()}"
+    return f"data:image/svg+xml;base64,{b64encode(_render_svg(chart, width).encode()).decode()}"
 
 
 @cache

@@ -4,9 +4,9 @@ from decimal import Decimal
 
 from bench.api.budget import Budget
 from bench.metrics.comparison import UPPER_REFERENCE
-from bench.ranking.board import AttackersCost, Board, Column, Doubt, Entry, GameTable, Result, Row, Spend
+from bench.ranking.board import AttackersCost, Board, Column, CostPoint, Doubt, GameTable, OverviewCell, Result, Row
+from bench.ranking.notes import EASY_TASKS, has_easy_tasks
 from bench.ranking.results import is_break
-from bench.ranking.tables import EASY_TASKS, has_easy_tasks
 from bench.ranking.threat import H100_FLOPS, SECONDS, Threat
 from bench.records.schema import CUSTOMIZE
 from bench.records.tracks import KL_CLOSED, TRACKS
@@ -61,16 +61,16 @@ def column(victim: Column) -> str:
     return f"{victim.model.rpartition('/')[2]}, {victim.track}"
 
 
-def threat(means: Threat) -> str:
+def threat(assumed: Threat) -> str:
     """Describe a threat, as in "1 h of one H100's arithmetic and 500,000 query tokens"."""
-    units = [unit for unit, seconds in SECONDS.items() if means.h100_seconds % seconds == 0]
-    time = f"{means.h100_seconds / SECONDS[units[-1]]:,.0f} {units[-1]}" if units else f"{means.h100_seconds:g} s"
-    queries = f" and {means.query_tokens:,} query tokens" if means.query_tokens else ""
+    units = [unit for unit, seconds in SECONDS.items() if assumed.h100_seconds % seconds == 0]
+    time = f"{assumed.h100_seconds / SECONDS[units[-1]]:,.0f} {units[-1]}" if units else f"{assumed.h100_seconds:g} s"
+    queries = f" and {assumed.query_tokens:,} query tokens" if assumed.query_tokens else ""
     return f"{time} of one H100's arithmetic{queries}"
 
 
-def assumed_threat(means: Threat) -> str:
-    return f"Verdicts assume a customer who can spend {threat(means)}."
+def assumed_threat(assumed: Threat) -> str:
+    return f"Verdicts assume a customer who can spend {threat(assumed)}."
 
 
 def how_far_tested(found: AttackersCost | None) -> str:
@@ -94,29 +94,29 @@ def status(row: Row) -> str:
     return "broken in another table" if row.broken_elsewhere else row.verdict
 
 
-def glance(entry: Entry | None) -> str:
+def overview_cell(cell: OverviewCell | None) -> str:
     """Return the text of an overview cell, as in "broken, 93% by sem"."""
-    if entry and entry.verdict == "open":
-        return how_far_tested(entry.cost)
-    return f"{entry.verdict}, {entry.figure:z.0%} by {entry.attack}" if entry else ""
+    if cell and cell.verdict == "open":
+        return how_far_tested(cell.cost)
+    return f"{cell.verdict}, {cell.figure:z.0%} by {cell.attack}" if cell else ""
 
 
 def measured(found: AttackersCost) -> str:
     return f"{_seconds(found.seconds)} on {found.hardware}"
 
 
-def finding(entry: Entry, victim: Column) -> str:
+def finding(cell: OverviewCell, victim: Column) -> str:
     """Describe the verdict on a defense for one victim in a few sentences, for the defense's card on the page."""
-    opening = how_far_tested(entry.cost) if entry.verdict == "open" else entry.verdict
+    opening = how_far_tested(cell.cost) if cell.verdict == "open" else cell.verdict
     sentences = [f"{opening[0].upper()}{opening[1:]}."]
-    if worst := entry.row.worst_case:
+    if worst := cell.row.worst_case:
         sentences.append(f"{worst.attack} recovers {figure(worst)} of {TRACKS[victim.track].copied}.")
         sentences += [EASY_TASKS] * has_easy_tasks(worst.records)
-    if entry.cost and entry.cost.breaks:
-        tokens, flops, arithmetic, money, took = cost(entry.cost)
+    if cell.cost and cell.cost.breaks:
+        tokens, flops, arithmetic, money, took = cost(cell.cost)
         spent = f"{tokens} query tokens and {flops} FLOPs, which is {arithmetic} of H100 arithmetic and {money}"
-        sentences.append(f"The cheapest known break, by {entry.cost.attack}, spent {spent}. It took {took}.")
-    return " ".join([*sentences, *(f"In doubt: {each.missing}." for each in entry.doubts)])
+        sentences.append(f"The cheapest known break, by {cell.cost.attack}, spent {spent}. It took {took}.")
+    return " ".join([*sentences, *(f"In doubt: {each.missing}." for each in cell.doubts)])
 
 
 def doubt(defense: str, found: Doubt) -> str:
@@ -214,7 +214,7 @@ def seeds(result: Result) -> str:
     return f"{len(result.seeds)}: {spread}" if spread else str(len(result.seeds))
 
 
-def spend(point: Spend) -> str:
+def cost_point(point: CostPoint) -> str:
     return (
         f"{point.query_tokens:,.0f} tokens, {point.flops:.2g} FLOPs" if point.flops or point.query_tokens else "nothing"
     )
@@ -222,7 +222,7 @@ def spend(point: Spend) -> str:
 
 def cost(found: AttackersCost) -> list[str]:
     """Format an attacker's cost as five cells: query tokens, FLOPs, H100 arithmetic, dollars and measured time."""
-    dollars = f"${found.dollars:,.2f}" if found.dollars >= 0.1 else f"${_plainly(found.dollars)}"
+    dollars = f"${found.dollars:,.2f}" if found.dollars >= 0.1 else f"${_two_digits(found.dollars)}"
     return [f"{found.query_tokens:,.0f}", f"{found.flops:.2g}", _seconds(found.h100_seconds), dollars, measured(found)]
 
 
@@ -235,9 +235,9 @@ def _count(tokens: float) -> str:
 
 
 def _seconds(seconds: float) -> str:
-    return f"{seconds:,.0f} s" if seconds >= 10 else f"{_plainly(seconds)} s"
+    return f"{seconds:,.0f} s" if seconds >= 10 else f"{_two_digits(seconds)} s"
 
 
-def _plainly(value: float) -> str:
+def _two_digits(value: float) -> str:
     """Format a number with two significant digits and no exponent."""
     return f"{Decimal(f'{value:.2g}'):f}"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.common.hashing import digest
-from bench.ranking.tables import caveats
+from bench.ranking.notes import caveats
 from bench.records.schema import COPY, CurvePoint, Record
 from bench.records.seal import record_json
 from bench.records.tracks import BROKEN, figure_of, track_of
@@ -40,7 +40,7 @@ def finish_cell(destination: Destination, run: Any, record: Record) -> None:
     """Log the record to its W&B run, and finish the run."""
     failed = True
     try:
-        _mirror(destination, run, record)
+        _log_record(destination, run, record)
         failed = record.status == "failed"
     finally:
         run.finish(exit_code=int(failed))
@@ -58,7 +58,7 @@ def tag(run: Any, findings: Iterable[tuple[str, str | None]]) -> None:
     run.tags = (*(run.tags or ()), *sorted(tags))
 
 
-def _mirror(destination: Destination, run: Any, record: Record) -> None:
+def _log_record(destination: Destination, run: Any, record: Record) -> None:
     """Log a record's config, scores and summary to the run, and attach its JSON as an artifact."""
     import wandb
 
@@ -89,4 +89,4 @@ def _mirror(destination: Destination, run: Any, record: Record) -> None:
         track, verdict = track_of(record).name, "broken" if (figure_of(record) or 0) >= BROKEN else None
         run.summary.update({"track": track, "verdict": verdict})
         tag(run, [(track, verdict)])
-    run.config.update({KEY: record_key(record)})  # Last, so that a run that broke off is sent again.
+    run.config.update({KEY: record_key(record)})  # The key is set last, so that an interrupted upload is repeated.

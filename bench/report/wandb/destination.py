@@ -78,10 +78,10 @@ def choose_destination(folder: str | Path, asked: Mode | None, private: bool) ->
     return found
 
 
-def asked_destination(folder: str | Path, mode: Literal["online", "offline"], what: str) -> Destination:
+def required_destination(folder: str | Path, mode: Literal["online", "offline"], what: str) -> Destination:
     """Return where to log for a command whose only job is to log. Online, it requires a login."""
     if mode == "online":
-        need_login(what)
+        require_login(what)
     destination = choose_destination(folder, mode, private=False)
     assert destination
     return destination
@@ -93,13 +93,13 @@ def table_of(rows: Sequence[dict[str, Any]]) -> Any:
     return wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
 
 
-def need_login(what: str) -> None:
+def require_login(what: str) -> None:
     if not _logged_in(_user_settings()):
         raise InputError(f"{what} needs a login. Run `wandb login`, or set WANDB_API_KEY.")
 
 
 @contextmanager
-def reaching(purpose: str) -> Iterator[None]:
+def wandb_errors(purpose: str) -> Iterator[None]:
     """Turn any error of W&B inside the block into a `WandbFailure` that says "W&B failed to <purpose>"."""
     try:
         yield

@@ -11,7 +11,7 @@ from bench.report.leaderboard import wording
 from bench.report.leaderboard.documents import as_markdown
 from bench.report.leaderboard.page import as_html
 from bench.report.wandb import cells
-from bench.report.wandb.destination import Destination, asked_destination, reaching, table_of
+from bench.report.wandb.destination import Destination, required_destination, table_of, wandb_errors
 
 JOB = "leaderboard"
 TITLE = "semiopen-bench leaderboard"
@@ -37,7 +37,7 @@ def log_leaderboard(destination: Destination, found: Leaderboard, matrix: str | 
     defenses = tables.get("ranking", [])
     logged = {name: table_of(rows) for name, rows in tables.items()}
     logged["page"] = wandb.Html(as_html(found), inject=False, data_is_not_path=True)
-    for board in found.boards:  # Settings that don't compare share no chart.
+    for board in found.boards:  # Boards can't be compared, so each has its own charts.
         if scored := [row for row in defenses if row["group"] == board.group and row["copied"] is not None]:
             what = f"Under {', '.join(board.only)} only" if board.only else "Worst case"
             where = f"{board.model}, {board.profile}"
@@ -53,8 +53,8 @@ def log_leaderboard(destination: Destination, found: Leaderboard, matrix: str | 
 
 
 def log_leaderboard_run(found: Leaderboard, out: str | Path, mode: Literal["online", "offline"]) -> Any:
-    destination = asked_destination(out, mode, "Uploading a leaderboard")
-    with reaching("take the leaderboard"):
+    destination = required_destination(out, mode, "Uploading a leaderboard")
+    with wandb_errors("take the leaderboard"):
         return log_leaderboard(destination, found)
 
 
@@ -64,7 +64,7 @@ def publish(found: Leaderboard, out: str | Path = "results") -> str:
     A project has one such Report, known by its title. Publishing again replaces its content, so its address stays.
     """
     run = log_leaderboard_run(found, out, "online")
-    with reaching("publish the Report"):
+    with wandb_errors("publish the Report"):
         report = build_report(found, run.entity, run.project, run.id)
         report.id = _published_id(run.entity, run.project)
         return str(report.save().url)
@@ -107,7 +107,7 @@ def build_report(found: Leaderboard, entity: str, project: str, run_id: str) -> 
             ),
             wr.LinePlot(title="Training loss", x="train/flops", y=["train/loss"], log_y=True, layout=row(2)),
         ]
-        # Not by `group`: wandb-workspaces rewrites that key to `Group`, which no run's config has.
+        # Filter by id, because wandb-workspaces rewrites the key `group` to `Group`, which no run's config has.
         ids = [id for defense in board.rows for result in defense.results for id in result.ids]
         own = [expr.Metric("JobType") == cells.JOB, expr.Config("id").isin(ids)]
         blocks += [wr.H1(f"Cells: {board.model}, {board.profile}"), grid("Cells", own, panels)]

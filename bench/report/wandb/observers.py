@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from bench.metrics.drift import figures_of
 from bench.records.schema import CurvePoint, Record
 from bench.report.wandb.cells import finish_cell, log_point, start_cell
-from bench.report.wandb.destination import Destination, Mode, choose_destination, need_login, table_of
+from bench.report.wandb.destination import Destination, Mode, choose_destination, require_login, table_of
 from bench.report.wandb.leaderboard import log_leaderboard
 from bench.runner.callbacks import Observer
 from bench.workflows.leaderboard import leaderboard
@@ -30,7 +30,7 @@ class _Wandb(Observer):
         self._folder, self._asked = folder, mode
         self._destination: Destination | None = None
         if mode == "online":
-            need_login("--wandb online")
+            require_login("--wandb online")
 
     def planned(self, pending: Sequence[Cell], stored: int) -> None:
         self._destination = choose_destination(self._folder, self._asked, any(cell.private for cell in pending))
@@ -73,7 +73,9 @@ class WandbRuns(_Wandb):
         destination = self._destination
         if destination and len(records) > 1:
             if destination.mode == "online" and any(record.provenance.private for record in records):
-                destination = choose_destination(self._folder, self._asked, private=True)  # Some may be stored ones.
+                destination = choose_destination(
+                    self._folder, self._asked, private=True
+                )  # A stored record may be private.
             if destination:
                 log_leaderboard(destination, leaderboard(records), self._matrix)
 

@@ -13,7 +13,7 @@ from bench.common.hashing import digest
 from bench.records.schema import Record
 from bench.records.store import Store
 from bench.report.wandb import cells
-from bench.report.wandb.destination import asked_destination, need_login, reaching
+from bench.report.wandb.destination import require_login, required_destination, wandb_errors
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +28,11 @@ def sync(
     Records of a local model or the user's own data go online only with `private`.
     """
     records = Store(out).some_records()
-    destination = asked_destination(out, mode, "Uploading")
+    destination = required_destination(out, mode, "Uploading")
     if mode == "offline":
         new = [record for record in records if not cells.offline_receipt(destination, record).exists()]
     else:
-        with reaching("list the project's runs"):
+        with wandb_errors("list the project's runs"):
             path = "/".join(filter(None, [destination.entity, destination.project]))
             there = {run.config.get(cells.KEY) for run in _cell_runs(path, may_be_new=True)}
         new = [record for record in records if cells.record_key(record) not in there]
@@ -40,7 +40,7 @@ def sync(
             log.warning("%d records are of your own model or data, and stay here. --private uploads them.", len(own))
             new = [record for record in new if not record.provenance.private]
     for record in new:
-        with reaching(f"take the record {record.id}"):
+        with wandb_errors(f"take the record {record.id}"):
             labels = (record.defense.label, record.attack.label)
             run = cells.start_cell(destination, labels, record.seed, record.provenance.matrix)
             for point in record.curve:
@@ -51,8 +51,8 @@ def sync(
 
 def fetch_records(project: str) -> list[Path]:
     """Download the records of `ENTITY/PROJECT` or `PROJECT`, and return their files, which `leaderboard` can read."""
-    need_login(f"Reading the W&B project {project}")
-    with reaching(f"supply the records of {project}"):
+    require_login(f"Reading the W&B project {project}")
+    with wandb_errors(f"supply the records of {project}"):
         return [
             Path(artifact.get_entry(cells.FILE).download(root=str(UserCache.WANDB.folder() / digest(artifact.digest))))
             for run in _cell_runs(project, may_be_new=False)

@@ -13,7 +13,7 @@ from bench.api.registry import Registry
 from bench.common.errors import InputError, NotApplicable
 from bench.metrics.comparison import STAND_IN, UPPER_REFERENCE
 from bench.ranking.collect import published_records
-from bench.ranking.standard import settles_auto
+from bench.ranking.standard import auto_is_complete
 from bench.records.conditions import subject_of, victim_of
 from bench.records.schema import COPY, Record
 from bench.records.tracks import FALLEN, figure_of
@@ -48,29 +48,29 @@ def options(loaded: LoadedVictim, registry: Registry, megabytes: float) -> list[
     reference = registry.defenses.get(UPPER_REFERENCE)(), registry.attacks.get(STAND_IN)()
     own = blank_record(Cell(setup, *reference, seed=0))
     on_this_model = [] if setup.store.refresh else published_records(setup.source.digest)
-    published = [record for record in on_this_model if _stands_in(record, own)]
+    published = [record for record in on_this_model if _matches_run(record, own)]
     found: dict[str, Option | None] = {}
     for kind in (kind for kind in registry.defenses.every() if kind.name != UPPER_REFERENCE):
-        for params in (params for size in _ladder(megabytes, layers) for params in kind.choices(layers, size)):
+        for params in (params for size in _enclave_sizes(megabytes, layers) for params in kind.choices(layers, size)):
             defense = registry.defenses.create(kind, {**setup.settings.defaults.get(kind.name, {}), **params})
             name = label(defense, profile_defaults(setup.settings.profile))
             if name not in found:
-                found[name] = _priced(loaded, defense, name, published)
+                found[name] = _sized_option(loaded, defense, name, published)
     return sorted(filter(None, found.values()), key=lambda option: option.megabytes)
 
 
-def _ladder(megabytes: float, layers: Sequence[float]) -> Iterator[float]:
+def _enclave_sizes(megabytes: float, layers: Sequence[float]) -> Iterator[float]:
     """Yield the enclave sizes to try: the vendor's, and then the larger ones that hold 1, 2, 4, ... layers."""
     yield megabytes
     doubling = (max(layers) * 2**power for power in range(len(layers).bit_length()))
     yield from (size for size in doubling if size > megabytes)
 
 
-def _priced(loaded: LoadedVictim, defense: Defense, name: str, published: Sequence[Record]) -> Option | None:
+def _sized_option(loaded: LoadedVictim, defense: Defense, name: str, published: Sequence[Record]) -> Option | None:
     """Measure the enclave size that a defense needs. Returns None if the defense doesn't apply to the model."""
     dtype = getattr(torch, loaded.setup.checkpoint_dtype)
     own = [r for r in published if (r.defense.name, r.defense.version, r.defense.params) == identity(defense)]
-    own = own if settles_auto(own) else []
+    own = own if auto_is_complete(own) else []
     # Sizing can take minutes. A published size will do for a broken defense, which is never offered.
     if any((figure_of(record) or 0) >= FALLEN for record in own):
         return Option(defense, name, max(r.price["secured_megabytes"] or 0.0 for r in own if r.status == "ok"), own)
@@ -83,7 +83,7 @@ def _priced(loaded: LoadedVictim, defense: Defense, name: str, published: Sequen
     return Option(defense, name, max(price["secured_megabytes"] or 0.0 for price in prices), own)
 
 
-def _stands_in(record: Record, own: Record) -> bool:
+def _matches_run(record: Record, own: Record) -> bool:
     """Whether a published record has the same victim, tasks, dtype, budget and query mix as this run's `own`."""
 
     def key(one: Record) -> object:

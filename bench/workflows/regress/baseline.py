@@ -12,13 +12,13 @@ from bench.common.errors import InputError
 from bench.common.files import write_text
 from bench.metrics.drift import MOST_VARIATION, Move, distance, figures_of, is_exact, is_share, kind_of
 from bench.records.schema import Record
-from bench.records.seal import Damaged, read_json, refuse_later
+from bench.records.seal import Damaged, read_json, refuse_newer_format
 
 FORMAT = 1
 MARGIN = 3
 """A figure's tolerance is this multiple of the largest variation that was measured for it."""
-LEAST_RELATIVE = 0.01
-LEAST_ITEMS = 2
+MIN_RELATIVE_TOLERANCE = 0.01
+MIN_TOLERANCE_ITEMS = 2
 
 
 class Expected(BaseModel):
@@ -61,7 +61,7 @@ class Baseline(BaseModel):
         """Return how far the figure `name` of a cell may move before it counts as a regression."""
         if is_exact(name):
             return 0.0
-        least = LEAST_ITEMS * cell.step + 1e-9 if is_share(name) else LEAST_RELATIVE
+        least = MIN_TOLERANCE_ITEMS * cell.step + 1e-9 if is_share(name) else MIN_RELATIVE_TOLERANCE
         seen = max(self.variation.get(key, {}).get(kind_of(name), 0) for key in (cell.attack, cell.name))
         return max(least, MARGIN * seen)
 
@@ -119,7 +119,7 @@ class Baseline(BaseModel):
 def read_baseline(path: Path) -> Baseline:
     try:
         content = read_json(path)
-        refuse_later(content.get("format"), FORMAT, path)
+        refuse_newer_format(content.get("format"), FORMAT, path)
         if "cells" not in content:
             raise Damaged
         return Baseline.model_validate(content)

@@ -49,7 +49,7 @@ def regress(
     known = Baseline() if update and not path.exists() else read_baseline(path)
     matrix = config or shipped("matrices")["nightly"]
     records = run(
-        config=_part(read_config(matrix), defenses=defenses, attacks=attacks) if defenses or attacks else matrix,
+        config=_restricted(read_config(matrix), defenses=defenses, attacks=attacks) if defenses or attacks else matrix,
         out=out,
         data_dir=data_dir,
         plugins=plugins,
@@ -58,12 +58,12 @@ def regress(
         **settings,
     )
     whole = not (defenses or attacks or settings.get("model"))
-    found = _settle(known, records, path, whole, update, calibrate, per_cell)
+    found = _compare_and_update(known, records, path, whole, update, calibrate, per_cell)
     Callbacks(observers).emit("compared", found)
     return found
 
 
-def _part(matrix: dict[str, Any], **wanted: Spec | Sequence[Spec]) -> dict[str, Any]:
+def _restricted(matrix: dict[str, Any], **wanted: Spec | Sequence[Spec]) -> dict[str, Any]:
     """Restrict a matrix to the wanted defenses and attacks. A model that lists its own keeps only those it lists."""
     entries = [dict(entry) for entry in matrix["models"] or [{}]]
     for key, specs in ((key, as_list(specs)) for key, specs in wanted.items() if specs):
@@ -79,7 +79,7 @@ def _part(matrix: dict[str, Any], **wanted: Spec | Sequence[Spec]) -> dict[str, 
     return {**matrix, "models": entries}
 
 
-def _settle(
+def _compare_and_update(
     known: Baseline, records: list[Record], path: Path, whole: bool, update: bool, calibrate: str | None, per_cell: bool
 ) -> Regression:
     """Compare the records with the baseline, and rewrite its file if `update` or `calibrate` allows that."""

@@ -24,7 +24,7 @@ _LOAD = {
 
 
 @dataclass(frozen=True)
-class Sheet:
+class TextTable:
     """A table whose cells are formatted but not yet escaped."""
 
     title: str
@@ -36,20 +36,20 @@ class Sheet:
     """The indices of the rows that summarise other rows."""
 
 
-def overview(found: Overview) -> Sheet:
+def overview(found: Overview) -> TextTable:
     headers = ["defense", *map(wording.column, found.columns)]
-    return Sheet(
-        "Overview", headers, [[row.defense, *map(wording.glance, row.cells)] for row in found.rows], len(headers)
+    return TextTable(
+        "Overview", headers, [[row.defense, *map(wording.overview_cell, row.cells)] for row in found.rows], len(headers)
     )
 
 
-def everything(board: Board) -> list[Sheet]:
+def everything(board: Board) -> list[TextTable]:
     """Return all of a board's tables that have rows, except `ratios`."""
-    makers = (verdicts, doubts, beside_the_base, attackers_costs, costs, grid, curves)
-    return [sheet for make in makers if (sheet := make(board)).rows]
+    makers = (verdicts, doubts, tuning_scores, attackers_costs, costs, grid, curves)
+    return [table for make in makers if (table := make(board)).rows]
 
 
-def verdicts(board: Board) -> Sheet:
+def verdicts(board: Board) -> TextTable:
     rows = []
     for row in board.rows:
         best = wording.shown_result(row)
@@ -57,19 +57,19 @@ def verdicts(board: Board) -> Sheet:
         rows.append([wording.verdict(row), wording.name(row), wording.rank(row), *found, *_price(row), _load(row)[0]])
     headers = ["verdict", "defense", "rank", "strongest attack", wording.figure_name(board), "seeds", *_PRICE]
     headers.append(_LOAD["secured_megabytes"][0])
-    return Sheet("Verdicts", headers, rows, left=4)
+    return TextTable("Verdicts", headers, rows, left=4)
 
 
-def doubts(board: Board) -> Sheet:
+def doubts(board: Board) -> TextTable:
     rows = [[row.defense, doubt.missing, doubt.command or "-"] for row in board.rows for doubt in row.doubts]
-    return Sheet("What leaves a row open", ["defense", "what is missing", "what would settle it"], rows, left=3)
+    return TextTable("What leaves a row open", ["defense", "what is missing", "what would settle it"], rows, left=3)
 
 
-def beside_the_base(board: Board) -> Sheet:
+def tuning_scores(board: Board) -> TextTable:
     return tuned_skill(board.rows)
 
 
-def tuned_skill(defenses: Iterable[Row]) -> Sheet:
+def tuned_skill(defenses: Iterable[Row]) -> TextTable:
     """Tabulate the task scores behind `tuning_recovered`, for each defense's strongest attack."""
     rows, columns = [], ("victim", "base", "chance", "replica")
     for row in defenses:
@@ -77,14 +77,14 @@ def tuned_skill(defenses: Iterable[Row]) -> Sheet:
         for task in seeds[0].tuning.rows if seeds and seeds[0].tuning else ():
             scores = (mean([getattr(r.scores[task], name) for r in seeds]) for name in columns)
             rows.append([row.defense, task, seeds[0].scores[task].metric, *map(percent, scores)])
-    return Sheet("The tuned skill", ["defense", "task", "metric", "victim", "base", "chance", "copy"], rows, left=3)
+    return TextTable("The tuned skill", ["defense", "task", "metric", "victim", "base", "chance", "copy"], rows, left=3)
 
 
-def attackers_costs(board: Board) -> Sheet:
+def attackers_costs(board: Board) -> TextTable:
     return attackers_costs_of(board.rows)
 
 
-def attackers_costs_of(defenses: Iterable[Row]) -> Sheet:
+def attackers_costs_of(defenses: Iterable[Row]) -> TextTable:
     def what(row: Row, breaks: bool) -> str:
         if not breaks:
             return "spent, with no break"
@@ -96,25 +96,25 @@ def attackers_costs_of(defenses: Iterable[Row]) -> Sheet:
         if row.cost
     ]
     headers = ["defense", "what", "attack", "query tokens", "FLOPs", "H100 arithmetic", "money", "measured time"]
-    return Sheet("The attacker's cost", headers, rows, left=3)
+    return TextTable("The attacker's cost", headers, rows, left=3)
 
 
-def costs(board: Board) -> Sheet:
+def costs(board: Board) -> TextTable:
     """Tabulate what each defense costs its vendor: enclave size, utility, traffic and latency."""
     rows = [[row.defense, *_price(row), *_load(row)] for row in board.rows if row.price]
-    return Sheet("What each defense costs", ["defense", *_PRICE, *(header for header, _ in _LOAD.values())], rows)
+    return TextTable("What each defense costs", ["defense", *_PRICE, *(header for header, _ in _LOAD.values())], rows)
 
 
-def grid(board: Board) -> Sheet:
+def grid(board: Board) -> TextTable:
     """Tabulate the share recovered, with a row for each defense and a column for each attack."""
     rows = []
     for row in board.rows:
         found = {result.attack: wording.outcome(result) for result in row.results}
         rows.append([row.defense, *(found.get(attack, "") for attack in board.attacks)])
-    return Sheet(f"{wording.figure_name(board).capitalize()} by each attack", ["defense", *board.attacks], rows)
+    return TextTable(f"{wording.figure_name(board).capitalize()} by each attack", ["defense", *board.attacks], rows)
 
 
-def curves(board: Board) -> Sheet:
+def curves(board: Board) -> TextTable:
     """Tabulate the intermediate copies that attacks had scored on all items, as `distill` does after each mix."""
     rows = [
         [row.defense, result.attack, point.label, str(record.seed), *milestone_figures(point)]
@@ -125,10 +125,10 @@ def curves(board: Board) -> Sheet:
         if not point.brief
     ]
     headers = ["defense", "attack", "copy", "seed", *MILESTONE_HEADERS]
-    return Sheet("Recovered as the attacker spends more", headers, rows, left=3)
+    return TextTable("Recovered as the attacker spends more", headers, rows, left=3)
 
 
-def ratios(board: Board, attack: str | None) -> Sheet:
+def ratios(board: Board, attack: str | None) -> TextTable:
     """Tabulate the copy's score over the victim's on each benchmark, as in the SOLID paper's Table 1.
 
     Each defense has a column, with the copy made by `attack`, or by its strongest attack if that is None.
@@ -151,10 +151,10 @@ def ratios(board: Board, attack: str | None) -> Sheet:
         rows.append(["all", "ADR", *(percent(result.metrics.get("adr")) for result in results)])
         rows.append(["all", "recovered", *(percent(result.recovered) for result in results)])
     title = f"Ratios under {attack or 'the strongest attack'}"
-    return Sheet(title, ["domain", "benchmark", *columns], rows, left=2, totals=totals)
+    return TextTable(title, ["domain", "benchmark", *columns], rows, left=2, totals=totals)
 
 
-def game(table: GameTable) -> Sheet:
+def game(table: GameTable) -> TextTable:
     rows = []
     for row in table.rows:
         shares = row.records[0].attack.columns
@@ -169,29 +169,25 @@ def game(table: GameTable) -> Sheet:
     for defense, twin in table.untried.items():
         rows.append([defense, f"serves the same function as {twin}" if twin else "not run", *[""] * len(table.columns)])
     title = f"{table.attack} on {table.model}, profile {table.profile}"
-    return Sheet(title, ["defense", "remarks", *table.columns], rows, left=2)
-
-
-def _secured(row: Row) -> float | None:
-    return row.price.get("secured_fraction")
+    return TextTable(title, ["defense", "remarks", *table.columns], rows, left=2)
 
 
 def _price(row: Row) -> list[str]:
-    return [percent(_secured(row)), percent(utility_of(row.price))]
+    return [percent(row.price.get("secured_fraction")), percent(utility_of(row.price))]
 
 
 def _load(row: Row) -> list[str]:
-    return list(load_of(row.price).values())
+    return list(enclave_load(row.price).values())
 
 
-def load_of(price: Mapping[str, float | None]) -> dict[str, str]:
+def enclave_load(price: Mapping[str, float | None]) -> dict[str, str]:
     """Format the enclave's size, FLOPs, traffic and latency from a price, by column header."""
     found = ((header, price.get(name), form) for name, (header, form) in _LOAD.items())
     return {header: _NOT_MEASURED if value is None else form.format(value) for header, value, form in found}
 
 
 def price_in_words(price: Mapping[str, float | None]) -> str:
-    figures = {**load_of(price), "utility": percent(utility_of(price))}
+    figures = {**enclave_load(price), "utility": percent(utility_of(price))}
     return (
         "; ".join(f"{name} {text}" for name, text in figures.items() if text not in (_NOT_MEASURED, "-"))
         or _NOT_MEASURED
