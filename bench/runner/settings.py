@@ -109,7 +109,7 @@ def read_config(name: str | Path) -> dict[str, Any]:
 def upgraded_settings(stored: Mapping[str, Any], where: str) -> dict[str, Any]:
     """Replace or drop the stored settings that no longer exist. Each change is logged, since it changes figures."""
     renamed = {"offline_next_word": "nightly_next_word", "offline_continuation": "nightly_continuation"}
-    settings = {}
+    settings: dict[str, Any] = {}
     for key, value in stored.items():
         name = str(key).lower().replace("-", "_")
         if name == "label_accuracy":
