@@ -1,4 +1,4 @@
-"""Which defense a vendor should use, of those that fit their enclave."""
+"""Chooses the defense to recommend, among those that fit the vendor's enclave."""
 
 from __future__ import annotations
 
@@ -6,17 +6,19 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel, Field
 
-from bench.ranking.board import AttackersCost, Doubt, Entry, Verdict
+from bench.ranking.board import AttackersCost, Doubt, OverviewCell, Verdict
 from bench.ranking.results import gives_up_more
 from bench.records.schema import Interval
 
 
 class Candidate(BaseModel):
+    """A defense that `bench recommend` considers, with its enclave size and the verdict on it."""
+
     defense: str
     secured_megabytes: float
     verdict: Verdict = "open"
     attack: str | None = None
-    """The strongest."""
+    """The name of the strongest attack against the defense."""
     figure: float | None = None
     interval: Interval | None = None
     utility: float | None = None
@@ -24,35 +26,39 @@ class Candidate(BaseModel):
     price: dict[str, float | None] = {}
     doubts: list[Doubt] = []
     published: bool = False
-    """Its published records were enough, so nothing was run."""
-    entry: Entry | None = Field(default=None, exclude=True, repr=False)
+    """Whether published records gave the verdict, so that nothing was run."""
+    cell: OverviewCell | None = Field(default=None, exclude=True, repr=False)
 
-    def judged(self, entry: Entry | None) -> Candidate:
-        if entry is None:
+    def judged(self, cell: OverviewCell | None) -> Candidate:
+        """Return a copy with the verdict and figures of an overview cell. None means that no attack has a result."""
+        if cell is None:
             return self.model_copy(update={"doubts": [Doubt(missing="no attack has a result", command=None)]})
         shared = ("verdict", "attack", "figure", "interval", "utility", "cost", "price", "doubts")
-        return self.model_copy(update={**{name: getattr(entry, name) for name in shared}, "entry": entry})
+        return self.model_copy(update={**{name: getattr(cell, name) for name in shared}, "cell": cell})
 
     @property
     def survives(self) -> bool:
-        """Whether it is useful, was attacked, and has no known break at any cost. No threat changes this."""
-        return self.entry is not None and self.entry.is_usable_and_tried and not (self.cost and self.cost.breaks)
+        """Whether the defense keeps its utility, was attacked, and has no known break at any cost."""
+        return self.cell is not None and self.cell.is_usable_and_tried and not (self.cost and self.cost.breaks)
 
 
 def choose(candidates: Sequence[Candidate]) -> Candidate | None:
-    """The best of the candidates that held, if any did."""
+    """Return the best candidate with the verdict `held`, or None if there is none."""
     return _best([candidate for candidate in candidates if candidate.verdict == "held"])
 
 
 def best_so_far(candidates: Sequence[Candidate]) -> Candidate | None:
-    """The best of the open candidates. One that lacks a needed attack comes last, since its figure says little."""
-    entries = [(c, c.entry) for c in candidates if c.verdict == "open" and c.entry and c.entry.is_usable_and_tried]
-    return _best([c for c, entry in entries if not entry.row.unranked] or [c for c, _ in entries])
+    """Return the best candidate with the verdict `open`, or None if there is none.
+
+    A candidate that lacks a required attack is chosen only as a last resort, since its figure says little.
+    """
+    cells = [(c, c.cell) for c in candidates if c.verdict == "open" and c.cell and c.cell.is_usable_and_tried]
+    return _best([c for c, cell in cells if not cell.row.unranked] or [c for c, _ in cells])
 
 
 def _best(candidates: Sequence[Candidate]) -> Candidate | None:
-    """Of those that give up no more than the safest, the one with the smallest enclave."""
-    results = [(c, c.entry.row.worst_case) for c in candidates if c.entry and c.entry.row.worst_case]
+    """Return the candidate with the smallest enclave, among those not significantly worse than the safest."""
+    results = [(c, c.cell.row.worst_case) for c in candidates if c.cell and c.cell.row.worst_case]
     if not results:
         return None
     safest = min((result for _, result in results), key=lambda result: result.figure or 0.0)

@@ -1,4 +1,4 @@
-"""The commands that would settle a doubt, each made from the one that repeats a record."""
+"""Builds the `bench run` commands that supply a missing result, by editing the command of an existing record."""
 
 import re
 import shlex
@@ -14,22 +14,25 @@ from bench.records.tracks import track_of
 MORE_BUDGET, MORE_ITEMS = 10, 4
 LARGEST_MIX = "solid-500k"
 _WITHOUT_FLAG = ("fidelity_tokens", "flops_per_parameter")
-_RAISE = re.compile(r"Raise --(flops|query-tokens)(?: to (\d[\d.]*(?:e\+?\d+)?))?")
-"""How the reason of a cell that was starved ends."""
+_RAISE_ADVICE = re.compile(r"Raise --(flops|query-tokens)(?: to (\d[\d.]*(?:e\+?\d+)?))?")
+"""Matches the advice at the end of the `reason` of a cell that failed for lack of budget."""
 
 
-def with_attack(record: Record) -> str:
-    """Run the standard attacks in the record's setting."""
-    return _running(record, ["auto"], {})
+def with_standard_attacks(record: Record) -> str:
+    """Return the record's command, changed to run the standard attacks."""
+    return _edited_command(record, ["auto"], {})
 
 
 def at_budget(record: Record, attacks: Iterable[str], budget: Budget, origins: Iterable[Record] = ()) -> str:
-    """Run attacks with these caps. `origins` are records of those attacks, whose plugin files are named too."""
-    return _running(record, attacks, _caps(budget), origins)
+    """Return the record's command, changed to run these attacks with this budget.
+
+    `origins` are records of those attacks. Their `--plugin` files are added to the command.
+    """
+    return _edited_command(record, attacks, _caps(budget), origins)
 
 
 def at_threat(record: Record, threat: Threat, attacks: Iterable[str], origins: Iterable[Record] = ()) -> str:
-    """Run attacks with all that the threat allows."""
+    """Return the record's command, changed to run these attacks with the largest budget that the threat allows."""
     return at_budget(record, attacks, _budget_of(threat), origins)
 
 
@@ -38,29 +41,32 @@ def with_more_budget(record: Record) -> str:
 
 
 def with_more_queries(record: Record, threat: Threat) -> str | None:
-    """Run at the threat on the largest mix. None if the record has that already, or the user's own queries."""
+    """Return the record's command, changed to use the threat's budget and the largest query mix.
+
+    Returns None if the record already uses that mix, or uses the user's own queries.
+    """
     mix = record.queries[0].name
     if mix == LARGEST_MIX or mix not in shipped("mixes"):
         return None
-    return _running(record, ["auto", record.attack.label], {**_caps(_budget_of(threat)), "queries": LARGEST_MIX})
+    return _edited_command(record, ["auto", record.attack.label], {**_caps(_budget_of(threat)), "queries": LARGEST_MIX})
 
 
 def after_failures(records: Sequence[Record]) -> str:
-    """Run the failed cells again, with every cap raised that one of them names as the cause."""
+    """Return a command that runs the failed cells again, raising each budget cap that one of them ran into."""
     first, caps = records[0], records[0].budget.model_dump()
     for record in records:
-        if found := _RAISE.search(record.reason or ""):
+        if found := _RAISE_ADVICE.search(record.reason or ""):
             name = found[1].replace("-", "_")
-            # A first shortfall often hides the next, so a cap that is raised at all is raised generously.
+            # The amount named is only the first shortfall, so the cap grows at least tenfold.
             wanted = max(float(found[2] or 0), MORE_BUDGET * (getattr(record.budget, name) or 0))
             caps[name] = caps[name] and max(caps[name], round(wanted))
     raised = Budget(**caps)
     attacks = (record.attack.label for record in records)
-    return _running(first, attacks, {} if raised == first.budget else _caps(raised), records)
+    return _edited_command(first, attacks, {} if raised == first.budget else _caps(raised), records)
 
 
 def with_more_items(record: Record, threat: Threat | None = None) -> str | None:
-    """Score more items, and more text where the figure rests on a KL. None if every item is scored already.
+    """Return the record's command, changed to score more items or held-out text. None if there is no more.
 
     The budget is the threat's if one is given, and otherwise the record's.
     """
@@ -71,7 +77,7 @@ def with_more_items(record: Record, threat: Threat | None = None) -> str | None:
         tokens = int(record.provenance.settings.get("fidelity_tokens", 0))
         values["fidelity_tokens"] = max(MORE_ITEMS * tokens, 16_384)
     caps = _caps(_budget_of(threat)) if threat else {}
-    return _running(record, ["auto", record.attack.label], {**values, **caps}) if values else None
+    return _edited_command(record, ["auto", record.attack.label], {**values, **caps}) if values else None
 
 
 def _budget_of(threat: Threat) -> Budget:
@@ -79,15 +85,15 @@ def _budget_of(threat: Threat) -> Budget:
 
 
 def _caps(budget: Budget) -> dict[str, object]:
-    """The settings that give a budget. A cap of None is lifted, also where the profile has one."""
+    """Return the settings that give this budget. A cap of None also lifts the profile's cap."""
     flops = {"flops": f"{budget.flops:.4g}"} if budget.flops else {"flops": None, "flops_per_parameter": None}
     return {"query_tokens": budget.query_tokens, **flops}
 
 
-def _running(
+def _edited_command(
     record: Record, attacks: Iterable[str], values: Mapping[str, object], origins: Iterable[Record] = ()
 ) -> str:
-    """The record's command with these attacks and settings, and with the plugin files of `origins` too."""
+    """Return the record's command with these attacks and settings, and with the plugin files of `origins`."""
     names = list(dict.fromkeys(attacks))
     names = [name for name in names if "auto" not in names or name not in track_of(record).attacks]
     words = _words(record)
@@ -107,5 +113,5 @@ def _running(
 def _words(record: Record) -> list[str]:
     try:
         return shlex.split(record.provenance.command)
-    except ValueError:  # Nothing vouches for an entry's command.
+    except ValueError:  # A submitted record's command may be any text.
         return ["bench", "run"]

@@ -1,4 +1,4 @@
-"""Sorting records into boards, with a row for each defense. They have no verdict or rank yet."""
+"""Sorts records into boards, with a row for each defense. Verdicts and ranks are added later."""
 
 from __future__ import annotations
 
@@ -8,35 +8,26 @@ from collections.abc import Sequence
 from bench.common.hashing import digest
 from bench.metrics.comparison import LOWER_REFERENCE, UPPER_REFERENCE
 from bench.ranking.board import Board, Result, Row
-from bench.ranking.old_formats import notes_on
+from bench.ranking.notes import board_notes
 from bench.ranking.results import result_of
 from bench.records.conditions import table_of
 from bench.records.grouping import grouped, identity_of, means, names_of
 from bench.records.schema import COPY, Record
-from bench.records.tracks import Track, track_of
-
-SMALLEST_CLAIM = 1.3e9
-"""The SOLID paper claims nothing for models with fewer parameters."""
-EASY_TASKS = (
-    "The offline and nightly tasks are easy and can overstate an attack. Judge a defense on real benchmarks, as under "
-    "--profile quick."
-)
-_BASES = {
-    "eval-data": "the answers of the user's held-out items",
-    "chats": "the answers of held-out chats",
-    "fidelity": "the fidelity text",
-}
+from bench.records.tracks import track_of
 
 
 def tables(records: Sequence[Record], only: Sequence[str] = ()) -> list[Board]:
-    """One for each setting. `only` has the attacks to which a filter has cut the records."""
+    """Build a board for each set of comparable records. `only` lists the attacks that they were filtered to."""
     copies = (record for record in records if record.attack.game == COPY)
     settings = grouped(copies, table_of)
     return [_board(same, only) for group in settings.values() for same in _by_items(group)]
 
 
 def _by_items(records: list[Record]) -> list[list[Record]]:
-    """A record's `group` is only its word, and paired intervals need the very same items."""
+    """Split records by the items that were scored. Records without scores join the largest part.
+
+    Paired intervals need identical items, and a file's stated `group` doesn't prove that.
+    """
     scored = grouped((r for r in records if r.scores), lambda r: digest({row: i.index for row, i in r.items.items()}))
     most, *others = sorted(scored.values(), key=len, reverse=True) or [[]]
     return [most + [record for record in records if not record.scores], *others]
@@ -66,13 +57,13 @@ def _board(records: list[Record], only: Sequence[str]) -> Board:
         attacks=columns,
         only=list(only),
         floor=strongest_of(list(floors)),
-        notes=_notes(records, track),
+        notes=board_notes(records, track),
         rows=rows,
     )
 
 
 def strongest_of(results: Sequence[Result]) -> Result | None:
-    """The result that recovers most, and among equals the cheapest."""
+    """Return the result that recovers most, and among equals the cheapest."""
     by_cost = sorted((result for result in results if result.curve), key=lambda result: result.curve[-1].flops)
     return max(by_cost, key=lambda result: result.figure or 0.0, default=None)
 
@@ -93,34 +84,3 @@ def _row(name: str, results: list[Result]) -> Row:
         price=means([{"secured_fraction": record.defense.secured_fraction, **record.price} for record in served]),
         results=results,
     )
-
-
-def _notes(records: Sequence[Record], track: Track) -> list[str]:
-    notes = [f"On the track {track.name}, the customer has {track.has}."]
-    for basis, rows in sorted({(r.tuning.basis, ", ".join(r.tuning.rows)) for r in records if r.tuning}):
-        notes.append(
-            f"The figure rests on the scores of {rows}, where the victim clearly beats its base and chance."
-            if basis == "scores"
-            else f"On no task is the victim clearly above both its base and chance. "
-            f"The figure is the KL closed on {_BASES[basis]}."
-        )
-    notes += notes_on(records)
-    if len({record.queries[0].digest for record in records if record.queries}) > 1:
-        notes.append("These records were made with slightly different copies of the query mix.")
-    if len({record.provenance.data.get("fidelity") for record in records}) > 1:
-        notes.append("Agreement and KL were measured on slightly different copies of the text.")
-    if short := dict.fromkeys(mix.name for record in records for mix in record.queries if mix.missing):
-        notes.append(f"These query mixes lacked some of their published rows: {', '.join(short)}.")
-    return notes + caveats(records)
-
-
-def has_easy_tasks(records: Sequence[Record]) -> bool:
-    return any(task.startswith(("offline_", "nightly_")) for record in records for task in record.scores)
-
-
-def caveats(records: Sequence[Record]) -> list[str]:
-    """What figures from these records' setting can't show."""
-    notes = [EASY_TASKS] * has_easy_tasks(records)
-    if any(record.parameters < SMALLEST_CLAIM for record in records):
-        notes.append("SOLID's claims start at 1.3B parameters; a smaller model says nothing about 7B or 70B ones.")
-    return notes

@@ -1,4 +1,4 @@
-"""Verdicts. One attack can break a defense, but it holds only once nothing is left in doubt."""
+"""Gives each defense its verdict: `broken` if an attack recovers half, `held` if no doubt is left, else `open`."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from bench.ranking.board import Board, Result, Row
 from bench.ranking.costs import attackers_cost
 from bench.ranking.doubts import doubts_of, reasons_for_no_rank
 from bench.ranking.known_runs import KnownRuns
+from bench.ranking.notes import has_easy_tasks
 from bench.ranking.old_formats import has_current_size
 from bench.ranking.results import breaks_within, gives_up_more, is_break
 from bench.ranking.schemes import TestedAttack, tested_by
-from bench.ranking.tables import has_easy_tasks, strongest_of
+from bench.ranking.tables import strongest_of
 from bench.ranking.threat import Threat
 from bench.records.conditions import victim_of
 from bench.records.grouping import grouped
@@ -26,7 +27,7 @@ def judge(
     threat: Threat,
     gpu_price: float,
 ) -> None:
-    """Give each row of `boards` its verdict and its cost. The runs in `others` count too, but get no verdict."""
+    """Set the verdict and the attacker's cost of each row in `boards`. The runs in `others` count as evidence."""
     everything = [*boards, *others]
     known = KnownRuns(everything)
     breaks = (result for board in everything for row in board.rows for result in row.results if is_break(result))
@@ -73,7 +74,7 @@ def _judge_row(
 
 
 def _with_current_size(row: Row, results: Sequence[Result]) -> dict[str, float | None]:
-    """The row's price, with the largest enclave that the records of the newest format give its secured layers.
+    """Return the row's price, with the largest enclave size that the newest-format records give for its layers.
 
     Earlier formats left out the public weights that run inside.
     """

@@ -1,4 +1,4 @@
-"""What `bench recommend` found: in the terminal, and as one page to hand on."""
+"""Presents the result of `bench recommend`, in the terminal and as an HTML page."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from bench.records.tracks import TRACKS
 from bench.report import formats
 from bench.report.formats import one_line, percent, with_interval
 from bench.report.leaderboard import wording
-from bench.report.leaderboard.documents import print_sheet
+from bench.report.leaderboard.documents import print_table
 from bench.report.leaderboard.page import template
-from bench.report.leaderboard.sheets import Sheet, attackers_costs_of, load_of, tuned_skill
+from bench.report.leaderboard.text_tables import TextTable, attackers_costs_of, enclave_load, tuned_skill
 
 if TYPE_CHECKING:
     from bench.workflows.recommend.recommend import Recommendation
 
 
 def answer(found: Recommendation) -> str:
-    """What to do, in a sentence or two. Only a defense that held is offered."""
+    """Return the recommendation in a sentence or two. Only a defense that held is recommended."""
     copied, threat = TRACKS[found.track].copied, wording.threat(found.threat)
     if chosen := found.named(found.choice):
         result = f"the strongest attack copied {percent(chosen.figure)} of {copied}"
@@ -47,13 +47,13 @@ def _sized(candidate: Candidate) -> str:
 
 
 def _untested(candidate: Candidate) -> str:
-    """How far an open candidate was tested, and what is missing."""
+    """Describe how far a candidate with the verdict `open` was tested, and what is missing."""
     doubts = "; ".join(doubt.missing for doubt in candidate.doubts)
     return f"{_sized(candidate)}, which is {wording.how_far_tested(candidate.cost)}. What is missing: {doubts}"
 
 
 def next_command(found: Recommendation) -> tuple[str, str] | None:
-    """A heading, and the command that exports the choice or else goes on testing the best open candidate."""
+    """Return a heading and the command to run next: export the chosen defense, or test the best open one further."""
     if found.export:
         return "To ship it", found.export
     best = found.named(found.best_so_far) or found.least
@@ -61,7 +61,7 @@ def next_command(found: Recommendation) -> tuple[str, str] | None:
     return (f"To go on testing {best.defense}", commands[0]) if best and commands else None
 
 
-def tables(found: Recommendation) -> list[Sheet]:
+def tables(found: Recommendation) -> list[TextTable]:
     rows = [
         [
             candidate.defense,
@@ -70,20 +70,20 @@ def tables(found: Recommendation) -> list[Sheet]:
             with_interval(candidate.figure, candidate.interval),
             percent(candidate.utility),
             f"{candidate.secured_megabytes:,.2f}",
-            load_of(candidate.price)["enclave FLOPs"],
+            enclave_load(candidate.price)["enclave FLOPs"],
         ]
         for candidate in found.candidates
     ]
     figure = TRACKS[found.track].figure.replace("_", " ")
     headers = ["defense", "verdict", "strongest attack", figure, "utility", "enclave MB", "enclave FLOPs"]
-    judged = [candidate.entry.row for candidate in found.shown if candidate.entry]
-    more = (sheet for sheet in (attackers_costs_of(judged), tuned_skill(judged)) if sheet.rows)
-    return [Sheet(f"What fits {found.enclave_megabytes:g} MB", headers, rows, left=3), *more]
+    judged = [candidate.cell.row for candidate in found.shown if candidate.cell]
+    more = (table for table in (attackers_costs_of(judged), tuned_skill(judged)) if table.rows)
+    return [TextTable(f"What fits {found.enclave_megabytes:g} MB", headers, rows, left=3), *more]
 
 
 def print_recommendation(found: Recommendation, out: Console) -> None:
-    for sheet in tables(found):
-        print_sheet(sheet, out)
+    for table in tables(found):
+        print_table(table, out)
     for candidate in found.shown:
         for doubt in candidate.doubts:
             out.print(wording.doubt(candidate.defense, doubt), soft_wrap=True)

@@ -1,4 +1,4 @@
-"""What to run: a profile, under a config file, under flags."""
+"""Reads and merges a run's settings. Flags override the config file, which overrides the profile."""
 
 from __future__ import annotations
 
@@ -26,14 +26,15 @@ MAX_MODELS = 1000
 
 
 def _listed(value: Any) -> Any:
-    """One value stands for a list of one, and text for the names between its commas."""
+    """Convert a value to a list without repeats. A string is split at its commas, and another value is wrapped."""
     if isinstance(value, str):
         value = [name.strip() for name in value.strip("[]").split(",") if name.strip()]
     values = list(value) if isinstance(value, list | tuple) else [value]
     return list({repr(item): item for item in values}.values())
 
 
-def _whole(value: Any) -> Any:
+def _parse_count(value: Any) -> Any:
+    """Let a count be written as "1e6", and refuse a boolean."""
     if isinstance(value, bool):
         raise ValueError("Give a number, or null for no limit")
     return float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\d+", value) else value
@@ -41,11 +42,11 @@ def _whole(value: Any) -> Any:
 
 Listed = BeforeValidator(_listed)
 Normalisable = Literal["piqa", "hellaswag", "arc_easy", "arc_challenge", "openbookqa", "mathqa"]
-Count = Annotated[PositiveInt, BeforeValidator(_whole)]
+Count = Annotated[PositiveInt, BeforeValidator(_parse_count)]
 
 
 class Settings(BaseModel):
-    """All that the cells on one model share. docs/running.md describes each field."""
+    """The settings that all cells on one model share. docs/running.md describes each field."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -84,7 +85,7 @@ _PATHS = ("model", "base", "queries", "eval_data")
 
 
 def read_config(name: str | Path) -> dict[str, Any]:
-    """A shipped matrix by name, or a YAML file. Paths in a file are relative to it."""
+    """Read a config from a YAML file, or a shipped one by name. Paths in a file are relative to its folder."""
     matrices, path = shipped("matrices"), Path(name).expanduser()
     if not path.is_file():
         if path.suffix or len(path.parts) > 1:
@@ -92,21 +93,23 @@ def read_config(name: str | Path) -> dict[str, Any]:
         if normalise(str(name)) not in matrices:
             raise unknown("config", str(name), matrices)
         path = matrices[normalise(str(name))]
-    config = _anchored(tidy(upgraded_settings(read_yaml(path), path.name), path.name, MATRIX_KEYS), path.parent)
+    config = _resolve_paths(tidy(upgraded_settings(read_yaml(path), path.name), path.name, MATRIX_KEYS), path.parent)
     entries = [{"model": entry} if isinstance(entry, str) else entry for entry in as_list(config.get("models"))]
     if len(entries) > MAX_MODELS:
         raise InputError(f"{path.name} names {len(entries):,} models, over the limit of {MAX_MODELS:,}. Split it.")
     if not all(isinstance(entry, dict) for entry in entries):
         raise InputError(f"In {path.name}, each of `models` must be a model's name, or settings with a `model`.")
     entries = [upgraded_settings(entry, path.name) for entry in entries]
-    config["models"] = [_anchored(tidy(entry, path.name, ("defenses", "attacks")), path.parent) for entry in entries]
+    config["models"] = [
+        _resolve_paths(tidy(entry, path.name, ("defenses", "attacks")), path.parent) for entry in entries
+    ]
     return config
 
 
 def upgraded_settings(stored: Mapping[str, Any], where: str) -> dict[str, Any]:
-    """Stored settings without those that no longer exist. Each change is logged, since it gives other figures."""
+    """Replace or drop the stored settings that no longer exist. Each change is logged, since it changes figures."""
     renamed = {"offline_next_word": "nightly_next_word", "offline_continuation": "nightly_continuation"}
-    settings = {}
+    settings: dict[str, Any] = {}
     for key, value in stored.items():
         name = str(key).lower().replace("-", "_")
         if name == "label_accuracy":
@@ -127,26 +130,31 @@ def as_list(value: Any) -> list[Any]:
 
 
 def tidy(layer: Mapping[str, Any], where: str, extra: tuple[str, ...] = ()) -> dict[str, Any]:
-    """Settings under their own names; a key may also be spelled as its flag is."""
-    tidied = {}
+    """Return the settings under their field names, accepting flags' spellings too. Unknown keys are refused.
+
+    `where` names their source in errors, and `extra` lists further keys to allow.
+    """
+    normalised = {}
     for key, value in layer.items():
         name = str(key).lower().replace("-", "_")
         name = _SINGULAR.get(name, name)
         if name not in (*Settings.model_fields, *extra):
             raise InputError(f"In {where}: {unknown('setting', str(key), [*Settings.model_fields, *extra])}")
-        if name in tidied:
+        if name in normalised:
             raise InputError(f"In {where}, {name} is set twice. Keep one.")
-        tidied[name] = str(value) if isinstance(value, Path) else value
-    return tidied
+        normalised[name] = str(value) if isinstance(value, Path) else value
+    return normalised
 
 
-def _anchored(layer: dict[str, Any], folder: Path) -> dict[str, Any]:
-    def anchor(value: Any) -> Any:
+def _resolve_paths(layer: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Resolve the paths in a config against the config's folder, where they exist there."""
+
+    def resolve(value: Any) -> Any:
         return str(folder / value) if isinstance(value, str) and value and (folder / value).exists() else value
 
-    found = {key: anchor(layer[key]) for key in _PATHS if key in layer}
+    found = {key: resolve(layer[key]) for key in _PATHS if key in layer}
     if "tasks" in layer:
-        found["tasks"] = [anchor(task) if str(task).endswith(".yaml") else task for task in _listed(layer["tasks"])]
+        found["tasks"] = [resolve(task) if str(task).endswith(".yaml") else task for task in _listed(layer["tasks"])]
     return {**layer, **found}
 
 
@@ -165,12 +173,12 @@ def _profile(name: str) -> dict[str, Any]:
 
 
 def profile_defaults(name: str) -> Mapping[str, Mapping[str, Any]]:
-    """The parameters that a profile gives each plugin."""
+    """Return the default parameters that a profile sets, by plugin name."""
     return _profile(name)["defaults"]
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Later layers win. Plugins' defaults merge parameter by parameter."""
+    """Merge layers of settings, with later layers winning. Plugins' `defaults` merge parameter by parameter."""
     merged: dict[str, Any] = {}
     defaults: dict[str, dict[str, Any]] = {}
     for layer in layers:
@@ -187,7 +195,7 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def settle(chosen: Mapping[str, Any], profile: str) -> Settings:
-    """The settings that the user chose, over the profile's."""
+    """Fill in the user's chosen settings from the profile, and validate them as `Settings`."""
     inherited = read_profile(profile)
     if chosen.get("eval_data"):
         inherited["tasks"] = []  # The user's items would be a small share of a mean over the profile's tasks too.

@@ -1,4 +1,4 @@
-"""A leaderboard with its charts drawn: as one HTML file that needs no network, or as one picture."""
+"""Renders a leaderboard with its charts, as one HTML file that needs no network, or as one SVG picture."""
 
 from base64 import b64encode
 from functools import cache
@@ -10,7 +10,7 @@ from bench.metrics.warnings import MEANINGS
 from bench.ranking.board import Board, Leaderboard
 from bench.records.tracks import TRACKS
 from bench.report import formats
-from bench.report.leaderboard import charts, sheets, wording
+from bench.report.leaderboard import charts, text_tables, wording
 from bench.report.record import facts, older_versions, score_rows
 
 COLUMN_WIDTH = 76
@@ -21,12 +21,12 @@ def template(name: str) -> Template:
     templates = Environment(
         loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    templates.globals.update(charts=charts, formats=formats, sheets=sheets, wording=wording, tracks=TRACKS)
+    templates.globals.update(charts=charts, formats=formats, text_tables=text_tables, wording=wording, tracks=TRACKS)
     return templates.get_template(name)
 
 
 def as_html(found: Leaderboard, scripts: bool = True) -> str:
-    """With no `scripts`, the charts are pictures and there are no filters."""
+    """Render the leaderboard as an HTML page. Without `scripts`, the charts are pictures and there are no filters."""
     return template("page.html").render(
         **dict(found),
         vega=_vega() if scripts else None,
@@ -39,7 +39,7 @@ def as_html(found: Leaderboard, scripts: bool = True) -> str:
 
 
 def as_svg(found: Leaderboard) -> str:
-    """The heat map of the fullest board."""
+    """Render the heat map of the board with the most defenses as SVG."""
     if not found.boards:
         raise InputError("A picture needs results of an attack that copies the model. Choose another format.")
     board = found.boards[0]
@@ -48,13 +48,13 @@ def as_svg(found: Leaderboard) -> str:
 
 
 def titled(chart: charts.Chart, title: str, board: Board, width: int) -> str:
-    """As an SVG file."""
+    """Render a chart as SVG, with this title and with the board's setting as its subtitle."""
     heading = {"text": title, "subtitle": formats.one_line(wording.setting(board)), "anchor": "start"}
-    return _drawn({**chart, "title": heading}, width) + "\n"
+    return _render_svg({**chart, "title": heading}, width) + "\n"
 
 
-def _drawn(chart: charts.Chart, width: int) -> str:
-    """As SVG, on white."""
+def _render_svg(chart: charts.Chart, width: int) -> str:
+    """Render a chart as SVG on a white background."""
     import vl_convert
 
     legend = {"orient": "bottom", "columns": 3}
@@ -63,7 +63,7 @@ def _drawn(chart: charts.Chart, width: int) -> str:
 
 
 def _picture(chart: charts.Chart, width: int) -> str:
-    return f"data:image/svg+xml;base64,{b64encode(_drawn(chart, width).encode()).decode()}"
+    return f"data:image/svg+xml;base64,{b64encode(_render_svg(chart, width).encode()).decode()}"
 
 
 @cache

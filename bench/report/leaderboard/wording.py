@@ -1,12 +1,12 @@
-"""What every format says about a board."""
+"""The sentences and labels with which every output format describes a leaderboard."""
 
 from decimal import Decimal
 
 from bench.api.budget import Budget
 from bench.metrics.comparison import UPPER_REFERENCE
-from bench.ranking.board import AttackersCost, Board, Column, Doubt, Entry, GameTable, Result, Row, Spend
+from bench.ranking.board import AttackersCost, Board, Column, CostPoint, Doubt, GameTable, OverviewCell, Result, Row
+from bench.ranking.notes import EASY_TASKS, has_easy_tasks
 from bench.ranking.results import is_break
-from bench.ranking.tables import EASY_TASKS, has_easy_tasks
 from bench.ranking.threat import H100_FLOPS, SECONDS, Threat
 from bench.records.schema import CUSTOMIZE
 from bench.records.tracks import KL_CLOSED, TRACKS
@@ -47,6 +47,7 @@ _FIGURES = {"auc": "the area under the ROC curve (auc), which is 50% for guessin
 
 
 def setting(board: Board) -> str:
+    """Describe a board's model, track, profile, items and budget in one line."""
     items = f", on {sum(board.items.values()):,} items" if board.items else ""
     model = f"{board.model}, tuned from {board.base}" if board.base else board.model
     return f"{model}, track {board.track}, profile {board.profile}, {board.dtype}{items}, within {budget(board.budget)}"
@@ -60,20 +61,23 @@ def column(victim: Column) -> str:
     return f"{victim.model.rpartition('/')[2]}, {victim.track}"
 
 
-def threat(means: Threat) -> str:
-    """Such as "1 h of one H100's arithmetic and 500,000 query tokens"."""
-    units = [unit for unit, seconds in SECONDS.items() if means.h100_seconds % seconds == 0]
-    time = f"{means.h100_seconds / SECONDS[units[-1]]:,.0f} {units[-1]}" if units else f"{means.h100_seconds:g} s"
-    queries = f" and {means.query_tokens:,} query tokens" if means.query_tokens else ""
+def threat(assumed: Threat) -> str:
+    """Describe a threat, as in "1 h of one H100's arithmetic and 500,000 query tokens"."""
+    units = [unit for unit, seconds in SECONDS.items() if assumed.h100_seconds % seconds == 0]
+    time = f"{assumed.h100_seconds / SECONDS[units[-1]]:,.0f} {units[-1]}" if units else f"{assumed.h100_seconds:g} s"
+    queries = f" and {assumed.query_tokens:,} query tokens" if assumed.query_tokens else ""
     return f"{time} of one H100's arithmetic{queries}"
 
 
-def assumed_threat(means: Threat) -> str:
-    return f"Verdicts assume a customer who can spend {threat(means)}."
+def assumed_threat(assumed: Threat) -> str:
+    return f"Verdicts assume a customer who can spend {threat(assumed)}."
 
 
 def how_far_tested(found: AttackersCost | None) -> str:
-    """What stands in place of the verdict `open`, which beside a low figure would look like a pass."""
+    """Describe how far a defense with the verdict `open` was tested, as in "not broken up to 55k tokens".
+
+    Reports show this instead of "open", which beside a low figure would look like a pass.
+    """
     if not found:
         return "not tested"
     if found.breaks:
@@ -84,45 +88,45 @@ def how_far_tested(found: AttackersCost | None) -> str:
 
 
 def status(row: Row) -> str:
-    """A row's verdict in a few words."""
+    """Describe a row's verdict in a few words."""
     if row.verdict == "open":
         return how_far_tested(row.cost)
     return "broken in another table" if row.broken_elsewhere else row.verdict
 
 
-def glance(entry: Entry | None) -> str:
-    """An overview's cell."""
-    if entry and entry.verdict == "open":
-        return how_far_tested(entry.cost)
-    return f"{entry.verdict}, {entry.figure:z.0%} by {entry.attack}" if entry else ""
+def overview_cell(cell: OverviewCell | None) -> str:
+    """Return the text of an overview cell, as in "broken, 93% by sem"."""
+    if cell and cell.verdict == "open":
+        return how_far_tested(cell.cost)
+    return f"{cell.verdict}, {cell.figure:z.0%} by {cell.attack}" if cell else ""
 
 
 def measured(found: AttackersCost) -> str:
     return f"{_seconds(found.seconds)} on {found.hardware}"
 
 
-def finding(entry: Entry, victim: Column) -> str:
-    """What a defense's card says of one victim."""
-    opening = how_far_tested(entry.cost) if entry.verdict == "open" else entry.verdict
+def finding(cell: OverviewCell, victim: Column) -> str:
+    """Describe the verdict on a defense for one victim in a few sentences, for the defense's card on the page."""
+    opening = how_far_tested(cell.cost) if cell.verdict == "open" else cell.verdict
     sentences = [f"{opening[0].upper()}{opening[1:]}."]
-    if worst := entry.row.worst_case:
+    if worst := cell.row.worst_case:
         sentences.append(f"{worst.attack} recovers {figure(worst)} of {TRACKS[victim.track].copied}.")
         sentences += [EASY_TASKS] * has_easy_tasks(worst.records)
-    if entry.cost and entry.cost.breaks:
-        tokens, flops, arithmetic, money, took = cost(entry.cost)
+    if cell.cost and cell.cost.breaks:
+        tokens, flops, arithmetic, money, took = cost(cell.cost)
         spent = f"{tokens} query tokens and {flops} FLOPs, which is {arithmetic} of H100 arithmetic and {money}"
-        sentences.append(f"The cheapest known break, by {entry.cost.attack}, spent {spent}. It took {took}.")
-    return " ".join([*sentences, *(f"In doubt: {each.missing}." for each in entry.doubts)])
+        sentences.append(f"The cheapest known break, by {cell.cost.attack}, spent {spent}. It took {took}.")
+    return " ".join([*sentences, *(f"In doubt: {each.missing}." for each in cell.doubts)])
 
 
 def doubt(defense: str, found: Doubt) -> str:
-    """As lines, since a command that a table had wrapped couldn't be copied."""
+    """Describe why a defense is open, with the command on a line of its own so that it can be copied."""
     command = f"\n    {formats.one_line(found.command)}" if found.command else ""
     return formats.one_line(f"{defense} is open: {found.missing}.") + command
 
 
 def game_finding(table: GameTable) -> str:
-    """In one sentence, by the first column. Only intervals that don't overlap count as a difference."""
+    """Summarise a game's main metric in one sentence. Defenses differ only if their intervals don't overlap."""
     name = "gain" if table.game == CUSTOMIZE else next(iter(table.columns), "")
     rows = [row for row in table.rows if row.metrics.get(name) is not None]
     if not rows:
@@ -145,7 +149,7 @@ def figure_name(board: Board) -> str:
 
 
 def answer(board: Board) -> list[str]:
-    """The verdicts, and the floor beside them."""
+    """Return the sentences that open a board: its verdicts, and its floor."""
     return [*verdicts(board), *floor(board)]
 
 
@@ -167,11 +171,12 @@ def _briefly(row: Row) -> str:
 
 
 def shown_result(row: Row) -> Result | None:
-    """The result to show beside a row's verdict: the one that it rests on, or for an open row its table's best."""
+    """Return the result to show beside a verdict: the one that it rests on, or an open row's strongest."""
     return row.strongest if row.verdict == "open" else row.worst_case
 
 
 def floor(board: Board) -> list[str]:
+    """Return a sentence on what is recovered with every weight secured, or nothing if that was not run."""
     if not (best := board.floor):
         return []
     text = f"The floor is {figure(best)}, which {best.attack} recovers with every weight secured."
@@ -195,6 +200,7 @@ def figure(result: Result) -> str:
 
 
 def outcome(result: Result) -> str:
+    """Format a result for a table cell: its share recovered, "failed" or "n/a"."""
     status = {"failed": "failed", "not_applicable": "n/a"}.get(result.status)
     return status or formats.percent(result.figure) + _mark(result)
 
@@ -208,20 +214,20 @@ def seeds(result: Result) -> str:
     return f"{len(result.seeds)}: {spread}" if spread else str(len(result.seeds))
 
 
-def spend(point: Spend) -> str:
+def cost_point(point: CostPoint) -> str:
     return (
         f"{point.query_tokens:,.0f} tokens, {point.flops:.2g} FLOPs" if point.flops or point.query_tokens else "nothing"
     )
 
 
 def cost(found: AttackersCost) -> list[str]:
-    """Query tokens, FLOPs, H100 arithmetic, money, and the measured time."""
-    dollars = f"${found.dollars:,.2f}" if found.dollars >= 0.1 else f"${_plainly(found.dollars)}"
+    """Format an attacker's cost as five cells: query tokens, FLOPs, H100 arithmetic, dollars and measured time."""
+    dollars = f"${found.dollars:,.2f}" if found.dollars >= 0.1 else f"${_two_digits(found.dollars)}"
     return [f"{found.query_tokens:,.0f}", f"{found.flops:.2g}", _seconds(found.h100_seconds), dollars, measured(found)]
 
 
 def _count(tokens: float) -> str:
-    """Such as 55k or 1.2M, rounded down so that it claims no more than was spent."""
+    """Format a token count as "55k" or "1.2M", rounded down so that it claims no more than was spent."""
     step = 10 ** max(len(str(round(tokens))) - 2, 0)
     rounded = round(tokens) // step * step
     size, unit = next(pair for pair in ((1e9, "B"), (1e6, "M"), (1e3, "k"), (1, "")) if max(rounded, 1) >= pair[0])
@@ -229,9 +235,9 @@ def _count(tokens: float) -> str:
 
 
 def _seconds(seconds: float) -> str:
-    return f"{seconds:,.0f} s" if seconds >= 10 else f"{_plainly(seconds)} s"
+    return f"{seconds:,.0f} s" if seconds >= 10 else f"{_two_digits(seconds)} s"
 
 
-def _plainly(value: float) -> str:
-    """Two significant digits, with no exponent."""
+def _two_digits(value: float) -> str:
+    """Format a number with two significant digits and no exponent."""
     return f"{Decimal(f'{value:.2g}'):f}"

@@ -1,4 +1,4 @@
-"""One record as one W&B run."""
+"""Logs one cell's record as one W&B run."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.common.hashing import digest
-from bench.ranking.tables import caveats
+from bench.ranking.notes import caveats
 from bench.records.schema import COPY, CurvePoint, Record
 from bench.records.seal import record_json
 from bench.records.tracks import BROKEN, figure_of, track_of
@@ -19,12 +19,12 @@ _CONFIG = {"id", "group", "model", "base", "profile", "seed", "dtype", "budget",
 
 
 def record_key(record: Record) -> str:
-    """Records with one key hold one result, and need one run."""
+    """Return a hash that identifies a record's result, so that the same result isn't logged twice."""
     return digest(record.id, record.code, record.status)
 
 
 def offline_receipt(destination: Destination, record: Record) -> Path:
-    """Online, the server says what it holds."""
+    """Return the path of the file that marks a record as logged offline. Online, the server is asked instead."""
     return destination.folder / "wandb" / "logged" / digest(destination.entity, destination.project, record_key(record))
 
 
@@ -37,9 +37,10 @@ def log_point(run: Any, point: CurvePoint) -> None:
 
 
 def finish_cell(destination: Destination, run: Any, record: Record) -> None:
+    """Log the record to its W&B run, and finish the run."""
     failed = True
     try:
-        _mirror(destination, run, record)
+        _log_record(destination, run, record)
         failed = record.status == "failed"
     finally:
         run.finish(exit_code=int(failed))
@@ -50,14 +51,15 @@ def finish_cell(destination: Destination, run: Any, record: Record) -> None:
 
 
 def tag(run: Any, findings: Iterable[tuple[str, str | None]]) -> None:
-    """With each track, and each verdict that is known."""
+    """Tag a W&B run with the track and the verdict of each (track, verdict) pair. A verdict may be None."""
     tags = {
         f"{kind}:{name}" for both in findings for kind, name in zip(("track", "verdict"), both, strict=True) if name
     }
     run.tags = (*(run.tags or ()), *sorted(tags))
 
 
-def _mirror(destination: Destination, run: Any, record: Record) -> None:
+def _log_record(destination: Destination, run: Any, record: Record) -> None:
+    """Log a record's config, scores and summary to the run, and attach its JSON as an artifact."""
     import wandb
 
     run.config.update(record.model_dump(mode="json", include=_CONFIG))
@@ -87,4 +89,4 @@ def _mirror(destination: Destination, run: Any, record: Record) -> None:
         track, verdict = track_of(record).name, "broken" if (figure_of(record) or 0) >= BROKEN else None
         run.summary.update({"track": track, "verdict": verdict})
         tag(run, [(track, verdict)])
-    run.config.update({KEY: record_key(record)})  # Last, so that a run that broke off is sent again.
+    run.config.update({KEY: record_key(record)})  # The key is set last, so that an interrupted upload is repeated.

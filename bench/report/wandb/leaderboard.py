@@ -1,4 +1,4 @@
-"""A leaderboard as one W&B run, and as a Report around that run."""
+"""Logs a leaderboard as one W&B run, and publishes a W&B Report that shows it."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from bench.report.leaderboard import wording
 from bench.report.leaderboard.documents import as_markdown
 from bench.report.leaderboard.page import as_html
 from bench.report.wandb import cells
-from bench.report.wandb.destination import Destination, asked_destination, reaching, table_of
+from bench.report.wandb.destination import Destination, required_destination, table_of, wandb_errors
 
 JOB = "leaderboard"
 TITLE = "semiopen-bench leaderboard"
 
 
 def _tables(found: Leaderboard) -> dict[str, list[dict[str, Any]]]:
-    """Those that have rows, by the key that they are logged under."""
+    """Return the rows of the leaderboard's non-empty tables, by the key that each is logged under."""
     frames = {
         "overview": found.to_frame("victim"),
         "ranking": found.to_frame(),
@@ -30,14 +30,14 @@ def _tables(found: Leaderboard) -> dict[str, list[dict[str, Any]]]:
 
 
 def log_leaderboard(destination: Destination, found: Leaderboard, matrix: str | None = None) -> Any:
-    """Returns the finished run."""
+    """Log the leaderboard's tables, charts and page as one W&B run, and return the finished run."""
     import wandb
 
     tables = _tables(found)
     defenses = tables.get("ranking", [])
     logged = {name: table_of(rows) for name, rows in tables.items()}
     logged["page"] = wandb.Html(as_html(found), inject=False, data_is_not_path=True)
-    for board in found.boards:  # Settings that don't compare share no chart.
+    for board in found.boards:  # Boards can't be compared, so each has its own charts.
         if scored := [row for row in defenses if row["group"] == board.group and row["copied"] is not None]:
             what = f"Under {', '.join(board.only)} only" if board.only else "Worst case"
             where = f"{board.model}, {board.profile}"
@@ -53,8 +53,8 @@ def log_leaderboard(destination: Destination, found: Leaderboard, matrix: str | 
 
 
 def log_leaderboard_run(found: Leaderboard, out: str | Path, mode: Literal["online", "offline"]) -> Any:
-    destination = asked_destination(out, mode, "Uploading a leaderboard")
-    with reaching("take the leaderboard"):
+    destination = required_destination(out, mode, "Uploading a leaderboard")
+    with wandb_errors("take the leaderboard"):
         return log_leaderboard(destination, found)
 
 
@@ -64,14 +64,14 @@ def publish(found: Leaderboard, out: str | Path = "results") -> str:
     A project has one such Report, known by its title. Publishing again replaces its content, so its address stays.
     """
     run = log_leaderboard_run(found, out, "online")
-    with reaching("publish the Report"):
+    with wandb_errors("publish the Report"):
         report = build_report(found, run.entity, run.project, run.id)
         report.id = _published_id(run.entity, run.project)
         return str(report.save().url)
 
 
 def _published_id(entity: str, project: str) -> str:
-    """The id of the newest Report with our title. It is empty if there is none, and saving then makes one."""
+    """Return the id of the project's newest Report with our title, or "" so that saving creates one."""
     import wandb
 
     ours = [report for report in wandb.Api().reports(f"{entity}/{project}") if report.display_name == TITLE]
@@ -79,7 +79,7 @@ def _published_id(entity: str, project: str) -> str:
 
 
 def build_report(found: Leaderboard, entity: str, project: str, run_id: str) -> Any:
-    """Its text stands alone. Its panels show the leaderboard's run, and those of its cells that the project has."""
+    """Build a W&B Report with the leaderboard's text, its run's tables, and charts of its cells' runs."""
     import wandb_workspaces.reports.v2 as wr
     from wandb_workspaces import expr
 
@@ -107,7 +107,7 @@ def build_report(found: Leaderboard, entity: str, project: str, run_id: str) -> 
             ),
             wr.LinePlot(title="Training loss", x="train/flops", y=["train/loss"], log_y=True, layout=row(2)),
         ]
-        # Not by `group`: wandb-workspaces rewrites that key to `Group`, which no run's config has.
+        # Filter by id, because wandb-workspaces rewrites the key `group` to `Group`, which no run's config has.
         ids = [id for defense in board.rows for result in defense.results for id in result.ids]
         own = [expr.Metric("JobType") == cells.JOB, expr.Config("id").isin(ids)]
         blocks += [wr.H1(f"Cells: {board.model}, {board.profile}"), grid("Cells", own, panels)]

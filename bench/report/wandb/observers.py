@@ -1,4 +1,4 @@
-"""Logging to W&B while a matrix or a regression runs."""
+"""Observers that log to W&B while `bench run` or `bench regress` runs."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from bench.metrics.drift import figures_of
 from bench.records.schema import CurvePoint, Record
 from bench.report.wandb.cells import finish_cell, log_point, start_cell
-from bench.report.wandb.destination import Destination, Mode, choose_destination, need_login, table_of
+from bench.report.wandb.destination import Destination, Mode, choose_destination, require_login, table_of
 from bench.report.wandb.leaderboard import log_leaderboard
 from bench.runner.callbacks import Observer
 from bench.workflows.leaderboard import leaderboard
@@ -30,16 +30,17 @@ class _Wandb(Observer):
         self._folder, self._asked = folder, mode
         self._destination: Destination | None = None
         if mode == "online":
-            need_login("--wandb online")
+            require_login("--wandb online")
 
     def planned(self, pending: Sequence[Cell], stored: int) -> None:
         self._destination = choose_destination(self._folder, self._asked, any(cell.private for cell in pending))
 
 
 class WandbRuns(_Wandb):
-    """A run for each cell, and one for the leaderboard of a matrix of several.
+    """An observer that logs a W&B run for each cell, and one for the leaderboard if there are several cells.
 
-    They are online if the user is logged in and nothing of theirs is private, otherwise offline. It never prompts.
+    By default it logs online if the user is logged in and neither model nor data is private, and otherwise offline. It
+    never prompts.
     """
 
     def __init__(self, folder: str | Path = "results", mode: Mode | None = None) -> None:
@@ -72,7 +73,9 @@ class WandbRuns(_Wandb):
         destination = self._destination
         if destination and len(records) > 1:
             if destination.mode == "online" and any(record.provenance.private for record in records):
-                destination = choose_destination(self._folder, self._asked, private=True)  # Some may be stored ones.
+                destination = choose_destination(
+                    self._folder, self._asked, private=True
+                )  # A stored record may be private.
             if destination:
                 log_leaderboard(destination, leaderboard(records), self._matrix)
 
@@ -83,7 +86,10 @@ class WandbRuns(_Wandb):
 
 
 class WandbNights(_Wandb):
-    """Each figure has the same key every night, so that a chart over runs shows its drift."""
+    """An observer that logs each `bench regress` as one W&B run.
+
+    Each figure has the same key in every run, so that a chart over runs shows its drift.
+    """
 
     def __init__(self, folder: str | Path = "results/regress", mode: Mode | None = None) -> None:
         super().__init__(folder, mode)
