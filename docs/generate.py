@@ -1,10 +1,13 @@
-"""Writes the pages that follow from the code and from the published records. `make generated` runs it."""
+"""Write the reference pages from the code, and the tables of results from the records. `make generated` runs it."""
 
+import ast
+import importlib
+import inspect
 import json
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -12,15 +15,53 @@ from typer.main import get_command
 
 import bench
 from bench.cli.main import app
-from bench.report.leaderboard import charts, sheets
-from bench.report.leaderboard.documents import markdown_table
-from bench.report.leaderboard.page import titled
+from bench.metrics.warnings import MIN_UTILITY
+from bench.ranking.board import Leaderboard, Result, Row
+from bench.report.formats import percent, with_interval
+from bench.report.leaderboard.wording import how_far_tested
 from bench.runner.specs import format_value
 from bench.workflows.catalogue import KINDS, built_in
 
 ROOT = Path(__file__).parents[1]
 NOTICE = "<!-- `make generated` writes this page. Don't edit it. -->"
-PUBLISHED = {"README.md": "markdown", "index.html": "static", "heat-map.svg": "svg"}
+PLUGIN_PACKAGES = ("api", "common", "data", "models", "serving", "training")
+"""A public name from one of these packages is for plugins, unless it is in `ONLY_FOR_SCRIPTS`."""
+ONLY_FOR_SCRIPTS = ("Registry", "WandbFailure")
+BUILT_BY_THE_HARNESS = (
+    "Anatomy",
+    "Answer",
+    "Context",
+    "GameContext",
+    "Meter",
+    "Predictor",
+    "Replica",
+    "Target",
+    "Victim",
+)
+"""No plugin calls these classes, so the reference leaves out their constructors."""
+EXAMPLE_PAGES = ("writing-a-defense.md", "writing-an-attack.md", "examples.md")
+
+SMALL, SMALL_TUNED = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE, LARGE_TUNED = "HuggingFaceTB/SmolLM2-1.7B", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+SOLID_PAPER_ATTACKS = ("sem", "ft-closed", "ft-all", "distill")
+IN_PLAIN_WORDS = {
+    "fully-secured": "keeps every weight in the enclave",
+    "sap-dp": "keeps most layers in the enclave, and adds noise to the output",
+    "darknetz": "keeps the last layer in the enclave",
+    "solid": "keeps the first few layers in the enclave",
+    "taylormlp": "replaces some weights with Taylor coefficients",
+    "soter": "keeps a fifth of the matrices in the enclave, and scales the rest",
+    "loro": "adds a secret low-rank matrix to each matrix",
+    "bishield": "scales and reflects each matrix",
+    "groupcover": "mixes each matrix's rows in groups of four",
+    "arrowcloak": "adds a secret vector to the rows, then scales and shuffles them",
+    "magnitude": "adds secret noise to the largest weights",
+    "shadownet": "scales and shuffles the rows, and adds random ones",
+    "translinkguard": "permutes each layer's weights",
+    "coreguard": "permutes the upper layers' weights",
+    "teeslice": "keeps only the fine-tuning in the enclave",
+}
+"""What the README says that each defense does. For any other defense it shows the docstring's first line."""
 
 
 def bullets(lines: Iterable[str]) -> str:
@@ -37,7 +78,10 @@ def code(value: Any) -> str:
 
 def commands() -> Iterator[str]:
     yield from (NOTICE, "# Commands")
-    yield "Defaults are in brackets. [Running](../running.md) explains profiles, configs and exit statuses."
+    yield (
+        'A flag\'s default is in brackets, and a flag marked "Repeats" may be given several times. '
+        "[Running](../running.md) explains profiles, configs and exit statuses."
+    )
     group: Any = get_command(app)
     flags = {name: flags_of(command) for name, command in group.commands.items()}
     first: dict[tuple[str, ...], str] = {}
@@ -61,7 +105,7 @@ def commands() -> Iterator[str]:
 
 
 def flags_of(command: Any) -> dict[str, str]:
-    """Each flag's description, with its names."""
+    """Map the description of each of a command's flags to that flag's names."""
     hints, found = get_type_hints(command.callback), {}
     for param in command.params:
         hint = hints[param.name]
@@ -95,17 +139,238 @@ def plugins() -> Iterator[str]:
             earlier[plugin["name"]] = lines
 
 
+def public_names() -> dict[str, str]:
+    """Map each public name to the module that `bench/__init__.pyi` imports it from."""
+    stub = ast.parse((ROOT / "bench" / "__init__.pyi").read_text(encoding="utf-8"))
+    imports = (node for node in stub.body if isinstance(node, ast.ImportFrom))
+    return {alias.name: f"bench.{node.module}" for node in imports for alias in node.names}
+
+
+def plugin_names() -> list[str]:
+    """List the public names that a plugin may need."""
+    names = (name for name, module in public_names().items() if module.split(".")[1] in PLUGIN_PACKAGES)
+    return [name for name in names if name not in ONLY_FOR_SCRIPTS]
+
+
+def example_links() -> dict[str, str]:
+    """Map each public name that an example uses to a link to the first such example."""
+    links: dict[str, str] = {}
+    for page in EXAMPLE_PAGES:
+        for section in (ROOT / "docs" / page).read_text(encoding="utf-8").split("\n## "):
+            title = section.partition("\n")[0].removeprefix("# ")
+            anchor = re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
+            programs = "".join(re.findall(r"(?ms)^```python\n(.*?)^```$", section))
+            for name in re.findall(r"\bbench\.(\w+)", programs):
+                links.setdefault(name, f"[{title}](../{page}#{anchor})")
+    return links
+
+
+def definitions(body: Sequence[ast.stmt]) -> Iterator[tuple[str, ast.stmt, str]]:
+    """Yield the name, the statement and the docstring of each class, function and variable that `body` defines."""
+    for node, following in zip(body, [*body[1:], None], strict=True):
+        if isinstance(node, ast.ClassDef | ast.FunctionDef):
+            yield node.name, node, ast.get_docstring(node) or ""
+        elif isinstance(node, ast.Assign | ast.AnnAssign):
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            is_text = isinstance(following, ast.Expr) and isinstance(following.value, ast.Constant)
+            yield ast.unparse(target), node, inspect.cleandoc(ast.literal_eval(following.value)) if is_text else ""
+
+
+def signature(node: ast.stmt) -> str:
+    if isinstance(node, ast.ClassDef):
+        bases = ", ".join(map(ast.unparse, node.bases))
+        return f"class {node.name}({bases})".removesuffix("()")
+    if not isinstance(node, ast.FunctionDef):
+        return ast.unparse(node)
+    returns = ast.unparse(node.returns) if node.returns else "None"
+    if any(ast.unparse(decorator).endswith("property") for decorator in node.decorator_list):
+        return f"{node.name}: {returns}"
+    arguments = re.sub(r"^(self|cls)\b(, )?", "", ast.unparse(node.args))
+    return f"{node.name}({arguments}) -> {returns}"
+
+
+def members(public: type) -> dict[str, tuple[str, str]]:
+    """Map each public member of a class, inherited ones included, to its signature and its docstring."""
+    found = {}
+    for owner in (base for base in reversed(public.__mro__) if base.__module__.startswith("bench.")):
+        (node,) = ast.parse(inspect.getsource(owner)).body
+        for name, member, doc in definitions(node.body):
+            if name == "__init__":
+                if public.__name__ not in BUILT_BY_THE_HARNESS:
+                    found[name] = signature(member), doc
+                for target, _, meaning in definitions(member.body):
+                    if attribute := re.fullmatch(r"self\.([a-z]\w*)", target):
+                        found[attribute[1]] = attribute[1], meaning
+            elif not name.startswith(("_", "model_config")) or name == "__call__":
+                found.setdefault(name, (signature(member), doc))
+    return found
+
+
+def api_entry(name: str, module: str, example: str | None) -> Iterator[str]:
+    value = getattr(bench, name)
+    has_source = inspect.isclass(value) or inspect.isfunction(value)
+    source = inspect.getsource(importlib.import_module(value.__module__ if has_source else module))
+    *_, (_, node, doc) = (found for found in definitions(ast.parse(source).body) if found[0] == name)
+    yield from (f"### `bench.{name}`", f"```py\n{signature(node)}\n```", doc)
+    if isinstance(node, ast.ClassDef):
+        yield bullets(
+            described(f"`{declared}`", None, " ".join(meaning.split())) for declared, meaning in members(value).values()
+        )
+    if example:
+        yield f"Example: {example}."
+
+
+def api() -> Iterator[str]:
+    yield from (NOTICE, "# Python API")
+    yield "These are all of the public names of `bench`. Any name that is not listed here may change without notice."
+    modules, for_plugins, examples = public_names(), set(plugin_names()), example_links()
+    for title, names in {"For plugins": for_plugins, "For scripts": modules.keys() - for_plugins}.items():
+        yield f"## {title}"
+        for name in sorted(names, key=lambda name: (name.lower(), name)):
+            yield from filter(None, api_entry(name, modules[name], examples.get(name)))
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [headers, ["---"] * len(headers), *rows])
+
+
+def megabytes(price: dict[str, float | None]) -> str:
+    size = price["secured_megabytes"] or 0
+    return f"{size:.0f}" if size >= 1 else "under 1"
+
+
+def overview_cells(found: Leaderboard, model: str) -> Iterator[tuple[Any, Any]]:
+    """Yield each defense that was attacked on a model, in the leaderboard's order, with its finding there."""
+    column = [column.model for column in found.overview.columns].index(model)
+    return ((row, row.cells[column]) for row in found.overview.rows if row.cells[column] and row.defense != "none")
+
+
+def ranking(found: Leaderboard) -> str:
+    """Make the README's table, which uses only words that the README explains."""
+    rows = []
+    for row, cell in overview_cells(found, SMALL_TUNED):
+        outcomes = {"broken": f"broken: {percent(cell.figure)} copied", "open": how_far_tested(cell.cost)}
+        outcome = outcomes.get(cell.verdict, cell.verdict)
+        if cell.verdict == "open" and cell.utility is not None and cell.utility < MIN_UTILITY:
+            outcome += ", but it degrades the model"
+        rows.append([f"`{row.defense}`", IN_PLAIN_WORDS.get(row.defense, row.summary), megabytes(cell.price), outcome])
+    return table(["Defense", "What it does", "Enclave, MB", "Result"], rows)
+
+
+def finished_runs(found: Leaderboard, model: str) -> dict[str, list[tuple[Row, Result]]]:
+    """Map each defense to its finished runs on a model, from every budget and set of items."""
+    runs: dict[str, list[tuple[Row, Result]]] = {}
+    for board in (board for board in found.boards if board.model == model):
+        for row in board.rows:
+            finished = [(row, result) for result in row.results if result.figure is not None]
+            runs.setdefault(row.records[0].defense.label, []).extend(finished)
+    return runs
+
+
+def attack_of(result: Result) -> str:
+    return result.records[0].attack.label
+
+
+def strongest(runs: Iterable[tuple[Row, Result]], attacks: Sequence[str] = ()) -> tuple[Row, Result] | None:
+    """Find the run that copies the most, among those of `attacks` if any are named."""
+    chosen = (run for run in runs if not attacks or attack_of(run[1]) in attacks)
+    return max(chosen, key=lambda run: run[1].figure or 0, default=None)
+
+
+def copied(run: tuple[Row, Result] | None) -> str:
+    return with_interval(run[1].figure, run[1].figure_interval) if run else ""
+
+
+RUN_HEADERS = ["Enclave, MB", "Attack", "Share copied", "KL", "Query tokens", "FLOPs"]
+
+
+def run_cells(row: Row, result: Result) -> list[str]:
+    flops = f"{result.spent.flops:.1e}".replace("e+", "e") if result.spent.flops else "0"
+    figures = [copied((row, result)), f"{result.metrics['kl']:.2f}", f"{result.spent.query_tokens:,.0f}", flops]
+    return [megabytes(row.price), f"`{attack_of(result)}`", *figures]
+
+
+def worst_cases(found: Leaderboard, model: str, baselines: dict[str, Sequence[str]]) -> str:
+    """Tabulate the strongest attack on each defense, beside the strongest of each group of baseline attacks."""
+    runs, rows = finished_runs(found, model), []
+    for row, cell in overview_cells(found, model):
+        if not row.defense.startswith("layers"):
+            others = [copied(strongest(runs[row.defense], attacks)) for attacks in baselines.values()]
+            rows.append([f"`{row.defense}`", *run_cells(cell.row, cell.row.worst_case), *others])
+    return table(["Defense", *RUN_HEADERS, *baselines], rows)
+
+
+def by_depth(found: Leaderboard) -> str:
+    runs = (strongest(runs) for defense, runs in finished_runs(found, SMALL).items() if defense.startswith("layers"))
+    ordered = sorted(filter(None, runs), key=lambda run: len(run[0].secured_layers))
+    rows = ([str(len(row.secured_layers)), *run_cells(row, result)] for row, result in ordered)
+    return table(["Secured bottom layers", *RUN_HEADERS], rows)
+
+
+def large_models(found: Leaderboard) -> str:
+    """Tabulate each attack's best run for each number of secured layers, on the models of over 1B parameters."""
+    rows = []
+    for model in (LARGE, "microsoft/phi-1_5"):
+        for defense, runs in finished_runs(found, model).items():
+            best = {}
+            for row, result in sorted(runs, key=lambda run: run[1].figure or 0):
+                best[len(row.secured_layers), attack_of(result)] = run_cells(row, result)
+            name = model.rpartition("/")[2]
+            rows += [[name, f"`{defense}`", str(layers), *cells] for (layers, _), cells in sorted(best.items())]
+    return table(["Model", "Defense", "Secured layers", *RUN_HEADERS], rows)
+
+
+def privacy(found: Leaderboard) -> str:
+    defenses, rows = ("none", "sap-dp"), []
+    for game in (game for game in found.games if game.game != "customize"):
+        metrics = {row.defense: row.metrics for row in game.rows}
+        for metric in game.columns:
+            figures = [percent(metrics[defense][metric]) for defense in defenses]
+            rows.append([f"`{game.attack}`", game.model.rpartition("/")[2], f"`{metric}`", *figures])
+    return table(["Attack", "Model", "Metric", *map(code, defenses)], rows)
+
+
+def customisation(found: Leaderboard) -> str:
+    defenses, rows = ("none", "solid", "darknetz", "sap-dp"), []
+    for game in (game for game in found.games if game.game == "customize"):
+        metrics = {row.defense: row.metrics for row in game.rows}
+        figures = [metrics["none"]["guessing"], *(metrics[defense]["after"] for defense in defenses)]
+        rows.append([game.rows[0].records[0].attack.params["domain"], *map(percent, figures)])
+    return table(["Domain", "Always giving the commonest answer", *map(code, defenses)], rows)
+
+
+def with_tables(page: str, tables: dict[str, str]) -> str:
+    """Read a page, and put each table between the markers `<!-- NAME -->` and `<!-- /NAME -->`."""
+    text = (ROOT / page).read_text(encoding="utf-8")
+    for name, content in tables.items():
+        before, start, rest = text.partition(f"<!-- {name} -->")
+        _, end, after = rest.partition(f"<!-- /{name} -->")
+        if not end:
+            raise ValueError(f"{page} lacks the markers <!-- {name} --> and <!-- /{name} -->.")
+        text = f"{before}{start}\n\n{content}\n\n{end}{after}"
+    return text
+
+
 def pages() -> dict[str, str]:
+    """Map the path of each page that is generated, wholly or in part, to its current text."""
     found = bench.leaderboard(ROOT / "leaderboards")
-    overview = f"\n{markdown_table(sheets.overview(found.overview))}\n"
-    deep = next(board for board in found.boards if charts.bottom_rows(board))
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    results = {
+        "tuned": worst_cases(found, SMALL_TUNED, {"Copied by `base-fill`": ["base-fill"]}),
+        "tuned-large": worst_cases(found, LARGE_TUNED, {}),
+        "private": worst_cases(
+            found, SMALL, {"Copied by `untrained`": ["untrained"], "By the SOLID paper's attacks": SOLID_PAPER_ATTACKS}
+        ),
+        "depth": by_depth(found),
+        "large": large_models(found),
+        "privacy": privacy(found),
+        "customisation": customisation(found),
+    }
     return {
+        "docs/reference/api.md": "\n\n".join(api()) + "\n",
         "docs/reference/commands.md": "\n\n".join(commands()) + "\n",
         "docs/reference/plugins.md": "\n\n".join(plugins()) + "\n",
-        **{f"leaderboards/{name}": bench.render_leaderboard(found, format) for name, format in PUBLISHED.items()},
-        "leaderboards/depth.svg": titled(charts.against_depth(deep), "How deep must a vendor go?", deep, 640),
-        "README.md": re.sub(r"(?s)(?<=<!-- ranking -->\n).*(?=\n<!-- /ranking -->)", lambda _: overview, readme),
+        "docs/results.md": with_tables("docs/results.md", results),
+        "README.md": with_tables("README.md", {"ranking": ranking(found)}),
     }
 
 

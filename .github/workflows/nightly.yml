@@ -36,8 +36,10 @@ jobs:
         with:
           name: nightly-records
           path: results/regress/records
-      - name: Render the page
-        run: .venv/bin/bench leaderboard --from published --from results/regress --output site/index.html
+      - name: Render the pages
+        run: >-
+          .venv/bin/bench leaderboard --from published --from results/regress
+          --output site/index.html --output site/leaderboard.md --output site/heat-map.svg
       - uses: actions/upload-pages-artifact@v5
         with:
           path: site

@@ -1,8 +1,7 @@
-"""The docs are whole, and what is generated is current."""
+"""The manual covers every public name, its links lead somewhere, and its generated parts are current."""
 
 import re
 import runpy
-from base64 import b64decode
 
 import pytest
 from places import ROOT
@@ -20,21 +19,26 @@ PAGES = {
 }
 
 
-def comparable(text):
-    """Where a picture's marks lie depends on the machine's fonts. What they say doesn't."""
-
-    def said(picture):
-        return str(re.findall(r'aria-label="([^"]*)"', picture))
-
-    text = re.sub(r"base64,([\w+/=]+)", lambda found: said(b64decode(found[1]).decode()), text)
-    return said(text) if text.startswith("<svg") else text
+@pytest.fixture(scope="module")
+def generate():
+    return runpy.run_path(ROOT / "docs" / "generate.py")
 
 
-def test_the_references_and_the_published_pages_are_what_make_generated_writes():
-    pages = runpy.run_path(ROOT / "docs" / "generate.py")["pages"]()
-    assert {"leaderboards/index.html", "docs/reference/commands.md", "README.md"} <= pages.keys()
-    stale = [name for name, text in pages.items() if comparable((ROOT / name).read_text("utf-8")) != comparable(text)]
-    assert not stale, "Run `make generated`."
+def test_the_references_and_the_tables_of_results_are_what_make_generated_writes(generate):
+    pages = generate["pages"]()
+    assert {"docs/results.md", "docs/reference/api.md", "README.md"} <= pages.keys()
+    assert not [name for name, text in pages.items() if PAGES[ROOT / name] != text], "Run `make generated`."
+
+
+def test_every_public_name_has_a_signature():
+    reference = PAGES[ROOT / "docs" / "reference" / "api.md"]
+    assert sorted(re.findall(r"### `bench\.(\w+)`\n\n```py\n(?:class )?\1\b", reference)) == sorted(bench.__all__)
+
+
+def test_every_name_that_a_plugin_needs_has_an_example(generate):
+    needed = generate["plugin_names"]()
+    assert {"Transform", "Replacement", "find_mlp"} <= set(needed)
+    assert not set(needed) - generate["example_links"]().keys(), "Use each of these in docs/examples.md."
 
 
 def test_the_published_records_verify_and_are_small(command):
@@ -94,7 +98,8 @@ def test_the_files_and_python_names_that_the_docs_give_exist():
     paths = re.findall(r"[` ]((?:bench|attacks|defenses|configs|docs|tests|benchmarks|\.github)/[\w./-]*[\w/])", text)
     assert len(paths) > 20
     assert not [path for path in paths if not (ROOT / path).exists()]
-    names = set(re.findall(r"(?<![\w-])bench\.(\w+)", text)) - {"defenses", "attacks"}  # These are entry points.
+    entry_points_and_modules = {"defenses", "attacks", "testing"}
+    names = set(re.findall(r"(?<![\w-])bench\.(\w+)", text)) - entry_points_and_modules
     assert len(names) > 20
     assert not names - set(bench.__all__)
 
@@ -108,9 +113,6 @@ def test_the_pages_that_source_and_configs_name_exist():
     assert not [page for page in named if not (ROOT / page).exists()]
 
 
-def test_the_manual_stays_small_and_its_first_page_leads_to_every_other():
-    assert len(list(ROOT.glob("docs/*.md"))) <= 13
-    assert len(set(re.findall(r"(?<=\]\()[\w./-]+\.md", PAGES[ROOT / "README.md"]))) <= 10
-    tutorial = PAGES[ROOT / "docs" / "tutorial.md"]
-    others = {page.relative_to(ROOT / "docs").as_posix() for page in ROOT.glob("docs/**/*.md")} - {"tutorial.md"}
-    assert not [page for page in others if f"]({page})" not in tutorial]
+def test_the_readme_links_to_every_page():
+    pages = [page.relative_to(ROOT).as_posix() for page in ROOT.glob("docs/**/*.md")]
+    assert not [page for page in pages if f"]({page})" not in PAGES[ROOT / "README.md"]]

@@ -91,7 +91,7 @@ def stand_ins(world, data, command, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page) or blocks(page, "python")])
 @pytest.mark.usefixtures("stand_ins")
 def test_the_examples(page, command, tmp_path, monkeypatch):
-    if not any(line.startswith("run") for line in commands(page)):
+    if commands(page) and not any(line.startswith("run") for line in commands(page)):
         command("run", "--defense", "darknetz", "--attack", "untrained")
     for line in commands(page):
         name, *words = shlex.split(line)
@@ -106,6 +106,27 @@ def test_the_examples(page, command, tmp_path, monkeypatch):
     for number, text in enumerate(blocks(page, "python")):
         (tmp_path / f"example{number}.py").write_text(text)
         runpy.run_path(f"example{number}.py")
+
+
+def test_the_example_plugins_run(world, tmp_path):
+    plugins = [tmp_path / "examples.py"]
+    plugins[0].write_text("".join(text for text in blocks("docs/examples.md", "python") if "    name = " in text))
+    questions = write(tmp_path / "questions.jsonl", rows(range(8)))
+
+    def run(defense, attack, **settings):
+        (record,) = world.run(defense, attack, tmp_path / "out", plugins=plugins, **settings)
+        assert record.status == "ok", record.reason
+        return record
+
+    for defense in ("secret-down", "every-key"):
+        assert run(defense, "untrained").price["utility"] == pytest.approx(1), defense
+    untrained = run("one-matrix", "untrained").metrics["kl"]
+    for attack in ("first-part", "text-then-logits"):
+        assert run("one-matrix", attack).metrics["kl"] < untrained, attack
+    assert run("soter", "unscale", base=world.model).metrics["kl"] == pytest.approx(0, abs=1e-5)
+    played = run("noisy-top", f"guess-preference:questions={questions}")
+    assert played.defense.changes_output
+    assert len(played.evidence["right"]) == 8
 
 
 def install(package, monkeypatch):

@@ -23,7 +23,7 @@ git clone -q --depth {depth} "file://$PWD" proposed
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ("echo new > leaderboards/entries/new.json; echo page > leaderboards/README.md", None),
+        ("echo new > leaderboards/entries/new.json; echo baseline > leaderboards/nightly.json", None),
         ("rm leaderboards/records/a.json", "records/a.json"),
         ("echo forged > leaderboards/entries/c.json", "entries/c.json"),
         ("mv leaderboards/entries/c.json leaderboards/entries/.c.json", "entries/c.json"),
