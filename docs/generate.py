@@ -26,7 +26,7 @@ ROOT = Path(__file__).parents[1]
 NOTICE = "<!-- `make generated` writes this page. Don't edit it. -->"
 PLUGIN_PACKAGES = ("api", "common", "data", "models", "serving", "training")
 """A public name from one of these packages is for plugins, unless it is in `ONLY_FOR_SCRIPTS`."""
-ONLY_FOR_SCRIPTS = ("Registry", "WandbFailure")
+ONLY_FOR_SCRIPTS = ("Registry", "WandbFailure", "load_export")
 BUILT_BY_THE_HARNESS = (
     "Anatomy",
     "Answer",
@@ -48,7 +48,7 @@ IN_PLAIN_WORDS = {
     "fully-secured": "keeps every weight in the enclave",
     "sap-dp": "keeps most layers in the enclave, and adds noise to the output",
     "darknetz": "keeps the last layer in the enclave",
-    "solid": "keeps the first few layers in the enclave",
+    "solid": "keeps one or a few bottom layers in the enclave",
     "taylormlp": "replaces some weights with Taylor coefficients",
     "soter": "keeps a fifth of the matrices in the enclave, and scales the rest",
     "loro": "adds a secret low-rank matrix to each matrix",
@@ -185,7 +185,7 @@ def signature(node: ast.stmt) -> str:
     returns = ast.unparse(node.returns) if node.returns else "None"
     if any(ast.unparse(decorator).endswith("property") for decorator in node.decorator_list):
         return f"{node.name}: {returns}"
-    arguments = re.sub(r"^(self|cls)\b(, )?", "", ast.unparse(node.args))
+    arguments = re.sub(r"^(self|cls)\b(, )?", "", ast.unparse(node.args)).replace("=", " = ")
     return f"{node.name}({arguments}) -> {returns}"
 
 
@@ -249,7 +249,7 @@ def ranking(found: Leaderboard) -> str:
     """Make the README's table, which uses only words that the README explains."""
     rows = []
     for row, cell in overview_cells(found, SMALL_TUNED):
-        outcomes = {"broken": f"broken: {percent(cell.figure)} copied", "open": how_far_tested(cell.cost)}
+        outcomes = {"broken": f"broken: {cell.figure or 0:.0%} copied", "open": how_far_tested(cell.cost)}
         outcome = outcomes.get(cell.verdict, cell.verdict)
         if cell.verdict == "open" and cell.utility is not None and cell.utility < MIN_UTILITY:
             outcome += ", but it degrades the model"
@@ -285,7 +285,7 @@ RUN_HEADERS = ["Enclave, MB", "Attack", "Share copied", "KL", "Query tokens", "F
 
 
 def run_cells(row: Row, result: Result) -> list[str]:
-    flops = f"{result.spent.flops:.1e}".replace("e+", "e") if result.spent.flops else "0"
+    flops = re.sub(r"e\+0?", "e", f"{result.spent.flops:.1e}") if result.spent.flops else "0"
     figures = [copied((row, result)), f"{result.metrics['kl']:.2f}", f"{result.spent.query_tokens:,.0f}", flops]
     return [megabytes(row.price), f"`{attack_of(result)}`", *figures]
 

@@ -38,7 +38,8 @@ def test_every_public_name_has_a_signature():
 def test_every_name_that_a_plugin_needs_has_an_example(generate):
     needed = generate["plugin_names"]()
     assert {"Transform", "Replacement", "find_mlp"} <= set(needed)
-    assert not set(needed) - generate["example_links"]().keys(), "Use each of these in docs/examples.md."
+    missing = sorted(set(needed) - generate["example_links"]().keys())
+    assert not missing, "Use each of these in docs/examples.md."
 
 
 def test_the_published_records_verify_and_are_small(command):
