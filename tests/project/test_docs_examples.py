@@ -37,7 +37,7 @@ def blocks(page, language):
 def commands(page):
     """What follows `bench`, after any variables or launcher."""
     lines = (line.partition(" #")[0] for text in blocks(page, "") for line in text.replace("\\\n", " ").splitlines())
-    return [found[1].strip() for line in lines if (found := re.search(r"(?:^| )bench (.*)", line))]
+    return [found[1].strip(" &") for line in lines if (found := re.search(r"(?:^| )bench (.*)", line))]
 
 
 PAGES = [
