@@ -9,7 +9,7 @@ import tomllib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, cast, get_args, get_origin, get_type_hints
 
 from typer.main import get_command
 
@@ -172,8 +172,8 @@ def definitions(body: Sequence[ast.stmt]) -> Iterator[tuple[str, ast.stmt, str]]
             yield node.name, node, ast.get_docstring(node) or ""
         elif isinstance(node, ast.Assign | ast.AnnAssign):
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            is_text = isinstance(following, ast.Expr) and isinstance(following.value, ast.Constant)
-            yield ast.unparse(target), node, inspect.cleandoc(ast.literal_eval(following.value)) if is_text else ""
+            doc = ast.get_docstring(ast.Module(body=[following] if following else [], type_ignores=[]))
+            yield ast.unparse(target), node, doc or ""
 
 
 def signature(node: ast.stmt) -> str:
@@ -193,9 +193,9 @@ def members(public: type) -> dict[str, tuple[str, str]]:
     """Map each public member of a class, inherited ones included, to its signature and its docstring."""
     found = {}
     for owner in (base for base in reversed(public.__mro__) if base.__module__.startswith("bench.")):
-        (node,) = ast.parse(inspect.getsource(owner)).body
+        node = cast("ast.ClassDef", ast.parse(inspect.getsource(owner)).body[0])
         for name, member, doc in definitions(node.body):
-            if name == "__init__":
+            if name == "__init__" and isinstance(member, ast.FunctionDef):
                 if public.__name__ not in BUILT_BY_THE_HARNESS:
                     found[name] = signature(member), doc
                 for target, _, meaning in definitions(member.body):
