@@ -211,7 +211,7 @@ def api_entry(name: str, module: str, example: str | None) -> Iterator[str]:
     has_source = inspect.isclass(value) or inspect.isfunction(value)
     source = inspect.getsource(importlib.import_module(value.__module__ if has_source else module))
     *_, (_, node, doc) = (found for found in definitions(ast.parse(source).body) if found[0] == name)
-    yield from (f"### `bench.{name}`", f"```py\n{signature(node)}\n```", doc)
+    yield from (f"### `bench.{name}`", f"```text\n{signature(node)}\n```", doc)
     if isinstance(node, ast.ClassDef):
         yield bullets(
             described(f"`{declared}`", None, " ".join(meaning.split())) for declared, meaning in members(value).values()
