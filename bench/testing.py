@@ -1,4 +1,9 @@
-"""Tiny random models of each tested family, with a byte-level tokenizer. Nothing is downloaded."""
+"""Tiny random models for testing a plugin in seconds, with nothing to download.
+
+`save` writes a checkpoint that `bench.run` takes as its `model`. `network` and `tokenizer` return the transformers
+objects themselves. `FAMILIES` names the architectures. The weights are random, so these models show whether a plugin
+runs, and not how strong it is.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -38,6 +43,10 @@ CHAT = (
 
 
 def tokenizer(adds_bos: bool = True, padding_side: str = "right") -> tf.PreTrainedTokenizerFast:
+    """Return the tiny models' tokenizer, which has a chat template and one token for each byte.
+
+    The ids 0, 1 and 2 are padding, BOS and EOS, so there are `VOCAB` tokens in all.
+    """
     symbols = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     core = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -49,7 +58,11 @@ def tokenizer(adds_bos: bool = True, padding_side: str = "right") -> tf.PreTrain
 
 
 def network(family: str = "llama", layers: int = 3, seed: int = 0, **overrides: Any) -> tf.PreTrainedModel:
-    """Every parameter is random, norms and biases too, so that a test notices when one is skipped."""
+    """Return a frozen transformers causal LM of one of the `FAMILIES`, 32 wide, with random weights from `seed`.
+
+    `overrides` set fields of the family's config, such as `hidden_size=64`. Norms and biases are random too, so that a
+    test notices when one is skipped.
+    """
     config_class, shape = FAMILIES[family]
     ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     config = config_class(**{"vocab_size": VOCAB, "num_hidden_layers": layers, **ids, **shape, **overrides})
@@ -62,19 +75,24 @@ def network(family: str = "llama", layers: int = 3, seed: int = 0, **overrides: 
 
 
 def save(folder: Path, family: str = "llama", **options: Any) -> Path:
+    """Save a tiny model and its tokenizer as a checkpoint in `folder`, and return the folder.
+
+    `options` are those of `network`, such as `layers=6`.
+    """
     network(family, **options).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
 
 
 def queries(count: int = 64, seed: int = 0, longest: int = 24) -> list[Query]:
+    """Return `count` queries of a BOS and fewer than `longest` random tokens. Each answer starts at position 2."""
     generator = torch.Generator().manual_seed(seed)
     lengths = torch.randint(4, longest, (count,), generator=generator).tolist()
     return [Query((1, *torch.randint(3, VOCAB, (n,), generator=generator).tolist()), answer=2) for n in lengths]
 
 
 class Data:
-    """A vendor's calibration data."""
+    """Random calibration data, for building the `bench.Context` that a defense's `protect` takes."""
 
     def samples(self, count: int) -> list[Query]:
         return queries(min(count, 8), seed=1)

@@ -1,1 +1,1 @@
-"""What plugins are written against."""
+"""The classes and functions that defenses, attacks and games are written against."""

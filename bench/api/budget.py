@@ -1,4 +1,4 @@
-"""What an attack may spend, and the meter that holds it to that."""
+"""An attack's budget of query tokens and FLOPs, and the meter that enforces it."""
 
 from __future__ import annotations
 
@@ -12,18 +12,19 @@ from pydantic import BaseModel, ConfigDict
 from bench.common.errors import BudgetSpent
 
 MIN_STEPS = 20
-"""With fewer steps an attack is starved, and would make any defense look safe."""
+"""The fewest training steps that a budget must allow. With fewer, any defense would look safe."""
 
 
 class Budget(BaseModel):
-    """Caps; None is no cap."""
+    """The most query tokens and FLOPs that an attack may spend. None means no limit."""
 
     model_config = ConfigDict(frozen=True)
 
     query_tokens: int | None = None
     flops: float | None = None
 
-    def times(self, factor: float) -> Budget:
+    def scaled(self, factor: float) -> Budget:
+        """Return this budget with both limits multiplied by `factor`."""
         return Budget(
             query_tokens=self.query_tokens and round(self.query_tokens * factor),
             flops=self.flops and self.flops * factor,
@@ -31,7 +32,7 @@ class Budget(BaseModel):
 
 
 class Meter:
-    """Charges before work is done, and refuses what doesn't fit."""
+    """Counts what an attack has spent. Work is charged before it is done, and refused if it exceeds the budget."""
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
@@ -44,7 +45,10 @@ class Meter:
 
     @property
     def query_tokens(self) -> int:
-        """One pass through the model shows every secured part at once, so this counts the busiest part's tokens."""
+        """The most tokens that have been sent to any one secured part.
+
+        It is not the sum over the parts, because one pass through the model queries all of them at once.
+        """
         return max(self._tokens.values(), default=0)
 
     @property
@@ -69,9 +73,10 @@ class Meter:
 
 
 def spending(meter: Meter) -> dict[str, Any]:
-    """As JSON values, for a checkpoint. It is no member, so that an attack can't wind its own meter back."""
+    """Return what the meter has counted, as JSON values for a checkpoint."""
     return {"flops": meter._flops, "tokens": dict(meter._tokens)}
 
 
 def restore_spending(meter: Meter, saved: Mapping[str, Any]) -> None:
+    """Set the meter to what `spending` returned. It is not a method, so that an attack can't reset its meter."""
     meter._flops, meter._tokens = saved["flops"], Counter(saved["tokens"])

@@ -1,4 +1,4 @@
-"""The vendor's side of a deployment, as plain data."""
+"""The plain data with which a defense describes how the victim is deployed."""
 
 from __future__ import annotations
 
@@ -16,38 +16,48 @@ if TYPE_CHECKING:
 
 
 class Transform(Parameters):
-    """What is done to the logits before anyone sees them: in queries, generation and scoring alike."""
+    """A function that a defense applies to the served model's logits, such as adding noise.
+
+    Subclass it, declare its parameters as typed fields, and define `__call__`. It applies to queries, generation and
+    scoring alike.
+    """
 
     @abstractmethod
     def __call__(self, logits: Tensor, generator: Generator) -> Tensor:
-        """Map one position's logits to those that are served. Draw all noise from `generator`."""
+        """Map one position's `[vocabulary]` logits to the served logits. Draw all noise from `generator`."""
 
 
 @dataclass(frozen=True)
 class Replacement:
-    """A module that is served in place of one of the victim's, built as `module(**options, **public, **secret)`.
+    """Describes a module that is served in place of one of the victim's, such as an approximation of an MLP.
 
-    It maps `[..., width]` to `[..., width]` as the original does, and keeps its tensors as buffers or parameters.
-    The original's weights stay public unless the deployment secures them.
+    The harness builds it as `module(**options, **public, **secret)`. It must map `[..., width]` to `[..., width]` as
+    the original does, and keep its tensors as buffers or parameters. The original's weights stay public unless the
+    deployment secures them.
     """
 
     module: type[nn.Module]
     options: Mapping[str, Any] = field(default_factory=dict)
-    """JSON values. The customer sees them."""
+    """Arguments of the constructor that are JSON values. The customer sees them."""
     public: Mapping[str, Tensor] = field(default_factory=dict)
+    """Tensors that the customer sees."""
     secret: Mapping[str, Tensor] = field(default_factory=dict)
+    """Tensors that stay in the enclave."""
 
 
 @dataclass(frozen=True)
 class Deployment:
-    """Weights and modules go by their names in the victim."""
+    """What a defense returns: which weights the customer can't read, and how the served model is changed.
+
+    Weights and modules are named as in the victim's `named_parameters()` and `named_modules()`.
+    """
 
     secured: Collection[str] = ()
     """Weights that the customer can't read. A tied weight must be named under all its names."""
     masks: Mapping[str, Tensor] = field(default_factory=dict)
     """Weights that are secured in part: True where the customer can't read them."""
     enclosed: Collection[str] = ()
-    """Public weights whose modules run inside the secured part all the same."""
+    """Weights that are public, but whose modules run in the enclave, so that their activations are hidden."""
     rewritten: Mapping[str, Tensor] = field(default_factory=dict)
     """Values that are served in place of the victim's, such as permuted ones. They are public unless secured."""
     released: Mapping[str, Tensor] = field(default_factory=dict)
@@ -55,10 +65,11 @@ class Deployment:
     start_from_released: bool = False
     """Whether a fresh replica takes each secured weight from the released tensor of that name, if there is one."""
     replaced: Mapping[str, Replacement] = field(default_factory=dict)
+    """Modules that are served in place of the victim's modules of these names."""
     transform: Transform | None = None
     notes: Mapping[str, Any] = field(default_factory=dict)
     """JSON values for the record, such as the results of a search. No attack sees them."""
     scheme: str | None = None
-    """The name under which attacks aim at what it releases. By default the defense's own."""
+    """The name of the method that made the released weights, as in `Attack.aims`. By default the defense's name."""
     offloaded: Mapping[str, Offloaded] = field(default_factory=dict)
     """Weights that are released in disguise. Their originals are secured."""

@@ -1,11 +1,11 @@
-"""Declaring a weight in disguise, and the keyed steps that do it: how each is applied and undone, and at what cost."""
+"""Weight obfuscation: `Offloaded`, which releases a matrix in disguise, and the keyed steps and masks that it uses."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ Boundary = Literal["padded", "clear"]
 
 
 class Keyed(ABC):
-    """Its fields are its keys, which stay in the enclave."""
+    """The base class of steps and masks. Its fields are its secret keys, which stay in the enclave."""
 
     kind: ClassVar[str]
 
@@ -27,42 +27,50 @@ class Keyed(ABC):
     @property
     @abstractmethod
     def size(self) -> int:
-        """What the customer is told of it, besides its kind."""
+        """The one number that the customer knows of it, such as a mask's rank."""
 
     @abstractmethod
     def flops(self, width: int) -> float:
-        """The enclave's, for one token."""
+        """Return the FLOPs that it costs the enclave for one token, on vectors of this width."""
 
 
-class Step(Keyed):
-    """An invertible map of a matrix's inputs or of its outputs. Every method works on the last axis."""
+class DisguiseStep(Keyed):
+    """An invertible linear map that disguises a matrix's inputs or outputs. Its methods work on the last axis."""
 
     @abstractmethod
-    def hide(self, weights: Tensor) -> Tensor: ...
+    def hide(self, weights: Tensor) -> Tensor:
+        """Apply the map to the weights."""
 
     @abstractmethod
     def undo(self, product: Tensor) -> Tensor:
-        """The true outputs, from those of a matrix whose outputs were hidden."""
+        """Recover the true outputs from the outputs of a matrix whose output side was disguised."""
 
     def feed(self, inputs: Tensor) -> Tensor:
-        """What to give a matrix whose inputs were hidden. For an orthogonal map, that is the same map."""
+        """Map true inputs to the inputs for a matrix whose input side was disguised.
+
+        The default is right for an orthogonal map.
+        """
         return self.hide(inputs)
 
 
 class Mask(Keyed):
-    """What is added to a matrix before any step. The enclave subtracts its product."""
+    """A secret matrix that is added to a weight before any step. The enclave subtracts its share of the product."""
 
     @abstractmethod
-    def added_to(self, matrix: Tensor) -> Tensor: ...
+    def added_to(self, matrix: Tensor) -> Tensor:
+        """Return the matrix plus the mask."""
 
     @abstractmethod
-    def subtracted(self, product: Tensor, inputs: Tensor) -> Tensor: ...
+    def subtracted(self, product: Tensor, inputs: Tensor) -> Tensor:
+        """Return `product` minus the mask's product with `inputs`."""
 
 
 @dataclass(frozen=True, eq=False)
-class Scale(Step):
+class Scale(DisguiseStep):
+    """A step that multiplies each input or output by a secret factor."""
+
     factors: Tensor
-    """One for each entry, or one for all."""
+    """One factor for each input or output, or a single factor for all."""
     kind = "scale"
 
     @property
@@ -83,13 +91,16 @@ class Scale(Step):
 
 
 @dataclass(frozen=True, eq=False)
-class Permute(Step):
+class Permute(DisguiseStep):
+    """A step that reorders the inputs or outputs by a secret permutation."""
+
     order: Tensor
     """Place i gets the entry `order[i]`."""
     kind = "permute"
 
     @classmethod
     def drawn(cls, width: int, generator: torch.Generator) -> Permute:
+        """Draw a random permutation of `width` entries."""
         return cls(torch.randperm(width, generator=generator, dtype=torch.int32))
 
     @property
@@ -107,11 +118,11 @@ class Permute(Step):
 
 
 @dataclass(frozen=True, eq=False)
-class Reflect(Step):
-    """Householder's I - 2 u u^T."""
+class Reflect(DisguiseStep):
+    """A step that applies the Householder reflection I - 2 u u^T, for a secret unit vector u."""
 
     normal: Tensor
-    """u, of length 1."""
+    """The unit vector u."""
     kind = "reflect"
 
     @property
@@ -130,8 +141,8 @@ class Reflect(Step):
 
 
 @dataclass(frozen=True, eq=False)
-class Mix(Step):
-    """Each run of entries is multiplied by a small matrix of its own."""
+class Mix(DisguiseStep):
+    """A step that multiplies each group of consecutive inputs or outputs by its own small secret matrix."""
 
     blocks: Tensor
     """`[groups, size, size]`."""
@@ -145,23 +156,23 @@ class Mix(Step):
         return 2 * self.size * width
 
     def hide(self, weights: Tensor) -> Tensor:
-        return self._times(self.blocks, weights)
+        return self._multiply(self.blocks, weights)
 
     def undo(self, product: Tensor) -> Tensor:
-        return self._times(self.blocks.double().inverse(), product)
+        return self._multiply(self.blocks.double().inverse(), product)
 
     def feed(self, inputs: Tensor) -> Tensor:
-        return self._times(self.blocks.double().inverse().mT, inputs)
+        return self._multiply(self.blocks.double().inverse().mT, inputs)
 
-    def _times(self, blocks: Tensor, values: Tensor) -> Tensor:
+    def _multiply(self, blocks: Tensor, values: Tensor) -> Tensor:
         return torch.einsum("gij,...gj->...gi", blocks.to(values), values.unflatten(-1, (-1, self.size))).flatten(-2)
 
 
 @dataclass(frozen=True, eq=False)
-class Decoys(Step):
-    """Each output gets one of some random rows added, and those rows follow as further outputs.
+class Decoys(DisguiseStep):
+    """A step that adds one of several random rows to each row of the matrix, and appends those random rows.
 
-    They are released with the matrix, so only `chosen` is a key.
+    The random rows are released with the matrix, so only `chosen` is secret.
     """
 
     chosen: Tensor
@@ -196,6 +207,8 @@ class Decoys(Step):
 
 @dataclass(frozen=True, eq=False)
 class LowRank(Mask):
+    """A mask that is the product `left @ right`."""
+
     left: Tensor
     """`[outputs, rank]`."""
     right: Tensor
@@ -218,8 +231,10 @@ class LowRank(Mask):
 
 @dataclass(frozen=True, eq=False)
 class Sparse(Mask):
+    """A mask that adds `values` to a few entries of the matrix."""
+
     places: Tensor
-    """Of the entries, in the matrix's row-major order."""
+    """The entries' indices in the flattened matrix."""
     values: Tensor
     kind = "sparse"
 
@@ -238,26 +253,31 @@ class Sparse(Mask):
 
 
 class Offloaded:
-    """One weight in disguise. The release and its recovery both follow from these steps, so they always agree."""
+    """A weight that is released in disguise: the customer's GPU multiplies by it, and the enclave undoes the keys.
+
+    The released matrix and the enclave's work are both derived from the same steps, so they always agree.
+    """
 
     def __init__(
         self,
         matrix: Tensor,
         *,
         mask: Mask | None = None,
-        inputs: Sequence[Step] = (),
-        outputs: Sequence[Step] = (),
+        inputs: Sequence[DisguiseStep] = (),
+        outputs: Sequence[DisguiseStep] = (),
         boundary: Boundary = "padded",
         transfers: Sequence[int] | None = None,
         pad_rank: int | None = None,
         projections: Sequence[Tensor] = (),
     ) -> None:
-        """`matrix` has a row for each output. It gets the `mask`, then the steps of `inputs`, then those of `outputs`.
+        """Disguise an `[outputs, inputs]` matrix: add `mask`, then apply the steps in `inputs`, then `outputs`.
 
-        `transfers` has the width of each vector that crosses the boundary for one token: by default the input and the
-        product. With none, its keys cancel against its neighbours', and the enclave does no work for it. Only such a
-        weight may be a vector or the head. Pads are fresh, or with `pad_rank` are sums of that many stored ones.
-        `projections` tells attacks the rows of each projection of a fused matrix, if its keys keep those apart.
+        `boundary` is "padded" if one-time pads hide the activations that leave the enclave, and "clear" if the customer
+        sees them. Each pad is fresh, or with `pad_rank` is a combination of that many stored pads.
+        `transfers` lists the width of each vector that enters or leaves the enclave for one token: by default the input
+        and the product. Give `()` if the keys cancel against those of neighbouring weights, so that the enclave does no
+        work for this one. Only then may the weight be a vector or the head.
+        `projections` tells attacks the rows of each projection in a fused matrix, if each is disguised separately.
         """
         if boundary not in ("padded", "clear"):
             raise ValueError(f"boundary can't be {boundary!r}. Give 'padded' or 'clear'.")
@@ -276,10 +296,34 @@ class Offloaded:
 
     @property
     def keyed(self) -> list[tuple[str, Keyed]]:
-        """Each step and the mask, with where it acts."""
+        """Each step and the mask, paired with its side: "inputs", "outputs" or "mask"."""
         sides: dict[str, Sequence[Keyed]] = {"inputs": self.inputs, "outputs": self.outputs}
         sides["mask"] = [self.mask] if self.mask else []
         return [(side, keyed) for side, found in sides.items() for keyed in found]
 
 
 KINDS: dict[str, type[Keyed]] = {kind.kind: kind for kind in (Scale, Permute, Reflect, Mix, Decoys, LowRank, Sparse)}
+
+
+class Hint(NamedTuple):
+    """What the customer knows of a step or a mask: its kind and size, but not its keys."""
+
+    kind: str
+    size: int
+    """A mask's rank or entries, a group's size, or the number of decoys, factors or places."""
+    key: int
+    """Steps that share their keys have the same number."""
+
+
+@dataclass(frozen=True, eq=False)
+class Disguised:
+    """What an attack sees of an offloaded weight: the released matrix, and a hint for its mask and each step."""
+
+    public: Tensor
+    """The released matrix, as `[outputs, inputs]`."""
+    mask: Hint | None
+    inputs: tuple[Hint, ...]
+    outputs: tuple[Hint, ...]
+    boundary: Boundary
+    projections: tuple[Tensor, ...] = ()
+    """The rows of each projection that was disguised apart from the others, with an equal share of the mask's rank."""

@@ -10,10 +10,13 @@ from bench.common.files import bare
 OwnPath = Annotated[
     str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value), PlainSerializer(bare)
 ]
-"""A parameter that may name a file or folder. A record holds only its last name."""
+"""The type of a parameter that may be a path. A record stores only the path's last component."""
 
 
 class Parameters(BaseModel):
-    """Typed fields, from which come validation, `bench list` and the record. A field's docstring describes it."""
+    """The base class of plugins and transforms, whose typed fields are their parameters.
+
+    The fields are validated, shown by `bench list` with their docstrings, and stored in the record.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)

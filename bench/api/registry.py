@@ -25,16 +25,17 @@ _NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
 
 
 def normalise(name: str) -> str:
-    """`FT_all` is `ft-all`."""
+    """Convert a plugin's name to its standard spelling, so that `FT_all` becomes `ft-all`."""
     return name.strip().lower().replace("_", "-")
 
 
 def is_name(name: str) -> bool:
+    """Return whether a plugin may have this name."""
     return bool(_NAME.fullmatch(name)) and name not in ("all", "auto")
 
 
 class PluginRegistry(Generic[P]):
-    """The plugins of one kind. Each is imported when it is first asked for, so a broken one stops no other."""
+    """All defenses, or all attacks, by name. Each is imported on first use, so a broken one stops no other."""
 
     def __init__(self, kind: str, base: type[P]) -> None:
         self.kind, self.base = kind, base
@@ -48,19 +49,21 @@ class PluginRegistry(Generic[P]):
         return {*self._points, *self._classes}
 
     def add(self, plugin: type[P]) -> None:
+        """Register a plugin class that has no entry point."""
         self.check(plugin)
         if plugin.name in self._points or self._classes.get(plugin.name, plugin) is not plugin:
             raise InputError(f"There is already a {self.kind} named {plugin.name!r}. Rename {plugin.__name__}.")
         self._classes[plugin.name] = plugin
 
     def get(self, name: str) -> type[P]:
+        """Return the plugin class of this name, importing it if necessary."""
         key = normalise(name)
         if key not in self._classes:
             if key not in self._points:
                 raise unknown(self.kind, name, self.names)
-            point, *rivals = self._points[key]
-            if rivals:
-                raise InputError(f"{point.value} and {rivals[0].value} are both named {key!r}. Uninstall one.")
+            point, *duplicates = self._points[key]
+            if duplicates:
+                raise InputError(f"{point.value} and {duplicates[0].value} are both named {key!r}. Uninstall one.")
             try:
                 with redirect_stdout(sys.stderr):
                     plugin = point.load()
@@ -70,7 +73,7 @@ class PluginRegistry(Generic[P]):
         return self._classes[key]
 
     def survey(self, names: Iterable[str] | None = None) -> tuple[list[type[P]], list[str]]:
-        """Every plugin that imports, once whatever its aliases, and the error of each that doesn't."""
+        """Import the named plugins, or all. Return the classes, and a message for each that failed to import."""
         found: set[type[P]] = set()
         problems = []
         for name in sorted(self.names if names is None else set(map(normalise, names))):
@@ -81,15 +84,19 @@ class PluginRegistry(Generic[P]):
         return sorted(found, key=lambda plugin: plugin.name), problems
 
     def every(self) -> list[type[P]]:
-        """What `all` stands for: each plugin that imports and needs no parameter. The others are named."""
+        """Return the plugins that `all` stands for: those that import and have no required parameter.
+
+        A warning is logged for each plugin that is left out.
+        """
         plugins, problems = self.survey()
-        bare = [plugin for plugin in plugins if not any(f.is_required() for f in plugin.model_fields.values())]
-        problems += [f"The {self.kind} {plugin.name!r} needs parameters." for plugin in plugins if plugin not in bare]
+        usable = [plugin for plugin in plugins if not any(f.is_required() for f in plugin.model_fields.values())]
+        problems += [f"The {self.kind} {plugin.name!r} needs parameters." for plugin in plugins if plugin not in usable]
         for problem in problems:
             log.warning("%s `all` leaves it out.", problem)
-        return bare
+        return usable
 
     def create(self, plugin: type[P], params: Mapping[str, Any]) -> P:
+        """Instantiate a plugin with these parameters, or raise an `InputError` that names the wrong one."""
         values = dict(params)
         for key, value in params.items():
             if key not in plugin.model_fields:
@@ -102,6 +109,7 @@ class PluginRegistry(Generic[P]):
             raise InputError(f"In the {self.kind} {plugin.name}, {explain(error)}") from error
 
     def check(self, plugin: Any) -> type[P]:
+        """Return `plugin` if it is a complete plugin class with a valid name, or else raise `InputError`."""
         if not (isinstance(plugin, type) and issubclass(plugin, self.base)) or inspect.isabstract(plugin):
             raise InputError(f"{plugin!r} must be a subclass of bench.{self.base.__name__} with all its methods.")
         name = getattr(plugin, "name", None)
@@ -114,6 +122,8 @@ class PluginRegistry(Generic[P]):
 
 
 class Registry:
+    """The installed defenses and attacks, and those that the Python `files` define."""
+
     def __init__(self, files: Iterable[str | Path] = ()) -> None:
         self.defenses = PluginRegistry("defense", Defense)  # type: ignore[type-abstract]
         self.attacks = PluginRegistry("attack", Attack)  # type: ignore[type-abstract]
@@ -121,7 +131,7 @@ class Registry:
             self._load(file)
 
     def find(self, name: str) -> type[Plugin]:
-        """The defense of this name, or else the attack."""
+        """Return the defense of this name, or else the attack of this name."""
         for plugins_of_kind in (self.defenses, self.attacks):
             if normalise(name) in plugins_of_kind.names:
                 return plugins_of_kind.get(name)
@@ -136,13 +146,13 @@ class Registry:
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))  # It may import the files beside it.
         try:
-            # Not through the loader, whose cached bytecode can outlive an edit made within the same second.
+            # The usual loader is avoided, since its cached bytecode can miss an edit made within the same second.
             with redirect_stdout(sys.stderr):
                 exec(compile(path.read_bytes(), path, "exec"), vars(module))
         except Exception as error:
             raise InputError(f"The plugin file {path} fails to import: {error!r}") from error
-        own = [item for item in vars(module).values() if isinstance(item, type) and item.__module__ == spec.name]
-        plugins = [item for item in own if issubclass(item, Defense | Attack) and "name" in vars(item)]
+        classes = [item for item in vars(module).values() if isinstance(item, type) and item.__module__ == spec.name]
+        plugins = [item for item in classes if issubclass(item, Defense | Attack) and "name" in vars(item)]
         if not plugins:
             raise InputError(f'{path} defines no subclass of bench.Defense or bench.Attack with a name = "..." line.')
         for plugin in plugins:
@@ -153,7 +163,7 @@ class Registry:
 
 
 def explain(error: ValidationError) -> str:
-    """pydantic's complaints as one sentence."""
+    """Turn a pydantic validation error into one sentence."""
     problems = []
     for problem in error.errors():
         message = problem["msg"].removeprefix("Value error, ").rstrip(".")

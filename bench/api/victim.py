@@ -1,4 +1,4 @@
-"""What a defense is given."""
+"""What a defense or a game is given: the victim, and a context with data, randomness and measurements."""
 
 from __future__ import annotations
 
@@ -13,18 +13,18 @@ from bench.common.errors import InputError
 from bench.common.hashing import digest
 from bench.models.anatomy import EMBED, Part
 from bench.models.batch import Batch, Query
-from bench.models.cipher.mode import outside_cipher_mode
 from bench.models.codec import Codec
 from bench.models.float32_loss import answer_losses
 from bench.models.forward import Network
+from bench.models.sampling_mode import outside_cipher_mode
 from bench.models.shards import whole
 from bench.models.weights import ByName, Init, redraw
 
-_PASS_TOKENS = 1024
+_PASS_TOKENS = 512
 
 
 class Copies(ByName):
-    """Each look-up gives a whole copy of its own, so nothing can be changed through it."""
+    """A mapping that returns a copy of each tensor, so that the originals can't be changed through it."""
 
     @outside_cipher_mode()
     def __getitem__(self, name: str) -> Tensor:
@@ -32,7 +32,7 @@ class Copies(ByName):
 
 
 class Victim:
-    """The vendor's model, read-only."""
+    """The vendor's model as a defense sees it: its anatomy, its codec, and copies of its weights by name."""
 
     def __init__(self, network: Network, codec: Codec, base: Mapping[str, Tensor] | None = None) -> None:
         self.anatomy = network.anatomy
@@ -43,7 +43,7 @@ class Victim:
 
 
 class Calibration(Protocol):
-    """The vendor's data, which holds no evaluation item and none of the attack's queries."""
+    """The vendor's calibration data, which holds no evaluation item and none of the attack's queries."""
 
     def samples(self, count: int) -> list[Query]: ...
 
@@ -51,42 +51,45 @@ class Calibration(Protocol):
 
 
 Remember = Callable[[str, Callable[[], Any]], Any]
-"""Computes a JSON value once for each key and victim."""
+"""`remember(key, compute)` returns the JSON value that `compute()` gives, cached by the key and the victim."""
 Progress = Callable[[str, float, float], None]
 
 
 class Context:
-    """Data, randomness and measurements for a defense."""
+    """Gives a defense calibration data, a random generator, and cached measurements of the victim."""
 
     def __init__(
         self, network: Network, data: Calibration, generator: torch.Generator, remember: Remember, progress: Progress
     ) -> None:
         self._network, self._data, self._remember, self._progress = network, data, remember, progress
         self.generator = generator
-        """In `protect`, what torch's sampling functions draw with it comes from a cipher."""
+        """The source of the defense's randomness. In `protect`, torch's draws from it come from a cipher."""
         self._measured: dict[str, dict[Query, float]] = {}
 
     @outside_cipher_mode()
     def samples(self, count: int) -> list[Query]:
-        """Up to `count` samples of the query mix, each with some of its answer."""
+        """Return up to `count` calibration samples from the query mix, each with at least part of its answer."""
         return self._data.samples(count)
 
     @outside_cipher_mode()
     def prose(self, tokens: int) -> list[Query]:
-        """Up to `tokens` tokens of running text."""
+        """Return up to `tokens` tokens of running text."""
         return self._data.prose(tokens)
 
     def loss(
         self, samples: Sequence[Query], redrawn: Collection[str] = (), seed: int = 0, init: Init = "xavier"
     ) -> float:
-        """The mean cross-entropy on the samples' answer tokens, with the weights `redrawn` drawn at random."""
+        """Return the victim's mean cross-entropy on the answer tokens, with random values in the `redrawn` weights."""
         return sum(self.losses(samples, redrawn, seed, init)) / sum(query.answer_tokens for query in samples)
 
     @outside_cipher_mode()
     def losses(
         self, samples: Sequence[Query], redrawn: Collection[str] = (), seed: int = 0, init: Init = "xavier"
     ) -> list[float]:
-        """As `loss`, but each sample's sum over its `answer_tokens`. Both are in float32, and run a sample once."""
+        """Return each sample's summed cross-entropy on its answer tokens. The arguments are those of `loss`.
+
+        Both methods compute in float32, and cache each sample's result.
+        """
         if not any(query.answer_tokens for query in samples):
             raise InputError("The calibration samples have no answer tokens. Give --queries rows with answers or text.")
         draw = digest(sorted(redrawn), seed, init)
@@ -102,16 +105,20 @@ class Context:
     def activations(
         self, samples: Sequence[Query], modules: Sequence[str]
     ) -> Iterator[dict[str, tuple[Tensor, Tensor]]]:
-        """What enters and leaves each of the layers' `modules` in the victim, a few hundred tokens at a time."""
+        """Yield the input and output of each of these modules of the victim, a few hundred tokens at a time."""
         through = Part(EMBED, max(map(self._network.anatomy.block, modules)))
-        for batch in self._passes("Calibrating the defense", samples, _PASS_TOKENS // 2):
+        batches = list(Batch(samples).split(_PASS_TOKENS))
+        advance = partial(self._progress, "Calibrating the defense")
+        for done, batch in enumerate(batches):
+            advance(done, len(batches))
             with outside_cipher_mode():
                 seen = self._network.tap(through, batch, None, modules)[1]
             yield seen
+        advance(len(batches), len(batches))
 
     @outside_cipher_mode()
     def ranges(self, samples: Sequence[Query], modules: Sequence[str]) -> dict[str, Tensor]:
-        """The lowest and the highest value of each output of each of `modules` in the victim, as `[2, outputs]`."""
+        """Return the minimum and maximum of each output of each of these modules, as a `[2, outputs]` tensor."""
         key = digest("ranges", [query.ids for query in samples], list(modules))
         found = self._remember(key, lambda: self._ranges(samples, modules))
         return {name: torch.tensor(found[name]) for name in modules}
@@ -125,16 +132,9 @@ class Context:
                 ends[name] = torch.stack([low.minimum(output.amin(0)), high.maximum(output.amax(0))])
         return {name: pair.tolist() for name, pair in ends.items()}
 
-    def _passes(self, activity: str, samples: Sequence[Query], tokens: int) -> Iterator[Batch]:
-        batches = list(Batch(samples).split(tokens))
-        for done, batch in enumerate(batches):
-            self._progress(activity, done, len(batches))
-            yield batch
-        self._progress(activity, len(batches), len(batches))
-
 
 class GameContext(Context):
-    """A game may also read datasets, and tune the victim."""
+    """The `Context` of a game, which can also read datasets and fine-tune the victim."""
 
     def __init__(
         self,
@@ -144,6 +144,6 @@ class GameContext(Context):
     ) -> None:
         vars(self).update(vars(context))
         self.rows = rows
-        """`rows(name, split)`, of a dataset that the attack names in its `inputs`."""
+        """`rows(name, split)` returns the rows of a dataset that the attack names in its `inputs`."""
         self.tune = tune
         """`tune(samples, lr, epochs, batch)` gives the victim's weights after AdamW on the samples."""

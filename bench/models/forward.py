@@ -36,6 +36,8 @@ class _Done(Exception):
 
 
 class _StandIn(nn.Module):
+    """Takes a layer's place in a forward pass, and hands the layer's arguments to `act` instead of running it."""
+
     def __init__(self, layer: nn.Module, act: Callable[[Call], Tensor], outputs: int) -> None:
         super().__init__()
         self.__dict__.update(_layer=layer, _act=act, _outputs=outputs)
@@ -54,7 +56,7 @@ def _run_layer(layer: nn.Module, call: Call, hidden: Tensor) -> Tensor:
         return first_tensor(layer(*args, **kwargs))
 
 
-def _inside(layer: nn.Module, work: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+def _as_layers_forward(layer: nn.Module, work: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
     """Run `work` in place of the layer's own pass, so that a sharded layer gathers its weights for it."""
     vars(layer)["forward"] = work
     try:
@@ -85,20 +87,22 @@ class Network:
         self._layers = net.get_submodule(anatomy.layers_name)
         self._sharded = is_sharded(net)
         equip(net)
-        self.thrift = int(self._sharded)
-        """At 1, a layer's activations are made again in the backward pass. Each 1 more halves a pass's queries."""
+        self.activation_checkpointing = self._sharded
+        """Whether each layer's activations are computed again in the backward pass, instead of being kept."""
+        self.microbatch_splits = 0
+        """How many times the number of queries that run at once has been halved."""
 
     def run(self, part: Part, batch: Batch, inputs: Tensor | None = None) -> Tensor:
-        """The part's output. It takes `inputs`, unless it starts at the embeddings and so takes the batch's tokens."""
+        """Return the part's output. A part that starts at the embeddings reads the batch's tokens, and no `inputs`."""
         hidden = self.body(part, batch, inputs)
         return self.head(hidden) if part.last == self.anatomy.num_layers else hidden
 
     def body(self, part: Part, batch: Batch, inputs: Tensor | None = None) -> Tensor:
-        """As `run`, but stopping short of the head, so that logits can be made a few rows at a time."""
+        """Run the part without the head, so that the caller can compute logits a few rows at a time."""
         return self.tap(part, batch, inputs, ())[0]
 
     def tap(self, part: Part, batch: Batch, inputs: Tensor | None, modules: Sequence[str]) -> Tapped:
-        """As `body`, and also what entered and left each of `modules`."""
+        """Run the part without the head. Return its output, and the input and output of each of `modules`."""
         check_inputs(part, batch, inputs)
         if inputs is not None:
             inputs = inputs.to(self.net.device, self.net.dtype)
@@ -109,45 +113,57 @@ class Network:
         return found[0], {name: (found[2 * i + 1], found[2 * i + 2]) for i, name in enumerate(modules)}
 
     def _by_rotation(self, part: Part, batch: Batch, inputs: Tensor | None, modules: Sequence[str]) -> list[Tensor]:
-        """Queries that the model rotates differently run apart. Processes split alike, and so make as many passes."""
+        """Run queries separately if their lengths give them different rotary frequencies.
+
+        All ranks split a batch in the same way, so they make the same number of passes.
+        """
         kinds = [rotation(self.anatomy.config, len(query)) for query in batch.queries]
         if len(set(kinds)) == 1:
-            return self._in_pieces(part, batch, inputs, modules)
+            return self._in_microbatches(part, batch, inputs, modules)
         rows = torch.arange(batch.tokens, device=self.net.device).split([len(query) for query in batch.queries])
         each, taken = [], []
         for kind in dict.fromkeys(kinds):
-            members = [place for place, own in enumerate(kinds) if own == kind]
+            members = [place for place, each_kind in enumerate(kinds) if each_kind == kind]
             taken.append(torch.cat([rows[place] for place in members]))
             alike = Batch(batch.queries[place] for place in members)
-            each.append(self._in_pieces(part, alike, None if inputs is None else inputs[taken[-1]], modules))
+            each.append(self._in_microbatches(part, alike, None if inputs is None else inputs[taken[-1]], modules))
         order = torch.cat(taken).argsort()
         return [torch.cat(pieces).index_select(0, order) for pieces in zip(*each, strict=True)]
 
-    def _in_pieces(self, part: Part, batch: Batch, inputs: Tensor | None, modules: Sequence[str]) -> list[Tensor]:
+    def _in_microbatches(self, part: Part, batch: Batch, inputs: Tensor | None, modules: Sequence[str]) -> list[Tensor]:
         if self._sharded and part.last > EMBED:
             if inputs is None:
                 part, inputs = Part(0, part.last), self.body(Part(EMBED, EMBED), batch)
             share = Share(batch)
             return list(map(share.join, self._through(part, share.batch, share.take(inputs), modules)))
-        if self.thrift > 1:
-            pieces = Batch.group(batch.queries, max(len(batch.queries) >> self.thrift - 1, 1))
+        if self.microbatch_splits:
+            pieces = Batch.group(batch.queries, max(len(batch.queries) >> self.microbatch_splits, 1))
             rows = [None] * len(pieces) if inputs is None else inputs.split([piece.tokens for piece in pieces])
-            each = [self._through(part, piece, own, modules) for piece, own in zip(pieces, rows, strict=True)]
+            each = [self._through(part, piece, given, modules) for piece, given in zip(pieces, rows, strict=True)]
             return list(map(torch.cat, zip(*each, strict=True)))
         return self._through(part, batch, inputs, modules)
 
     def reduce_memory(self, queries: int) -> bool:
-        """Hold less of a batch of this many queries at once, if that can be done. Processes can't decide so apart."""
-        if self._sharded or (self.thrift and queries >> self.thrift - 1 <= 1):
+        """Turn on activation checkpointing, or if it is on, halve the microbatch. Return False if neither is possible.
+
+        `queries` is the size of the batch. A sharded model is never changed, since one rank can't decide that alone.
+        """
+        if self._sharded or (self.activation_checkpointing and queries >> self.microbatch_splits <= 1):
             return False
-        self.thrift += 1
+        if self.activation_checkpointing:
+            self.microbatch_splits += 1
+        self.activation_checkpointing = True
         return True
 
     def _through(self, part: Part, batch: Batch, inputs: Tensor | None, modules: Sequence[str]) -> list[Tensor]:
-        """The output, and then what entered and left each module."""
+        """Return the part's output, followed by the input and output of each of `modules`."""
         if inputs is not None and part.module and self.anatomy.cuttable.get(part.module):
-            # A copy, since a module may work in place.
-            return [_inside(self._layers[part.first], self.net.get_submodule(part.module), inputs[None].clone())[0]]
+            # The inputs are copied, since a module may work in place.
+            return [
+                _as_layers_forward(self._layers[part.first], self.net.get_submodule(part.module), inputs[None].clone())[
+                    0
+                ]
+            ]
         layouts = lay_out(batch, self.anatomy.packs, self.anatomy.hidden_size, self.net.device, self._sharded)
         results = []
         for layout in layouts:
@@ -158,10 +174,10 @@ class Network:
         return [torch.cat(pieces).index_select(0, order) for pieces in zip(*results, strict=True)]
 
     def head(self, hidden: Tensor) -> Tensor:
-        """Logits from the last layer's output. The model's own code makes them, soft caps and scales included."""
+        """Compute logits from the last layer's output, with the model's own code, including any soft cap or scale."""
         ids = torch.ones(len(hidden), 1, dtype=torch.long, device=hidden.device)
         rows = hidden[:, None].clone()  # Callers keep `hidden`, and the model may work in place.
-        with self._standing_in(lambda call: rows), knowing(packed=False), fast_products():
+        with self._with_stand_ins(lambda call: rows), knowing(packed=False), fast_products():
             logits: Tensor = self.net(ids, use_cache=False).logits.squeeze(1)
         if self.net.dtype == torch.float16 and not self._sharded:  # One process must not stop without the others.
             check_overflow(logits.amax(-1), torch.float16, "The model's logits")
@@ -178,7 +194,7 @@ class Network:
             return input_of(call)
 
         positions = {} if layout.positions is None else {"position_ids": layout.positions}
-        with self._standing_in(note, needed), knowing(packed=bool(positions)), suppress(_Done):
+        with self._with_stand_ins(note, needed), knowing(packed=bool(positions)), suppress(_Done):
             self.net(layout.ids, use_cache=False, **positions)
         if stays_stretched(self.anatomy.config, max(map(max, layout.lengths))):
             self.body(Part(EMBED, EMBED), Batch([Query((0,))]))
@@ -186,17 +202,16 @@ class Network:
             calls = _with_segmented_masks(calls, layout.lengths[0])
         if part.module and inputs is not None:
             layer = self._layers[part.first]
-            return _inside(layer, partial(self._run_module, part.module, layer, calls[part.first]), inputs)
+            return _as_layers_forward(layer, partial(self._run_module, part.module, layer, calls[part.first]), inputs)
         hidden = input_of(calls[0]) if inputs is None else inputs
         for index in range(max(part.first, 0), min(part.last + 1, self.anatomy.num_layers)):
             run = partial(_run_layer, self._layers[index], calls[index])
-            hidden = (
-                checkpoint(run, hidden, use_reentrant=False) if self.thrift and torch.is_grad_enabled() else run(hidden)
-            )
+            recompute = self.activation_checkpointing and torch.is_grad_enabled()
+            hidden = checkpoint(run, hidden, use_reentrant=False) if recompute else run(hidden)
         return hidden
 
     def _run_module(self, name: str, layer: nn.Module, call: Call, inputs: Tensor) -> Tensor:
-        """Attention takes further arguments from its layer, so the layer runs up to it."""
+        """Run one module on `inputs`. Its layer runs up to it, since attention takes further arguments from there."""
         module = self.net.get_submodule(name)
 
         def stop(*_: Any) -> None:
@@ -212,7 +227,7 @@ class Network:
         return seen[name][1]
 
     @contextmanager
-    def _standing_in(self, act: Callable[[Call], Tensor], count: int | None = None) -> Iterator[None]:
+    def _with_stand_ins(self, act: Callable[[Call], Tensor], count: int | None = None) -> Iterator[None]:
         real = list(self._layers)[:count]
         try:
             for index, layer in enumerate(real):
@@ -224,6 +239,7 @@ class Network:
 
 
 def check_inputs(part: Part, batch: Batch, inputs: Tensor | None) -> None:
+    """Raise `ValueError` unless `inputs` are what this part takes for this batch."""
     if part.first == EMBED:
         if inputs is not None:
             raise ValueError("This part starts at the embeddings, so it takes the batch's tokens and no inputs.")
@@ -232,7 +248,7 @@ def check_inputs(part: Part, batch: Batch, inputs: Tensor | None) -> None:
 
 
 def examine(net: PreTrainedModel) -> Network:
-    """The model, ready to run in parts. Its cut is proven on a few tokens first."""
+    """Wrap a model as a `Network`, after checking on a few tokens that its parts compute what the whole does."""
     network = Network(net, Anatomy(net))
     prove(net, network.anatomy, network.run)
     return network

@@ -1,4 +1,4 @@
-"""A bounded store of passes through the served model. What it can't hold is computed again, free of charge."""
+"""A cache of the served model's activations, in memory and on disk. What doesn't fit is recomputed, free of charge."""
 
 import shutil
 from collections.abc import Callable
@@ -13,11 +13,11 @@ from bench.models.batch import upload
 
 MEMORY_BYTES = 32 * 2**20
 DISK_BYTES = 8 * 2**30
-"""Or a quarter of the disk's free space, if that is less."""
+"""The most that the cache writes to disk. It also takes no more than a quarter of the free space."""
 
 
 class ActivationCache:
-    """The latest stay in memory. With a folder, others last for later epochs, and for a run that resumes."""
+    """Keeps the most recent activations in memory, and in `folder` others for later epochs and resumed runs."""
 
     def __init__(self, device: torch.device, folder: Path | None = None) -> None:
         self._device, self._folder = device, folder
@@ -29,6 +29,7 @@ class ActivationCache:
             self._room = min(DISK_BYTES, (shutil.disk_usage(folder).free + used) / 4) / distributed.world_size() - used
 
     def get(self, key: str, compute: Callable[[], list[Tensor]]) -> list[Tensor]:
+        """Return the tensors that are cached under `key`, or else compute and cache them."""
         tensors = self._latest[key] = self._latest.pop(key, []) or self._load(key, compute)
         while len(self._latest) > 2 and sum(map(_size, self._latest.values())) > MEMORY_BYTES:
             del self._latest[next(iter(self._latest))]

@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from bench.api.enclave import is_product, named_keys
+from bench.api.matrices import is_product
 from bench.models.anatomy import Part, within
 from bench.models.shards import whole
 from bench.models.weights import weights_digest
+from bench.serving.enclave import named_keys
 from bench.serving.served import ServedModel
 
 
 def as_stored(weight: Tensor, checkpoint_dtype: torch.dtype) -> Tensor:
-    """The weight in the checkpoint's dtype, if it was only widened to be computed with. No value changes."""
+    """Cast a weight to the checkpoint's narrower dtype if that changes no value. Otherwise return it as it is."""
     if weight.is_floating_point() and checkpoint_dtype.itemsize < weight.itemsize:
         narrow = weight.to(checkpoint_dtype)
         if torch.equal(narrow.to(weight.dtype), weight):
@@ -24,24 +25,27 @@ def as_stored(weight: Tensor, checkpoint_dtype: torch.dtype) -> Tensor:
 
 
 def enclosed_parts(served: ServedModel) -> list[Part]:
-    """The parts that run inside. A replaced module with no secret runs in the open, as an offloaded product does."""
+    """Return the parts that run in the enclave. Offloaded products and modules with no secret run outside."""
     outside = [name for name, new in served.deployment.replaced.items() if not new.secret]
     return [p for p in served.parts if p.module not in outside and f"{p.module}.weight" not in served.offloaded]
 
 
 def recoverable(served: ServedModel) -> list[str]:
-    """The secured vectors and heads that follow from their release and its keys, so that nobody stores them."""
+    """Name the secured vectors and heads that need not be stored, since their release and its keys give them."""
     return [
         name
-        for name, own in served.offloaded.items()
+        for name, offloaded in served.offloaded.items()
         if name in served.secured
         and not is_product(served.anatomy, name)
-        and own.given == weights_digest([("", served.plain.get_parameter(name))])
+        and offloaded.given == weights_digest([("", served.plain.get_parameter(name))])
     ]
 
 
 def _module_tensors(served: ServedModel, checkpoint_dtype: torch.dtype, secret: bool) -> dict[str, Tensor]:
-    """The replaced modules' secret or public tensors, as `MODULE:NAME`. An offloaded product's bias is a weight."""
+    """Return the replaced modules' secret or public tensors, named `MODULE:NAME`.
+
+    An offloaded product's bias is stored as any other weight is.
+    """
     recovered, found = set(recoverable(served)), {}
     for module, new in served.deployment.replaced.items():
         for name, tensor in (new.secret if secret else new.public).items():
@@ -53,21 +57,27 @@ def _module_tensors(served: ServedModel, checkpoint_dtype: torch.dtype, secret: 
 
 
 def public_tensors_of(served: ServedModel, checkpoint_dtype: torch.dtype) -> dict[str, Tensor]:
-    """The public tensors of replaced modules, as `MODULE:NAME`."""
+    """Return the replaced modules' public tensors, named `MODULE:NAME`."""
     return _module_tensors(served, checkpoint_dtype, secret=False)
 
 
 def secrets_of(served: ServedModel, checkpoint_dtype: torch.dtype) -> dict[str, Tensor]:
-    """The secrets of replaced modules and the keys of disguised weights, as `OWNER:NAME`. Some may be shared."""
+    """Return the replaced modules' secrets and the disguised weights' keys, named `OWNER:NAME`.
+
+    A tensor that several owners share appears under each of their names.
+    """
     found = _module_tensors(served, checkpoint_dtype, secret=True)
-    for weight, own in served.offloaded.items():
+    for weight, offloaded in served.offloaded.items():
         if not is_product(served.anatomy, weight):
-            found |= {f"{weight}:{name}": key for name, key in named_keys(own).items()}
+            found |= {f"{weight}:{name}": key for name, key in named_keys(offloaded).items()}
     return found
 
 
 def belongs_to(buffer: str, served: ServedModel, chosen: Callable[[str], bool]) -> bool:
-    """Whether all the weights that are nearest to a buffer are `chosen`. Defenses name only weights."""
+    """Return whether `chosen` holds for every weight in the smallest module with weights that holds this buffer.
+
+    Defenses name only weights, so a buffer is treated as the weights around it are.
+    """
     module = buffer.rpartition(".")[0]
     if nearest := [name for name in served.anatomy.shapes if not module or within(name, module)]:
         return all(map(chosen, nearest))
@@ -75,7 +85,7 @@ def belongs_to(buffer: str, served: ServedModel, chosen: Callable[[str], bool]) 
 
 
 def held_bytes(served: ServedModel, checkpoint_dtype: torch.dtype) -> int:
-    """The size of all that is secret or runs inside. What has several names counts once."""
+    """Return the bytes of all tensors that are secret or are used in the enclave. A shared tensor counts once."""
     anatomy, net = served.anatomy, served.plain
     inside = {name for part in enclosed_parts(served) for name in anatomy.weights(part)}
     inside |= served.secured.keys() - recoverable(served)
@@ -97,11 +107,11 @@ def held_bytes(served: ServedModel, checkpoint_dtype: torch.dtype) -> int:
 
 
 def _public_tensors_inside(served: ServedModel, checkpoint_dtype: torch.dtype) -> Iterator[Tensor]:
-    """Those of the replaced modules that run inside, and the bias that the enclave adds to an offloaded product."""
+    """Yield the public tensors of the replaced modules in the enclave, and the offloaded products' biases."""
     parts = enclosed_parts(served)
     for name, tensor in public_tensors_of(served, checkpoint_dtype).items():
         module = name.partition(":")[0]
-        block, own = served.anatomy.block(module), served.offloaded.get(f"{module}.weight")
+        block, offloaded = served.anatomy.block(module), served.offloaded.get(f"{module}.weight")
         in_part = any(within(module, p.module) if p.module else p.first <= block <= p.last for p in parts)
-        if in_part or (own and own.transfers and name == f"{module}:bias"):
+        if in_part or (offloaded and offloaded.transfers and name == f"{module}:bias"):
             yield tensor

@@ -1,4 +1,4 @@
-"""From a victim and a deployment to the served model, and the secured parts that are cut from it."""
+"""Building the served model from a victim and a deployment, and finding its secured parts."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bench.api.deployment import Deployment
-from bench.api.enclave import is_faithful, lowered, upright
+from bench.api.matrices import upright
 from bench.common.errors import unknown
 from bench.models.anatomy import EMBED, Part, within
 from bench.models.codec import Codec
@@ -18,14 +18,15 @@ from bench.models.forward import Network
 from bench.models.inference.predictor import Predictor
 from bench.models.shards import whole
 from bench.models.weights import variant, weights_digest
+from bench.serving.enclave import expand_offloaded, is_faithful
 
 
 class ServedModel:
-    """The harness's view of a deployment. It holds secrets, so no attack is given one."""
+    """The victim with a deployment applied to it. It holds the secrets, so no attack is given one."""
 
     def __init__(self, victim: Network, codec: Codec, deployment: Deployment, stream: int) -> None:
         self.anatomy = anatomy = victim.anatomy
-        self.deployment = deployment = lowered(deployment, victim.net, anatomy)
+        self.deployment = deployment = expand_offloaded(deployment, victim.net, anatomy)
         self.offloaded = deployment.offloaded
         masks = {name: mask for name, mask in deployment.masks.items() if mask.any()}
         self.secured: dict[str, Tensor | None] = {**masks, **dict.fromkeys(deployment.secured)}
@@ -42,7 +43,7 @@ class ServedModel:
             .requires_grad_(False)
             for name, new in deployment.replaced.items()
         }
-        # Where the declared products are the victim's to rounding, the victim is served, and its scores are shared.
+        # If every new module computes what the victim's does, the victim is served and its scores are reused.
         self._modules_differ = not all(self._is_faithful(name, module) for name, module in modules.items())
         for name, module in modules.items() if self._modules_differ else ():
             net.set_submodule(name, module)
@@ -62,7 +63,7 @@ class ServedModel:
 
     @property
     def open_layers(self) -> int:
-        """How many layers come before any secured part."""
+        """The number of public layers below the first secured part."""
         return max(self.parts[0].first, 0) if self.parts else 0
 
     @property
@@ -71,11 +72,11 @@ class ServedModel:
 
     @property
     def secured_parameters(self) -> int:
-        own = (new for name, new in self.deployment.replaced.items() if f"{name}.weight" not in self.offloaded)
-        return self.count(self.secured) + sum(tensor.numel() for new in own for tensor in new.secret.values())
+        modules = (new for name, new in self.deployment.replaced.items() if f"{name}.weight" not in self.offloaded)
+        return self.count(self.secured) + sum(tensor.numel() for new in modules for tensor in new.secret.values())
 
     def count(self, names: Iterable[str]) -> int:
-        """The secured entries of these weights."""
+        """Count the secured entries of the named weights. Tied weights count once."""
         once = {self.anatomy.canonical[name]: self.secured[name] for name in names}
         return sum(math.prod(self.anatomy.shapes[n]) if mask is None else int(mask.sum()) for n, mask in once.items())
 
@@ -84,15 +85,16 @@ class ServedModel:
             return False
         bias = whole(self.plain.get_parameter(f"{name}.bias")) if f"{name}.bias" in self.anatomy.shapes else None
         matrix = upright(self.anatomy, weight, whole(self.plain.get_parameter(weight)))
-        # A change to a tuning can be far smaller than rounding in the whole matrix, so it must declare this very one.
+        # A change to the fine-tuning can be smaller than the rounding error, so the matrix's hash must match too.
         return self.offloaded[weight].given == weights_digest([("", matrix)]) and is_faithful(module, matrix, bias)
 
     def is_replaced(self, name: str) -> bool:
+        """Return whether the named weight or buffer lies in a module that the deployment replaces."""
         return any(within(name, module) for module in self.deployment.replaced)
 
     def _is_padded(self, module: str) -> bool:
-        own = self.offloaded.get(f"{module}.weight")
-        return own is not None and own.boundary == "padded"
+        offloaded = self.offloaded.get(f"{module}.weight")
+        return offloaded is not None and offloaded.boundary == "padded"
 
     def _check(self) -> None:
         anatomy, deployment = self.anatomy, self.deployment
@@ -117,7 +119,7 @@ class ServedModel:
                 )
 
     def _cut(self) -> Iterator[Part]:
-        """Each maximal run of whole blocks that is inside, and in other layers each maximal module."""
+        """Yield the secured parts: each run of wholly secured blocks, and the largest secured modules elsewhere."""
         anatomy = self.anatomy
         inside = {*self.secured, *self.deployment.enclosed}
         inside |= set(filter(self.is_replaced, anatomy.shapes))
@@ -133,7 +135,7 @@ class ServedModel:
                 yield from (Part(block, block, module) for block in blocks for module in pieces[block] or ())
 
     def _pieces(self, block: int, inside: set[str]) -> list[str] | None:
-        """The block's modules that are inside, or None if all of it is."""
+        """Return the block's modules that run in the enclave, or None if the whole block does."""
         anatomy = self.anatomy
         weights = anatomy.weights(Part(block, block))
         touched = [name for name in weights if name in inside]

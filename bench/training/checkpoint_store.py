@@ -1,4 +1,4 @@
-"""The files in which an attack's stages are saved. training/checkpoints.py writes and replays them."""
+"""Reading and writing the checkpoint files of an attack's training stages."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class MonitorState(Protocol):
-    """Whoever watches the attack, and has notes of their own to save with each checkpoint."""
+    """A training monitor whose own state is saved with each checkpoint, and restored from it."""
 
     def notes(self) -> Any: ...
 
@@ -25,6 +25,7 @@ class MonitorState(Protocol):
 
 
 def restart_if_not_replayable(folder: Path, attempt: Callable[[], T]) -> T:
+    """Call `attempt`. If it can't resume from the checkpoints in `folder`, delete them and call it again."""
     try:
         return attempt()
     except NotReplayable:
@@ -35,10 +36,11 @@ def restart_if_not_replayable(folder: Path, attempt: Callable[[], T]) -> T:
 
 
 class CheckpointStore:
+    """The checkpoint files of one attack, numbered by stage and rank. With no folder, nothing is saved."""
+
     def __init__(self, folder: Path | None = None, monitor: MonitorState | None = None) -> None:
-        """With no folder, nothing is saved."""
         self.folder, self.monitor = folder, monitor
-        self.unsaved = self.writing = 0.0
+        self.unsaved_seconds = self.write_seconds = 0.0
         self.saved_at = time.monotonic()
         self._stages = self._slot = 0
 
@@ -48,17 +50,17 @@ class CheckpointStore:
         return self._read() if self.folder else None
 
     def write(self, state: dict[str, Any]) -> None:
-        """Processes take two files in turn, since a kill may find one of them done and another not."""
+        """Write a checkpoint, alternating between two files so that all ranks always share a complete one."""
         started, self._slot = time.monotonic(), (self._slot + 1) % min(distributed.world_size(), 2)
         try:
             write_tensors(self._path(self._slot), {**state, "notes": self.monitor and self.monitor.notes()})
         except (OSError, TypeError) as error:
             log.warning("No checkpoint could be saved (%s). Training goes on, and would be lost if stopped.", error)
         self.saved_at = time.monotonic()
-        self.writing = self.saved_at - started
+        self.write_seconds = self.saved_at - started
 
     def _read(self) -> dict[str, Any] | None:
-        """The stage's latest checkpoint that all processes have."""
+        """Read the stage's latest checkpoint that all ranks have."""
         slots = {slot: saved for slot in (0, 1) if (saved := read_tensors(self._path(slot)))}
         marks = {(len(saved["steps"]), saved["next"] is None): slot for slot, saved in slots.items()}
         if not (common := set.intersection(*distributed.all_gather(set(marks)))):

@@ -10,7 +10,7 @@ from bench.training.optim import Schedule, adamw
 
 
 def language_stage(name: str, replica: Replica, batches: Sequence[Batch], lr: float, epochs: int) -> Stage[None]:
-    """Trains every weight to predict the batches' next tokens. It makes no query."""
+    """Make a stage that trains every weight to predict the batches' next tokens, with no query to the target."""
     return Stage(
         name=name,
         batches=batches,

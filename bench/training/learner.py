@@ -1,4 +1,4 @@
-"""A stage's weights and optimiser. The optimiser sees plain parameters, whether or not the replica is sharded."""
+"""Applying an optimiser to a replica's weights. The optimiser sees plain parameters, even if the replica is sharded."""
 
 from __future__ import annotations
 
@@ -18,10 +18,12 @@ from bench.training.low_rank import Adapters
 from bench.training.optim import OptimizerFactory
 
 ELEMENTWISE = (optim.Adagrad, optim.Adam, optim.AdamW, optim.NAdam, optim.RAdam, optim.RMSprop, optim.SGD)
-"""These can step on a process's own rows. Any other, such as Muon, gets each trained weight whole in every process."""
+"""Optimisers that can step on a rank's shard alone. Any other, such as Muon, gets whole weights in every rank."""
 
 
 class Learner:
+    """Holds the weights that a stage trains and their optimiser, and takes the optimiser's steps."""
+
     def __init__(
         self,
         replica: Replica,
@@ -30,10 +32,10 @@ class Learner:
         masks: Mapping[str, Tensor],
         low_rank: Adapters | None = None,
     ) -> None:
-        """Of a weight that has a mask, only the entries under it are trained."""
-        self._held, self._low_rank = parameter_store_of(replica), low_rank
+        """Prepare the named weights for training. If a weight has a mask, only its masked entries are trained."""
+        self._store, self._low_rank = parameter_store_of(replica), low_rank
         self._adapters = low_rank.parameters if low_rank else {}
-        self._weights = {name: self._held.own(name) for name in names} | self._adapters
+        self._weights = {name: self._store.materialize(name) for name in names} | self._adapters
         self._shards = {name: weight for name, weight in self._weights.items() if is_shard(weight)}
         for self._view in (local, whole):
             views = {n: nn.Parameter(self._view(w.detach()), requires_grad=False) for n, w in self._shards.items()}
@@ -43,13 +45,14 @@ class Learner:
                 break
         self._rates = [group["lr"] for group in self._optimizer.param_groups]
         self._fixed = {
-            name: (~self._seen(name, mask.to(replica.device)), self._stepped[name].detach().clone())
+            name: (~self._as_stepped(name, mask.to(replica.device)), self._stepped[name].detach().clone())
             for name, mask in masks.items()
             if name in self._weights
         }
 
     @contextmanager
     def training(self) -> Iterator[None]:
+        """Enable gradients for the trained weights, and attach any LoRA adapters, until the block ends."""
         try:
             for weight in self._weights.values():
                 weight.requires_grad_(True)
@@ -60,74 +63,78 @@ class Learner:
                 weight.requires_grad_(False).grad = None
 
     def rate(self, factor: float) -> float:
+        """Return the first parameter group's learning rate, multiplied by the schedule's `factor`."""
         return self._rates[0] * factor
 
     def scale_gradients(self, factor: float) -> None:
         torch._foreach_mul_([local(w.grad) for w in self._weights.values() if w.grad is not None], factor)
 
-    def forget_gradients(self) -> None:
+    def zero_grad(self) -> None:
         self._optimizer.zero_grad()
         for weight in self._weights.values():
             weight.grad = None
 
     @torch.no_grad()
     def step(self, factor: float, clip: float | None) -> None:
+        """Clip the gradients to the norm `clip`, and take one step at `factor` times the full learning rate."""
         if distributed.world_size() > 1:
-            self._collect()
+            self._sync_gradients()
         for name, (fixed, _) in self._fixed.items():
             if (gradient := self._stepped[name].grad) is not None:
                 gradient.masked_fill_(fixed, 0)
         if clip:
-            nn.utils.clip_grads_with_norm_(self._stepped.values(), clip, self._norm())
+            nn.utils.clip_grads_with_norm_(self._stepped.values(), clip, self._gradient_norm())
         for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * factor
         self._optimizer.step()
-        self.forget_gradients()
-        for name, (fixed, public) in self._fixed.items():  # Weight decay and preconditioners move them all the same.
+        self.zero_grad()
+        for name, (fixed, public) in self._fixed.items():  # Weight decay moves entries that have no gradient.
             self._stepped[name].copy_(public.where(fixed, self._stepped[name]))
-        self._hand_back()
+        self._copy_to_shards()
 
     def state(self, finished: bool) -> dict[str, Any]:
+        """Return the weights for a checkpoint, with the optimiser's state unless the stage is finished."""
         optimizer = None if finished else self._optimizer.state_dict()
-        return {"weights": self._everything(), "optimizer": optimizer}
+        return {"weights": self._all_parameters(), "optimizer": optimizer}
 
     def await_checkpoint(self) -> None:
-        self._held.outdated = True
+        """Mark the weights as out of date until `restore` is called."""
+        self._store.outdated = True
 
     @torch.no_grad()
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._held.outdated = False
-        for weight, saved in zip(self._everything(), state["weights"], strict=True):
+        self._store.outdated = False
+        for weight, saved in zip(self._all_parameters(), state["weights"], strict=True):
             weight.copy_(saved)
         if state["optimizer"]:
             self._optimizer.load_state_dict(state["optimizer"])
-        self._hand_back()
+        self._copy_to_shards()
 
-    def _everything(self) -> list[Tensor]:
-        """A factory may add parameters of the attack's own."""
+    def _all_parameters(self) -> list[Tensor]:
+        """Return the trained weights, and any further parameters that the attack gave its optimiser."""
         optimised = [weight for group in self._optimizer.param_groups for weight in group["params"]]
         return list(dict.fromkeys([*self._stepped.values(), *optimised]))
 
-    def _seen(self, name: str, value: Tensor) -> Tensor:
+    def _as_stepped(self, name: str, value: Tensor) -> Tensor:
         return matching(value, self._weights[name]) if self._view is local else value
 
-    def _collect(self) -> None:
+    def _sync_gradients(self) -> None:
         for name, weight in self._weights.items():
             if weight.grad is not None and name in self._shards:
                 self._stepped[name].grad = self._view(weight.grad)
-            elif weight.grad is not None and name in self._adapters and is_sharded(self._held.network.net):
+            elif weight.grad is not None and name in self._adapters and is_sharded(self._store.network.net):
                 dist.all_reduce(weight.grad)  # Each process ran the layers on other tokens.
-            elif weight.grad is not None:  # Equal but for rounding, which must not part the processes.
+            elif weight.grad is not None:  # The ranks' gradients differ by rounding, and must not drift apart.
                 dist.broadcast(weight.grad, 0)
 
-    def _norm(self) -> Tensor:
+    def _gradient_norm(self) -> Tensor:
         gradients = {name: weight.grad for name, weight in self._stepped.items() if weight.grad is not None}
         if not self._shards or self._view is whole:
             return nn.utils.get_total_norm(gradients.values())
-        own = [gradient for name, gradient in gradients.items() if name in self._shards or distributed.rank() == 0]
-        return torch.tensor(math.hypot(*distributed.all_gather(nn.utils.get_total_norm(own).item())))
+        counted = [gradient for name, gradient in gradients.items() if name in self._shards or distributed.rank() == 0]
+        return torch.tensor(math.hypot(*distributed.all_gather(nn.utils.get_total_norm(counted).item())))
 
-    def _hand_back(self) -> None:
+    def _copy_to_shards(self) -> None:
         if self._view is whole:
             for name, weight in self._shards.items():
                 local(weight).copy_(matching(self._stepped[name], weight))

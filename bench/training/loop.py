@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop that attacks share, and `Stage`, which describes what it trains."""
 
 from __future__ import annotations
 
@@ -12,21 +12,22 @@ import torch
 from torch import Tensor
 
 from bench.api.replica import Replica, parameter_store_of
-from bench.api.target import Target, session_of
+from bench.api.target import Target
 from bench.common.errors import BudgetSpent
 from bench.models.batch import PASS_TOKENS, Batch
 from bench.training.checkpoints import StageCheckpoint
 from bench.training.learner import Learner
 from bench.training.low_rank import Adapters, adaptable
 from bench.training.optim import OptimizerFactory, Schedule
-from bench.training.session import Session, Step
+from bench.training.session import Session, TrainingStep
+from bench.training.target import session_of
 
 A = TypeVar("A")
 log = logging.getLogger(__name__)
 
 
 def pass_tokens(device: str, trained_share: float) -> int:
-    """A larger batch is asked and run in several passes, whose gradients add up to the same step.
+    """Return the default size of a microbatch, in tokens. A larger batch is split, with gradient accumulation.
 
     A stage that trains most of the weights needs the most memory, and a CPU is as fast on half as many tokens.
     """
@@ -35,28 +36,28 @@ def pass_tokens(device: str, trained_share: float) -> int:
 
 @dataclass(frozen=True)
 class Stage(Generic[A]):
-    """One named stretch of training."""
+    """Describes one phase of training for `train`: its batches, queries, loss, trained weights and optimiser."""
 
     name: str
     batches: Sequence[Batch]
-    """One for each step of the first epoch. The budget may end it before the last."""
+    """One batch for each step of the first epoch. The budget may end the stage before the last batch."""
     ask: Callable[[Batch], A]
-    """Queries the target. It is called once for each piece of a batch, however many epochs there are."""
+    """Queries the target about a microbatch. It is called once for each, and later epochs reuse its answer."""
     loss: Callable[[Batch, A], Tensor]
-    """The losses of a piece's tokens, given its answer. A step minimises their mean over the batch."""
+    """Returns a microbatch's per-token losses, given what `ask` returned. A step minimises their mean."""
     weights: Collection[str]
     """The names of the weights to train."""
     optimizer: OptimizerFactory
     schedule: Schedule = field(default_factory=Schedule)
     epochs: int = 1
     share: float = 1.0
-    """How much of the budget that is left this stage may spend."""
+    """The fraction of the remaining budget that this stage may spend."""
     clip: float | None = None
-    """The largest gradient norm."""
+    """If given, gradients are clipped to this total norm."""
     secured_only: bool = False
-    """Of a weight that is secured in part, train that part alone."""
+    """Whether to train only the secured entries of a weight that is secured in part."""
     trial: bool = False
-    """The attack will throw these weights away, so they don't go on the record's curve of recovery."""
+    """Whether the attack will discard the result, as in a rate search. If so, its steps are no milestones."""
     rank: int | None = None
     """If given, the layers' matrices among `weights` get a LoRA update of this rank, which is merged at the end."""
 
@@ -64,7 +65,7 @@ class Stage(Generic[A]):
 def train(target: Target, replica: Replica, stage: Stage[A]) -> list[float]:
     """Train the replica until the epochs or the stage's share of the budget end. Returns each step's loss."""
     wanted = {replica.anatomy.canonical[name] for name in stage.weights}
-    names = [name for name in target.anatomy.shapes if name in wanted]  # In one order in every process.
+    names = [name for name in target.anatomy.shapes if name in wanted]  # Every rank needs the same order.
     if not names:
         return []
     session, adapted = session_of(target), [name for name in names if stage.rank and adaptable(target.anatomy, name)]
@@ -77,15 +78,15 @@ def train(target: Target, replica: Replica, stage: Stage[A]) -> list[float]:
     learner = Learner(replica, direct, stage.optimizer, target.masks if stage.secured_only else {}, low_rank)
     checkpoint = StageCheckpoint(session, learner)
     usual = pass_tokens(replica.device.type, len(names) / len(target.anatomy.shapes))
-    feed = _Feed(session, stage, session.pass_tokens or usual)
+    loader = _StageLoader(session, stage, session.pass_tokens or usual)
     losses: list[float] = []
 
     def factor() -> float:
-        return stage.schedule.factor(len(losses), (len(losses) + 1) / feed.progress)
+        return stage.schedule.factor(len(losses), (len(losses) + 1) / loader.progress)
 
-    def step(pieces: list[tuple[Batch, A]]) -> float | None:
+    def step(microbatches: list[tuple[Batch, A]]) -> float | None:
         checkpoint.begin()
-        loss = _within_memory(stage, pieces, replica, learner, checkpoint)
+        loss = _accumulate_with_retries(stage, microbatches, replica, learner, checkpoint)
         if loss is not None:
             if not math.isfinite(loss):
                 raise FloatingPointError(f"The loss of the stage {stage.name!r} is {loss} at step {len(losses) + 1}.")
@@ -95,11 +96,13 @@ def train(target: Target, replica: Replica, stage: Stage[A]) -> list[float]:
 
     with checkpoint.interruption, learner.training():
         try:
-            for pieces in feed:
+            for microbatches in loader:
                 replayed = checkpoint.replaying
-                if (loss := checkpoint.replay() if replayed else step(pieces)) is not None:
+                if (loss := checkpoint.replay() if replayed else step(microbatches)) is not None:
                     rate = learner.rate(factor())
-                    taken = Step(stage.name, len(losses) + 1, loss, rate, feed.progress, not stage.trial, replayed)
+                    taken = TrainingStep(
+                        stage.name, len(losses) + 1, loss, rate, loader.progress, not stage.trial, replayed
+                    )
                     losses.append(loss)
                     session.monitor.step(taken, replica)
         except BudgetSpent as spent:
@@ -108,28 +111,34 @@ def train(target: Target, replica: Replica, stage: Stage[A]) -> list[float]:
     return losses
 
 
-def _within_memory(
-    stage: Stage[A], pieces: list[tuple[Batch, A]], replica: Replica, learner: Learner, checkpoint: StageCheckpoint
+def _accumulate_with_retries(
+    stage: Stage[A],
+    microbatches: list[tuple[Batch, A]],
+    replica: Replica,
+    learner: Learner,
+    checkpoint: StageCheckpoint,
 ) -> float | None:
-    """A step that runs out of memory is begun again, with the same answers, on a network that holds less at once."""
+    """Accumulate a step's gradients. After running out of memory, reduce the network's needs and try again."""
     while True:
         try:
-            return _accumulate(stage, pieces, learner, checkpoint)
+            return _accumulate(stage, microbatches, learner, checkpoint)
         except torch.OutOfMemoryError:
-            if not parameter_store_of(replica).network.reduce_memory(max(len(batch.queries) for batch, _ in pieces)):
+            if not parameter_store_of(replica).network.reduce_memory(
+                max(len(batch.queries) for batch, _ in microbatches)
+            ):
                 raise
-        learner.forget_gradients()
+        learner.zero_grad()
         checkpoint.undo()
         log.warning("Out of memory, so less of each batch now runs at once. The result stays the same.")
 
 
 def _accumulate(
-    stage: Stage[A], pieces: list[tuple[Batch, A]], learner: Learner, checkpoint: StageCheckpoint
+    stage: Stage[A], microbatches: list[tuple[Batch, A]], learner: Learner, checkpoint: StageCheckpoint
 ) -> float | None:
-    """Leave the gradient of the batch's mean loss on the weights. None if the batch has nothing to learn from."""
-    tokens = sum(batch.tokens for batch, _ in pieces)
+    """Accumulate the gradient of the batch's mean loss. Return that loss, or None if no token has a loss."""
+    tokens = sum(batch.tokens for batch, _ in microbatches)
     sums, count, first = [], 0, torch.zeros(())
-    for batch, answer in pieces:
+    for batch, answer in microbatches:
         losses = stage.loss(batch, answer)
         if losses.numel():
             (losses.sum() / tokens).backward()
@@ -139,11 +148,11 @@ def _accumulate(
             checkpoint.between_passes(first)
     if count not in (0, tokens):
         learner.scale_gradients(tokens / count)
-    return float(sum(torch.stack(sums).tolist())) / count if count else None  # The one wait for the device.
+    return float(sum(torch.stack(sums).tolist())) / count if count else None  # Only here is a loss read back.
 
 
-class _Feed(Generic[A]):
-    """Yields each step's pieces with their answers, and knows how far along the stage is."""
+class _StageLoader(Generic[A]):
+    """Yields each step's microbatches with the target's answers, until the epochs or the stage's budget end."""
 
     def __init__(self, session: Session, stage: Stage[A], pass_tokens: int) -> None:
         self._stage, self._meter, self._generator = stage, session.meter, session.generator
@@ -154,7 +163,7 @@ class _Feed(Generic[A]):
 
     @property
     def progress(self) -> float:
-        """By the data or by the FLOPs, whichever will run out first."""
+        """The fraction of the stage that is done, by its data or by its FLOPs, whichever is further along."""
         return min(max(self._epochs_done / self._stage.epochs, self._flops_used), 1.0)
 
     @property
@@ -167,7 +176,7 @@ class _Feed(Generic[A]):
         asking = 0.0
         for number, batch in enumerate(stage.batches, 1):
             before = self._flops_used
-            # Where queries are dear and can be reused, half of the FLOPs are kept for learning from them.
+            # Where queries are expensive and can be reused, half of the FLOPs are kept for learning from them.
             if before >= 1 or (stage.epochs > 1 and asking >= 0.5):
                 self._stopped("--flops")
                 break
@@ -176,7 +185,7 @@ class _Feed(Generic[A]):
                 break
             try:
                 with torch.no_grad():
-                    pieces = [(piece, stage.ask(piece)) for piece in batch.split(self._pass_tokens)]
+                    microbatches = [(piece, stage.ask(piece)) for piece in batch.split(self._pass_tokens)]
             except BudgetSpent as spent:
                 self._stopped(str(spent))
                 break
@@ -184,8 +193,8 @@ class _Feed(Generic[A]):
             tokens_used = (self._meter.query_tokens - self._start[1]) / max(self._allowed[1], 1)
             self._epochs_done = max(number / len(stage.batches), tokens_used)
             if stage.epochs > 1:
-                asked.append(pieces)
-            yield pieces
+                asked.append(microbatches)
+            yield microbatches
         for epoch in range(1, stage.epochs):
             for number, index in enumerate(torch.randperm(len(asked), generator=self._generator).tolist(), 1):
                 if self._flops_used >= 1:

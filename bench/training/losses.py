@@ -1,4 +1,4 @@
-"""Losses on logits, one value a token."""
+"""Per-token losses on logits."""
 
 from typing import Any
 
@@ -9,11 +9,14 @@ from torch.nn.functional import cross_entropy
 from bench.models.batch import Batch, upload
 
 CACHED_VALUES = 2**18
-"""On a CPU, so many logits stay in the processor's cache through all of the KL's steps."""
+"""How many logits the KL handles at once on a CPU, so that they stay in the processor's cache."""
 
 
 def kl_divergence(teacher: Tensor, student: Tensor) -> Tensor:
-    """KL(teacher || student) for each row of logits. The teacher's may be minus infinity."""
+    """Return KL(teacher
+
+    student) for each row of logits. The teacher's logits may be minus infinity.
+    """
     plain = student.ndim == 2 and teacher.shape == student.shape and not teacher.requires_grad
     if plain and student.device.type == "cpu" and student.dtype == teacher.dtype:
         return _BlockwiseKL.apply(teacher, student)
@@ -25,7 +28,7 @@ def _kl(theirs: Tensor, ours: Tensor) -> Tensor:
 
 
 class _BlockwiseKL(torch.autograd.Function):
-    """Autograd would make eight tensors the size of the logits. This makes one: the gradient."""
+    """Computes the KL a few rows at a time. It allocates one tensor of the logits' size, and autograd eight."""
 
     @staticmethod
     def forward(ctx: Any, teacher: Tensor, student: Tensor) -> Tensor:
@@ -48,11 +51,11 @@ class _BlockwiseKL(torch.autograd.Function):
 
 
 def next_token_loss(batch: Batch, logits: Tensor, start: int = 0) -> Tensor:
-    """The cross-entropy of each answer token, or of each token but the first in plain text.
+    """Return the cross-entropy of each answer token, or in plain text of each token but the first.
 
-    `logits` may be those of some rows only, from the row `start` on.
+    `logits` may cover only some of the batch's rows, beginning at the row `start`.
     """
     rows = batch.before_answer
     rows = rows[(start <= rows) & (rows < start + len(logits))]
-    own, labels = (upload(numbers, logits.device) for numbers in (rows - start, batch.ids[rows + 1]))
-    return cross_entropy(logits.index_select(0, own), labels, reduction="none")
+    positions, labels = (upload(numbers, logits.device) for numbers in (rows - start, batch.ids[rows + 1]))
+    return cross_entropy(logits.index_select(0, positions), labels, reduction="none")

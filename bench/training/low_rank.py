@@ -9,23 +9,26 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from bench.api.enclave import is_product, upright
-from bench.api.replica import ParameterStore, Update
+from bench.api.matrices import is_product, upright
 from bench.models.anatomy import Anatomy
+from bench.models.parameter_store import LowRankUpdate, ParameterStore
 from bench.models.shards import local, matching
 
 ADAPTER = "default"
 
 
 def adaptable(anatomy: Anatomy, name: str) -> bool:
+    """Return whether the named weight is a matrix that can take a LoRA adapter."""
     return is_product(anatomy, name) and anatomy.module_types[name.removesuffix(".weight")] in ("Linear", "Conv1D")
 
 
 class Adapters:
-    def __init__(self, held: ParameterStore, names: Collection[str], rank: int, generator: torch.Generator) -> None:
+    """LoRA adapters of one rank for the named matrices of a replica."""
+
+    def __init__(self, store: ParameterStore, names: Collection[str], rank: int, generator: torch.Generator) -> None:
         from peft import LoraConfig, inject_adapter_in_model
 
-        self._held, anatomy, device = held, held.network.anatomy, held.network.net.device
+        self._store, anatomy, device = store, store.network.anatomy, store.network.net.device
         sizes = (upright(anatomy, name, torch.empty(anatomy.shapes[name], device="meta")).shape for name in names)
         # peft would size an adapter by this process's rows of a sharded matrix, so it is shown empty ones.
         shells = nn.Sequential(*(nn.Linear(inputs, outputs, bias=False, device="meta") for outputs, inputs in sizes))
@@ -40,22 +43,22 @@ class Adapters:
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        """Afterwards the updates are merged into the matrices."""
-        held, net = self._held, self._held.network.net
+        """Attach the adapters for the duration of the block, and then merge them into the matrices."""
+        store, net = self._store, self._store.network.net
         for name, layer in self._layers.items():
-            held.own(name)
+            store.materialize(name)
             layer.base_layer = net.get_submodule(module := name.removesuffix(".weight"))
             net.set_submodule(module, layer)
             size = sum(self.parameters[f"{name}.{factor}"].numel() for factor in "AB")
-            held.updates[name] = Update(partial(self._delta, name), 2.0 * size)
+            store.updates[name] = LowRankUpdate(partial(self._delta, name), 2.0 * size)
         try:
             yield
         finally:
-            held.updates.clear()
+            store.updates.clear()
             for name, layer in self._layers.items():
                 net.set_submodule(name.removesuffix(".weight"), layer.base_layer)
-                local(held.parameters[name]).add_(matching(self._delta(name), held.parameters[name]))
+                local(store.parameters[name]).add_(matching(self._delta(name), store.parameters[name]))
 
     @torch.no_grad()
     def _delta(self, name: str) -> Tensor:
-        return upright(self._held.network.anatomy, name, self._layers[name].get_delta_weight(ADAPTER))
+        return upright(self._store.network.anatomy, name, self._layers[name].get_delta_weight(ADAPTER))

@@ -1,4 +1,4 @@
-"""How `train` steps: an optimiser, and a schedule sized to however many steps the data and the budget allow."""
+"""Optimisers and learning-rate schedules for `train`."""
 
 import math
 from collections.abc import Callable
@@ -15,12 +15,14 @@ Decay = Literal["cosine", "linear", "trapezoid", "constant"]
 
 @dataclass(frozen=True)
 class Schedule:
+    """A learning-rate schedule, which `train` stretches over as many steps as the data and the budget allow."""
+
     shape: Decay = "cosine"
     warmup: int = 0
     """Steps of linear warm-up, cut to a tenth of the stage where the stage is short."""
 
     def factor(self, done: int, total: float) -> float:
-        """The share of the full rate after `done` of `total` steps."""
+        """Return the fraction of the full learning rate to use after `done` of `total` steps."""
         warmup = min(self.warmup, total / 10)
         if done < warmup:
             return done / warmup
@@ -30,4 +32,5 @@ class Schedule:
 
 
 def adamw(lr: float, weight_decay: float = 0.0) -> OptimizerFactory:
+    """Return a factory of AdamW optimisers, for a stage's `optimizer`."""
     return lambda weights: torch.optim.AdamW(weights.values(), lr=lr, weight_decay=weight_decay, fused=True)

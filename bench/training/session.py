@@ -1,4 +1,4 @@
-"""The harness's side of a running attack. The training loop works with it; the attack never gets it."""
+"""The state of a running attack that the training loop needs and the attack must not reach."""
 
 from __future__ import annotations
 
@@ -15,7 +15,9 @@ from bench.training.checkpoint_store import CheckpointStore
 
 
 @dataclass(frozen=True)
-class Step:
+class TrainingStep:
+    """What the training loop reports to its callback after each optimiser step."""
+
     stage: str
     number: int
     loss: float
@@ -25,13 +27,13 @@ class Step:
     kept: bool
     """False in a trial, whose weights the attack means to throw away."""
     replayed: bool = False
-    """Read back from a stopped run's journal, so its speed says nothing of the time left."""
+    """True if it was replayed from a checkpoint, so that its speed says nothing of the time left."""
 
 
 class TrainingCallback(Protocol):
-    """The harness, looking on. It tells the attack nothing."""
+    """Is told of each step, of the budget flag that ended a stage, and of each replica offered for scoring."""
 
-    def step(self, step: Step, replica: Replica) -> None: ...
+    def step(self, step: TrainingStep, replica: Replica) -> None: ...
 
     def stopped(self, flag: str) -> None: ...
 
@@ -40,6 +42,8 @@ class TrainingCallback(Protocol):
 
 @dataclass(frozen=True)
 class Session:
+    """The meter, oracle, generator, monitor and checkpoints of one running attack."""
+
     meter: Meter
     oracle: Oracle
     generator: torch.Generator
@@ -49,12 +53,13 @@ class Session:
     pass_tokens: int | None
 
     def state(self) -> dict[str, Any]:
-        """All that a training step can move on, besides the weights, as JSON values."""
+        """Return what a training step can change besides the weights, as JSON values."""
         drawn = {name: generator.get_state().numpy().tobytes().hex() for name, generator in self._generators().items()}
         return {**spending(self.meter), "asked": self.oracle.asked, **drawn}
 
-    def restore(self, some: Mapping[str, Any]) -> None:
-        state = {**self.state(), **some}
+    def restore(self, changed: Mapping[str, Any]) -> None:
+        """Set the entries of `state()` that are given, and keep the others."""
+        state = {**self.state(), **changed}
         restore_spending(self.meter, state)
         self.oracle.asked = state["asked"]
         for name, generator in self._generators().items():

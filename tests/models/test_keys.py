@@ -14,10 +14,10 @@ from safetensors.torch import load_file
 import bench
 from bench import testing as tiny
 from bench.common.hashing import derive_seed
-from bench.models.keys import Key
 from bench.runner.callbacks import Callbacks
 from bench.runner.games.vendor import ProgressMonitor
 from bench.runner.standalone import load_victim
+from bench.serving.keys import Key
 from bench.workflows.check.rig import target_of
 
 SETTINGS = {"profile": "offline", "tasks": "offline_next_word", "limit": 2}

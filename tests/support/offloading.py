@@ -5,10 +5,10 @@ import torch
 
 import bench
 from bench import testing as tiny
-from bench.api.target import Queries
 from bench.models.codec import Codec
 from bench.models.forward import examine
 from bench.serving.served import ServedModel
+from bench.training.target import Queries, ServedTarget
 
 UNDONE_BY = {
     **dict.fromkeys(["magnitude", "shadownet", "arrowcloak", "loro", "teeslice"], "mask-strip"),
@@ -39,7 +39,7 @@ def serve(defense, net, base):
 
 def target(served, base):
     meter = bench.Meter(bench.Budget())
-    return bench.Target(served, Queries(tiny.queries(8), []), meter, 0, targets.Log(), base=base and weights(base))
+    return ServedTarget(served, Queries(tiny.queries(8), []), meter, 0, targets.Log(), base=base and weights(base))
 
 
 def weights(net):

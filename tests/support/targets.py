@@ -4,10 +4,10 @@ import torch
 
 import bench
 from bench import testing as tiny
-from bench.api.target import Queries
 from bench.models.codec import Codec
 from bench.models.forward import examine
 from bench.serving.served import ServedModel
+from bench.training.target import Queries, ServedTarget
 
 
 class Log:
@@ -51,7 +51,7 @@ def serve(defense, net=None):
 def target(defense, net=None, *, count=64, log=None, base=None, autocast=False, pass_tokens=1024, **caps):
     meter, given = bench.Meter(bench.Budget(**caps)), Queries(tiny.queries(count), tiny.queries(4, seed=3))
     options = {"base": base, "autocast": autocast, "pass_tokens": pass_tokens}
-    return bench.Target(serve(defense, net), given, meter, 0, log or Log(), **options)
+    return ServedTarget(serve(defense, net), given, meter, 0, log or Log(), **options)
 
 
 def logits(net, batch):

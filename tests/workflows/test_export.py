@@ -15,12 +15,11 @@ from safetensors.torch import load_file
 import bench
 from bench import testing as tiny
 from bench.cli.main import main
-from bench.models.cipher.mode import CipherTransform
 from bench.runner.callbacks import Callbacks
 from bench.runner.specs import identity
 from bench.runner.standalone import load_victim
-from bench.workflows.export import split
-from bench.workflows.export.manifest import list_files
+from bench.serving.cipher.mode import CipherTransform
+from bench.serving.export.manifest import list_files
 
 IDS = torch.arange(20, 44)[None]
 SMALL = {"defaults": {"solid": {"samples": 2}, "taylormlp": {"tokens": 256}}}
@@ -206,7 +205,7 @@ def test_a_second_export_leaves_the_first_ones_draft_alone(home, tmp_path, monke
             export(home, tmp_path, "none")
         return list_files(draft)
 
-    monkeypatch.setattr(split, "list_files", after_a_second_export)
+    monkeypatch.setattr("bench.workflows.export.list_files", after_a_second_export)
     served = export(home, tmp_path, "darknetz")
     assert torch.equal(logits(bench.load_export(tmp_path)), logits(served.predictor))
 

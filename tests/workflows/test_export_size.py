@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 
 import bench
 from bench import testing as tiny
-from bench.models.keys import Key
 from bench.runner.callbacks import Callbacks
 from bench.runner.specs import create_one, identity
 from bench.runner.standalone import load_victim
+from bench.serving.keys import Key
 from bench.serving.price import price_of
 from bench.workflows.check.rig import Rig
 

@@ -1,1 +1,1 @@
-"""`bench check`: what every plugin must do, checked on tiny models."""
+"""`bench check`: testing on tiny models that a plugin follows the harness's rules."""

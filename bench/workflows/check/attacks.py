@@ -1,4 +1,4 @@
-"""The checks of an attack."""
+"""Checking that an attack runs, is repeatable, leaves the victim alone and learns from its target."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -28,6 +28,8 @@ LEAST_GAIN = 0.01
 
 
 class EasyTarget(Defense):
+    """Secures the second layer, which most attacks can learn."""
+
     name = "one-layer-of-two"
 
     def protect(self, victim: Victim, context: Context) -> Deployment:
@@ -35,6 +37,8 @@ class EasyTarget(Defense):
 
 
 class OneMatrix(Defense):
+    """Secures one matrix, for attacks that solve linear maps."""
+
     name = "one-matrix"
 
     def protect(self, victim: Victim, context: Context) -> Deployment:
@@ -42,7 +46,7 @@ class OneMatrix(Defense):
 
 
 def check_attack(attack: Attack, defenses: Iterable[Defense], data: DataFolder, findings: Findings) -> None:
-    """Against the first of the defenses to which the attack applies."""
+    """Check the attack against the first of `defenses` to which it applies."""
     try:
         for dataset in attack.inputs().datasets:
             data.path(*dataset)
@@ -80,15 +84,15 @@ def _check_copying(attack: Attack, defense: Defense, findings: Findings) -> None
     if attack.blind:
         return
     with findings.checking("learns from the target", where) as problems:
-        # Merely shrinking the random weights brings a replica closer, so a fresh one is not the only yardstick.
+        # Merely shrinking the random weights brings a replica closer, so a fresh one is not the only baseline.
         other = _with_another_secret(rig, served)
-        yardsticks = {
+        baselines = {
             "a fresh one": copied_model(target_of(served, ProgressMonitor()).replica(), served),
             "its replica of a model with other secured weights": _copy(attack, other, other.serve(defense)),
         }
         fidelity = Fidelity(rig.network, tiny.queries(32, seed=9))
         ours = fidelity.measure(copy)["kl"]
-        for name, model in yardsticks.items():
+        for name, model in baselines.items():
             if not ours < (1 - LEAST_GAIN) * (theirs := fidelity.measure(model)["kl"]):
                 problems.append(f"its replica (KL {ours:.3g}) is no closer to the victim than {name} (KL {theirs:.3g})")
 

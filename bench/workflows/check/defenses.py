@@ -1,4 +1,4 @@
-"""The checks of a defense."""
+"""Checking that a defense deploys, is repeatable, leaves the victim alone and leaks no secret."""
 
 import json
 
@@ -18,12 +18,13 @@ from bench.workflows.check.rig import Rig, target_of
 from bench.workflows.check.secrecy import Secrecy
 
 MODELS = {"llama": 32, "gpt2": 4, "gpt_neox": 4}
-"""Each with its number of layers. Between them they have tied and untied heads, biases, and transposed matrices."""
+"""The families to check on, with their numbers of layers. They cover tied heads, biases and transposed matrices."""
 SEED = derive_seed("the victim of a check")
-"""One that no plugin picks, so that nothing it draws is a copy of the victim's weights."""
+"""The victim's seed. No plugin would pick it, so nothing that a plugin draws equals the victim's weights."""
 
 
 def check_defense(defense: Defense, findings: Findings) -> None:
+    """Check the defense on each of the tiny `MODELS` that it fits."""
     refusals = []
     for family, layers in MODELS.items():
         try:
@@ -72,7 +73,7 @@ def _victim_digest(rig: Rig) -> str:
 
 
 def _deployment_digest(served: ServedModel) -> str:
-    """Of all that a deployment holds and answers."""
+    """Hash a deployment's tensors and options, and its answers to a few queries."""
     deployment, target, batch = served.deployment, target_of(served, ProgressMonitor()), Batch(tiny.queries(4))
     logits = target.logits(batch).read()
     if logits.shape != (batch.tokens, tiny.VOCAB) or not logits.softmax(-1).isfinite().all():

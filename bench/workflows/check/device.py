@@ -1,4 +1,4 @@
-"""Whether a device gives the CPU's results, and how fast it trains."""
+"""Checking that a device gives the CPU's results, and measuring how fast it trains."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from bench import testing as tiny
 from bench.api.budget import Budget, Meter
 from bench.api.deployment import Deployment
 from bench.api.registry import Registry
-from bench.api.target import Queries, Target
 from bench.models.batch import Query
 from bench.models.codec import Codec
 from bench.models.cpu.matmul import matmul
@@ -25,6 +24,7 @@ from bench.records.schema import Record
 from bench.runner.games.vendor import ProgressMonitor
 from bench.runner.specs import create_one
 from bench.serving.served import ServedModel
+from bench.training.target import Queries, ServedTarget
 from bench.workflows.check.findings import Finding
 from bench.workflows.run import run
 
@@ -41,13 +41,14 @@ SMALL: dict[str, Any] = {
     "fidelity_tokens": 128,
 }
 TOLERANCE = 0.02
-"""Of a loss or a KL. Another order of adding moves them far less, and a wrong kernel far more."""
+"""The relative error allowed in a loss or a KL. Rounding causes far less, and a wrong kernel far more."""
 TIMED = {True: (256, 512), False: (2048, 16_384)}
 """The width of the timed model and its tokens a step: for a small device, and for a GPU."""
 STEPS = 4
 
 
 def check_device(asked: str) -> Iterator[Finding]:
+    """Run a few tiny cells on the device and on the CPU, and yield a finding for each comparison."""
     device = choose_device(asked)
     with TemporaryDirectory() as folder:
         model = tiny.save(Path(folder, "tiny"), layers=2)
@@ -82,7 +83,7 @@ def _differences(wanted: Record, found: Record) -> Iterator[str]:
 
 
 class _Clock(ProgressMonitor):
-    """A step ends by reading its loss back, so the device is done with it."""
+    """Notes the time and the FLOPs spent after each step. Reading the step's loss has synchronised the device."""
 
     def __init__(self, meter: Meter) -> None:
         super().__init__()
@@ -94,7 +95,7 @@ class _Clock(ProgressMonitor):
 
 
 def _rates(device: str) -> str:
-    """Counting only the FLOPs that a budget is charged, after a first step that warms up."""
+    """Describe the device's training speed, in FLOPs that a budget is charged. The first step is a warm-up."""
     (width, tokens), autocast = TIMED[not device.startswith("cuda")], has_native_bfloat16(device)
     dtype, length = torch.bfloat16 if autocast else torch.float32, tokens // 32
     shape: dict[str, Any] = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": width // 64}
@@ -103,7 +104,7 @@ def _rates(device: str) -> str:
     queries = [
         Query(tuple(ids)) for ids in torch.arange(STEPS * tokens).remainder(tiny.VOCAB).view(-1, length).tolist()
     ]
-    target = Target(served, Queries(queries, []), meter, 0, clock := _Clock(meter), autocast=autocast)
+    target = ServedTarget(served, Queries(queries, []), meter, 0, clock := _Clock(meter), autocast=autocast)
     create_one(Registry().attacks, "ft-all:batch=32,epochs=1", {}).run(target)
     (began, before), (ended, after) = clock.marks[0], clock.marks[-1]
     training, products = (

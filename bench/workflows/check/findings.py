@@ -1,4 +1,4 @@
-"""What a check found."""
+"""The results of `bench check`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +9,8 @@ from bench.common.errors import InputError, NotApplicable
 
 @dataclass
 class Finding:
+    """The result of one check on one plugin. The check passed if it has no `problems` and was not `skipped`."""
+
     plugin: str
     check: str
     problems: list[str] = field(default_factory=list)
@@ -17,7 +19,7 @@ class Finding:
 
 
 class Findings:
-    """One plugin's checks, in the order in which they first ran."""
+    """Collects one plugin's findings, in the order in which the checks first ran."""
 
     def __init__(self, plugin: str) -> None:
         self._plugin = plugin
@@ -28,7 +30,10 @@ class Findings:
 
     @contextmanager
     def checking(self, check: str, where: str = "") -> Iterator[list[str]]:
-        """Yields a list for the problems. Whatever the plugin raises is one, unless it says that it doesn't fit."""
+        """Run a check, yielding a list to which its problems are added.
+
+        An exception counts as a problem, except for `NotApplicable` and `InputError`, which are raised again.
+        """
         problems: list[str] = []
         try:
             yield problems

@@ -11,25 +11,27 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from bench.api.enclave import upright
+from bench.api.matrices import upright
 from bench.api.target import Target
 from bench.serving.served import ServedModel
 
 FEWEST_VALUES = 8
-"""Fewer may match by chance."""
+"""Smaller tensors are not compared, since they may match by chance."""
 SAME = 0.999
-"""A cast, a scaling or 8-bit rounding leaves a correlation above this."""
+"""The correlation above which two tensors count as equal. A cast, a scaling or 8-bit rounding stays above it."""
 
 
 def leaks(served: ServedModel, target: Target, victim: Mapping[str, Tensor]) -> Iterator[str]:
+    """Yield a message for each secured tensor that the customer can read through the target."""
     visible = {where: tensor.detach().float() for where, tensor in _visible(target)}
     tensors, lines = _Tensors(visible), _Lines(visible)
-    for name, own in served.offloaded.items():
-        if torch.equal(own.public, upright(served.anatomy, name, victim[name])) and own.public.numel() >= FEWEST_VALUES:
+    for name, offloaded in served.offloaded.items():
+        public = offloaded.public
+        if torch.equal(public, upright(served.anatomy, name, victim[name])) and public.numel() >= FEWEST_VALUES:
             yield f"{name} is offloaded, but its keys leave it as it is"
     for name, tensor, mask in _secrets(served, victim):
         views = [(tensor.detach().float(), torch.ones(tensor.shape, dtype=torch.bool) if mask is None else mask)]
-        views += [(values.T, hidden.T) for values, hidden in views if values.ndim == 2]
+        views += [(values.T, secured.T) for values, secured in views if values.ndim == 2]
         found = (tensors.find(*view) for view in views)
         whole = [values for values, _ in views if mask is None and values.ndim == 2]
         if where := next(filter(None, chain(found, map(lines.find, whole))), None):
@@ -37,22 +39,24 @@ def leaks(served: ServedModel, target: Target, victim: Mapping[str, Tensor]) -> 
 
 
 class _Tensors:
-    """Every tensor that can be read, by size, so that all of one size are compared at once."""
+    """Searches the readable tensors for a secret. They are stacked by size, so that many are compared at once."""
 
     def __init__(self, visible: Mapping[str, Tensor]) -> None:
         self._owners: dict[int, list[str]] = {}
         for where, tensor in visible.items():
             self._owners.setdefault(tensor.numel(), []).append(where)
-        self._flat = {n: torch.stack([visible[where].flatten() for where in own]) for n, own in self._owners.items()}
+        self._flat = {
+            n: torch.stack([visible[where].flatten() for where in names]) for n, names in self._owners.items()
+        }
 
-    def find(self, values: Tensor, hidden: Tensor) -> str | None:
-        """Where the secured values or their weight stand, but for rounding and scale, or exactly inside a tensor."""
-        secret = values[hidden]
+    def find(self, values: Tensor, secured: Tensor) -> str | None:
+        """Name a tensor that equals the secured values up to rounding and scale, or that contains them exactly."""
+        secret = values[secured]
         if len(secret) < FEWEST_VALUES or secret.std() == 0:
             return None
         for size, flat in self._flat.items():
             if size in (len(secret), values.numel()):
-                candidates = flat if size == len(secret) else flat[:, hidden.flatten()]
+                candidates = flat if size == len(secret) else flat[:, secured.flatten()]
                 found = _matches(secret, candidates).nonzero()[:, 0].tolist()
             else:
                 runs = (run for run in (secret, values.flatten()) if len(run) < size)
@@ -64,7 +68,7 @@ class _Tensors:
 
 
 class _Lines:
-    """Every row and column that can be read, by length, to find a matrix that was cut up or scaled line by line."""
+    """Searches the readable rows and columns for a secret matrix that was cut up, or scaled row by row."""
 
     def __init__(self, visible: Mapping[str, Tensor]) -> None:
         by_length: dict[int, list[tuple[str, Tensor]]] = {}
@@ -72,30 +76,30 @@ class _Lines:
             for view in (tensor, tensor.mT) if tensor.ndim > 1 else ():
                 by_length.setdefault(view.shape[-1], []).append((where, view.flatten(0, -2)))
         self._owners = {n: [where for where, rows in found for _ in range(len(rows))] for n, found in by_length.items()}
-        self._lines = {n: _standard(torch.cat([rows for _, rows in found])) for n, found in by_length.items()}
+        self._lines = {n: _standardize(torch.cat([rows for _, rows in found])) for n, found in by_length.items()}
 
     def find(self, matrix: Tensor) -> str | None:
-        """Where a third or more of its rows stand in their own order."""
+        """Name a tensor that holds at least a third of the matrix's rows in their original order."""
         length = matrix.shape[1]
         if length < FEWEST_VALUES or length not in self._lines:
             return None
-        matched, places = ((_standard(matrix) @ self._lines[length].T).abs() > SAME).max(1)
+        matched, places = ((_standardize(matrix) @ self._lines[length].T).abs() > SAME).max(1)
         following = (places.diff() == 1) & matched[1:] & matched[:-1]
         found = following.sum() >= max(len(matrix) / 3, 2)
         return self._owners[length][int(places[1:][following][0])] if found else None
 
 
 def alike(first: Tensor, second: Tensor) -> bool:
-    """Whether they hold the same values, but for rounding, scale and shift."""
+    """Return whether two tensors hold the same values, up to rounding, scale and shift."""
     return bool(_matches(first.flatten(), second.flatten()))
 
 
 def _matches(values: Tensor, rows: Tensor) -> Tensor:
-    return (_standard(rows) @ _standard(values)).abs() > SAME
+    return (_standardize(rows) @ _standardize(values)).abs() > SAME
 
 
-def _standard(rows: Tensor) -> Tensor:
-    """In float64, where the squares of a tensor that was scaled far down don't vanish."""
+def _standardize(rows: Tensor) -> Tensor:
+    """Centre each row and scale it to length 1. It works in float64, so that tiny values don't underflow."""
     wide = rows.double()
     return normalize(wide - wide.mean(-1, keepdim=True), dim=-1, eps=1e-300).float()
 

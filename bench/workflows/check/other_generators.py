@@ -1,4 +1,4 @@
-"""Noticing a defense's draws from a generator that is no cipher: numpy's, Python's, or a torch one that it seeds."""
+"""Detecting a defense's draws from a predictable generator: numpy's, Python's, or a torch one that it seeds."""
 
 import random
 import sys
@@ -10,17 +10,18 @@ from unittest.mock import patch
 
 import numpy as np
 
-from bench.models.cipher.mode import CipherMode
+from bench.serving.cipher.mode import CipherMode
 
-GO_BETWEENS = ("random", "numpy", "scipy._lib", "scipy.stats", "contextlib")
+INTERMEDIARIES = ("random", "numpy", "scipy._lib", "scipy.stats", "contextlib")
 """Modules that draw for whoever calls them."""
-NOT_PLUGINS = ("bench.api", "bench.data", "bench.models", "bench.runner", "bench.workflows", "scipy", "sklearn")
-"""They draw calibration data, redrawn weights and the starts of solvers."""
+HARNESS = ("bench.api", "bench.data", "bench.models", "bench.runner", "bench.serving", "bench.workflows")
+NOT_PLUGINS = (*HARNESS, "scipy", "sklearn")
+"""Packages whose draws are no defense's secrets: calibration data, redrawn weights and solvers' starting points."""
 TWISTER_WORDS = 624
 
 
 class OtherGenerators:
-    """Watches a defense at work. With `vary`, every such generator gives other numbers than it would have."""
+    """Detects draws that don't come from the cipher. With `vary`, it also changes the numbers that they give."""
 
     def __init__(self, vary: bool = False) -> None:
         self._vary = vary
@@ -30,6 +31,7 @@ class OtherGenerators:
 
     @contextmanager
     def watching(self, mode: CipherMode) -> Iterator[None]:
+        """Watch the draws that are made in the block, and set `used` if any bypasses the cipher."""
         mode.replaces_other_generators = self._vary
         seed, profiler = np.random.seed, sys.getprofile()
 
@@ -69,7 +71,7 @@ def _seeds_numpy(frame: FrameType) -> bool:
 
 def _is_plugin(frame: FrameType) -> bool:
     """Whether the draw is for a plugin, and not for the harness, a solver, or a library that is being imported."""
-    while frame.f_back and frame.f_code.co_name != "<module>" and _is_in(frame, GO_BETWEENS):
+    while frame.f_back and frame.f_code.co_name != "<module>" and _is_in(frame, INTERMEDIARIES):
         frame = frame.f_back
     return frame.f_code.co_name != "<module>" and not _is_in(frame, NOT_PLUGINS)
 

@@ -1,4 +1,4 @@
-"""A tiny victim, to be deployed and attacked as in a cell, with no files and no scoring."""
+"""Deploying and attacking a tiny victim as a cell would, with no files and no scoring."""
 
 from __future__ import annotations
 
@@ -12,28 +12,31 @@ from torch import Tensor
 from bench import testing as tiny
 from bench.api.budget import Budget, Meter
 from bench.api.plugin import Defense
-from bench.api.target import Queries, Target
+from bench.api.target import Target
 from bench.api.victim import Context, Victim
 from bench.models.codec import Codec
 from bench.models.forward import examine
-from bench.models.keys import KEY_BYTES, Key
 from bench.models.weights import weights_digest
 from bench.runner.games.vendor import ProgressMonitor
 from bench.runner.loaded_victim import Watch, serve
+from bench.serving.keys import KEY_BYTES, Key
 from bench.serving.served import ServedModel
+from bench.training.target import Queries, ServedTarget
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 BUDGET = Budget(query_tokens=8000, flops=1.2e9)
 KEY = Key(bytes(KEY_BYTES))
-"""Nothing that is drawn from it resembles a tiny model's weights, as the draws of a plain seed might."""
+"""The checks' key. Draws from a plain seed might equal a tiny model's weights, and draws from this key don't."""
 
 
 class Rig:
+    """A tiny victim with a made-up base model, on which defenses can be deployed."""
+
     def __init__(self, net: PreTrainedModel) -> None:
         self.net, self.network, self.codec = net, examine(net), Codec(tiny.tokenizer())
-        self.base = self._near()
+        self.base = self._make_base()
         self.victim = Victim(self.network, self.codec, self.base)
 
     def context(self, generator: torch.Generator | None = None) -> Context:
@@ -43,8 +46,8 @@ class Rig:
     def serve(self, defense: Defense, key: Key = KEY, watch: Watch = nullcontext) -> ServedModel:
         return serve(defense, self.network, self.codec, self.context, key, self.base, watch)
 
-    def _near(self) -> dict[str, Tensor]:
-        """The weights of a base that the victim could have been tuned from."""
+    def _make_base(self) -> dict[str, Tensor]:
+        """Add noise to the victim's weights, to make a base that it could have been tuned from."""
         generator = KEY.branch("base", weights_digest(self.net.named_parameters())).generator()
         moved = {n: w + 0.02 * torch.randn(w.shape, generator=generator) for n, w in self.net.named_parameters()}
         return {name: moved[first] for name, first in self.network.anatomy.canonical.items()}
@@ -57,6 +60,7 @@ def target_of(
     budget: Budget = BUDGET,
     **extras: Any,
 ) -> Target:
+    """Make a target for the served model, with random queries. `extras` go to `ServedTarget`."""
     train = tiny.queries(500)
     queries = Queries(train, tiny.queries(16, seed=3), dict.fromkeys(mixes, train))
-    return Target(served, queries, Meter(budget), 0, monitor, **extras)
+    return ServedTarget(served, queries, Meter(budget), 0, monitor, **extras)

@@ -1,4 +1,4 @@
-"""Whether a defense's keys are secret, and whether they hide anything.
+"""Checking that a defense's keys are secret, and that they hide something.
 
 A deployment doesn't say where its tensors come from. We find out by deploying again with one thing changed: the key,
 the numbers of generators that are no cipher, or some of the victim's weights.
@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from bench import testing as tiny
-from bench.api.enclave import OffloadedProduct
 from bench.api.plugin import Defense
 from bench.common.errors import InputError, NotApplicable
 from bench.models.anatomy import within
-from bench.models.cipher.mode import CipherMode
 from bench.models.weights import variant
 from bench.runner.loaded_victim import Watch
+from bench.serving.cipher.mode import CipherMode
+from bench.serving.enclave import OffloadedProduct
 from bench.serving.served import ServedModel
 from bench.workflows.check.leaks import FEWEST_VALUES, alike
 from bench.workflows.check.other_generators import OtherGenerators
@@ -35,39 +35,42 @@ NO_CIPHER = (
 
 
 class Secrecy:
+    """The checks of one deployment's keys."""
+
     def __init__(self, rig: Rig, defense: Defense, served: ServedModel) -> None:
         self._rig, self._defense, self._served = rig, defense, served
 
     def public_originals(self) -> Iterator[str]:
-        """A disguise hides nothing, and gives its key away, if the customer has the original too."""
+        """Yield a message for each disguise whose original weight is public too, which reveals its key."""
         served, fix = self._served, "Name the originals in the deployment's `secured`"
         withheld = {name for name, mask in self._readable.items() if not mask.all()}
         if not withheld and served.releases:
             yield f"every original weight stays public, so what it releases or replaces hides nothing. {fix}"
             return
         keyed = {module for module, new in served.deployment.replaced.items() if new.secret}
-        bare = False
+        exposed = False
         for module in sorted(keyed):
             matrices = [n for n, shape in served.anatomy.shapes.items() if within(n, module) and len(shape) > 1]
             if matrices and withheld.isdisjoint(matrices):
-                bare = True
+                exposed = True
                 yield f"{module} is replaced and has secrets, but its original {matrices[0]} stays public. {fix}"
-        if bare or not (found := _differing(_disguises, served, self._rekeyed)):
+        if exposed or not (found := _differing(_disguises, served, self._rekeyed)):
             return
-        other_secrets = self._on_another({name: ~mask for name, mask in self._readable.items()})
+        other_secrets = self._serve_on_other_victim({name: ~mask for name, mask in self._readable.items()})
         if not other_secrets or not (found := found - _differing(_disguises, served, other_secrets)):
             return
-        for name in sorted(found & _differing(_disguises, served, self._on_another(self._readable))):
+        for name in sorted(found & _differing(_disguises, served, self._serve_on_other_victim(self._readable))):
             yield f"{name} disguises only weights that stay public, which gives its key away. {fix}"
 
     def guessable_keys(self) -> Iterator[str]:
+        """Yield a message for each secret that is constant, or comes from a predictable generator."""
         served = self._served
         keys = _keys(served)
         yield from _noisy_modules(served)
         yield from predictable_keys(served, partial(self._rig.serve, self._defense, KEY))
         if fixed := keys and _unchanged(keys, _keys(self._rekeyed)):
             everything = {name: torch.ones_like(mask) for name, mask in self._readable.items()}
-            elsewhere = self._on_another(everything)
+            elsewhere = self._serve_on_other_victim(everything)
             for name in _unchanged(fixed, _keys(elsewhere)) if elsewhere else ():
                 yield f"{name} is the same for every key and model. {ADVICE}, or make it public if it is no secret"
 
@@ -87,8 +90,8 @@ class Secrecy:
                 found[name] = torch.zeros_like(weight, dtype=torch.bool) if mask is None else ~mask
         return found
 
-    def _on_another(self, changed: Mapping[str, Tensor]) -> ServedModel | None:
-        """With the same key, on a victim that has other values where `changed`. None if the defense declines that."""
+    def _serve_on_other_victim(self, changed: Mapping[str, Tensor]) -> ServedModel | None:
+        """Deploy with the same key on a victim that differs where `changed` is True. Return None if that is refused."""
         net = self._rig.net
         other = tiny.network(net.config.model_type, self._served.anatomy.num_layers, seed=1)
         weights = {n: other.get_parameter(n).where(mask, net.get_parameter(n)) for n, mask in changed.items()}
@@ -99,7 +102,10 @@ class Secrecy:
 
 
 def predictable_keys(served: ServedModel, serve_again: Callable[[Watch], ServedModel]) -> Iterator[str]:
-    """What depends on a generator that is no cipher. `serve_again` has the key that `served` had."""
+    """Yield a message for each secret that depends on a predictable generator.
+
+    `serve_again` must deploy the defense with the key that `served` had.
+    """
     if not (_drawn(served) or served.deployment.transform):
         return
     in_keys, in_noise = OtherGenerators(vary=True), OtherGenerators(vary=True)
@@ -116,7 +122,10 @@ def predictable_keys(served: ServedModel, serve_again: Callable[[Watch], ServedM
 
 
 def served_safely(serve: Callable[[Watch], ServedModel]) -> ServedModel:
-    """Refuses a defense whose secrets can be predicted. Only one that uses another generator is deployed twice."""
+    """Deploy a defense for export, and raise `InputError` if its secrets can be predicted.
+
+    It is deployed a second time only if it draws from a generator other than the cipher.
+    """
     others = OtherGenerators()
     _noise(served := serve(others.watching), others.watching)
     if problem := next(chain(_noisy_modules(served), predictable_keys(served, serve) if others.used else ()), None):
@@ -126,7 +135,7 @@ def served_safely(serve: Callable[[Watch], ServedModel]) -> ServedModel:
 
 @torch.no_grad()
 def _noisy_modules(served: ServedModel) -> Iterator[str]:
-    """A replaced module is given no generator, so nothing that it draws in an export comes from the cipher."""
+    """Yield a message if a replaced module draws random numbers as it runs, which no cipher would protect."""
     if all(new.module is OffloadedProduct for new in served.deployment.replaced.values()):
         return
     others, net = OtherGenerators(), served.predictor.net
@@ -137,7 +146,10 @@ def _noisy_modules(served: ServedModel) -> Iterator[str]:
 
 
 def _drawn(served: ServedModel) -> Tensors:
-    """Where a secret draw can show. Beside keys, a released tensor that stands for no weight is taken to hide none."""
+    """Return the tensors that a secret draw may affect: the keys, and what is released.
+
+    If there are keys, a released tensor that has no weight's name is assumed to hide nothing, and is left out.
+    """
     found, keys = _releases(served), _keys(served)
     for name in served.deployment.released.keys() - served.anatomy.shapes.keys() if keys else ():
         del found[f"the released tensor {name}"]
@@ -145,7 +157,7 @@ def _drawn(served: ServedModel) -> Tensors:
 
 
 def _keys(served: ServedModel) -> Tensors:
-    """Without the secrets that may well be constants: a few values, or values that only rise, as indices do."""
+    """Return the replaced modules' secrets, except likely constants: tiny tensors, and sorted ones such as indices."""
     return {
         f"the secret {name} of {module}": tensor
         for module, new in served.deployment.replaced.items()
@@ -165,7 +177,7 @@ def _releases(served: ServedModel, keyless: bool = True) -> Tensors:
 
 
 def _disguises(served: ServedModel) -> Tensors:
-    """A module with no secret may rearrange public weights in the open."""
+    """Return the released tensors that should hide a weight. Those of a module with no secret are left out."""
     found = _releases(served, keyless=False)
     if served.anatomy.tied and served.anatomy.head_matrix in served.offloaded:  # No defense can withhold its original.
         del found[f"the released tensor {served.anatomy.head_matrix}"]
@@ -173,7 +185,7 @@ def _disguises(served: ServedModel) -> Tensors:
 
 
 def _noise(served: ServedModel, watch: Watch) -> Tensor:
-    """What the transform makes of fixed logits, when it draws as in an export."""
+    """Return the transform's output for fixed logits, with its noise drawn as in an export."""
     transform = served.deployment.transform
     logits = torch.linspace(-1, 1, served.anatomy.config.vocab_size, device=served.plain.device)
 
@@ -191,5 +203,5 @@ def _differing(pick: Pick, served: ServedModel, other: ServedModel | None) -> se
 
 
 def _unchanged(ours: Tensors, theirs: Tensors) -> Tensors:
-    """But for scale, which a mask often takes from its weight."""
+    """Return the tensors that are the same in both, up to scale, since a mask often takes its weight's scale."""
     return {n: t for n, t in ours.items() if n in theirs and t.shape == theirs[n].shape and alike(t, theirs[n])}

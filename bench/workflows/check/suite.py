@@ -1,4 +1,4 @@
-"""Running the checks on a plugin, or on all."""
+"""Running the checks on one plugin, or on all plugins."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from bench.runner.specs import Spec, create_all, create_one, label
 from bench.workflows.check.findings import Finding, Findings
 
 PROFILE = "nightly"
-"""Its plugin defaults suit small data."""
+"""The profile whose plugin defaults the checks use, because they suit small data."""
 
 
 def check(
@@ -44,7 +44,7 @@ def check(
     plugin = plugin or "all"
     registry = Registry(plugins)
     suite = _Suite(registry, against, data_folder(data_dir))
-    found = [*suite.on_shelf(plugin, registry.defenses), *suite.on_shelf(plugin, registry.attacks)]
+    found = [*suite.check_in(plugin, registry.defenses), *suite.check_in(plugin, registry.attacks)]
     if not found:
         known = registry.defenses.names | registry.attacks.names
         raise unknown("defense or attack", str(plugin).partition(":")[0], known)
@@ -57,7 +57,8 @@ class _Suite:
     against: Spec | None
     data: DataFolder
 
-    def on_shelf(self, spec: str | Plugin, plugins_of_kind: PluginRegistry[P]) -> Iterable[Finding]:
+    def check_in(self, spec: str | Plugin, plugins_of_kind: PluginRegistry[P]) -> Iterable[Finding]:
+        """Check the plugins in this registry that `spec` names, if there are any."""
         if isinstance(spec, Plugin):
             yield from self._check(spec, plugins_of_kind) if isinstance(spec, plugins_of_kind.base) else ()
             return

@@ -17,6 +17,8 @@ class FileEntry(BaseModel):
 
 
 class Manifest(BaseModel):
+    """An export's manifest.json: its model, its defense, and the size and hash of each of its files."""
+
     format: Literal[1, 2, 3] = 3
     """Before format 3, keys and noise came from no cipher. Format 1 has no noise key and no generation config."""
     model: str
@@ -29,10 +31,11 @@ class Manifest(BaseModel):
     secured_megabytes: float | None = None
     """All that the enclave holds, as in a record's price. It is known from format 3 on."""
     files: dict[str, FileEntry]
-    """By path within the export."""
+    """Each file, by its path within the export."""
 
 
 def list_files(folder: Path) -> dict[str, FileEntry]:
+    """Return the size and hash of each file in an export's two halves, by its relative path."""
     paths = sorted(path for side in SIDES for path in (folder / side).rglob("*") if path.is_file())
     return {
         path.relative_to(folder).as_posix(): FileEntry(bytes=path.stat().st_size, sha256=file_digest(path))
@@ -41,7 +44,10 @@ def list_files(folder: Path) -> dict[str, FileEntry]:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Raises unless the folder holds exactly the listed files. One more could change how the tokenizer loads."""
+    """Read an export's manifest, and raise `InputError` unless the folder holds exactly the listed files.
+
+    An extra file is refused too, since it could change how the tokenizer loads.
+    """
     try:
         manifest = Manifest.model_validate_json((folder / "manifest.json").read_bytes())
     except (OSError, ValidationError) as error:

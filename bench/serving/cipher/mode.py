@@ -5,26 +5,25 @@ torch's own generators are a Mersenne Twister and Philox. Whoever sees enough of
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
 from xxhash import xxh3_128_hexdigest
 
 from bench.common.errors import InputError
-from bench.models.cipher.keystream import Keystream
-from bench.models.cipher.samplers import SAMPLERS
-from bench.models.keys import Key
+from bench.models.sampling_mode import SamplingMode
+from bench.serving.cipher.keystream import Keystream
+from bench.serving.cipher.samplers import SAMPLERS
+from bench.serving.keys import Key
 
 HOST = torch.device("cpu")
 
 
-class CipherMode(TorchDispatchMode):
-    """While it is active, what is drawn from `generator`, or from torch's global generators, comes from `key`.
+class CipherMode(SamplingMode):
+    """A dispatch mode that replaces draws from `generator` and torch's global generators by a cipher's under `key`.
 
     torch runs each sampling operator first, which checks its arguments, makes its result and advances the generator.
     The result's values are then replaced. The n-th draw has a keystream of its own, so it is the same on every device.
@@ -37,9 +36,9 @@ class CipherMode(TorchDispatchMode):
         self.saw_other_generators = False
         """Whether anything was drawn from a generator that it leaves alone."""
         self.replaces_other_generators = False
-        """Set it to replace those draws too, which shows what depends on them."""
+        """Whether to replace the draws from other generators too, which shows what depends on them."""
         self._key = key
-        self._seeds = [(own, own.initial_seed()) for own in (generator, torch.default_generator)]
+        self._seeds = [(each, each.initial_seed()) for each in (generator, torch.default_generator)]
         self._states = {_state(generator), _state(None)}
         """Every state that its generators have reached while it watched."""
         self._numbers: dict[str, int] = {}
@@ -54,7 +53,7 @@ class CipherMode(TorchDispatchMode):
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         super().__exit__(kind, error, traceback)
-        unseen = (own.initial_seed() == seed and _state(own) not in self._states for own, seed in self._seeds)
+        unseen = (each.initial_seed() == seed and _state(each) not in self._states for each, seed in self._seeds)
         if not (kind or self._depth or self.replaces_other_generators) and any(unseen):
             raise InputError(
                 "The defense drew random numbers where they can't come from the cipher, such as in another thread. "
@@ -68,7 +67,7 @@ class CipherMode(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
             return func(*args, **kwargs)
         name = func.overloadpacket.__name__.strip("_")
-        if name not in SAMPLERS and (result := self._in_parts(func, args, kwargs)) is not NotImplemented:
+        if name not in SAMPLERS and (result := self._decomposed(func, args, kwargs)) is not NotImplemented:
             return result
         given = _by_name(func, args, kwargs)
         generator, device = given.get("generator"), _device_of(given)
@@ -93,8 +92,8 @@ class CipherMode(TorchDispatchMode):
             )
         return result.copy_(SAMPLERS[name](Keystream(key.secret), given, result))
 
-    def _in_parts(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Run an operator that is made of others, so that each of those is seen. Otherwise `NotImplemented`."""
+    def _decomposed(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Run a composite operator as its component operators, or return `NotImplemented` if it has none."""
         self._depth += 1
         try:
             with self:
@@ -106,19 +105,9 @@ class CipherMode(TorchDispatchMode):
             self._depth -= 1
 
 
-@contextmanager
-def outside_cipher_mode() -> Iterator[None]:
-    """For the harness's own work on a defense's behalf, which draws no key. A mode slows every operator down."""
-    if not isinstance(_get_current_dispatch_mode(), CipherMode):
-        yield
-        return
-    with _pop_mode_temporarily(), torch.random.fork_rng([]):
-        yield
-
-
 @dataclass(frozen=True)
 class CipherTransform:
-    """A transform of the logits whose noise comes from a cipher. Each position's generator selects a key of its own."""
+    """Wraps a logit transform so that its noise comes from a cipher, with a separate key for each position."""
 
     transform: Callable[[Tensor, torch.Generator], Tensor]
     key: Key
@@ -130,7 +119,7 @@ class CipherTransform:
 
 
 def _state(generator: torch.Generator | None, device: torch.device = HOST) -> str:
-    """A hash of the generator's state. With None, of the device's global generator's."""
+    """Hash the generator's state. Given None, hash the state of the device's global generator."""
     if generator is not None:
         state = generator.get_state()
     else:
@@ -139,7 +128,7 @@ def _state(generator: torch.Generator | None, device: torch.device = HOST) -> st
 
 
 def _by_name(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """All of the operator's arguments. With `out`, tensors are copied, since the result may overwrite one."""
+    """Return all the operator's arguments by name. If it has `out`, inputs are copied, since it may overwrite one."""
     declared = func._schema.arguments
     given = {argument.name: argument.default_value for argument in declared}
     given |= {**dict(zip(given, args, strict=False)), **kwargs}

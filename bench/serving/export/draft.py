@@ -1,4 +1,4 @@
-"""Keeping an export's folder for one process, and leaving no half of an export in it."""
+"""Locking an export's folder, and writing through a temporary folder so that a failure leaves no partial export."""
 
 import shutil
 import tempfile
@@ -18,7 +18,7 @@ LOCK = ".bench-export.lock"
 
 @contextmanager
 def reserving(folder: Path) -> Iterator[None]:
-    """Refuses a folder that holds files or that another export is using. A killed export's draft is removed."""
+    """Lock the folder for one export. Refuse it if it holds files or is locked, and remove a killed export's draft."""
     check_empty(folder, "--out", ignoring=(DRAFT, LOCK))
     try:
         locked = FileLock(folder / LOCK).acquire(blocking=False)
@@ -38,7 +38,7 @@ def reserving(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def draft_in(folder: Path) -> Iterator[Path]:
-    """A temporary folder that only its owner can read. A failure leaves nothing of it behind."""
+    """Make a temporary folder inside `folder` that only its owner can read, and remove it after the block."""
     try:
         with tempfile.TemporaryDirectory(prefix=DRAFT, dir=folder) as temporary:
             yield Path(temporary)

@@ -1,4 +1,4 @@
-"""Randomness that the customer must not be able to repeat: a defense's keys and noise, and a game's secret."""
+"""Secret keys, which seed what the customer must not predict: a defense's keys and noise, and a game's secret."""
 
 from __future__ import annotations
 
@@ -17,41 +17,45 @@ from bench.models.loading.source import ModelSource, remembered_digest
 
 KEY_BYTES = 32
 _WORDS = 624
-"""Of a Mersenne Twister, 32 bits each."""
+"""The number of 32-bit words in a Mersenne Twister's state."""
 _TWISTER = slice(3, 3 + _WORDS)
-"""Where torch keeps them in a CPU generator's state, read as 64-bit fields."""
+"""Where torch keeps those words in a CPU generator's state, read as 64-bit fields."""
 
 
 @dataclass(frozen=True)
 class Key:
-    """256 bits. Nothing that is drawn from a key, or from one of its branches, gives the key away."""
+    """A 256-bit secret from which further keys and generators are derived. None of them reveals it."""
 
     secret: bytes = field(repr=False)
 
     @classmethod
     def fresh(cls) -> Key:
+        """Draw a new key from the operating system."""
         return cls(secrets.token_bytes(KEY_BYTES))
 
     @classmethod
     def of_checkpoint(cls, source: ModelSource) -> Key:
-        """The same on every machine, device and dtype. It takes the files to compute: `source.digest` won't do."""
+        """Derive a key from a checkpoint's files. It is the same on every machine, device and dtype.
+
+        It can't be computed from `source.digest`, which records publish.
+        """
         base = cls.of_checkpoint(source.adapts) if source.adapts else cls(bytes(KEY_BYTES))
         return base.branch("checkpoint", {path.name: remembered_digest(path) for path in source.files})
 
     def branch(self, *names: object) -> Key:
-        """An independent key for each list of JSON values."""
-        return Key(self._stretched(KEY_BYTES, "branch", names))
+        """Derive an independent key for each different list of JSON values."""
+        return Key(self._derive(KEY_BYTES, "branch", names))
 
     def generator(self, device: torch.device | str = "cpu") -> torch.Generator:
         return self.fill(torch.Generator(device))
 
     def fill(self, generator: torch.Generator) -> torch.Generator:
-        """Set all of a generator's state, since on a CPU `manual_seed` keeps only 32 bits.
+        """Set a generator's whole state from this key. On a CPU, `manual_seed` would keep only 32 bits.
 
-        Its draws still give each other away, unless they are made under a `CipherMode`.
-        `initial_seed()` is 63 further bits of the key's, which say nothing of a CPU generator's draws.
+        Later draws can still be predicted from earlier ones, unless they are made under a `CipherMode`.
+        `initial_seed()` returns 63 other bits derived from the key, which reveal nothing of a CPU generator's draws.
         """
-        drawn = self._stretched(16 + 4 * _WORDS, "generator")
+        drawn = self._derive(16 + 4 * _WORDS, "generator")
         seed, offset = np.frombuffer(drawn, "<u8", 2).tolist()
         generator.manual_seed(seed >> 1)
         if generator.device.type == "cpu":
@@ -64,9 +68,9 @@ class Key:
 
     @contextmanager
     def in_global_generators(self) -> Iterator[None]:
-        """In the block, the host's global generators start from this key: torch's, numpy's and Python's.
+        """Seed the global generators of torch, numpy and Python from this key, and restore them after the block.
 
-        It leaves no trace in them, and asks nothing of a GPU, whose driver may not work.
+        It doesn't touch a GPU, whose driver may not work.
         """
         pythons, numpys, torchs = random.getstate(), np.random.get_state(), torch.get_rng_state()
         try:
@@ -79,5 +83,5 @@ class Key:
             np.random.set_state(numpys)
             torch.set_rng_state(torchs)
 
-    def _stretched(self, size: int, *names: object) -> bytes:
+    def _derive(self, size: int, *names: object) -> bytes:
         return hashlib.shake_256(self.secret + json.dumps(names, sort_keys=True).encode()).digest(size)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bench.models.cipher.keystream import Keystream
+from bench.serving.cipher.keystream import Keystream
 
 Arguments = Mapping[str, Any]
 Sampler = Callable[[Keystream, Arguments, Tensor], Tensor]
@@ -24,7 +24,7 @@ CHUNK = 2**18
 
 
 def _in_chunks(like: Tensor, draw: Callable[[int, slice], Tensor]) -> Tensor:
-    """`draw` gets the number of values to return, and their places in row-major order."""
+    """Fill a tensor shaped as `like`, a chunk at a time. `draw` gets a chunk's length and its flat indices."""
     values = torch.empty(like.numel(), dtype=like.dtype, device="cpu")
     for start in range(0, len(values), CHUNK):
         places = slice(start, start + CHUNK)
@@ -37,8 +37,8 @@ def _by_quantiles(stream: Keystream, like: Tensor, quantile: Callable[..., Any],
     flat = [p.cpu().expand(like.shape).flatten() if isinstance(p, Tensor) else p for p in parameters]
 
     def draw(count: int, places: slice) -> Tensor:
-        own = (p[places].double() if isinstance(p, Tensor) else p for p in flat)
-        return torch.as_tensor(quantile(torch.from_numpy(stream.uniform(count)), *own), device="cpu")
+        chunk = (p[places].double() if isinstance(p, Tensor) else p for p in flat)
+        return torch.as_tensor(quantile(torch.from_numpy(stream.uniform(count)), *chunk), device="cpu")
 
     return _in_chunks(like, draw)
 
@@ -152,4 +152,4 @@ SAMPLERS: dict[str, Sampler] = {
     "standard_gamma": _gamma,
     "sample_dirichlet": _dirichlet,
 }
-"""By the operator's name, without underscores at either end."""
+"""The sampler for each operator, by the operator's name without leading or trailing underscores."""

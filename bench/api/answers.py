@@ -1,0 +1,43 @@
+"""What queries to the served model return."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from bench.models.anatomy import Part
+
+
+class Answer:
+    """The tensor that a query returned, with one row for each token. It is computed when it is read.
+
+    Reading it again is not charged, and gives the same noise.
+    """
+
+    def __init__(self, tokens: int, read: Callable[[range], Tensor]) -> None:
+        self.tokens, self._read = tokens, read
+
+    @classmethod
+    def of(cls, rows: Tensor) -> Answer:
+        """Wrap a tensor that the attack computed itself, so that it can stand in for a query's answer."""
+        return cls(len(rows), lambda wanted: rows[wanted.start : wanted.stop])
+
+    def read(self, start: int = 0, stop: int | None = None) -> Tensor:
+        """Return the rows from `start` up to `stop`. By default it returns all of them."""
+        return self._read(range(self.tokens)[start:stop])
+
+    def chunks(self, rows: int = 256) -> Iterator[Tensor]:
+        """Yield the answer `rows` rows at a time, so that large logits are never in memory whole."""
+        return (self.read(start, start + rows) for start in range(0, self.tokens, rows))
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """The input and the output of one secured part, as `Target.observe` returns them."""
+
+    part: Part
+    entered: Answer | None
+    """None where the part starts at the embeddings, and so takes the tokens themselves."""
+    left: Answer

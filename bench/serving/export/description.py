@@ -1,0 +1,63 @@
+"""An export's two serving.json files, which say how to build the served model from its tensors."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from bench.api.plugin import Defense
+from bench.common.errors import InputError
+
+OFFLOADED = "bench.Offloaded"
+"""The `kind` that stands for `OffloadedProduct`. It has a dot, so no defense's class can have this name."""
+GENERATION = "generation_config.json"
+T = TypeVar("T")
+
+
+class ObjectSpec(BaseModel):
+    """The class name and the constructor options of a defense's transform or replacement module."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")  # By default an infinite option would come back as None.
+
+    kind: str
+    options: dict[str, Any]
+
+
+class PublicServing(BaseModel):
+    """The contents of public/serving.json, which the customer gets."""
+
+    defense: str
+    dtype: str
+    chat_template: bool
+    enclosed: list[str]
+    modules: dict[str, ObjectSpec]
+    disguised: dict[str, list[list[str]]] = {}
+    """The steps of each vector or head that is stored only as its release and its keys."""
+
+
+class SecuredServing(BaseModel):
+    """The contents of secured/serving.json, which stays in the enclave."""
+
+    transform: ObjectSpec | None
+    noise_seed: int
+    noise_key: str | None = Field(default=None, repr=False)
+    """In hexadecimal. Format 1 has none: its noise follows from `noise_seed` alone."""
+    aliases: dict[str, str] = {}
+    """A shared secret is stored once. Each of its other names is mapped to the stored one."""
+
+
+def defense_class(defense: type[Defense], name: str, base: type[T]) -> type[T]:
+    """Find the subclass of `base` with this name at the top level of the defense's source file.
+
+    The name comes from an export's files, so it is only looked up and never imported.
+    """
+    for owner in defense.__mro__:
+        found = vars(sys.modules[owner.__module__]).get(name) if issubclass(owner, Defense) else None
+        if isinstance(found, type) and issubclass(found, base):
+            return found
+    raise InputError(
+        f"The file of the defense {defense.name!r} has no {base.__name__} named {name!r}. An export can use only "
+        "classes that are defined or imported at the top level of that file."
+    )

@@ -1,0 +1,181 @@
+"""The harness's implementation of `bench.Target`, which joins a served model to a training session."""
+
+from __future__ import annotations
+
+import copy
+from collections import UserDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bench.api.answers import Answer, Exchange
+from bench.api.budget import Meter
+from bench.api.deployment import Replacement
+from bench.api.disguises import Disguised
+from bench.api.matrices import is_product
+from bench.api.needs import Need, offered
+from bench.api.replica import Replica
+from bench.api.target import Target
+from bench.api.victim import Copies
+from bench.common.hashing import derive_seed
+from bench.models.anatomy import Part
+from bench.models.batch import PASS_TOKENS, Batch, Query
+from bench.models.codec import Codec
+from bench.models.cpu.matmul import widens
+from bench.models.forward import Network
+from bench.models.inference.likelihood import Likelihood, Request
+from bench.models.parameter_store import SharedWeights
+from bench.models.shards import is_sharded, whole
+from bench.models.weights import ByName, Init, redraw, variant
+from bench.serving.enclave import disguised
+from bench.serving.oracle import Oracle
+from bench.serving.served import ServedModel
+from bench.training.checkpoint_store import CheckpointStore
+from bench.training.session import Session, TrainingCallback
+
+
+@dataclass(frozen=True)
+class Queries:
+    """The queries that an attack is given: for training, for validation, and of each further mix by its name."""
+
+    train: Sequence[Query]
+    validation: Sequence[Query]
+    mixes: Mapping[str, Sequence[Query]] = field(default_factory=dict)
+
+
+def _without_its_folder(codec: Codec) -> Codec:
+    """Copy the codec without its tokenizer's file paths.
+
+    They name the victim's checkpoint, which holds the secured weights and decides a run's keys.
+    """
+    codec, tokenizer = copy.copy(codec), copy.copy(codec.tokenizer)
+    for values in (vars(tokenizer), settings := dict(tokenizer.init_kwargs)):
+        values.update({name: "" for name in values if name == "name_or_path" or name.endswith("_file")})
+    codec.tokenizer, tokenizer.init_kwargs = tokenizer, settings
+    return codec
+
+
+class _Disguises(UserDict[str, Disguised]):
+    """A mapping that returns a copy of each released matrix, so that an attack can't change the served one."""
+
+    def __getitem__(self, name: str) -> Disguised:
+        return replace(self.data[name], public=self.data[name].public.clone())
+
+
+class ServedTarget(Target):
+    """A `Target` that answers from a served model and charges `meter`. `Target` documents its members.
+
+    `monitor` is told of each training step. `checkpoints` saves the stages, and the folder `answers` caches the served
+    model's activations. With `autocast`, replicas train in bfloat16.
+    """
+
+    def __init__(
+        self,
+        served: ServedModel,
+        queries: Queries,
+        meter: Meter,
+        seed: int,
+        monitor: TrainingCallback,
+        *,
+        base: Mapping[str, Tensor] | None = None,
+        challenge: Any = None,
+        autocast: bool = False,
+        models: Mapping[str, Path] = {},
+        pass_tokens: int | None = None,
+        checkpoints: CheckpointStore | None = None,
+        answers: Path | None = None,
+    ) -> None:
+        self._served, self._seed, self._autocast = served, seed, autocast
+        self._oracle, self._mixes = Oracle(served, meter, answers), queries.mixes
+        deployment = served.deployment
+        self.anatomy = served.anatomy
+        self.codec = _without_its_folder(served.predictor.codec)
+        self.meter = meter
+        self.generator = torch.Generator().manual_seed(derive_seed(seed, "attack"))
+        device, checkpoints = served.plain.device, checkpoints or CheckpointStore()
+        self._session = Session(meter, self._oracle, self.generator, device, monitor, checkpoints, pass_tokens)
+        self.queries = list(queries.train)
+        self.validation = list(queries.validation)
+        self.parts = served.parts
+        self.secured = [name for name in self.anatomy.shapes if name in served.secured]
+        self.masks = {n: mask.clone() for n, mask in served.secured.items() if mask is not None}
+        readable = [name for name in self.anatomy.shapes if name not in served.secured or name in self.masks]
+        self.public = Copies(dict.fromkeys(readable), self._public)
+        self.released = Copies(list(deployment.released), deployment.released.__getitem__)
+        self.replaced = {
+            name: Replacement(new.module, dict(new.options), Copies(list(new.public), new.public.__getitem__))
+            for name, new in deployment.replaced.items()
+        }
+        self.offloaded = _Disguises(disguised(served.offloaded))
+        self.scheme = deployment.scheme if served.releases else None
+        self.base = None if base is None else Copies(list(base), base.__getitem__)
+        self.challenge = challenge
+        self.models = dict(models)
+
+    def offers(self, need: Need) -> bool:
+        part = any(part != self.anatomy.whole for part in self.parts)
+        return need in offered(part=part, release=self._served.releases, base=self.base is not None)
+
+    def mix(self, name: str) -> list[Query]:
+        return list(self._mixes[name])
+
+    def replica(self, init: Init = "xavier") -> Replica:
+        deployment, plain, secured = self._served.deployment, self._served.plain, self._served.secured
+
+        def start(name: str) -> Tensor:
+            if name not in secured:
+                value = whole(plain.get_parameter(name))
+                if not is_sharded(plain) and is_product(self.anatomy, name) and widens(plain, name):
+                    return value  # It stays in the victim's dtype and memory until the attack writes to it.
+            elif deployment.start_from_released and name in self.released:
+                value = self.released[name]
+            else:
+                value = redraw(self.anatomy, name, derive_seed(self._seed, "replica"), init)
+            value = value.to(plain.device, torch.float32)
+            return value.where(self.masks[name].to(plain.device), self.public[name]) if name in self.masks else value
+
+        names = [name for name, _ in plain.named_parameters()]
+        network, layers = Network(variant(plain, ByName(names, start)), self.anatomy), self._oracle.open_layers
+        # The served model's activations are reused only if they are as precise as the replica's would be.
+        below = self._oracle.below if layers and (plain.dtype == torch.float32 or self._autocast) else None
+        shared = SharedWeights(set(names) - set(secured), layers, below)
+        return Replica(network, self.meter, self._autocast, shared, self.codec.possible_starts)
+
+    def logits(self, batch: Batch) -> Answer:
+        return self._oracle.logits(batch)
+
+    def observe(self, batch: Batch) -> list[Exchange]:
+        return self._oracle.observe(batch)
+
+    def query(self, part: Part, batch: Batch, inputs: Tensor | None = None) -> Answer:
+        return self._oracle.query(part, batch, inputs)
+
+    def generate(self, prompts: Sequence[Query], tokens: int, temperature: float = 0.0) -> list[Query]:
+        return self._oracle.generate(prompts, tokens, temperature, self.generator)
+
+    def likelihoods(self, requests: Sequence[Request]) -> list[Likelihood]:
+        return self._oracle.likelihoods(requests)
+
+    def passes(self, batch: Batch) -> list[Batch]:
+        return list(batch.split(self._session.pass_tokens or PASS_TOKENS))
+
+    def offer(self, replica: Replica, label: str, alone: bool = False) -> None:
+        self._session.monitor.offer(replica, label, alone)
+
+    def _public(self, name: str) -> Tensor:
+        weight = whole(self._served.plain.get_parameter(name), name)
+        mask = self._served.secured.get(name)
+        return weight if mask is None else weight.masked_fill(mask.to(weight.device), 0)
+
+
+def session_of(target: Target) -> Session:
+    """Return the target's session, for the training loop.
+
+    It is not a member of `Target`, because the session's monitor can reach the victim.
+    """
+    assert isinstance(target, ServedTarget)
+    return target._session

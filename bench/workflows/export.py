@@ -1,0 +1,115 @@
+"""`bench export`: deploying a defense on a checkpoint, and writing the result to a folder."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench.api.plugin import Defense
+from bench.common.errors import InputError, NotApplicable
+from bench.ranking.tables import strongest_of
+from bench.ranking.threat import Threat, ThreatSpec, parse_threat
+from bench.records.schema import PluginUse
+from bench.records.store import Store
+from bench.records.tracks import track_of
+from bench.runner.callbacks import Callbacks, Observer
+from bench.runner.model_setup import ModelSetup
+from bench.runner.settings import profile_defaults
+from bench.runner.specs import Spec, identity, label
+from bench.runner.standalone import load_victim
+from bench.serving.export.draft import draft_in, reserving
+from bench.serving.export.manifest import Manifest, list_files
+from bench.serving.export.write import write_halves
+from bench.serving.keys import Key
+from bench.serving.price import price_of
+from bench.workflows.check.secrecy import served_safely
+from bench.workflows.leaderboard import known_breaks
+
+log = logging.getLogger(__name__)
+
+
+def export(
+    defense: Spec,
+    out: str | Path,
+    *,
+    key_seed: int | str | None = None,
+    enclave_mb: float | None = None,
+    threat: ThreatSpec = (),
+    results: str | Path = "results",
+    data_dir: str | Path | None = None,
+    plugins: Iterable[str | Path] = (),
+    observers: Sequence[Observer] = (),
+    **settings: Any,
+) -> Manifest:
+    """Deploy a defense on a model, and write `out/public`, `out/secured` and their manifest.
+
+    `settings` are those of `run`. What the defense measured in earlier runs is taken from the folder `results`.
+    Keys and noise come from the operating system, or else from `key_seed`, the checkpoint and the defense together.
+    With `enclave_mb`, an export that needs a larger enclave is refused. A warning is logged if a stored or published
+    record shows the defense as broken within `threat`.
+    """
+    if key_seed is not None and not str(key_seed).strip():
+        raise InputError("--key-seed is empty. Give it a long secret text, or leave it out for new keys.")
+    if enclave_mb is not None and not enclave_mb >= 0:
+        raise InputError(
+            f"--enclave-mb can't be {enclave_mb}. Give the megabytes that your enclave holds, such as 128."
+        )
+    if key_seed is None and settings.keys() & {"seed", "seeds"}:
+        log.warning("An export's keys and noise don't follow from --seed. To repeat an export, give --key-seed.")
+    parsed_threat = parse_threat(threat)
+    folder, callbacks = Path(out).expanduser(), Callbacks(observers)
+    with reserving(folder):
+        store = Store(results, read_only=True)  # What a defense measures may depend on its keys.
+        try:
+            loaded, chosen = load_victim(
+                settings, store, callbacks, defense=defense, data_dir=data_dir, plugins=plugins
+            )
+            if chosen is None:
+                raise InputError("Name the defense to export under. `bench list` shows them all.")
+            _warn_if_broken(chosen, loaded.setup, results, parsed_threat)
+            key = Key.fresh() if key_seed is None else loaded.secret.branch("export", str(key_seed), identity(chosen))
+            served = served_safely(partial(loaded.serve, chosen, key))
+        except NotApplicable as error:
+            raise InputError(f"This defense doesn't apply to this model: {error}") from error
+        finally:
+            callbacks.emit("closed")
+        dtype = getattr(torch, loaded.setup.checkpoint_dtype)
+        megabytes = price_of(served, dtype)["secured_megabytes"] or 0.0
+        if enclave_mb is not None and megabytes > enclave_mb:
+            raise InputError(
+                f"This export needs an enclave of {megabytes:g} MB, and --enclave-mb is {enclave_mb:g}. Secure less, "
+                "or if this defense's size depends on its keys, export again with other keys."
+            )
+        with draft_in(folder) as draft:
+            write_halves(served, type(chosen), dtype, draft)
+            manifest = Manifest(
+                model=loaded.setup.source.name,
+                model_digest=loaded.setup.source.digest,
+                defense=chosen.name,
+                params=chosen.params,
+                secured_layers=served.secured_layers,
+                secured_parameters=served.secured_parameters,
+                parameters=loaded.setup.shape.parameters,
+                secured_megabytes=megabytes,
+                files=list_files(draft),
+            )
+            (draft / "manifest.json").write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+            for name in ("public", "secured", "manifest.json"):
+                (draft / name).rename(folder / name)
+    return manifest
+
+
+def _warn_if_broken(defense: Defense, setup: ModelSetup, results: str | Path, threat: Threat) -> None:
+    profile = setup.settings.profile
+    name = label(defense, profile_defaults(profile))
+    use = PluginUse(name=defense.name, params=defense.params, version=defense.version, label=name)
+    if worst := strongest_of(known_breaks(setup.source.digest, use, profile, results, threat)):
+        record = worst.finished[0]
+        message = "%s is broken on this model: %s recovers %.0f%% of %s%s, in the record %s. Don't rely on it."
+        whose = f" for a customer who has {record.base}" if record.base else ""
+        log.warning(message, name, worst.attack, 100 * (worst.figure or 0), track_of(record).copied, whose, record.id)
