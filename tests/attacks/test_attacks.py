@@ -1,4 +1,4 @@
-"""The attacks of ours, and every pair of a defense and an attack on every family."""
+"""The learning attacks, and every pair of a defense and a copying attack."""
 
 import made_up_benchmarks
 import pytest
@@ -19,10 +19,34 @@ from bench.models.cpu import matmul
 COPYING = [kind.name for kind in bench.Registry().attacks.every() if kind().game() is None]
 COPYING = [name for name in COPYING if name not in UNDONE_BY.values()]
 BOTTOM = "solid:epsilon=1"
+UNPADDED = ("soter", "teeslice")
+"""The offloading defenses whose activations cross in the clear, so that their products can be queried."""
+ON_ONE_FAMILY = {
+    "none": "mistral",
+    "layers": "qwen2",
+    "magnitude": "opt",
+    "shadownet": "gemma2",
+    "arrowcloak": "gpt_neox",
+    "loro": "gpt2",
+    "teeslice": "phi",
+    "soter": "gpt2",
+    "translinkguard": "qwen2",
+    "coreguard": "llama",
+    "groupcover": "mistral",
+    "bishield": "llama",
+}
+"""To save time these meet the attacks on one family each. All other defenses meet them on every family."""
+ON_EVERY_FAMILY = [name for name in [*OTHERS, *UNDONE_BY] if name not in ON_ONE_FAMILY]
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_every_pair_ends_ok_or_not_applicable(family, world, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "defenses"),
+    [
+        *(pytest.param(family, ON_EVERY_FAMILY, id=family) for family in tiny.FAMILIES),
+        *(pytest.param(family, [name], id=f"only-{name}") for name, family in ON_ONE_FAMILY.items()),
+    ],
+)
+def test_every_pair_ends_ok_or_not_applicable(family, defenses, world, tmp_path, monkeypatch):
     monkeypatch.setattr("bench.runner.preflight.MIN_STEPS", 1)  # A few steps run all the code that many would.
     model, base = tiny.save(tmp_path / "victim", family), tiny.save(tmp_path / "base", family, seed=1)
     queries = write(tmp_path / "few.jsonl", rows(range(100, 124)))
@@ -34,16 +58,19 @@ def test_every_pair_ends_ok_or_not_applicable(family, world, tmp_path, monkeypat
         "taylormlp": {"tokens": 512},
     }
     changes = {"model": model, "base": base, "queries": queries, "defaults": defaults, "prose": "nightly-text"}
-    records = world.run(OTHERS, COPYING, tmp_path / "out", limit=2, fidelity_tokens=16, flops=1e10, **changes)
+    attacks = [*COPYING, *(UNDONE_BY[name] for name in defenses if name in UNDONE_BY)]
+    records = world.run(defenses, attacks, tmp_path / "out", limit=2, fidelity_tokens=16, flops=1e10, **changes)
     outcome = {(record.defense.name, record.attack.name): record.status for record in records}
     assert not [record.reason for record in records if record.status == "failed"]
+    assert len(outcome) == len(defenses) * len(attacks)
     for (defense, attack), status in outcome.items():
+        has_part = defense in UNPADDED or defense not in ("none", "fully-secured", *UNDONE_BY)
         applies = {
-            "sem": defense not in ("none", "fully-secured"),
-            "sem-tuned": defense not in ("none", "fully-secured"),
+            "sem": has_part,
+            "sem-tuned": has_part,
             "taylor-invert": defense == "taylormlp",
-            "table": defense in ("solid", "layers"),
-            "linear-solve": False,
+            "table": defense in ("solid", "layers", "teeslice"),  # These secure the bottom of the model.
+            "linear-solve": defense in UNPADDED,
         }.get(attack, True)
         has_mlp = (defense, family) != ("taylormlp", "opt")
         assert (status == "ok") == (applies and has_mlp), (defense, attack)

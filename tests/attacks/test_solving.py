@@ -1,5 +1,7 @@
 """The attacks that solve for secured parts, against stock transformers."""
 
+from copy import deepcopy
+
 import pytest
 import targets
 import torch
@@ -18,6 +20,14 @@ BOTTOM = "layers:layers=0-1"
 
 def copied(attack, target):
     return copied_model(targets.plugin(attack).run(target), target._served)
+
+
+def kl_of_zeros(net, target):
+    """The KL of a copy with zeros for the secured weights. It needs no query, and as a rule beats a random copy."""
+    copy = deepcopy(net)
+    for name in target.secured:
+        copy.get_parameter(name).zero_()
+    return targets.kl_from(net, copy)
 
 
 def without_context(family, **overrides):
@@ -58,12 +68,10 @@ def test_a_table_keeps_learned_positions_apart_from_its_rows(family, overrides):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_a_table_beats_random_layers(family):
+def test_a_table_clearly_beats_skipping_the_secured_layers(family):
     net = tiny.network(family)
-    found = {
-        name: targets.kl_from(net, copied(name, targets.target(BOTTOM, net)).net) for name in ("table", "untrained")
-    }
-    assert found["table"] < found["untrained"]
+    target = targets.target(BOTTOM, net)
+    assert targets.kl_from(net, copied("table", target).net) < 0.85 * kl_of_zeros(net, target)
 
 
 def test_rows_that_the_budget_leaves_out_are_predicted_from_their_embeddings():
@@ -232,17 +240,19 @@ def test_sem_tuned_learns_where_most_logits_are_withheld(layer):
         secured, head = victim.anatomy.layer_weights([layer]), victim.anatomy.head_weights
         return bench.Deployment(secured=secured, enclosed=head, transform=TopTwenty())
 
-    net = tiny.network()
-    start, found = (copied(name, targets.target(protect, net, count=200)).net for name in ("untrained", "sem-tuned"))
-    assert targets.kl_from(net, found) < targets.kl_from(net, start)
+    # Any training brings a random copy closer, so the control is the same attack on a victim with another secret.
+    net, other = tiny.network(), tiny.network()
+    other.model.layers[layer].load_state_dict(tiny.network(seed=1).model.layers[layer].state_dict())
+    found, control = (copied("sem-tuned", targets.target(protect, victim, count=200)).net for victim in (net, other))
+    assert targets.kl_from(net, found) < 0.85 * targets.kl_from(net, control)
 
 
 @pytest.mark.parametrize("defense", [BOTTOM, "sap-dp", "layers:layers=0,-1", "layers:layers=none,embeddings=true"])
-def test_sem_tuned_uses_its_queries_and_beats_the_untrained_copy(defense):
+def test_sem_tuned_uses_its_queries_and_clearly_beats_a_copy_with_zeros(defense):
     net = tiny.network("opt" if "embeddings" in defense else "llama")
     target = targets.target(defense, net, count=400, query_tokens=4000)
     found = copied("sem-tuned", target).net
-    assert targets.kl_from(net, found) < targets.kl_from(net, copied("untrained", target).net)
+    assert targets.kl_from(net, found) < 0.75 * kl_of_zeros(net, target)
     assert target.meter.query_tokens > 3600
 
 

@@ -17,10 +17,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import bench
 from bench import testing as tiny
-from bench.api.target import Queries
 from bench.models.codec import Codec
 from bench.models.forward import examine
 from bench.serving.served import ServedModel
+from bench.training.target import Queries, ServedTarget
 
 
 @pytest.mark.parametrize("spaces", ["ByteLevel", "Metaspace"])
@@ -50,7 +50,7 @@ def test_a_victim_with_no_start_token_is_asked_without_the_copys(monkeypatch):
     deployment = bench.Deployment(secured=network.anatomy.layer_weights([0]))
     served = ServedModel(network, Codec(tiny.tokenizer(adds_bos=False)), deployment, 7)
     queries = [bench.Query(query.ids[1:]) for query in tiny.queries(100)]
-    target = bench.Target(served, Queries(queries, []), bench.Meter(bench.Budget()), 0, targets.Log())
+    target = ServedTarget(served, Queries(queries, []), bench.Meter(bench.Budget()), 0, targets.Log())
     monkeypatch.setattr("bench.attacks.held_out.HeldOut.kl", lambda _, replica: float(replica.start is None))
     monkeypatch.setattr("bench.attacks.learning.sem_tuned.over_table.train", lambda *given: stages.append(given[2]))
     start = targets.plugin("sem-tuned:epochs=1").run(target).start

@@ -6,9 +6,9 @@ import torch
 from offloading import UNDONE_BY, pair, serve, target
 
 import bench
-from bench.api.enclave import disguised
 from bench.records.tracks import BASE
 from bench.runner.attempt import check_needs
+from bench.serving.enclave import disguised
 
 WIDE = {"llama": {"hidden_size": 128, "intermediate_size": 256}, "gpt2": {"n_embd": 128}}
 PAIRS = [*((d, a) for d, a in UNDONE_BY.items() if d != "teeslice"), ("groupcover:permutes=outputs", "group-unmix")]

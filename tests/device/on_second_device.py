@@ -1,5 +1,7 @@
 """Run by test_second_device.py, in a process of its own: all that a GPU would run, beside the same on the CPU."""
 
+import math
+
 import offloading
 import privacy_data
 import pytest
@@ -10,10 +12,11 @@ from comparing import close
 
 import bench
 from bench import testing as tiny
-from bench.api.target import Queries
 from bench.runner.games.copying import copied_model
 from bench.training import checkpoints
+from bench.training.checkpoint_store import CheckpointStore
 from bench.training.learner import Learner
+from bench.training.target import Queries, ServedTarget
 from bench.workflows.check.device import check_device
 
 DEVICE = second_device.NAME
@@ -47,7 +50,7 @@ def target_on(device, defense, count, log=None, **options):
     net, base = offloading.pair(layers=6 if defense == "layers:layers=5" else 2)
     served, queries = offloading.serve(defense, net.to(device), base), Queries(tiny.queries(count), tiny.queries(2, 3))
     meter, weights = bench.Meter(bench.Budget(query_tokens=900)), offloading.weights(base)
-    return bench.Target(served, queries, meter, 0, log or targets.Log(), base=weights, **options)
+    return ServedTarget(served, queries, meter, 0, log or targets.Log(), base=weights, **options)
 
 
 def test_the_device_refuses_what_a_gpu_would():
@@ -82,21 +85,35 @@ def test_a_copy_is_the_cpus(defense, attack):
 
 
 @pytest.mark.parametrize(
-    "attack",
+    ("attack", "cached"),
     [
-        *(f"{name}:batch=4,epochs=1" for name in ("sem", "ft-all")),
-        "ft-closed:batch=4,epochs=1,labels=answers",
-        "base-distill:epochs=1",
+        ("sem:batch=4,epochs=1", 2),
+        ("ft-all:batch=4,epochs=1", 2),
+        ("ft-closed:batch=4,epochs=1,labels=answers", 1),
+        ("base-distill:epochs=1", 2),
     ],
 )
-def test_the_host_waits_once_in_a_step_of_several_passes(attack):
+def test_the_host_waits_once_a_step_and_once_for_each_tensor_that_it_caches(attack, cached, tmp_path, monkeypatch):
+    """As in a cell, activations are cached on disk. Each microbatch writes `cached` tensors in the first epoch."""
+    microbatches, between_passes = [], checkpoints.StageCheckpoint.between_passes
+    monkeypatch.setattr(
+        checkpoints.StageCheckpoint, "between_passes", lambda *given: microbatches.append(between_passes(*given))
+    )
+    monkeypatch.setattr(checkpoints, "INTERVAL", math.inf)
+
     class Waits(targets.Log):
         def step(self, step, replica):
-            self.steps.append(dict(second_device.WAITS))
+            self.steps.append((len(microbatches), dict(second_device.WAITS)))
             second_device.WAITS.clear()
+            microbatches.clear()
 
-    targets.plugin(attack).run(target_on(DEVICE, "darknetz", 12, log := Waits(), pass_tokens=30, autocast=True))
-    assert {sum(waits.values()) for waits in log.steps[1:]} == {1}, log.steps[1]
+    folders = {"answers": tmp_path / "answers", "checkpoints": CheckpointStore(tmp_path)}
+    target = target_on(DEVICE, "darknetz", 12, log := Waits(), pass_tokens=30, autocast=True, **folders)
+    targets.plugin(attack).run(target)
+    assert len(log.steps) > 1
+    for count, waits in log.steps[1:]:
+        for_the_cache = sum(number for (_, line), number in waits.items() if "tensor_files.py" in line)
+        assert (for_the_cache, sum(waits.values()) - for_the_cache) == (cached * count, 1), waits
 
 
 @pytest.mark.parametrize("attack", WHOLE_CELLS)
