@@ -19,8 +19,8 @@ from bench.models.cpu import matmul
 COPYING = [kind.name for kind in bench.Registry().attacks.every() if kind().game() is None]
 COPYING = [name for name in COPYING if name not in UNDONE_BY.values()]
 BOTTOM = "solid:epsilon=1"
-UNPADDED = ("soter", "teeslice")
-"""The offloading defenses whose activations cross in the clear, so that their products can be queried."""
+WITH_LINEAR_PARTS = ("soter", "teeslice")
+"""The offloading defenses with parts to query: soter pads nothing, and teeslice secures the tuned embeddings."""
 ON_ONE_FAMILY = {
     "none": "mistral",
     "layers": "qwen2",
@@ -64,13 +64,13 @@ def test_every_pair_ends_ok_or_not_applicable(family, defenses, world, tmp_path,
     assert not [record.reason for record in records if record.status == "failed"]
     assert len(outcome) == len(defenses) * len(attacks)
     for (defense, attack), status in outcome.items():
-        has_part = defense in UNPADDED or defense not in ("none", "fully-secured", *UNDONE_BY)
+        has_part = defense in WITH_LINEAR_PARTS or defense not in ("none", "fully-secured", *UNDONE_BY)
         applies = {
             "sem": has_part,
             "sem-tuned": has_part,
             "taylor-invert": defense == "taylormlp",
             "table": defense in ("solid", "layers", "teeslice"),  # These secure the bottom of the model.
-            "linear-solve": defense in UNPADDED,
+            "linear-solve": defense in WITH_LINEAR_PARTS,
         }.get(attack, True)
         has_mlp = (defense, family) != ("taylormlp", "opt")
         assert (status == "ok") == (applies and has_mlp), (defense, attack)
