@@ -1,3 +1,4 @@
+from . import testing as testing
 from .api.budget import Budget as Budget
 from .api.budget import Meter as Meter
 from .api.deployment import Deployment as Deployment

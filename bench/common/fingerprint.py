@@ -15,7 +15,7 @@ LAYERS = (
     *("records", "training", "tasks", "serving", "api", "data", "models"),
 )
 """The packages in import order. None imports one that comes before it, so it can run no code of theirs."""
-NOT_HASHED = ("attacks", "defenses", "runner/executors", "runner/fit")
+NOT_HASHED = ("attacks", "defenses", "runner/executors", "runner/fit", "serving/export")
 """Plugins, which are hashed one by one, and the code that only decides where a cell runs."""
 
 

@@ -21,7 +21,7 @@ from bench.records.tracks import TrackName
 if TYPE_CHECKING:
     import pandas as pd
 
-Verdict = Literal["broken", "open", "held"]
+RowVerdict = Literal["broken", "open", "held"]
 
 
 class RunCost(NamedTuple):
@@ -118,7 +118,7 @@ class Row(BaseModel):
     """One defense in a board, with its verdict, its rank and the result of each attack."""
 
     defense: str
-    verdict: Verdict = "open"
+    verdict: RowVerdict = "open"
     doubts: list[Doubt] = []
     at_floor: bool = False
     """Whether the defense is broken, but not significantly worse than securing every weight."""
@@ -196,7 +196,7 @@ class Column(BaseModel):
 class OverviewCell(BaseModel):
     """A cell of the overview: the verdict on one defense for one victim, over all of that victim's boards."""
 
-    verdict: Verdict
+    verdict: RowVerdict
     figure: float | None
     interval: Interval | None
     attack: str | None

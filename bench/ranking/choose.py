@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel, Field
 
-from bench.ranking.board import AttackersCost, Doubt, OverviewCell, Verdict
+from bench.ranking.board import AttackersCost, Doubt, OverviewCell, RowVerdict
 from bench.ranking.results import gives_up_more
 from bench.records.schema import Interval
 
@@ -16,7 +16,7 @@ class Candidate(BaseModel):
 
     defense: str
     secured_megabytes: float
-    verdict: Verdict = "open"
+    verdict: RowVerdict = "open"
     attack: str | None = None
     """The name of the strongest attack against the defense."""
     figure: float | None = None

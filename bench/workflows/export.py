@@ -12,9 +12,11 @@ import torch
 
 from bench.api.plugin import Defense
 from bench.common.errors import InputError, NotApplicable
+from bench.ranking.known_runs import same_defense
+from bench.serving.served import ServedModel
 from bench.ranking.tables import strongest_of
 from bench.ranking.threat import Threat, ThreatSpec, parse_threat
-from bench.records.schema import PluginUse
+from bench.records.schema import DefenseUse
 from bench.records.store import Store
 from bench.records.tracks import track_of
 from bench.runner.callbacks import Callbacks, Observer
@@ -28,7 +30,7 @@ from bench.serving.export.write import write_halves
 from bench.serving.keys import Key
 from bench.serving.price import price_of
 from bench.workflows.check.secrecy import served_safely
-from bench.workflows.leaderboard import known_breaks
+from bench.workflows.findings import known_breaks
 
 log = logging.getLogger(__name__)
 
@@ -59,8 +61,8 @@ def export(
         raise InputError(
             f"--enclave-mb can't be {enclave_mb}. Give the megabytes that your enclave holds, such as 128."
         )
-    if key_seed is None and settings.keys() & {"seed", "seeds"}:
-        log.warning("An export's keys and noise don't follow from --seed. To repeat an export, give --key-seed.")
+    if settings.keys() & {"seed", "seeds"}:
+        raise InputError("An export's keys and noise follow from no public seed. To repeat one, give --key-seed.")
     parsed_threat = parse_threat(threat)
     folder, callbacks = Path(out).expanduser(), Callbacks(observers)
     with reserving(folder):
@@ -71,13 +73,13 @@ def export(
             )
             if chosen is None:
                 raise InputError("Name the defense to export under. `bench list` shows them all.")
-            _warn_if_broken(chosen, loaded.setup, results, parsed_threat)
             key = Key.fresh() if key_seed is None else loaded.secret.branch("export", str(key_seed), identity(chosen))
             served = served_safely(partial(loaded.serve, chosen, key))
         except NotApplicable as error:
             raise InputError(f"This defense doesn't apply to this model: {error}") from error
         finally:
             callbacks.emit("closed")
+        _warn_if_broken(chosen, served, loaded.setup, results, parsed_threat)
         dtype = getattr(torch, loaded.setup.checkpoint_dtype)
         megabytes = price_of(served, dtype)["secured_megabytes"] or 0.0
         if enclave_mb is not None and megabytes > enclave_mb:
@@ -104,12 +106,25 @@ def export(
     return manifest
 
 
-def _warn_if_broken(defense: Defense, setup: ModelSetup, results: str | Path, threat: Threat) -> None:
+def _warn_if_broken(
+    defense: Defense, served: ServedModel, setup: ModelSetup, results: str | Path, threat: Threat
+) -> None:
     profile = setup.settings.profile
-    name = label(defense, profile_defaults(profile))
-    use = PluginUse(name=defense.name, params=defense.params, version=defense.version, label=name)
-    if worst := strongest_of(known_breaks(setup.source.digest, use, profile, results, threat)):
+    use = DefenseUse(
+        name=defense.name,
+        params=defense.params,
+        version=defense.version,
+        label=label(defense, profile_defaults(profile)),
+        secured_layers=served.secured_layers,
+        secured_fraction=served.secured_parameters / setup.shape.parameters,
+        releases=served.releases,
+        changes_output=served.deployment.transform is not None,
+    )
+    breaks = known_breaks(setup.source.digest, use, profile, results, threat)
+    own = [result for result in breaks if same_defense(result.records[0], use, profile)]
+    if worst := strongest_of(own or breaks):
         record = worst.finished[0]
-        message = "%s is broken on this model: %s recovers %.0f%% of %s%s, in the record %s. Don't rely on it."
-        whose = f" for a customer who has {record.base}" if record.base else ""
-        log.warning(message, name, worst.attack, 100 * (worst.figure or 0), track_of(record).copied, whose, record.id)
+        subject = use.label if own else f"The similar defense {record.defense.label} (v{record.defense.version})"
+        copied = track_of(record).copied + f" for a customer who has {record.base}" * bool(record.base)
+        message = "%s is broken on this model: %s recovers %.0f%% of %s, in the record %s. Don't rely on this export."
+        log.warning(message, subject, worst.attack, 100 * (worst.figure or 0), copied, record.id)

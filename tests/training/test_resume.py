@@ -238,7 +238,7 @@ def test_running_out_of_memory_halves_the_batch_and_changes_nothing(defense, mon
     def attacked():
         target = targets.target(defense, count=32)
         replica = targets.plugin("ft-all:batch=8,epochs=2,lr=1e-3").run(target)
-        return dict(replica.weights), target.meter.flops, parameter_store_of(replica).network.thrift
+        return dict(replica.weights), target.meter.flops, parameter_store_of(replica).network.microbatch_splits
 
     def through(self, part, batch, *others, real=Network._through):
         found = real(self, part, batch, *others)
@@ -251,7 +251,7 @@ def test_running_out_of_memory_halves_the_batch_and_changes_nothing(defense, mon
     most = 2
     halved = attacked()
     torch.testing.assert_close(halved[0], weights, atol=2e-5, rtol=0)
-    assert halved[1:] == (flops, 3)
+    assert halved[1:] == (flops, 2)
     most = 0
     with pytest.raises(torch.OutOfMemoryError):
         attacked()

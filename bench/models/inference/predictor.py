@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
 
 from bench.common.hashing import derive_seed
 from bench.models.codec import Codec
-from bench.models.keys import Key
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -20,6 +19,17 @@ if TYPE_CHECKING:
 
 LogitTransform = Callable[[Tensor, torch.Generator], Tensor]
 """A function from one position's logits to the logits that are served. It draws any noise from the generator."""
+
+
+class NoiseKey(Protocol):
+    """A secret that seeds generators. `Key` in serving/keys.py implements it."""
+
+    def branch(self, *names: object) -> NoiseKey: ...
+
+    def fill(self, generator: torch.Generator) -> torch.Generator: ...
+
+    @property
+    def secret(self) -> bytes: ...
 
 
 @dataclass(frozen=True)
@@ -31,7 +41,7 @@ class Predictor:
     transform: LogitTransform | None = None
     stream: int = 0
     """Selects the transform's random stream. Different values give independent noise."""
-    noise_key: Key | None = None
+    noise_key: NoiseKey | None = None
     """A secret key that seeds the noise. Without one, anyone who knows `stream` can reproduce the noise."""
     lower: LowerStates | None = None
     """Cached outputs of the lower layers. Set it only if the network's lower layers equal those that were cached."""
