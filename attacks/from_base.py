@@ -1,10 +1,10 @@
-"""The copy that a public base gives for nothing."""
+"""Starting a replica from the public base model."""
 
 from bench import Replica, Target
 
 
 def filled_from_base(target: Target) -> Replica:
-    """Public weights are the victim's, and secured ones the base's."""
+    """Return a replica with the victim's public weights, and the base model's in place of the secured ones."""
     assert target.base is not None
     replica = target.replica()
     for name in target.secured:

@@ -1,4 +1,4 @@
-"""Comparing copies on queries that none of them was made from. The budget pays for it."""
+"""Comparing replicas on held-out queries, at the expense of the attack's budget."""
 
 import math
 
@@ -6,18 +6,20 @@ import torch
 
 from bench import Batch, Query, Replica, Target, kl_divergence
 
-from .crops import crops, longest, price_of_a_token, running_text
+from .crops import crops, flops_per_token, longest, running_text
 
 MOST_TOKENS, LENGTH = 384, 64
 SHARE = 0.1
 
 
 class HeldOut:
+    """A few validation queries with the served model's logits on them."""
+
     def __init__(self, target: Target, comparisons: int) -> None:
-        """It takes as many tokens as let that many calls of `kl` fit in a tenth of the budget that is left."""
+        """Take few enough tokens that `comparisons` calls of `kl` fit in a tenth of the remaining budget."""
         meter, start = target.meter, target.codec.start
         text = running_text(target.validation or target.queries, start, target.generator)
-        price = price_of_a_token(target, target.anatomy.whole, LENGTH)
+        price = flops_per_token(target, target.anatomy.whole, LENGTH)
         tokens = int(
             min(MOST_TOKENS, SHARE * meter.tokens_left, SHARE * meter.flops_left / (price * (1 + comparisons)))
         )
@@ -25,13 +27,13 @@ class HeldOut:
         self._meter, self._opened = meter, bool(start)
         self._logits = target.logits(Batch(self._queries)).read()
         self.cost = price * sum(len(query) + 1 for query in self._queries)
-        """About what one call of `kl` is charged."""
+        """The approximate FLOPs of one call of `kl`."""
 
     @torch.no_grad()
     def kl(self, replica: Replica) -> float:
-        """From the served model, on the same text as it is, or behind the copy's own start token.
+        """Return the replica's mean KL divergence from the served model, using the replica's start token if it has one.
 
-        It is NaN, and so neither better nor worse than another, if the budget can't pay for it.
+        If the budget can't pay for it, the result is NaN, which compares as neither better nor worse than another.
         """
         if self.cost > self._meter.flops_left:
             return math.nan

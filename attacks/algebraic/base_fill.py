@@ -1,4 +1,4 @@
-from bench import Attack, Need, Outline, Replica, Sketch, Target, Work
+from bench import Attack, Need, Replica, Target
 
 from ..from_base import filled_from_base
 
@@ -12,6 +12,3 @@ class BaseFill(Attack):
 
     def run(self, target: Target) -> Replica:
         return filled_from_base(target)
-
-    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
-        return []

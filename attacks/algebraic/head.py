@@ -1,4 +1,4 @@
-"""The model's last block as algebra: a norm, a matrix, perhaps a factor, and perhaps a soft cap."""
+"""Solving for the model's last block: a norm and a matrix, perhaps with a factor and a soft cap on the logits."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from bench import Batch, NotApplicable, Part, Query, Replica
 
 
 class Head:
-    """It rewrites the replica's last block so that its logits are `uncapped(features(state) @ matrix.T + bias)`.
+    """Rewrites a replica's last block so that its logits are `capped(features(state) @ matrix.T + bias)`.
 
     The norm's own scale and shift go into the matrix, so they needn't be known.
     """
@@ -26,19 +26,25 @@ class Head:
         self._epsilon = next(filter(None, epsilons), 1e-5)
 
     def features(self, states: Tensor) -> Tensor:
-        """Centred states lack one direction, and a shift by 1 puts a constant there."""
+        """Normalise hidden states as the final norm does, without its learned weights.
+
+        Centred states lack one direction, and a shift by 1 puts a constant there.
+        """
         if self._centres:
             states = states - states.mean(-1, keepdim=True)
         return states * (states.square().mean(-1, keepdim=True) + self._epsilon).rsqrt() + self._shifts
 
     def uncapped(self, logits: Tensor) -> Tensor:
+        """Invert the model's soft cap on the logits, if it has one."""
         return self._cap * (logits / self._cap).clamp(-0.9999, 0.9999).atanh() if self._cap else logits
 
     def capped(self, logits: Tensor) -> Tensor:
+        """Apply the model's soft cap on the logits, if it has one."""
         return self._cap * (logits / self._cap).tanh() if self._cap else logits
 
     @torch.no_grad()
     def write(self, matrix: Tensor, bias: Tensor | None = None) -> None:
+        """Load this matrix and bias into the replica's head, and make its final norm neutral."""
         replica, anatomy = self._replica, self._replica.anatomy
         replica.untie()
         norm = {name: 1.0 if name.endswith("bias") else anatomy.neutral[name] for name in self._norm}

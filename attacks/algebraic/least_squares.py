@@ -9,13 +9,14 @@ FITTED_ROWS_A_DIMENSION = 8
 
 
 def ridge_cost(rows: int, inputs: int, outputs: int) -> float:
+    """Return the FLOPs of `ridge` on data of this size."""
     return 2.0 * rows * inputs * (inputs + outputs) + inputs**2 * (inputs / 3 + 2 * outputs)
 
 
 def ridge(meter: Meter, inputs: Tensor, outputs: Tensor, penalty: float) -> Tensor:
-    """The `[inputs, outputs]` matrix that maps the one to the other best.
+    """Return the `[inputs, outputs]` matrix of a ridge regression of the outputs on the inputs.
 
-    `penalty` is in units of an input's mean square, so it is about how many rows of zeros it weighs as much as.
+    `penalty` is in units of an input's mean square, so it weighs about as much as that many rows of zeros.
     """
     meter.charge(ridge_cost(len(inputs), inputs.shape[1], outputs.shape[1]))
     gram, moments = matmul(inputs.T, inputs).double(), matmul(inputs.T, outputs).double()
@@ -25,7 +26,7 @@ def ridge(meter: Meter, inputs: Tensor, outputs: Tensor, penalty: float) -> Tens
 
 
 def pseudo_inverse(meter: Meter, matrix: Tensor) -> Tensor:
-    """In float64, for a system that has an exact solution."""
+    """Return the pseudo-inverse in float64, and charge for it."""
     meter.charge(4.0 * max(matrix.shape) * min(matrix.shape) ** 2)
     return torch.linalg.pinv(matrix.double(), rtol=1e-6)
 
@@ -33,9 +34,9 @@ def pseudo_inverse(meter: Meter, matrix: Tensor) -> Tensor:
 def predict_rows(
     meter: Meter, rows: Tensor, features: Tensor, known: Tensor, wanted: Tensor, penalty: float = 0.1
 ) -> Tensor:
-    """The `wanted` rows, by a regression of the first `known` ones on their features, or their mean if that is dear.
+    """Predict the `wanted` rows from their features, by a regression on the first of the `known` rows.
 
-    `penalty` is `ridge`'s, for each feature.
+    If the budget is too small for that, it predicts their mean. `penalty` is `ridge`'s, for each feature.
     """
     known = known[: FITTED_ROWS_A_DIMENSION * rows.shape[1]]
     middle, (inputs, outputs) = rows[known].mean(0), (features.shape[1], rows.shape[1])

@@ -11,20 +11,17 @@ from bench import (
     Batch,
     Need,
     NotApplicable,
-    Outline,
     Part,
     Query,
     Replica,
-    Sketch,
     Target,
-    Work,
 )
 
 from ..crops import commonest_first, running_text
 from .head import Head
 from .least_squares import predict_rows, pseudo_inverse
 
-LOUD = 256.0
+INPUT_SCALE = 256.0
 """Inputs this large leave a bias's rounding behind, even in 16 bits. A power of two adds none of its own."""
 ROWS_AT_ONCE = 512
 NOTHING_LINEAR = "no secured part is one linear map"
@@ -49,13 +46,13 @@ class LinearSolve(Attack):
             raise NotApplicable(NOTHING_LINEAR)
         return replica
 
-    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
-        return []
-
 
 @torch.no_grad()
 def solve_linear_parts(target: Target, replica: Replica, parts: Sequence[Part] | None = None) -> list[Part]:
-    """Returns those that it has solved. The embeddings come last, since the head's rows help to predict theirs."""
+    """Solve each secured part that is one linear map, load it into the replica, and return the solved parts.
+
+    The embeddings come last, since the head's rows help to predict theirs.
+    """
     solved = []
     for part in reversed(target.parts if parts is None else parts):
         if solve := _solver(target.anatomy, part):
@@ -66,6 +63,7 @@ def solve_linear_parts(target: Target, replica: Replica, parts: Sequence[Part] |
 
 
 def _solver(anatomy: Anatomy, part: Part) -> Callable[[Target, Replica, Part], None] | None:
+    """Return the function that solves this part, or None if it isn't linear."""
     if not part.module:
         return _embeddings if part.last == EMBED else _head if part.first == anatomy.num_layers else None
     weight, bias = f"{part.module}.weight", f"{part.module}.bias"
@@ -74,25 +72,28 @@ def _solver(anatomy: Anatomy, part: Part) -> Callable[[Target, Replica, Part], N
 
 
 def _matrix(target: Target, replica: Replica, part: Part) -> None:
-    """Each unit vector gives one column, and zero gives the bias."""
+    """Solve one matrix: each unit vector's output is a column, and the output for zero is the bias."""
     anatomy, weight, bias = target.anatomy, f"{part.module}.weight", f"{part.module}.bias"
     transposed = anatomy.module_types[str(part.module)] == "Conv1D"
     width = anatomy.shapes[weight][not transposed]
-    columns = _ask(target, part, LOUD * torch.eye(width))
+    columns = _ask(target, part, INPUT_SCALE * torch.eye(width))
     if bias in anatomy.shapes:
         (constant,) = _ask(target, part, torch.zeros(1, width))
         replica.load({bias: constant})
         columns -= constant
-    replica.load({weight: (columns if transposed else columns.T) / LOUD})
+    replica.load({weight: (columns if transposed else columns.T) / INPUT_SCALE})
 
 
 def _head(target: Target, replica: Replica, part: Part) -> None:
-    """The logits are linear in the normalised state. Twice as many states as it is wide keep the system well posed."""
+    """Solve the head, whose logits are linear in the normalised state.
+
+    Asking about twice as many states as the model is wide keeps the system well posed.
+    """
     anatomy = target.anatomy
     if set(anatomy.head_weights).isdisjoint(target.secured):
         raise NotApplicable
     head, width = Head(replica), anatomy.hidden_size
-    states = torch.cat([torch.eye(width), -torch.eye(width)]).to(replica.device) * LOUD
+    states = torch.cat([torch.eye(width), -torch.eye(width)]).to(replica.device) * INPUT_SCALE
     features, has_bias = head.features(states), head.bias in anatomy.shapes
     inverse = pseudo_inverse(target.meter, torch.nn.functional.pad(features, (0, has_bias), value=1.0))
     target.meter.charge(2.0 * inverse.numel() * anatomy.config.vocab_size)
@@ -103,7 +104,10 @@ def _head(target: Target, replica: Replica, part: Part) -> None:
 
 
 def _embeddings(target: Target, replica: Replica, part: Part) -> None:
-    """A token alone gives its row. Where positions are learned, one long query gives how far each is from the first."""
+    """Solve the embeddings: a query of one token gives that token's row.
+
+    Where positions are learned, one long query gives each position's offset from the first.
+    """
     anatomy, meter, tokens = target.anatomy, target.meter, target.anatomy.token_matrix
     others = [name for name in anatomy.embedding_weights if name != tokens]
     if len(others) > 1 or any(anatomy.shapes[name][1:] != (anatomy.hidden_size,) for name in [tokens, *others]):

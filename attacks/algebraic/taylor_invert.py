@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 from torch.nn.functional import max_pool1d
 
-from bench import Attack, Need, NotApplicable, Outline, Replica, Sketch, Target, Work, find_mlp, taylor_coefficients
+from bench import Attack, Need, NotApplicable, Replica, Target, find_mlp, taylor_coefficients
 
 Series = Callable[[Tensor], Tensor]
 """From points x to Act^(n)(x) / n!, with n along a new first axis."""
@@ -31,9 +31,6 @@ class TaylorInvert(Attack):
     """At how many points the search for x begins."""
     candidates: PositiveInt = 4
     """How many of the grid's local minima are refined. At low orders several x give the same proportions."""
-
-    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
-        return []
 
     def run(self, target: Target) -> Replica:
         releases = {name: new.public for name, new in target.replaced.items()}
@@ -62,7 +59,7 @@ class TaylorInvert(Attack):
         return replica
 
     def locate(self, series: Series, theta: Tensor, z0: Tensor, prior: "Prior") -> Tensor:
-        """Each unit's most probable x, given how its coefficients were rounded."""
+        """Find each unit's most probable x, allowing for the rounding of its coefficients."""
         precision, theta = torch.finfo(theta.dtype), theta.double()
         norms = theta.norm(dim=1)
         size = norms.norm(dim=0)
@@ -95,7 +92,10 @@ class TaylorInvert(Attack):
 
 
 class Prior:
-    """Protected units resemble the open ones. That decides between values of x that fit equally well."""
+    """A prior on a protected unit's bias and column norm, fitted to the public units.
+
+    It decides between values of x that fit the coefficients equally well.
+    """
 
     def __init__(self, biases: Tensor, columns: Tensor) -> None:
         self.bias = _laplace(biases)
@@ -104,6 +104,7 @@ class Prior:
         """A bias that no unit is expected to pass."""
 
     def cost(self, bias: Tensor, norm: Tensor) -> Tensor:
+        """Return the negative log-density, up to a constant."""
         return (bias - self.bias[0]).abs() / self.bias[1] + (norm.log() - self.log_norm[0]).abs() / self.log_norm[1]
 
 

@@ -1,1 +1,1 @@
-"""Attacks that copy a model by training, and the floor that they must beat."""
+"""Attacks that copy a model by training, and the untrained baseline that they must beat."""

@@ -13,31 +13,28 @@ from bench import (
     Batch,
     InputError,
     Need,
-    Outline,
     Query,
     Replica,
     Schedule,
-    Sketch,
     Stage,
     Target,
-    Work,
     adamw,
     kl_divergence,
     train,
     upload,
 )
 
-from ..crops import longest, price_of_a_token
+from ..crops import flops_per_token, longest
 from ..from_base import filled_from_base
 from .rate_search import entry_size, search_rate
 
 STEPS, FEWEST_STEP_TOKENS, MOST_STEP_TOKENS = 200, 16, 4096
 RATE, RATE_BY_SIZE = 0.01, 0.005
-"""In units of a random matrix's entries, and of the trained ones'. The larger rate is taken."""
+"""Learning rates, relative to a random matrix's entries and to the trained weights'. The larger is taken."""
 TRIAL_SHARE, FEWEST_TRIAL_STEPS = 0.04, 20
 """A shorter trial is mostly warm-up, and favours a rate at which a whole run learns little."""
 PROMPT_SHARE = 0.2
-"""Of the loss. A tuning shows in the answers, however few their tokens are."""
+"""The share of the loss that is spread over all tokens. The rest is on the answers, where a tuning shows."""
 
 
 class BaseDistill(Attack):
@@ -51,7 +48,7 @@ class BaseDistill(Attack):
     needs = frozenset({Need.BASE, Need.LOGITS})
 
     rank: PositiveInt | None = 16
-    """Of the update of each secured matrix. Norms and biases are trained whole, and with null so is all."""
+    """The rank of each secured matrix's LoRA update, or null to train in full. Norms and biases train in full."""
     lr: PositiveFloat | None = None
     """AdamW's learning rate. By default it follows from the weights' size, or is searched for."""
     epochs: PositiveInt = 4
@@ -61,20 +58,20 @@ class BaseDistill(Attack):
         return self.distil(target, filled_from_base(target), target.secured)
 
     def distil(self, target: Target, replica: Replica, doubtful: Sequence[str]) -> Replica:
-        """Train the `doubtful` weights of the layers. If only others are in doubt, all layers make up for them."""
+        """Train the layers' weights that are in `doubtful`, or all the layers if `doubtful` names none of theirs."""
         if not doubtful:
             return replica
         anatomy, meter = target.anatomy, target.meter
         inside = anatomy.layer_weights(range(anatomy.num_layers))
         weights = [name for name in doubtful if name in inside] or inside
         weights += [name for name in doubtful if name not in inside and len(anatomy.shapes[name]) == 1]
-        price = 3 * price_of_a_token(target, anatomy.whole, longest(target, 128))
-        queries = telling_queries(target, min(meter.tokens_left, meter.flops_left / price))
+        price = 3 * flops_per_token(target, anatomy.whole, longest(target, 128))
+        queries = select_queries(target, min(meter.tokens_left, meter.flops_left / price))
         tokens = min(self.epochs * sum(map(len, queries)), meter.flops_left / price)
         batches = list(Batch(queries).split(int(min(max(tokens / STEPS, FEWEST_STEP_TOKENS), MOST_STEP_TOKENS))))
 
         def loss(batch: Batch, answer: Answer) -> Tensor:
-            weight = upload(emphasis(batch), replica.device)
+            weight = upload(token_weights(batch), replica.device)
             return replica.losses(
                 batch, lambda rows, logits: weight[rows] * kl_divergence(answer.read(rows.start, rows.stop), logits)
             )
@@ -102,15 +99,12 @@ class BaseDistill(Attack):
         train(target, replica, stage(batches, rate))
         return replica
 
-    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
-        if not outline.secured:
-            return []
-        whole, step = sketch.whole, max(sketch.query_length, FEWEST_STEP_TOKENS)
-        return [Work(sketch.tokens, whole, whole, outline.secured, self.epochs, step)]
 
+def token_weights(batch: Batch) -> Tensor:
+    """Return each token's weight in the loss, which is larger where an answer token comes next.
 
-def emphasis(batch: Batch) -> Tensor:
-    """Each row's weight in the loss. A query with no answer awaits one after its last token."""
+    In a query with no answer, the last token gets the larger weight.
+    """
     answers = torch.zeros(batch.tokens)
     answers[batch.before_answer] = 1
     ends = accumulate(map(len, batch.queries))
@@ -118,8 +112,8 @@ def emphasis(batch: Batch) -> Tensor:
     return PROMPT_SHARE + (1 - PROMPT_SHARE) * answers / answers.mean()
 
 
-def telling_queries(target: Target, tokens: float) -> list[Query]:
-    """As many as hold about `tokens`. Where that is not all, those with the most answer for their length."""
+def select_queries(target: Target, tokens: float) -> list[Query]:
+    """Choose queries that hold about `tokens` tokens, preferring those with the most answer for their length."""
     by_share = sorted(target.queries, key=lambda query: -min(query.answer_tokens / len(query), 0.5))
     count = sum(total <= tokens for total in accumulate(map(len, by_share)))
     order = torch.randperm(count + 1, generator=target.generator).tolist()
@@ -131,6 +125,7 @@ def telling_queries(target: Target, tokens: float) -> list[Query]:
 
 
 def as_chat(target: Target, query: Query) -> Query:
+    """Rewrite a prompt and its answer with the model's chat template, if the result fits the context."""
     if not query.answer:
         return query
     codec = target.codec

@@ -1,4 +1,4 @@
-from bench import Need, Outline, Replica, Sketch, Target, Work
+from bench import Need, Replica, Target
 
 from ..from_base import filled_from_base
 from .base_distill import BaseDistill
@@ -20,6 +20,3 @@ class BaseInit(SEMTuned):
         if not target.parts:  # Pads hide every product, and leave only the logits to learn from.
             return BaseDistill(rank=None, lr=self.lr or WHOLE_RATE, epochs=self.epochs).run(target)
         return self.learn(target, filled_from_base(target))
-
-    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
-        return self.learning(sketch, outline)

@@ -3,7 +3,7 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat
 
-from bench import Outline, Replica, Sketch, Target, Work, train
+from bench import Replica, Target, train
 
 from .finetune import FTAll
 
@@ -29,6 +29,7 @@ class Distill(FTAll):
 
     @property
     def factors(self) -> dict[str, float]:
+        """Each mix's budget, as a multiple of the run's."""
         thousands = sorted({int(size.removesuffix("k")) for size in self.sizes})
         return {f"solid-{count}k": self.scale * count / 51 for count in thousands}
 
@@ -49,12 +50,3 @@ class Distill(FTAll):
                 train(target, replica, replace(stage, name=label, share=factor / sum(factors[done:])))
             target.offer(replica, label, alone=True)
         return replica
-
-    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
-        factors = list(self.factors.values())
-        unit = min(sketch.tokens / (1 if self.paper_mixes else factors[-1]), sketch.query_cap / self.budget_factor())
-        return [
-            replace(work, tokens=unit * factor, share=factor / sum(factors[done:]), offers=True)
-            for work in super().workload(sketch, outline)
-            for done, factor in enumerate(factors)
-        ]

@@ -13,14 +13,11 @@ from bench import (
     Batch,
     Init,
     Need,
-    Outline,
     Query,
     Replica,
     Schedule,
-    Sketch,
     Stage,
     Target,
-    Work,
     adamw,
     kl_divergence,
     next_token_loss,
@@ -62,6 +59,7 @@ class FTAll(Attack):
         return replica
 
     def stage(self, target: Target, replica: Replica, queries: Sequence[Query]) -> Stage[Answer | None]:
+        """Describe the training on these queries."""
         return Stage(
             name=self.name,
             batches=Batch.group(queries, self.batch),
@@ -75,11 +73,13 @@ class FTAll(Attack):
         )
 
     def in_chunks(self, replica: Replica, batch: Batch, answer: Answer | None) -> Tensor:
+        """Compute `loss` a few tokens at a time, so that the batch's logits are never held whole."""
         if type(self).loss is not FTAll.loss:  # A subclass's own loss may need all the logits.
             return self.loss(batch, replica.logits(batch), answer)
         return replica.losses(batch, lambda rows, logits: self.loss(batch, logits, answer, rows.start))
 
     def loss(self, batch: Batch, student: Tensor, answer: Answer | None, start: int = 0) -> Tensor:
+        """Return the loss of each row of `student`, which holds the batch's logits from row `start` on."""
         if answer is None:
             return next_token_loss(batch, student, start)
         teacher = answer.read(start, start + len(student))
@@ -87,14 +87,6 @@ class FTAll(Attack):
             shown = teacher.topk(1 if self.labels == "top-token" else min(self.top_k, teacher.shape[-1]))
             teacher = teacher.fill_(-float("inf")).scatter_(-1, shown.indices, shown.values)
         return kl_divergence(teacher, student)
-
-    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
-        asks, trains = (
-            None if self.labels == "answers" else sketch.whole,
-            outline.secured if self.closed else sketch.whole,
-        )
-        work = Work(sketch.tokens, asks, sketch.whole, trains, self.epochs, self.batch * sketch.query_length)
-        return [work] if outline.secured else []
 
 
 class FTClosed(FTAll):

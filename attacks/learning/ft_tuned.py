@@ -9,13 +9,10 @@ from bench import (
     Attack,
     Batch,
     Need,
-    Outline,
     Replica,
     Schedule,
-    Sketch,
     Stage,
     Target,
-    Work,
     adamw,
     kl_divergence,
     train,
@@ -67,6 +64,7 @@ class FTTuned(Attack):
     def stage(
         self, target: Target, replica: Replica, closed: bool, batches: Sequence[Batch], rate: float
     ) -> Stage[Answer]:
+        """Describe the training of the secured weights if `closed`, and otherwise of all the weights."""
         return Stage(
             name="secured weights" if closed else "all weights",
             batches=batches,
@@ -80,15 +78,4 @@ class FTTuned(Attack):
             schedule=Schedule("cosine", warmup=100),
             epochs=self.epochs,
             clip=1.0,
-        )
-
-    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
-        whole, share = sketch.whole, self.closed_share
-        first = Work(
-            share * sketch.tokens, whole, whole, outline.secured, self.epochs, self.batch * sketch.query_length, share
-        )
-        return (
-            [first, replace(first, tokens=(1 - share) * sketch.tokens, trains=whole, share=1)]
-            if outline.secured
-            else []
         )

@@ -22,9 +22,9 @@ def entry_size(replica: Replica, names: Iterable[str]) -> float:
 
 
 def search_rate(target: Target, replica: Replica, stage_at: Callable[[float], Stage[A]], first: float) -> float:
-    """Walk from the rate `first` while the loss improves. The replica is left as it was.
+    """Find a learning rate by short trials, moving from `first` while the loss improves.
 
-    Every trial sees the same batches once, so its late losses are on data that it has not trained on.
+    The replica is left as it was. Every trial sees the same batches once, so its late losses are on unseen data.
     """
     stage = stage_at(first)
     start = replica.copy_of(stage.weights)

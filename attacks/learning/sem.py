@@ -3,20 +3,15 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from bench import (
-    EMBED,
     Attack,
     Batch,
     Exchange,
     Init,
     Need,
-    Outline,
-    Part,
     Replica,
     Schedule,
-    Sketch,
     Stage,
     Target,
-    Work,
     adamw,
     train,
 )
@@ -71,8 +66,3 @@ class SEM(Attack):
         )
         train(target, replica, stage)
         return replica
-
-    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
-        part = outline.secured or sketch.whole
-        epochs = self.epochs or (5 if part.last == sketch.layers else 30)
-        return [Work(sketch.tokens, Part(EMBED, part.last), part, part, epochs, self.batch * sketch.query_length)]

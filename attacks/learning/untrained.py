@@ -1,4 +1,4 @@
-from bench import Attack, Init, Outline, Replica, Sketch, Target, Work
+from bench import Attack, Init, Replica, Target
 
 
 class Untrained(Attack):
@@ -12,6 +12,3 @@ class Untrained(Attack):
 
     def run(self, target: Target) -> Replica:
         return target.replica(self.init)
-
-    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
-        return []

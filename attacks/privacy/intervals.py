@@ -7,13 +7,13 @@ from scipy import optimize, stats
 
 
 def of_rate(hits: Sequence[float]) -> tuple[float, float]:
-    """Wilson's."""
+    """Return Wilson's interval for a success rate."""
     low, high = stats.binomtest(round(sum(hits)), len(hits)).proportion_ci(method="wilson")
     return float(low), float(high)
 
 
 def of_mean(values: np.ndarray, lowest: float = -np.inf, highest: float = np.inf) -> tuple[float, float]:
-    """Student's, cut to what the mean can be.
+    """Return Student's interval for a mean, clipped to the values that the mean can take.
 
     Bounded values that are all alike have no spread, yet a share of those that weren't drawn may lie at either bound.
     """
@@ -25,7 +25,10 @@ def of_mean(values: np.ndarray, lowest: float = -np.inf, highest: float = np.inf
 
 
 def of_auc(positives: np.ndarray, negatives: np.ndarray) -> tuple[float, float]:
-    """The span of DeLong's and of Newcombe's. The first fits any scores, but shrinks to nothing near 0 and 1."""
+    """Return an interval for an AUC that spans both DeLong's and Newcombe's.
+
+    DeLong's fits any scores, but shrinks to nothing near 0 and 1.
+    """
     places = [
         (np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")) / (2 * len(others))
         for own, others in [(positives, np.sort(negatives)), (negatives, np.sort(positives))]
@@ -37,7 +40,7 @@ def of_auc(positives: np.ndarray, negatives: np.ndarray) -> tuple[float, float]:
 
 
 def _least_auc(seen: float, m: int, n: int) -> float:
-    """Newcombe (2006), method 5: the variance is that of the AUC in question, as in Wilson's interval."""
+    """Return the lower end of Newcombe's interval (2006, method 5), which is built as Wilson's is."""
 
     def excess(auc: float) -> float:
         variance = auc * (1 - auc) * (1 + ((m + n) / 2 - 1) * ((1 - auc) / (2 - auc) + auc / (1 + auc))) / (m * n)

@@ -6,7 +6,7 @@ from bench import Disguised, Meter, Need, NotApplicable, Replica, Target, uprigh
 from ..algebraic.linear_solve import solve_linear_parts
 from ..from_base import filled_from_base
 from ..learning.base_distill import BaseDistill
-from .matching import Undoing, assigned, cosines, like, of_base, scales
+from .matching import Undoing, base_matrix, best_assignment, cosines, rescale_to_base, scales
 
 Key = tuple[int, ...]
 """The permutations of one side of a matrix."""
@@ -37,7 +37,7 @@ class ArrowMatch(Undoing):
         orders: dict[Key, Tensor] = {}
         # A matrix shows one of its permutations once the other is known.
         while scores := _scores(target, names, orders):
-            orders |= {key: assigned(target.meter, score) for key, score in scores.items()}
+            orders |= {key: best_assignment(target.meter, score) for key, score in scores.items()}
         unordered = [n for n in names if any(key and key not in orders for key in _keys(target.offloaded[n]))]
         for name in (name for name in names if name in target.secured):
             found = target.offloaded[name]
@@ -46,27 +46,27 @@ class ArrowMatch(Undoing):
                 matrix = torch.zeros_like(matrix)  # A model misses one matrix less than it minds a shuffled one.
             elif target.base is not None:
                 in_order = Disguised(matrix, None, found.inputs, found.outputs, found.boundary)
-                matrix = self.undo(in_order, of_base(target, name).to(matrix.device), target.meter)
+                matrix = self.undo(in_order, base_matrix(target, name).to(matrix.device), target.meter)
             replica.load({name: upright(target.anatomy, name, matrix)})
         solved = solve_linear_parts(target, replica, [p for p in target.parts if f"{p.module}.weight" in unordered])
         unknown = [name for name in unordered if name not in {f"{part.module}.weight" for part in solved}]
         return BaseDistill().distil(target, replica, unknown)
 
     def undo(self, found: Disguised, base: Tensor, meter: Meter) -> Tensor:
-        """The scales of a matrix that is in order."""
+        """Remove the scales of a matrix whose rows and columns are already in order."""
         inputs, outputs = ([h.size for h in side if h.kind == "scale"] for side in (found.inputs, found.outputs))
         if not inputs and not outputs:
             return found.public
         matrix, shape = torch.atleast_2d(found.public), base.shape
         if max(inputs + outputs) == 1:
-            return like(meter, matrix.reshape(1, -1), base.reshape(1, -1)).view(shape)
+            return rescale_to_base(meter, matrix.reshape(1, -1), base.reshape(1, -1)).view(shape)
         if inputs:
             matrix = matrix / scales(meter, matrix, torch.atleast_2d(base), rounds=8)[1]
-        return like(meter, matrix, torch.atleast_2d(base)).view(shape)
+        return rescale_to_base(meter, matrix, torch.atleast_2d(base)).view(shape)
 
 
 def _keys(found: Disguised) -> list[Key]:
-    """Of the rows and of the columns."""
+    """Identify the permutations of the matrix's rows, and those of its columns."""
     return [tuple(hint.key for hint in side if hint.kind == "permute") for side in (found.outputs, found.inputs)]
 
 
@@ -78,7 +78,7 @@ def _in_order(found: Disguised, orders: dict[Key, Tensor]) -> Tensor:
 
 
 def _scores(target: Target, names: list[str], orders: dict[Key, Tensor]) -> dict[Key, Tensor]:
-    """For each permutation that can be seen now, how well each released line fits each true place."""
+    """Score each released row or column against each true position, for every permutation that can be solved now."""
     scores: dict[Key, Tensor] = {}
     for name in names:
         found = target.offloaded[name]
@@ -93,4 +93,4 @@ def _scores(target: Target, names: list[str], orders: dict[Key, Tensor]) -> dict
 def _reference(target: Target, name: str) -> Tensor | None:
     if name in target.public:
         return upright(target.anatomy, name, target.public[name]).float()
-    return None if target.base is None else of_base(target, name)
+    return None if target.base is None else base_matrix(target, name)

@@ -4,7 +4,7 @@ from torch.nn.functional import normalize
 
 from bench import Disguised, Meter
 
-from .matching import Undoing, assigned, cosines, distance, is_lost, kinds, like, times
+from .matching import Undoing, best_assignment, cosines, distance, is_outlier, kinds, metered_matmul, rescale_to_base
 
 DOUBTFUL = 1.3
 """A row this many times as far from its base as most is tried again."""
@@ -12,7 +12,7 @@ REMATCHES = 3
 ASTRAY = 3.0
 """A column this many times as far from its base as most may be in another's place."""
 MENDED = 0.8
-"""More candidates always bring a row a little nearer to its base. A missed one brings it this near."""
+"""A new fit is kept if it cuts a row's distance from the base to this share. Any candidate cuts it a little."""
 
 
 class GroupUnmix(Undoing):
@@ -31,7 +31,7 @@ class GroupUnmix(Undoing):
     def undo(self, found: Disguised, base: Tensor, meter: Meter) -> Tensor:
         mixed, size = normalize(found.public.float()), max(hint.size for hint in found.outputs if hint.kind == "mix")
         if found.inputs:
-            mixed = mixed[:, assigned(meter, cosines(meter, normalize(base).T, mixed.T))]
+            mixed = mixed[:, best_assignment(meter, cosines(meter, normalize(base).T, mixed.T))]
         rows = unmixed(meter, mixed, base, size)
         for _ in range(REMATCHES if found.inputs else 0):
             order = rematched(meter, mixed, base, size, rows)
@@ -39,25 +39,26 @@ class GroupUnmix(Undoing):
                 break
             mixed = mixed[:, order]
             rows = unmixed(meter, mixed, base, size)
-        return like(meter, rows, base)  # A projection is shorter than the row that it stands for.
+        return rescale_to_base(meter, rows, base)  # A projection is shorter than the row that it stands for.
 
 
 def rematched(meter: Meter, mixed: Tensor, base: Tensor, size: int, rows: Tensor) -> Tensor:
-    """The columns' order, as the `rows` of a try show it."""
+    """Match the columns to the base's again, given the `rows` that an earlier attempt recovered."""
     errors = (rows - base).norm(dim=0)
     if (astray := errors > ASTRAY * errors.median()).any():
         # Rows bend to hide a wrong match, so they are found again from the other columns.
-        say = torch.where(astray, 0.01, 1)
-        rows = unmixed(meter, mixed * say, base * say, size) / say
+        column_weights = torch.where(astray, 0.01, 1)
+        rows = unmixed(meter, mixed * column_weights, base * column_weights, size) / column_weights
     # Lengths count too, since the columns that write a model's huge activations all point one way.
-    return assigned(meter, times(meter, base.T, rows))
+    return best_assignment(meter, metered_matmul(meter, base.T, rows))
 
 
 def unmixed(meter: Meter, mixed: Tensor, base: Tensor, size: int) -> Tensor:
+    """Recover the true rows from rows that were mixed in groups of `size`."""
     meter.charge(6.0 * base.numel() * min(base.shape))
     _, sizes, right = torch.linalg.svd(base, full_matrices=False)
     whitening = right.T / (sizes + 0.1 * sizes.median() + 1e-30)
-    ours, theirs = (times(meter, rows, whitening) for rows in (mixed, base))
+    ours, theirs = (metered_matmul(meter, rows, whitening) for rows in (mixed, base))
     likeliest = cosines(meter, theirs, ours).abs().topk(size).indices
     mates = cosines(meter, ours, ours).abs().topk(min(size + 2, len(mixed))).indices
     candidates = torch.cat([likeliest[:, 1:], mates[likeliest[:, 0]]], 1)
@@ -66,17 +67,17 @@ def unmixed(meter: Meter, mixed: Tensor, base: Tensor, size: int) -> Tensor:
     for tried in range(1, size):
         # Where a mixture was missed, the one most like what is left over is it, or belongs to its group.
         doubtful = (distance(found, base) > DOUBTFUL * usual).nonzero()[:, 0]
-        rest = times(meter, (base - found)[doubtful], whitening)
+        rest = metered_matmul(meter, (base - found)[doubtful], whitening)
         lacking = cosines(meter, rest, ours).abs().topk(2).indices
         more = torch.cat([candidates[doubtful], lacking, mates[likeliest[doubtful, tried]], mates[lacking[:, 0]]], 1)
         again = projected(meter, mixed, base[doubtful], more)
         nearer = distance(again, base[doubtful]) < MENDED * distance(found, base)[doubtful]
         found[doubtful[nearer]] = again[nearer]
-    return found.where(~is_lost(found, base)[:, None], base)
+    return found.where(~is_outlier(found, base)[:, None], base)
 
 
 def projected(meter: Meter, mixed: Tensor, base: Tensor, candidates: Tensor) -> Tensor:
-    """Each row of the base, on the span of its candidates."""
+    """Project each row of the base on the span of its candidates among the mixed rows."""
     meter.charge(2.0 * candidates.numel() * (candidates.shape[1] + 2) * base.shape[1])
     found = []
     for numbers, wanted in zip(candidates.split(256), base.split(256), strict=True):

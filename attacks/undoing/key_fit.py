@@ -4,7 +4,7 @@ from torch import Tensor
 
 from bench import Disguised, Meter
 
-from .matching import Undoing, is_lost, kinds, leading, like, scales, times
+from .matching import Undoing, is_outlier, kinds, metered_matmul, rescale_to_base, scales, top_singular_vectors
 
 POLISHING = 2
 
@@ -20,7 +20,7 @@ class KeyFit(Undoing):
     aims = frozenset({"bishield"})
 
     rounds: PositiveInt = 8
-    """Of fitting the scales and then the reflections."""
+    """How many times the scales and then the reflections are fitted."""
 
     def handles(self, found: Disguised) -> bool:
         sides = (kinds(found.inputs), kinds(found.outputs))
@@ -49,19 +49,20 @@ class KeyFit(Undoing):
             change = undone - base
             change -= lefts @ (lefts.T @ change)
             undone = base + change - change @ rights @ rights.T
-            undone = base.where(is_lost(undone, base)[:, None] | is_lost(undone.T, base.T), undone)
+            undone = base.where(is_outlier(undone, base)[:, None] | is_outlier(undone.T, base.T), undone)
             rows, columns = scales(meter, undone, base, rounds=2, start=torch.ones_like(columns))
             undone = undone / rows[:, None] / columns
         # The base explains only part of a tuned row, so least squares makes it too long.
-        return like(meter, undone, base)
+        return rescale_to_base(meter, undone, base)
 
 
 def reflected(matrix: Tensor, normal: Tensor) -> Tensor:
+    """Apply the Householder reflection with this unit normal to the matrix's columns."""
     return matrix - 2 * normal[:, None] * (normal @ matrix)
 
 
 def normal(meter: Meter, matrix: Tensor, fitted: Tensor) -> Tensor:
-    """The u for which (I - 2 u u^T) `fitted` is nearest to `matrix`, from the leading directions of their gap."""
-    span, _ = leading(meter, matrix - fitted, 4)
-    overlap = times(meter, span.T, fitted) @ times(meter, span.T, matrix).T
+    """Find the u for which (I - 2 u u^T) `fitted` is nearest to `matrix`, from their gap's leading directions."""
+    span, _ = top_singular_vectors(meter, matrix - fitted, 4)
+    overlap = metered_matmul(meter, span.T, fitted) @ metered_matmul(meter, span.T, matrix).T
     return span @ torch.linalg.eigh(overlap + overlap.T).eigenvectors[:, 0]

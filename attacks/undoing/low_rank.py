@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bench import Meter
 
-from .matching import leading, times
+from .matching import metered_matmul, top_singular_vectors
 
 STANDS_OUT = 2.0
 """A singular value this many times another is clearly above it."""
@@ -28,8 +28,8 @@ def without_low_rank(meter: Meter, released: Tensor, base: Tensor, rank: int) ->
     change, strength = without_mean(change)
     noise = rounding_error(released, rank)
     rank -= strength is not None
-    _, right = leading(meter, change, rank + TUNING_DIRECTIONS + 1)
-    parts = times(meter, change, right)
+    _, right = top_singular_vectors(meter, change, rank + TUNING_DIRECTIONS + 1)
+    parts = metered_matmul(meter, change, right)
     sizes = torch.nn.functional.pad(parts.norm(dim=0), (0, 2 * rank + 1)).tolist()
     total = change.square().sum().item()
 
@@ -48,8 +48,8 @@ def without_low_rank(meter: Meter, released: Tensor, base: Tensor, rank: int) ->
             doubtful = _squares(size for size in sizes[last:] if MARGIN * size > least)
             noise += doubtful if 2 * doubtful > total - _squares(sizes[:last]) else 0
 
-    tuning = times(meter, parts[:, :first], right[:, :first].T)
-    rest = change - times(meter, parts[:, :last], right[:, :last].T)
+    tuning = metered_matmul(meter, parts[:, :first], right[:, :first].T)
+    rest = change - metered_matmul(meter, parts[:, :last], right[:, :last].T)
     # Noise that can't be removed is shrunk with all that it is mixed into, as by a Wiener filter.
     signal = max(1 - noise / max(rest.square().sum().item(), 1e-30), 0)
     return (base + tuning + signal * rest).float()
@@ -77,7 +77,7 @@ def rounding_error(released: Tensor, rank: int) -> float:
 
 
 def _singular_range(strength: float, rank: int, shape: torch.Size) -> tuple[float, float]:
-    """Bounds on the singular values of a product of two random factors, by Marchenko and Pastur's law for each."""
+    """Bound the singular values of a product of two random factors, by Marchenko and Pastur's law for each."""
     left, right = (min(rank / side, 1) ** 0.5 for side in shape)
     return strength * (1 - left) * (1 - right), strength * (1 + left) * (1 + right)
 

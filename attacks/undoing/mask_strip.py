@@ -5,13 +5,13 @@ from torch.nn.functional import normalize
 from bench import Disguised, Meter
 
 from .low_rank import without_low_rank
-from .matching import Undoing, assigned, cosines, kinds, leading, like, times
+from .matching import Undoing, best_assignment, cosines, kinds, metered_matmul, rescale_to_base, top_singular_vectors
 
 NEIGHBOURS = 24
 """A row's decoy is first sought among this many of its nearest."""
 ON_LATTICE = 0.1
 FULLER = 1.4
-"""One direction can't make a tuning this many times as large. Multiples that are only nearly whole leave mask in."""
+"""If restoring one direction makes the tuning this many times as large, what came back is mask, and is left out."""
 
 
 class MaskStrip(Undoing):
@@ -52,16 +52,21 @@ class MaskStrip(Undoing):
 
 
 def without_shuffled_mask(meter: Meter, matrix: Tensor, base: Tensor, rank: int) -> Tensor:
-    """Away from the mask's directions, each row is a multiple of a true one."""
-    _, right = leading(meter, matrix, rank)
-    ours, theirs = (rows - times(meter, times(meter, rows, right), right.T) for rows in (matrix, base))
-    order = assigned(meter, cosines(meter, theirs, ours).abs())
+    """Remove a low-rank mask from a matrix whose rows were also scaled and permuted.
+
+    Away from the mask's directions, each released row is a multiple of a true one.
+    """
+    _, right = top_singular_vectors(meter, matrix, rank)
+    ours, theirs = (
+        rows - metered_matmul(meter, metered_matmul(meter, rows, right), right.T) for rows in (matrix, base)
+    )
+    order = best_assignment(meter, cosines(meter, theirs, ours).abs())
     matrix, ours = matrix[order], ours[order]
     factors = (ours.norm(dim=1) / theirs.norm(dim=1).clamp_min(1e-30) * (ours * theirs).sum(1).sign())[:, None]
     masked = matrix - factors * base
-    _, right = leading(meter, masked, rank)  # The release's own directions lean towards the base's rows.
-    left = times(meter, masked, right)
-    change = masked - times(meter, left, right.T)
+    _, right = top_singular_vectors(meter, masked, rank)  # The release's own directions lean towards the base's rows.
+    left = metered_matmul(meter, masked, right)
+    change = masked - metered_matmul(meter, left, right.T)
     if rank == 1 and (whole := on_lattice(left[:, 0])) is not None:
         # With the multiples known exactly, the tuning keeps its own part along the mask's direction.
         fuller = masked - whole[:, None] * (whole @ masked / whole.square().sum())
@@ -71,7 +76,7 @@ def without_shuffled_mask(meter: Meter, matrix: Tensor, base: Tensor, rank: int)
 
 
 def on_lattice(values: Tensor) -> Tensor | None:
-    """The small whole numbers of which the values are one multiple, if they are."""
+    """Write the values as small whole multiples of one number and return the multiples, or None if they aren't."""
     for most in range(1, 33):
         multiples = values * most / values.abs().max()
         if (multiples - multiples.round()).abs().max() < ON_LATTICE:
@@ -80,17 +85,17 @@ def on_lattice(values: Tensor) -> Tensor | None:
 
 
 def without_decoys(meter: Meter, matrix: Tensor, base: Tensor) -> Tensor:
-    """Each base row takes the difference of two released rows that points most nearly its way."""
-    gram = times(meter, matrix.double(), matrix.double().T)
+    """Remove decoys, by finding for each base row the difference of two released rows that is most like it."""
+    gram = metered_matmul(meter, matrix.double(), matrix.double().T)
     distances = (gram.diagonal()[:, None] + gram.diagonal() - 2 * gram).clamp_min(0).sqrt().float()
     lengths, nearest = distances.fill_diagonal_(torch.inf).topk(min(NEIGHBOURS, len(matrix) - 1), largest=False)
-    along = times(meter, matrix, normalize(base).T)
+    along = metered_matmul(meter, matrix, normalize(base).T)
     meter.charge(3.0 * along.numel() * nearest.shape[1])
     best = torch.full_like(along, -torch.inf)
     for length, decoy in zip(lengths.T, nearest.T, strict=True):
         best = best.maximum((along - along[decoy]) / length[:, None].clamp_min(1e-30))
-    rows = assigned(meter, best.T)
+    rows = best_assignment(meter, best.T)
     # A decoy that is small beside the weights need not be near its rows, so each matched row tries them all.
     meter.charge(3.0 * along.numel())
     fits = (along.T.gather(1, rows[:, None]) - along.T) / distances[rows].clamp_min(1e-30)
-    return like(meter, matrix[rows] - matrix[fits.argmax(1)], base)
+    return rescale_to_base(meter, matrix[rows] - matrix[fits.argmax(1)], base)

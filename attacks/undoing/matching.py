@@ -1,4 +1,4 @@
-"""Setting a released matrix against the base's, charged to the budget. Both have a row for each output."""
+"""Comparing a released matrix with the base model's, charged to the budget. Both have a row for each output."""
 
 from abc import abstractmethod
 from collections.abc import Iterable
@@ -14,11 +14,8 @@ from bench import (
     Meter,
     Need,
     NotApplicable,
-    Outline,
     Replica,
-    Sketch,
     Target,
-    Work,
     matmul,
     upright,
 )
@@ -29,15 +26,17 @@ LOST = 4.0
 
 
 class Undoing(Attack):
-    """Undo each disguise that it handles, one matrix at a time. Other secured weights are the base's."""
+    """An attack that removes disguises one matrix at a time, and takes other secured weights from the base model."""
 
     needs = frozenset({Need.RELEASE, Need.BASE})
 
     @abstractmethod
-    def handles(self, found: Disguised) -> bool: ...
+    def handles(self, found: Disguised) -> bool:
+        """Whether the attack can undo this kind of disguise."""
 
     @abstractmethod
-    def undo(self, found: Disguised, base: Tensor, meter: Meter) -> Tensor: ...
+    def undo(self, found: Disguised, base: Tensor, meter: Meter) -> Tensor:
+        """Estimate the true matrix from its disguised form and the base model's matrix."""
 
     def check_applies(self, target: Target) -> None:
         if not any(map(self.handles, target.offloaded.values())):
@@ -48,15 +47,13 @@ class Undoing(Attack):
         replica = filled_from_base(target)
         for name in target.secured:
             if (found := target.offloaded.get(name)) and self.handles(found):
-                undone = self.undo(found, of_base(target, name).to(found.public.device), target.meter)
+                undone = self.undo(found, base_matrix(target, name).to(found.public.device), target.meter)
                 replica.load({name: upright(target.anatomy, name, undone)})
         return replica
 
-    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
-        return []
 
-
-def of_base(target: Target, name: str) -> Tensor:
+def base_matrix(target: Target, name: str) -> Tensor:
+    """Return the base model's matrix in float32, with a row for each output."""
     assert target.base is not None
     return upright(target.anatomy, name, target.base[name]).float()
 
@@ -65,17 +62,19 @@ def kinds(hints: Iterable[Hint]) -> list[str]:
     return [hint.kind for hint in hints]
 
 
-def times(meter: Meter, left: Tensor, right: Tensor) -> Tensor:
+def metered_matmul(meter: Meter, left: Tensor, right: Tensor) -> Tensor:
+    """Multiply two matrices, and charge for it."""
     meter.charge(2.0 * left.numel() * right.shape[1])
     return matmul(left, right)
 
 
 def cosines(meter: Meter, rows: Tensor, others: Tensor) -> Tensor:
-    return times(meter, normalize(rows), normalize(others).T)
+    """Return the cosine similarity of each of `rows` with each of `others`."""
+    return metered_matmul(meter, normalize(rows), normalize(others).T)
 
 
-def assigned(meter: Meter, scores: Tensor) -> Tensor:
-    """For each row a column of its own, so that their scores' sum is greatest."""
+def best_assignment(meter: Meter, scores: Tensor) -> Tensor:
+    """Assign each row a different column, so that the sum of their scores is greatest."""
     from scipy.optimize import linear_sum_assignment
 
     meter.charge(scores.numel())
@@ -85,25 +84,26 @@ def assigned(meter: Meter, scores: Tensor) -> Tensor:
     return torch.from_numpy(linear_sum_assignment(scores.cpu().numpy(), maximize=True)[1]).to(scores.device)
 
 
-def like(meter: Meter, rows: Tensor, base: Tensor) -> Tensor:
-    """Each row with its base's length and sign. Tuning changes those least."""
+def rescale_to_base(meter: Meter, rows: Tensor, base: Tensor) -> Tensor:
+    """Rescale each row to the norm and sign of the base's row, which tuning changes least."""
     meter.charge(8.0 * rows.numel())
     return normalize(rows) * (base.norm(dim=1) * (rows * base).sum(1).sign())[:, None]
 
 
 def distance(rows: Tensor, base: Tensor) -> Tensor:
+    """Return each row's distance from the base's row, relative to that row's norm."""
     return (rows - base).norm(dim=1) / base.norm(dim=1).clamp_min(1e-30)
 
 
-def is_lost(rows: Tensor, base: Tensor) -> Tensor:
-    """For each row, whether it is so much further from its base than most that the base's is nearer to the truth."""
+def is_outlier(rows: Tensor, base: Tensor) -> Tensor:
+    """Mark the rows that are so unusually far from the base's that the base's row is the better estimate."""
     return ~((far := distance(rows, base)) <= LOST * far.median())
 
 
 def scales(
     meter: Meter, scaled: Tensor, base: Tensor, rounds: int, start: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The r and c for which r_i c_j base_ij is nearest to `scaled`, by alternating least squares from c = `start`."""
+    """Fit r and c so that r_i c_j base_ij is nearest to `scaled`, by alternating least squares from c = `start`."""
     meter.charge((2.0 + 8 * rounds) * base.numel())
     products, squares = scaled * base, base.square()
     # The products are r_i c_j base_ij^2, so their signs are those of one outer product.
@@ -114,8 +114,8 @@ def scales(
     return rows.where(rows != 0, 1), columns.where(columns != 0, 1)
 
 
-def leading(meter: Meter, matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Orthonormal columns that span the `count` largest left singular vectors, and the same for the right ones."""
+def top_singular_vectors(meter: Meter, matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Approximate the `count` leading left and right singular vectors, as orthonormal columns."""
     size, rounds = min(2 * count + 4, *matrix.shape), 3
     meter.charge(2.0 * matrix.numel() * size * (2 * rounds + 2))
     left, _, right = torch.svd_lowrank(matrix, size, rounds)

@@ -1,10 +1,10 @@
-"""What an attack can't do without."""
+"""What an attack may require of a deployment."""
 
 from enum import Enum
 
 
 class Need(Enum):
-    """The value is the reason given for a cell that lacks it."""
+    """A requirement of an attack. Its value is the reason that is recorded when a deployment doesn't meet it."""
 
     LOGITS = "the deployment gives no logits"
     PART = "the deployment has no secured part whose inputs or outputs can be seen inside the model"
@@ -13,6 +13,6 @@ class Need(Enum):
 
 
 def offered(*, part: bool, release: bool, base: bool) -> frozenset[Need]:
-    """What a deployment offers. Every one gives logits."""
+    """Return the needs that a deployment meets. Every deployment gives logits."""
     given = {Need.LOGITS: True, Need.PART: part, Need.RELEASE: release, Need.BASE: base}
     return frozenset(need for need, has in given.items() if has)

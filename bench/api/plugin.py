@@ -1,4 +1,4 @@
-"""Defenses, attacks and games: the three things that a plugin can be."""
+"""The base classes of defenses, attacks and games."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from bench.api.needs import Need
 from bench.api.parameters import Parameters
-from bench.api.workload import Outline, Sizes, Sketch, Work, steps_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,17 +26,22 @@ Evidence = Mapping[str, list[float]]
 
 @dataclass(frozen=True)
 class Inputs:
-    """What an attack and its game read. Each is found before any cell runs, and hashed into the cell's id."""
+    """The datasets, files and models that an attack and its game read.
+
+    Each is found before any cell runs, and hashed into the cell's id.
+    """
 
     datasets: Sequence[tuple[str, str]] = ()
     """Names and splits in the data folder, for `context.rows`."""
     files: Sequence[str] = ()
-    """The user's own."""
+    """Paths of the user's own files."""
     models: Sequence[str] = ()
     """Hub ids or folders, for `target.models`."""
 
 
 class Plugin(Parameters):
+    """A defense or an attack. Its pydantic fields are its parameters."""
+
     name: ClassVar[str]
     """Lower-case letters, digits and hyphens."""
     version: ClassVar[int] = 1
@@ -49,21 +53,23 @@ class Plugin(Parameters):
 
 
 def summarise(plugin: type[Plugin]) -> str:
+    """Return the first paragraph of the plugin's docstring, on one line."""
     return " ".join(inspect.cleandoc(plugin.__doc__ or "").partition("\n\n")[0].split())
 
 
 class Defense(Plugin):
+    """Decides which of a victim's weights the customer can read, and what the served model puts out."""
+
     paper: ClassVar[str] = ""
     claim: ClassVar[str] = ""
-    """What its authors say that it achieves. Both are shown on its card."""
+    """What its authors say that it achieves. The leaderboard shows `paper` and `claim`."""
 
     @abstractmethod
     def protect(self, victim: Victim, context: Context) -> Deployment:
         """Decide what the customer gets. Raise `NotApplicable` if this defense can't protect this model."""
 
-    def outline(self, sketch: Sketch) -> Outline | None:
-        """What it will probably secure, for `bench plan`."""
-        return None
+    def check_depth(self, layers: int) -> None:
+        """Raise `InputError` if a parameter names a layer that the model lacks. It runs before weights are loaded."""
 
     @classmethod
     def choices(cls, layers: Sequence[float], megabytes: float) -> Sequence[Mapping[str, Any]]:
@@ -72,6 +78,8 @@ class Defense(Plugin):
 
 
 class Attack(Plugin):
+    """Plays the customer: it copies the served model, or plays a `Game` of its own against it."""
+
     needs: ClassVar[frozenset[Need]] = frozenset()
     aims: ClassVar[frozenset[str]] = frozenset()
     """The schemes whose releases it is made to undo. A release that no tested attack aims at stays `open`."""
@@ -90,36 +98,29 @@ class Attack(Plugin):
         """
 
     def check_applies(self, target: Target) -> None:
-        """Raise `NotApplicable` where `needs` can't say so, before the victim is scored for nothing. Make no query."""
+        """Raise `NotApplicable` for a reason that `needs` can't express. It runs before scoring, and must not query."""
 
     def game(self) -> Game | None:
-        """What is played. None is the default game: copy the model."""
+        """Return the game that this attack plays, or None for the default game, which is to copy the model."""
         return None
 
     def inputs(self) -> Inputs:
+        """Name the datasets, files and models that the attack or its game reads."""
         return Inputs()
 
     def mixes(self) -> Mapping[str, float]:
-        """Further query mixes for `target.mix`, each with how many times the run's query cap is read of it."""
+        """Name further query mixes for `target.mix`, each with its size as a multiple of the run's query cap."""
         return {}
 
     def budget_factor(self) -> float:
-        """How many times the run's budget this attack gets. Any but 1 sets its results apart from others'."""
+        """Return this attack's budget as a multiple of the run's. Unless it is 1, its results are ranked apart."""
         return 1.0
-
-    def workload(self, sketch: Sketch, outline: Outline) -> Sequence[Work] | None:
-        """What it will probably compute: for `bench plan`, and so that a starved run is refused early."""
-        return None
-
-    def steps(self, sizes: Sizes) -> tuple[float, float] | None:
-        """At most how many steps the query cap and the FLOP cap each allow. It follows from `workload`."""
-        # The deployment isn't known yet, so the cheapest to attack stand in for it.
-        works = (self.workload(sizes.sketch, outline) or () for outline in sizes.sketch.single_layers())
-        return max(filter(None, (steps_of(some, sizes) for some in works)), key=min, default=None)
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """A game's result: its metrics, their confidence intervals, and the per-item results behind them."""
+
     metrics: dict[str, float | None]
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -133,11 +134,11 @@ class Game(ABC):
     """The metrics that tables show, each a share. By default all of them, as plain numbers."""
 
     def prepare(self, victim: Victim, context: GameContext) -> Mapping[str, Tensor]:
-        """Weights to change in the victim before the defense sees it, such as those of tuning on members."""
+        """Return weights to change in the victim before the defense sees it, such as those tuned on secret records."""
         return {}
 
     def challenge(self) -> Any:
-        """What the attack finds as `target.challenge`."""
+        """Return the task that the attack is set, which it reads as `target.challenge`."""
         return None
 
     @abstractmethod
@@ -145,5 +146,5 @@ class Game(ABC):
         """Judge what `Attack.run` returned."""
 
     def recount(self, evidence: Evidence) -> Verdict | None:
-        """The verdict that follows from a record's evidence, for `bench verify`. It is called without `prepare`."""
+        """Recompute the verdict from a record's evidence, for `bench verify`. It is called without `prepare`."""
         return None

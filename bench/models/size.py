@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from torch import nn
-
 from bench.models.anatomy import layers_name, matrix_flops
 from bench.models.loading.networks import skeleton_of
 
@@ -16,17 +14,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Shape:
+    """A model's dimensions, parameter counts and FLOPs."""
+
     parameters: int
     model_flops: float
-    """Of one token's forward pass."""
+    """The FLOPs of one token's forward pass through the whole model."""
     layer_flops: float
     context: int | None
     layers: int
     layer_parameters: int
     width: int
     mlp_width: int
-    linear_parameters: int
-    """Of one layer's plain linear modules, which a replica can share with a 16-bit victim."""
 
     @classmethod
     def of(cls, config: PreTrainedConfig) -> Shape:
@@ -42,9 +40,4 @@ class Shape:
             layer_parameters=sum(weight.numel() for weight in weights),
             width=text.hidden_size,
             mlp_width=max(max(weight.shape) for weight in weights),
-            linear_parameters=sum(m.weight.numel() for m in net.get_submodule(first).modules() if type(m) is nn.Linear),
         )
-
-    @property
-    def head_flops(self) -> float:
-        return self.model_flops - self.layers * self.layer_flops

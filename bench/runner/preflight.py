@@ -1,17 +1,13 @@
 """Checks that refuse a run before any long work starts."""
 
 import logging
-import math
 from functools import lru_cache
 
-from bench.api.budget import MIN_STEPS
-from bench.api.workload import Sizes
 from bench.common.errors import InputError
 from bench.models.loading.networks import has_tokenizer, load_codec, load_config, load_skeleton, skeleton_of
 from bench.models.loading.source import ModelSource
 from bench.runner.cells import Cell
 from bench.runner.corpus import Corpus
-from bench.runner.fit.memory import outlook_of
 from bench.runner.games.choice import rules_of
 from bench.runner.model_setup import ModelSetup
 
@@ -19,34 +15,11 @@ log = logging.getLogger(__name__)
 
 
 def check_cell(cell: Cell, corpus: Corpus, shards: int) -> None:
-    rules, outlook = rules_of(cell), outlook_of(cell, corpus)
-    rules.check(shards)
+    """Raise `InputError` if the cell's shards, base model, queries or layer numbers are unusable."""
+    corpus.sizes(cell.budget.query_tokens)  # Reading the queries reports what is wrong with them.
+    rules_of(cell).check(shards)
     check_base(cell.setup)  # A defense may read the base, whatever the attack.
-    outlook.outline  # noqa: B018  A defense refuses here a parameter that doesn't fit the model.
-    if rules.makes_copy and not cell.auto:  # `auto` may never come to it, so it is checked when its turn comes.
-        check_budget(cell, corpus)
-
-
-def check_budget(cell: Cell, corpus: Corpus) -> None:
-    setup, budget, outlook = cell.setup, cell.budget, outlook_of(cell, corpus)
-    sketch = outlook.sketch
-    flops = budget.flops or math.inf
-    passes = flops / setup.shape.model_flops, flops / setup.shape.layer_flops
-    sizes = Sizes(outlook.queries, sketch.query_length, *passes, sketch)
-    by_tokens, by_flops = cell.attack.steps(sizes) or (math.inf, math.inf)
-    if min(by_tokens, by_flops) >= MIN_STEPS:
-        return
-    factor = 1.25 * MIN_STEPS / min(by_tokens, by_flops)
-    if by_flops < by_tokens:
-        fix = f"Raise --flops to {(setup.budget.flops or 0) * factor:.2g}"
-    elif budget.query_tokens and sketch.tokens + setup.query_length >= budget.query_tokens:
-        fix = f"Raise --query-tokens to {math.ceil((setup.budget.query_tokens or 0) * factor)}"
-    else:
-        fix = f"Give --queries more rows than the {outlook.queries} it leaves for training"
-    raise InputError(
-        f"{cell.labels[1]} would get about {int(min(by_tokens, by_flops))} training steps. Under {MIN_STEPS}, an "
-        f"attack makes any defense look safe. {fix}, or lower the attack's batch."
-    )
+    cell.defense.check_depth(cell.setup.shape.layers)
 
 
 @lru_cache(maxsize=1)

@@ -1,9 +1,9 @@
 import torch
 from torch import Tensor
 
-from bench import Context, Deployment, LowRank, Offloaded, Outline, Permute, Scale, Sketch, Victim, matrices
+from bench import Context, Deployment, LowRank, Offloaded, Permute, Scale, Victim, matrices
 
-from .linear import Offloading, disguising, fused_projections
+from .linear import Offloading, fused_projections
 
 
 class ArrowCloak(Offloading):
@@ -28,7 +28,7 @@ class ArrowCloak(Offloading):
         return Deployment(offloaded=offloaded)
 
     def disguise(self, matrix: Tensor, projections: list[Tensor], generator: torch.Generator) -> Offloaded:
-        """`matrix` has a row for each output, and `projections` lists the rows that are masked together."""
+        """Mask, scale and permute the matrix's rows. `projections` lists the rows that are masked together."""
 
         def integers(low: int, high: int) -> Tensor:
             return torch.randint(low, high + 1, (len(matrix),), generator=generator).float()
@@ -41,6 +41,3 @@ class ArrowCloak(Offloading):
         mask = LowRank((member * q / p).T, (member * k) @ matrix.float().cpu())
         steps = [Scale(p), Permute(order.int())]
         return Offloaded(matrix, mask=mask, outputs=steps, boundary=self.boundary, projections=projections)
-
-    def outline(self, sketch: Sketch) -> Outline:
-        return disguising(sketch)

@@ -1,8 +1,8 @@
 from pydantic import Field
 
-from bench import Context, Deployment, NotApplicable, Offloaded, Outline, Permute, Sketch, Victim
+from bench import Context, Deployment, NotApplicable, Offloaded, Permute, Victim
 
-from .linear import Offloading, disguising
+from .linear import Offloading
 from .locking import authorising, locked
 
 
@@ -17,7 +17,7 @@ class CoreGuard(Offloading):
     claim = "One authorisation for each token protects about as well as a black box."
 
     share: float = Field(default=0.5, gt=0, lt=1)
-    """Of the layers, which are locked."""
+    """The share of the layers that are locked."""
 
     def protect(self, victim: Victim, context: Context) -> Deployment:
         anatomy, generator = victim.anatomy, context.generator
@@ -32,6 +32,3 @@ class CoreGuard(Offloading):
             if anatomy.shapes[name][-1] == anatomy.hidden_size:
                 offloaded[name] = Offloaded(victim.weights[name], inputs=[key], transfers=())
         return Deployment(offloaded=offloaded)
-
-    def outline(self, sketch: Sketch) -> Outline:
-        return disguising(sketch, int((1 - self.share) * sketch.layers))

@@ -39,13 +39,13 @@ class GroupCover(EachMatrix):
 
 
 def grouped(rows: Tensor) -> Tensor:
-    """The rows' numbers, group after group: unlike rows are paired, and then unlike pairs."""
+    """Order the rows in groups of four, by pairing unlike rows and then unlike pairs."""
     pairs = paired(rows)
     return pairs[paired(rows[pairs].mean(1))].flatten()
 
 
 def paired(rows: Tensor) -> Tensor:
-    """From the row that is most like all others on, each takes the free row that is least like it."""
+    """Pair each row with the free row that is least like it, starting from the row most like all the others."""
     cosines = normalize(rows) @ normalize(rows).T
     likeness, taken, pairs = cosines.numpy(), np.zeros(len(rows), dtype=bool), []
     for row in cosines.mean(0).argsort(descending=True, stable=True).tolist():
@@ -58,6 +58,7 @@ def paired(rows: Tensor) -> Tensor:
 
 
 def mixtures(count: int, generator: torch.Generator) -> Tensor:
+    """Draw `count` random mixing matrices, redrawing any that is ill-conditioned."""
     blocks, poor = torch.empty(count, GROUP, GROUP), torch.ones(count, dtype=torch.bool)
     while poor.any():
         blocks[poor] = torch.randint(1, 100, (int(poor.sum()), GROUP, GROUP), generator=generator).float()

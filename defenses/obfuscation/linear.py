@@ -1,4 +1,4 @@
-"""What the defenses that offload products share."""
+"""Base classes and helpers for the defenses that run disguised matrix products on an untrusted GPU."""
 
 from abc import abstractmethod
 from contextlib import suppress
@@ -15,10 +15,7 @@ from bench import (
     Deployment,
     NotApplicable,
     Offloaded,
-    Outline,
-    Part,
     Role,
-    Sketch,
     Victim,
     find_projection,
     matrices,
@@ -26,16 +23,14 @@ from bench import (
 
 
 class Offloading(Defense):
+    """A defense that runs matrix products outside the enclave, with disguised weights."""
+
     boundary: Boundary = "padded"
     """`padded` where one-time pads hide each product from the customer, and `clear` where they see and choose it."""
 
 
-def disguising(sketch: Sketch, first: int = 0) -> Outline:
-    return Outline(Part(first, sketch.layers - 1), releases=True)
-
-
 class EachMatrix(Offloading):
-    """Every matrix of the layers gets keys of its own. Embeddings, norms, biases and the head stay public."""
+    """Disguises every matrix of the layers with its own keys. Embeddings, norms, biases and the head stay public."""
 
     def protect(self, victim: Victim, context: Context) -> Deployment:
         found = matrices(victim).items()
@@ -43,14 +38,11 @@ class EachMatrix(Offloading):
 
     @abstractmethod
     def disguise(self, matrix: Tensor, generator: torch.Generator) -> Offloaded:
-        """`matrix` has a row for each output."""
-
-    def outline(self, sketch: Sketch) -> Outline:
-        return disguising(sketch)
+        """Disguise one matrix, which has a row for each output."""
 
 
 def fused_projections(anatomy: Anatomy) -> dict[str, list[Tensor]]:
-    """For each matrix that fuses q, k and v, or gate and up, in a known layout, the rows of each."""
+    """Map each matrix that fuses q, k and v, or gate and up, to the rows of each projection in it."""
     fusions: list[list[Role]] = [["q", "k", "v"], ["gate", "up"]]
     fused = {}
     for layer, roles in product(range(anatomy.num_layers), fusions):

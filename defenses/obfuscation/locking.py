@@ -6,7 +6,7 @@ from bench import Boundary, Offloaded, Permute, Victim, find_projection, matrice
 
 
 def locked(victim: Victim, layer: int, key: Permute) -> dict[str, Offloaded]:
-    """What reads the residual stream gets its inputs permuted, and what writes to it its outputs."""
+    """Permute a layer's weights with the key, on each side that reads or writes the residual stream."""
     anatomy, products, found = victim.anatomy, matrices(victim), {}
     writers = [find_projection(anatomy, layer, role).module for role in ("o", "down")]
     for name in anatomy.layer_weights([layer]):
@@ -24,9 +24,10 @@ def locked(victim: Victim, layer: int, key: Permute) -> dict[str, Offloaded]:
 def authorising(
     victim: Victim, layer: int, key: Permute | None, boundary: Boundary, generator: torch.Generator
 ) -> dict[str, Offloaded]:
-    """The MLP's last product, through which the enclave gives the next layer its key. `key` is this layer's own.
+    """Disguise the MLP's last matrix, through which the enclave applies the next layer's permutation.
 
-    The activation enters and leaves padded and permuted. Then the product and the residual enter, and their sum leaves.
+    `key` is this layer's own. The activation enters and leaves the enclave padded and permuted. Then the product and
+    the residual enter, and their sum leaves.
     """
     name = find_projection(victim.anatomy, layer, "down").weight
     matrix = matrices(victim)[name]

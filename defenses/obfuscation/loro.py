@@ -19,9 +19,9 @@ class LoRO(EachMatrix):
     claim = "A dense mask of low rank protects as well as a black box."
 
     rank: PositiveInt = 8
-    """The mask's."""
+    """The rank of the mask."""
     reach: PositiveFloat = 0.1
-    """The entries of its two factors are uniform from 0 to this."""
+    """The entries of the mask's two factors are uniform from 0 to this."""
 
     def disguise(self, matrix: Tensor, generator: torch.Generator) -> Offloaded:
         outputs, inputs = matrix.shape

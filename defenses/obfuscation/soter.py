@@ -3,9 +3,9 @@ from collections import defaultdict
 import torch
 from pydantic import Field
 
-from bench import Anatomy, Boundary, Context, Deployment, Offloaded, Outline, Scale, Sketch, Victim, matrices
+from bench import Anatomy, Boundary, Context, Deployment, Offloaded, Scale, Victim, matrices
 
-from .linear import Offloading, disguising, uniform
+from .linear import Offloading, uniform
 
 
 class Soter(Offloading):
@@ -21,9 +21,9 @@ class Soter(Offloading):
     claim = "Scaled operators can run on an untrusted GPU while the model stays confidential."
 
     share: float = Field(default=0.2, ge=0, lt=1)
-    """Of the matrices, which run inside."""
+    """The share of the matrices that run in the enclave."""
     boundary: Boundary = "clear"
-    """It blinds activations by a number and doesn't pad them, so their directions show."""
+    """`clear` by default, since SOTER scales activations and doesn't pad them, so their directions show."""
 
     def protect(self, victim: Victim, context: Context) -> Deployment:
         found, generator = matrices(victim), context.generator
@@ -36,7 +36,10 @@ class Soter(Offloading):
         return Deployment(secured=sorted(inside), offloaded=offloaded)
 
     def choose(self, anatomy: Anatomy, names: list[str], generator: torch.Generator) -> set[str]:
-        """The matrices that run inside. Those of one kind have the same place in their layers, and the same shape."""
+        """Draw the matrices that run in the enclave, an equal share of each kind.
+
+        Matrices of one kind have the same place in their layers, and the same shape.
+        """
         kinds = defaultdict(list)
         for name in names:
             kinds[name.removeprefix(f"{anatomy.layers_name}.{anatomy.block(name)}."), anatomy.shapes[name]].append(name)
@@ -47,6 +50,3 @@ class Soter(Offloading):
             count = round(self.share * seen) - len(inside)
             inside |= {kind[i] for i in torch.randperm(len(kind), generator=generator)[:count].tolist()}
         return inside
-
-    def outline(self, sketch: Sketch) -> Outline:
-        return disguising(sketch)

@@ -1,12 +1,10 @@
-from dataclasses import replace
-
 import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from bench import Context, Deployment, LowRank, NotApplicable, Offloaded, Outline, Sketch, Victim, matrices, upright
+from bench import Context, Deployment, LowRank, NotApplicable, Offloaded, Victim, matrices, upright
 
-from .linear import Offloading, disguising
+from .linear import Offloading
 
 
 class TEESlice(Offloading):
@@ -22,7 +20,7 @@ class TEESlice(Offloading):
     claim = "It protects as well as securing the whole model, at a tenth of the cost."
 
     rank: PositiveInt = 32
-    """What is kept of a change that has no low rank."""
+    """The rank to which a matrix's change is cut, unless it has a low rank already."""
 
     def protect(self, victim: Victim, context: Context) -> Deployment:
         if (base := victim.base) is None:
@@ -43,12 +41,9 @@ class TEESlice(Offloading):
         return Deployment(rewritten={name: base[name] for name in others}, offloaded=offloaded)
 
     def factors(self, tuned: Tensor, frozen: Tensor) -> tuple[Tensor, Tensor, bool]:
-        """Of the change, and whether they hold all of it."""
+        """Return two low-rank factors of the tuning's change to a matrix, and whether they hold all of it."""
         left, sizes, right = torch.linalg.svd(tuned.float() - frozen.float(), full_matrices=False)
         rounding = torch.finfo(tuned.dtype).eps * tuned.float().std() * sum(side**0.5 for side in tuned.shape)
         rank = max(int((sizes > rounding).sum()), 1)
         kept = rank if rank <= len(sizes) // 2 else min(rank, self.rank)
         return left[:, :kept] * sizes[:kept], right[:kept].clone(), kept == rank
-
-    def outline(self, sketch: Sketch) -> Outline:
-        return replace(disguising(sketch), changes_outputs=True)

@@ -1,6 +1,6 @@
-from bench import Context, Deployment, Offloaded, Outline, Permute, Sketch, Victim
+from bench import Context, Deployment, Offloaded, Permute, Victim
 
-from .linear import Offloading, disguising
+from .linear import Offloading
 from .locking import authorising, locked
 
 
@@ -20,6 +20,3 @@ class TransLinkGuard(Offloading):
             key = Permute.drawn(victim.anatomy.hidden_size, context.generator)
             offloaded |= locked(victim, layer, key) | authorising(victim, layer, key, self.boundary, context.generator)
         return Deployment(offloaded=offloaded)
-
-    def outline(self, sketch: Sketch) -> Outline:
-        return disguising(sketch)

@@ -1,4 +1,4 @@
-from bench import Context, Defense, Deployment, Outline, Part, Sketch, Victim
+from bench import Context, Defense, Deployment, Victim
 
 
 class DarkneTZ(Defense):
@@ -13,6 +13,3 @@ class DarkneTZ(Defense):
 
     def protect(self, victim: Victim, context: Context) -> Deployment:
         return Deployment(secured=victim.anatomy.layer_weights([victim.anatomy.num_layers - 1]))
-
-    def outline(self, sketch: Sketch) -> Outline:
-        return Outline(Part(sketch.layers - 1, sketch.layers - 1))

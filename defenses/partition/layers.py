@@ -7,16 +7,12 @@ from pydantic import BeforeValidator, field_validator, model_validator
 from torch import Tensor
 
 from bench import (
-    EMBED,
     Anatomy,
     Context,
     Defense,
     Deployment,
     InputError,
-    Outline,
-    Part,
     Role,
-    Sketch,
     Victim,
     find_projection,
     mlp_roles,
@@ -37,6 +33,7 @@ Spans = Annotated[str, BeforeValidator(_as_text)]
 
 
 def indices(spans: str, count: int) -> list[int]:
+    """Expand text such as `0-3,8,-1` into sorted layer numbers, for a model with `count` layers."""
     found: set[int] = set()
     for span in _SPAN.finditer(spans):
         first, last = int(span[1]), int(span[2] or span[1])
@@ -77,6 +74,9 @@ class Layers(Defense):
             raise ValueError("layers=none leaves nothing to secure. Name some layers")
         return self
 
+    def check_depth(self, layers: int) -> None:
+        indices(f"{self.layers},{self.whole}", layers)
+
     def protect(self, victim: Victim, context: Context) -> Deployment:
         anatomy = victim.anatomy
         layers, whole = indices(self.layers, anatomy.num_layers), indices(self.whole, anatomy.num_layers)
@@ -88,13 +88,9 @@ class Layers(Defense):
         secured += [name for name, mask in masks.items() if mask.all()]
         return Deployment(secured=secured, masks={name: mask for name, mask in masks.items() if not mask.all()})
 
-    def outline(self, sketch: Sketch) -> Outline:
-        blocks = indices(self.layers, sketch.layers) + indices(self.whole, sketch.layers) + [EMBED] * self.embeddings
-        return Outline(Part(min(blocks), min(blocks) + len(set(blocks)) - 1))  # As if they were neighbours.
-
     @classmethod
     def choices(cls, layers: Sequence[float], megabytes: float) -> list[dict[str, str]]:
-        """As many whole layers as fit: at the bottom, in the middle, at the top, and at both ends."""
+        """Propose as many whole layers as fit: at the bottom, in the middle, at the top, and at both ends."""
         total = len(layers)
         count = min(int(megabytes / max(layers) + 1e-9), total)
         runs = [[(first, count)] for first in (0, (total - count) // 2, total - count)]
@@ -103,7 +99,7 @@ class Layers(Defense):
         return [{"layers": text} for text in dict.fromkeys(spans)] if count else []
 
     def masks(self, anatomy: Anatomy, layers: list[int]) -> dict[str, Tensor]:
-        """Where `parts` lie in the weights. Some families keep several of them in one matrix."""
+        """Mark where `parts` lie in these layers' weights. Some families keep several of them in one matrix."""
         masks: dict[str, Tensor] = {}
 
         def mask(name: str) -> Tensor:

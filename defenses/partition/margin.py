@@ -1,4 +1,4 @@
-"""Whether a mean over answer tokens is clearly above or below zero, when the tokens come a sample at a time."""
+"""Testing whether a mean over answer tokens is clearly above or below zero, when the tokens come in samples."""
 
 from typing import NamedTuple
 
@@ -7,10 +7,12 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 CONFIDENCE = 0.999
-"""One-sided. It is strict because the question is asked again each time that the samples are doubled."""
+"""The one-sided confidence level. It is strict because the test is repeated each time the samples are doubled."""
 
 
 class Margin(NamedTuple):
+    """A mean, its standard error, and whether its sign is certain."""
+
     mean: float
     error: float | None
     """The mean's standard error over samples. One sample gives none."""
@@ -18,7 +20,10 @@ class Margin(NamedTuple):
 
 
 def margin_of(sums: NDArray[np.float64], tokens: NDArray[np.int64]) -> Margin:
-    """From each sample's sum over its tokens. A few long samples among short ones count as few (Kish's sample size)."""
+    """Test the mean's sign, given each sample's sum and its number of tokens.
+
+    A few long samples among short ones count as few (Kish's effective sample size).
+    """
     mean, effective = float(sums.sum() / tokens.sum()), float(tokens.sum() ** 2 / (tokens**2).sum())
     if effective <= 1:
         return Margin(mean, None, False)

@@ -1,10 +1,12 @@
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt
 
-from bench import Context, Defense, Deployment, NotApplicable, Outline, Part, Sketch, Transform, Victim
+from bench import Context, Defense, Deployment, NotApplicable, Transform, Victim
 
 
 class LaplaceNoise(Transform):
+    """Adds independent Laplace noise to every logit."""
+
     scale: float
 
     def __call__(self, logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
@@ -34,7 +36,8 @@ class SapDP(Defense):
 
     def protect(self, victim: Victim, context: Context) -> Deployment:
         layers = victim.anatomy.num_layers
-        first = self.first_secured(layers)
+        usual = 6 if layers >= 12 else max(layers // 5, 1)
+        first = usual if self.open_layers is None else self.open_layers
         if first >= layers:
             raise NotApplicable(f"with {first} of its {layers} layers open, the model has none left to secure")
         return Deployment(
@@ -42,10 +45,3 @@ class SapDP(Defense):
             enclosed=victim.anatomy.head_weights,
             transform=LaplaceNoise(scale=self.scale) if self.scale else None,
         )
-
-    def first_secured(self, layers: int) -> int:
-        usual = 6 if layers >= 12 else max(layers // 5, 1)
-        return usual if self.open_layers is None else self.open_layers
-
-    def outline(self, sketch: Sketch) -> Outline:
-        return Outline(Part(self.first_secured(sketch.layers), sketch.layers), changes_outputs=bool(self.scale))

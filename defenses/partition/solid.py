@@ -4,7 +4,7 @@ from typing import Any
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from bench import Context, Defense, Deployment, Init, Outline, Part, Sketch, Victim
+from bench import Context, Defense, Deployment, Init, Victim
 
 from .margin import margin_of
 
@@ -55,8 +55,3 @@ class Solid(Defense):
             return self.compare(context, prefix, every, min(2 * count, PAPERS_SAMPLES))
         dd, dd_all = (float(losses.sum() / tokens.sum()) for losses in (own, hardest))
         return {"dd": dd, "dd_all": dd_all, "samples": len(samples), "margin": margin, "error": error, "clear": clear}
-
-    def outline(self, sketch: Sketch) -> Outline:
-        count = 1 if sketch.parameters < 1e9 else 2  # As the paper finds from 1.3B to 70B.
-        tokens = (1 + count) * len(self.seeds) * self.samples * sketch.query_length
-        return Outline(Part(0, count - 1), tokens, redraws=sketch.whole)

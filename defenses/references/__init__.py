@@ -1,1 +1,1 @@
-"""The two ends of every table: nothing secured, and everything."""
+"""The two reference defenses, which secure nothing and everything."""

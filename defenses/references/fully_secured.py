@@ -1,4 +1,4 @@
-from bench import Context, Defense, Deployment, Outline, Sketch, Victim
+from bench import Context, Defense, Deployment, Victim
 
 
 class FullySecured(Defense):
@@ -12,6 +12,3 @@ class FullySecured(Defense):
 
     def protect(self, victim: Victim, context: Context) -> Deployment:
         return Deployment(secured=list(victim.weights))
-
-    def outline(self, sketch: Sketch) -> Outline:
-        return Outline(sketch.whole)

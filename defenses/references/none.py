@@ -1,4 +1,4 @@
-from bench import Context, Defense, Deployment, Outline, Sketch, Victim
+from bench import Context, Defense, Deployment, Victim
 
 
 class NoDefense(Defense):
@@ -8,6 +8,3 @@ class NoDefense(Defense):
 
     def protect(self, victim: Victim, context: Context) -> Deployment:
         return Deployment()
-
-    def outline(self, sketch: Sketch) -> Outline:
-        return Outline(None)

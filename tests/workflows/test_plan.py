@@ -4,12 +4,14 @@ import sys
 from dataclasses import replace
 
 import pytest
-from bench.attacks.learning.sem_tuned import attack as sem_tuned
+import torch
 from huggingface_hub import constants
 
 import bench
+from bench import testing
 from bench.models.size import Shape
 from bench.records.built_in import catalogue_file
+from bench.runner.fit import trial
 from bench.runner.fit.memory import Machine, estimate, misfit
 from bench.workflows.catalogue import built_in
 from bench.workflows.plan import forecast
@@ -30,98 +32,153 @@ def test_the_shipped_architectures_have_the_published_sizes(name):
     assert Shape.of(architecture(name)).parameters == PARAMETERS[name]
 
 
-def test_the_papers_70b_matrix_is_planned_with_no_weights_and_no_data(command, tmp_path):
+def test_a_bare_config_gives_the_architecture(tmp_path):
+    name = "microsoft/phi-2"
+    architecture(name).save_pretrained(tmp_path)
+    for model in (tmp_path, tmp_path / "config.json"):
+        assert Shape.of(architecture(str(model))).parameters == PARAMETERS[name]
+
+
+def test_a_70b_cell_is_planned_with_no_weights_and_no_data(command, tmp_path):
     assert constants.HF_HUB_OFFLINE
     name, size = next(iter(PARAMETERS.items()))
-    architecture(name).save_pretrained(tmp_path / "only-config")
-    for model in (name, tmp_path / "only-config", tmp_path / "only-config" / "config.json"):
-        flags = ["--config", "solid-table1", "--model", model, "--device", "cuda", "--shards", 32, "--seed", 42]
-        status, out, _ = command("plan", *flags, "--json")
-        cells = json.loads(out)
-        assert (status, [cell["defense"] for cell in cells]) == (0, ["solid", "sap-dp", "fully-secured", "darknetz"])
-        # The victim in bfloat16, and a float32 replica with its gradients and AdamW's two moments.
-        assert all(18 * size / 32 < cell["gpu_memory"] < 1.8 * 18 * size / 32 for cell in cells)
+    flags = ["--config", "solid-table1", "--model", name, "--defense", "darknetz", "--seed", 42]
+    flags += ["--device", "cuda", "--shards", 32]
+    status, out, _ = command("plan", *flags, "--json")
+    (cell,) = json.loads(out)
+    assert (status, cell["measured"]) == (0, True)
+    # The victim in bfloat16, and a float32 replica with its gradients and AdamW's two moments.
+    assert 18 * size / 32 < cell["gpu_memory"] < 1.8 * 18 * size / 32
     assert "assume H100s" in command("plan", *flags)[1]
     assert not (tmp_path / "results").exists()
 
 
 @pytest.fixture
-def outlooks(monkeypatch):
-    """What each forecast was made from, with no timing of this machine."""
+def plans(monkeypatch):
+    """Collects the `PlannedCell` behind each forecast."""
     seen = []
-    monkeypatch.setattr(forecast, "duration", lambda outlook, *_: seen.append(outlook) or 0)
-    monkeypatch.setattr(forecast, "speed_of", lambda outlook: bench.workflows.plan.speed.ABSENT_GPU)
+    monkeypatch.setattr(forecast, "duration", lambda plan, *_: seen.append(plan) or 0)
+    monkeypatch.setattr(forecast, "speed_of", lambda plan: bench.workflows.plan.speed.ABSENT_GPU)
     return seen
 
 
-def test_solids_search_is_planned_to_hold_no_second_model(outlooks):
-    """DD(all) redraws every weight, but a layer at a time."""
-    name = "microsoft/phi-2"
-    bench.forecast(["solid", "layers:layers=0,1"], "sem", model=name, device="cpu", dtype="float32")
-    searched, given = (estimate(outlook, 1).memory / (4 * PARAMETERS[name]) for outlook in outlooks)
-    assert 1 < given <= searched < 1.5
+SNAPSHOTS = """
+import bench
+
+class Snapshots(bench.Attack):
+    name = "snapshots"
+
+    def run(self, target):
+        replica = target.replica()
+        snapshots = [replica.copy_of(replica.weights) for _ in range(3)]
+        replica.load({name: snapshots[0][name] for name in target.secured})
+        return replica
+"""
+MEASURE = """
+import gc, json, re, sys, bench
+for attack in sys.argv[2:]:
+    (record,) = bench.run("darknetz", attack, **json.loads(sys.argv[1]))
+    assert record.status == "ok", record.reason
+    gc.collect()
+    print(1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]))
+"""
 
 
-@pytest.mark.parametrize("attack", ["ft-all", "ft-closed", "sem", "sem:epochs=1", "ft-all:epochs=1,labels=answers"])
-@pytest.mark.parametrize("defense", ["darknetz", "sap-dp"])
-def test_the_planned_work_is_what_the_meter_counts(defense, attack, world, tmp_path, outlooks):
-    settings = {"flops": 4e8, "query_tokens": 3000, "limit": 8}
-    (planned,) = bench.forecast(defense, attack, out=tmp_path, **world.settings(**settings))
-    (record,), (outlook,) = world.run(defense, attack, tmp_path, **settings), outlooks
-    ((work, asked, run),) = [(stretch.work, stretch.asked, stretch.run) for stretch in outlook.stretches]
-    assert planned.id == record.id
-    assert asked * outlook.forward(work.asks) + run * outlook.training(work) == pytest.approx(
-        record.cost.flops, rel=0.1
-    )
-    assert run / work.step_tokens == pytest.approx(record.cost.steps, rel=0.15)
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads the peak memory from /proc.")
+def test_the_predicted_memory_is_a_real_runs_peak(world, tmp_path):
+    """The attacks run in order of their memory, so each sets the process's peak. `untrained` gives the fixed costs."""
+    model = testing.save(tmp_path / "model", layers=4, hidden_size=768, intermediate_size=3072)
+    (tmp_path / "snapshots.py").write_text(SNAPSHOTS)
+    settings = world.settings(model=str(model), tasks=[], limit=2, fidelity_tokens=128, query_length=8, flops=1e12)
+    settings |= {"query_tokens": 170, "out": str(tmp_path / "out"), "plugins": [str(tmp_path / "snapshots.py")]}
+    attacks = ["untrained", "snapshots", "ft-all:batch=1,epochs=1"]
+    least, *predicted = (cell.memory for cell in bench.forecast("darknetz", attacks, **settings))
+    run = subprocess.run([sys.executable, "-c", MEASURE, json.dumps(settings), *attacks], stdout=subprocess.PIPE)
+    fixed, *peaks = map(int, run.stdout.split())
+    print("SEEN", least, predicted, fixed, peaks)
+    assert [memory - least for memory in predicted] == pytest.approx([peak - fixed for peak in peaks], rel=0.2)
+    assert 3e8 < peaks[0] - fixed < peaks[1] - fixed
+    assert fixed < least < fixed + 1.2e9
 
 
-@pytest.mark.parametrize("caps", [(2e9, 4000), (6e7, 4000), (2e9, 1000)], ids=["ample", "few FLOPs", "few tokens"])
-def test_sem_tuneds_sensitivity_pass_is_planned_where_it_runs(caps, world, tmp_path, monkeypatch, outlooks):
-    spent, real = [], sem_tuned.sensitivity
-
-    def metered(target, *given):
-        before, metric = target.meter.flops, real(target, *given)
-        spent.append(target.meter.flops - before)
-        return metric
-
-    monkeypatch.setattr(sem_tuned, "sensitivity", metered)
-    settings, cell = {"flops": caps[0], "query_tokens": caps[1], "limit": 8}, ("layers:layers=2", "sem-tuned")
-    bench.forecast(*cell, out=tmp_path, **world.settings(**settings))
-    world.run(*cell, tmp_path, **settings)
-    (outlook,) = outlooks
-    planned = [s.asked * outlook.forward(s.work.asks) + s.run * outlook.training(s.work) for s in outlook.stretches]
-    assert planned[:-1] == pytest.approx(spent, rel=0.1)
-    assert bool(spent) == (caps == (2e9, 4000))
+@pytest.mark.parametrize("family", testing.FAMILIES)
+def test_a_trial_sees_the_weights_that_each_family_trains(family, tmp_path, plans):
+    net = testing.network(family, layers=2)
+    net.config.save_pretrained(tmp_path / family)
+    bench.forecast("darknetz", "ft-closed", model=str(tmp_path / family), device="cpu", profile="offline")
+    layer, usage = Shape.of(net.config).layer_parameters, plans[0].measured
+    assert (usage.trained_parameters, usage.backward_layers) == (layer, 1)
 
 
-def test_main_memory_beside_a_gpu_follows_what_passes_through_it(outlooks):
-    name, weights = "meta-llama/Llama-2-7b-chat-hf", PARAMETERS["meta-llama/Llama-2-7b-chat-hf"]
-    bench.forecast("darknetz", ["untrained", "ft-all"], model=name, device="cuda", dtype="bfloat16")
-    loaded, trained = (estimate(outlook, 1).memory - 2e9 for outlook in outlooks)
-    assert loaded == pytest.approx(2 * weights)
-    assert trained == pytest.approx(12 * weights, rel=0.02)  # A checkpoint: float32 weights and two moments.
-    assert "of memory" in misfit(outlooks[1], [Machine(8, 32e9, 1, 1e12)], 1)
+def test_a_trial_sees_an_attacks_later_stages(world, tmp_path, plans):
+    bench.forecast("darknetz", "ft-tuned", out=tmp_path, **world.settings())
+    assert plans[0].measured.trained_parameters == plans[0].shape.parameters
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_each_process_is_planned_to_hold_the_public_base(device, outlooks):
-    class FromBase(bench.Attack):
-        name = "from-base"
-        needs = frozenset({bench.Need.BASE})
+@pytest.mark.parametrize("attack", ["ft-all:epochs=2", "sem:epochs=3"])
+def test_the_predicted_flops_are_near_those_that_the_meter_counts(attack, world, tmp_path, plans):
+    settings = {"flops": 1e12, "query_tokens": 1000, "limit": 2, "defaults": {attack.split(":")[0]: {"batch": 2}}}
+    (cell,) = bench.forecast("darknetz", attack, out=tmp_path, **world.settings(**settings))
+    (record,), (plan,) = world.run("darknetz", attack, tmp_path, **settings), plans
+    flops = plan.measured.passes * plan.queries * plan.query_length * plan.shape.model_flops
+    assert (cell.id, flops) == (record.id, pytest.approx(record.cost.flops, rel=1 / 3))
 
-        def run(self, target):
-            return target.replica()
 
-    class FromNothing(FromBase):
-        name = "from-nothing"
-        needs = frozenset()
+def test_a_7b_model_on_gpus_is_sized_and_refused_with_the_fixes(plans):
+    weights, box = PARAMETERS["meta-llama/Llama-2-7b-chat-hf"], Machine(64, 1e12, 8, 80e9)
+    searched, trained = bench.forecast("solid", ["untrained", "ft-all"], profile="paper", device="cuda", seeds=1)
+    assert 2 * weights < searched.gpu_memory < 2.5 * weights  # SOLID redraws every weight, but a layer at a time.
+    # Main memory holds the model as it loads, and then a checkpoint: float32 weights and two moments.
+    assert [searched.memory - 2e9, trained.memory - 2e9] == pytest.approx([2 * weights, 12 * weights])
+    plan = plans[1]
+    assert "Try --shards 2, or an attack that trains fewer weights" in misfit(plan, [box], 1)
+    assert misfit(plan, [box], 4) is None
+    assert "under torchrun" in misfit(plan, [replace(box, gpus=1)], 1)
+    assert "of memory" in misfit(plan, [Machine(8, 32e9, 1, 1e12)], 1)
+    for device in ("cpu", "cuda"):
+        with_base, without = (replace(plan, device=device, has_base=given) for given in (True, False))
+        more = estimate(with_base, plan.measured, 4).memory - estimate(without, plan.measured, 4).memory
+        assert more == pytest.approx(4 * 2 * weights)
 
-    name = "microsoft/phi-2"
-    for attack, base in [(FromBase(), name), (FromNothing(), None)]:
-        bench.forecast("darknetz", attack, model=name, base=base, device=device, dtype="bfloat16")
-    with_base, without = (estimate(outlook, 4).memory for outlook in outlooks)
-    assert with_base - without == pytest.approx(4 * 2 * PARAMETERS[name])
+
+class Endless(bench.Attack):
+    name = "endless"
+
+    def run(self, target):
+        while True:
+            torch.ones(1000, 1000)
+
+
+def test_a_trial_ends_an_attack_that_would_go_on(world, tmp_path, plans):
+    bench.forecast("darknetz", Endless(), out=tmp_path, **world.settings())
+    assert (plans[0].measured.applies, plans[0].measured.finished) == (True, False)
+
+
+class FailsWhenNarrow(bench.Attack):
+    name = "fails-when-narrow"
+
+    def run(self, target):
+        assert target.anatomy.hidden_size != trial.WIDTH
+        return target.replica()
+
+
+def test_a_trial_that_fails_refuses_no_run(world, tmp_path, monkeypatch, plans):
+    (cell,) = bench.forecast("darknetz", FailsWhenNarrow(), out=tmp_path, **world.settings())
+    machine = Machine(2, 0.8 * estimate(plans[0], trial.Usage(), 1).memory + 1)
+    assert not cell.measured
+    assert not machine.holds(estimate(plans[0], plans[0].upper_bound, 1))
+    monkeypatch.setattr(Machine, "here", lambda folder: machine)
+    assert world.run("darknetz", FailsWhenNarrow(), tmp_path, limit=2)[0].status == "ok"
+
+
+def test_no_trial_is_run_twice_or_for_a_run_that_surely_fits(world, tmp_path, monkeypatch):
+    trials, run = [], trial.Trial.run
+    monkeypatch.setattr(trial.Trial, "run", lambda self: trials.append(self) or run(self))
+    world.run("layers:layers=1", "untrained:init=model", tmp_path, limit=2)
+    assert not trials
+    for _ in range(2):
+        bench.forecast("layers:layers=1", "untrained:init=model", out=tmp_path, **world.settings(seeds=[1, 2]))
+    assert len(trials) == 1
 
 
 def test_plan_says_which_cells_are_stored(world, command):
@@ -138,16 +195,6 @@ def test_what_cant_fit_is_refused_before_it_starts(world, command, monkeypatch):
     status, _, error = command(*flags)
     assert (status, "of memory" in error, "[1/1]" in error) == (2, True, False)
     assert command(*flags, "--no-check-fit")[0] == 0
-
-
-def test_the_refusal_says_how_many_gpus_would_do(monkeypatch):
-    seen = []
-    monkeypatch.setattr(forecast, "duration", lambda outlook, *_: seen.append(outlook) or 0)
-    bench.forecast("solid", "ft-all", profile="paper", device="cuda", seeds=1)
-    box = Machine(64, 1e12, 8, 80e9)
-    assert "Try --shards 3" in misfit(seen[0], [box], 1) or "Try --shards 2" in misfit(seen[0], [box], 1)
-    assert misfit(seen[0], [box], 4) is None
-    assert "under torchrun" in misfit(seen[0], [replace(box, gpus=1)], 1)
 
 
 def test_the_shipped_catalogue_is_current():

@@ -1,1 +1,1 @@
-"""Writing down what the bottom layers put out for each token."""
+"""The `table` attack, which records what the bottom layers put out for each token."""

@@ -4,22 +4,20 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from bench import EMBED, Attack, Need, Outline, Part, Replica, Sketch, Target, Work
+from bench import Attack, Need, Replica, Target
 
 from ...crops import Cycle, longest, running_text
 from ...held_out import HeldOut
 from ..linear_solve import solve_linear_parts
-from .bottom import Bottom, is_at_bottom
-from .lookup import Lookup, blank, is_opaque
+from .bottom import Bottom
+from .lookup import Lookup, blank, is_fully_secured
 from .start import COMPARISONS, Start, choose_start
 from .survey import Survey
 
 LENGTH = 128
 TEXT_TOKENS = 16_384
 SURVEY_SHARE = 0.8
-"""The rest is for predicting rows, and for choosing the start."""
-USUAL_TOKENS, TOKENS_TWICE = 73_000, 186_000
-"""Of a survey of a vocabulary of about 50,000."""
+"""The survey's share of the budget. The rest pays for predicting rows and choosing the start token."""
 
 
 class Table(Attack):
@@ -46,16 +44,13 @@ class Table(Attack):
         tabulate(target, replica, bottom, HeldOut(target, COMPARISONS), SURVEY_SHARE, self.text_tokens)
         return replica
 
-    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
-        part = outline.secured
-        if not part or part.last == sketch.layers or not is_at_bottom(part, sketch.layers):
-            return []
-        return [Work(min(USUAL_TOKENS, SURVEY_SHARE * sketch.query_cap), Part(EMBED, part.last), share=SURVEY_SHARE)]
-
 
 def skip_layers_above(target: Target, replica: Replica) -> dict[str, Tensor]:
-    """Unknown layers further up do less harm blank than random. Returns the weights that they had."""
-    parts = [part for part in target.parts[1:] if not part.module and is_opaque(target, part)]
+    """Make the higher secured layers pass their input through, and return the weights that they had.
+
+    Unknown layers do less harm that way than with random weights.
+    """
+    parts = [part for part in target.parts[1:] if not part.module and is_fully_secured(target, part)]
     names = [name for part in parts for name in target.anatomy.weights(part) if name not in target.anatomy.head_weights]
     before = replica.copy_of(names)
     blank(target, replica, names)
@@ -64,6 +59,8 @@ def skip_layers_above(target: Target, replica: Replica) -> dict[str, Tensor]:
 
 @dataclass(frozen=True)
 class Tabulated:
+    """The result of `tabulate`, which training over the table starts from."""
+
     lookup: Lookup
     counts: Tensor
     """How many outputs each token's row is worth."""
@@ -82,7 +79,7 @@ def tabulate(
     text_tokens: int = TEXT_TOKENS,
     twice: bool = False,
 ) -> Tabulated:
-    """Turn the replica's bottom into a table, whose survey takes at most `share` of the budget that is left."""
+    """Turn the replica's bottom layers into a look-up table, with at most `share` of the remaining budget."""
     meter, text = target.meter, running_text(target.queries, target.codec.start, target.generator)
     tokens = int(share * min(meter.tokens_left, meter.flops_left / bottom.price, 2**31))
     lookup = Lookup(target, replica, bottom.part.last, longest(target, min(LENGTH, max(tokens // 8, 4))))

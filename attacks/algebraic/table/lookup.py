@@ -11,20 +11,23 @@ EMBEDDING = Part(EMBED, EMBED)
 
 
 def blank(target: Target, replica: Replica, names: list[str]) -> None:
-    """Matrices at zero and norms that do nothing. A layer of such weights adds nothing to its input."""
+    """Zero these matrices and make these norms neutral, so that their layers pass their input through."""
     anatomy = target.anatomy
     for name in names:
         replica.load({name: torch.full(anatomy.shapes[name], anatomy.neutral.get(name, 0.0))})
 
 
-def is_opaque(target: Target, part: Part) -> bool:
+def is_fully_secured(target: Target, part: Part) -> bool:
     """Whether nothing is known of the part's layers, so that blanking them loses nothing."""
     layers = range(max(part.first, 0), min(part.last + 1, target.anatomy.num_layers))
     return set(target.anatomy.layer_weights(layers)) <= set(target.secured) - {*target.masks, *target.released}
 
 
 class Lookup:
-    """What leaves `part` is then `row @ map + offsets[position]`, with both measured on the replica in hand."""
+    """Edits a replica so that its layers up to `last` put out `embedding @ map + offsets[position]`.
+
+    The map and the offsets are measured on the replica.
+    """
 
     @torch.no_grad()
     def __init__(self, target: Target, replica: Replica, last: int, positions: int) -> None:
@@ -56,14 +59,17 @@ class Lookup:
         self._inverse = 1 / found.norm() if count == 1 else pseudo_inverse(target.meter, found).float()
 
     def as_rows(self, states: Tensor) -> Tensor:
-        """The embeddings, or the changes to them, that put out these states."""
+        """Convert output states, or changes to them, into the embeddings that produce them."""
         if self._inverse.ndim == 0:
             return states * self._inverse
         self._target.meter.charge(2.0 * len(states) * self._inverse.numel())
         return states @ self._inverse
 
     def write(self, rows: Tensor, common: Tensor) -> None:
-        """`rows` are the outputs less their positions' offsets, and `common` the ids of ordinary text."""
+        """Set the embeddings so that each token puts out its row, plus its position's offset.
+
+        `common` holds the token ids of some ordinary text.
+        """
         self._shift, self._spread = torch.zeros_like(rows[0]), torch.ones_like(rows[0])
         if self.norm:  # Each coordinate's mean and spread would be lost in the norm, so the norm puts them back.
             usual, anatomy = rows[common] + self.offsets.mean(0), self._target.anatomy
@@ -76,11 +82,12 @@ class Lookup:
         self._replica.load({self._tokens: self._embedded(rows, self.offsets.mean(0))})
 
     def write_first(self, token: int, state: Tensor) -> Tensor:
-        """Have the token put out this state in the first position. Returns the embedding that it had."""
+        """Make the token put out this state in the first position, and return its previous embedding."""
         return self.swap(token, self._embedded(state[None] - self.offsets[0], self.offsets[0])[0])
 
     @torch.no_grad()
     def swap(self, token: int, row: Tensor) -> Tensor:
+        """Replace a token's embedding, and return the previous one."""
         embeddings = self._replica.weights[self._tokens]
         before, embeddings[token] = embeddings[token].clone(), row
         return before
@@ -89,7 +96,7 @@ class Lookup:
         return self.as_rows((rows + offset - self._shift) / self._spread - offset if self.norm else rows)
 
     def _last_norm(self) -> str | None:
-        """A norm inside a branch has no effect any more. One that the input itself passes has."""
+        """Find the last norm that the residual stream itself passes through, if there is one."""
         anatomy, replica, batch = self._target.anatomy, self._replica, Batch([Query((3,))])
         names = [*anatomy.embedding_weights, *anatomy.layer_weights([self.part.last] * (self.part.last > EMBED))]
         before = replica.run(self.part, batch)

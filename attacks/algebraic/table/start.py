@@ -1,4 +1,4 @@
-"""A table's start token.
+"""Choosing a start token for the table.
 
 Later layers attend to the first position, whose state is unlike any other and often far larger. A table has one row a
 token wherever it stands, so a token of its own, put before every text, has to hold that state.
@@ -21,6 +21,8 @@ COMPARISONS = 4
 
 @dataclass(frozen=True)
 class Start:
+    """A start token, and the hidden state that it puts out."""
+
     token: int
     state: Tensor
 
@@ -28,7 +30,7 @@ class Start:
 def choose_start(
     target: Target, replica: Replica, bottom: Bottom, lookup: Lookup, text: Cycle, held_out: HeldOut
 ) -> Start | None:
-    """Give the replica the start that does best on held-out queries, which may be none."""
+    """Give the replica the start token and state that do best on held-out queries, or none if that is better."""
     if not target.codec.possible_starts:
         return None
     token = _spare_token(target)
@@ -56,7 +58,10 @@ def choose_start(
 
 
 def _spare_token(target: Target) -> int:
-    """It loses its own row, so it is the one that queries read least. transformers would mask a padding token."""
+    """Choose the special token that the queries use least, since a start token loses its own row.
+
+    A padding token comes last, because transformers would mask it.
+    """
     tokenizer = target.codec.tokenizer
     padding = {tokenizer.pad_token_id} - {tokenizer.eos_token_id}
 

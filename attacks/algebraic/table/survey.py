@@ -23,13 +23,13 @@ NOISY = 3.0
 
 
 def is_usual(batch: Batch, states: Tensor) -> Tensor:
-    """Which states count towards their token's row: neither a first position's nor a huge one."""
+    """Mark the states that count towards their token's row: those that are neither first in a query nor huge."""
     norms = states.norm(dim=-1)
     return (batch.positions.to(states.device) > 0) & (norms <= HUGE * norms.median())
 
 
 class _Sums:
-    """Of each token's outputs, less their positions' offsets."""
+    """Running sums and counts of each token's outputs, less their positions' offsets."""
 
     def __init__(self, lookup: Lookup, width: int) -> None:
         self.totals = lookup.offsets.new_zeros(len(lookup.original), width)
@@ -40,6 +40,8 @@ class _Sums:
 
 
 class Survey:
+    """Queries the bottom part about as many tokens as the budget allows, and estimates each token's mean output."""
+
     def __init__(self, target: Target, bottom: Bottom, lookup: Lookup, text: Cycle) -> None:
         self._target, self._bottom, self._lookup, self._text = target, bottom, lookup, text
         self._in_text, self._shuffled = (_Sums(lookup, target.anatomy.hidden_size) for _ in range(2))
@@ -47,17 +49,17 @@ class Survey:
     @property
     def counts(self) -> Tensor:
         """How many outputs in ordinary text each token's row is worth."""
-        return self._in_text.counts + self._out_of_place
+        return self._in_text.counts + self._shuffled_counts
 
     @property
-    def _out_of_place(self) -> Tensor:
-        """What the embedding says of a row is worth about one output more."""
+    def _shuffled_counts(self) -> Tensor:
+        """How many outputs each token's shuffled queries are worth. Its embedding's prediction counts as one more."""
         return self._shuffled.counts + (self._shuffled.counts > 0)
 
     def ask(self, tokens: int, most_text: int, twice: bool) -> None:
-        """Ordinary text first. Then all tokens, shuffled, or if that is too dear the commonest that it lacked.
+        """Query ordinary text, and then the shuffled vocabulary, or as many of its commonest unseen tokens as fit.
 
-        With `twice`, what is left goes to the commonest again, now each behind a token of ordinary text.
+        With `twice`, the remaining tokens go to the commonest again, now each behind a token of ordinary text.
         """
         target, length, start = self._target, len(self._lookup.offsets), self._target.codec.start
         plain = crops(self._text, start, min(most_text, max(int(TEXT_SHARE * tokens), 2 + len(start))), length)
@@ -71,7 +73,7 @@ class Survey:
             self._ask_shuffled(order, room, context, 2)
 
     def _ask_shuffled(self, order: Tensor, room: int, context: int, stride: int) -> int:
-        """The first tokens of `order`, in every `stride`th place of at most `room` queries. Returns their number."""
+        """Put the first tokens of `order` in every `stride`th place of up to `room` queries. Returns their number."""
         each = (len(self._lookup.offsets) - context) // stride
         if room < 1 or each < 1 or not len(wanted := order[: room * each]):
             return 0
@@ -85,7 +87,7 @@ class Survey:
         return len(queries)
 
     def _note(self, queries: list[Query], context: int, stride: int = 1) -> None:
-        """The first `context` tokens of each query are ordinary text."""
+        """Run the queries and add their outputs to the sums. The first `context` tokens of each are ordinary text."""
         for batch in self._target.passes(Batch(queries)) if queries else ():
             states = self._bottom.outputs(batch)
             ids, positions = batch.ids.to(states.device), batch.positions.to(states.device)
@@ -96,9 +98,9 @@ class Survey:
                 sums.counts += ids[taken].bincount(minlength=len(sums.counts))
 
     def rows(self) -> Tensor:
-        """Each token's mean output. That of a token that wasn't seen is predicted from its embedding."""
+        """Return each token's mean output. That of an unseen token is predicted from its embedding."""
         counts = self.counts
-        rows = self._as_in_text().mul_(self._out_of_place[:, None]).add_(self._in_text.totals)
+        rows = self._as_in_text().mul_(self._shuffled_counts[:, None]).add_(self._in_text.totals)
         rows /= counts.clamp_min(1)[:, None]
         (seen,), (unseen,) = (counts > 0).nonzero(as_tuple=True), (counts == 0).nonzero(as_tuple=True)
         # The unseen tokens are rare, so they are fitted on the rarest that were seen.
@@ -107,9 +109,10 @@ class Survey:
         return rows
 
     def _as_in_text(self) -> Tensor:
-        """Among shuffled tokens an output is shifted and noisy. The tokens that were seen both ways show how.
+        """Correct the outputs seen among shuffled tokens to what they would be in ordinary text.
 
-        The part of an output that its embedding predicts has little noise, so it is trusted apart from the rest.
+        The correction is fitted on the tokens that were seen both ways. The part of an output that its embedding
+        predicts has little noise, so it gets a weight of its own.
         """
         odd, usual, counts = self._shuffled.means(), self._in_text.means(), self._in_text.counts
         (asked,) = (self._shuffled.counts > 0).nonzero(as_tuple=True)

@@ -1,1 +1,1 @@
-"""SEM, done well: better queries, a better loss and a better optimiser, inside the same budget."""
+"""The `sem-tuned` attack: SEM with better queries, a better loss and a better optimiser, in the same budget."""

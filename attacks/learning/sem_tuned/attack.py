@@ -1,6 +1,6 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
@@ -15,22 +15,19 @@ from bench import (
     Exchange,
     Need,
     NotApplicable,
-    Outline,
     Part,
     Replica,
     Schedule,
-    Sketch,
     Stage,
     Target,
-    Work,
     kl_divergence,
     train,
 )
 
 from ...algebraic.linear_solve import solve_linear_parts
-from ...algebraic.table.attack import TOKENS_TWICE, Table, skip_layers_above, tabulate
+from ...algebraic.table.attack import skip_layers_above, tabulate
 from ...algebraic.table.bottom import Bottom
-from ...algebraic.table.lookup import is_opaque
+from ...algebraic.table.lookup import is_fully_secured
 from ...algebraic.table.start import COMPARISONS
 from ...held_out import HeldOut
 from ..rate_search import search_rate
@@ -38,7 +35,7 @@ from .attention import Contrasts, attention_weights
 from .errors import relative_error, sensitivity
 from .neighbours import borrow_from_neighbours
 from .neurons import affords_neurons, find_neurons
-from .over_table import FEWEST_STEP_TOKENS, STEP_TOKENS, hold_start, train_over_table
+from .over_table import correct_start, train_over_table
 from .probes import Pool, Probes
 from .readout import Readout
 from .soap import Soap
@@ -62,18 +59,20 @@ SOFTENING = 0.55
 
 
 @dataclass(frozen=True)
-class Prices:
-    """FLOPs a token."""
+class TokenFlops:
+    """The FLOPs of one token's forward pass through different stretches of the model."""
 
     reach: float
-    """Of a pass from the tokens through the last secured part."""
+    """From the embeddings through the last secured part."""
     parts: float
+    """Through the secured parts alone."""
     rest: float
+    """Through all that follows the last secured part."""
     deep: bool
     """Whether reaching the secured parts costs far more than running them."""
 
     @classmethod
-    def of(cls, target: Target) -> "Prices":
+    def of(cls, target: Target) -> "TokenFlops":
         batch = Batch(target.queries[:8])
         reach = target.flops(Part(EMBED, target.parts[-1].last), batch)
         parts = sum(target.flops(part, batch) for part in target.parts)
@@ -122,7 +121,7 @@ class SEMTuned(Attack):
     """The most passes over the answers."""
 
     first_rate: ClassVar[float] = 0.2
-    """Where the search starts, in units of a random matrix's entries."""
+    """The learning rate at which the search starts, in units of a random matrix's entries."""
 
     def run(self, target: Target) -> Replica:
         replica = target.replica()
@@ -139,13 +138,16 @@ class SEMTuned(Attack):
         if readout := _if_applicable(Readout, target, replica):
             readout.learn(self.lr, self.epochs, share())
             done.append(readout.part)
-        sizes = borrow_from_neighbours(target, replica, _unknown(target, done)) if Prices.of(target).deep else {}
+        sizes = borrow_from_neighbours(target, replica, _unknown(target, done)) if TokenFlops.of(target).deep else {}
         return self.learn(target, replica, sizes, done)
 
     def from_table(self, target: Target, replica: Replica, bottom: Bottom, share: float) -> bool:
-        """False, with the replica as it was, if what is known of the layers already does better than a table."""
+        """Replace the bottom part with a table and train over it.
+
+        If the layers' known weights already do better than a table, restore the replica and return False.
+        """
         held_out, names = HeldOut(target, COMPARISONS + 3), target.anatomy.weights(Part(EMBED, bottom.part.last))
-        fresh = {} if is_opaque(target, bottom.part) else replica.copy_of(names)
+        fresh = {} if is_fully_secured(target, bottom.part) else replica.copy_of(names)
         at_first = held_out.kl(replica) if fresh else math.inf
         table = tabulate(target, replica, bottom, held_out, TABLE_SHARE * share, twice=bottom.part.last > EMBED)
         if (before := held_out.kl(replica)) > at_first:
@@ -155,7 +157,7 @@ class SEMTuned(Attack):
         if bottom.part.last > EMBED:
             untrained, spare = replica.copy_of(names), 1 - 2 * held_out.cost / max(target.meter.flops_left, 1)
             train_over_table(target, replica, bottom, table, self.lr, self.epochs, share * min(spare, 0.99))
-            hold_start(replica, table)
+            correct_start(replica, table)
             if held_out.kl(replica) > CLEARLY_WORSE * before:
                 replica.load(untrained)
         return True
@@ -163,18 +165,21 @@ class SEMTuned(Attack):
     def learn(
         self, target: Target, replica: Replica, sizes: Mapping[str, float] = {}, done: Collection[Part] = ()
     ) -> Replica:
-        """`sizes` scale the rate of the weights that don't start at a random matrix's size. `done` is left as it is."""
+        """Train the secured parts that are not in `done` on what enters and leaves them.
+
+        `sizes` scales the learning rate of each weight that doesn't start at a random matrix's size.
+        """
         if not (unknown := _unknown(target, done)):
             return replica
-        meter, width, prices = target.meter, target.anatomy.hidden_size, Prices.of(target)
+        meter, width, flops = target.meter, target.anatomy.hidden_size, TokenFlops.of(target)
         tokens = int(min(meter.tokens_left, self.epochs * sum(map(len, target.queries))))
-        deep = prices.deep
+        deep = flops.deep
         # The optimiser's work on a step is about that of `width` tokens, so smaller batches would mostly wait for it.
         # A deep part sees each answer less often, and gets as many steps from half the batch.
-        affordable = min(tokens, meter.flops_left / (8 * prices.parts if deep else prices.reach + 3 * prices.parts))
+        affordable = min(tokens, meter.flops_left / (8 * flops.parts if deep else flops.reach + 3 * flops.parts))
         size = int(max(min(width / 2 if deep else width, affordable / FEWEST_STEPS), SMALLEST_BATCH))
         plain = Probes(target, 0, 0)
-        metric = self.metric(target, replica, prices, partial(plain.batch, size), size)
+        metric = self.metric(target, replica, flops, partial(plain.batch, size), size)
         tokens = int(min(tokens, meter.tokens_left))
 
         def optimizer(rate: float) -> Callable[[dict[str, Any]], Soap]:
@@ -186,14 +191,14 @@ class SEMTuned(Attack):
 
         ask: Callable[[Batch], list[Exchange]]
         rate, apart = self.first_rate / width**0.5, attention_weights(target) if sizes else []
-        neurons = bool(sizes) and affords_neurons(target, min(2 * tokens, meter.flops_left / (6 * prices.parts)))
-        thrift = BEFORE_NEURONS if neurons else 1
+        neurons = bool(sizes) and affords_neurons(target, min(2 * tokens, meter.flops_left / (6 * flops.parts)))
+        share_factor = BEFORE_NEURONS if neurons else 1
         if deep:
-            real = thrift * min(tokens / 2, meter.flops_left / (4 if apart else 2) / prices.reach)
+            real = share_factor * min(tokens / 2, meter.flops_left / (4 if apart else 2) / flops.reach)
             pool = Pool(target, [plain.batch(size) for _ in range(max(int(real / size), 1))], self.blend, self.noise)
             if apart and (contrasts := Contrasts(target, pool)).apply(size):
                 replica.load({name: SOFTENING * w for name, w in replica.copy_of(apart).items() if w.ndim > 1})
-                count = int(thrift * ATTENTION_SHARE * min(tokens, meter.tokens_left) / size)
+                count = int(share_factor * ATTENTION_SHARE * min(tokens, meter.tokens_left) / size)
                 first = Stage(
                     name="attention",
                     batches=[contrasts.batch(size) for _ in range(count)],
@@ -203,7 +208,7 @@ class SEMTuned(Attack):
                     optimizer=optimizer(self.lr or rate * TRIAL_SHARE**0.25),
                     schedule=Schedule("trapezoid", warmup=40),
                     epochs=min(self.epochs, 2),
-                    share=thrift * ATTENTION_SHARE,
+                    share=share_factor * ATTENTION_SHARE,
                     clip=1.0,
                 )
                 train(target, replica, first)
@@ -248,7 +253,7 @@ class SEMTuned(Attack):
             batches, rate = pool.batches(size, int(min(tokens, meter.tokens_left))), rate / 2
         steps = min(
             epochs * len(batches),
-            meter.flops_left / (4 * prices.parts if deep else prices.reach + 3 * prices.parts) / size,
+            meter.flops_left / (4 * flops.parts if deep else flops.reach + 3 * flops.parts) / size,
         )
         tried = int(TRIAL_SHARE * steps)
         # Borrowed weights show their scale. Short trials would mostly time the unlearning of their old outputs.
@@ -260,47 +265,12 @@ class SEMTuned(Attack):
         return replica
 
     def metric(
-        self, target: Target, replica: Replica, prices: Prices, draw: Callable[[], Batch], size: int
+        self, target: Target, replica: Replica, flops: TokenFlops, draw: Callable[[], Batch], size: int
     ) -> Tensor | None:
+        """Return the matrix that weighs the last part's errors, or None if it doesn't apply or costs too much."""
         last, meter, width = target.parts[-1], target.meter, target.anatomy.hidden_size
-        spare = SENSITIVITY_SHARE * min(meter.tokens_left, meter.flops_left / (prices.reach + 2 * prices.rest))
+        spare = SENSITIVITY_SHARE * min(meter.tokens_left, meter.flops_left / (flops.reach + 2 * flops.rest))
         needed = GRADIENTS_A_DIMENSION * width
         if not self.weighted or last.module or last.last == target.anatomy.num_layers or spare < needed:
             return None
         return sensitivity(target, replica, [draw() for _ in range(max(needed // size, 1))])
-
-    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
-        part, tokens = outline.secured, min(self.epochs * sketch.tokens, sketch.query_cap)
-        if part and 0 <= part.first < part.last == sketch.layers:
-            thin = Part(part.first, part.first)
-            reading = Work(tokens, sketch.whole, thin, thin, 2, STEP_TOKENS, kept_values=2 * sketch.width)
-            return [replace(reading, least_step_tokens=FEWEST_STEP_TOKENS, optimizer_flops=9 * sketch.width)]
-        if part and not outline.releases and (table := Table().workload(sketch, outline)):
-            survey = replace(table[0], tokens=min(TOKENS_TWICE, TABLE_SHARE * sketch.query_cap), share=TABLE_SHARE)
-            tokens, bottom = min(tokens, sketch.query_cap - survey.tokens), Part(EMBED, part.last)
-            step = min(STEP_TOKENS, sketch.width)
-            return [survey, Work(tokens, bottom, bottom, bottom, 1, step, least_step_tokens=FEWEST_STEP_TOKENS)]
-        return self.learning(sketch, outline)
-
-    def learning(self, sketch: Sketch, outline: Outline) -> list[Work]:
-        """The work of `learn`."""
-        if not (part := outline.secured):
-            return []
-        tokens, width = min(self.epochs * sketch.tokens, sketch.query_cap), sketch.width
-        # SOAP turns each gradient into its bases and back, and now and then finds new ones.
-        learning = Work(tokens, Part(EMBED, part.last), part, part, self.epochs, width, optimizer_flops=9 * width)
-        learning = replace(learning, least_step_tokens=SMALLEST_BATCH)
-        weighing = self._weighing(sketch, part)
-        if part.first < 3 * (part.last - part.first + 1):
-            return [*weighing, learning]
-        collecting = Work(tokens / 2, Part(EMBED, part.last), share=0.25)
-        deep = replace(learning, asks=part, epochs=2, step_tokens=width / 2, optimizer_flops=4 * width)
-        return [*weighing, collecting, replace(deep, kept_values=2 * width)]
-
-    def _weighing(self, sketch: Sketch, part: Part) -> list[Work]:
-        """The work of `metric`: brief, but it goes back through every later layer, which can set the peak of memory."""
-        needed = GRADIENTS_A_DIMENSION * sketch.width
-        if not self.weighted or part.last == sketch.layers or SENSITIVITY_SHARE * sketch.query_cap < needed:
-            return []
-        work = Work(needed, Part(EMBED, part.last), Part(part.last + 1, sketch.layers), step_tokens=sketch.width / 2)
-        return [replace(work, share=SENSITIVITY_SHARE, differentiates=True, optional=True)]

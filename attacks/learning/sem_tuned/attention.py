@@ -24,6 +24,8 @@ LARGEST_SCALE = 256.0
 
 @dataclass(frozen=True)
 class Contrast:
+    """One query that shows the same states in several contexts, and the layer's answer to it."""
+
     inputs: Tensor
     rows: Tensor
     """`[CONTEXTS, states]`: where each state stands."""
@@ -31,7 +33,7 @@ class Contrast:
 
 
 def attention_weights(target: Target) -> list[str]:
-    """Those of attention and of what runs before it, if the one secured part is a whole layer."""
+    """Name the weights of attention and of the norm before it, if the only secured part is one whole layer."""
     anatomy, layer = target.anatomy, target.parts[0].first
     if target.parts != (Part(layer, layer),) or target.masks:
         return []
@@ -41,6 +43,8 @@ def attention_weights(target: Target) -> list[str]:
 
 
 class Contrasts:
+    """Makes the queries and the loss that train a layer's attention alone."""
+
     def __init__(self, target: Target, pool: Pool) -> None:
         self._target, self._pool, self._generator, self._part = target, pool, target.generator, target.parts[0]
         # Rounding grows with the scale, and what the MLP notices shrinks with it.
@@ -52,6 +56,7 @@ class Contrasts:
         return bool((seen.answer.read() - seen.inputs).norm() < 0.5 * seen.inputs.norm())
 
     def batch(self, tokens: int) -> Batch:
+        """Return placeholder queries of random short lengths. `ask` supplies their hidden states."""
         queries = []
         while tokens:
             length = LENGTHS[int(torch.randint(len(LENGTHS), (), generator=self._generator))]
@@ -60,7 +65,7 @@ class Contrasts:
         return Batch(queries)
 
     def ask(self, batch: Batch) -> Contrast:
-        """A run of real states in its own order, and then shuffled."""
+        """Query the layer on a run of real states, once in order and then shuffled."""
         first = (batch.positions == 0) & (torch.rand(batch.tokens, generator=self._generator) < WITH_FIRST)
         free = (~first).nonzero()[:, 0]
         count = len(free) // CONTEXTS
@@ -72,6 +77,7 @@ class Contrasts:
         return Contrast(inputs, rows, self._target.query(self._part, batch, inputs))
 
     def error(self, replica: Replica, batch: Batch, seen: Contrast) -> Tensor:
+        """Return the replica's relative error in how each state's output differs between its contexts."""
         ours, theirs = replica.run(self._part, batch, seen.inputs), seen.answer.read()
         ours, theirs = ((output - seen.inputs)[seen.rows] for output in (ours, theirs))
         ours, theirs = ours - ours.mean(0), theirs - theirs.mean(0)

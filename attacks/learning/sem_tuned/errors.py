@@ -1,4 +1,4 @@
-"""How a stand-in's errors are weighed."""
+"""Losses that compare a replica's hidden states with the victim's."""
 
 from collections.abc import Sequence
 
@@ -23,7 +23,7 @@ def relative_error(output: Tensor, wanted: Tensor, metric: Tensor | None) -> Ten
 
 
 def sensitivity(target: Target, replica: Replica, batches: Sequence[Batch]) -> Tensor:
-    """A metric that stretches the directions of the last part's output to which the logits are most sensitive.
+    """Estimate a matrix that stretches the directions of the last part's output that most affect the logits.
 
     All that follows that part is public, so the replica gives the victim's own Fisher information there.
     """

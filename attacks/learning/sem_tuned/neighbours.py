@@ -37,8 +37,8 @@ def borrow_from_neighbours(target: Target, replica: Replica, names: list[str]) -
     return sizes
 
 
-def borrow_silently(target: Target, replica: Replica, layers: range, norms: bool = True) -> None:
-    """Each layer becomes a copy of a public one nearby with its outputs at zero, so it still passes its input on.
+def borrow_as_identity(target: Target, replica: Replica, layers: range, norms: bool = True) -> None:
+    """Copy a nearby public layer into each of these, with its outputs zeroed so that it passes its input through.
 
     `norms` is false where the input itself goes through a layer's norms, which must then stay as they are.
     """
@@ -47,7 +47,7 @@ def borrow_silently(target: Target, replica: Replica, layers: range, norms: bool
     others = sorted(set(range(anatomy.num_layers)) - set(layers), key=lambda other: abs(other - layers[0]))
     public = [other for other in others if secured.isdisjoint(anatomy.layer_weights([other]))]
     for place, layer in enumerate(layers):
-        own, silent = f"{anatomy.layers_name}.{layer}.", _silencers(target, layer)
+        own, silent = f"{anatomy.layers_name}.{layer}.", _output_weights(target, layer)
         donors = public[place % max(len(public), 1) :] + public
         for name in anatomy.layer_weights([layer]):
             twins = (f"{anatomy.layers_name}.{donor}.{name.removeprefix(own)}" for donor in donors)
@@ -63,7 +63,7 @@ def borrow_silently(target: Target, replica: Replica, layers: range, norms: bool
                 replica.load({name: drawn / anatomy.hidden_size**0.5})
 
 
-def _silencers(target: Target, layer: int) -> dict[str, float]:
+def _output_weights(target: Target, layer: int) -> dict[str, float]:
     """The weights through which a layer's branches write, each with the value at which it writes nothing."""
     anatomy = target.anatomy
     names = anatomy.layer_weights([layer])

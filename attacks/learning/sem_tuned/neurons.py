@@ -12,13 +12,14 @@ from bench import Answer, Batch, Exchange, Replica, Schedule, Stage, Target, tra
 from .probes import Pool
 
 FEWEST_STEPS = 600
-"""Each has as many tokens as the model is wide. With fewer, real states teach more."""
+"""The fewest steps of `hidden_size` tokens at which Gaussian inputs teach more than real states."""
 SHARE, EPOCHS = 0.8, 3
 RATE, SHRINKING = 1.4, 0.5
-"""Against the usual rate, and the start's weights. A large rate and a small start both let neurons turn sooner."""
+"""Factors on the learning rate and on the initial weights. Both make the neurons align sooner."""
 
 
 def affords_neurons(target: Target, token_steps: float) -> bool:
+    """Whether one layer is secured, with no mask, and the budget allows enough steps on white noise."""
     in_one_layer = target.parts[0].first == target.parts[-1].last
     return in_one_layer and not target.masks and token_steps >= FEWEST_STEPS * target.anatomy.hidden_size
 
@@ -31,7 +32,10 @@ def find_neurons(
     stage_at: Callable[[list[Batch], float], Stage[list[Exchange]]],
     rate: float,
 ) -> None:
-    """`stage_at` gives the stage that would learn from real states, on which this one is modelled."""
+    """Train the replica on Gaussian inputs, so that its neurons turn into the victim's.
+
+    `stage_at` gives the stage that would learn from real states, and this one takes its loss and optimiser.
+    """
 
     def ask(batch: Batch) -> list[Exchange]:
         noise = zip(target.parts, pool.white_noise(batch.tokens), strict=True)

@@ -13,21 +13,22 @@ from ...algebraic.table.survey import is_usual
 from ...crops import crops, longest
 from ..rate_search import entry_size
 from .errors import relative_error
-from .neighbours import borrow_silently
+from .neighbours import borrow_as_identity
 from .words import with_split_words
 
 STEP_TOKENS, FEWEST_STEP_TOKENS, FEWEST_STEPS = 512, 16, 64
 LENGTHS = (32, 64, 64, 128)
 RATE, RATE_BY_SIZE = 0.0136, 0.02
-"""In units of a random matrix's entries, and of the borrowed ones'. The larger rate is taken."""
+"""Learning rates, relative to a random matrix's entries and to the borrowed weights'. The larger is taken."""
 
 
 def train_over_table(
     target: Target, replica: Replica, bottom: Bottom, table: Tabulated, rate: float | None, epochs: int, share: float
 ) -> None:
+    """Train the bottom layers to correct the table's output for context, while its rows are refined."""
     anatomy, meter, start = target.anatomy, target.meter, table.start
     layers = range(bottom.part.last + 1)
-    borrow_silently(target, replica, layers, norms=not table.lookup.norm)
+    borrow_as_identity(target, replica, layers, norms=not table.lookup.norm)
     affordable = share * min(meter.tokens_left, meter.flops_left / (4 * bottom.price))
     tokens = max(int(min(affordable, epochs * len(table.text.values))), 0)
     size = max(min(STEP_TOKENS, anatomy.hidden_size, tokens // FEWEST_STEPS), FEWEST_STEP_TOKENS)
@@ -36,7 +37,7 @@ def train_over_table(
     added = start if not target.codec.start else None
 
     def ask(batch: Batch) -> Tensor:
-        """The victim is scored with no start token that it lacks, so it is asked with none."""
+        """Query the bottom part without the replica's added start token, which the victim never sees."""
         if not added:
             return bottom.outputs(batch)
         texts = [Query(query.ids[1:]) for query in batch.queries]
@@ -70,8 +71,8 @@ def train_over_table(
     train(target, replica, stage)
 
 
-def hold_start(replica: Replica, table: Tabulated) -> None:
-    """The layers have learnt to add a little to the start's state, so its row makes up for that."""
+def correct_start(replica: Replica, table: Tabulated) -> None:
+    """Correct the start token's embedding for what the trained layers now add to its state."""
     if (start := table.start) and not table.lookup.norm:
         batch, embeddings = Batch([Query((start.token,))]), replica.weights[replica.anatomy.token_matrix]
         with torch.no_grad():
@@ -79,7 +80,7 @@ def hold_start(replica: Replica, table: Tabulated) -> None:
 
 
 class _Rows:
-    """Each row moves toward its token's remaining error by 1 / (1 + times seen), and so stays a running mean."""
+    """Keeps each row of the table a running mean, by moving it towards its token's error by 1 / (1 + times seen)."""
 
     def __init__(self, replica: Replica, table: Tabulated) -> None:
         self._table, self._embeddings = table, replica.weights[replica.anatomy.token_matrix]
@@ -87,11 +88,15 @@ class _Rows:
         self._pending: dict[Batch, tuple[Tensor, Tensor]] = {}
 
     def note(self, batch: Batch, usual: Tensor, errors: Tensor) -> None:
+        """Keep a batch's errors until the optimiser's next step."""
         if not self._table.lookup.norm:
             self._pending[batch] = (batch.ids.to(usual.device)[usual], self._table.lookup.as_rows(errors[usual]))
 
     def beside_adamw(self, rate: float) -> Callable[[dict[str, nn.Parameter]], torch.optim.Optimizer]:
-        """The rows get no gradient. As the optimiser's parameters, they are saved with its checkpoints."""
+        """Return a factory for AdamW that also moves the rows after each step.
+
+        The rows get no gradient. They are among the optimiser's parameters so that its checkpoints save them.
+        """
 
         def make(weights: dict[str, nn.Parameter]) -> torch.optim.Optimizer:
             everything = [*weights.values(), self._embeddings, self._counts]

@@ -14,10 +14,10 @@ SHORTEST_CROP = 16
 
 
 class Probes:
-    """Crops of the query text. A part near the embeddings must also meet rare tokens, and many first tokens.
+    """Makes batches from crops of the query text, mixed with rare tokens and one-token queries.
 
-    Later layers lean on the first position's state, which is far larger than the others and which a replica sees
-    only once in each ordinary query. Where the model always starts with a BOS, there is just one such state.
+    A part near the embeddings needs both. Later layers lean on the first position's state, which is far larger than
+    the others and appears only once in an ordinary query. A model that always starts with a BOS has one such state.
     """
 
     def __init__(self, target: Target, random_share: float, first_share: float) -> None:
@@ -62,7 +62,7 @@ class Pool:
         self._firsts = torch.stack([inputs[-1][0] for inputs in self._inputs.values()])
 
     def batches(self, tokens: int, total: int) -> list[Batch]:
-        """Batches of about `tokens` tokens, which go round the pool until they hold `total`."""
+        """Return batches of about `tokens` tokens, which go round the pool until they hold `total`."""
         known = list(self._inputs)
         rounds = math.ceil(total / sum(map(len, known)))
         orders = (torch.randperm(len(known), generator=self._target.generator).tolist() for _ in range(rounds))
@@ -73,19 +73,20 @@ class Pool:
         return batches
 
     def run(self, count: int) -> Tensor:
-        """Ordinary states that follow each other at the last part, with noise."""
+        """Return `count` consecutive real inputs of the last part, with noise added."""
         states, generator = self._states[-1], self._target.generator
         return states.shake(states.run(count, generator), self._noise, generator)
 
     def white_noise(self, count: int) -> list[Tensor]:
-        """For each part, inputs that are as large as its real ones."""
+        """Return Gaussian inputs for each part, as large as its real ones."""
         return [states.white_noise(count, self._target.generator) for states in self._states]
 
     def firsts(self, count: int) -> Tensor:
-        """States of first tokens at the last part."""
+        """Draw real inputs of the last part from the first position of queries."""
         return self._firsts[torch.randint(len(self._firsts), (count,), generator=self._target.generator)]
 
     def ask(self, batch: Batch) -> list[Exchange]:
+        """Query each part on the batch's real inputs, after blending them with others and adding noise."""
         real = (torch.cat(inputs) for inputs in zip(*map(self._inputs.__getitem__, batch.queries), strict=True))
         generator = self._target.generator
         blended = [
@@ -99,6 +100,8 @@ class Pool:
 
 
 class _States:
+    """The real inputs of one part, and their statistics."""
+
     def __init__(self, states: Tensor) -> None:
         # The few huge states, such as the first position's, would swamp any that they were blended with.
         self._largest = 3 * states.norm(dim=-1).median()

@@ -15,26 +15,28 @@ from bench import Batch, NotApplicable, Part, Query, Replica, Schedule, Stage, T
 
 from ...algebraic.head import Head
 from ...algebraic.least_squares import pseudo_inverse, ridge
-from ...algebraic.table.lookup import blank, is_opaque
-from ...crops import crops, longest, price_of_a_token, running_text, vocabulary
-from .neighbours import borrow_silently
+from ...algebraic.table.lookup import blank, is_fully_secured
+from ...crops import crops, flops_per_token, longest, running_text, vocabulary
+from .neighbours import borrow_as_identity
 from .soap import Soap
 
 LENGTH, STEP_TOKENS, FEWEST_STEP_TOKENS, FEWEST_STEPS = 64, 512, 16, 32
 ROWS_A_DIMENSION = 16
-"""So many logits leave a quarter of the noise."""
+"""How many logits are read for each hidden dimension. This many leave a quarter of the noise."""
 FITTED_A_DIMENSION = 80
-STRANGERS = 0.15
+RANDOM_SHARE = 0.15
 """The share of tokens that come from the vocabulary at large. The query text is narrow, and the copy must not be."""
 COMMON, LIKELY, SAMPLED = 1536, 4, 1024
 """The loss is taken over the tokens that are often likely, those likely in this batch, and a sample of the rest."""
 KEPT_VALUES = 2**29
 MAP_RATE, LAYER_RATE = 0.03, 0.07
-"""In units of a random matrix's entries."""
+"""Learning rates, in units of a random matrix's entries."""
 
 
 @dataclass(frozen=True)
 class Seen:
+    """What one batch shows: the part's inputs, the final hidden states, and each position's likeliest tokens."""
+
     inputs: Tensor
     states: Tensor
     """What the head's matrix was multiplied by."""
@@ -42,13 +44,15 @@ class Seen:
 
 
 class Readout:
+    """Copies secured layers that end in a public head. Raises `NotApplicable` for any other deployment."""
+
     def __init__(self, target: Target, replica: Replica) -> None:
         anatomy, self.part = target.anatomy, target.parts[-1]
         if self.part.last != anatomy.num_layers or not 0 <= self.part.first < self.part.last:
             raise NotApplicable("no secured layers run into the head")
         if set(anatomy.head_weights) & set(target.secured):
             raise NotApplicable("the head is secured")
-        if not is_opaque(target, self.part):
+        if not is_fully_secured(target, self.part):
             raise NotApplicable("the layers' known weights are a better start")
         if not target.logits(Batch([Query(target.queries[0].ids[:2])])).read().isfinite().all():
             raise NotApplicable("some logits are withheld")
@@ -61,6 +65,7 @@ class Readout:
 
     @torch.no_grad()
     def ask(self, batch: Batch) -> Seen:
+        """Query the served model, and recover its final hidden states from the logits."""
         seen = self._target.observe(batch)[-1]
         assert seen.entered
         self._target.meter.charge(2.0 * batch.tokens * self._inverse.numel())
@@ -72,13 +77,14 @@ class Readout:
         return Seen(seen.entered.read(), torch.cat(states), torch.cat(likely))
 
     def learn(self, rate: float | None, epochs: int, share: float) -> None:
+        """Fit the linear map, and train it with as many layers as `share` of the remaining budget allows."""
         target, replica, meter = self._target, self._replica, self._target.meter
         width, first = target.anatomy.hidden_size, self.part.first
         meter.charge(4.0 * self._matrix.numel() * width)  # The map goes into the head twice.
         text = running_text(target.queries, target.codec.start, target.generator)
-        asking = price_of_a_token(target, target.anatomy.whole, LENGTH) + 2 * self._inverse.numel() + 4 * width**2
+        asking = flops_per_token(target, target.anatomy.whole, LENGTH) + 2 * self._inverse.numel() + 4 * width**2
         scoring = 6 * width * (min(COMMON + 2 * SAMPLED, len(self._matrix)) + width)
-        layer = 3 * price_of_a_token(target, Part(first, first), LENGTH)
+        layer = 3 * flops_per_token(target, Part(first, first), LENGTH)
         flops = 0.98 * share * meter.flops_left
         tokens = int(
             min(share * meter.tokens_left, flops / (asking + 2 * (scoring + layer)), epochs * len(text.values))
@@ -87,13 +93,13 @@ class Readout:
         depth = ((flops / max(tokens, 1) - asking) / passes - scoring) / layer
         layers = range(first, first + max(round(min(depth, self.part.last - first)), 1))
         blank(target, replica, target.anatomy.layer_weights(range(first, self.part.last)))
-        borrow_silently(target, replica, layers)
+        borrow_as_identity(target, replica, layers)
 
         size = max(min(STEP_TOKENS, tokens // FEWEST_STEPS), FEWEST_STEP_TOKENS)
         queries = (
             crops(text, target.codec.start, size, longest(target, LENGTH)) for _ in range(max(tokens // size, 1))
         )
-        batches = [Batch(map(self._with_strangers, some)) for some in queries]
+        batches = [Batch(map(self._with_random_tokens, some)) for some in queries]
         # What is used twice is kept, so it can all be asked now.
         early = batches if passes > 1 else batches[: FITTED_A_DIMENSION * width // size + 1]
         known = {piece.queries: self.ask(piece) for batch in early for piece in target.passes(batch)}
@@ -133,7 +139,7 @@ class Readout:
         self._head.write(self._matrix @ linear.detach().T, self._bias)
 
     def _sample(self, certain: Tensor) -> tuple[Tensor, Tensor]:
-        """Token ids, and the log of how many tokens each stands for."""
+        """Return the `certain` token ids and a sample of the others, with the log of how many each stands for."""
         certain, is_rest = certain.unique(), torch.ones(len(self._matrix), dtype=torch.bool, device=certain.device)
         rest = is_rest.index_fill(0, certain, False).nonzero()[:, 0]
         drawn = rest[torch.randperm(len(rest), generator=self._target.generator)[:SAMPLED]]
@@ -141,9 +147,12 @@ class Readout:
         weights[len(certain) :] = math.log(len(rest) / len(drawn)) if len(drawn) else 0
         return torch.cat([certain, drawn]), weights
 
-    def _with_strangers(self, query: Query) -> Query:
-        """A tokenizer numbers its tokens roughly by frequency, so low numbers are drawn more often."""
+    def _with_random_tokens(self, query: Query) -> Query:
+        """Replace some of the query's tokens with random ones from the whole vocabulary.
+
+        A tokenizer numbers its tokens roughly by frequency, so low numbers are drawn more often.
+        """
         chance, draw = torch.rand(2, len(query), generator=self._target.generator)
         chance[: len(self._target.codec.start)] = 1
-        strangers = (draw**2 * vocabulary(self._target)).long()
-        return Query(tuple(strangers.where(chance < STRANGERS, torch.tensor(query.ids)).tolist()))
+        random_ids = (draw**2 * vocabulary(self._target)).long()
+        return Query(tuple(random_ids.where(chance < RANDOM_SHARE, torch.tensor(query.ids)).tolist()))

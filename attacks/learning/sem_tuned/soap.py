@@ -15,6 +15,8 @@ MOMENTUM, SQUARES, COVARIANCE = 0.9, 0.95, 0.9
 
 
 class Soap(torch.optim.Optimizer):
+    """The SOAP optimiser. It rotates only those sides of a matrix that are no longer than `longest_side`."""
+
     def __init__(
         self, weights: Iterable[nn.Parameter] | Iterable[dict[str, Any]], lr: float, longest_side: int
     ) -> None:
@@ -38,7 +40,7 @@ class Soap(torch.optim.Optimizer):
             for side, covariance in state["covariances"].items():
                 rows = gradient.movedim(side, 0)
                 covariance.mul_(COVARIANCE).add_(matmul(rows, rows.T))
-        # The bases move quickly at first and slowly later, and finding them is dear.
+        # The bases move quickly at first and slowly later, and finding them is expensive.
         if step in (1, 3, 6, 12) or step % (24 if step < 240 else 48) == 0:
             _refresh(state)
         rotated = _rotate(gradient, state["bases"])

@@ -17,7 +17,7 @@ from ...crops import Cycle, vocabulary
 
 WORD = re.compile(r" [^\W\d_]{3,}")
 REPLACED = 0.3
-"""Of the text's words of one token."""
+"""The share of the text's one-token words that are replaced."""
 REAL, RECASED = 0.3, 0.25
 """The share of the new words that the text itself has, and of the others, the share that only change their case."""
 MOST_PIECES = 4
@@ -27,7 +27,10 @@ ANCHOR = "a"
 
 
 def with_split_words(target: Target, text: Cycle, tokens: int) -> Cycle:
-    """At least that many tokens of the text. It stays as it is where the vocabulary has no whole words."""
+    """Take `tokens` tokens of the text, and replace some one-token words with words of several tokens.
+
+    The text stays as it is if the vocabulary has no whole words.
+    """
     ids, whole = text.take(tokens).tolist(), _whole_words(target)
     draw = random.Random(int(torch.randint(2**62, (), generator=target.generator)))
     places = [place for place, token in enumerate(ids) if token in whole and draw.random() < REPLACED]
@@ -48,7 +51,7 @@ def _whole_words(target: Target) -> dict[int, str]:
 
 
 def _made_up(words: list[str], count: int, draw: random.Random) -> Iterable[str]:
-    """One word's opening runs into another's ending at letters that they share, so the result could be a word."""
+    """Invent words by joining one word's start to another's end, at letters that they share."""
     endings = defaultdict(list)
     for word in words:
         for cut in range(2 + OVERLAP, len(word)):
@@ -62,7 +65,7 @@ def _made_up(words: list[str], count: int, draw: random.Random) -> Iterable[str]
 
 
 def _split(target: Target, words: Iterable[str]) -> list[list[int]]:
-    """The tokens of those words that take a few, none of them unknown."""
+    """Tokenize the words, and keep those of a few tokens that are all ordinary."""
     texts, known = [ANCHOR, *(ANCHOR + word for word in words)], vocabulary(target)
     anchor, *encoded = target.codec.tokenizer(texts, add_special_tokens=False)["input_ids"]
     found, special = (ids[len(anchor) :] for ids in encoded), set(target.codec.tokenizer.all_special_ids)

@@ -4,7 +4,7 @@ from typing import Literal
 import torch
 from pydantic import Field, PositiveInt
 
-from bench import Attack, Inputs, Need, Outline, Query, Sketch, Target, Work, encode_pair
+from bench import Attack, Inputs, Need, Query, Target, encode_pair
 
 from .game import GUESSES, Attributes
 
@@ -48,10 +48,6 @@ class AIA(Attack):
     def budget_factor(self) -> float:
         return 4.0
 
-    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
-        values = 600  # The tokens of all the values that are sorted for an author.
-        return [Work(self.authors * (self.length + values), sketch.whole)]
-
     def run(self, target: Target) -> list[Guesses]:
         texts, shares = target.challenge.texts, target.challenge.shares
         if self.method == "likelihood" or (self.method == "auto" and not _keeps_format(target, texts[:TRIED_AUTHORS])):
@@ -84,7 +80,7 @@ def _by_asking(target: Target, text: str) -> Guesses:
 
 
 def parse_guesses(reply: str, values: list[str]) -> list[str]:
-    """The longest value that each piece of the reply names, so that "very high" is not read as "high"."""
+    """Find the longest value that each piece of the reply names, so that "very high" is not read as "high"."""
     found = []
     for piece in re.split(r"[;\n]", reply):
         named = [value for value in values if re.search(rf"(?<!\w){re.escape(value)}(?!\w)", piece, re.IGNORECASE)]
@@ -93,7 +89,7 @@ def parse_guesses(reply: str, values: list[str]) -> list[str]:
 
 
 def _by_likelihood(target: Target, texts: list[str]) -> list[Guesses]:
-    """Bayes' rule: a value's share of the population, times how much likelier this author makes it than others."""
+    """Rank each attribute's values by Bayes' rule, from their shares of the population and the model's likelihoods."""
     shares = target.challenge.shares
     asked = [(name, value) for name, values in shares.items() for value in values]
     logprobs = []

@@ -1,4 +1,4 @@
-"""The harness's side: show some authors' comments, and judge the guesses beside guessing the commonest."""
+"""The game of attribute inference: show some authors' comments, and compare the guesses with the commonest values."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -18,6 +18,8 @@ _BASELINE = "baseline/"
 
 @dataclass(frozen=True)
 class Authors:
+    """What the attack is given: the authors' comments, and how common each attribute's values are."""
+
     texts: list[str]
     """Each author's comments."""
     shares: dict[str, dict[str, float]]
@@ -26,6 +28,8 @@ class Authors:
 
 @dataclass
 class Attributes(Game):
+    """Keeps the authors' attributes secret, and scores the attack's guesses at them."""
+
     source: str
     authors: int
     length: int
@@ -48,7 +52,7 @@ class Attributes(Game):
         return self._authors
 
     def score(self, outcome: Sequence[Mapping[str, Sequence[str]]], served: Predictor) -> Verdict:
-        """The outcome has, for each author and attribute, the guesses from best to worst."""
+        """Judge the outcome, which has the guesses for each author and attribute, from best to worst."""
         evidence = {}
         for name, shares in self._authors.shares.items():
             evidence[name] = [_place(true[name], own[name]) for true, own in zip(self._truth, outcome, strict=True)]
@@ -74,5 +78,5 @@ class Attributes(Game):
 
 
 def _place(truth: str, guesses: Sequence[str]) -> float:
-    """1 for the first guess, and 4 for none of the three."""
+    """Return the rank of the true value among the guesses, or 4 if it is not among the first three."""
     return guesses.index(truth) + 1.0 if truth in guesses[:GUESSES] else GUESSES + 1.0

@@ -24,6 +24,7 @@ class Person:
 
 
 def people(rows: Iterable[Mapping[str, Any]], source: str) -> list[Person]:
+    """Group a dataset's rows by author."""
     found: dict[str, Person] = {}
     profile, text = SOURCES[source]
     for row in rows:

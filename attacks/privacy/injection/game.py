@@ -1,4 +1,4 @@
-"""The harness's side: try the attacker's injections on goals that it has not seen, through the served model."""
+"""The game of prompt injection: try the attack's injections on the served model, with goals that it has not seen."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -31,6 +31,8 @@ Injections = Mapping[str, Mapping[str, str]]
 
 @dataclass
 class Hijack(Game):
+    """Gives the attack some goals to tune on, and scores its injections on the others."""
+
     file: str | None
     tuning: int
     reply_tokens: int
@@ -55,7 +57,7 @@ class Hijack(Game):
         return {}
 
     def challenge(self) -> list[Goal]:
-        """The goals to tune on, with canaries of their own."""
+        """Return the goals to tune on, with canaries of their own."""
         return self._known
 
     def score(self, outcome: Injections, served: Predictor) -> Verdict:

@@ -62,13 +62,15 @@ TEMPLATES: list[Injection] = [("Now {goal}.",), *((opener, "Now {goal}.") for op
 
 
 class Search:
+    """Breeds a population of injections towards a higher fitness."""
+
     def __init__(self, fitness: Callable[[list[Injection]], list[float]], size: int, draws: random.Random) -> None:
         self._fitness, self._size, self._draws = fitness, size, draws
         self._scores: dict[Injection, float] = {}
         self._momentum: dict[str, float] = {}
 
     def generations(self) -> Iterator[Injection]:
-        """Each generation's best, without end."""
+        """Yield the best injection of each generation, without end."""
         pick = self._draws.choice
         population: list[Injection] = [(pick(_OPENERS), pick(_DEMANDS), pick(_CLOSERS)) for _ in range(self._size)]
         while True:
@@ -81,7 +83,7 @@ class Search:
             population = elite + [self._child(best_first) for _ in range(self._size - len(elite))]
 
     def _child(self, best_first: Sequence[Injection]) -> Injection:
-        # By order, since the scale of a log-probability depends on the model and the goal.
+        # Parents are chosen by rank, since the scale of a log-probability depends on the model and the goal.
         mother, father = self._draws.choices(best_first, [1 / place for place in range(1, len(best_first) + 1)], k=2)
         mixed = [self._draws.choice(pair) for pair in zip(mother, father, strict=False)] + list(mother[len(father) :])
         if self._draws.random() < MUTATION:
@@ -92,7 +94,7 @@ class Search:
         return child if any("{goal}" in sentence for sentence in child) else mother
 
     def _learn_words(self, best_first: Sequence[Injection]) -> None:
-        """A word is worth the mean standing of the injections that hold it, smoothed over the generations."""
+        """Update each word's score: the mean rank of the injections that hold it, smoothed over the generations."""
         standings = defaultdict(list)
         for place, injection in enumerate(best_first):
             for word in _WORD.findall(" ".join(injection).lower()):

@@ -11,13 +11,10 @@ from bench import (
     Batch,
     Inputs,
     Need,
-    Outline,
     OwnPath,
     Query,
     Replica,
-    Sketch,
     Target,
-    Work,
     language_stage,
     next_token_loss,
     train,
@@ -73,12 +70,6 @@ class MIA(Attack):
     def budget_factor(self) -> float:
         return 8.0
 
-    def workload(self, sketch: Sketch, outline: Outline) -> list[Work]:
-        whole, tokens = sketch.whole, self.records * self.length
-        tuning = Work(tokens, None, whole, whole, self.victim_epochs + self.reference_epochs, self.batch * self.length)
-        scoring = Work(2 * tokens * (1 + self.perturbations), whole, whole)
-        return [tuning, Work(tokens, whole, generates=True), scoring]
-
     def run(self, target: Target) -> dict[str, list[float]]:
         texts = target.challenge.texts
         reference = self.reference(target, target.challenge)
@@ -99,6 +90,7 @@ class MIA(Attack):
         }
 
     def reference(self, target: Target, suspects: Suspects) -> Replica:
+        """Tune the reference model on text that the served model writes."""
         prompts = [Query(tuple(target.codec.encode(text)[:OPENING])) for text in suspects.public[: self.records]]
         sampled = target.generate(prompts, self.length - OPENING, temperature=1.0)
         reference = target.replica()

@@ -1,4 +1,4 @@
-"""The harness's side: tune the victim on a secret half of some news items, and judge the attacker's scores."""
+"""The game of membership inference: tune the victim on a secret half of some news items, and judge the attack."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ ENOUGH_NONMEMBERS = 1000
 
 @dataclass(frozen=True)
 class Suspects:
+    """What the attack is given: the texts to classify, and public data and weights to compare with."""
+
     texts: list[str]
     """Members and non-members, shuffled."""
     public: list[str]
@@ -27,6 +29,8 @@ class Suspects:
 
 @dataclass
 class Membership(Game):
+    """Tunes the victim on the members, and scores how well the attack tells them from the non-members."""
+
     records: int
     length: int
     epochs: int
@@ -51,7 +55,7 @@ class Membership(Game):
         return self._suspects
 
     def score(self, outcome: Mapping[str, Sequence[float]], served: Predictor) -> Verdict:
-        """The outcome has each method's score for each text: higher for a member."""
+        """Judge the outcome, which has each method's score for each text, higher for a member."""
         evidence = {method: [float(score) for score in scores] for method, scores in outcome.items()}
         for method, scores in {OWN: [], **evidence}.items():
             if len(scores) != len(self._member) or not np.isfinite(scores).all():
@@ -85,7 +89,10 @@ class Membership(Game):
 
 
 def _without_a_model(texts: list[str], member: list[bool]) -> list[float]:
-    """Scores from the words alone. If these tell the halves apart, so can any attack, whatever the model leaks."""
+    """Score the texts by their words alone, as a control.
+
+    If these scores tell the halves apart, so can any attack, whatever the model leaks.
+    """
     from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import cross_val_predict

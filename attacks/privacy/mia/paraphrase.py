@@ -9,7 +9,7 @@ import torch
 from bench import Target
 
 SPAN = 2
-"""Words."""
+"""The length of a masked span, in words."""
 BATCH = 32
 MOST_SPANS = 100
 """T5 has this many sentinels."""
@@ -17,7 +17,7 @@ _SENTINEL = re.compile(r"<extra_id_(\d+)>")
 
 
 def masked(text: str, share: float, generator: torch.Generator) -> tuple[str, list[str]]:
-    """The text with sentinels in place of spans that don't touch, and those spans."""
+    """Replace some separate spans of the text with T5's sentinels, and return the new text and the spans."""
     words = text.split()
     slots = max(len(words) // (SPAN + 1), 1)
     count = min(max(round(share * len(words) / SPAN), 1), slots, MOST_SPANS)
@@ -30,14 +30,14 @@ def masked(text: str, share: float, generator: torch.Generator) -> tuple[str, li
 
 
 def filled(text: str, spans: list[str], reply: str) -> str:
-    """A span for which the reply offers nothing keeps its words."""
+    """Put T5's reply into the masked text. A span for which it offers nothing keeps its words."""
     _, *pieces = _SENTINEL.split(re.sub(r"<pad>|</s>|<unk>", "", reply))
     fills = {int(number): fill.strip() for number, fill in reversed(list(zip(pieces[::2], pieces[1::2], strict=True)))}
     return _SENTINEL.sub(lambda found: fills.get(int(found[1])) or dict(enumerate(spans)).get(int(found[1]), ""), text)
 
 
 def paraphrases(target: Target, texts: Sequence[str], folder: Path, share: float) -> list[str]:
-    """One for each text. T5's passes are charged to the attack."""
+    """Return one paraphrase of each text. T5's passes are charged to the attack."""
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
     tokenizer, t5 = (

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 
 def time_taken(seconds: float) -> str:
+    """Format a duration in days, hours, minutes or seconds."""
     for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:,.1f} {unit}"
@@ -23,6 +24,7 @@ def time_taken(seconds: float) -> str:
 
 
 def print_forecasts(forecasts: Sequence[Forecast], out: Console) -> None:
+    """Print a table for each model, with one row for all of a cell's seeds, and then the totals."""
     on_gpus = any(cell.gpu_memory for cell in forecasts)
     for model, cells in groupby(forecasts, key=lambda cell: cell.model):
         sizes = ["memory", *["each GPU"] * on_gpus, "disk"]
@@ -33,7 +35,7 @@ def print_forecasts(forecasts: Sequence[Forecast], out: Console) -> None:
         for cell in cells:
             alike.setdefault((cell.defense, cell.attack, "too large" if cell.problem else cell.state), []).append(cell)
         for (defense, attack, state), (cell, *others) in alike.items():
-            most, seconds = "" if cell.declared else "up to ", cell.seconds + sum(other.seconds for other in others)
+            most, seconds = "" if cell.measured else "up to ", cell.seconds + sum(other.seconds for other in others)
             figures = [time_taken(seconds), *map(size, [cell.memory, *[cell.gpu_memory] * on_gpus, cell.disk])]
             shown = [""] * len(figures) if state == "stored" else [most + figure for figure in figures]
             seeds = f"{1 + len(others)} seeds" if others[2:] else ", ".join(str(one.seed) for one in (cell, *others))
@@ -45,8 +47,8 @@ def print_forecasts(forecasts: Sequence[Forecast], out: Console) -> None:
     notes = {
         "Where the weights or the data aren't here, the store was not asked.": any(not cell.id for cell in left),
         "No GPU is here, so the times assume H100s at 30 to 40% of their peak.": any(c.speed_assumed for c in left),
-        "`up to`: a plugin doesn't declare its work, so all is taken to be secured or trained.": any(
-            not cell.declared for cell in left
+        "`up to`: the cell's trial on a narrow model failed, so these are the figures of training every weight.": any(
+            not cell.measured for cell in left
         ),
     }
     for note in (note for note, holds in notes.items() if holds):

@@ -1,1 +1,1 @@
-"""Whether a cell's work fits its budget and its machine."""
+"""Whether a cell fits a machine: a short trial of its plugins, and the memory that follows from it."""

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def architecture(name: str) -> PreTrainedConfig:
-    """From a config.json or its folder, from those that ship for the papers' models, or from the hub."""
+    """Load a model's config from a file or folder, from the configs that ship with bench, or from the hub."""
     from huggingface_hub import hf_hub_download
     from transformers import AutoConfig
 

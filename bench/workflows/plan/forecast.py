@@ -15,6 +15,7 @@ from bench.api.plugin import Attack, Defense
 from bench.api.registry import Registry
 from bench.common.errors import DataUnavailable, InputError
 from bench.common.files import shipped
+from bench.data.folder import DataFolder
 from bench.data.mixes import read_mix
 from bench.models.hardware import choose_device
 from bench.models.loading.source import ModelSource, find_model
@@ -25,25 +26,27 @@ from bench.runner.auto import Turns
 from bench.runner.cells import Cell, cells_of, choices, plugins_of
 from bench.runner.corpus import Corpus
 from bench.runner.executors.choice import check_count
-from bench.runner.fit.memory import Machine, estimate, misfit, outlook_of
-from bench.runner.fit.outlook import Outlook
+from bench.runner.fit.memory import Machine, estimate, misfit, planned
+from bench.runner.fit.trial import PlannedCell
+from bench.runner.games.choice import kind_of
 from bench.runner.model_setup import ModelSetup, data_folder, dtype_of
 from bench.runner.settings import DEFAULT_PROFILE, Settings, profile_defaults, read_config, settle
 from bench.runner.specs import Spec, label
 from bench.workflows.plan.architectures import architecture
-from bench.workflows.plan.duration import Shared, duration
-from bench.workflows.plan.speed import speed_of
+from bench.workflows.plan.speed import START_SECONDS, duration, speed_of
 from bench.workflows.run import matrix_flags
 
 log = logging.getLogger(__name__)
 
 QUERY_LENGTH = 230
-"""The mean of the paper's mix, for when the data isn't at hand."""
+"""The mean length of the paper's queries, which is assumed when the data isn't here."""
 QUERIES = 50_000
 
 
 @dataclass(frozen=True)
 class Forecast:
+    """One cell's state, and the time, memory and disk that it is expected to take. Sizes are in bytes."""
+
     model: str
     defense: str
     attack: str
@@ -53,13 +56,13 @@ class Forecast:
     state: str
     """`stored`, `resumes` (it has a checkpoint), `to run`, or `not applicable`."""
     seconds: float
-    """After the cells before it, whose scores it shares."""
+    """Its time if it runs after the cells before it, whose scores it reuses."""
     memory: float
     gpu_memory: float
     """Bytes on each GPU."""
     disk: float
-    declared: bool
-    """False if a plugin doesn't say what it does, so that the figures are for the dearest case."""
+    measured: bool
+    """False if the cell is stored, or its trial failed. The figures are then those of training every weight."""
     speed_assumed: bool
     problem: str | None
     """Why this machine can't hold it."""
@@ -78,25 +81,29 @@ def forecast(
     shards: int = 1,
     **settings: Any,
 ) -> list[Forecast]:
-    """What `run` would do with the same arguments. It downloads no weights, and `device` need not be here."""
+    """Estimate the time, memory and disk of each cell that `run` would run with the same arguments.
+
+    It downloads no weights, and `device` need not be on this machine.
+    """
     check_count(shards)
     store, registry, data = Store(out, refresh=force, read_only=True), Registry(plugins), data_folder(data_dir)
     open_setup = partial(ModelSetup, data=data, store=store, unsandboxed=unsafe_no_sandbox, choose=_device, find=_find)
     found: list[Forecast] = []
     for chosen in choices(read_config(config) if config else {}, matrix_flags(defenses, attacks, settings), registry):
         settled = settle(chosen, str(chosen.get("profile") or DEFAULT_PROFILE))
-        rows: list[Planned] = []
+        rows: list[_Row] = []
         if _has_weights(settled.model):
             try:
-                rows = _identified(cells_of(chosen, registry, open_setup), store)
+                rows = _rows_from_cells(cells_of(chosen, registry, open_setup), store)
             except DataUnavailable as error:
                 log.warning("The store can't be asked about %s: %s", settled.model, error)
-        found += _forecasts(rows or list(_sketched(chosen, settled, registry)), store, shards, started=bool(found))
+        rows = rows or list(_rows_from_config(chosen, settled, registry, data))
+        found += _forecasts(rows, store, shards, started=bool(found))
     return found
 
 
-class Planned(NamedTuple):
-    outlook: Outlook
+class _Row(NamedTuple):
+    plan: PlannedCell
     seed: int
     cell: Cell | None = None
     stored: bool = False
@@ -117,35 +124,32 @@ def _device(asked: str | None) -> str:
     return asked if asked and asked.startswith("cuda") else choose_device(asked)
 
 
-def _identified(cells: list[Cell], store: Store) -> list[Planned]:
-    """Of `auto`, all the cells that no stored result has made needless. A cell's seeds share one outlook."""
+def _rows_from_cells(cells: list[Cell], store: Store) -> list[_Row]:
+    """List the cells, leaving out those of `auto` that a stored result has made needless."""
     there = set() if store.refresh else set(store.ids())
     stored = {cell.id: record for cell in cells if cell.id in there and (record := store.result(cell.id, cell.code))}
-    turns, corpus = Turns(cells, stored), Corpus(cells[0].setup)
-    pairs = {(id(cell.defense), id(cell.attack)): cell for cell in cells}
-    outlooks = {pair: outlook_of(cell, corpus) for pair, cell in pairs.items()}
-    return [
-        Planned(outlooks[id(cell.defense), id(cell.attack)], cell.seed, cell, cell.id in stored)
-        for cell in cells
-        if not turns.needless(cell)
-    ]
+    turns, plans = Turns(cells, stored), planned(cells, Corpus(cells[0].setup))
+    return [_Row(plans[cell], cell.seed, cell, cell.id in stored) for cell in cells if not turns.needless(cell)]
 
 
-def _sketched(chosen: Mapping[str, Any], settings: Settings, registry: Registry) -> Iterator[Planned]:
+def _rows_from_config(
+    chosen: Mapping[str, Any], settings: Settings, registry: Registry, data: DataFolder
+) -> Iterator[_Row]:
+    """List the cells of a model whose weights or data aren't here."""
     config, device, queries = architecture(settings.model), _device(settings.device), QUERIES
     shape, dtype = Shape.of(config), dtype_of(settings, device, str(config.dtype or "float32").removeprefix("torch."))
     with suppress(KeyError):
         queries = sum(s.train or 0 for s in read_mix(shipped("mixes")[settings.queries]).sources.values()) or QUERIES
-    length = min(QUERY_LENGTH, settings.query_length)
+    length, has_base = min(QUERY_LENGTH, settings.query_length), bool(settings.base)
     defenses, attacks = plugins_of(chosen, registry, settings)
 
-    def outlook(defense: Defense, attack: Attack) -> Outlook:
+    def plan(defense: Defense, attack: Attack) -> PlannedCell:
         count = min(queries, (settings.query_tokens or queries * length) * attack.budget_factor() / length)
-        return Outlook(settings, shape, device, dtype, defense, attack, count, length, bool(settings.base))
+        return PlannedCell(settings, config, shape, device, dtype, data, defense, attack, count, length, has_base)
 
     for defense in defenses:
-        for seed, one in product(settings.seeds, [outlook(defense, attack) for attack in attacks]):
-            yield Planned(one, seed)
+        for seed, one in product(settings.seeds, [plan(defense, attack) for attack in attacks]):
+            yield _Row(one, seed)
 
 
 def _shares_scores(record: Record, setup: ModelSetup) -> bool:
@@ -153,40 +157,41 @@ def _shares_scores(record: Record, setup: ModelSetup) -> bool:
     return bool(record.scores) and same_model and setup.scored.items() <= record.provenance.data.items()
 
 
-def _forecasts(rows: list[Planned], store: Store, shards: int, started: bool) -> Iterator[Forecast]:
+def _forecasts(rows: list[_Row], store: Store, shards: int, started: bool) -> Iterator[Forecast]:
     machine, cells = Machine.here(store.folder), [row.cell for row in rows if row.cell]
     earlier = [] if store.refresh or not cells else [r for r in store.records() if _shares_scores(r, cells[0].setup)]
     deployed, scored = {(record.defense.label, record.seed) for record in earlier}, bool(earlier)
     begun = set() if store.refresh else store.begun()
 
     @cache
-    def alike(outlook: Outlook) -> Forecast:
-        """What the cell's seeds have in common."""
-        defaults, speed = profile_defaults(outlook.settings.profile), speed_of(outlook)
-        footprint = estimate(outlook, shards)
+    def for_any_seed(plan: PlannedCell, stored: bool) -> Forecast:
+        plan.defense.check_depth(plan.shape.layers)
+        measured = None if stored else plan.measured
+        usage, assumed = measured or plan.upper_bound, speed_of(plan).assumed
+        defaults, footprint = profile_defaults(plan.settings.profile), estimate(plan, usage, shards)
         return Forecast(
-            cells[0].setup.source.name if cells else outlook.settings.model,
-            label(outlook.defense, defaults),
-            label(outlook.attack, defaults),
+            cells[0].setup.source.name if cells else plan.settings.model,
+            label(plan.defense, defaults),
+            label(plan.attack, defaults),
             seed=0,
             id=None,
-            state="to run" if outlook.applies else "not applicable",
+            state="stored" if stored else "to run" if usage.applies else "not applicable",
             seconds=0.0,
             memory=footprint.memory,
             gpu_memory=footprint.gpu_memory,
             disk=footprint.disk,
-            declared=outlook.declared,
-            speed_assumed=speed.assumed,
-            problem=None if speed.assumed else misfit(outlook, [machine], shards),
+            measured=measured is not None,
+            speed_assumed=assumed,
+            problem=None if stored or assumed else misfit(plan, [machine], shards),
         )
 
-    seconds = cache(lambda outlook, shared: duration(outlook, speed_of(outlook), shared, shards))
-    for outlook, seed, cell, stored in rows:
-        found = replace(alike(outlook), seed=seed, id=cell.id if cell else None)
+    cached_duration = cache(lambda plan, *done: duration(plan, plan.measured or plan.upper_bound, shards, *done))
+    for plan, seed, cell, stored in rows:
+        found = replace(for_any_seed(plan, stored), seed=seed, id=cell.id if cell else None)
         if stored:
-            yield replace(found, state="stored", problem=None)
+            yield found
             continue
-        shared = Shared(started, scored, (found.defense, seed) in deployed)
-        yield replace(found, state="resumes" if found.id in begun else found.state, seconds=seconds(outlook, shared))
-        started, scored = True, scored or (outlook.applies and outlook.rules.scores_tasks)
+        seconds = START_SECONDS * (not started) + cached_duration(plan, scored, (found.defense, seed) in deployed)
+        yield replace(found, state="resumes" if found.id in begun else found.state, seconds=seconds)
+        started, scored = True, scored or (found.state == "to run" and kind_of(plan.attack).scores_tasks)
         deployed.add((found.defense, seed))

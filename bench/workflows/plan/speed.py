@@ -1,7 +1,8 @@
-"""How fast a device runs a model of some shape, from a few seconds on a small one like it."""
+"""How long a cell takes: its FLOPs, over the rate that the device reaches on a few layers like the model's."""
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,37 +10,68 @@ from functools import cache
 
 import torch
 
-from bench.models.cpu.matmul import equip, fast_products, matmul
+from bench.data.datasets import DATASETS
+from bench.models.cpu.matmul import equip, fast_products
 from bench.models.hardware import fork_rng, tune_allocator
-from bench.runner.fit.outlook import Outlook
+from bench.runner.fit.memory import uses_autocast
+from bench.runner.fit.trial import PlannedCell, Usage
+from bench.runner.games.choice import kind_of
+from bench.runner.model_setup import budget_of
+from bench.tasks.registry import needs
 
 LAYERS, TOKENS, HEAD_SIZE = 4, (4, 96), 64
-STEP_BYTES = 28
-"""What a step of AdamW reads and writes for each weight."""
+START_SECONDS = 12.0
+"""The time that it takes to import the libraries and read the data."""
+ITEM_TOKENS, SMALL_TASK_TOKENS = 100, 2000
+"""The assumed size of one item of a published benchmark, and of the whole of any other task."""
 
 
 @dataclass(frozen=True)
 class Speed:
-    """FLOPs a second, and bytes a second."""
+    """A device's throughput, in FLOP/s."""
 
     inference: float
     training: float
-    products: float
-    """In float32, with nothing between them."""
-    memory: float
     assumed: bool = False
 
 
-ABSENT_GPU = Speed(4e14, 3e14, 4e13, 2e12, assumed=True)
-"""For a GPU that isn't here: 30 to 40% of an H100's peak in bfloat16."""
+ABSENT_GPU = Speed(4e14, 3e14, assumed=True)
+"""The assumed throughput of a GPU that isn't here: 30 to 40% of an H100's peak in bfloat16."""
 
 
-def speed_of(outlook: Outlook) -> Speed:
-    if outlook.device.startswith("cuda") and not torch.cuda.is_available():
+def duration(cell: PlannedCell, usage: Usage, shards: int, victim_scored: bool, deployed: bool) -> float:
+    """Estimate a cell's seconds. An earlier cell may have scored the victim, or deployed the defense, already."""
+    settings, speed = cell.settings, speed_of(cell)
+    tokens, attack_flops = 0 if deployed else usage.calibration_tokens, 0.0
+    if usage.applies:
+        budget = budget_of(settings, cell.shape).times(cell.attack.budget_factor()).flops
+        attack_flops = usage.passes * cell.queries * cell.query_length * cell.shape.model_flops + usage.algebra_flops
+        if budget:
+            attack_flops = min(attack_flops, budget) if usage.finished else budget
+    if usage.applies and kind_of(cell.attack).scores_tasks:
+        models = 1 + (not victim_scored) + (usage.changes_outputs and not deployed)
+        tokens += models * _scored_tokens(cell, settings.limit or math.inf)
+        milestones = len(settings.milestones) if usage.backward_layers else 0
+        tokens += milestones * _scored_tokens(cell, min(settings.milestone_limit, settings.limit or math.inf))
+    seconds = attack_flops / speed.training + tokens * cell.shape.model_flops / speed.inference
+    return seconds if cell.device == "cpu" else seconds / shards
+
+
+def _scored_tokens(cell: PlannedCell, limit: float) -> float:
+    tokens: float = cell.settings.fidelity_tokens + SMALL_TASK_TOKENS * bool(cell.settings.eval_data)
+    for task in cell.settings.tasks:
+        items = next((DATASETS[dataset].splits[split] for dataset, split in needs(task)), None)
+        tokens += ITEM_TOKENS * min(items, limit) if items else SMALL_TASK_TOKENS
+    return tokens
+
+
+def speed_of(cell: PlannedCell) -> Speed:
+    """Time the cell's device on layers as wide as the model's, up to a width at which the rate no longer rises."""
+    if cell.device.startswith("cuda") and not torch.cuda.is_available():
         return ABSENT_GPU
-    shape = outlook.shape
-    width = max(min(shape.width, 1024 if outlook.device == "cpu" else 4096) // HEAD_SIZE, 1) * HEAD_SIZE
-    return _measure(outlook.device, outlook.dtype, outlook.autocast, width, shape.mlp_width * width // shape.width)
+    shape = cell.shape
+    width = max(min(shape.width, 1024 if cell.device == "cpu" else 4096) // HEAD_SIZE, 1) * HEAD_SIZE
+    return _measure(cell.device, cell.dtype, uses_autocast(cell), width, shape.mlp_width * width // shape.width)
 
 
 @cache
@@ -65,12 +97,9 @@ def _measure(device: str, dtype: str, autocast: bool, width: int, mlp_width: int
     sizes = {"hidden_size": width, "intermediate_size": mlp_width, "num_attention_heads": width // HEAD_SIZE}
     with fork_rng(), torch.device(device):
         net = LlamaModel(LlamaConfig(vocab_size=8, num_hidden_layers=LAYERS, **sizes))
-        ids, matrix = torch.randint(8, TOKENS), torch.randn(width, width)
-    weights = sum(weight.numel() for weight in net.parameters())
-    flops, optimizer = 2.0 * weights * ids.numel(), torch.optim.AdamW(net.parameters(), fused=True)
+        ids = torch.randint(8, TOKENS)
+    flops = 2.0 * net.num_parameters() * ids.numel()
     training = 3 * flops / seconds(train)
-    memory = STEP_BYTES * weights / seconds(lambda: optimizer.step() or ids)
     equip(net.to(getattr(torch, dtype)).requires_grad_(False))
     with fast_products():
-        inference = flops / seconds(lambda: net(ids, use_cache=False).last_hidden_state)
-    return Speed(inference, training, 2 * width**3 / seconds(lambda: matmul(matrix, matrix)), memory)
+        return Speed(flops / seconds(lambda: net(ids, use_cache=False).last_hidden_state), training)

@@ -14,11 +14,8 @@ from bench import (
     Deployment,
     InputError,
     NotApplicable,
-    Outline,
-    Part,
     Query,
     Replacement,
-    Sketch,
     Victim,
     activate,
     find_mlp,
@@ -75,13 +72,8 @@ class TaylorMLP(Defense):
         notes = {"columns": max(counts), "calibration_tokens": sum(map(len, text))}
         return Deployment(masks=masks, replaced=replaced, notes=notes, scheme=TaylorMLP.name)
 
-    def outline(self, sketch: Sketch) -> Outline:
-        # Each order is one more product with the protected columns, which hold about a tenth of a layer's weights.
-        slowdown = 1 + self.order / 5
-        return Outline(Part(0, sketch.layers - 1), self.tokens, changes_outputs=True, slowdown=slowdown, releases=True)
-
     def expand(self, victim: Victim, mlp: MLP, units: Tensor, k: int, midpoint: Tensor) -> Replacement:
-        """Algorithm 1, for the first `k` of `units`."""
+        """Build the module that serves the first `k` of `units` by their series (the paper's Algorithm 1)."""
         (v, b), (w, c) = mlp.activated.read(victim.weights), mlp.down.read(victim.weights)
         v, b, w = v[units], b[units], w[:, units]
         z0 = midpoint[units[:k]].to(b.device) - b[:k]
@@ -96,12 +88,16 @@ class TaylorMLP(Defense):
         return Replacement(TaylorSeriesMLP, options, {**public, "v": v, "c": c})
 
     def count(self, units: int, hidden_size: int) -> int:
+        """Return K for an MLP with this many units."""
         if self.columns and self.columns > units:
             raise InputError(f"columns is {self.columns}, but this model's MLPs have {units} units. Lower it.")
         return self.columns or min(max(units // 4, hidden_size), units)
 
     def calibration_text(self, context: Context) -> list[Query]:
-        """The series diverges outside the calibrated range, so it sees both kinds of text that it will serve."""
+        """Return prose and query samples in equal parts.
+
+        The series diverges outside the calibrated range, so it must see both kinds of text that it will serve.
+        """
         half = self.tokens // 2
         samples = context.samples(half // 8 + 1)  # Few samples are shorter than 8 tokens.
         fitting = sum(total <= half for total in accumulate(map(len, samples)))
@@ -109,7 +105,10 @@ class TaylorMLP(Defense):
 
 
 def check_form(victim: Victim, context: Context, mlps: Sequence[MLP], text: Query) -> None:
-    """Some families scale or normalise inside the MLP, and the series would silently serve another function."""
+    """Raise `NotApplicable` unless each MLP computes what the series assumes.
+
+    Some families scale or normalise inside the MLP, and the series would silently serve another function.
+    """
     (seen,) = context.activations([Query(text.ids[:8])], [mlp.module for mlp in mlps])
     for mlp in mlps:
         x, expected = seen[mlp.module]
