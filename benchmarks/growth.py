@@ -47,7 +47,7 @@ def plan(size: int, folder: Path, options: argparse.Namespace) -> Callable[[], N
     defenses = [word for layer in range(5) for word in ("--defense", f"layers:layers={layer}")]
     attacks = [word for attack in PRIVATE.attacks for word in ("--attack", attack)]
     data = ["--data-dir", options.data_dir] if options.data_dir else []
-    # A first plan reads and counts the queries, and the user's cache then keeps their sizes.
+    # A first plan counts the queries and runs the trials, and the user's cache then keeps the results.
     command("plan", *defenses, *attacks, *data, "--out", str(folder / "first"))
     return lambda: command("plan", *seeds, *defenses, *attacks, *data, "--out", str(folder / "timed"))
 

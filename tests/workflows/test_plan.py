@@ -95,7 +95,6 @@ def test_the_predicted_memory_is_a_real_runs_peak(world, tmp_path):
     least, *predicted = (cell.memory for cell in bench.forecast("darknetz", attacks, **settings))
     run = subprocess.run([sys.executable, "-c", MEASURE, json.dumps(settings), *attacks], stdout=subprocess.PIPE)
     fixed, *peaks = map(int, run.stdout.split())
-    print("SEEN", least, predicted, fixed, peaks)
     assert [memory - least for memory in predicted] == pytest.approx([peak - fixed for peak in peaks], rel=0.2)
     assert 3e8 < peaks[0] - fixed < peaks[1] - fixed
     assert fixed < least < fixed + 1.2e9
@@ -110,9 +109,15 @@ def test_a_trial_sees_the_weights_that_each_family_trains(family, tmp_path, plan
     assert (usage.trained_parameters, usage.backward_layers) == (layer, 1)
 
 
-def test_a_trial_sees_an_attacks_later_stages(world, tmp_path, plans):
-    bench.forecast("darknetz", "ft-tuned", out=tmp_path, **world.settings())
+def test_a_trial_sees_an_attacks_later_stages_on_a_small_budget(world, tmp_path, plans):
+    bench.forecast("darknetz", "ft-tuned", out=tmp_path, **world.settings(flops=1e7))
     assert plans[0].measured.trained_parameters == plans[0].shape.parameters
+
+
+def test_a_trial_sees_an_attack_train_fewer_layers_on_a_smaller_budget(world, tmp_path, plans):
+    for flops in (1e8, 1e12):
+        bench.forecast("sap-dp", "sem-tuned", out=tmp_path, **world.settings(flops=flops))
+    assert [plan.measured.backward_layers for plan in plans] == [1, 2]
 
 
 @pytest.mark.parametrize("attack", ["ft-all:epochs=2", "sem:epochs=3"])
@@ -120,7 +125,7 @@ def test_the_predicted_flops_are_near_those_that_the_meter_counts(attack, world,
     settings = {"flops": 1e12, "query_tokens": 1000, "limit": 2, "defaults": {attack.split(":")[0]: {"batch": 2}}}
     (cell,) = bench.forecast("darknetz", attack, out=tmp_path, **world.settings(**settings))
     (record,), (plan,) = world.run("darknetz", attack, tmp_path, **settings), plans
-    flops = plan.measured.passes * plan.queries * plan.query_length * plan.shape.model_flops
+    flops = plan.measured.passes * plan.pass_flops
     assert (cell.id, flops) == (record.id, pytest.approx(record.cost.flops, rel=1 / 3))
 
 
@@ -143,14 +148,16 @@ def test_a_7b_model_on_gpus_is_sized_and_refused_with_the_fixes(plans):
 
 class Endless(bench.Attack):
     name = "endless"
+    computes: bool
 
     def run(self, target):
-        while True:
-            torch.ones(1000, 1000)
+        while target.meter.flops_left:
+            torch.ones(1000, 1000) if self.computes else target.meter.charge(1e6)
 
 
-def test_a_trial_ends_an_attack_that_would_go_on(world, tmp_path, plans):
-    bench.forecast("darknetz", Endless(), out=tmp_path, **world.settings())
+@pytest.mark.parametrize("computes", [True, False])
+def test_a_trial_ends_an_attack_that_would_go_on(computes, world, tmp_path, plans):
+    bench.forecast("darknetz", Endless(computes=computes), out=tmp_path, **world.settings())
     assert (plans[0].measured.applies, plans[0].measured.finished) == (True, False)
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import io
 import logging
+import math
+from collections.abc import Collection, Hashable
 from contextlib import redirect_stdout, suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -39,6 +41,7 @@ from bench.runner.attempt import attack_seeded, check_needs
 from bench.runner.fit.narrow import WIDTH, TrialOver, WeightMemory, narrow_model
 from bench.runner.games.vendor import ProgressMonitor, Tuner
 from bench.runner.loaded_victim import serve
+from bench.runner.model_setup import budget_of
 from bench.runner.plugin_code import source_digest
 from bench.runner.settings import Settings
 from bench.runner.specs import identity
@@ -49,6 +52,7 @@ log = logging.getLogger(__name__)
 QUERIES, QUERY_LENGTH, CALIBRATION_QUERIES = 768, 3, 8
 """The queries are many, so that every stage of an attack gets a batch, and short, so that a step is quick."""
 TOKENS = QUERIES * QUERY_LENGTH
+MOST_CHARGES = 20_000
 
 
 @dataclass
@@ -67,7 +71,7 @@ class Usage:
     calibration_tokens: float = 0
     """How many tokens the defense runs through the model."""
     passes: float = 0
-    """The FLOPs of querying and training, in forward passes of all the queries through the whole model."""
+    """The FLOPs of querying and training, in units of `PlannedCell.pass_flops`."""
     algebra_flops: float = 0
     finished: bool = True
     """False if the attack was still running when the trial ended, so that it may spend its whole budget."""
@@ -94,6 +98,15 @@ class PlannedCell:
         return int(getattr(torch, self.dtype).itemsize)
 
     @property
+    def pass_flops(self) -> float:
+        """The FLOPs of one forward pass of all the queries through the whole model."""
+        return self.queries * self.query_length * self.shape.model_flops
+
+    @property
+    def flop_cap(self) -> float:
+        return budget_of(self.settings, self.shape).times(self.attack.budget_factor()).flops or math.inf
+
+    @property
     def upper_bound(self) -> Usage:
         """The usage if the defense releases a second model, and every weight is trained in float32 with AdamW."""
         weights, layers = self.shape.parameters, self.shape.layers
@@ -104,6 +117,7 @@ class PlannedCell:
         """The usage that a trial shows, or None if the trial fails. Trials are kept in the user's cache."""
         plugins = [(identity(plugin), source_digest(plugin)) for plugin in (self.defense, self.attack)]
         model = [self.config.to_json_string(), self.dtype, self.has_base, self.query_length]
+        model.append(str(self.flop_cap / self.pass_flops))
         try:
             return Usage(**remembered(UserCache.TRIALS, digest(plugins, model, harness_digest("runner")), self._try))
         except Exception as error:  # What fails on a narrow random model may still work on the real one.
@@ -114,6 +128,22 @@ class PlannedCell:
         with fork_rng(), distributed.alone(), redirect_stdout(io.StringIO()):
             torch.manual_seed(0)
             return asdict(Trial(self).run())
+
+
+class _LenientMeter(Meter):
+    """Always shows the whole FLOP cap as left, so that an attack sizes itself to it and still reaches every stage."""
+
+    _charges = 0
+
+    @property
+    def flops_left(self) -> float:
+        return self.budget.flops or math.inf
+
+    def charge(self, flops: float, tokens: int = 0, parts: Collection[Hashable] = ()) -> None:
+        self._charges += 1
+        if self._charges > MOST_CHARGES:  # An attack may loop until the FLOPs run out, which here they never do.
+            raise TrialOver
+        super().charge(min(flops, self.flops_left), tokens, parts)
 
 
 class Trial(ProgressMonitor):
@@ -163,7 +193,8 @@ class Trial(ProgressMonitor):
         scale = min(self._calibration_asked, default=0) / (CALIBRATION_QUERIES * QUERY_LENGTH)
         usage.calibration_tokens, usage.changes_outputs = scale * self._forward_tokens, not served.is_victim
         queries = Queries(self._queries, self._queries[:32], dict.fromkeys(cell.attack.mixes(), self._queries))
-        meter = Meter(Budget() if game else Budget(query_tokens=TOKENS))
+        flops = cell.flop_cap / cell.pass_flops * TOKENS * sum(network.anatomy.matrix_flops.values())
+        meter = _LenientMeter(Budget(query_tokens=None if game else TOKENS, flops=flops))
         target = Target(served, queries, meter, 0, self, base=base, challenge=challenge, pass_tokens=TOKENS)
         check_needs(cell.attack, target)
         usage.applies = True

@@ -16,7 +16,6 @@ from bench.models.hardware import fork_rng, tune_allocator
 from bench.runner.fit.memory import uses_autocast
 from bench.runner.fit.trial import PlannedCell, Usage
 from bench.runner.games.choice import kind_of
-from bench.runner.model_setup import budget_of
 from bench.tasks.registry import needs
 
 LAYERS, TOKENS, HEAD_SIZE = 4, (4, 96), 64
@@ -44,10 +43,9 @@ def duration(cell: PlannedCell, usage: Usage, shards: int, victim_scored: bool, 
     settings, speed = cell.settings, speed_of(cell)
     tokens, attack_flops = 0 if deployed else usage.calibration_tokens, 0.0
     if usage.applies:
-        budget = budget_of(settings, cell.shape).times(cell.attack.budget_factor()).flops
-        attack_flops = usage.passes * cell.queries * cell.query_length * cell.shape.model_flops + usage.algebra_flops
-        if budget:
-            attack_flops = min(attack_flops, budget) if usage.finished else budget
+        attack_flops = min(usage.passes * cell.pass_flops + usage.algebra_flops, cell.flop_cap)
+        if not usage.finished and math.isfinite(cell.flop_cap):
+            attack_flops = cell.flop_cap
     if usage.applies and kind_of(cell.attack).scores_tasks:
         models = 1 + (not victim_scored) + (usage.changes_outputs and not deployed)
         tokens += models * _scored_tokens(cell, settings.limit or math.inf)
