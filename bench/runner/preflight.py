@@ -8,18 +8,18 @@ from bench.models.loading.networks import has_tokenizer, load_codec, load_config
 from bench.models.loading.source import ModelSource
 from bench.runner.cells import Cell
 from bench.runner.corpus import Corpus
-from bench.runner.fit.memory import outlook_of
-from bench.runner.games.rules import rules_of
+from bench.runner.games.choice import rules_of
 from bench.runner.model_setup import ModelSetup
 
 log = logging.getLogger(__name__)
 
 
 def check_cell(cell: Cell, corpus: Corpus, shards: int) -> None:
-    rules, outlook = rules_of(cell), outlook_of(cell, corpus)
-    rules.check(shards)
+    """Raise `InputError` if the cell's shards, base model, queries or layer numbers are unusable."""
+    corpus.sizes(cell.budget.query_tokens)  # Reading the queries reports what is wrong with them.
+    rules_of(cell).check(shards)
     check_base(cell.setup)  # A defense may read the base, whatever the attack.
-    outlook.outline  # noqa: B018  A defense refuses here a parameter that doesn't fit the model.
+    cell.defense.check_depth(cell.setup.shape.layers)
 
 
 @lru_cache(maxsize=1)
