@@ -31,10 +31,6 @@ from .api.target import Target as Target
 from .api.victim import Context as Context
 from .api.victim import GameContext as GameContext
 from .api.victim import Victim as Victim
-from .api.workload import Outline as Outline
-from .api.workload import Sizes as Sizes
-from .api.workload import Sketch as Sketch
-from .api.workload import Work as Work
 from .common.errors import BudgetSpent as BudgetSpent
 from .common.errors import InputError as InputError
 from .common.errors import NotApplicable as NotApplicable

@@ -40,6 +40,7 @@ class UserCache(CacheKind):
     ROW_DIGESTS = "hashes of datasets"
     ASKED = "hashes of scored items"
     QUERY_SETS = "hashes and sizes of query mixes"
+    TRIALS = "what defenses and attacks did on a narrow model, for `bench plan` and the memory check"
     FILE_NOTICES = "how your own files were read, with the first value of each column"
     PYTHON_TEXT = "the prose that ships with Python"
     WANDB = "records that were fetched from W&B"

@@ -20,7 +20,6 @@ from bench.runner.settings import settle
 from bench.tasks import cloze
 from bench.tasks.cloze import WRITTEN_TASKS
 from bench.tasks.registry import TaskOptions, open_task
-from bench.workflows.plan.task_sizes import size_of
 
 NO_DATA = DataFolder(None)
 CODEC = Codec(tiny.tokenizer())
@@ -65,7 +64,7 @@ def test_a_model_that_knows_the_table_gets_every_item(name, monkeypatch):
 
     believing(monkeypatch, belief)
     outcome = scored(name)
-    assert (outcome.score, outcome.n, size_of(name).items) == (1, len(rows), len(rows))
+    assert (outcome.score, outcome.n) == (1, len(rows))
     assert len({row["context"] for row in rows}) == len(rows)
 
 

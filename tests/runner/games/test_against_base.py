@@ -157,6 +157,7 @@ def test_a_defense_that_serves_the_bare_base_has_lost_its_utility(world, base, t
 
 
 def test_auto_leaves_out_what_the_machine_cant_hold(world, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(memory, "misfit", lambda outlook, *_: None if outlook.attack.blind else "is too large")
+    monkeypatch.setattr(memory.Machine, "holds", lambda *_: False)
+    monkeypatch.setattr(memory, "misfit", lambda plan, *_: None if plan.attack.blind else "is too large")
     assert [record.attack.name for record in world.run("fully-secured", "auto", tmp_path)] == ["untrained"]
     assert "`auto` leaves out ft-all against fully-secured" in caplog.text
