@@ -69,7 +69,7 @@ class Store:
         return record if record and record.code == code and record.status != "failed" else None
 
     def conclude(self, record: Record) -> None:
-        """Store a cell's record. One that failed keeps its checkpoints, since the cause may pass."""
+        """Store a cell's record and delete its checkpoints. A failed cell keeps them, since the cause may pass."""
         # A result is worth more than a later failure of the same code, such as running out of memory.
         if distributed.rank() == 0 and (record.status != "failed" or not self.result(record.id, record.code)):
             try:
@@ -79,7 +79,7 @@ class Store:
                     f"The record {record.id} can't be written to {self.folder} ({error.strerror}). Make room, for "
                     "which `bench cache` helps, and run the same command: it resumes from the last checkpoint."
                 ) from error
-        if distributed.broadcast(record.status) != "failed":  # Which also waits until it is stored.
+        if distributed.broadcast(record.status) != "failed":  # The other ranks wait here until it is stored.
             self.drop_checkpoints(record.id)
 
     def drop_checkpoints(self, id: str) -> None:
@@ -123,28 +123,25 @@ class Store:
         return {path.parts[-3] for path in ResultsCache.CHECKPOINTS.folder(self.folder).glob("*/*/stage-*")}
 
     @contextmanager
-    def claim(self, id: str) -> Iterator[None]:
-        """Keep other runs off a cell."""
+    def claim(self, id: str) -> Iterator[bool]:
+        """Lock a cell for the length of the block, and yield True. If another run has locked it, yield False."""
         with ExitStack() as held:
+            claimed = True
             if distributed.rank() == 0:
                 try:
                     held.enter_context(self.lock(id).acquire(blocking=False))
                 except Timeout:
-                    log.info("Another run is working on the cell %s, so this one waits for it.", id)
-                    held.enter_context(self.lock(id))
+                    claimed = False
                 except OSError as error:
                     raise InputError(f"Can't write to {self.folder} ({error.strerror}). Make room there.") from error
-            yield
+            yield distributed.broadcast(claimed)
 
     def lock(self, id: str) -> BaseFileLock:
+        """Return the file lock that a run holds while it works on a cell."""
         return FileLock(self.folder / "cache" / LOCKS / id)
 
-    def forget(self) -> None:
-        """Processes that start afresh know nothing, and all must look each value up together."""
-        self._known.clear()
-
     def remember(self, kind: ResultsCache, key: str, compute: Callable[[], Any]) -> Any:
-        """A JSON value, computed once for each key. The first process reads and writes for all."""
+        """Return the JSON value that is cached under `key`, computing it if need be. Only rank 0 uses the disk."""
         path = kind.folder(self.folder) / f"{key}.json"
         if path not in self._known:
             found = distributed.broadcast([] if self.refresh or distributed.rank() else recall(path, key))

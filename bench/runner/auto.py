@@ -1,4 +1,4 @@
-"""`--attack auto`: a defense meets its track's attacks in turn, until one has copied nearly all."""
+"""The rule of `--attack auto`: a defense meets its track's attacks in turn, until one has copied nearly all."""
 
 from __future__ import annotations
 
@@ -9,23 +9,22 @@ from bench.records.tracks import FALLEN, figure_of
 from bench.runner.cells import Cell
 
 
-class Turns:
-    """Which cells of `auto` are still wanted, as the records come in."""
+def prerequisites(cells: Iterable[Cell]) -> dict[Cell, list[Cell]]:
+    """Map each cell of `auto` to the earlier cells on its model, defense, seed and budget. Other cells have none."""
+    found: dict[Cell, list[Cell]] = {}
+    groups: dict[object, list[Cell]] = {}
+    for cell in cells:
+        group = groups.setdefault((cell.setup, cell.labels[0], cell.seed, cell.budget), [])
+        found[cell] = list(group) if cell.auto else []
+        group.append(cell)
+    return found
 
-    def __init__(self, cells: Iterable[Cell], records: Mapping[str, Record]) -> None:
-        """`records` are by id, and may grow."""
-        self._records = records
-        self._before: dict[Cell, list[Cell]] = {}
-        lines: dict[object, list[Cell]] = {}
-        for cell in cells:
-            line = lines.setdefault((cell.setup, cell.labels[0], cell.seed, cell.budget), [])
-            self._before[cell] = list(line) if cell.auto else []
-            line.append(cell)
 
-    def needless(self, cell: Cell) -> bool:
-        earlier = (self._records.get(other.id) for other in self._before[cell])
-        return any(record and (figure_of(record) or 0) >= FALLEN for record in earlier)
+def any_copied(cells: Iterable[Cell], records: Mapping[str, Record]) -> bool:
+    """Tell whether the attack of one of `cells` has copied nearly all, according to `records`, which are by id."""
+    return any((figure_of(records[cell.id]) or 0) >= FALLEN for cell in cells if cell.id in records)
 
-    def waits(self, cell: Cell) -> bool:
-        """Whether it depends on a cell that has no record yet."""
-        return not self.needless(cell) and any(other.id not in self._records for other in self._before[cell])
+
+def needless_cells(cells: Iterable[Cell], records: Mapping[str, Record]) -> set[Cell]:
+    """Return the cells of `auto` that need not run, because an earlier attack in `records` has copied nearly all."""
+    return {cell for cell, earlier in prerequisites(cells).items() if any_copied(earlier, records)}

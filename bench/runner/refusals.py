@@ -1,4 +1,4 @@
-"""A model that is refused costs a matrix its own cells, and no other model's."""
+"""Collects the errors of the models that a matrix refuses, so that its other models still run."""
 
 import logging
 from collections.abc import Iterator
@@ -11,13 +11,17 @@ log = logging.getLogger(__name__)
 
 
 class ModelsRefused(InputError):
+    """Raised at the end of a run that refused some of its models."""
+
     def __init__(self, message: str, records: list[Record]) -> None:
         super().__init__(message)
         self.records = records
-        """Of the models that ran. They are stored."""
+        """The records of the models that did run. They are in the store too."""
 
 
 class Refusals:
+    """Puts off each model's `InputError` until the end of the run."""
+
     def __init__(self, several: bool) -> None:
         """Unless there are `several` models, a refusal is raised at once."""
         self._several = several
@@ -25,6 +29,7 @@ class Refusals:
 
     @contextmanager
     def of(self, model: str) -> Iterator[None]:
+        """Catch an `InputError` in the block, and note it as the reason why `model` is left out."""
         try:
             yield
         except InputError as error:
@@ -34,6 +39,7 @@ class Refusals:
             self._reasons.append(f"{model}: {error}")
 
     def conclude(self, records: list[Record]) -> list[Record]:
+        """Return `records`, or raise `ModelsRefused` with them if any model was left out."""
         if self._reasons:
             kept = "The other models' records are stored, and these" if records else "These"
             raise ModelsRefused("\n".join([f"{kept} models were refused.", *self._reasons]), records)

@@ -1,4 +1,4 @@
-"""Putting off Ctrl-C and SIGTERM until training has been saved."""
+"""Delays Ctrl-C and SIGTERM until a checkpoint has been saved."""
 
 import logging
 import signal
@@ -9,12 +9,13 @@ log = logging.getLogger(__name__)
 
 
 class Interruption:
-    """Inside the block, the first signal is only noted, and takes effect at its end. A second one acts at once."""
+    """A context manager that delays the first Ctrl-C or SIGTERM until its block ends. A second one acts at once."""
 
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled and threading.current_thread() is threading.main_thread()
         self._handlers: dict[int, Any] = {}
         self.signal = 0
+        """The number of the signal that has arrived, or 0."""
 
     def __enter__(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM) if self._enabled else ():
@@ -27,6 +28,7 @@ class Interruption:
             self.stop(self.signal)
 
     def stop(self, number: int) -> NoReturn:
+        """Raise the exception that ends the process as the signal `number` would have."""
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
     def _note(self, number: int, _: object) -> None:

@@ -1,4 +1,4 @@
-"""Running a matrix of cells."""
+"""`bench run`: builds a matrix of cells, checks them, and runs those that have no stored result."""
 
 from __future__ import annotations
 
@@ -6,24 +6,31 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bench.api.registry import Registry
+from bench.common.files import check_empty
 from bench.metrics.comparison import compared
 from bench.ranking.migrations import regrouped
 from bench.records.local_commands import save_local_command
 from bench.records.schema import Record
 from bench.records.store import Store
-from bench.runner.auto import Turns
+from bench.runner.auto import needless_cells
 from bench.runner.callbacks import Callbacks, Observer
-from bench.runner.cells import build_cells
+from bench.runner.cells import Cell, build_cells
+from bench.runner.executors.base import Executor
 from bench.runner.executors.choice import ExecutorName, open_executor
 from bench.runner.games.replicas import check_saved
 from bench.runner.model_setup import ModelSetup, data_folder
 from bench.runner.provenance import local_command
 from bench.runner.refusals import Refusals
+from bench.runner.scheduler import run_cells
 from bench.runner.settings import read_config, tidy
 from bench.runner.specs import Spec
+
+if TYPE_CHECKING:
+    from bench.runner.corpus import Corpus
+    from bench.runner.loaded_victim import LoadedVictim
 
 
 def run(
@@ -41,6 +48,7 @@ def run(
     executor: ExecutorName = "local",
     shards: int = 1,
     check_fit: bool = True,
+    _loaded: LoadedVictim | None = None,  # Another workflow may hand over a victim that it has already loaded.
     **settings: Any,
 ) -> list[Record]:
     """Run every attack against every defense, and return a record for each cell.
@@ -72,26 +80,64 @@ def run(
         stored = {cell.id: record for cell in cells if (record := store.result(cell.id, cell.code))}
         # A record holds no weights, so a replica that is to be saved is trained again.
         records = {} if force or save_replica else stored
-        turns, replicas = Turns(cells, records), Path(save_replica).expanduser() if save_replica else None
-        wanted = [cell for cell in cells if not turns.needless(cell)]
+        replicas = Path(save_replica).expanduser() if save_replica else None
+        wanted = _without_needless(cells, records)
         pending = runner.agree(cells, [cell for cell in wanted if cell.id not in records])
         for cell in wanted if runner.reports else ():
             if words := local_command(cell, data_dir):
                 save_local_command(store.folder, cell.id, words)
         callbacks.emit("planned", pending, len(wanted) - len(pending))
-        made: dict[str, Record] = {}  # Under torchrun, only these are the same in every process.
-        for record in runner.run(pending, made, callbacks, replicas, check_fit, refusals):
-            records[record.id] = made[record.id] = record
-            callbacks.emit("finished", record)
-        ran = [records[cell.id] for cell in cells if cell.id in records and not turns.needless(cell)]
+        corpora, runnable = _check_cells(pending, runner, check_fit, refusals)
+        if runnable:
+            if replicas and runner.reports:
+                check_empty(replicas, "--save-replica")
+            runner.prepare(runnable, corpora, _replica_folders(pending, replicas), _loaded)
+            records |= run_cells(runnable, runner, callbacks)
+        ran = [records[cell.id] for cell in _without_needless(cells, records) if cell.id in records]
         callbacks.emit("completed", ran)
         if replicas and runner.reports:
             check_saved(replicas, ran)
     return refusals.conclude(compared(ran, regrouped(store.records())) if runner.reports else [])
 
 
+def _without_needless(cells: list[Cell], records: dict[str, Record]) -> list[Cell]:
+    needless = needless_cells(cells, records)
+    return [cell for cell in cells if cell not in needless]
+
+
+def _check_cells(
+    cells: list[Cell], executor: Executor, check_fit: bool, refusals: Refusals
+) -> tuple[dict[ModelSetup, Corpus], list[Cell]]:
+    """Check every cell before any runs. Return the corpus of each accepted model, and the cells that can run."""
+    if not cells:  # A run that is wholly stored is spared the slow imports below.
+        return {}, []
+    from bench.runner.corpus import Corpus
+    from bench.runner.fit.memory import fitting
+    from bench.runner.preflight import check_cell
+
+    corpora, runnable = {}, []
+    for setup in dict.fromkeys(cell.setup for cell in cells):
+        with refusals.of(setup.settings.model):
+            corpus, on_model = Corpus(setup), [cell for cell in cells if cell.setup is setup]
+            for cell in on_model:
+                check_cell(cell, corpus, executor.shards)
+            runnable += fitting(on_model, corpus, executor.machines(), executor.shards) if check_fit else on_model
+            corpora[setup] = corpus
+    return corpora, runnable
+
+
+def _replica_folders(cells: list[Cell], folder: Path | None) -> dict[Cell, Path]:
+    """Give each cell a subfolder for its replica. A single cell gets `folder` itself."""
+    if folder is None:
+        return {}
+    if len(cells) == 1:
+        return {cells[0]: folder}
+    return {cell: folder / f"{cell.defense.name}_{cell.attack.name}_{cell.id}" for cell in cells}
+
+
 def matrix_flags(
     defenses: Spec | Sequence[Spec], attacks: Spec | Sequence[Spec], settings: dict[str, Any]
 ) -> dict[str, Any]:
+    """Gather a call's defenses, attacks and settings in one dict, which has the form of a config file."""
     named = {key: specs for key, specs in (("defenses", defenses), ("attacks", attacks)) if specs}
     return {**tidy(settings, "the arguments"), **named}

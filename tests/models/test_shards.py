@@ -30,24 +30,46 @@ def test_sharded_training_equals_unsharded_and_no_process_holds_the_model(count,
 
 
 def test_a_sharded_cell_matches_an_unsharded_one(world, tmp_path):
+    heard = {"plain": [], "sharded": []}
+
     def run(name, **options):
-        options.update(save_replica=tmp_path / f"{name}-copy", milestones=[0.5])
+        class Listener(bench.Observer):
+            def progressed(self, activity, done, total):
+                heard[name].append(activity.partition(":")[0])
+
+            def stepped(self, point):
+                heard[name].append(point.step)
+
+        options.update(observers=[Listener()], save_replica=tmp_path / f"{name}-copy", milestones=[0.5])
         (record,) = world.run("solid:samples=8", "ft-all", tmp_path / name, **options)
         return same(record), transformers.AutoModelForCausalLM.from_pretrained(options["save_replica"]).state_dict()
 
     (plain, weights), (sharded, found) = run("plain"), run("sharded", shards=2)
     assert plain["status"] == "ok"
     assert sharded == close(plain, 1e-5)
+    assert set(heard["sharded"]) == set(heard["plain"]) >= {"Training", 1, 2}
     torch.testing.assert_close(found, weights, atol=1e-5, rtol=0)
 
 
-def test_processes_under_torchrun_save_together_and_resume(world, tmp_path):
+def under_torchrun(world, out, *attacks):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     tools = Path(sys.executable).parent
     launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", "--no-python", tools / "bench"]
-    flags = ["--defense", "darknetz", "--attack", "noisy", "--plugin", PLUGINS, "--wandb", "off", "--json"]
-    command = [tools / "torchrun", *launch, "run", *flags, *world.flags(flops=2e8), "--out", tmp_path / "out"]
+    flags = ["--defense", "darknetz", *(f"--attack={name}" for name in attacks), "--plugin", PLUGINS, "--wandb", "off"]
+    return [tools / "torchrun", *launch, "run", *flags, "--json", *world.flags(flops=2e8), "--out", out]
+
+
+def test_torchrun_goes_on_after_an_error_on_every_rank_and_ends_after_an_error_on_one(world, tmp_path):
+    command = under_torchrun(world, tmp_path, "fails:everywhere=true", "fails")
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode
+    assert "Rank 1 failed without the others, so the run ends. ValueError: Something broke." in done.stderr
+    assert [record.attack.params for record in bench.Store(tmp_path).records()] == [{"everywhere": True}]
+
+
+def test_processes_under_torchrun_save_together_and_resume(world, tmp_path):
+    command = under_torchrun(world, tmp_path / "out", "noisy")
     (tmp_path / "9-SIGTERM").touch()
     assert subprocess.run(command, env={**os.environ, "BENCH_TEST_FUSE": str(tmp_path)}).returncode
     assert len(list(tmp_path.glob("out/cache/checkpoints/*/*/stage-1.*"))) == 2

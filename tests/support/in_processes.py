@@ -111,7 +111,7 @@ def check_loading(folder):
     assert sum(local(weight).nbytes for weight in net.parameters()) < (1 / distributed.world_size() + 0.05) * whole
 
 
-with distributed.joined(int(sys.argv[1]), int(sys.argv[2]), "cpu", Path(sys.argv[3], "meeting").as_uri()):
+with distributed.process_group(int(sys.argv[1]), int(sys.argv[2]), "cpu", Path(sys.argv[3], "group").as_uri()):
     replica = check_training("llama", "sap-dp", "ft-all:batch=4,epochs=2,lr=1e-4")
     try:
         replica.weights["model.layers.0.mlp.up_proj.weight"].zero_()

@@ -1,4 +1,4 @@
-"""Plugins that other processes load: they stop, or die, at a step that a file beside the results names."""
+"""Attacks that other processes load, and that fail or signal their own process on purpose."""
 
 import os
 import signal
@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 import bench
+from bench.common import distributed
 from bench.training import checkpoints
 
 
@@ -21,11 +22,11 @@ def fuse(step):
             1e9,
         )
         with (folder / "steps").open("a") as steps:
-            steps.write(f"{step} {__file__}\n")
+            steps.write(f"{step}\n")
         for file in folder.glob(f"{step}-*"):
             file.unlink(missing_ok=True)
-            if file.name.endswith(("STOP", "CONT")):
-                time.sleep(5)  # For a checkpoint to reach the run's own disk, or a signal to come.
+            if file.name.endswith("CONT"):
+                time.sleep(5)  # The test's own signal arrives meanwhile.
             os.kill(os.getpid(), getattr(signal, file.name.partition("-")[2]))
 
 
@@ -52,3 +53,15 @@ class Noisy(bench.Attack):
             stage = bench.Stage(name, batches, ask, loss, weights, bench.adamw(3e-3), epochs=4, share=share, clip=1.0)
             bench.train(target, replica, stage)
         return replica
+
+
+class Fails(bench.Attack):
+    """Raises on the last rank, or on all. The others sleep, as if in an NCCL collective that a peer never joins."""
+
+    name = "fails"
+    everywhere: bool = False
+
+    def run(self, target):
+        if self.everywhere or distributed.rank() == distributed.world_size() - 1:
+            raise ValueError("Something broke.")
+        time.sleep(600)

@@ -1,1 +1,1 @@
-"""Where cells run: in this process, sharded over several, or on a Ray cluster."""
+"""Executors, which run cells in this process, sharded over several processes, or on a Ray cluster."""

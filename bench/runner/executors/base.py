@@ -1,88 +1,85 @@
-"""What all executors do. A run that is wholly stored imports no more of them than this and its own."""
+"""The interface between the scheduler and the executors."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bench.common import distributed
-from bench.records.schema import Record
+from bench.common.errors import InputError
+from bench.common.redaction import without_paths
+from bench.records.schema import WRONG_INPUT, Record
 from bench.records.store import Store
-from bench.runner.auto import Turns
 from bench.runner.callbacks import Callbacks
 from bench.runner.cells import Cell
 from bench.runner.model_setup import ModelSetup
-from bench.runner.refusals import Refusals
+from bench.runner.provenance import blank_record
 
 if TYPE_CHECKING:
     from bench.runner.corpus import Corpus
     from bench.runner.fit.memory import Machine
+    from bench.runner.loaded_victim import LoadedVictim
 
 
 class Executor(ABC):
+    """Runs the cells that the scheduler submits, and returns their records."""
+
+    capacity = 1
+    """How many cells may be submitted and unfinished at one time."""
     reports = True
-    """False on all but the first of the processes that torchrun started."""
+    """Whether this process tells the observers and returns the records. Under torchrun, only rank 0 does."""
 
     def __init__(self, store: Store, plugins: Sequence[Path], shards: int, stack: ExitStack) -> None:
         """`plugins` are the files of `--plugin`. What is put on `stack` lasts until the run is over."""
         self.store, self.plugins, self.shards, self.stack = store, plugins, shards, stack
 
     @abstractmethod
-    def device(self, asked: str | None) -> str: ...
+    def device(self, asked: str | None) -> str:
+        """Return the device on which cells will run, given the value of `--device`."""
 
     @abstractmethod
-    def machines(self) -> list[Machine]: ...
+    def machines(self) -> list[Machine]:
+        """List the machines on which a cell can run."""
 
     def agree(self, cells: list[Cell], pending: list[Cell]) -> list[Cell]:
+        """Return the cells that are to run. Under torchrun, every rank takes rank 0's `pending`."""
         return pending
 
-    def run(
+    def prepare(
         self,
-        cells: list[Cell],
-        made: Mapping[str, Record],
-        callbacks: Callbacks,
-        replicas: Path | None,
-        check_fit: bool,
-        refusals: Refusals,
-    ) -> Iterator[Record]:
-        """Check all the cells, then yield the record of each that is still wanted, once it is stored.
+        cells: Sequence[Cell],
+        corpora: dict[ModelSetup, Corpus],
+        replicas: dict[Cell, Path],
+        loaded: LoadedVictim | None = None,
+    ) -> None:
+        """Get ready to run `cells`, or raise `InputError` before any work is done.
 
-        The caller puts each into `made`, by which `auto` decides how far to go.
+        `replicas` says where each cell saves its replica. `loaded` is a victim whose weights may be used again.
         """
-        if not cells:
-            return iter(())
-        from bench.common.files import check_empty
-        from bench.runner.corpus import Corpus
-        from bench.runner.fit.memory import fitting
-        from bench.runner.preflight import check_cell
+        self.corpora, self.replicas = corpora, replicas
 
-        corpora, runnable = {}, []
-        for setup in dict.fromkeys(cell.setup for cell in cells):
-            with refusals.of(setup.settings.model):
-                corpus, own = Corpus(setup), [cell for cell in cells if cell.setup is setup]
-                for cell in own:
-                    check_cell(cell, corpus, self.shards)
-                runnable += fitting(own, corpus, self.machines(), self.shards) if check_fit else own
-                corpora[setup] = corpus
-        if replicas and self.reports:
-            check_empty(replicas, "--save-replica")
-        names = {cell: f"{cell.defense.name}_{cell.attack.name}_{cell.id}" if len(cells) > 1 else "" for cell in cells}
-        accepted = {cell: replicas and replicas / names[cell] for cell in runnable}
-        return self.records(accepted, Turns(accepted, made), corpora, callbacks) if accepted else iter(())
+    def stored_result(self, cell: Cell) -> Record | None:
+        """Return the cell's record, if another run has stored one since this run began and it can be used."""
+        must_run = self.store.refresh or cell in self.replicas
+        return distributed.broadcast(None if must_run else self.store.result(cell.id, cell.code))
 
     @abstractmethod
-    def records(
-        self, cells: dict[Cell, Path | None], turns: Turns, corpora: dict[ModelSetup, Corpus], callbacks: Callbacks
-    ) -> Iterator[Record]:
-        """Each cell comes with the folder for its replica."""
+    def submit(self, cell: Cell) -> None:
+        """Accept a cell, without waiting for it to finish."""
 
-    @contextmanager
-    def claim(self, cell: Cell, replica: Path | None) -> Iterator[Record | None]:
-        with self.store.claim(cell.id):
-            yield distributed.broadcast(self.made_meanwhile(cell, replica))
+    @abstractmethod
+    def next_result(self, callbacks: Callbacks) -> tuple[Cell, Record] | None:
+        """Wait for a submitted cell, and return it with its record. Return None if none has finished for a while."""
 
-    def made_meanwhile(self, cell: Cell, replica: Path | None) -> Record | None:
-        return None if self.store.refresh or replica else self.store.result(cell.id, cell.code)
+    def cancel(self) -> None:  # noqa: B027
+        """Stop the cells that are still running in other processes."""
+
+
+def failed_record(cell: Cell, error: BaseException) -> Record:
+    """Return the record of a cell that failed outside `run_cell`, for example because its process was killed."""
+    record = blank_record(cell)
+    kind = WRONG_INPUT if isinstance(error, InputError) else f"{type(error).__name__}: "
+    return record.model_copy(update={"status": "failed", "reason": without_paths(f"{kind}{error}")})

@@ -1,17 +1,13 @@
-"""A cell in a form that another process can take up. It travels only between the user's own processes."""
+"""Describes a cell so that another process can rebuild it. A job is pickled only for the user's own processes."""
 
 from __future__ import annotations
 
 import pickle
 import sys
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
 
-from pydantic import BaseModel
-
-from bench.api.plugin import Plugin
 from bench.api.registry import Registry
 from bench.common.errors import InputError
 from bench.data.folder import DataFolder
@@ -19,19 +15,18 @@ from bench.models.loading.source import ModelSource
 from bench.records.store import Store
 from bench.runner.cells import Cell
 from bench.runner.model_setup import ModelSetup
-from bench.runner.settings import Settings, as_list
-
-M = TypeVar("M", bound=BaseModel)
-PATH_SETTINGS = ("model", "base", "queries", "eval_data", "tasks")
+from bench.runner.settings import Settings
 
 
 @dataclass(frozen=True)
 class Job:
+    """A cell as plain values. It names its files by their paths, so the other process must see the same files."""
+
     id: str
     code: str
     settings: Settings
     pair: bytes
-    """The defense and the attack, whose classes may exist only once `plugins` are loaded."""
+    """The pickled defense and attack, whose classes may exist only once `plugins` are loaded."""
     plugins: list[Path]
     seed: int
     matrix: str | None
@@ -42,11 +37,10 @@ class Job:
     refresh: bool
     unsandboxed: bool
     replica: Path | None
-    moved: dict[str, str] = field(default_factory=dict)
-    """Where the files that settings and parameters name are on this machine."""
 
     @classmethod
     def of(cls, cell: Cell, plugins: Sequence[Path], replica: Path | None) -> Job:
+        """Describe `cell`. `replica` is the folder in which its replica is to be saved, if any."""
         setup, settings = cell.setup, cell.setup.settings
         for plugin in (cell.defense, cell.attack):
             kind = type(plugin)
@@ -74,34 +68,14 @@ class Job:
         )
 
     def open(self) -> Cell:
+        """Rebuild the cell, and check that this process finds the same code and inputs as the one that sent it."""
         Registry(self.plugins)
-        defense, attack = (self._moved(plugin, path_fields(plugin)) for plugin in pickle.loads(self.pair))
-        models = {self.moved.get(name, name): model for name, model in self.models.items()}
-        settings = self._moved(self.settings, PATH_SETTINGS)
+        defense, attack = pickle.loads(self.pair)
         store = Store(self.out, self.refresh)
-        setup = ModelSetup(settings, DataFolder(self.data), store, self.unsandboxed, models.__getitem__)
+        setup = ModelSetup(self.settings, DataFolder(self.data), store, self.unsandboxed, self.models.__getitem__)
         cell = Cell(setup, defense, attack, self.seed, self.matrix, self.auto)
         if cell.code != self.code:
             raise InputError("A worker has other code. Install the same semiopen-bench and plugins on every node.")
         if cell.id != self.id:
-            raise InputError("A worker finds other inputs. Give every node the same Python and the same lm-eval.")
+            raise InputError("A worker finds other inputs. Give every node the same files, Python and lm-eval.")
         return cell
-
-    def _moved(self, values: M, fields: Iterable[str]) -> M:
-        def move(value: Any) -> Any:
-            return type(value)(map(move, value)) if isinstance(value, list | tuple) else self.moved.get(value, value)
-
-        return values.model_copy(update={name: move(getattr(values, name)) for name in fields})
-
-
-def path_fields(plugin: Plugin) -> list[str]:
-    """Those of the type `OwnPath`, which shows in what a record would hold of a path."""
-    own = Path(__file__)
-
-    def is_path(name: str, value: Any) -> bool:
-        if not value or not all(isinstance(item, str) for item in as_list(value)):
-            return False
-        tried = plugin.model_copy(update={name: str(own) if isinstance(value, str) else type(value)([str(own)])})
-        return as_list(tried.model_dump(mode="json", warnings=False).get(name)) == [own.name]
-
-    return [name for name, value in plugin if is_path(name, value)]

@@ -1,34 +1,27 @@
-"""Running cells side by side on a Ray cluster. Only the machine that starts the run keeps anything."""
+"""Runs cells side by side on a Ray cluster, whose nodes all see the results folder and the run's inputs."""
 
 from __future__ import annotations
 
 import logging
 import os
 import tempfile
-import time
-from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from filelock import BaseFileLock, Timeout
-
 from bench.common.errors import InputError
-from bench.common.redaction import without_paths
-from bench.records.schema import WRONG_INPUT, Record
+from bench.common.files import cache_folder
+from bench.records.schema import Record
 from bench.records.store import Store
-from bench.runner.auto import Turns
 from bench.runner.callbacks import Callbacks
 from bench.runner.cells import Cell
-from bench.runner.executors.base import Executor
-from bench.runner.executors.courier import Courier, Mirror
+from bench.runner.executors.base import Executor, failed_record
 from bench.runner.executors.jobs import Job
-from bench.runner.executors.shipping import Luggage
 from bench.runner.fit.memory import Machine, fitting, footprint_of
 from bench.runner.model_setup import ModelSetup
-from bench.runner.provenance import blank_record
+from bench.runner.settings import as_list
 
 try:
     import ray
@@ -38,21 +31,25 @@ except ImportError as error:
 
 if TYPE_CHECKING:
     from bench.runner.corpus import Corpus
+    from bench.runner.loaded_victim import LoadedVictim
 
 log = logging.getLogger(__name__)
 
 RETRIES = 3
-"""After a worker is lost. A cell that raises an error is not tried again."""
-MOST_THREADS = 8
-"""Of a process on a CPU. More cells at once do better than more threads for one."""
-MOST_QUEUED = 256
-"""Each holds a lock, and so an open file."""
-PATIENCE = 30.0
+"""How often a cell is tried again after its worker is lost. A cell that raises an error is not tried again."""
+MAX_THREADS = 8
+"""The most CPU threads that one process gets. More cells at once do better than more threads for one."""
+WAIT_SECONDS = 30.0
 
 
-class Cluster(Executor):
+class RayExecutor(Executor):
+    """Runs each cell as a Ray task. The process that started the run stores the records."""
+
+    capacity = 256  # Each submitted cell holds a lock, and so an open file.
+
     def __init__(self, store: Store, plugins: Sequence[Path], shards: int, stack: ExitStack) -> None:
         super().__init__(store, plugins, shards, stack)
+        self._tasks: dict[Any, Cell] = {}
         if not ray.is_initialized():
             if os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0") == "0":
                 os.environ.setdefault("RAY_USAGE_STATS_REPORT_URL", "")  # Ray would still report that they are off.
@@ -73,136 +70,143 @@ class Cluster(Executor):
         return asked or ("cuda" if any(machine.gpus for machine in self.machines()) else "cpu")
 
     def machines(self) -> list[Machine]:
-        """Ray doesn't know how much memory a GPU has."""
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]
+        """List the live nodes, with no limit on GPU memory, because Ray doesn't know how much a GPU has."""
+        nodes = [node["Resources"] for node in _usable_nodes()]
         return [Machine(int(node["CPU"]), node.get("memory", 0), int(node.get("GPU", 0))) for node in nodes]
 
-    def records(
-        self, cells: dict[Cell, Path | None], turns: Turns, corpora: dict[ModelSetup, Corpus], callbacks: Callbacks
-    ) -> Iterator[Record]:
-        # Whatever the user says of fit, Ray would wait for ever for a GPU that no node has.
-        roomy = [replace(machine, memory=float("inf")) for machine in self.machines()]
+    def prepare(
+        self,
+        cells: Sequence[Cell],
+        corpora: dict[ModelSetup, Corpus],
+        replicas: dict[Cell, Path],
+        loaded: LoadedVictim | None = None,
+    ) -> None:
+        super().prepare(cells, corpora, replicas)
+        # This holds even under --no-check-fit, because Ray would wait for ever for a GPU that no node has.
+        unlimited = [replace(machine, memory=float("inf")) for machine in self.machines()]
         for cell in cells:
-            fitting([cell], corpora[cell.setup], roomy, self.shards)
-        out = self.store.folder.absolute()
-        jobs = {cell: Job.of(cell, self.plugins, replica and replica.absolute()) for cell, replica in cells.items()}
-        luggage = {cell: Luggage(job, cell) for cell, job in jobs.items()}
-        homes = [out / "cache", out / "generations", *(job.replica for job in jobs.values() if job.replica)]
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        inputs = {path for bag in luggage.values() for path in bag.paths}
-        courier = ray.remote(Courier).options(num_cpus=0, scheduling_strategy=here).remote(inputs, out, homes)
-        self.stack.callback(ray.kill, courier)
-        work = ray.remote(max_calls=1, max_retries=RETRIES)(_work)
-        asks = {cell: self._resources(cell, corpora) for cell in cells}
-        waiting, running = deque(cells), dict[Any, tuple[Cell, BaseFileLock]]()
-        self.stack.callback(_call_off, running)
-        while waiting or running:
-            for _ in range(len(waiting)):
-                if turns.needless(cell := waiting.popleft()):
-                    continue
-                if turns.waits(cell) or len(running) >= MOST_QUEUED:
-                    waiting.append(cell)
-                    continue
-                lock = self.store.lock(cell.id)
-                try:
-                    lock.acquire(blocking=False)
-                except Timeout:  # Another run is working on it.
-                    waiting.append(cell)
-                    continue
-                if record := self.made_meanwhile(cell, cells[cell]):
-                    lock.release()
-                    callbacks.emit("started", cell)
-                    yield record
-                else:
-                    asked = work.options(name=" against ".join(reversed(cell.labels)), **asks[cell])
-                    running[asked.remote(replace(jobs[cell], out=out), luggage[cell], courier, self.shards)] = (
-                        cell,
-                        lock,
-                    )
-            callbacks.emit("progressed", "Cells on the cluster", len(cells) - len(waiting) - len(running), len(cells))
-            if waiting and not running:
-                time.sleep(1)
-            done = ray.wait(list(running), timeout=PATIENCE)[0] if running else []
-            for task in done:
-                record = self._conclude(running[task][0], task, callbacks)
-                running.pop(task)[1].release()
-                yield record
-            if not done and (stuck := [cell for cell, _ in running.values() if not self._can_place(asks[cell])]):
-                log.warning("No node is left that can hold %d of the cells. The run waits for one.", len(stuck))
+            fitting([cell], corpora[cell.setup], unlimited, self.shards)
+        self._jobs = {cell: Job.of(cell, self.plugins, replicas.get(cell)) for cell in cells}
+        self._requests = {cell: self._resources(cell) for cell in cells}
+        self._marker = _new_marker(self.store.folder, self.stack)
+        inputs = {path.expanduser().absolute() for cell, job in self._jobs.items() for path in _inputs(cell, job)}
+        # Workers look for downloaded datasets in their own cache, unless they are told of this one.
+        in_cache = any(path.is_relative_to(cache_folder().absolute()) for path in inputs)
+        self._environment = {"BENCH_CACHE_DIR": str(cache_folder().absolute())} if in_cache else {}
+        with ExitStack() as stack:
+            markers = [self._marker, *(_new_marker(folder, stack) for folder in list(replicas.values())[:1])]
+            _check_nodes({**{marker: marker.parent for marker in markers}, **{path: path for path in sorted(inputs)}})
 
-    def _can_place(self, ask: dict[str, float]) -> bool:
+    def submit(self, cell: Cell) -> None:
+        work = _work.options(name=" against ".join(reversed(cell.labels)), **self._requests[cell])
+        self._tasks[work.remote(self._jobs[cell], self.shards, Path.cwd(), self._environment, self._marker)] = cell
+
+    def next_result(self, callbacks: Callbacks) -> tuple[Cell, Record] | None:
+        done, _ = ray.wait(list(self._tasks), timeout=WAIT_SECONDS)
+        if not done:
+            if stuck := [cell for cell in self._tasks.values() if not self._can_place(self._requests[cell])]:
+                log.warning("No node is left that can hold %d of the cells. The run waits for one.", len(stuck))
+            return None
+        cell = self._tasks.pop(done[0])
+        try:
+            record = ray.get(done[0])
+        except ray.exceptions.RayError as error:
+            log.error("%s against %s failed on the cluster: %s", *reversed(cell.labels), error)
+            # Ray's own messages name hosts, so they stay out of the record.
+            record = failed_record(cell, getattr(error, "cause", RuntimeError("Its worker was lost at every try.")))
+        # Observers follow one cell at a time, so they hear of each cell when it is over.
+        callbacks.emit("started", cell)
+        for point in record.curve:
+            callbacks.emit("stepped", point)
+        return cell, record
+
+    def cancel(self) -> None:
+        """Send each running cell a Ctrl-C, so that it saves a checkpoint, and kill those that take too long."""
+        try:
+            for task in self._tasks:
+                ray.cancel(task)
+            if self._tasks:
+                log.warning("The running cells are saving checkpoints. Interrupt again to stop at once.")
+                ray.wait(list(self._tasks), num_returns=len(self._tasks), timeout=2 * WAIT_SECONDS)
+        finally:
+            for task in self._tasks:
+                ray.cancel(task, force=True)
+
+    def _can_place(self, request: dict[str, float]) -> bool:
         return any(
-            node.cpus >= ask["num_cpus"] and node.gpus >= ask["num_gpus"] and node.memory >= ask["memory"]
+            node.cpus >= request["num_cpus"] and node.gpus >= request["num_gpus"] and node.memory >= request["memory"]
             for node in self.machines()
         )
 
-    def _resources(self, cell: Cell, corpora: dict[ModelSetup, Corpus]) -> dict[str, float]:
-        footprint, machines = footprint_of(cell, corpora[cell.setup], self.shards), self.machines()
+    def _resources(self, cell: Cell) -> dict[str, float]:
+        footprint, machines = footprint_of(cell, self.corpora[cell.setup], self.shards), self.machines()
         able = [m for m in machines if m.gpus >= footprint.gpus and m.memory >= footprint.memory]
         node = (
             min(able, key=lambda m: m.cpus)
             if able
             else max(machines, key=lambda m: (m.gpus >= footprint.gpus, m.memory))
         )
-        cpus = node.cpus * footprint.gpus // node.gpus if footprint.gpus else min(node.cpus, MOST_THREADS * self.shards)
+        cpus = node.cpus * footprint.gpus // node.gpus if footprint.gpus else min(node.cpus, MAX_THREADS * self.shards)
         return {"num_cpus": max(cpus, 1), "num_gpus": footprint.gpus, "memory": int(min(footprint.memory, node.memory))}
 
-    def _conclude(self, cell: Cell, task: Any, callbacks: Callbacks) -> Record:
-        """Observers follow one cell at a time, so they hear of each when it is over."""
-        try:
-            record = ray.get(task)
-        except ray.exceptions.RayError as error:
-            cause, record = getattr(error, "cause", error), blank_record(cell)
-            kind = WRONG_INPUT if isinstance(cause, InputError) else f"{type(cause).__name__}: "
-            log.error("%s against %s failed on the cluster: %s", *reversed(cell.labels), error)
-            # Ray's own messages name hosts.
-            told = "Its worker was lost at every try." if cause is error else str(cause)
-            record.reason = without_paths(kind + told)
-        callbacks.emit("started", cell)
-        for point in record.curve:
-            callbacks.emit("stepped", point)
-        self.store.conclude(record)
-        return record
+
+def _usable_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]
 
 
-def _call_off(running: dict[Any, tuple[Cell, BaseFileLock]]) -> None:
-    """A cell that is cancelled gets a Ctrl-C, and so saves first."""
-    try:
-        for task in running:
-            ray.cancel(task)
-        if running:
-            log.warning("The running cells are saving checkpoints. Interrupt again to stop at once.")
-            ray.wait(list(running), num_returns=len(running), timeout=2 * PATIENCE)
-    finally:
-        for task, (_, lock) in running.items():
-            ray.cancel(task, force=True)
-            lock.release()
+def _inputs(cell: Cell, job: Job) -> Iterator[Path]:
+    """Yield the files and folders that a cell reads."""
+    yield from job.plugins
+    yield from cell.setup.data.used.values()
+    for model in job.models.values():
+        yield from [*model.files, *(model.adapts.files if model.adapts else ())]
+    values = [job.settings.queries, job.settings.eval_data, job.settings.tasks, cell.attack.inputs().files]
+    values += [value for plugin in (cell.defense, cell.attack) for _, value in plugin]
+    names = [name for value in values for name in as_list(value) if name and isinstance(name, str | Path)]
+    yield from (Path(name) for name in [*names, job.data] if name and os.path.exists(os.path.expanduser(name)))
 
 
-def _work(job: Job, luggage: Luggage, courier: Any, shards: int) -> Record:
+def _new_marker(folder: Path, stack: ExitStack) -> Path:
+    """Make a temporary file in `folder`, or in its nearest existing parent, to show which nodes share that disk."""
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    return Path(stack.enter_context(tempfile.NamedTemporaryFile(prefix=".ray-", dir=existing)).name)
+
+
+def _check_nodes(paths: dict[Path, Path]) -> None:
+    """Raise `InputError` if a node can't see one of the keys of `paths`. The message shows that key's value."""
+
+    @ray.remote(num_cpus=0)
+    def unseen(paths: Collection[Path]) -> list[Path]:
+        return [path for path in paths if not os.path.exists(path)]
+
+    tasks = {}
+    for node in _usable_nodes():
+        on_node = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+        tasks[unseen.options(scheduling_strategy=on_node).remote(list(paths))] = node["NodeManagerHostname"]
+    for task, host in tasks.items():
+        with suppress(ray.exceptions.RayError):  # A node that was lost meanwhile gets no cell.
+            if missing := ray.get(task):
+                raise InputError(
+                    f"The Ray node {host} doesn't share {paths[missing[0]]} with this machine. Put --out, "
+                    "--save-replica, the models, the data and the plugin files on a disk that every node mounts at "
+                    "the same path. HF_HOME and BENCH_CACHE_DIR say where downloads go."
+                )
+
+
+@ray.remote(max_calls=1, max_retries=RETRIES)
+def _work(job: Job, shards: int, working_folder: Path, environment: dict[str, str], marker: Path) -> Record:
+    """Run one cell in a Ray worker, which serves no other task."""
     from bench.runner.corpus import Corpus
-    from bench.runner.executors.sharded import run_sharded
+    from bench.runner.executors.elastic import run_sharded
     from bench.runner.loaded_victim import LoadedVictim
     from bench.runner.run_cell import run_cell
 
-    def call(method: str, *arguments: Any) -> Any:
-        return ray.get(getattr(courier, method).remote(*arguments))
-
-    with tempfile.TemporaryDirectory() as folder:
-        out, replica = Path(folder, "results"), Path(folder, "replica")
-        mirror = Mirror(call, out, job.out)
-        mirror.fetch(call("known", job.id, not job.refresh))
-        own = replace(
-            luggage.unpack(job, lambda *asked: call("read", *asked)), out=out, replica=job.replica and replica
-        )
-        cell, callbacks = own.open(), Callbacks([])
-        with mirror.kept_up():
-            if shards > 1:
-                record = run_sharded(own, cell, shards, callbacks)
-            else:
-                record = run_cell(cell, LoadedVictim(cell.setup, Corpus(cell.setup), callbacks), own.replica)
-            if record.status != "failed":
-                cell.setup.store.drop_checkpoints(cell.id)
-        if job.replica:
-            Mirror(call, replica, job.replica).send()
-    return record
+    if not marker.exists():  # A node that joined during the run has not been checked.
+        raise InputError("A Ray node doesn't share the results folder. Mount it at the same path on every node.")
+    with suppress(OSError):  # A run that gives no relative path may start in a folder that only one machine has.
+        os.chdir(working_folder)
+    os.environ.update(environment)
+    cell, callbacks = job.open(), Callbacks([])
+    if shards > 1:
+        return run_sharded(job, cell, shards, callbacks)
+    return run_cell(cell, LoadedVictim(cell.setup, Corpus(cell.setup), callbacks), job.replica)

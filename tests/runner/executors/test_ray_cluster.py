@@ -6,7 +6,6 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -17,13 +16,7 @@ from places import SUPPORT
 from ray_cluster import local_cluster
 
 import bench
-from bench.api.registry import Registry
 from bench.common.tensor_files import read_tensors
-from bench.runner.cells import plan
-from bench.runner.executors.courier import Courier
-from bench.runner.executors.jobs import Job
-from bench.runner.executors.shipping import Luggage, read_chunk
-from bench.runner.model_setup import ModelSetup, data_folder
 
 PLUGINS = SUPPORT / "plugins_for_scale.py"
 WORKER = {"num_cpus": 1, "memory": 8e9}
@@ -47,7 +40,7 @@ def interrupt_once_gone(file):
     os.kill(os.getpid(), signal.SIGINT)
 
 
-def test_a_matrix_on_two_nodes_with_one_killed_gives_the_local_records(world, tmp_path):
+def test_a_matrix_on_two_nodes_with_one_killed_gives_the_local_records(world, tmp_path, monkeypatch):
     fuse, matrix = tmp_path / "fuse", (["darknetz"], ["noisy", "sem"])
     fuse.mkdir()
     for name in ("often", "20-SIGSTOP"):
@@ -56,6 +49,16 @@ def test_a_matrix_on_two_nodes_with_one_killed_gives_the_local_records(world, tm
     with local_cluster(WORKER, WORKER, BENCH_TEST_FUSE=str(fuse)) as (cluster, nodes):
         with pytest.raises(bench.InputError, match="needs 1 GPUs, and no machine has over 0"):
             world.run(*matrix, tmp_path / "out", plugins=[PLUGINS], executor="ray", device="cuda", check_fit=False)
+        monkeypatch.chdir(tmp_path)  # The workers were started in another folder.
+        shutil.copy(world.queries, "queries.jsonl")
+        mine = Path("/proc/self/cwd")  # Like a local disk, this path leads somewhere else in every node's processes.
+        for out, queries, unseen in [
+            (mine / "out", "queries.jsonl", "out"),
+            ("out", mine / "queries.jsonl", "queries"),
+        ]:
+            with pytest.raises(bench.InputError, match=f"doesn't share {mine / unseen}"):
+                world.run("darknetz", "sem", out, executor="ray", queries=str(queries))
+        assert not bench.Store("out").ids()
         over = threading.Event()
         killer = threading.Thread(target=kill_the_node_that_stops, args=(cluster, nodes, over), daemon=True)
         killer.start()
@@ -64,8 +67,8 @@ def test_a_matrix_on_two_nodes_with_one_killed_gives_the_local_records(world, tm
         over.set()
         killer.join()
         assert len(cluster.worker_nodes) == 1
-        (sharded,) = world.run("darknetz", "sem", tmp_path / "sharded", executor="ray", shards=2)
-        steps, files = zip(*(line.split() for line in (fuse / "steps").read_text().splitlines()), strict=True)
+        (sharded,) = world.run("darknetz", "sem", "sharded", executor="ray", shards=2, queries="queries.jsonl")
+        steps = (fuse / "steps").read_text().split()
         (fuse / "often").rename(fuse / "10-SIGCONT")
         threading.Thread(target=interrupt_once_gone, args=[fuse / "10-SIGCONT"], daemon=True).start()
         with pytest.raises(KeyboardInterrupt):
@@ -75,52 +78,10 @@ def test_a_matrix_on_two_nodes_with_one_killed_gives_the_local_records(world, tm
     assert sharded.metrics == close(local[1].metrics | {"delta_adr": sharded.metrics.get("delta_adr")}, 1e-4)
     assert steps.count("1") == 2
     assert len(steps) < local[0].cost.steps + 19  # It resumed on the other node.
-    assert str(PLUGINS) not in files
     assert [transformers.AutoConfig.from_pretrained(copy).model_type for copy in (tmp_path / "copies").iterdir()] == [
         "llama"
     ] * 2
     assert len(list(tmp_path.glob("out/cache/scores/*.json"))) == 3
-
-
-def test_a_job_opens_where_none_of_its_files_are(world, tmp_path):
-    home = shutil.copytree(world.model.parent, tmp_path / "home")
-    (home / "helper.py").write_text("LAYER = 1\n")
-    (home / "mine.py").write_text(
-        "import bench, helper\n"
-        "class Mine(bench.Defense):\n"
-        "    name = 'mine'\n"
-        "    notes: bench.OwnPath\n"
-        "    plain: str\n"
-        "    def protect(self, victim, context):\n"
-        "        return bench.Deployment(secured=victim.anatomy.layer_weights([helper.LAYER]))\n"
-    )
-    own = replace(world, model=home / "victim", queries=home / "queries.jsonl", eval_data=home / "items.jsonl")
-    flags = {
-        **own.settings(),
-        "defenses": [{"mine": dict.fromkeys(["notes", "plain"], str(home / "items.jsonl"))}],
-        "attacks": ["sem"],
-    }
-    (cell,) = plan(
-        {}, flags, Registry([home / "mine.py"]), lambda s: ModelSetup(s, data_folder(None), bench.Store(tmp_path))
-    )
-    job = Job.of(cell, [home / "mine.py"], None)
-    luggage = Luggage(job, cell)
-    home.rename(tmp_path / "away")
-    opened = luggage.unpack(
-        job, lambda path, offset: read_chunk(tmp_path / "away" / path.relative_to(home), offset)
-    ).open()
-    assert (opened.id, opened.code) == (cell.id, cell.code)
-    assert Path(opened.defense.notes).read_text() == world.eval_data.read_text()
-    assert opened.setup.source.folder.is_dir()
-
-
-def test_the_courier_keeps_to_the_runs_files(tmp_path):
-    (tmp_path / "secret").write_text("x")
-    courier = Courier([], tmp_path / "out", [tmp_path / "out" / "cache"])
-    with pytest.raises(PermissionError):
-        courier.read(tmp_path / "out" / "cache" / ".." / ".." / "secret", 0)
-    with pytest.raises(PermissionError):
-        courier.write(tmp_path / "out" / "cache" / ".." / "records" / "a.json", "0" * 32, b"x")
 
 
 def test_a_class_that_workers_cant_import_is_refused(world, tmp_path):
@@ -138,10 +99,10 @@ def test_a_cluster_takes_only_its_own_token(tmp_path):
     join = """
 import contextlib, sys
 import bench
-from bench.runner.executors.ray_cluster import Cluster
+from bench.runner.executors.ray_cluster import RayExecutor
 with contextlib.ExitStack() as stack:
     try:
-        print("nodes:", len(Cluster(bench.Store(sys.argv[1]), [], 1, stack).machines()))
+        print("nodes:", len(RayExecutor(bench.Store(sys.argv[1]), [], 1, stack).machines()))
     except bench.InputError as error:
         print(error)
 """
