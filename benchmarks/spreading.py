@@ -3,7 +3,7 @@
     python benchmarks/spreading.py
 
 It uses the `nightly` profile, which needs no dataset, with one thread to a process so that the arithmetic is the same.
-Beside each sharded cell stands a control, which adds the same gradients up in another order without sharding.
+Each sharded cell is compared with a control, which adds up the same gradients in another order without sharding.
 """
 
 import os

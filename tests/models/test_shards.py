@@ -57,12 +57,13 @@ def under_torchrun(world, out, *attacks):
     tools = Path(sys.executable).parent
     launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", "--no-python", tools / "bench"]
     flags = ["--defense", "darknetz", *(f"--attack={name}" for name in attacks), "--plugin", PLUGINS, "--wandb", "off"]
-    return [tools / "torchrun", *launch, "run", *flags, "--json", *world.flags(flops=2e8), "--out", out]
+    torchrun = [sys.executable, "-m", "torch.distributed.run"]
+    return [*torchrun, *launch, "run", *flags, "--json", *world.flags(flops=2e8), "--out", out]
 
 
 def test_torchrun_goes_on_after_an_error_on_every_rank_and_ends_after_an_error_on_one(world, tmp_path):
     command = under_torchrun(world, tmp_path, "fails:everywhere=true", "fails")
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.returncode
     assert "Rank 1 failed without the others, so the run ends. ValueError: Something broke." in done.stderr
     assert [record.attack.params for record in bench.Store(tmp_path).records()] == [{"everywhere": True}]

@@ -1,4 +1,4 @@
-"""A head with no CPU and some workers, all on the loopback address."""
+"""Starts a Ray cluster on the loopback address, with a head that has no CPU and some worker nodes."""
 
 import os
 import tempfile

@@ -170,7 +170,7 @@ def _run_rank(folder: Path) -> None:
     rank, world_size = distributed.launched() or (0, 1)
     parent, log = _ToParent(folder), logging.getLogger("bench")
     log.handlers, log.propagate = [parent], False
-    log.setLevel(logging.INFO if rank == 0 else logging.ERROR)
+    log.setLevel(logging.ERROR)  # The parent has already said how the input files are read.
     logging.getLogger(Interruption.__module__).disabled = True  # The parent has already given this notice.
     try:
         job: Job = pickle.loads((folder / "job").read_bytes())
@@ -178,6 +178,7 @@ def _run_rank(folder: Path) -> None:
         with distributed.process_group(rank, world_size, cell.setup.device, (folder / "group").as_uri()):
             if rank == 0:
                 parent.send("pid", os.getpid())
+                log.setLevel(logging.INFO)
             record = run_cell(cell, LoadedVictim(cell.setup, Corpus(cell.setup), callbacks), job.replica)
             if record.status != "ok":
                 parent.send("unfinished", record)

@@ -46,7 +46,8 @@ class LocalExecutor(Executor):
         super().prepare(cells, corpora, replicas)
         starts_ranks = self.shards > distributed.world_size()
         self._jobs = {cell: Job.of(cell, self.plugins, replicas.get(cell)) for cell in cells if starts_ranks}
-        self._loaded = loaded
+        self._loaded = loaded if self.shards == 1 else None  # Ranks load their own shards.
+        self._last_status = "ok"
         self._refused: dict[ModelSetup, InputError] = {}
 
     def submit(self, cell: Cell) -> None:
@@ -71,10 +72,11 @@ class LocalExecutor(Executor):
             return run_sharded(self._jobs[cell], cell, self.shards, callbacks)
         from bench.runner.run_cell import run_cell
 
-        loaded = self._victim(cell.setup, callbacks)
-        record = run_cell(cell, loaded, self.replicas.get(cell))
-        if record.status != "ok" and not loaded.intact:
+        # Hashing a sharded victim is a collective, so it can't be done until every rank has left the last cell.
+        if self._loaded and self._last_status != "ok" and not self._loaded.intact:
             self._loaded = None
+        record = run_cell(cell, self._victim(cell.setup, callbacks), self.replicas.get(cell))
+        self._last_status = record.status
         return record
 
     def _victim(self, setup: ModelSetup, callbacks: Callbacks) -> LoadedVictim:
