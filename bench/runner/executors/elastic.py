@@ -59,7 +59,7 @@ def run_sharded(job: Job, cell: Cell, shards: int, callbacks: Callbacks) -> Reco
     if error and not isinstance(error, ChildFailedError):
         raise error
     # When a rank is killed, the others report only a broken connection, so the signal is the better reason.
-    for rank, failure in error.failures.items() if error else ():
+    for rank, failure in error.failures.items() if isinstance(error, ChildFailedError) else ():
         if -failure.exitcode in FATAL_SIGNALS:
             hint = " The machine may have run out of memory." if failure.exitcode == -signal.SIGKILL else ""
             return failed_record(cell, RuntimeError(f"Rank {rank} was killed by {failure.signal_name()}.{hint}"))
