@@ -1,4 +1,4 @@
-"""One model that is refused costs a matrix no other model's cells."""
+"""When one model of a matrix is refused, the cells of the other models still run."""
 
 import json
 import shutil
