@@ -34,7 +34,6 @@ class UserCache(CacheKind):
     """The caches that are kept in the user's cache folder, and shared by all results folders."""
 
     DATA = "downloaded datasets"
-    SHIPPED = "files that a Ray run sent to this machine"
     DIGESTS = "hashes of large files"
     CODE = "hashes of this program's source"
     ROW_DIGESTS = "hashes of datasets"

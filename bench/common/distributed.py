@@ -34,6 +34,17 @@ def launched() -> tuple[int, int] | None:
     return None
 
 
+@contextmanager
+def alone() -> Iterator[None]:
+    """Run the block as a single process, so that nothing in it waits for the other ranks."""
+    global _rank, _world_size
+    before, (_rank, _world_size) = (_rank, _world_size), (0, 1)
+    try:
+        yield
+    finally:
+        _rank, _world_size = before
+
+
 def on_this_machine(total: int) -> int:
     """Return how many of the `total` ranks run on this machine."""
     return int(os.environ["LOCAL_WORLD_SIZE"]) if launched() else total

@@ -118,6 +118,7 @@ class StageCheckpoint:
     def _save(self, next_loss: float | None) -> None:
         state = self._learner.state(finished=next_loss is None)
         self._checkpoints.write({"steps": self._steps, "next": next_loss, "learner": state})
+        distributed.barrier()  # A rank that stopped now would make the launcher end those that are still writing.
         self._saved_steps = self._done
 
     def _restore_monitor(self) -> None:

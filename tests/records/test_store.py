@@ -4,7 +4,6 @@ import logging
 import re
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
@@ -45,19 +44,11 @@ def test_two_runs_on_one_store_compute_each_cell_once(world, tmp_path):
     assert (marks.read_text(), len(first)) == ("xx", 2)
 
 
-def test_a_run_waits_for_a_cell_that_another_holds(tmp_path):
-    order = []
-
-    def other():
-        with bench.Store(tmp_path).claim("cell"):
-            order.append("second")
-
-    with bench.Store(tmp_path).claim("cell"):
-        (thread := threading.Thread(target=other)).start()
-        thread.join(0.3)
-        order.append("first")
-    thread.join()
-    assert order == ["first", "second"]
+def test_a_cell_is_claimed_by_one_run_at_a_time(tmp_path):
+    with bench.Store(tmp_path).claim("cell") as first, bench.Store(tmp_path).claim("cell") as second:
+        assert (first, second) == (True, False)
+    with bench.Store(tmp_path).claim("cell") as later:
+        assert later
 
 
 def test_a_full_disk_loses_no_record_and_no_training(world, tmp_path, monkeypatch, caplog):
@@ -140,4 +131,4 @@ def test_no_source_file_but_the_executors_touches_pickle():
     texts = {file.relative_to(root).as_posix(): file.read_text() for file in root.rglob("*.py")}
     unsafe = re.compile(r"import pickle|torch\.load\((?!.*weights_only=True)")
     users = {name for name, text in texts.items() if unsafe.search(text)}
-    assert users == {"runner/executors/jobs.py", "runner/executors/sharded.py"}
+    assert users == {"runner/executors/jobs.py", "runner/executors/elastic.py"}

@@ -303,7 +303,7 @@ def test_a_head_trained_apart_from_its_embeddings_stays_apart(world, tmp_path):
 
 
 def test_a_weaker_attack_that_wins_is_a_warning(world, tmp_path):
-    strong, weak = world.run("solid:epsilon=1", ["ft-closed:lr=2e-2", "sem:lr=0"], tmp_path, flops=1e9)
+    strong, weak = world.run("solid:epsilon=1", ["ft-closed:lr=1e-2", "sem:lr=0"], tmp_path, flops=2e9)
     assert strong.metrics["recovered"] > weak.metrics["recovered"] + 0.4
     assert "weaker_attack_won" in weak.warnings
     assert "weaker_attack_won" not in strong.warnings
@@ -328,13 +328,13 @@ class Unshuffle(torch.nn.Module):
 
 
 class Permute(Defense):
-    """Ship each down projection with its columns shuffled, and keep only their order secret."""
+    """Ship each output and down projection with its columns shuffled, and keep only their order secret."""
 
     name = "permute"
 
     def protect(self, victim, context):
         shuffled, replaced = {}, {}
-        for name in (name for name in victim.weights if name.endswith("down_proj.weight")):
+        for name in (name for name in victim.weights if name.endswith(("o_proj.weight", "down_proj.weight"))):
             order = torch.randperm(victim.anatomy.shapes[name][1], generator=context.generator)
             shuffled[name] = victim.weights[name][:, order]
             new = Replacement(Unshuffle, public={"weight": shuffled[name]}, secret={"order": order})

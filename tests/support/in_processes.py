@@ -51,7 +51,10 @@ def check_gradients_dont_pile_up():
     states = [layer._get_fsdp_state() for layer in network.net.model.layers]
 
     def count(_):
-        held.append(len({id(buffer) for state in states for buffer in state._comm_ctx.reduce_scatter_states}))
+        contexts = [vars(state._comm_ctx) for state in states]
+        # torch 2.10 keeps one buffer, and later releases a list.
+        kept = [own.get("reduce_scatter_states", [own.get("reduce_scatter_state")]) for own in contexts]
+        held.append(len({id(buffer) for buffers in kept for buffer in buffers if buffer is not None}))
 
     network.net.model.embed_tokens.weight.register_hook(count)
     network.run(network.anatomy.whole, bench.Batch(tiny.queries(4))).sum().backward()

@@ -22,7 +22,7 @@ from bench.models.loading.source import ModelSource, find_model
 from bench.models.size import Shape
 from bench.records.schema import Record
 from bench.records.store import Store
-from bench.runner.auto import Turns
+from bench.runner.auto import needless_cells
 from bench.runner.cells import Cell, cells_of, choices, plugins_of
 from bench.runner.corpus import Corpus
 from bench.runner.executors.choice import check_count
@@ -128,8 +128,8 @@ def _rows_from_cells(cells: list[Cell], store: Store) -> list[_Row]:
     """List the cells, leaving out those of `auto` that a stored result has made needless."""
     there = set() if store.refresh else set(store.ids())
     stored = {cell.id: record for cell in cells if cell.id in there and (record := store.result(cell.id, cell.code))}
-    turns, plans = Turns(cells, stored), planned(cells, Corpus(cells[0].setup))
-    return [_Row(plans[cell], cell.seed, cell, cell.id in stored) for cell in cells if not turns.needless(cell)]
+    needless, plans = needless_cells(cells, stored), planned(cells, Corpus(cells[0].setup))
+    return [_Row(plans[cell], cell.seed, cell, cell.id in stored) for cell in cells if cell not in needless]
 
 
 def _rows_from_config(

@@ -103,7 +103,8 @@ def recommend(
             given, Store(out, refresh=force), callbacks, data_dir=data_dir, scores=True, calibrates=True
         )
         setup, known = loaded.setup, options(loaded, Registry(plugins), enclave_mb)
-        del loaded  # Each run loads the victim itself.
+        kept = loaded if (executor, shards) == ("local", 1) else None  # Ranks and Ray's workers load their own.
+        del loaded
     finally:
         callbacks.emit("closed")
     given["profile"], records = setup.settings.profile, list[Record]()
@@ -112,9 +113,8 @@ def recommend(
         records.extend(record for option in some for record in option.published)
         if defenses := [option.defense for option in some if not option.published]:
             places: dict[str, Any] = {"out": out, "data_dir": data_dir, "plugins": plugins, "force": force}
-            records.extend(
-                run(defenses, "auto", **places, executor=executor, shards=shards, observers=observers, **given)
-            )
+            places.update(executor=executor, shards=shards, observers=observers, _loaded=kept)
+            records.extend(run(defenses, "auto", **places, **given))
         return _judged(some, records, out, threat)
 
     fitting, larger = ([o for o in known if (o.megabytes <= enclave_mb) == fits] for fits in (True, False))
