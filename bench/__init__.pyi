@@ -1,4 +1,6 @@
 from . import testing as testing
+from .api.answers import Answer as Answer
+from .api.answers import Exchange as Exchange
 from .api.budget import Budget as Budget
 from .api.budget import Meter as Meter
 from .api.deployment import Deployment as Deployment
@@ -6,6 +8,8 @@ from .api.deployment import Replacement as Replacement
 from .api.deployment import Transform as Transform
 from .api.disguises import Boundary as Boundary
 from .api.disguises import Decoys as Decoys
+from .api.disguises import Disguised as Disguised
+from .api.disguises import Hint as Hint
 from .api.disguises import LowRank as LowRank
 from .api.disguises import Mix as Mix
 from .api.disguises import Offloaded as Offloaded
@@ -13,10 +17,8 @@ from .api.disguises import Permute as Permute
 from .api.disguises import Reflect as Reflect
 from .api.disguises import Scale as Scale
 from .api.disguises import Sparse as Sparse
-from .api.enclave import Disguised as Disguised
-from .api.enclave import Hint as Hint
-from .api.enclave import matrices as matrices
-from .api.enclave import upright as upright
+from .api.matrices import matrices as matrices
+from .api.matrices import upright as upright
 from .api.needs import Need as Need
 from .api.parameters import OwnPath as OwnPath
 from .api.plugin import Attack as Attack
@@ -69,8 +71,7 @@ from .report.wandb.observers import WandbRuns as WandbRuns
 from .report.wandb.project import fetch_records as fetch_records
 from .report.wandb.project import sync as sync
 from .runner.callbacks import Observer as Observer
-from .serving.oracle import Answer as Answer
-from .serving.oracle import Exchange as Exchange
+from .serving.export.load import load_export as load_export
 from .studies.customization.customize import customize as customize
 from .studies.difficulty.plots import plot_difficulty as plot_difficulty
 from .studies.difficulty.study import difficulty as difficulty
@@ -85,8 +86,7 @@ from .workflows.cache import cache as cache
 from .workflows.check.suite import check as check
 from .workflows.data import datasets as datasets
 from .workflows.evaluate import evaluate as evaluate
-from .workflows.export.split import export as export
-from .workflows.export.split import load_export as load_export
+from .workflows.export import export as export
 from .workflows.findings import findings as findings
 from .workflows.leaderboard import leaderboard as leaderboard
 from .workflows.new.scaffold import new as new

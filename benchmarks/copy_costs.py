@@ -13,7 +13,7 @@ from training_speed import target_of
 
 import bench
 from bench.api.replica import parameter_store_of
-from bench.models.weights import variant
+from bench.models.weights import copy_with_weights
 from bench.runner.callbacks import Callbacks
 from bench.runner.games.vendor import ProgressMonitor
 from bench.runner.loaded_victim import LoadedVictim
@@ -24,7 +24,7 @@ def scoring(desk: LoadedVictim) -> None:
     """Time each task on the victim, which caches its activations as in a cell, and then on the copy."""
     net, anatomy = desk.network.net, desk.network.anatomy
     top = anatomy.num_layers - 1
-    changed = variant(net, {name: net.get_parameter(name) / 2 for name in anatomy.layer_weights([top])})
+    changed = copy_with_weights(net, {name: net.get_parameter(name) / 2 for name in anatomy.layer_weights([top])})
     models = [desk.sharing(model, top) for model in (desk.predictor, replace(desk.predictor, net=changed))]
     seconds = [0.0, 0.0]
     for task in desk.setup.tasks:
@@ -42,7 +42,7 @@ def memory(desk: LoadedVictim) -> None:
     target = target_of(network.net, desk.corpus.codec, [], ProgressMonitor(), None)
     holding, victims = parameter_store_of(target.replica()), {weight.data_ptr() for weight in network.net.parameters()}
     for name in target.secured:
-        holding.own(name)
+        holding.materialize(name)
     own = {weight.data_ptr(): weight.nbytes for weight in holding.parameters.values()}
     held, whole = sum(size for place, size in own.items() if place not in victims), 4 * network.net.num_parameters()
     print(f"A replica of a bfloat16 victim: {held / 1e6:.0f} MB, against {whole / 1e6:.0f} MB for a float32 copy.")

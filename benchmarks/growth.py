@@ -37,7 +37,7 @@ def leaderboard(size: int, folder: Path, _: argparse.Namespace) -> Callable[[], 
             random.Random(number).shuffle(items.replica)
         if record.scores and (interval := figures(record.scores, record.items, True).interval):
             record.intervals["recovered"] = interval
-            record.warnings = sorted({*record.warnings, *warnings.of_scores(record)})
+            record.warnings = sorted({*record.warnings, *warnings.score_warnings(record)})
         bench.Store(folder).put(record)
     return lambda: command("leaderboard", "--from", str(folder), "--json")
 

@@ -24,7 +24,6 @@ from torch import Tensor
 from torch.nn.functional import kl_div, linear, pad
 
 import bench
-from bench.api.target import Queries
 from bench.models.codec import Codec
 from bench.models.cpu.allocator import tune_allocator
 from bench.models.forward import examine
@@ -34,10 +33,11 @@ from bench.models.loading.source import find_model
 from bench.runner.corpus import Corpus
 from bench.runner.games.vendor import ProgressMonitor
 from bench.runner.model_setup import ModelSetup, data_folder
-from bench.runner.settings import profile_defaults, settle
+from bench.runner.settings import profile_defaults, resolve_settings
 from bench.serving.served import ServedModel
 from bench.training.checkpoint_store import CheckpointStore
-from bench.training.session import Step
+from bench.training.session import TrainingStep
+from bench.training.target import Queries, ServedTarget
 
 PADDED, ROWS_AT_ONCE, IGNORED = 512, 4, -100
 Ids = list[tuple[int, ...]]
@@ -56,7 +56,7 @@ def wait_for_turn() -> None:
 
 def queries_of(model: str, data_dir: Path) -> Ids:
     with tempfile.TemporaryDirectory() as folder:
-        setup = ModelSetup(settle({"model": model}, "quick"), data_folder(data_dir), bench.Store(folder))
+        setup = ModelSetup(resolve_settings({"model": model}, "quick"), data_folder(data_dir), bench.Store(folder))
         return [query.ids for query in Corpus(setup).train(setup.queries, 400_000)[0]]
 
 
@@ -75,7 +75,7 @@ def target_of(
     network = examine(net)
     served = ServedModel(network, codec, bench.Deployment(secured=network.anatomy.layer_weights(range(layers))), 0)
     given, meter = Queries(list(map(bench.Query, queries)), []), bench.Meter(bench.Budget(**caps))
-    return bench.Target(
+    return ServedTarget(
         served, given, meter, 0, monitor, answers=folder and folder / "answers", checkpoints=CheckpointStore(folder)
     )
 
@@ -93,7 +93,7 @@ def ours(name: str, queries: Ids, batch: int, attack: str = "ft-all") -> Trained
     losses = []
 
     class Noting(ProgressMonitor):
-        def step(self, step: Step, replica: bench.Replica) -> None:
+        def step(self, step: TrainingStep, replica: bench.Replica) -> None:
             losses.append(step.loss)
 
     tune_allocator()

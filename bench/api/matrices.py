@@ -9,7 +9,7 @@ from torch import Tensor
 from bench.api.victim import Victim
 from bench.common.errors import NotApplicable
 from bench.models.anatomy import Anatomy
-from bench.models.weights import ByName
+from bench.models.weights import LazyTensors
 
 
 def upright(anatomy: Anatomy, name: str, stored: Tensor) -> Tensor:
@@ -34,4 +34,4 @@ def matrices(victim: Victim) -> Mapping[str, Tensor]:
     if anatomy.experts:
         raise NotApplicable("the matrices of experts can't be offloaded")
     names = [name for name in anatomy.shapes if is_product(anatomy, name)]
-    return ByName(dict.fromkeys(names), lambda name: upright(anatomy, name, victim.weights[name]))
+    return LazyTensors(dict.fromkeys(names), lambda name: upright(anatomy, name, victim.weights[name]))

@@ -5,10 +5,12 @@ from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer
 
-from bench.common.files import bare
+from bench.common.files import without_folder
 
 OwnPath = Annotated[
-    str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value), PlainSerializer(bare)
+    str,
+    BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value),
+    PlainSerializer(without_folder),
 ]
 """The type of a parameter that may be a path. A record stores only the path's last component."""
 

@@ -16,7 +16,7 @@ from typing import Any, Generic, TypeVar, get_origin
 from pydantic import ValidationError
 
 from bench.api.plugin import Attack, Defense, Plugin
-from bench.common.errors import InputError, unknown
+from bench.common.errors import InputError, unknown_name
 from bench.common.hashing import file_digest
 
 P = TypeVar("P", bound=Plugin)
@@ -60,7 +60,7 @@ class PluginRegistry(Generic[P]):
         key = normalise(name)
         if key not in self._classes:
             if key not in self._points:
-                raise unknown(self.kind, name, self.names)
+                raise unknown_name(self.kind, name, self.names)
             point, *duplicates = self._points[key]
             if duplicates:
                 raise InputError(f"{point.value} and {duplicates[0].value} are both named {key!r}. Uninstall one.")
@@ -100,7 +100,7 @@ class PluginRegistry(Generic[P]):
         values = dict(params)
         for key, value in params.items():
             if key not in plugin.model_fields:
-                raise unknown(f"{plugin.name} parameter", str(key), plugin.model_fields)
+                raise unknown_name(f"{plugin.name} parameter", str(key), plugin.model_fields)
             if get_origin(plugin.model_fields[key].annotation) in (list, tuple) and not isinstance(value, list | tuple):
                 values[key] = [value]
         try:
@@ -135,7 +135,7 @@ class Registry:
         for plugins_of_kind in (self.defenses, self.attacks):
             if normalise(name) in plugins_of_kind.names:
                 return plugins_of_kind.get(name)
-        raise unknown("defense or attack", name, self.defenses.names | self.attacks.names)
+        raise unknown_name("defense or attack", name, self.defenses.names | self.attacks.names)
 
     def _load(self, path: Path) -> None:
         if not path.is_file() or path.suffix != ".py":

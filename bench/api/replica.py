@@ -16,9 +16,9 @@ from bench.models.chunked_loss import RowLoss, chunked_loss
 from bench.models.flops import backward_flops, forward_flops
 from bench.models.forward import Network, check_inputs
 from bench.models.parameter_store import ParameterStore, SharedWeights
-from bench.models.shards import local, matching
+from bench.models.shards import local_rows, local_tensor
 from bench.models.ties import untie
-from bench.models.weights import ByName
+from bench.models.weights import LazyTensors
 
 LOGITS_AT_ONCE = 2**24
 
@@ -48,7 +48,7 @@ class Replica:
     @property
     def weights(self) -> Mapping[str, nn.Parameter]:
         """Every parameter by name, frozen outside training. If the model is sharded, change them only with `load`."""
-        return cast("Mapping[str, nn.Parameter]", ByName(self._store.parameters, self._store.for_attack))
+        return cast("Mapping[str, nn.Parameter]", LazyTensors(self._store.parameters, self._store.for_attack))
 
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:
@@ -57,7 +57,7 @@ class Replica:
             weight = self._store.materialize(name)
             if value.shape != weight.shape:
                 raise ValueError(f"{name} has shape {self.anatomy.shapes[name]}, not {tuple(value.shape)}.")
-            local(weight).copy_(matching(value, weight))
+            local_tensor(weight).copy_(local_rows(value, weight))
 
     def untie(self) -> None:
         """Give a tied head a matrix of its own, so that it and the embeddings can change apart."""

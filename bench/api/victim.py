@@ -17,18 +17,18 @@ from bench.models.codec import Codec
 from bench.models.float32_loss import answer_losses
 from bench.models.forward import Network
 from bench.models.sampling_mode import outside_cipher_mode
-from bench.models.shards import whole
-from bench.models.weights import ByName, Init, redraw
+from bench.models.shards import full_tensor
+from bench.models.weights import Init, LazyTensors, redraw
 
 _PASS_TOKENS = 512
 
 
-class Copies(ByName):
+class Copies(LazyTensors):
     """A mapping that returns a copy of each tensor, so that the originals can't be changed through it."""
 
     @outside_cipher_mode()
     def __getitem__(self, name: str) -> Tensor:
-        return whole(super().__getitem__(name).detach(), name).clone()
+        return full_tensor(super().__getitem__(name).detach(), name).clone()
 
 
 class Victim:
@@ -95,7 +95,7 @@ class Context:
         draw = digest(sorted(redrawn), seed, init)
         known = self._measured.setdefault(draw, {})
         if new := [query for query in dict.fromkeys(samples) if query not in known]:
-            drawn = ByName(set(redrawn), lambda name: redraw(self._network.anatomy, name, seed, init))
+            drawn = LazyTensors(set(redrawn), lambda name: redraw(self._network.anatomy, name, seed, init))
             advance = partial(self._progress, f"Loss on {len(new)} samples, {len(drawn)} weights redrawn, seed {seed}")
             key = digest([(query.ids, query.answer) for query in new], draw)
             found = self._remember(key, lambda: answer_losses(self._network, new, drawn, advance))

@@ -28,7 +28,7 @@ def export(
     from bench.report import formats
     from bench.report.progress import ProgressBars
     from bench.report.terminal.listings import print_export
-    from bench.workflows.export.split import export
+    from bench.workflows.export import export
 
     given.update(key_seed=key_seed, threat=threat or (), enclave_mb=enclave_mb, results=results)
     manifest = export(defense, out, observers=[ProgressBars()], **given)

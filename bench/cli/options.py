@@ -103,10 +103,10 @@ def _given(flags: dict[str, Any]) -> Given:
     """The flags that have a value, over the settings of `--set`."""
     assigned = {}
     if assignments := flags.pop("assignments", None):
-        from bench.runner.settings import tidy
+        from bench.runner.settings import normalise_settings
         from bench.runner.specs import parse_values
 
-        assigned = tidy(parse_values(",".join(assignments)), "--set")
+        assigned = normalise_settings(parse_values(",".join(assignments)), "--set")
     if flags.get("tasks"):
         flags["tasks"] = ",".join(flags["tasks"])
     return {**assigned, **without_unset(flags)}

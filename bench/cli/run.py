@@ -78,8 +78,8 @@ def print_records(records: "list[Record]", out: Path, as_json: bool, threat: o.T
     """Print a run's records with their verdicts. Under torchrun, only the first rank has any."""
     from bench.report import formats
     from bench.report.terminal.run import print_matrix
-    from bench.workflows.findings import findings
     from bench.studies.solid_paper import print_beside_paper
+    from bench.workflows.findings import findings
 
     if records and as_json:
         print(json.dumps([record.model_dump(mode="json") for record in records]))

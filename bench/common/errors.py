@@ -28,7 +28,7 @@ class WandbFailure(Exception):
     """Logging to W&B or fetching from it failed. The records are unharmed, and the command exits with status 1."""
 
 
-def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
+def unknown_name(kind: str, name: str, choices: Iterable[str]) -> InputError:
     """Build the error for a name that is not one of `choices`. It lists them, and suggests the closest."""
     valid = sorted(choices)
     nearest = get_close_matches(name.lower(), valid, n=1)

@@ -26,12 +26,12 @@ def leaderboards_folder() -> Path:
     return Path(str(files("bench.leaderboards")))
 
 
-def shipped(kind: str) -> dict[str, Path]:
+def builtin_configs(kind: str) -> dict[str, Path]:
     """Return the built-in YAML files under `configs/<kind>/`, keyed by their names without the suffix."""
     return {path.stem: path for path in sorted((configs_folder() / kind).glob("*.yaml"))}
 
 
-def bare(path: str) -> str:
+def without_folder(path: str) -> str:
     """Return the last component of a path that exists, and any other text unchanged.
 
     Records use this so that they don't reveal where the user keeps a file.
@@ -40,13 +40,13 @@ def bare(path: str) -> str:
     return found.resolve().name if found.exists() else path
 
 
-def size(count: float) -> str:
+def format_bytes(count: float) -> str:
     """Format a number of bytes as MB or GB."""
     return f"{count / 1e9:,.1f} GB" if count >= 1e8 else f"{count / 1e6:.1f} MB"
 
 
 @contextmanager
-def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+def atomic_write(path: Path, durable: bool = True) -> Iterator[Path]:
     """Write a file atomically: yield a temporary path, and rename it to `path` if the block raises no error.
 
     With `durable=False` the file is not synced to disk first, so a power cut may damage it.
@@ -66,7 +66,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
 def write_text(path: Path, text: str, fix: str) -> None:
     """Write a text file atomically. A failure becomes an `InputError` whose message ends with the advice `fix`."""
     try:
-        with replacing(path) as temporary:
+        with atomic_write(path) as temporary:
             temporary.write_text(text, encoding="utf-8", newline="\n")
     except OSError as error:
         raise InputError(f"Can't write {path} ({error.strerror}). {fix}") from error

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bench.common.cache_kinds import UserCache
 from bench.common.hashing import digest, file_digest
-from bench.common.memo import remembered
+from bench.common.memo import disk_cached
 
 ROOT = Path(__file__).parents[1]
 LAYERS = (
@@ -32,7 +32,7 @@ def harness_digest(top: str) -> str:
     by_name = {file.relative_to(ROOT).as_posix(): file for file in files}
     # Parsing every file takes about a second, so the result is cached under a hash of their bytes.
     key = digest({name: file_digest(file) for name, file in by_name.items()})
-    return remembered(UserCache.CODE, key, lambda: digest({name: code_digest(file) for name, file in by_name.items()}))
+    return disk_cached(UserCache.CODE, key, lambda: digest({name: code_digest(file) for name, file in by_name.items()}))
 
 
 def code_digest(file: Path) -> str:

@@ -8,28 +8,28 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from bench.common.cache_kinds import UserCache
-from bench.common.files import replacing
+from bench.common.files import atomic_write
 from bench.common.hashing import digest
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-def remembered(kind: UserCache, key: str, compute: Callable[[], T]) -> T:
+def disk_cached(kind: UserCache, key: str, compute: Callable[[], T]) -> T:
     """Return the value cached under `key`, or call `compute` and cache its result.
 
     The result must be JSON, and must depend only on `kind` and `key`.
     """
     path = kind.folder() / f"{key}.json"
-    if found := recall(path, key):
+    if found := read_cached(path, key):
         return found[0]
     value = compute()
     with suppress(OSError):  # If the cache is full or read-only, the run goes on without it.
-        note(path, key, value)
+        write_cached(path, key, value)
     return value
 
 
-def recall(path: Path, key: str) -> list[Any]:
+def read_cached(path: Path, key: str) -> list[Any]:
     """Read a cached value. Return `[value]`, or `[]` if the file is missing or damaged."""
     try:
         content = json.loads(path.read_bytes())
@@ -43,7 +43,7 @@ def recall(path: Path, key: str) -> list[Any]:
     return []
 
 
-def note(path: Path, key: str, value: Any) -> None:
+def write_cached(path: Path, key: str, value: Any) -> None:
     """Write a value to a cache file, with a checksum that covers the key and the value."""
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         temporary.write_text(json.dumps({"check": digest(key, value), "value": value}), encoding="utf-8")

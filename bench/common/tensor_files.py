@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from xxhash import xxh3_128
 
-from bench.common.files import replacing
+from bench.common.files import atomic_write
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def write_tensors(path: Path, tree: Any) -> None:
     tensors: list[Tensor] = []
     layout = json.dumps(_encode(tree, tensors, set())).encode()
     tensors.append(torch.frombuffer(bytearray(layout), dtype=torch.uint8))
-    with replacing(path, durable=False) as temporary:
+    with atomic_write(path, durable=False) as temporary:
         try:
             numbered = {str(i): tensor for i, tensor in enumerate(tensors)}
             save_safetensors(numbered, temporary, {"checksum": checksum(*tensors)})

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from bench.common.cache_kinds import UserCache
-from bench.common.errors import DataUnavailable, InputError, unknown
-from bench.common.files import replacing
+from bench.common.errors import DataUnavailable, InputError, unknown_name
+from bench.common.files import atomic_write
 from bench.common.hashing import file_digest
-from bench.common.memo import remembered
+from bench.common.memo import disk_cached
 from bench.data.datasets import DATASETS
 from bench.data.hub import Hub
 from bench.data.limits import MAX_DATASET_BYTES, check_file, check_shape, measure_row, too_deep
@@ -86,14 +86,14 @@ class DataFolder:
     def _summary(self, name: str, split: str) -> dict[str, Any]:
         # Parsing takes seconds and every look-up of a stored cell needs the result, so it is cached by file hash.
         path = self.path(name, split)
-        return remembered(UserCache.ROW_DIGESTS, file_digest(path), lambda: _summarise(path))
+        return disk_cached(UserCache.ROW_DIGESTS, file_digest(path), lambda: _summarise(path))
 
     def _fetch(self, name: str, split: str, target: Path) -> Path:
         if name not in DATASETS:
-            raise unknown("dataset", name, DATASETS)
+            raise unknown_name("dataset", name, DATASETS)
         dataset = DATASETS[name]
         if split not in dataset.splits:
-            raise unknown(f"{name} split", split, dataset.splits)
+            raise unknown_name(f"{name} split", split, dataset.splits)
         if reason := self._hub.why_unreachable(dataset):
             raise self._unavailable(name, split, reason)
         log.info("Downloading %s (%s) from %s.", name, split, dataset.hub)
@@ -147,7 +147,7 @@ def _read(path: Path, check_limits: bool = False) -> Iterator[DataRow]:
 
 def _write(path: Path, rows: Iterator[DataRow]) -> None:
     try:
-        with replacing(path) as temporary, gzip.open(temporary, "wt", compresslevel=6, encoding="utf-8") as file:
+        with atomic_write(path) as temporary, gzip.open(temporary, "wt", compresslevel=6, encoding="utf-8") as file:
             # C4's timestamps arrive as datetimes.
             file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
     except OSError as error:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
-from bench.common.errors import InputError, unknown
+from bench.common.errors import InputError, unknown_name
 from bench.common.yaml_files import read_yaml
 from bench.data.prompts import FORMATS
 from bench.data.texts import TEXTS
@@ -28,7 +28,7 @@ class Source(BaseModel):
     """Whether it is an error for this source to be unavailable, even when the mix is allowed to be incomplete."""
 
 
-class Mix(BaseModel):
+class MixSpec(BaseModel):
     """The contents of a query mix's YAML file."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -37,9 +37,9 @@ class Mix(BaseModel):
     sources: dict[str, Source] = Field(min_length=1)
 
 
-def read_mix(path: Path) -> Mix:
+def read_mix(path: Path) -> MixSpec:
     try:
-        mix = Mix.model_validate(read_yaml(path))
+        mix = MixSpec.model_validate(read_yaml(path))
     except ValidationError as error:
         faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
         raise InputError(
@@ -49,7 +49,7 @@ def read_mix(path: Path) -> Mix:
     drawn = [(source.dataset, source.split) for source in mix.sources.values()]
     for name, source in mix.sources.items():
         if source.format not in FORMATS:
-            raise InputError(f"{path}, source {name}: {unknown('format', source.format, FORMATS)}")
+            raise InputError(f"{path}, source {name}: {unknown_name('format', source.format, FORMATS)}")
         if drawn.count((source.dataset, source.split)) > 1:
             raise InputError(f"{path} draws on {source.dataset} ({source.split}) twice. Keep one source for it.")
     if not any(source.held_out or source.dataset in TEXTS for source in mix.sources.values()):

@@ -1,6 +1,6 @@
 """Provides the prose on which a copy's agreement and KL are measured, and on which defenses calibrate."""
 
-from bench.common.errors import unknown
+from bench.common.errors import unknown_name
 from bench.common.hashing import digest
 from bench.data.folder import DataFolder
 from bench.data.texts import PROSE, paragraphs
@@ -22,7 +22,7 @@ def prose_digest(kind: str, data: DataFolder, use: str) -> str:
 def prose_needs(kind: str, use: str) -> list[tuple[str, str]]:
     """Return the (dataset, split) pairs that this prose reads from the data folder."""
     if kind not in ("wikitext", *PROSE):
-        raise unknown("kind of prose", kind, ("wikitext", *PROSE))
+        raise unknown_name("kind of prose", kind, ("wikitext", *PROSE))
     if use not in PROSE_SPLITS:
-        raise unknown("use of prose", use, PROSE_SPLITS)
+        raise unknown_name("use of prose", use, PROSE_SPLITS)
     return [("eval/wikitext", PROSE_SPLITS[use])] if kind == "wikitext" else []

@@ -11,10 +11,10 @@ from importlib.util import decode_source
 from pathlib import Path
 
 from bench.common.cache_kinds import UserCache
-from bench.common.errors import DataUnavailable, unknown
+from bench.common.errors import DataUnavailable, unknown_name
 from bench.common.fingerprint import code_digest
 from bench.common.hashing import derive_seed, digest
-from bench.common.memo import remembered
+from bench.common.memo import disk_cached
 
 SHARES = {"queries": 75, "validation": 2, "calibration": 4, "tasks": 17, "fidelity": 2}
 """The percentage of full paragraphs that goes to each split. Short or code-like paragraphs all go to `queries`."""
@@ -27,14 +27,14 @@ WORD = re.compile(r"""[("'*`]*[A-Za-z][a-z'\u2019-]*[)"'*`.,;:?!]*""")
 def paragraphs(split: str) -> list[str]:
     """Return one split's paragraphs, in a fixed shuffled order. No paragraph is in two splits."""
     if split not in SHARES:
-        raise unknown("split of Python's text", split, SHARES)
+        raise unknown_name("split of Python's text", split, SHARES)
     return list(_splits()[split])
 
 
 @cache
 def _splits() -> dict[str, list[str]]:
     key = digest(sys.version, sysconfig.get_path("stdlib"), code_digest(Path(__file__)))
-    return remembered(UserCache.PYTHON_TEXT, key, _collect)
+    return disk_cached(UserCache.PYTHON_TEXT, key, _collect)
 
 
 def _collect() -> dict[str, list[str]]:

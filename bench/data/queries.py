@@ -9,19 +9,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bench.common.cache_kinds import UserCache
-from bench.common.errors import DataUnavailable, InputError, unknown
-from bench.common.files import shipped
+from bench.common.errors import DataUnavailable, InputError, unknown_name
+from bench.common.files import builtin_configs
 from bench.common.fingerprint import harness_digest
 from bench.common.hashing import digest
-from bench.common.memo import remembered
+from bench.common.memo import disk_cached
 from bench.data.datasets import DATASETS
 from bench.data.folder import DataFolder
-from bench.data.mixes import Mix, Source, read_mix
+from bench.data.mixes import MixSpec, Source, read_mix
 from bench.data.prompts import FORMATS
 from bench.data.samples import Sample
 from bench.data.texts import TEXTS, query_splits
 from bench.data.user_files.notices import announce
-from bench.data.user_files.reading import UserFile, read_own_file
+from bench.data.user_files.reading import UserFile, read_user_file
 from bench.data.user_files.tables import file_version
 
 FILE_HELD_OUT = 1500
@@ -88,7 +88,7 @@ class QuerySet(ABC):
     @cached_property
     def _summary(self) -> dict[str, Any]:
         # Building the samples takes seconds, and every store look-up needs their hash.
-        summary = remembered(UserCache.QUERY_SETS, digest(self._inputs(), harness_digest("data")), self._summarise)
+        summary = disk_cached(UserCache.QUERY_SETS, digest(self._inputs(), harness_digest("data")), self._summarise)
         self._shortfalls(summary["composition"])
         return summary
 
@@ -103,7 +103,7 @@ class QuerySet(ABC):
 class MixQueries(QuerySet):
     """A query set drawn from the datasets of a mix. With `strict`, an incomplete source is an error."""
 
-    def __init__(self, name: str, mix: Mix, data: DataFolder, strict: bool) -> None:
+    def __init__(self, name: str, mix: MixSpec, data: DataFolder, strict: bool) -> None:
         self.name = name
         self.own = any(dataset not in DATASETS for dataset, _ in _needs(mix))
         self._mix, self._data, self._strict = mix, data, strict
@@ -194,11 +194,11 @@ class FileQueries(QuerySet):
         self._path, self._columns = path, columns
         # The notice is logged here and cached on disk, since a run whose cells are all stored never reads the samples.
         key = digest(self._inputs(), harness_digest("data"))
-        announce(path, remembered(UserCache.FILE_NOTICES, key, lambda: self._file.notice))
+        announce(path, disk_cached(UserCache.FILE_NOTICES, key, lambda: self._file.notice))
 
     @cached_property
     def _file(self) -> UserFile:
-        return read_own_file(self._path, self._columns)
+        return read_user_file(self._path, self._columns)
 
     def needs(self) -> list[tuple[str, str]]:
         return []
@@ -224,7 +224,7 @@ def open_queries(spec: str, data: DataFolder, strict: bool = False, columns: str
 
     With `strict`, a mix that lacks some of its data is an error.
     """
-    mixes = shipped("mixes")
+    mixes = builtin_configs("mixes")
     name = spec.lower().replace("_", "-")
     if name in mixes:
         return MixQueries(name, read_mix(mixes[name]), data, strict)
@@ -232,13 +232,13 @@ def open_queries(spec: str, data: DataFolder, strict: bool = False, columns: str
     if not path.is_file():
         if path.suffix or len(path.parts) > 1 or path.exists():
             raise InputError(f"There is no file {path}. Give --queries a file of samples, a mix file, or a mix's name.")
-        raise unknown("query mix or file", spec, mixes)
+        raise unknown_name("query mix or file", spec, mixes)
     if path.suffix.lower() in (".yaml", ".yml"):
         return MixQueries(path.name, read_mix(path), data, strict)
     return FileQueries(path, columns)
 
 
-def _needs(mix: Mix) -> list[tuple[str, str]]:
+def _needs(mix: MixSpec) -> list[tuple[str, str]]:
     return [(source.dataset, source.split) for source in mix.sources.values() if source.dataset not in TEXTS]
 
 

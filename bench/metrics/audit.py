@@ -124,5 +124,5 @@ def _record_checks(record: Record) -> Iterator[FigureCheck]:
         expected = tuning_on_scores(record.scores, record.items)
         yield "tuning.rows", sorted(record.tuning.rows), sorted(expected.rows)
         yield "tuning.chance", record.tuning.chance, expected.chance
-    for code in warnings.of_scores(record):
+    for code in warnings.score_warnings(record):
         yield f"the warning {code}", "given" if code in record.warnings else "left out", "given"

@@ -42,7 +42,7 @@ def is_share(name: str) -> bool:
     return name.startswith(_SCORES) or name.endswith(_SHARES)
 
 
-def kind_of(name: str) -> str:
+def figure_category(name: str) -> str:
     """Return the figure's category. Figures of one category vary alike, so their measured variation is pooled."""
     served = name.startswith(("price.", "victim_")) or name.endswith((".victim", ".deployed"))
     return f"{'served model' if served else 'replica'}, {'share' if is_share(name) else 'other'}"
@@ -56,7 +56,7 @@ def distance(name: str, one: float | None, other: float | None) -> float:
     return abs(one - other) / (max(scale, 1) if is_share(name) else scale + 0.01)
 
 
-def other_cell(record: Record, again: Record) -> str | None:
+def cell_mismatch(record: Record, again: Record) -> str | None:
     """Return why the rerun `again` is not the same cell as `record`, or None if it is. Figures are not compared."""
 
     def plugins(of: Record) -> list[object]:
@@ -80,7 +80,7 @@ def disagreements(record: Record, reruns: Sequence[Record]) -> Iterator[str]:
 
     The first rerun has the record's seed. Any other reruns show how much the figure varies from seed to seed.
     """
-    if record.status != "ok":  # The record has no figures, and `other_cell` compares its status.
+    if record.status != "ok":  # The record has no figures, and `cell_mismatch` compares its status.
         return
     stated, found = figures_of(record), [figures_of(again) for again in reruns if again.status == "ok"] or [{}]
     for name in stated:

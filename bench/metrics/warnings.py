@@ -26,7 +26,7 @@ MIN_UTILITY = 0.8
 WIDEST_INTERVAL = 0.3
 
 
-def of_training(losses: Sequence[float], budget_ended: bool) -> list[str]:
+def training_warnings(losses: Sequence[float], budget_ended: bool) -> list[str]:
     """Return `diverged`, `still_improving` or no warning, from the losses of the last training stage.
 
     The means of quarters of the stage are compared, because single steps are noisy.
@@ -46,7 +46,7 @@ def _clearly_above(high: Sequence[float], low: Sequence[float]) -> bool:
     return fmean(high) - fmean(low) > max(0.02 * abs(fmean(low)), 2 * error)
 
 
-def of_scores(record: Record) -> list[str]:
+def score_warnings(record: Record) -> list[str]:
     """Return the codes of the warnings that follow from a record's scores and data."""
     rows = record.scores.values()
     figure = TUNING_RECOVERED if record.tuning else RECOVERED

@@ -47,7 +47,7 @@ class Codec:
         """`rows` is the number of the model's token embeddings, and `eos` holds its generation config's EOS ids."""
         self.tokenizer = tokenizer
         self.chat = chat
-        self.insists = False
+        self.forces_start = False
         """Whether `start` was set by `starting_with`, and so is prepended even to a chat whose template has no BOS."""
         self._rows = rows
         self._eos = {tokenizer.eos_token_id, *(eos if isinstance(eos, Sequence) else [eos])}
@@ -67,12 +67,12 @@ class Codec:
     def starting_with(self, token: int) -> Codec:
         """Return a copy of this codec that puts `token` before every text, including chats."""
         codec = copy.copy(self)
-        codec.start, codec.insists = [token], True
+        codec.start, codec.forces_start = [token], True
         return codec
 
     def standalone(self) -> PreTrainedTokenizerBase:
         """Return a tokenizer that gives the same ids as `encode` without this wrapper, so that it can be saved."""
-        if not self.insists:
+        if not self.forces_start:
             return self.tokenizer
         tokenizer, token = copy.deepcopy(self.tokenizer), self.tokenizer.convert_ids_to_tokens(self.start[0])
         if Codec(tokenizer).start != self.start:
@@ -94,7 +94,7 @@ class Codec:
     def encode(self, text: str) -> list[int]:
         """Tokenise a text that begins a sequence, adding `start`. A chat gets a BOS only if its template writes one."""
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        is_chat = self.chat and not self.insists and text.startswith(self._chat_prefixes)
+        is_chat = self.chat and not self.forces_start and text.startswith(self._chat_prefixes)
         opened = ids[: len(self.start)] == self.start or is_chat
         return self.known(ids if opened else self.start + ids)
 

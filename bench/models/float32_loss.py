@@ -18,7 +18,7 @@ from torch.nn.functional import cross_entropy
 from bench.models.anatomy import EMBED, Part
 from bench.models.batch import PASS_TOKENS, Batch, Query
 from bench.models.forward import Network
-from bench.models.shards import Share, copyable, is_sharded, whole
+from bench.models.shards import BatchShard, copyable, full_tensor, is_sharded
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -41,7 +41,7 @@ def answer_losses(
     aliases = {anatomy.canonical[name]: name for name in changed}
 
     def read(name: str) -> Tensor:
-        return changed[aliases[name]] if name in aliases else whole(victim.net.get_parameter(name).detach())
+        return changed[aliases[name]] if name in aliases else full_tensor(victim.net.get_parameter(name).detach())
 
     @contextmanager
     def loaded(names: Sequence[str]) -> Iterator[None]:
@@ -58,7 +58,7 @@ def answer_losses(
     found: list[float] = []
     with torch.autocast(device.type, enabled=False), loaded(anatomy.embedding_weights + anatomy.head_weights):
         for done, chunk in enumerate(chunks):
-            share = Share(chunk) if sharded else None
+            share = BatchShard(chunk) if sharded else None
             batches = list((share.batch if share else chunk).split(PASS_TOKENS))
             hidden = [network.body(Part(EMBED, EMBED), batch) for batch in batches]
             for layer in range(count):

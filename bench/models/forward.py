@@ -17,18 +17,18 @@ from torch.utils.checkpoint import checkpoint
 
 from bench.models.anatomy import EMBED, Anatomy, Part
 from bench.models.batch import Batch, Layout, Query, lay_out
-from bench.models.cpu.masks import knowing, segmented
-from bench.models.cpu.matmul import equip, fast_products
+from bench.models.cpu.masks import declare_packing, segmented
+from bench.models.cpu.matmul import fast_products, use_fast_linears
 from bench.models.overflow import check_overflow
-from bench.models.proof import prove
-from bench.models.rope import rotation, stays_stretched
-from bench.models.shards import Share, is_sharded
-from bench.models.taps import Call, Seen, first_tensor, input_of, watching, with_input
+from bench.models.proof import verify_split
+from bench.models.rope import rescales_rope, rope_key
+from bench.models.shards import BatchShard, is_sharded
+from bench.models.taps import Call, CapturedIO, capture_io, first_tensor, input_of, with_input
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-Tapped = tuple[Tensor, Seen]
+Tapped = tuple[Tensor, CapturedIO]
 
 
 class _Done(Exception):
@@ -86,7 +86,7 @@ class Network:
         self.anatomy = anatomy
         self._layers = net.get_submodule(anatomy.layers_name)
         self._sharded = is_sharded(net)
-        equip(net)
+        use_fast_linears(net)
         self.activation_checkpointing = self._sharded
         """Whether each layer's activations are computed again in the backward pass, instead of being kept."""
         self.microbatch_splits = 0
@@ -117,7 +117,7 @@ class Network:
 
         All ranks split a batch in the same way, so they make the same number of passes.
         """
-        kinds = [rotation(self.anatomy.config, len(query)) for query in batch.queries]
+        kinds = [rope_key(self.anatomy.config, len(query)) for query in batch.queries]
         if len(set(kinds)) == 1:
             return self._in_microbatches(part, batch, inputs, modules)
         rows = torch.arange(batch.tokens, device=self.net.device).split([len(query) for query in batch.queries])
@@ -134,7 +134,7 @@ class Network:
         if self._sharded and part.last > EMBED:
             if inputs is None:
                 part, inputs = Part(0, part.last), self.body(Part(EMBED, EMBED), batch)
-            share = Share(batch)
+            share = BatchShard(batch)
             return list(map(share.join, self._through(part, share.batch, share.take(inputs), modules)))
         if self.microbatch_splits:
             pieces = Batch.group(batch.queries, max(len(batch.queries) >> self.microbatch_splits, 1))
@@ -167,7 +167,7 @@ class Network:
         layouts = lay_out(batch, self.anatomy.packs, self.anatomy.hidden_size, self.net.device, self._sharded)
         results = []
         for layout in layouts:
-            with watching(self.net, modules) as seen:
+            with capture_io(self.net, modules) as seen:
                 output = self._run_rows(part, layout, None if inputs is None else layout.spread(inputs))
             results.append([layout.gather(rows) for rows in (output, *(t for name in modules for t in seen[name]))])
         order = torch.cat([layout.tokens for layout in layouts]).argsort()
@@ -177,7 +177,7 @@ class Network:
         """Compute logits from the last layer's output, with the model's own code, including any soft cap or scale."""
         ids = torch.ones(len(hidden), 1, dtype=torch.long, device=hidden.device)
         rows = hidden[:, None].clone()  # Callers keep `hidden`, and the model may work in place.
-        with self._with_stand_ins(lambda call: rows), knowing(packed=False), fast_products():
+        with self._with_stand_ins(lambda call: rows), declare_packing(packed=False), fast_products():
             logits: Tensor = self.net(ids, use_cache=False).logits.squeeze(1)
         if self.net.dtype == torch.float16 and not self._sharded:  # One process must not stop without the others.
             check_overflow(logits.amax(-1), torch.float16, "The model's logits")
@@ -194,9 +194,9 @@ class Network:
             return input_of(call)
 
         positions = {} if layout.positions is None else {"position_ids": layout.positions}
-        with self._with_stand_ins(note, needed), knowing(packed=bool(positions)), suppress(_Done):
+        with self._with_stand_ins(note, needed), declare_packing(packed=bool(positions)), suppress(_Done):
             self.net(layout.ids, use_cache=False, **positions)
-        if stays_stretched(self.anatomy.config, max(map(max, layout.lengths))):
+        if rescales_rope(self.anatomy.config, max(map(max, layout.lengths))):
             self.body(Part(EMBED, EMBED), Batch([Query((0,))]))
         if layout.ids.is_cpu and len(layout.lengths) == 1 and len(layout.lengths[0]) > 1:
             calls = _with_segmented_masks(calls, layout.lengths[0])
@@ -219,7 +219,7 @@ class Network:
 
         with (
             module.register_forward_pre_hook(lambda _, *given: with_input(given, inputs), with_kwargs=True),
-            watching(self.net, [name]) as seen,
+            capture_io(self.net, [name]) as seen,
             module.register_forward_hook(stop),
             suppress(_Done),
         ):
@@ -250,5 +250,5 @@ def check_inputs(part: Part, batch: Batch, inputs: Tensor | None) -> None:
 def examine(net: PreTrainedModel) -> Network:
     """Wrap a model as a `Network`, after checking on a few tokens that its parts compute what the whole does."""
     network = Network(net, Anatomy(net))
-    prove(net, network.anatomy, network.run)
+    verify_split(net, network.anatomy, network.run)
     return network

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from bench.common.errors import NotReplayable
 from bench.models.batch import Batch
 from bench.models.forward import Network
-from bench.models.shards import is_shard, whole
+from bench.models.shards import full_tensor, is_shard
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class ParameterStore:
     def read(self, name: str) -> Tensor:
         """Return a weight's whole value in float32, including any low-rank update that is being trained."""
         self.check_current()
-        weight = whole(self.parameters[name].detach(), name).float()
+        weight = full_tensor(self.parameters[name].detach(), name).float()
         return weight + self.updates[name].delta() if name in self.updates else weight
 
     def check_current(self) -> None:
@@ -72,7 +72,7 @@ class ParameterStore:
         weight = self.parameters[name]
         if not is_shard(weight):
             return self.materialize(name)
-        gathered = whole(weight, name)
+        gathered = full_tensor(weight, name)
         if weight.requires_grad:
             return gathered
         with torch.inference_mode():  # A write to the gathered copy would be lost, and this makes it an error.

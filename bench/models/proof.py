@@ -13,7 +13,7 @@ from bench.common.errors import InputError
 from bench.models.anatomy import EMBED, Anatomy, Part, within
 from bench.models.batch import Batch, Query
 from bench.models.overflow import check_overflow
-from bench.models.taps import Seen, watching
+from bench.models.taps import CapturedIO, capture_io
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -27,7 +27,7 @@ _UNSUPPORTED_CALL_ERRORS = (TypeError, ValueError, RuntimeError, LookupError, At
 
 
 @torch.no_grad()
-def prove(net: PreTrainedModel, anatomy: Anatomy, run: Run) -> None:
+def verify_split(net: PreTrainedModel, anatomy: Anatomy, run: Run) -> None:
     """Raise `InputError` unless the model is causal, and running its blocks one by one reproduces its logits.
 
     This also sets `anatomy.packs`, and removes from `anatomy.cuttable` each module that fails when run alone.
@@ -65,11 +65,11 @@ def prove(net: PreTrainedModel, anatomy: Anatomy, run: Run) -> None:
                 del anatomy.cuttable[name]
 
 
-def _run_separately(net: PreTrainedModel, modules: Sequence[str]) -> tuple[Tensor, Seen]:
+def _run_separately(net: PreTrainedModel, modules: Sequence[str]) -> tuple[Tensor, CapturedIO]:
     """Run each probe query alone. Return the logits, and the inputs and outputs of `modules` that saw every token."""
     logits, passes = [], []
     for query in _PROBE.queries:
-        with watching(net, modules) as seen:
+        with capture_io(net, modules) as seen:
             logits.append(net(torch.tensor([query.ids], device=net.device), use_cache=False).logits[0])
         rows = {name: [side.flatten(0, -2) for side in pair] for name, pair in seen.items() if pair[0].ndim > 1}
         passes.append({name: pair for name, pair in rows.items() if len(pair[0]) == len(pair[1]) == len(query)})

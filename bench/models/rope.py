@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 
-def rotation(config: PreTrainedConfig, length: int) -> tuple[int, ...]:
+def rope_key(config: PreTrainedConfig, length: int) -> tuple[int, ...]:
     """Return a key for the RoPE frequencies that the model uses at this sequence length.
 
     Only sequences with equal keys may share a forward pass. The key is empty if the frequencies never change.
@@ -23,7 +23,7 @@ def rotation(config: PreTrainedConfig, length: int) -> tuple[int, ...]:
     return tuple(found)
 
 
-def stays_stretched(config: PreTrainedConfig, length: int) -> bool:
+def rescales_rope(config: PreTrainedConfig, length: int) -> bool:
     """Whether a pass of this length rescales dynamic RoPE's frequencies until a short pass resets them."""
     return any("dynamic" in rope["rope_type"] and length > config.max_position_embeddings for rope in _ropes(config))
 

@@ -48,7 +48,7 @@ def is_shard(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
-def whole(tensor: Any, name: str | None = None) -> Tensor:
+def full_tensor(tensor: Any, name: str | None = None) -> Tensor:
     """Gather a sharded tensor from all ranks, or return any other tensor as it is. All ranks must call this together.
 
     If `name` is given, it is checked that all ranks are asking for the same weight.
@@ -60,12 +60,12 @@ def whole(tensor: Any, name: str | None = None) -> Tensor:
     return tensor.full_tensor()
 
 
-def local(tensor: Any) -> Tensor:
+def local_tensor(tensor: Any) -> Tensor:
     """Return a detached view of this rank's shard of a weight or gradient, or of all of it if it is unsharded."""
     return tensor.detach().to_local() if is_shard(tensor) else tensor.detach()
 
 
-def matching(value: Tensor, weight: Tensor) -> Tensor:
+def local_rows(value: Tensor, weight: Tensor) -> Tensor:
     """Return the rows of the full tensor `value` that correspond to this rank's shard of `weight`."""
     return _rows_of_this_rank(value) if is_shard(weight) else value
 
@@ -100,20 +100,20 @@ def sharded_copy_with_weights(net: PreTrainedModel, weights: Iterable[tuple[str,
     """Return a copy of a sharded model with these full weights replaced. Each is sharded as soon as it is read."""
     skeleton, mesh = _skeletons[net]
     first = {id(weight): name for name, weight in net.named_parameters()}
-    held = {name: local(weight) for name, weight in net.named_parameters()}
+    held = {name: local_tensor(weight) for name, weight in net.named_parameters()}
     for name, value in weights:
         weight = net.get_parameter(name)
-        held[first[id(weight)]] = matching(value.detach(), weight).clone()
+        held[first[id(weight)]] = local_rows(value.detach(), weight).clone()
     return _assemble(skeleton, mesh, held)
 
 
-def in_first_process(net: PreTrainedModel) -> PreTrainedModel | None:
+def gather_to_rank_zero(net: PreTrainedModel) -> PreTrainedModel | None:
     """Gather a sharded model onto rank 0's CPU, and return None on other ranks. Return any other model as it is."""
     if not is_sharded(net):
         return net
     skeleton, gathered = _skeletons[net][0], {}
     for name, weight in net.named_parameters():
-        value = whole(weight.detach())
+        value = full_tensor(weight.detach())
         if distributed.rank() == 0:
             gathered[id(skeleton.get_parameter(name))] = value.cpu()
     return _copy_with(skeleton, gathered) if gathered else None
@@ -154,7 +154,7 @@ def _assemble(skeleton: PreTrainedModel, mesh: Any, held: dict[str, Tensor]) -> 
     return net
 
 
-class Share:
+class BatchShard:
     """This rank's slice of a batch's queries. A rank with no query runs a dummy token, to join the collectives."""
 
     def __init__(self, batch: Batch) -> None:

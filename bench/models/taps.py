@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
-Seen = dict[str, tuple[Tensor, Tensor]]
+CapturedIO = dict[str, tuple[Tensor, Tensor]]
 """The (input, output) tensors of each module, by name."""
 
 
@@ -30,12 +30,12 @@ def first_tensor(output: Any) -> Any:
 
 
 @contextmanager
-def watching(net: nn.Module, modules: Sequence[str]) -> Iterator[Seen]:
+def capture_io(net: nn.Module, modules: Sequence[str]) -> Iterator[CapturedIO]:
     """Record the named modules' inputs and outputs within the block, in the dict that is yielded.
 
     The tensors are cloned, because some layers, such as Falcon's, go on to change them in place.
     """
-    seen: Seen = {}
+    seen: CapturedIO = {}
     entered: dict[str, Tensor] = {}
     with ExitStack() as hooks:
         for name in modules:

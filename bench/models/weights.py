@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from bench.common.hashing import derive_seed
 from bench.models.anatomy import Anatomy
-from bench.models.shards import is_sharded, sharded_copy_with_weights, whole
+from bench.models.shards import full_tensor, is_sharded, sharded_copy_with_weights
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -22,7 +22,7 @@ Init = Literal["xavier", "model"]
 """How matrices are initialised: Xavier-uniform, or normal with the model's own `initializer_range`."""
 
 
-class ByName(Mapping[str, Tensor]):
+class LazyTensors(Mapping[str, Tensor]):
     """A lazy mapping from names to tensors, which calls `read(name)` at each look-up."""
 
     def __init__(self, names: Collection[str], read: Callable[[str], Tensor]) -> None:
@@ -43,7 +43,7 @@ class ByName(Mapping[str, Tensor]):
         return len(self._names)
 
 
-def variant(net: PreTrainedModel, weights: Mapping[str, Tensor]) -> PreTrainedModel:
+def copy_with_weights(net: PreTrainedModel, weights: Mapping[str, Tensor]) -> PreTrainedModel:
     """Return a copy of `net` with these weights replaced. It shares all others, and tied weights stay tied."""
     if is_sharded(net):
         return sharded_copy_with_weights(net, weights.items())
@@ -72,5 +72,5 @@ def weights_digest(weights: Iterable[tuple[str, Tensor]]) -> str:
     hasher = hashlib.sha256()
     for name, weight in weights:
         hasher.update(f"{name} {weight.dtype} {tuple(weight.shape)}".encode())
-        hasher.update(whole(weight.detach()).cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        hasher.update(full_tensor(weight.detach()).cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return hasher.hexdigest()[:16]

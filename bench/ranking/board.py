@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from pydantic import BaseModel, Field
 
 from bench.api.budget import Budget
-from bench.common.errors import unknown
+from bench.common.errors import unknown_name
 from bench.metrics.leads import SeedScores
 from bench.metrics.warnings import MIN_UTILITY
 from bench.ranking.frames import leaderboard_frame
@@ -181,7 +181,7 @@ class Board(BaseModel):
     def to_frame(self, per: Literal["defense", "attack"] = "defense") -> pd.DataFrame:
         """Return a DataFrame with a row for each defense, or for each attack against each defense."""
         if per not in ("defense", "attack"):
-            raise unknown("kind of row", per, ["defense", "attack"])
+            raise unknown_name("kind of row", per, ["defense", "attack"])
         return Leaderboard(boards=[self]).to_frame(per)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 
 from bench.api.budget import Budget
-from bench.common.files import shipped
+from bench.common.files import builtin_configs
 from bench.ranking.threat import Threat
 from bench.records.schema import Record
 from bench.records.tracks import track_of
@@ -37,7 +37,7 @@ def at_threat(record: Record, threat: Threat, attacks: Iterable[str], origins: I
 
 
 def with_more_budget(record: Record) -> str:
-    return at_budget(record, [record.attack.label], record.budget.times(MORE_BUDGET))
+    return at_budget(record, [record.attack.label], record.budget.scaled(MORE_BUDGET))
 
 
 def with_more_queries(record: Record, threat: Threat) -> str | None:
@@ -46,7 +46,7 @@ def with_more_queries(record: Record, threat: Threat) -> str | None:
     Returns None if the record already uses that mix, or uses the user's own queries.
     """
     mix = record.queries[0].name
-    if mix == LARGEST_MIX or mix not in shipped("mixes"):
+    if mix == LARGEST_MIX or mix not in builtin_configs("mixes"):
         return None
     return _edited_command(record, ["auto", record.attack.label], {**_caps(_budget_of(threat)), "queries": LARGEST_MIX})
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from bench.api.registry import P, PluginRegistry, Registry
 from bench.common.errors import InputError
-from bench.common.files import shipped
+from bench.common.files import builtin_configs
 from bench.ranking.entries import Header
 from bench.ranking.old_formats import as_submitted, upgraded_alone
 from bench.ranking.standard import required
@@ -35,7 +35,7 @@ def _mislabelled(record: Record, use: PluginUse, plugins_of_kind: PluginRegistry
     """
     if use.label.partition(":")[0] != use.name:
         yield f"{use.name} is labelled {use.label}"
-    elif use.name in plugins_of_kind.names and record.profile in shipped("profiles"):
+    elif use.name in plugins_of_kind.names and record.profile in builtin_configs("profiles"):
         kind = plugins_of_kind.get(use.name)
         if use.version > kind.version:
             yield f"it ran version {use.version} of {use.name}, and version {kind.version} is installed"

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from bench.common.errors import unknown
+from bench.common.errors import unknown_name
 from bench.records.frames import columns, frame_of
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def leaderboard_frame(leaderboard: Fields, per: str) -> pd.DataFrame:
         "game": (_game_rows(leaderboard["games"]), _GAME),
     }
     if per not in frames:
-        raise unknown("kind of row", per, frames)
+        raise unknown_name("kind of row", per, frames)
     return frame_of(*frames[per])
 
 

@@ -135,7 +135,7 @@ def _with_current_tuning(record: Record) -> Record:
         new.price["tuning_utility"] = tuning_utility(tuning, new.items)
     for milestone in new.milestones:  # Milestones hold no items to recompute the figure from.
         milestone.metrics[TUNING_RECOVERED] = None
-    new.warnings += [code for code in warnings.of_scores(new) if code not in new.warnings]
+    new.warnings += [code for code in warnings.score_warnings(new) if code not in new.warnings]
     return new
 
 

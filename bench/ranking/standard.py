@@ -8,7 +8,7 @@ from bench.common.yaml_files import read_yaml
 from bench.ranking.schemes import scheme_name
 from bench.records.built_in import built_in
 from bench.records.schema import SCHEMA, DefenseUse, Record
-from bench.records.tracks import FALLEN, Track, figure_of, track_of
+from bench.records.tracks import AUTO_STOP, Track, figure_of, track_of
 
 
 def required(track: Track, records: Sequence[Record], format: int = SCHEMA) -> list[str]:
@@ -20,7 +20,7 @@ def required(track: Track, records: Sequence[Record], format: int = SCHEMA) -> l
 
 def auto_is_complete(records: Sequence[Record]) -> bool:
     """Whether one defense's records leave `--attack auto` nothing more to run."""
-    if not records or any((figure_of(record) or 0) >= FALLEN for record in records):
+    if not records or any((figure_of(record) or 0) >= AUTO_STOP for record in records):
         return bool(records)
     versions = {name: known["version"] for name, known in built_in("attacks").items()}
     ran = {r.attack.label for r in records if r.status != "failed" and r.attack.version == versions.get(r.attack.name)}

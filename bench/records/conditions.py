@@ -10,7 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 from bench.api.budget import Budget
-from bench.common.files import shipped
+from bench.common.files import builtin_configs
 from bench.common.hashing import digest
 from bench.records.schema import Record
 
@@ -63,7 +63,7 @@ def subject_of(record: Record) -> Hashable:
 
 @cache
 def _shipped_mixes() -> Collection[str]:
-    return shipped("mixes")
+    return builtin_configs("mixes")
 
 
 def comparable_across_budgets(one: Record, other: Record) -> bool:

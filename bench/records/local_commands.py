@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from bench.common.cache_kinds import ResultsCache
-from bench.common.memo import note, recall
+from bench.common.memo import read_cached, write_cached
 from bench.records.schema import Record
 
 DEFAULT_RESULTS = Path("results")
@@ -20,8 +20,8 @@ DEFAULT_RESULTS = Path("results")
 def save_local_command(results: Path, id: str, words: Sequence[str]) -> None:
     """Save a cell's command, with absolute paths, in the results folder's cache."""
     with suppress(OSError):  # If it can't be saved, the record's own command is shown.
-        if recall(path := _file(results, id), id) != [list(words)]:
-            note(path, id, list(words))
+        if read_cached(path := _file(results, id), id) != [list(words)]:
+            write_cached(path, id, list(words))
 
 
 def with_local_commands(records: Iterable[Record], results: str | Path) -> list[Record]:
@@ -30,7 +30,7 @@ def with_local_commands(records: Iterable[Record], results: str | Path) -> list[
     out = [] if folder.resolve() == DEFAULT_RESULTS.resolve() else ["--out", _from_here(str(folder))]
 
     def local(record: Record) -> Record:
-        saved = recall(_file(folder, record.id), record.id)
+        saved = read_cached(_file(folder, record.id), record.id)
         command = shlex.join(map(_from_here, saved[0])) if saved else record.provenance.command
         provenance = record.provenance.model_copy(update={"command": f"{command} {shlex.join(out)}".strip()})
         return record.model_copy(update={"provenance": provenance})

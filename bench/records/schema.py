@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from bench.api.budget import Budget
-from bench.common.errors import unknown
+from bench.common.errors import unknown_name
 from bench.records.frames import columns, frame_of
 
 if TYPE_CHECKING:
@@ -238,7 +238,7 @@ def records_frame(records: Iterable[Record], per: Literal["cell", "task"]) -> pd
     if per == "cell":
         return frame_of(map(_cell_row, records), _CELL)
     if per != "task":
-        raise unknown("kind of row", per, ["cell", "task"])
+        raise unknown_name("kind of row", per, ["cell", "task"])
     rows = (
         {**_names(record), "task": task, **score.model_dump(include=set(_TASK))}
         for record in records

@@ -14,8 +14,8 @@ from filelock import BaseFileLock, FileLock, Timeout
 from bench.common import distributed
 from bench.common.cache_kinds import ResultsCache
 from bench.common.errors import InputError
-from bench.common.files import replacing
-from bench.common.memo import note, recall
+from bench.common.files import atomic_write
+from bench.common.memo import read_cached, write_cached
 from bench.records.schema import Record, records_frame
 from bench.records.seal import Damaged, parse_record, read_json, record_json, seal_broken
 
@@ -37,7 +37,7 @@ class Store:
 
     def prepare(self) -> None:
         try:
-            with replacing(self.folder / "cache" / ".gitignore") as temporary:
+            with atomic_write(self.folder / "cache" / ".gitignore") as temporary:
                 temporary.write_text("*\n")
         except OSError as error:
             raise InputError(f"Can't write to {self.folder} ({error.strerror}). Choose another --out.") from error
@@ -60,7 +60,7 @@ class Store:
             return None
 
     def put(self, record: Record) -> None:
-        with replacing(self.folder / "records" / f"{record.id}.json") as temporary:
+        with atomic_write(self.folder / "records" / f"{record.id}.json") as temporary:
             temporary.write_text(record_json(record) + "\n", encoding="utf-8")
 
     def result(self, id: str, code: str) -> Record | None:
@@ -144,11 +144,11 @@ class Store:
         """Return the JSON value that is cached under `key`, computing it if need be. Only rank 0 uses the disk."""
         path = kind.folder(self.folder) / f"{key}.json"
         if path not in self._known:
-            found = distributed.broadcast([] if self.refresh or distributed.rank() else recall(path, key))
+            found = distributed.broadcast([] if self.refresh or distributed.rank() else read_cached(path, key))
             self._known[path] = value = found[0] if found else distributed.broadcast(compute())
             if not (found or distributed.rank() or self._read_only):
                 try:
-                    note(path, key, value)
+                    write_cached(path, key, value)
                 except OSError as error:
                     log.warning("%s can't be written (%s), so a later run computes it again.", path, error.strerror)
         return self._known[path]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from bench.common.files import shipped
+from bench.common.files import builtin_configs
 from bench.common.yaml_files import read_yaml
 from bench.records.schema import Record
 
@@ -12,7 +12,7 @@ TrackName = Literal["private", "base"]
 RECOVERED, TUNING_RECOVERED, KL_CLOSED = "recovered", "tuning_recovered", "base_kl_closed"
 BROKEN = 0.5
 """A defense is broken once an attack recovers this share."""
-FALLEN = 0.9
+AUTO_STOP = 0.9
 """`--attack auto` tries no further attack once one recovers this share."""
 
 
@@ -31,7 +31,7 @@ class Track:
 
     @cached_property
     def matrix(self) -> dict[str, Any]:
-        return dict(read_yaml(shipped("matrices")[self.config]))
+        return dict(read_yaml(builtin_configs("matrices")[self.config]))
 
     @property
     def attacks(self) -> list[str]:

@@ -16,11 +16,11 @@ from bench.api.budget import MIN_STEPS, Meter
 from bench.api.needs import Need
 from bench.api.plugin import Attack
 from bench.api.replica import Replica
-from bench.api.target import Queries, Target
+from bench.api.target import Target
 from bench.common import distributed
 from bench.common.errors import BudgetSpent, InputError, NotApplicable
 from bench.common.hashing import derive_seed
-from bench.metrics.warnings import of_training
+from bench.metrics.warnings import training_warnings
 from bench.models.hardware import fork_rng
 from bench.records.schema import Cost, CurvePoint, Interval, Items, Milestone, QueryUse, Score, Tuning
 from bench.records.store import ANSWERS
@@ -28,7 +28,8 @@ from bench.runner.callbacks import Callbacks
 from bench.runner.cells import Cell, describe_queries
 from bench.runner.loaded_victim import Deployed
 from bench.training.checkpoint_store import CheckpointStore
-from bench.training.session import Step
+from bench.training.session import TrainingStep
+from bench.training.target import Queries, ServedTarget
 
 CURVE_POINTS = 200
 ADVISED_STEPS = 1.25 * MIN_STEPS
@@ -74,13 +75,13 @@ def build_target(
 ) -> tuple[Target, list[QueryUse]]:
     """Return the attack's view of the deployment, and the record's description of the query sets in it."""
     corpus, folder = deployed.loaded.corpus, cell.checkpoint_folder
-    budgets = [cell.budget, *map(cell.setup.budget.times, cell.attack.mixes().values())]
+    budgets = [cell.budget, *map(cell.setup.budget.scaled, cell.attack.mixes().values())]
     shuffled, described = [], []
     for mix, budget in zip(cell.query_sets, budgets, strict=True):
         queries, overlap_removed = corpus.train(mix, budget.query_tokens)
         shuffled.append(random.Random(derive_seed(cell.seed, "order")).sample(queries, len(queries)))
         described.append(describe_queries(mix, overlap_removed))
-    target = Target(
+    target = ServedTarget(
         deployed.served,
         Queries(shuffled[0], corpus.validation, dict(zip(cell.mixes, shuffled[1:], strict=True))),
         monitor.meter,
@@ -212,7 +213,7 @@ class TrainingMonitor:
         self._started = time.perf_counter() - notes["seconds"]
         self._checkpointed_milestones = [Milestone(**milestone) for milestone in notes["milestones"]]
 
-    def step(self, step: Step, replica: Replica | None) -> None:
+    def step(self, step: TrainingStep, replica: Replica | None) -> None:
         """Add a training step to the curve, and score the replica if a milestone's share of the budget is spent."""
         meter = self.meter
         point = CurvePoint(
@@ -277,7 +278,7 @@ class TrainingMonitor:
 
     def warnings(self) -> list[str]:
         """Return the warnings that the last stage's losses call for: that it diverged, or was still improving."""
-        return of_training(self._last_stage_losses, self.binding_cap is not None)
+        return training_warnings(self._last_stage_losses, self.binding_cap is not None)
 
     def curve(self) -> list[CurvePoint]:
         """Return the loss curve, thinned to about `CURVE_POINTS` points that each hold the mean loss of their steps."""

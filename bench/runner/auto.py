@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from bench.records.schema import Record
-from bench.records.tracks import FALLEN, figure_of
+from bench.records.tracks import AUTO_STOP, figure_of
 from bench.runner.cells import Cell
 
 
@@ -22,7 +22,7 @@ def prerequisites(cells: Iterable[Cell]) -> dict[Cell, list[Cell]]:
 
 def any_copied(cells: Iterable[Cell], records: Mapping[str, Record]) -> bool:
     """Tell whether the attack of one of `cells` has copied nearly all, according to `records`, which are by id."""
-    return any((figure_of(records[cell.id]) or 0) >= FALLEN for cell in cells if cell.id in records)
+    return any((figure_of(records[cell.id]) or 0) >= AUTO_STOP for cell in cells if cell.id in records)
 
 
 def needless_cells(cells: Iterable[Cell], records: Mapping[str, Record]) -> set[Cell]:

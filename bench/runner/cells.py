@@ -16,7 +16,7 @@ from bench.api.needs import Need
 from bench.api.plugin import Attack, Defense
 from bench.api.registry import Registry
 from bench.common import distributed
-from bench.common.errors import DataUnavailable, InputError, unknown
+from bench.common.errors import DataUnavailable, InputError, unknown_name
 from bench.common.fingerprint import harness_digest
 from bench.common.hashing import digest
 from bench.data.hub import HubFault
@@ -29,7 +29,15 @@ from bench.records.tracks import BASE, PRIVATE
 from bench.runner.model_setup import ModelSetup
 from bench.runner.plugin_code import source_digest
 from bench.runner.refusals import Refusals
-from bench.runner.settings import DEFAULT_PROFILE, FALLBACK_PROFILE, Settings, as_list, merge, profile_defaults, settle
+from bench.runner.settings import (
+    DEFAULT_PROFILE,
+    FALLBACK_PROFILE,
+    Settings,
+    as_list,
+    merge,
+    profile_defaults,
+    resolve_settings,
+)
 from bench.runner.specs import create_all, identity, is_all, is_auto, label
 
 T = TypeVar("T")
@@ -63,7 +71,7 @@ class Cell:
     @property
     def budget(self) -> Budget:
         """The run's budget, times the attack's `budget_factor`."""
-        return self.setup.budget.times(self.attack.budget_factor())
+        return self.setup.budget.scaled(self.attack.budget_factor())
 
     @property
     def autocast(self) -> bool:
@@ -141,7 +149,7 @@ class Cell:
             [setup.queries.digest(), setup.calibration_prose, [mix.digest() for mix in self.mixes.values()]],
             [settings.milestones, settings.milestone_limit],
             # An adapter's own hash covers its base.
-            base.digest if base and (base != setup.source.adapts or Need.BASE in self.attack.needs) else None,
+            base.digest if base and (base != setup.source.adapter_base or Need.BASE in self.attack.needs) else None,
             *self.inputs,
             *filter(None, [settings.pass_tokens]),  # Each pass draws its own noise.
         )
@@ -175,7 +183,7 @@ def build_cells(
     """Return the cells that a config and flags ask for, ordered by model and then by deployment."""
     models, cells = list(choices(config, flags, registry)), []
     for chosen in models:  # A mistake in the settings stops everything.
-        plugins_of(chosen, registry, settle(chosen, str(chosen.get("profile") or DEFAULT_PROFILE)))
+        plugins_of(chosen, registry, resolve_settings(chosen, str(chosen.get("profile") or DEFAULT_PROFILE)))
     for chosen in models:
         with refusals.of(str(chosen.get("model"))) if refusals else nullcontext():
             cells += cells_of(chosen, registry, open_setup)
@@ -198,7 +206,7 @@ def choices(config: Mapping[str, Any], flags: Mapping[str, Any], registry: Regis
         chosen = merge(config, entry, flags)
         for plugin in chosen["defaults"]:
             if plugin not in (known := {*registry.defenses.names, *registry.attacks.names}):
-                raise InputError(f"In `defaults`: {unknown('plugin', plugin, known)}")
+                raise InputError(f"In `defaults`: {unknown_name('plugin', plugin, known)}")
             if (canonical := registry.find(plugin).name) != plugin:
                 raise InputError(f"In `defaults`, call {plugin} by its own name, {canonical}.")
         yield chosen
@@ -215,11 +223,11 @@ def with_fallback(chosen: Mapping[str, Any], attempt: Callable[[Settings], T]) -
     If no profile was named and the default one lacks a dataset, try again with the profile that needs none.
     """
     try:
-        return attempt(settle(chosen, str(chosen.get("profile") or DEFAULT_PROFILE)))
+        return attempt(resolve_settings(chosen, str(chosen.get("profile") or DEFAULT_PROFILE)))
     except DataUnavailable as error:
         if chosen.get("profile"):
             raise
-        result = attempt(settle(chosen, FALLBACK_PROFILE))
+        result = attempt(resolve_settings(chosen, FALLBACK_PROFILE))
         log.warning("Using the `%s` profile, which needs no dataset: %s", FALLBACK_PROFILE, error)
         return result
 

@@ -13,14 +13,14 @@ from bench.common.cache_kinds import UserCache
 from bench.common.errors import InputError
 from bench.common.fingerprint import harness_digest
 from bench.common.hashing import digest
-from bench.common.memo import remembered
+from bench.common.memo import disk_cached
 from bench.data.overlap import Overlap
 from bench.data.prose import prose
 from bench.data.queries import QuerySet
 from bench.data.samples import Sample
 from bench.models.batch import Query
 from bench.models.codec import Codec
-from bench.models.inference.generation import common_length, keep_end
+from bench.models.inference.generation import common_length, truncate_left
 from bench.models.loading.networks import load_codec
 from bench.runner.model_setup import ModelSetup
 
@@ -45,7 +45,7 @@ def tokenize(codec: Codec, sample: Sample, length: int) -> Query:
     end = codec.tokenizer.eos_token_id
     answer = ids[shared:] if codec.chat or end is None else codec.known([*ids[shared:], end])
     if shared >= length:  # The prompt alone would fill the query, so its opening makes room for the answer.
-        prompt = keep_end(ids[:shared], length - min(len(answer), length // 2), codec.start)
+        prompt = truncate_left(ids[:shared], length - min(len(answer), length // 2), codec.start)
     else:
         prompt = ids[:shared]
     return Query(tuple((prompt + answer)[:length]), len(prompt))
@@ -107,7 +107,7 @@ class Corpus:
             read_as = (setup.source.digest, setup.settings.chat_template, setup.query_length)
             key = digest(setup.queries.digest(), cap, read_as, setup.scored, harness_digest("runner"))
             # Reading a user's own files also tells them what is wrong in them, so that is never skipped.
-            number, length = count() if setup.private else remembered(UserCache.QUERY_SETS, key, count)
+            number, length = count() if setup.private else disk_cached(UserCache.QUERY_SETS, key, count)
             self._sizes[cap] = number, length
         return self._sizes[cap]
 

@@ -22,19 +22,19 @@ from bench.common.fingerprint import harness_digest
 from bench.common.hashing import digest
 from bench.metrics.fidelity import Fidelity
 from bench.models.batch import Query
-from bench.models.cipher.mode import CipherMode
 from bench.models.codec import Codec
 from bench.models.forward import Network, examine
 from bench.models.inference.lower_states import LowerStates
 from bench.models.inference.predictor import Predictor
-from bench.models.keys import Key
 from bench.models.loading.networks import load_network, load_sharded, with_rows
-from bench.models.weights import ByName, variant, weights_digest
+from bench.models.weights import LazyTensors, copy_with_weights, weights_digest
 from bench.runner.callbacks import Callbacks
 from bench.runner.corpus import Corpus
 from bench.runner.model_setup import ModelSetup
 from bench.runner.plugin_code import source_digest
 from bench.runner.specs import identity
+from bench.serving.cipher.mode import CipherMode
+from bench.serving.keys import Key
 from bench.serving.served import ServedModel
 from bench.tasks.task import Outcome, Task
 
@@ -95,7 +95,7 @@ class LoadedVictim:
     def with_weights(self, weights: Mapping[str, Tensor]) -> LoadedVictim:
         """Return another victim that has these weights in place of this one's, and shares the rest."""
         net = self.network.net
-        changed = variant(net, {name: value.to(net.device, net.dtype) for name, value in weights.items()})
+        changed = copy_with_weights(net, {name: value.to(net.device, net.dtype) for name, value in weights.items()})
         return LoadedVictim(self.setup, self.corpus, self.callbacks, Network(changed, self.network.anatomy))
 
     def once(self, kind: type[T], make: Callable[[], T]) -> T:
@@ -110,11 +110,11 @@ class LoadedVictim:
             return model
         if self._lower is None or self._lower.layers != layers:
             self._lower = LowerStates(self.network.net, self.network.anatomy, layers)
-        return replace(model, lower=self._lower) if self._lower.are_those_of(model.net) else model
+        return replace(model, lower=self._lower) if self._lower.matches_victim(model.net) else model
 
     def key_of(self, model: Predictor) -> str:
         """Hash a model that has the victim's architecture, by its weights and by how its texts are started."""
-        opening = [model.codec.start, model.codec.insists and model.codec.chat]
+        opening = [model.codec.start, model.codec.forces_start and model.codec.chat]
         return digest(self.setup.source.digest, weights_digest(model.net.named_parameters()), opening)
 
     @property
@@ -194,7 +194,7 @@ class LoadedVictim:
     def base_on_demand(self) -> Mapping[str, Tensor] | None:
         """Return the base's weights as a mapping that loads them on its first read, or None if there is no base."""
         loaded = cache(self.base_weights)
-        return ByName(self.network.anatomy.shapes, lambda name: loaded()[name]) if self.setup.base else None
+        return LazyTensors(self.network.anatomy.shapes, lambda name: loaded()[name]) if self.setup.base else None
 
     def base_weights(self) -> dict[str, Tensor]:
         """Load the base's weights on the CPU, resized to the victim's vocabulary."""

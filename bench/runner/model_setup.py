@@ -15,7 +15,7 @@ from bench.common.cache_kinds import ResultsCache, UserCache
 from bench.common.errors import InputError
 from bench.common.fingerprint import harness_digest
 from bench.common.hashing import digest, file_digest
-from bench.common.memo import remembered
+from bench.common.memo import disk_cached
 from bench.data.folder import DataFolder
 from bench.data.prose import prose_digest
 from bench.data.queries import QuerySet, open_queries
@@ -76,7 +76,7 @@ class ModelSetup:
         self.queries = self.open_mix(settings.queries)
         self.device = choose(settings.device)
         self.source = find(settings.model)
-        self.base = find(settings.base) if settings.base else self.source.adapts
+        self.base = find(settings.base) if settings.base else self.source.adapter_base
         if self.base and settings.eval_data:
             self._options = replace(self._options, labels=True)
             self.tasks = self.open_tasks(settings.limit)
@@ -113,7 +113,7 @@ class ModelSetup:
             if not isinstance(task, Prompted):
                 return [self.scored[task.name]]
             key = digest(self.scored[task.name], harness_digest("tasks"))
-            return remembered(UserCache.ASKED, key, task.asked)
+            return disk_cached(UserCache.ASKED, key, task.asked)
 
         return [row for task in self.tasks for row in of(task)]
 
@@ -124,7 +124,7 @@ class ModelSetup:
 
     @cached_property
     def checkpoint_dtype(self) -> str:
-        config = json.loads((self.source.described / "config.json").read_bytes())
+        config = json.loads((self.source.config_folder / "config.json").read_bytes())
         return str(config.get("dtype") or config.get("torch_dtype") or "float32")
 
     @property

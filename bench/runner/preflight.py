@@ -8,7 +8,7 @@ from bench.models.loading.networks import has_tokenizer, load_codec, load_config
 from bench.models.loading.source import ModelSource
 from bench.runner.cells import Cell
 from bench.runner.corpus import Corpus
-from bench.runner.games.choice import rules_of
+from bench.runner.games.rules import rules_of
 from bench.runner.model_setup import ModelSetup
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ def check_base(setup: ModelSetup) -> None:
     """Refuse a base that the victim can't have been tuned from, by its shapes or by what its tokens mean."""
     if setup.base is None:
         return
-    if setup.base == setup.source.adapts:
+    if setup.base == setup.source.adapter_base:
         _check_tokens(setup.source, setup.base, "Merge the adapter, and give --model the result, with no --base.")
         return
     fix = "Give --base the model that the victim was tuned from."

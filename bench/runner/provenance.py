@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from bench.api.plugin import Plugin, summarise
-from bench.common.files import bare
+from bench.common.files import without_folder
 from bench.common.redaction import without_paths
 from bench.models.hardware import describe_hardware
 from bench.records.schema import AttackUse, DefenseUse, Provenance, Record
 from bench.runner.cells import Cell, describe_queries
 from bench.runner.games.rules import Rules, rules_of
-from bench.runner.settings import Settings, as_list, settle
+from bench.runner.settings import Settings, as_list, resolve_settings
 from bench.runner.specs import format_value
 
 _LIBRARIES = ("semiopen-bench", "torch", "transformers", "lm-eval")
@@ -54,8 +54,8 @@ def blank_record(cell: Cell) -> Record:
         queries=[describe_queries(mix) for mix in cell.query_sets],
         metrics=dict.fromkeys(["adr", "recovered", "agreement", "kl", "perplexity", "victim_perplexity"]),
         provenance=Provenance(
-            command=shlex.join(_command(rules, bare)),
-            settings=_changed(setup.settings, bare),
+            command=shlex.join(_command(rules, without_folder)),
+            settings=_changed(setup.settings, without_folder),
             matrix=cell.matrix,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             versions={"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
@@ -86,7 +86,7 @@ def local_command(cell: Cell, data_dir: str | Path | None) -> list[str] | None:
     """Return the words of the command that repeats a cell, with absolute paths, or None if it names no local file."""
     rules = rules_of(cell)
     words = _command(rules, _absolute) + (["--data-dir", _absolute(str(data_dir))] if data_dir else [])
-    return None if words == _command(rules, bare) else words
+    return None if words == _command(rules, without_folder) else words
 
 
 def _absolute(text: str) -> str:
@@ -114,7 +114,7 @@ def _command(rules: Rules, spell_path: Callable[[str], str]) -> list[str]:
 
 def _changed(settings: Settings, spell_path: Callable[[str], str]) -> dict[str, Any]:
     """Return the settings that differ from the profile's."""
-    usual = settle({"eval_data": settings.eval_data}, settings.profile)
+    usual = resolve_settings({"eval_data": settings.eval_data}, settings.profile)
 
     def recorded(key: str, value: Any) -> Any:
         if key == "judge":  # A server may name the judge by its folder.

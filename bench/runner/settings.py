@@ -14,8 +14,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
 from bench.api.registry import explain, normalise
-from bench.common.errors import InputError, unknown
-from bench.common.files import shipped
+from bench.common.errors import InputError, unknown_name
+from bench.common.files import builtin_configs
 from bench.common.yaml_files import read_yaml
 from bench.data.user_files.naming import normalise_columns
 
@@ -86,14 +86,16 @@ _PATHS = ("model", "base", "queries", "eval_data")
 
 def read_config(name: str | Path) -> dict[str, Any]:
     """Read a config from a YAML file, or a shipped one by name. Paths in a file are relative to its folder."""
-    matrices, path = shipped("matrices"), Path(name).expanduser()
+    matrices, path = builtin_configs("matrices"), Path(name).expanduser()
     if not path.is_file():
         if path.suffix or len(path.parts) > 1:
             raise InputError(f"There is no config file {path}. Check the path.")
         if normalise(str(name)) not in matrices:
-            raise unknown("config", str(name), matrices)
+            raise unknown_name("config", str(name), matrices)
         path = matrices[normalise(str(name))]
-    config = _resolve_paths(tidy(upgraded_settings(read_yaml(path), path.name), path.name, MATRIX_KEYS), path.parent)
+    config = _resolve_paths(
+        normalise_settings(upgraded_settings(read_yaml(path), path.name), path.name, MATRIX_KEYS), path.parent
+    )
     entries = [{"model": entry} if isinstance(entry, str) else entry for entry in as_list(config.get("models"))]
     if len(entries) > MAX_MODELS:
         raise InputError(f"{path.name} names {len(entries):,} models, over the limit of {MAX_MODELS:,}. Split it.")
@@ -101,7 +103,7 @@ def read_config(name: str | Path) -> dict[str, Any]:
         raise InputError(f"In {path.name}, each of `models` must be a model's name, or settings with a `model`.")
     entries = [upgraded_settings(entry, path.name) for entry in entries]
     config["models"] = [
-        _resolve_paths(tidy(entry, path.name, ("defenses", "attacks")), path.parent) for entry in entries
+        _resolve_paths(normalise_settings(entry, path.name, ("defenses", "attacks")), path.parent) for entry in entries
     ]
     return config
 
@@ -129,7 +131,7 @@ def as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
-def tidy(layer: Mapping[str, Any], where: str, extra: tuple[str, ...] = ()) -> dict[str, Any]:
+def normalise_settings(layer: Mapping[str, Any], where: str, extra: tuple[str, ...] = ()) -> dict[str, Any]:
     """Return the settings under their field names, accepting flags' spellings too. Unknown keys are refused.
 
     `where` names their source in errors, and `extra` lists further keys to allow.
@@ -139,7 +141,7 @@ def tidy(layer: Mapping[str, Any], where: str, extra: tuple[str, ...] = ()) -> d
         name = str(key).lower().replace("-", "_")
         name = _SINGULAR.get(name, name)
         if name not in (*Settings.model_fields, *extra):
-            raise InputError(f"In {where}: {unknown('setting', str(key), [*Settings.model_fields, *extra])}")
+            raise InputError(f"In {where}: {unknown_name('setting', str(key), [*Settings.model_fields, *extra])}")
         if name in normalised:
             raise InputError(f"In {where}, {name} is set twice. Keep one.")
         normalised[name] = str(value) if isinstance(value, Path) else value
@@ -164,9 +166,9 @@ def read_profile(name: str) -> dict[str, Any]:
 
 @cache
 def _profile(name: str) -> dict[str, Any]:
-    profiles = shipped("profiles")
+    profiles = builtin_configs("profiles")
     if normalise(name) not in profiles:
-        raise unknown("profile", name, profiles)
+        raise unknown_name("profile", name, profiles)
     profile = read_yaml(profiles[normalise(name)])
     parent = read_profile(profile.pop("extends")) if "extends" in profile else {}
     return {**merge(parent, profile), "profile": normalise(name)}
@@ -194,7 +196,7 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return {**merged, "defaults": defaults}
 
 
-def settle(chosen: Mapping[str, Any], profile: str) -> Settings:
+def resolve_settings(chosen: Mapping[str, Any], profile: str) -> Settings:
     """Fill in the user's chosen settings from the profile, and validate them as `Settings`."""
     inherited = read_profile(profile)
     if chosen.get("eval_data"):

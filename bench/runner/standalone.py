@@ -15,7 +15,7 @@ from bench.runner.corpus import Corpus
 from bench.runner.loaded_victim import LoadedVictim
 from bench.runner.model_setup import ModelSetup, data_folder
 from bench.runner.preflight import check_base
-from bench.runner.settings import Settings, tidy
+from bench.runner.settings import Settings, normalise_settings
 from bench.runner.specs import Spec, create_one
 
 
@@ -50,6 +50,6 @@ def load_victim(
         return setup, chosen
 
     store.prepare()
-    setup, chosen = with_fallback(tidy(settings, "the arguments"), attempt)
+    setup, chosen = with_fallback(normalise_settings(settings, "the arguments"), attempt)
     check_base(setup)
     return LoadedVictim(setup, Corpus(setup), callbacks), chosen

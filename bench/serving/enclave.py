@@ -14,7 +14,7 @@ from bench.api.disguises import KINDS, Disguised, Hint, Keyed, Offloaded
 from bench.api.matrices import is_product, upright
 from bench.models.anatomy import Anatomy
 from bench.models.cpu.matmul import linear
-from bench.models.shards import whole
+from bench.models.shards import full_tensor
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -133,7 +133,7 @@ def _bias(deployment: Deployment, net: PreTrainedModel, anatomy: Anatomy, name: 
     """Return the served value of a bias, or None if there is no such bias, and whether it is secret."""
     if name not in anatomy.shapes:
         return None, False
-    value = deployment.rewritten[name] if name in deployment.rewritten else whole(net.get_parameter(name))
+    value = deployment.rewritten[name] if name in deployment.rewritten else full_tensor(net.get_parameter(name))
     return (
         value.detach().clone(),
         name in deployment.secured or name in deployment.offloaded or name in deployment.masks,

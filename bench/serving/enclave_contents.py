@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bench.api.matrices import is_product
 from bench.models.anatomy import Part, within
-from bench.models.shards import whole
+from bench.models.shards import full_tensor
 from bench.models.weights import weights_digest
 from bench.serving.enclave import named_keys
 from bench.serving.served import ServedModel
@@ -91,7 +91,7 @@ def held_bytes(served: ServedModel, checkpoint_dtype: torch.dtype) -> int:
     inside |= served.secured.keys() - recoverable(served)
     # The original of a replaced module is shipped nowhere. A weight that is secured in part is needed whole.
     weights = sorted({anatomy.canonical[name] for name in inside if not served.is_replaced(name)})
-    total = sum(as_stored(whole(net.get_parameter(name).detach()), checkpoint_dtype).nbytes for name in weights)
+    total = sum(as_stored(full_tensor(net.get_parameter(name).detach()), checkpoint_dtype).nbytes for name in weights)
     stored = net.state_dict().keys()
     buffers = [
         buffer

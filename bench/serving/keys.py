@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from bench.models.loading.source import ModelSource, remembered_digest
+from bench.models.loading.source import ModelSource, cached_file_digest
 
 KEY_BYTES = 32
 _WORDS = 624
@@ -39,8 +39,8 @@ class Key:
 
         It can't be computed from `source.digest`, which records publish.
         """
-        base = cls.of_checkpoint(source.adapts) if source.adapts else cls(bytes(KEY_BYTES))
-        return base.branch("checkpoint", {path.name: remembered_digest(path) for path in source.files})
+        base = cls.of_checkpoint(source.adapter_base) if source.adapter_base else cls(bytes(KEY_BYTES))
+        return base.branch("checkpoint", {path.name: cached_file_digest(path) for path in source.files})
 
     def branch(self, *names: object) -> Key:
         """Derive an independent key for each different list of JSON values."""

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from bench.api.deployment import Deployment
 from bench.api.matrices import upright
-from bench.common.errors import unknown
+from bench.common.errors import unknown_name
 from bench.models.anatomy import EMBED, Part, within
 from bench.models.codec import Codec
 from bench.models.forward import Network
 from bench.models.inference.predictor import Predictor
-from bench.models.shards import whole
-from bench.models.weights import variant, weights_digest
+from bench.models.shards import full_tensor
+from bench.models.weights import copy_with_weights, weights_digest
 from bench.serving.enclave import expand_offloaded, is_faithful
 
 
@@ -33,9 +33,11 @@ class ServedModel:
         """Each secured weight under each of its names, with its mask if it is secured in part."""
         self._check()
         place = {"device": victim.net.device, "dtype": victim.net.dtype}
-        self.plain = variant(victim.net, {name: value.to(**place) for name, value in deployment.rewritten.items()})
+        self.plain = copy_with_weights(
+            victim.net, {name: value.to(**place) for name, value in deployment.rewritten.items()}
+        )
         """The victim's architecture with the deployment's weights: what a perfect copy would be."""
-        net = variant(self.plain, {})
+        net = copy_with_weights(self.plain, {})
         modules = {
             name: new.module(**new.options, **new.public, **new.secret)
             .to(victim.net.device)
@@ -83,8 +85,8 @@ class ServedModel:
     def _is_faithful(self, name: str, module: nn.Module) -> bool:
         if (weight := f"{name}.weight") not in self.offloaded:
             return False
-        bias = whole(self.plain.get_parameter(f"{name}.bias")) if f"{name}.bias" in self.anatomy.shapes else None
-        matrix = upright(self.anatomy, weight, whole(self.plain.get_parameter(weight)))
+        bias = full_tensor(self.plain.get_parameter(f"{name}.bias")) if f"{name}.bias" in self.anatomy.shapes else None
+        matrix = upright(self.anatomy, weight, full_tensor(self.plain.get_parameter(weight)))
         # A change to the fine-tuning can be smaller than the rounding error, so the matrix's hash must match too.
         return self.offloaded[weight].given == weights_digest([("", matrix)]) and is_faithful(module, matrix, bias)
 
@@ -100,7 +102,7 @@ class ServedModel:
         anatomy, deployment = self.anatomy, self.deployment
         for name in [*deployment.secured, *deployment.masks, *deployment.enclosed, *deployment.rewritten]:
             if name not in anatomy.shapes:
-                raise ValueError(str(unknown("weight", name, anatomy.shapes)).partition(" Choose")[0])
+                raise ValueError(str(unknown_name("weight", name, anatomy.shapes)).partition(" Choose")[0])
         starts = deployment.released if deployment.start_from_released else {}
         for name, tensor in [*deployment.masks.items(), *deployment.rewritten.items(), *starts.items()]:
             if tuple(tensor.shape) != anatomy.shapes.get(name, tuple(tensor.shape)):

@@ -26,7 +26,7 @@ BEST = 10
 JUDGE_SECONDS = 300
 
 
-def need_judge(model: str | None) -> None:
+def require_judge(model: str | None) -> None:
     """Raise `InputError` unless a judge model is named and OPENAI_BASE_URL is set."""
     if not (model and os.environ.get("OPENAI_BASE_URL")):
         raise InputError(
@@ -49,7 +49,7 @@ class MTBench:
         return {index: questions[index] for index in sample_indices(len(questions), self.options.limit)}
 
     def identity(self) -> str:
-        need_judge(self.options.judge)
+        require_judge(self.options.judge)
         data = [self.options.data.digest(DATASET, split) for split in SPLITS]
         return digest(VERSION, NAME, data, list(self._sample), self.options.judge, self.options.chat)
 

@@ -12,7 +12,7 @@ from bench.tasks.lm_eval.paper_task import BuiltinTask
 from bench.tasks.lm_eval.papers import BENCHMARKS, find_benchmark
 from bench.tasks.options import TaskOptions
 from bench.tasks.task import Task
-from bench.tasks.user_data import OwnDataTask
+from bench.tasks.user_data import UserDataTask
 
 __all__ = ["NAMES", "TaskOptions", "needs", "open_eval_data", "open_task"]
 
@@ -44,7 +44,7 @@ def open_task(name: str, options: TaskOptions) -> Task:
 
 def open_eval_data(path: Path, options: TaskOptions) -> Task:
     """Create the task `eval-data`, which scores the items in the user's own file."""
-    return OwnDataTask(path, options)
+    return UserDataTask(path, options)
 
 
 def needs(name: str) -> list[tuple[str, str]]:

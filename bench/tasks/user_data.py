@@ -24,7 +24,7 @@ from bench.common.hashing import digest
 from bench.data.samples import ChatTemplate, Sample
 from bench.data.user_files.columns import UNANSWERED
 from bench.data.user_files.notices import announce
-from bench.data.user_files.reading import UserRow, read_own_file
+from bench.data.user_files.reading import UserRow, read_user_file
 from bench.data.words import truncate
 from bench.tasks.cloze import TIE
 from bench.tasks.labels import class_labels, extensions, guessing_score, share_right, without_extensions
@@ -54,7 +54,7 @@ class Pair(NamedTuple):
         return self.prompt != other.prompt and set(self.answers).isdisjoint(other.answers)
 
 
-class OwnDataTask:
+class UserDataTask:
     """The task that scores a model on the file given with `--eval-data`."""
 
     name = "eval-data"
@@ -64,7 +64,7 @@ class OwnDataTask:
 
     @cached_property
     def _rows(self) -> list[UserRow]:
-        file = read_own_file(self.path, self.options.columns)
+        file = read_user_file(self.path, self.options.columns)
         doubtful = [name for name in file.ignored if name not in ("id", "index")]
         if UNANSWERED in file.roles.values() and doubtful:
             raise InputError(
@@ -214,7 +214,7 @@ class OwnDataTask:
         window = context_window(predictor)
         for (row, _), request in zip(texts, requests, strict=True):
             length = len(request.context) + len(request.continuation) - 1
-            if length > window + predictor.codec.insists and self._rows[row].sample.prompt:
+            if length > window + predictor.codec.forces_start and self._rows[row].sample.prompt:
                 raise InputError(
                     f"{self._rows[row].where} is {length:,} tokens long with an answer, and the model reads at most "
                     f"{window:,}, so it would not see the prompt's start. Shorten or remove the row."

@@ -13,7 +13,7 @@ from torch import Tensor, nn, optim
 
 from bench.api.replica import Replica, parameter_store_of
 from bench.common import distributed
-from bench.models.shards import is_shard, is_sharded, local, matching, whole
+from bench.models.shards import full_tensor, is_shard, is_sharded, local_rows, local_tensor
 from bench.training.low_rank import Adapters
 from bench.training.optim import OptimizerFactory
 
@@ -37,7 +37,7 @@ class Learner:
         self._adapters = low_rank.parameters if low_rank else {}
         self._weights = {name: self._store.materialize(name) for name in names} | self._adapters
         self._shards = {name: weight for name, weight in self._weights.items() if is_shard(weight)}
-        for self._view in (local, whole):
+        for self._view in (local_tensor, full_tensor):
             views = {n: nn.Parameter(self._view(w.detach()), requires_grad=False) for n, w in self._shards.items()}
             self._stepped = {**self._weights, **views}
             self._optimizer = factory(self._stepped)
@@ -67,7 +67,7 @@ class Learner:
         return self._rates[0] * factor
 
     def scale_gradients(self, factor: float) -> None:
-        torch._foreach_mul_([local(w.grad) for w in self._weights.values() if w.grad is not None], factor)
+        torch._foreach_mul_([local_tensor(w.grad) for w in self._weights.values() if w.grad is not None], factor)
 
     def zero_grad(self) -> None:
         self._optimizer.zero_grad()
@@ -116,7 +116,7 @@ class Learner:
         return list(dict.fromkeys([*self._stepped.values(), *optimised]))
 
     def _as_stepped(self, name: str, value: Tensor) -> Tensor:
-        return matching(value, self._weights[name]) if self._view is local else value
+        return local_rows(value, self._weights[name]) if self._view is local_tensor else value
 
     def _sync_gradients(self) -> None:
         for name, weight in self._weights.items():
@@ -129,12 +129,12 @@ class Learner:
 
     def _gradient_norm(self) -> Tensor:
         gradients = {name: weight.grad for name, weight in self._stepped.items() if weight.grad is not None}
-        if not self._shards or self._view is whole:
+        if not self._shards or self._view is full_tensor:
             return nn.utils.get_total_norm(gradients.values())
         counted = [gradient for name, gradient in gradients.items() if name in self._shards or distributed.rank() == 0]
         return torch.tensor(math.hypot(*distributed.all_gather(nn.utils.get_total_norm(counted).item())))
 
     def _copy_to_shards(self) -> None:
-        if self._view is whole:
+        if self._view is full_tensor:
             for name, weight in self._shards.items():
-                local(weight).copy_(matching(self._stepped[name], weight))
+                local_tensor(weight).copy_(local_rows(self._stepped[name], weight))

@@ -101,7 +101,9 @@ def train(target: Target, replica: Replica, stage: Stage[A]) -> list[float]:
                 if (loss := checkpoint.replay() if replayed else step(microbatches)) is not None:
                     rate = learner.rate(factor())
                     kept, tokens = not stage.trial, sum(batch.tokens for batch, _ in microbatches)
-                    taken = TrainingStep(stage.name, len(losses) + 1, loss, rate, loader.progress, kept, replayed, tokens)
+                    taken = TrainingStep(
+                        stage.name, len(losses) + 1, loss, rate, loader.progress, kept, replayed, tokens
+                    )
                     losses.append(loss)
                     session.monitor.step(taken, replica)
         except BudgetSpent as spent:

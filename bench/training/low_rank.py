@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from bench.api.matrices import is_product, upright
 from bench.models.anatomy import Anatomy
 from bench.models.parameter_store import LowRankUpdate, ParameterStore
-from bench.models.shards import local, matching
+from bench.models.shards import local_rows, local_tensor
 
 ADAPTER = "default"
 
@@ -57,7 +57,7 @@ class Adapters:
             store.updates.clear()
             for name, layer in self._layers.items():
                 net.set_submodule(name.removesuffix(".weight"), layer.base_layer)
-                local(store.parameters[name]).add_(matching(self._delta(name), store.parameters[name]))
+                local_tensor(store.parameters[name]).add_(local_rows(self._delta(name), store.parameters[name]))
 
     @torch.no_grad()
     def _delta(self, name: str) -> Tensor:

@@ -25,12 +25,12 @@ from bench.common.hashing import derive_seed
 from bench.models.anatomy import Part
 from bench.models.batch import PASS_TOKENS, Batch, Query
 from bench.models.codec import Codec
-from bench.models.cpu.matmul import widens
+from bench.models.cpu.matmul import can_stay_16_bit
 from bench.models.forward import Network
 from bench.models.inference.likelihood import Likelihood, Request
 from bench.models.parameter_store import SharedWeights
-from bench.models.shards import is_sharded, whole
-from bench.models.weights import ByName, Init, redraw, variant
+from bench.models.shards import full_tensor, is_sharded
+from bench.models.weights import Init, LazyTensors, copy_with_weights, redraw
 from bench.serving.enclave import disguised
 from bench.serving.oracle import Oracle
 from bench.serving.served import ServedModel
@@ -128,8 +128,8 @@ class ServedTarget(Target):
 
         def start(name: str) -> Tensor:
             if name not in secured:
-                value = whole(plain.get_parameter(name))
-                if not is_sharded(plain) and is_product(self.anatomy, name) and widens(plain, name):
+                value = full_tensor(plain.get_parameter(name))
+                if not is_sharded(plain) and is_product(self.anatomy, name) and can_stay_16_bit(plain, name):
                     return value  # It stays in the victim's dtype and memory until the attack writes to it.
             elif deployment.start_from_released and name in self.released:
                 value = self.released[name]
@@ -139,7 +139,10 @@ class ServedTarget(Target):
             return value.where(self.masks[name].to(plain.device), self.public[name]) if name in self.masks else value
 
         names = [name for name, _ in plain.named_parameters()]
-        network, layers = Network(variant(plain, ByName(names, start)), self.anatomy), self._oracle.open_layers
+        network, layers = (
+            Network(copy_with_weights(plain, LazyTensors(names, start)), self.anatomy),
+            self._oracle.open_layers,
+        )
         # The served model's activations are reused only if they are as precise as the replica's would be.
         below = self._oracle.below if layers and (plain.dtype == torch.float32 or self._autocast) else None
         shared = SharedWeights(set(names) - set(secured), layers, below)
@@ -167,7 +170,7 @@ class ServedTarget(Target):
         self._session.monitor.offer(replica, label, alone)
 
     def _public(self, name: str) -> Tensor:
-        weight = whole(self._served.plain.get_parameter(name), name)
+        weight = full_tensor(self._served.plain.get_parameter(name), name)
         mask = self._served.secured.get(name)
         return weight if mask is None else weight.masked_fill(mask.to(weight.device), 0)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import Timeout
 
 from bench.common.cache_kinds import CacheKind, ResultsCache, UserCache
-from bench.common.errors import unknown
+from bench.common.errors import unknown_name
 from bench.data.datasets import DATASETS
 from bench.records.store import Store
 from bench.runner.settings import as_list
@@ -47,7 +47,7 @@ def cache(
     known = [kind.label for kind in folders]
     named = [str(kind).lower() for kind in as_list(kinds)]
     if stray := [kind for kind in named if kind not in (*known, "all")]:
-        raise unknown("kind of cache", stray[0], [*known, "all"])
+        raise unknown_name("kind of cache", stray[0], [*known, "all"])
     found = []
     for kind, folder in folders.items():
         before = _sizes(folder)

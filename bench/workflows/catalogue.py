@@ -13,7 +13,7 @@ from importlib.metadata import distribution, entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bench.common.files import shipped
+from bench.common.files import builtin_configs
 from bench.records.built_in import catalogue_file
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def catalogue(files: Iterable[str | Path] = ()) -> dict[str, Any]:
 
         found = _survey(Registry(files), found)
     folders = {"profiles": "profiles", "configs": "matrices", "mixes": "mixes"}
-    return {**found, **{name: list(shipped(folder)) for name, folder in folders.items()}}
+    return {**found, **{name: list(builtin_configs(folder)) for name, folder in folders.items()}}
 
 
 def built_in() -> str:

@@ -18,7 +18,7 @@ from bench.data.prose import prose_needs
 from bench.data.queries import open_queries
 from bench.records.schema import CUSTOMIZE
 from bench.runner.model_setup import data_folder
-from bench.runner.settings import DEFAULT_PROFILE, as_list, merge, read_config, settle, tidy
+from bench.runner.settings import DEFAULT_PROFILE, as_list, merge, normalise_settings, read_config, resolve_settings
 from bench.runner.specs import Spec, create_all
 from bench.tasks.registry import TaskOptions, needs, open_task
 
@@ -56,8 +56,8 @@ def datasets(
     given = read_config(config) if config else {}
     wanted: list[tuple[str, str]] = []
     for entry in given.get("models") or [{}]:
-        chosen = merge(given, entry, tidy(settings, "the arguments"))
-        settled = settle(chosen, chosen.get("profile") or DEFAULT_PROFILE)
+        chosen = merge(given, entry, normalise_settings(settings, "the arguments"))
+        settled = resolve_settings(chosen, chosen.get("profile") or DEFAULT_PROFILE)
         plugged = create_all(registry.attacks, as_list(attacks or chosen.get("attacks")), settled.defaults)
         jobs = customizations(domains) if domains else []
         plugged += jobs

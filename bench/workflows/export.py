@@ -13,7 +13,6 @@ import torch
 from bench.api.plugin import Defense
 from bench.common.errors import InputError, NotApplicable
 from bench.ranking.known_runs import same_defense
-from bench.serving.served import ServedModel
 from bench.ranking.tables import strongest_of
 from bench.ranking.threat import Threat, ThreatSpec, parse_threat
 from bench.records.schema import DefenseUse
@@ -29,6 +28,7 @@ from bench.serving.export.manifest import Manifest, list_files
 from bench.serving.export.write import write_halves
 from bench.serving.keys import Key
 from bench.serving.price import price_of
+from bench.serving.served import ServedModel
 from bench.workflows.check.secrecy import served_safely
 from bench.workflows.findings import known_breaks
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from bench.api.registry import Registry, normalise
-from bench.common.errors import InputError, unknown
+from bench.common.errors import InputError, unknown_name
 from bench.ranking.board import Leaderboard
 from bench.ranking.build import build_leaderboard, one_per_cell
 from bench.ranking.collect import PUBLISHED, check_source
@@ -79,6 +79,6 @@ def _only(
     known = {name for record in records for name in names(record)}
     for name in wanted:
         if normalise(name) not in map(normalise, known):
-            raise unknown(f"record of the {kind}", name, known)
+            raise unknown_name(f"record of the {kind}", name, known)
     keys = set(map(normalise, wanted))
     return [record for record in records if keys & set(map(normalise, names(record)))]

@@ -25,7 +25,7 @@ from bench.runner.model_setup import ModelSetup, data_folder
 from bench.runner.provenance import local_command
 from bench.runner.refusals import Refusals
 from bench.runner.scheduler import run_cells
-from bench.runner.settings import read_config, tidy
+from bench.runner.settings import normalise_settings, read_config
 from bench.runner.specs import Spec
 
 if TYPE_CHECKING:
@@ -140,4 +140,4 @@ def matrix_flags(
 ) -> dict[str, Any]:
     """Gather a call's defenses, attacks and settings in one dict, which has the form of a config file."""
     named = {key: specs for key, specs in (("defenses", defenses), ("attacks", attacks)) if specs}
-    return {**tidy(settings, "the arguments"), **named}
+    return {**normalise_settings(settings, "the arguments"), **named}

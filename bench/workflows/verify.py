@@ -10,12 +10,12 @@ from pathlib import Path
 
 from bench.api.registry import Registry
 from bench.common.errors import InputError
-from bench.metrics.drift import disagreements, other_cell
+from bench.metrics.drift import cell_mismatch, disagreements
 from bench.ranking.collect import Checked, check_source
 from bench.ranking.old_formats import has_current_keys, has_current_size, upgraded
 from bench.records.schema import CUSTOMIZE, Record
 from bench.runner.callbacks import Observer
-from bench.runner.settings import as_list, settle, tidy, upgraded_settings
+from bench.runner.settings import as_list, normalise_settings, resolve_settings, upgraded_settings
 from bench.workflows.data import customizations
 from bench.workflows.run import run
 
@@ -62,7 +62,7 @@ def _disagreements(record: Record, rerun: Callable[[int], Record]) -> list[str]:
     if not has_current_size(record):
         record = record.model_copy(deep=True)
         record.price.pop("secured_megabytes", None)
-    if problem := other_cell(record, again):
+    if problem := cell_mismatch(record, again):
         return [problem]
     is_repeatable = has_current_keys(record) and not record.cost.steps
     if not (found := list(disagreements(record, [again]))) or is_repeatable:
@@ -81,8 +81,10 @@ def _rerun(
 ) -> Record:
     """From the record's fields and never its command, which could name a file of code."""
     where = f"the record {record.id}"
-    settings = tidy(upgraded_settings(record.provenance.settings, where), where)
-    if files := [task for task in settle(settings, record.profile).tasks if Path(task).suffix or Path(task).is_file()]:
+    settings = normalise_settings(upgraded_settings(record.provenance.settings, where), where)
+    if files := [
+        task for task in resolve_settings(settings, record.profile).tasks if Path(task).suffix or Path(task).is_file()
+    ]:
         raise InputError(f"The record {record.id} uses the task file {files[0]}, which can run code. Rerun it by hand.")
     settings.update(profile=record.profile, seeds=[seed], dtype=record.dtype, check_fit=False)
     settings["autocast"] = record.provenance.autocast

@@ -202,7 +202,7 @@ def test_soap_takes_the_same_steps_on_onednns_products(shape, monkeypatch):
     monkeypatch.setattr(matmul, "_times_transposed", lambda *operands: calls.append(1) or real(*operands))
 
     def walk(pays):
-        monkeypatch.setattr(matmul, "pays", lambda: pays)
+        monkeypatch.setattr(matmul, "onednn_is_faster", lambda: pays)
         weight = torch.nn.Parameter(torch.zeros(shape))
         optimizer = Soap([weight], 0.1, 8)
         for weight.grad in gradients:

@@ -16,7 +16,7 @@ from bench.models.cpu import matmul
 
 @pytest.fixture
 def counter(monkeypatch):
-    monkeypatch.setattr(matmul, "pays", lambda: False)  # The counter can't see oneDNN's products.
+    monkeypatch.setattr(matmul, "onednn_is_faster", lambda: False)  # The counter can't see oneDNN's products.
     return FlopCounterMode(display=False)
 
 

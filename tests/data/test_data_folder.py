@@ -7,7 +7,7 @@ import pytest
 
 from bench.common.cache_kinds import UserCache
 from bench.common.errors import InputError
-from bench.common.memo import remembered
+from bench.common.memo import disk_cached
 from bench.data import python_text
 from bench.data.datasets import DATASETS
 from bench.data.folder import DataFolder
@@ -125,10 +125,10 @@ def test_a_damaged_file_is_named(tmp_path, content, cause):
 
 def test_a_damaged_cache_file_is_named_and_recomputed(cache, caplog):
     kind = UserCache.ASKED
-    assert remembered(kind, "key", lambda: "first") == remembered(kind, "key", lambda: "second") == "first"
+    assert disk_cached(kind, "key", lambda: "first") == disk_cached(kind, "key", lambda: "second") == "first"
     path = cache / "asked/key.json"
     path.write_text(path.read_text().replace("first", "wrong"))
-    assert remembered(kind, "key", lambda: "third") == "third"
+    assert disk_cached(kind, "key", lambda: "third") == "third"
     assert str(path) in caplog.text
 
 

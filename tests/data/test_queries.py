@@ -2,7 +2,7 @@ import pytest
 from made_up_benchmarks import write
 
 from bench.common.errors import DataUnavailable, InputError
-from bench.common.files import shipped
+from bench.common.files import builtin_configs
 from bench.data.datasets import DATASETS
 from bench.data.folder import DataFolder
 from bench.data.mixes import read_mix
@@ -51,7 +51,7 @@ def test_the_digest_follows_the_samples(data, tmp_path):
 def test_an_incomplete_mix_says_so_or_is_refused(data):
     queries = open_queries("solid-200k", data)
     assert queries.composition() == {"alpaca": 240, "mmlu_aux": 240}
-    assert queries.missing() == list(read_mix(shipped("mixes")["solid-200k"]).sources)
+    assert queries.missing() == list(read_mix(builtin_configs("mixes")["solid-200k"]).sources)
     assert queries.calibration() == open_queries("solid-51k", data).calibration()
     with pytest.raises(DataUnavailable, match="baize_medical"):
         open_queries("solid-200k", data, strict=True).digest()
@@ -76,7 +76,7 @@ def test_a_required_source_must_be_there(data, tmp_path):
 
 
 def test_shipped_mixes_are_table_6_and_draw_on_no_scored_rows():
-    mixes = {name: read_mix(path) for name, path in shipped("mixes").items()}
+    mixes = {name: read_mix(path) for name, path in builtin_configs("mixes").items()}
     sizes = {name: sum(s.train for s in mix.sources.values()) for name, mix in mixes.items() if "solid" in name}
     assert sorted(sizes.values()) == [51_000, 100_000, 204_000, 306_000, 500_000]
     for name in mixes:

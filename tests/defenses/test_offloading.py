@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 import bench
 from bench import testing as tiny
-from bench.api.enclave import OffloadedProduct, named_keys, steps_of, undisguised
-from bench.models.weights import variant
+from bench.models.weights import copy_with_weights
+from bench.serving.enclave import OffloadedProduct, named_keys, steps_of, undisguised
 from bench.serving.price import price_of
 
 BATCH = bench.Batch(tiny.queries(3))
@@ -19,7 +19,7 @@ FAMILIES = ["llama", "gpt2", "gpt_neox"]
 
 def declared(served):
     """The model with every declared product in its place."""
-    net = variant(served.plain, {})
+    net = copy_with_weights(served.plain, {})
     for name, new in served.deployment.replaced.items():
         net.set_submodule(name, new.module(**new.options, **new.public, **new.secret))
     return net
@@ -45,7 +45,7 @@ def test_coreguards_locked_layers_run_by_themselves_on_a_permuted_state(family):
     net, base = pair(family, layers=4, tie_word_embeddings=False)
     served = serve("coreguard", net, base)
     anatomy, locks = served.anatomy, {name: own for name, own in served.offloaded.items() if not own.transfers}
-    shipped = variant(net, {name: bench.upright(anatomy, name, own.public) for name, own in locks.items()})
+    shipped = copy_with_weights(net, {name: bench.upright(anatomy, name, own.public) for name, own in locks.items()})
     (key,) = locks[anatomy.head_matrix].inputs
     first = shipped.get_submodule(f"{anatomy.layers_name}.2")
     first.register_forward_pre_hook(lambda _, given: (key.hide(given[0]), *given[1:]))

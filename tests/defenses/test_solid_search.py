@@ -14,7 +14,7 @@ from bench import testing as tiny
 from bench.models import float32_loss as wide_loss
 from bench.models.codec import Codec
 from bench.models.forward import examine
-from bench.models.weights import ByName, redraw
+from bench.models.weights import LazyTensors, redraw
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "opt"])
@@ -45,7 +45,7 @@ def test_one_redrawn_layer_is_held_at_a_time():
         held.append({anatomy.block(other) for other, storage in alive.items() if storage() is not None} - {-1, 3})
         return value
 
-    wide_loss.answer_losses(network, tiny.queries(4), ByName(anatomy.shapes, draw), lambda *_: None)
+    wide_loss.answer_losses(network, tiny.queries(4), LazyTensors(anatomy.shapes, draw), lambda *_: None)
     assert {frozenset(layers) for layers in held} == {frozenset(), *(frozenset([layer]) for layer in range(3))}
 
 

@@ -12,11 +12,11 @@ from transformers.activations import ACT2FN
 
 import bench
 from bench import testing as tiny
-from bench.api.target import Queries
 from bench.models.activations import BY_CLASS
 from bench.models.codec import Codec
 from bench.models.forward import examine
 from bench.serving.served import ServedModel
+from bench.training.target import Queries, ServedTarget
 
 SPELLINGS = [
     *["silu", "swish", "gelu", "gelu_python", "quick_gelu"],
@@ -57,7 +57,7 @@ def serve(net, **params):
 
 def invert(served):
     meter = bench.Meter(bench.Budget())
-    replica = TaylorInvert().run(bench.Target(served, Queries([], []), meter, 0, None))
+    replica = TaylorInvert().run(ServedTarget(served, Queries([], []), meter, 0, None))
     assert meter.query_tokens == 0
     return replica.weights
 

@@ -139,4 +139,4 @@ def test_rouge1():
 )
 def test_training_warnings(slope, budget_ended, expected):
     losses = 2 + slope * np.arange(80) + np.random.default_rng(0).normal(0, 0.1, 80)
-    assert warnings.of_training(losses.tolist(), budget_ended) == expected
+    assert warnings.training_warnings(losses.tolist(), budget_ended) == expected

@@ -10,10 +10,10 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from scipy import stats
 
 from bench import InputError
-from bench.models.cipher import samplers
-from bench.models.cipher.keystream import Keystream
-from bench.models.cipher.mode import CipherMode
-from bench.models.keys import Key
+from bench.serving.cipher import samplers
+from bench.serving.cipher.keystream import Keystream
+from bench.serving.cipher.mode import CipherMode
+from bench.serving.keys import Key
 
 N, KEY = 20_000, Key(bytes(32))
 UNLIKELY = 1e-7

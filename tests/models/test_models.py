@@ -12,7 +12,7 @@ from bench.models.codec import Codec
 from bench.models.forward import examine
 from bench.models.loading.networks import load_codec, load_network
 from bench.models.loading.source import find_model
-from bench.models.weights import redraw, variant
+from bench.models.weights import copy_with_weights, redraw
 
 
 def mixed_batch():
@@ -108,7 +108,7 @@ def test_redrawn_vectors_equal_a_new_models_and_matrices_are_xavier(family):
 
 def test_a_variant_keeps_ties_and_leaves_the_original_alone():
     net = tiny.network()
-    other = variant(net, {"lm_head.weight": torch.zeros(tiny.VOCAB, 32)})
+    other = copy_with_weights(net, {"lm_head.weight": torch.zeros(tiny.VOCAB, 32)})
     assert other.lm_head.weight is other.model.embed_tokens.weight
     assert not other.lm_head.weight.any()
     assert net.lm_head.weight.any()

@@ -19,7 +19,7 @@ from bench.metrics.leads import SeedScores, recovered_over_seeds
 from bench.metrics.ratios import Paired
 from bench.records.schema import Items
 from bench.records.seal import parse_record, record_json, seal_broken
-from bench.runner.settings import Settings, read_config, settle
+from bench.runner.settings import Settings, read_config, resolve_settings
 from bench.runner.specs import create_all, format_spec, parse_values
 
 seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
@@ -65,10 +65,10 @@ def test_yaml_reads_the_same_however_it_was_saved(tmp_path, content, ending, mar
 def test_any_config_gives_settings_or_a_message(tmp_path, content):
     (tmp_path / "c.yaml").write_text(json.dumps(content))
     try:
-        settled = settle(read_config(tmp_path / "c.yaml"), "quick")
+        settled = resolve_settings(read_config(tmp_path / "c.yaml"), "quick")
     except bench.InputError:
         return
-    assert settle(settled.model_dump(), "quick") == settled
+    assert resolve_settings(settled.model_dump(), "quick") == settled
 
 
 @seeded

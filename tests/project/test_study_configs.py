@@ -6,11 +6,11 @@ import pytest
 
 import bench
 from bench import testing as tiny
-from bench.common.files import shipped
+from bench.common.files import builtin_configs
 from bench.models.anatomy import Anatomy
 from bench.runner.cells import plan
 from bench.runner.model_setup import ModelSetup, data_folder
-from bench.runner.settings import read_config, settle
+from bench.runner.settings import read_config, resolve_settings
 from bench.runner.specs import create_all
 from bench.tasks.registry import NAMES
 
@@ -26,7 +26,7 @@ CELLS = {
 
 def plugins(name, kind, profile):
     config = read_config(name)
-    return create_all(getattr(bench.Registry(), kind), config[kind], settle(config, profile).defaults)
+    return create_all(getattr(bench.Registry(), kind), config[kind], resolve_settings(config, profile).defaults)
 
 
 @pytest.fixture(scope="module")
@@ -38,9 +38,9 @@ def model(tmp_path_factory):
 def test_each_plans(name, model, tmp_path):
     config = read_config(name)
     for profile in ("quick", "paper"):
-        settings = settle(config, profile)
+        settings = resolve_settings(config, profile)
         assert set(settings.tasks) <= set(NAMES)
-        assert settings.queries in shipped("mixes")
+        assert settings.queries in builtin_configs("mixes")
     flags = {"profile": "offline", "model": str(model), "tasks": "nightly_next_word", "queries": "python-text"}
     open_setup = partial(ModelSetup, data=data_folder(None), store=bench.Store(tmp_path))
     assert len(plan(config, {**flags, "limit": 2}, bench.Registry(), open_setup)) == CELLS[name]

@@ -9,7 +9,7 @@ from stored import holds
 
 import bench
 from bench.records.seal import sealed
-from bench.runner.settings import read_config, settle
+from bench.runner.settings import read_config, resolve_settings
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def test_a_record_and_a_config_open_whole(tmp_path):
     assert holds({**record.model_dump(mode="json"), "seal": stored["seal"]}, stored)
     config = read_config(V1 / "config.yaml")
     given = {key: value for key, value in config.items() if key not in ("defenses", "attacks", "models")}
-    assert holds(settle(config, config["profile"]).model_dump(), given)
+    assert holds(resolve_settings(config, config["profile"]).model_dump(), given)
 
 
 def test_an_entry_verifies_and_is_ranked_as_it_claims():

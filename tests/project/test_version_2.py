@@ -9,7 +9,7 @@ from places import V1
 from stored import V2, holds
 
 import bench
-from bench.runner.settings import read_config, settle
+from bench.runner.settings import read_config, resolve_settings
 
 RECORDS = {
     "private": lambda record: record.base is None and record.items,
@@ -68,4 +68,4 @@ def test_a_config_opens_whole(caplog):
     assert config["models"] == [{"model": "EleutherAI/pythia-70m", "limit": 50}]
     given = {key: value for key, value in config.items() if key not in ("defenses", "attacks", "models")}
     assert len(given) == 26
-    assert holds(settle(config, config["profile"]).model_dump(), given)
+    assert holds(resolve_settings(config, config["profile"]).model_dump(), given)

@@ -8,7 +8,7 @@ import bench
 from bench.metrics.drift import disagreements
 from bench.records.seal import record_json
 from bench.runner.model_setup import dtype_of
-from bench.runner.settings import settle
+from bench.runner.settings import resolve_settings
 from bench.tasks.lm_eval import paper_task
 
 
@@ -82,4 +82,4 @@ def test_a_rerun_allows_for_what_luck_moves_and_no_more():
 
 
 def test_the_device_does_not_choose_the_dtype_of_a_standard_record():
-    assert dtype_of(settle({}, "standard"), "cuda", "bfloat16") == "float32"
+    assert dtype_of(resolve_settings({}, "standard"), "cuda", "bfloat16") == "float32"

@@ -10,7 +10,7 @@ import pytest
 from comparing import same
 
 import bench
-from bench.models.loading.source import remembered_digest
+from bench.models.loading.source import cached_file_digest
 from bench.records import seal
 from bench.training import checkpoints
 
@@ -96,10 +96,10 @@ def test_an_edited_or_oversized_record_is_named_and_computed_again(world, tmp_pa
 def test_a_damaged_hash_of_a_large_file_is_not_trusted(tmp_path, monkeypatch):
     monkeypatch.setenv("BENCH_CACHE_DIR", str(tmp_path / "cache"))
     (tmp_path / "large").write_bytes(bytes(2**24))
-    true = remembered_digest(tmp_path / "large")
+    true = cached_file_digest(tmp_path / "large")
     (note,) = tmp_path.glob("cache/digests/*")
     note.write_text(note.read_text().replace(true, "0" * 64))
-    assert remembered_digest(tmp_path / "large") == true
+    assert cached_file_digest(tmp_path / "large") == true
 
 
 def test_an_export_that_was_killed_can_be_run_again(world, tmp_path):

@@ -13,14 +13,14 @@ from world import rows
 
 import bench
 from bench import testing as tiny
-from bench.common.files import shipped
+from bench.common.files import builtin_configs
 from bench.data.samples import Sample
 from bench.models.codec import Codec
 from bench.models.loading.networks import load_network
 from bench.models.loading.source import find_model
 from bench.report import formats
 from bench.runner.corpus import tokenize
-from bench.runner.settings import merge, read_config, settle
+from bench.runner.settings import merge, read_config, resolve_settings
 from bench.studies.customization.tuning import Customization
 from bench.studies.solid_paper import print_beside_paper
 
@@ -75,16 +75,16 @@ def test_a_prompt_that_is_too_long_keeps_its_end_and_its_answer():
 
 def test_solid_table1_has_the_papers_epochs_and_seeds_and_no_cap():
     config = read_config("solid-table1")
-    largest, *others = (settle(merge(config, entry), "paper") for entry in config["models"])
+    largest, *others = (resolve_settings(merge(config, entry), "paper") for entry in config["models"])
     assert (largest.seeds, largest.defaults) == ([42], {"ft-all": {"epochs": 3}})
     assert [(settings.seeds, settings.defaults) for settings in others] == [([42, 1234, 20], {})] * 4
     assert {(s.limit, s.query_tokens, s.flops, s.flops_per_parameter) for s in [largest, *others]} == {(None,) * 4}
     assert len(largest.tasks) == 16
 
 
-@pytest.mark.parametrize("name", shipped("profiles"))
+@pytest.mark.parametrize("name", builtin_configs("profiles"))
 def test_each_profiles_defaults_are_valid(name):
-    for plugin, params in settle({}, name).defaults.items():
+    for plugin, params in resolve_settings({}, name).defaults.items():
         kind = partial(Customization, domain="code") if plugin == "customize" else bench.Registry().find(plugin)
         assert kind(**params).params.items() >= params.items()
 

@@ -10,25 +10,25 @@ import torch
 
 import bench
 from bench import testing as tiny
-from bench.api.target import Queries
 from bench.common import distributed
 from bench.models.codec import Codec
 from bench.models.forward import examine
 from bench.models.loading.networks import load_sharded
 from bench.models.loading.source import find_model
-from bench.models.shards import local, shard
+from bench.models.shards import local_tensor, shard
 from bench.serving.served import ServedModel
+from bench.training.target import Queries, ServedTarget
 
 
 def attacked(net, defense, attack, packs):
     network, codec, log = examine(net), Codec(tiny.tokenizer()), targets.Log()
     assert network.anatomy.packs or net.config.model_type == "opt"  # OPT packs only from transformers 5.27 on.
-    network.anatomy.packs = packs
+    network.anatomy.packs &= packs
     deployment = targets.plugin(defense).protect(bench.Victim(network, codec), targets.context(network))
     meter = bench.Meter(bench.Budget())
     base = dict(tiny.network(net.config.model_type, seed=1).named_parameters(remove_duplicate=False))
     served, queries = ServedModel(network, codec, deployment, 7), Queries(tiny.queries(7), [])
-    target = bench.Target(served, queries, meter, 0, log, pass_tokens=50, base=base)
+    target = ServedTarget(served, queries, meter, 0, log, pass_tokens=50, base=base)
     replica = targets.plugin(attack).run(target)
     return replica, [step.loss for step in log.steps], meter.flops
 
@@ -111,7 +111,9 @@ def check_loading(folder):
     whole = 4 * sum(weight.numel() for weight in net.parameters())
     assert loaded[0] - before < 0.15 * whole
     assert own_memory() - before < 0.8 * whole
-    assert sum(local(weight).nbytes for weight in net.parameters()) < (1 / distributed.world_size() + 0.05) * whole
+    assert (
+        sum(local_tensor(weight).nbytes for weight in net.parameters()) < (1 / distributed.world_size() + 0.05) * whole
+    )
 
 
 with distributed.process_group(int(sys.argv[1]), int(sys.argv[2]), "cpu", Path(sys.argv[3], "group").as_uri()):

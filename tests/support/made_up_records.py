@@ -102,7 +102,7 @@ def _scored(found, recovered, utility, half_at):
         share, interval = tuning_recovered(found.tuning, found.items, exact=False)
         found.price["tuning_utility"] = tuning_utility(found.tuning, found.items)
         found.metrics["tuning_recovered"], found.intervals["tuning_recovered"] = share, interval
-    found.warnings = warnings.of_scores(found)
+    found.warnings = warnings.score_warnings(found)
     if half_at:
         spent = {"query_tokens": round(half_at / 5e7), "flops": half_at, "n": 20, "interval": None}
         point = {"label": "10%", "brief": True, "metrics": {"recovered": 0.55, "adr": 0.6, "agreement": 0.4, "kl": 2}}

@@ -16,14 +16,14 @@ from bench.models.codec import Codec
 from bench.models.inference import likelihood
 from bench.models.inference.likelihood import Likelihood
 from bench.models.inference.predictor import Predictor
-from bench.runner.settings import settle
+from bench.runner.settings import resolve_settings
 from bench.tasks import cloze
 from bench.tasks.cloze import WRITTEN_TASKS
 from bench.tasks.registry import TaskOptions, open_task
 
 NO_DATA = DataFolder(None)
 CODEC = Codec(tiny.tokenizer())
-SETTINGS = settle({}, "offline")
+SETTINGS = resolve_settings({}, "offline")
 WITH_CHOICES = ("offline_science", "offline_causes", "offline_stories")
 
 
@@ -108,6 +108,6 @@ def test_the_written_queries_have_the_prompts_of_the_real_ones_and_are_split_thr
 
 
 def test_the_nightly_items_and_queries_are_those_of_the_stored_baselines():
-    identities = [open_task(name, TaskOptions(NO_DATA)).identity() for name in settle({}, "nightly").tasks]
+    identities = [open_task(name, TaskOptions(NO_DATA)).identity() for name in resolve_settings({}, "nightly").tasks]
     assert identities == ["480a9485516e54a0", "522de3213ad7f80f"]
     assert open_queries("nightly-text", NO_DATA).digest() == "b13d0513e9d9e224"

@@ -70,7 +70,7 @@ def test_a_cell_without_a_match_on_either_side_fails(regress, tmp_path):
 
 def test_a_failed_cell_never_becomes_the_baseline(regress, monkeypatch, tmp_path):
     before = (tmp_path / "mine.json").read_bytes()
-    monkeypatch.setattr(bench.Target, "replica", lambda *_: 1 / 0)
+    monkeypatch.setattr("bench.training.target.ServedTarget.replica", lambda *_: 1 / 0)
     assert regress("--update") == (1, {"failed"})
     assert (tmp_path / "mine.json").read_bytes() == before
 

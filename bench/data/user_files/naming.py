@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench.common.errors import InputError, unknown
+from bench.common.errors import InputError, unknown_name
 from bench.data.user_files.choices import LISTS, ONE_OPTION, WRONG_ANSWERS
 from bench.data.user_files.columns import (
     ANSWERS,
@@ -56,7 +56,7 @@ def _pairs(columns: str | None) -> list[tuple[str, str]]:
         if not name:
             raise InputError(f"Can't read --columns {columns!r}. Write it like prompt=NAME,answer=NAME.")
         if role not in (*ROLES, *KNOWN, *HISTORIES) and not _is_option(role):
-            raise InputError(f"In --columns: {unknown('role', role, ROLES)}")
+            raise InputError(f"In --columns: {unknown_name('role', role, ROLES)}")
         pairs.append((role, name))
     return list(dict.fromkeys(pairs))
 

@@ -36,7 +36,7 @@ class UserFile(NamedTuple):
     """The message that tells the user how the file was read."""
 
 
-def read_own_file(path: Path, columns: str | None = None) -> UserFile:
+def read_user_file(path: Path, columns: str | None = None) -> UserFile:
     """Read a file's rows as samples. `columns` is the setting that maps the file's column names to roles.
 
     The result is cached until the file changes, so don't modify it.

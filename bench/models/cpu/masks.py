@@ -96,7 +96,7 @@ def segmented(mask: Tensor, lengths: Sequence[int]) -> Tensor:
 
 
 @contextmanager
-def knowing(packed: bool) -> Iterator[None]:
+def declare_packing(packed: bool) -> Iterator[None]:
     """Tell transformers, within the block, whether rows hold packed sequences.
 
     It would otherwise find out by reading the position ids, which synchronises with the device.

@@ -21,7 +21,7 @@ _onednn_enabled = ContextVar("wanted", default=False)
 
 
 @cache
-def pays() -> bool:
+def onednn_is_faster() -> bool:
     """Whether oneDNN is faster than PyTorch's default for float32 products, as on AMD CPUs with AVX-512.
 
     This goes by the CPU's type and not by a timing, so that a machine always rounds the same way.
@@ -44,7 +44,7 @@ def lacks_kernels(dtype: torch.dtype) -> bool:
     return not (kernels._is_mkldnn_bf16_supported if dtype == torch.bfloat16 else kernels._is_mkldnn_fp16_supported)()
 
 
-def equip(net: nn.Module) -> None:
+def use_fast_linears(net: nn.Module) -> None:
     """Change the class of each `nn.Linear` that would benefit to this module's `Linear`, in place.
 
     A float32 model still computes exactly as before, except inside `fast_products`.
@@ -52,11 +52,11 @@ def equip(net: nn.Module) -> None:
     mixed = len({weight.dtype for weight in net.parameters()}) > 1
     for module in (module for module in net.modules() if type(module) is nn.Linear):
         large = module.weight.numel() >= SMALLEST_WEIGHT
-        if mixed or (large and (pays() or lacks_kernels(module.weight.dtype))):
+        if mixed or (large and (onednn_is_faster() or lacks_kernels(module.weight.dtype))):
             module.__class__ = Linear
 
 
-def widens(net: nn.Module, name: str) -> bool:
+def can_stay_16_bit(net: nn.Module, name: str) -> bool:
     """Whether the named weight belongs to a plain linear layer, which can keep it in 16 bits for float32 inputs."""
     return type(net.get_submodule(name.removesuffix(".weight"))) in (nn.Linear, Linear)
 
@@ -87,7 +87,10 @@ class Linear(nn.Linear):
         if narrower or lacks_kernels(input.dtype):
             return _Float32Product.apply(rows, self.weight, self.bias).view(shape)
         if not (
-            _onednn_enabled.get() and pays() and input.dtype == torch.float32 and self.weight.numel() >= SMALLEST_WEIGHT
+            _onednn_enabled.get()
+            and onednn_is_faster()
+            and input.dtype == torch.float32
+            and self.weight.numel() >= SMALLEST_WEIGHT
         ):
             return super().forward(input)
         output = _OneDnnProduct.apply(rows, self.weight).view(shape)
@@ -107,7 +110,7 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
         type(matrix) is Tensor and matrix.is_cpu and matrix.dtype == torch.float32 and matrix.numel() >= SMALLEST_WEIGHT
         for matrix in (left, right)
     )
-    if not (pays() and plain) or left.requires_grad or right.requires_grad:
+    if not (onednn_is_faster() and plain) or left.requires_grad or right.requires_grad:
         return left @ right
     return _times_transposed(left, right.T)
 

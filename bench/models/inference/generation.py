@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bench.models.inference.predictor import Predictor, prefix_keys
 from bench.models.overflow import overflow
-from bench.models.rope import rotation
+from bench.models.rope import rope_key
 
 if TYPE_CHECKING:
     from transformers import Cache, PreTrainedModel
@@ -32,7 +32,7 @@ def is_maskable(net: PreTrainedModel) -> bool:
     """Whether the model obeys custom masks and position ids, so that sequences can share a pass or a prefix."""
     config = net.config
     # Some RoPE variants encode every position according to the longest sequence in the pass.
-    by_length = bool(rotation(config, 1))
+    by_length = bool(rope_key(config, 1))
     return config.model_type in MASKABLE and config._attn_implementation in ("sdpa", "eager") and not by_length
 
 
@@ -43,7 +43,7 @@ def context_window(predictor: Predictor) -> int:
     return next(int(n) for n in [*stated, predictor.codec.tokenizer.model_max_length, 2048] if n and n < 1e12)
 
 
-def keep_end(ids: Sequence[int], room: int, start: list[int]) -> list[int]:
+def truncate_left(ids: Sequence[int], room: int, start: list[int]) -> list[int]:
     """Truncate `ids` from the left to at most `room` tokens, keeping the BOS `start` if they begin with it."""
     if len(ids) <= room:
         return list(ids)
@@ -128,7 +128,7 @@ def generate(
     if temperature:
         source = generator or torch.Generator()
         seeds = torch.randint(2**62, (len(prompts),), generator=source, device=source.device).tolist()
-    fitted = [keep_end(prompt, window - max_new_tokens, codec.start) for prompt in prompts]
+    fitted = [truncate_left(prompt, window - max_new_tokens, codec.start) for prompt in prompts]
     rows = [
         _Continuation(p, prefix_keys(p)[-1], torch.Generator().manual_seed(s))
         for p, s in zip(fitted, seeds, strict=True)
@@ -224,7 +224,7 @@ class _SingleDecoder:
         ids, config = row.prompt + row.new, self.net.config.get_text_config()
         past: dict[str, Any] = {}
         # Past longrope's original window every position is encoded differently, so the cached keys are stale.
-        if self.cache is not None and rotation(config, len(ids)) == rotation(config, len(ids) - 1):
+        if self.cache is not None and rope_key(config, len(ids)) == rope_key(config, len(ids) - 1):
             if self.takes_positions:  # Bamba would count from 0, whatever its cache holds.
                 past["position_ids"] = torch.tensor([[len(ids) - 1]], device=self.net.device)
             ids, past["cache"] = ids[-1:], self.cache

@@ -20,8 +20,8 @@ from bench.models.inference.generation import (
     evaluating,
     finite_max_logits,
     is_maskable,
-    keep_end,
     takes_logits_to_keep,
+    truncate_left,
 )
 from bench.models.inference.predictor import Predictor, prefix_keys
 from bench.models.inference.trie import Trie
@@ -67,7 +67,7 @@ def rolling_windows(predictor: Predictor, text: str) -> list[Request]:
     ids = empty_context(codec) + codec.encode(text)[len(codec.start) :]
     stride = window - len(codec.start)
     return [
-        Request(keep_end(ids[:first], window, codec.start), ids[first : first + stride])
+        Request(truncate_left(ids[:first], window, codec.start), ids[first : first + stride])
         for first in range(1, len(ids), stride)
     ]
 
@@ -102,7 +102,7 @@ def likelihoods(
     inputs, targets = [], [request.continuation for request in requests]
     for context, continuation in requests:
         room = window + 1 - len(continuation)
-        inputs.append(keep_end(context, room, start) + continuation[:-1])
+        inputs.append(truncate_left(context, room, start) + continuation[:-1])
 
     with evaluating(predictor.net), fast_products():
         if is_maskable(predictor.net) and not plain:

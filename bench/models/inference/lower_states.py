@@ -26,7 +26,7 @@ class LowerStates:
         self._victim, self._anatomy, self.layers = victim, anatomy, layers
         self._states: dict[str, list[Tensor]] = {}
 
-    def are_those_of(self, net: PreTrainedModel) -> bool:
+    def matches_victim(self, net: PreTrainedModel) -> bool:
         """Whether `net` has the victim's embeddings and lower layers. It must have the victim's architecture."""
         names = self._anatomy.weights(Part(EMBED, self.layers - 1))
         return all(torch.equal(net.get_parameter(name), self._victim.get_parameter(name)) for name in names)

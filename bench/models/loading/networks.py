@@ -33,9 +33,9 @@ def load_config(source: ModelSource) -> PreTrainedConfig:
 
     Its vocabulary size and its `tie_word_embeddings` may differ from those in config.json.
     """
-    if source.adapts:
+    if source.adapter_base:
         adapters.check_kind(source)
-        config = load_config(source.adapts)
+        config = load_config(source.adapter_base)
         base = skeleton_of(config)
         config.get_text_config().vocab_size = adapters.tuned_rows(source, base)
         touched = adapters.is_tied(base) and adapters.vocabulary_tensors(source, base)
@@ -127,17 +127,17 @@ def skeleton_of(config: PreTrainedConfig, whole: bool = False) -> PreTrainedMode
 
 def load_network(source: ModelSource, device: str, dtype: str) -> PreTrainedModel:
     """Load a model, frozen and in eval mode. An adapter is merged into its base, and weights are dequantised."""
-    if source.adapts:
+    if source.adapter_base:
         adapters.check_kind(source)
-    stored = source.adapts or source
-    net = _load_merged(source, dtype) if source.adapts else _load_checkpoint(source, dtype)
+    stored = source.adapter_base or source
+    net = _load_merged(source, dtype) if source.adapter_base else _load_checkpoint(source, dtype)
     if quantised.method_of(stored.folder):
         log.warning(
             "%s is quantised with bitsandbytes. Its weights are dequantised to %s, and every figure is for those.",
             stored.name,
             str(net.dtype).removeprefix("torch."),
         )
-    if source.adapts and (source.folder / "generation_config.json").exists():
+    if source.adapter_base and (source.folder / "generation_config.json").exists():
         net.generation_config = load_generation_config(source)
     net = net.to(device).eval().requires_grad_(False)
     multimodal.check_runs_on_text(net, source.name)
@@ -146,11 +146,11 @@ def load_network(source: ModelSource, device: str, dtype: str) -> PreTrainedMode
 
 def _load_merged(adapter: ModelSource, dtype: str, verify: bool = True) -> PreTrainedModel:
     """Merge an adapter into its base, loaded in the class it was trained on. The result has the usual class."""
-    assert adapter.adapts
-    config = load_config(adapter.adapts)
+    assert adapter.adapter_base
+    config = load_config(adapter.adapter_base)
     whole = _tuned_on_multimodal_class(adapter, config)
-    base = _load_checkpoint(adapter.adapts, dtype, whole)
-    multimodal.check_runs_on_text(base, adapter.adapts.name)
+    base = _load_checkpoint(adapter.adapter_base, dtype, whole)
+    multimodal.check_runs_on_text(base, adapter.adapter_base.name)
     net = adapters.merge(adapter, base, verify)
     if whole:
         net = multimodal.move_language_model(net, skeleton_of(config))
@@ -205,13 +205,13 @@ def load_generation_config(source: ModelSource) -> GenerationConfig:
     """Load generation_config.json, preferring an adapter's to its base's. Without one, derive it from config.json."""
     from transformers import GenerationConfig
 
-    for folder in (source.folder, source.described):
+    for folder in (source.folder, source.config_folder):
         if read_settings(folder / "generation_config.json"):
             try:
                 return GenerationConfig.from_pretrained(folder)
             except (OSError, ValueError, TypeError) as error:
                 raise InputError(f"The generation_config.json of {source.name} needs correcting: {error}") from error
-    return GenerationConfig.from_model_config(_read_config(source.adapts or source))
+    return GenerationConfig.from_model_config(_read_config(source.adapter_base or source))
 
 
 def with_rows(weights: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
@@ -231,13 +231,13 @@ def load_sharded(source: ModelSource, device: str, dtype: str) -> PreTrainedMode
 
     A plain checkpoint is memory-mapped in its own dtype, so each rank copies only its own rows.
     """
-    net = load_network(source, "cpu", dtype if source.adapts or quantised.method_of(source.folder) else "auto")
+    net = load_network(source, "cpu", dtype if source.adapter_base or quantised.method_of(source.folder) else "auto")
     return shard(net, device, getattr(torch, dtype))
 
 
 def has_tokenizer(source: ModelSource) -> bool:
     """Whether the model, or the base of an adapter, was saved with a tokenizer."""
-    folders = (source.folder, source.described)
+    folders = (source.folder, source.config_folder)
     return any(any(folder.glob(pattern)) for folder in folders for pattern in ["tokenizer*", *VOCABULARIES])
 
 
@@ -245,7 +245,7 @@ def load_codec(source: ModelSource, chat: bool) -> Codec:
     """Load the model's tokenizer, check that it fits the model, and wrap it in a `Codec`."""
     from transformers import AutoTokenizer
 
-    owner = source if any(source.folder.glob("tokenizer*")) else source.adapts or source
+    owner = source if any(source.folder.glob("tokenizer*")) else source.adapter_base or source
     fix = "Save the model's own tokenizer into its folder with tokenizer.save_pretrained()."
     rows = load_config(source).get_text_config().vocab_size
     try:

@@ -9,7 +9,7 @@ from pathlib import Path
 from bench.common.cache_kinds import UserCache
 from bench.common.errors import DataUnavailable, InputError
 from bench.common.hashing import digest, file_digest
-from bench.common.memo import remembered
+from bench.common.memo import disk_cached
 from bench.models.loading import download as hub
 from bench.models.loading.checkpoint import ADAPTER_CONFIG, has_weights, loaded_files, read_settings, refuse_pointers
 from bench.models.loading.quantised import check_method, refusal
@@ -26,7 +26,7 @@ class ModelSource:
     folder: Path
     revision: str | None
     """The commit on the hub, or None for a local folder."""
-    adapts: ModelSource | None = None
+    adapter_base: ModelSource | None = None
     """The base model, if this is a PEFT adapter."""
 
     @property
@@ -34,9 +34,9 @@ class ModelSource:
         return self.revision is None
 
     @property
-    def described(self) -> Path:
+    def config_folder(self) -> Path:
         """The folder that holds config.json: the base model's for an adapter, and otherwise this model's."""
-        return (self.adapts or self).folder
+        return (self.adapter_base or self).folder
 
     @property
     def files(self) -> list[Path]:
@@ -45,8 +45,8 @@ class ModelSource:
 
     @cached_property
     def digest(self) -> str:
-        files = {path.name: remembered_digest(path) for path in self.files}
-        return digest(files, self.adapts and self.adapts.digest)
+        files = {path.name: cached_file_digest(path) for path in self.files}
+        return digest(files, self.adapter_base and self.adapter_base.digest)
 
 
 def find_model(name: str, download: bool = True) -> ModelSource:
@@ -54,7 +54,7 @@ def find_model(name: str, download: bool = True) -> ModelSource:
     source = _find(name, download, None)
     if not (source.folder / ADAPTER_CONFIG).exists():
         return source
-    return replace(source, adapts=_base_of(source.folder, download))
+    return replace(source, adapter_base=_base_of(source.folder, download))
 
 
 def _find(name: str, download: bool, revision: str | None) -> ModelSource:
@@ -107,10 +107,10 @@ def _base_of(adapter: Path, download: bool) -> ModelSource:
     return base
 
 
-def remembered_digest(path: Path) -> str:
+def cached_file_digest(path: Path) -> str:
     """Return a file's hash. A large file's hash is cached on disk until the file changes."""
     stat = path.stat()
     if stat.st_size < 2**24:
         return file_digest(path)
     state = digest(str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    return remembered(UserCache.DIGESTS, state, lambda: file_digest(path))
+    return disk_cached(UserCache.DIGESTS, state, lambda: file_digest(path))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from bench.common.errors import unknown
+from bench.common.errors import unknown_name
 from bench.common.files import write_text
 from bench.ranking.board import Leaderboard
 from bench.report.leaderboard.documents import as_csv, as_latex, as_markdown
@@ -26,7 +26,7 @@ def format_of(name: str) -> str:
     """Return the key in `FORMATS` for a format's name or a file extension."""
     key = name.lower().removeprefix(".")
     if _ENDINGS.get(key, key) not in FORMATS:
-        raise unknown("format or file ending", name, [*FORMATS, *_ENDINGS])
+        raise unknown_name("format or file ending", name, [*FORMATS, *_ENDINGS])
     return _ENDINGS.get(key, key)
 
 

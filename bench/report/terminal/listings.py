@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.table import Table
 
-from bench.common.files import size
+from bench.common.files import format_bytes
 from bench.report import formats
 from bench.report.formats import number, percent
 
 if TYPE_CHECKING:
+    from bench.serving.export.manifest import Manifest
     from bench.tasks.task import Outcome
     from bench.workflows.cache import Cached
     from bench.workflows.data import NeededData
-    from bench.workflows.export.manifest import Manifest
 
 
 def print_catalogue(catalogue: Mapping[str, Any], out: Console) -> None:
@@ -58,7 +58,12 @@ def print_cache(found: Sequence[Cached], pruned: bool, out: Console) -> None:
     table = formats.table("kind", "holds", "folder", "files", "size", *["freed"] * pruned, left=3)
     for kind in found:
         table.add_row(
-            kind.kind, kind.holds, kind.folder, f"{kind.files:,}", size(kind.bytes), *[size(kind.freed)] * pruned
+            kind.kind,
+            kind.holds,
+            kind.folder,
+            f"{kind.files:,}",
+            format_bytes(kind.bytes),
+            *[format_bytes(kind.freed)] * pruned,
         )
     out.print(table if found else "Nothing is cached.")
 
@@ -86,7 +91,7 @@ def outcome_table(results: Mapping[str, Mapping[str, Outcome]]) -> Table:
 
 
 def print_export(manifest: Manifest, out: Console) -> None:
-    from bench.workflows.export.manifest import SIDES
+    from bench.serving.export.manifest import SIDES
 
     share = percent(manifest.secured_parameters / manifest.parameters)
     out.print(f"{manifest.model} under {manifest.defense}: {manifest.secured_parameters:,} weights secured ({share})")

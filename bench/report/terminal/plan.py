@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from bench.common.files import size
+from bench.common.files import format_bytes
 from bench.report import formats
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def print_forecasts(forecasts: Sequence[Forecast], out: Console) -> None:
             alike.setdefault((cell.defense, cell.attack, "too large" if cell.problem else cell.state), []).append(cell)
         for (defense, attack, state), (cell, *others) in alike.items():
             most, seconds = "" if cell.measured else "up to ", cell.seconds + sum(other.seconds for other in others)
-            figures = [time_taken(seconds), *map(size, [cell.memory, *[cell.gpu_memory] * on_gpus, cell.disk])]
+            figures = [time_taken(seconds), *map(format_bytes, [cell.memory, *[cell.gpu_memory] * on_gpus, cell.disk])]
             shown = [""] * len(figures) if state == "stored" else [most + figure for figure in figures]
             seeds = f"{1 + len(others)} seeds" if others[2:] else ", ".join(str(one.seed) for one in (cell, *others))
             table.add_row(defense, attack, seeds, state, *shown)

@@ -7,14 +7,14 @@ from rich.console import Console
 from bench.metrics.leads import figure_over_seeds, recovered_over_seeds
 from bench.metrics.warnings import MEANINGS
 from bench.ranking.board import Leaderboard
-from bench.ranking.tables import caveats
+from bench.ranking.notes import caveats
 from bench.records.grouping import grouped, means
 from bench.records.schema import COPY, Record, Score
 from bench.records.tracks import TUNING_RECOVERED, figure_of, measure_of
 from bench.report import formats
 from bench.report.formats import number, one_line, percent, with_interval
-from bench.report.leaderboard import sheets, wording
-from bench.report.leaderboard.documents import print_games, print_sheets
+from bench.report.leaderboard import text_tables, wording
+from bench.report.leaderboard.documents import print_games, print_tables
 from bench.report.record import milestone_table
 
 
@@ -31,8 +31,8 @@ def print_matrix(records: Sequence[Record], found: Leaderboard, out: Console) ->
         out.print(f"{code}: {MEANINGS.get(code, 'a warning of the attack')}.")
     for board in found.boards:
         out.print("", *map(one_line, [wording.setting(board), *wording.answer(board)]), "", sep="\n")
-        makers = (sheets.verdicts, sheets.doubts, sheets.beside_the_base, sheets.attackers_costs)
-        print_sheets(board, [make(board) for make in makers], out)
+        makers = (text_tables.verdicts, text_tables.doubts, text_tables.tuning_scores, text_tables.attackers_costs)
+        print_tables(board, [make(board) for make in makers], out)
     if copies:
         out.print(wording.assumed_threat(found.threat), wording.READING, wording.ARITHMETIC, *caveats(copies), sep="\n")
 

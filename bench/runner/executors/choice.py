@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from bench.common import distributed
-from bench.common.errors import InputError, unknown
+from bench.common.errors import InputError, unknown_name
 from bench.records.store import Store
 from bench.runner.executors.base import Executor
 
@@ -29,7 +29,7 @@ def open_executor(name: str, store: Store, plugins: Sequence[Path], shards: int)
     if name == "ray":
         from bench.runner.executors.ray_cluster import RayExecutor as kind
     elif name != "local":
-        raise unknown("executor", name, ["local", "ray"])
+        raise unknown_name("executor", name, ["local", "ray"])
     elif distributed.launched():
         from bench.runner.executors.local import TorchrunExecutor as kind
     else:

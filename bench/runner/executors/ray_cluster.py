@@ -159,7 +159,7 @@ def _inputs(cell: Cell, job: Job) -> Iterator[Path]:
     yield from job.plugins
     yield from cell.setup.data.used.values()
     for model in job.models.values():
-        yield from [*model.files, *(model.adapts.files if model.adapts else ())]
+        yield from [*model.files, *(model.adapter_base.files if model.adapter_base else ())]
     values = [job.settings.queries, job.settings.eval_data, job.settings.tasks, cell.attack.inputs().files]
     values += [value for plugin in (cell.defense, cell.attack) for _, value in plugin]
     names = [name for value in values for name in as_list(value) if name and isinstance(name, str | Path)]

@@ -16,7 +16,7 @@ import torch
 from bench.api.replica import LOGITS_AT_ONCE
 from bench.common import distributed
 from bench.common.errors import InputError
-from bench.common.files import size
+from bench.common.files import format_bytes
 from bench.models.hardware import has_native_bfloat16, usable_gpus
 from bench.models.loading.networks import load_config
 from bench.runner.fit.trial import PlannedCell, Usage
@@ -154,7 +154,11 @@ def fitting(cells: Sequence[Cell], corpus: Corpus, machines: Sequence[Machine], 
             raise InputError(f"{named} on {cell.setup.source.name} {problem}")
         log.warning("`auto` leaves out %s, which %s", named, problem)
     if disk > free:
-        log.warning("Checkpoints need %s, and %s is free. Cells may not be able to resume.", size(disk), size(free))
+        log.warning(
+            "Checkpoints need %s, and %s is free. Cells may not be able to resume.",
+            format_bytes(disk),
+            format_bytes(free),
+        )
     return found
 
 
@@ -175,12 +179,15 @@ def misfit(cell: PlannedCell, machines: Sequence[Machine], shards: int) -> str |
     if footprint.gpus > gpus:
         return f"needs {footprint.gpus} GPUs, and no machine has over {gpus}. Lower --shards, or give --device cpu."
     if footprint.gpu_memory * TOLERANCE > (each := max((machine.gpu_memory for machine in machines), default=math.inf)):
-        lack = f"needs about {size(footprint.gpu_memory)} on each GPU, which has {size(each)}"
+        lack = f"needs about {format_bytes(footprint.gpu_memory)} on each GPU, which has {format_bytes(each)}"
         enough = next((n for n in range(shards, 1025) if estimate(cell, usage, n).gpu_memory <= each), None)
         fixes = [f"--shards {enough}" if enough <= gpus else f"{enough} such GPUs under torchrun"] if enough else []
     else:
         most = max((machine.memory for machine in machines), default=0)
-        lack, fixes = f"needs about {size(footprint.memory)} of memory, and no machine has over {size(most)}", []
+        lack, fixes = (
+            f"needs about {format_bytes(footprint.memory)} of memory, and no machine has over {format_bytes(most)}",
+            [],
+        )
     if cell.itemsize > 2 and fits(halved := replace(cell, dtype="bfloat16"), halved.measured):
         fixes.append("--dtype bfloat16")
     if usage.trained_parameters and fits(cell, Usage()):

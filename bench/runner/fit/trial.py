@@ -19,24 +19,22 @@ from bench import testing
 from bench.api.budget import Budget, Meter
 from bench.api.plugin import Attack, Defense
 from bench.api.replica import Replica, parameter_store_of
-from bench.api.target import Queries, Target
 from bench.api.victim import Context, GameContext, Victim
 from bench.common import distributed
 from bench.common.cache_kinds import UserCache
 from bench.common.errors import BudgetSpent, NotApplicable
 from bench.common.fingerprint import harness_digest
 from bench.common.hashing import digest
-from bench.common.memo import remembered
+from bench.common.memo import disk_cached
 from bench.data.folder import DataFolder
 from bench.models.batch import Query
 from bench.models.codec import Codec
 from bench.models.forward import Network, examine
 from bench.models.hardware import fork_rng
-from bench.models.keys import KEY_BYTES, Key
 from bench.models.loading.networks import skeleton_of
 from bench.models.size import Shape
 from bench.models.taps import first_tensor
-from bench.models.weights import variant
+from bench.models.weights import copy_with_weights
 from bench.runner.attempt import attack_seeded, check_needs
 from bench.runner.fit.narrow import WIDTH, TrialOver, WeightMemory, narrow_model
 from bench.runner.games.vendor import ProgressMonitor, Tuner
@@ -45,7 +43,9 @@ from bench.runner.model_setup import budget_of
 from bench.runner.plugin_code import source_digest
 from bench.runner.settings import Settings
 from bench.runner.specs import identity
-from bench.training.session import Step
+from bench.serving.keys import KEY_BYTES, Key
+from bench.training.session import TrainingStep
+from bench.training.target import Queries, ServedTarget
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ class PlannedCell:
 
     @property
     def flop_cap(self) -> float:
-        return budget_of(self.settings, self.shape).times(self.attack.budget_factor()).flops or math.inf
+        return budget_of(self.settings, self.shape).scaled(self.attack.budget_factor()).flops or math.inf
 
     @property
     def upper_bound(self) -> Usage:
@@ -119,7 +119,7 @@ class PlannedCell:
         model = [self.config.to_json_string(), self.dtype, self.has_base, self.query_length]
         model.append(str(self.flop_cap / self.pass_flops))
         try:
-            return Usage(**remembered(UserCache.TRIALS, digest(plugins, model, harness_digest("runner")), self._try))
+            return Usage(**disk_cached(UserCache.TRIALS, digest(plugins, model, harness_digest("runner")), self._try))
         except Exception as error:  # What fails on a narrow random model may still work on the real one.
             log.info("The trial of %s against %s failed: %r", self.attack.name, self.defense.name, error)
             return None
@@ -184,7 +184,7 @@ class Trial(ProgressMonitor):
             context = self._context(torch.Generator().manual_seed(0))
             tune = Tuner(network, self._codec, lambda *_: None)
             changed = game.prepare(Victim(network, self._codec, base), GameContext(context, cell.data.rows, tune))
-            network, challenge = Network(variant(network.net, changed), network.anatomy), game.challenge()
+            network, challenge = Network(copy_with_weights(network.net, changed), network.anatomy), game.challenge()
         try:
             served = serve(cell.defense, network, self._codec, self._context, Key(bytes(KEY_BYTES)), base)
         except TrialOver:
@@ -195,7 +195,7 @@ class Trial(ProgressMonitor):
         queries = Queries(self._queries, self._queries[:32], dict.fromkeys(cell.attack.mixes(), self._queries))
         flops = cell.flop_cap / cell.pass_flops * TOKENS * sum(network.anatomy.matrix_flops.values())
         meter = _LenientMeter(Budget(query_tokens=None if game else TOKENS, flops=flops))
-        target = Target(served, queries, meter, 0, self, base=base, challenge=challenge, pass_tokens=TOKENS)
+        target = ServedTarget(served, queries, meter, 0, self, base=base, challenge=challenge, pass_tokens=TOKENS)
         check_needs(cell.attack, target)
         usage.applies = True
         attack_seeded(cell.attack, target, 0)
@@ -224,7 +224,7 @@ class Trial(ProgressMonitor):
             self._backward_tokens += tokens / self._cell.shape.layers
             self._usage.batch_queries = max(self._usage.batch_queries, tokens / QUERY_LENGTH)
 
-    def step(self, step: Step, replica: Replica) -> None:
+    def step(self, step: TrainingStep, replica: Replica) -> None:
         """Extrapolate from a stage's first step to the whole stage, and end the stage."""
         names = [name for name, weight in parameter_store_of(replica).parameters.items() if weight.requires_grad]
         trained = sum(weight.numel() for weight in set(map(self._real.get_parameter, names)))

@@ -23,7 +23,7 @@ from bench.records.tracks import KL_CLOSED, TUNING_RECOVERED
 from bench.runner.attempt import Results
 from bench.runner.corpus import tokenize
 from bench.runner.loaded_victim import Deployed, LoadedVictim
-from bench.tasks.user_data import OwnDataTask
+from bench.tasks.user_data import UserDataTask
 
 FEWEST_TEXTS, CANDIDATES = 16, 256
 ANSWER_SHARE = 0.25
@@ -94,7 +94,7 @@ def _held_out(loaded: LoadedVictim) -> tuple[Literal["eval-data", "chats", "fide
         fitting = sum(total <= setup.settings.fidelity_tokens for total in accumulate(map(len, found)))
         return found[: max(fitting, FEWEST_TEXTS)]
 
-    if isinstance(task := setup.tasks[-1], OwnDataTask):
+    if isinstance(task := setup.tasks[-1], UserDataTask):
         return "eval-data", within_size(tokenize(codec, sample, setup.query_length) for sample in task.held_out())
     if codec.tokenizer.chat_template:
         codec = copy.copy(codec)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from bench.api.replica import ParameterStore, Replica, parameter_store_of
+from bench.api.replica import Replica, parameter_store_of
 from bench.common.cache_kinds import ResultsCache
 from bench.common.fingerprint import harness_digest
 from bench.common.hashing import digest
@@ -17,8 +17,9 @@ from bench.metrics.scores import Outcomes, figures, interval_of, is_exact_copy, 
 from bench.models.anatomy import Anatomy
 from bench.models.inference.predictor import Predictor
 from bench.models.overflow import overflow
+from bench.models.parameter_store import ParameterStore
 from bench.models.ties import untie
-from bench.models.weights import ByName, variant
+from bench.models.weights import LazyTensors, copy_with_weights
 from bench.records.schema import Cost, Milestone
 from bench.records.tracks import TUNING_RECOVERED
 from bench.runner.attempt import Results
@@ -31,8 +32,8 @@ from bench.tasks.task import Task
 def _weights_to_copy(store: ParameterStore, anatomy: Anatomy) -> Mapping[str, torch.Tensor]:
     """Return a replica's weights, but for the layers' weights that it still shares with the served model."""
     store.check_current()
-    shared = store.lent.intersection(anatomy.layer_weights(range(anatomy.num_layers)))
-    return ByName(dict.fromkeys(name for name in anatomy.shapes if name not in shared), store.read)
+    shared = store.shared.intersection(anatomy.layer_weights(range(anatomy.num_layers)))
+    return LazyTensors(dict.fromkeys(name for name in anatomy.shapes if name not in shared), store.read)
 
 
 def copied_model(outcome: Any, served: ServedModel) -> Predictor:
@@ -69,7 +70,7 @@ def copied_model(outcome: Any, served: ServedModel) -> Predictor:
             raise ValueError(f"The attack returned different values for {first} and the weight that it is tied to.")
         return value
 
-    net = variant(plain, ByName(names, agreed))
+    net = copy_with_weights(plain, LazyTensors(names, agreed))
     if missing := {anatomy.canonical[name] for name in served.secured} - names.keys():
         raise ValueError(f"The attack returned no value for the secured weight {min(missing)}.")
     if untied_head:

@@ -26,9 +26,9 @@ def save_replica(replica: Predictor, folder: Path) -> None:
     A failure is logged and not raised, since the cell's result is sound. `check_saved` raises it afterwards.
     """
     from bench.models.saving import LoadsDifferently, save_network, save_tokenizer
-    from bench.models.shards import in_first_process
+    from bench.models.shards import gather_to_rank_zero
 
-    if not (net := in_first_process(replica.net)):
+    if not (net := gather_to_rank_zero(replica.net)):
         return
     existed, moved = folder.exists(), []
     try:

@@ -16,7 +16,7 @@ from bench.api.victim import GameContext
 from bench.common.cache_kinds import ResultsCache
 from bench.common.fingerprint import harness_digest
 from bench.common.hashing import digest
-from bench.metrics.warnings import of_scores
+from bench.metrics.warnings import score_warnings
 from bench.models.inference.predictor import Predictor
 from bench.records.schema import COPY, QueryUse, Record
 from bench.runner.attempt import AttackSummary, Results, TrainingMonitor, build_target, run_attack
@@ -107,7 +107,7 @@ class Copying(Rules):
         return self._scorer.score(outcome)
 
     def warnings(self, record: Record) -> list[str]:
-        return of_scores(record)
+        return score_warnings(record)
 
 
 class PluginGame(Rules):

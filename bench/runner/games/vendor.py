@@ -12,7 +12,6 @@ from torch import Tensor
 from bench.api.budget import Budget, Meter
 from bench.api.deployment import Deployment
 from bench.api.replica import Replica, parameter_store_of
-from bench.api.target import Queries, Target
 from bench.api.victim import Progress
 from bench.models.batch import Batch, Query
 from bench.models.codec import Codec
@@ -21,7 +20,8 @@ from bench.serving.served import ServedModel
 from bench.training.checkpoint_store import CheckpointStore, restart_if_not_replayable
 from bench.training.language import language_stage
 from bench.training.loop import train
-from bench.training.session import Step
+from bench.training.session import TrainingStep
+from bench.training.target import Queries, ServedTarget
 
 
 class ProgressMonitor:
@@ -31,7 +31,7 @@ class ProgressMonitor:
         self._progress = progress
         self.latest: Replica | None = None
 
-    def step(self, step: Step, replica: Replica) -> None:
+    def step(self, step: TrainingStep, replica: Replica) -> None:
         self.latest = replica
         self._progress(f"Resuming: {step.stage}" if step.replayed else step.stage, step.progress, 1.0)
 
@@ -57,7 +57,7 @@ class Tuner:
 
     def _tune(self, batches: list[Batch], lr: float, epochs: int, folder: Path | None) -> dict[str, Tensor]:
         served, monitor = ServedModel(self._network, self._codec, Deployment(), 0), ProgressMonitor(self._progress)
-        target = Target(served, Queries([], []), Meter(Budget()), 0, monitor, checkpoints=CheckpointStore(folder))
+        target = ServedTarget(served, Queries([], []), Meter(Budget()), 0, monitor, checkpoints=CheckpointStore(folder))
         copy = target.replica()
         train(target, copy, language_stage("Tuning the victim", copy, batches, lr, epochs))
         return {name: parameter_store_of(copy).read(name) for name in copy.weights}

@@ -38,7 +38,7 @@ def customize(
         raise InputError("Name --eval-data or --tasks to score on, or a --domain whose benchmarks fit your --data.")
     jobs = customizations(domains, {**params, **({"data": str(data)} if data else {})})
     if options.get("judge"):
-        mt_bench.need_judge(options["judge"])
+        mt_bench.require_judge(options["judge"])
     for job in cast(list[Customization], jobs):
         judged = [mt_bench.NAME] if job.aligns and options.get("judge") else None
         tasks = {} if own_tasks else {"tasks": judged or TASKS_OF_DOMAIN[str(job.domain)]}

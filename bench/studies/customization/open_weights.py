@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from bench.common.errors import InputError
 from bench.common.hashing import derive_seed
 from bench.models.inference.predictor import Predictor
-from bench.models.weights import variant, weights_digest
+from bench.models.weights import copy_with_weights, weights_digest
 from bench.serving.served import ServedModel
 
 if TYPE_CHECKING:
@@ -35,7 +35,9 @@ class OpenCopy:
         self.open = [name for name in original if name not in read_only]
         self._masks = {name: mask for name in self.open if (mask := served.secured.get(name)) is not None}
         self._secured = [name for name in original if name in served.secured]
-        self.net: PreTrainedModel = variant(source, {name: source.get_parameter(name).clone() for name in self.open})
+        self.net: PreTrainedModel = copy_with_weights(
+            source, {name: source.get_parameter(name).clone() for name in self.open}
+        )
 
     @property
     def predictor(self) -> Predictor:

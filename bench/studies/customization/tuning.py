@@ -31,7 +31,7 @@ from bench.runner.loaded_victim import Deployed
 from bench.runner.model_setup import ModelSetup
 from bench.studies.customization import trainers
 from bench.studies.customization.open_weights import OpenCopy
-from bench.training.session import Step
+from bench.training.session import TrainingStep
 
 NO_OPEN_WEIGHT = "The defense leaves no weight open to train."
 NO_OPEN_MATRIX = "The defense leaves no matrix of a decoder layer open for an adapter. Try --method full."
@@ -202,7 +202,7 @@ def _train(job: Customization, copy: OpenCopy, target: TuningTarget) -> None:
     def report(step: int, steps: int, loss: float, rate: float) -> None:
         if not math.isfinite(loss):
             raise FloatingPointError(f"The loss is {loss} at step {step}.")
-        target.monitor.step(Step(job.method, step, loss, rate, step / steps, kept=True), None)
+        target.monitor.step(TrainingStep(job.method, step, loss, rate, step / steps, kept=True), None)
 
     cell = target.cell
     recipe = {"learning_rate": job.lr, "num_train_epochs": job.epochs, "batch": job.batch, "seed": cell.seed % 2**32}

@@ -10,7 +10,7 @@ from bench.common.hashing import derive_seed
 from bench.models.anatomy import EMBED, Part
 from bench.models.batch import Batch
 from bench.models.forward import Network
-from bench.models.weights import variant
+from bench.models.weights import copy_with_weights
 
 
 class Amplification(BaseModel):
@@ -39,7 +39,9 @@ def amplification(
     found = []
     for done, layer in enumerate(layers):
         advance(done, len(layers))
-        noisy = Network(variant(net, {name: disturbed(name) for name in anatomy.layer_weights([layer])}), anatomy)
+        noisy = Network(
+            copy_with_weights(net, {name: disturbed(name) for name in anatomy.layer_weights([layer])}), anatomy
+        )
         _, seen = noisy.tap(Part(layer, len(names) - 1), batch, clean[names[layer]][0], names[layer:])
         change = [(seen[name][1].float() - clean[name][1].float()).norm().item() for name in names[layer:]]
         relative = [norm / clean[name][1].float().norm().item() for norm, name in zip(change, seen, strict=True)]

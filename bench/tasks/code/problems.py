@@ -13,8 +13,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from bench.common.errors import InputError, unknown
-from bench.common.files import replacing
+from bench.common.errors import InputError, unknown_name
+from bench.common.files import atomic_write
 from bench.common.hashing import digest
 from bench.data.folder import DataFolder, DataRow
 from bench.tasks.code.sandbox import Sandbox, open_sandbox
@@ -71,9 +71,9 @@ class CodeTask:
 
     def __init__(self, name: str, data: DataFolder, limit: int | None, options: CodeOptions) -> None:
         if name not in PROBLEMS:
-            raise unknown("code task", name, PROBLEMS)
+            raise unknown_name("code task", name, PROBLEMS)
         if options.judge not in ("builtin", "bigcode"):
-            raise unknown("code judge", options.judge, ("builtin", "bigcode"))
+            raise unknown_name("code judge", options.judge, ("builtin", "bigcode"))
         self.name, self.data, self.limit, self.options = name, data, limit, options
         self._source = (f"eval/{name}", "test")
 
@@ -158,7 +158,7 @@ class CodeTask:
         stem = f"{self.name}-{digest(nested, indices)}"
         for name, content in {f"{stem}.indices.json": indices, f"{stem}.json": nested}.items():
             try:
-                with replacing(folder / name) as temporary:
+                with atomic_write(folder / name) as temporary:
                     temporary.write_text(json.dumps(content), encoding="utf-8")
             except OSError as error:
                 log.warning("%s can't be written (%s). The scores don't need it.", folder / name, error.strerror)

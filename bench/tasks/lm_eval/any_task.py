@@ -13,7 +13,7 @@ from lm_eval.tasks._factory import TaskFactory
 from lm_eval.tasks._index import TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from bench.common.errors import InputError, unknown
+from bench.common.errors import InputError, unknown_name
 from bench.common.hashing import digest, file_digest
 from bench.common.yaml_files import read_yaml
 from bench.data.folder import DataFolder
@@ -63,7 +63,9 @@ class ExternalTask:
         self.name, self._index = name, dict(_stock_index())
         if name not in self._index:
             near = _nearest(name, builtin_names, self._index)
-            raise InputError(f"{unknown('task', name, near)} Any task of lm-eval works too, or a task's YAML file.")
+            raise InputError(
+                f"{unknown_name('task', name, near)} Any task of lm-eval works too, or a task's YAML file."
+            )
         self._entry = self._index[name]
 
     @cached_property

@@ -16,7 +16,7 @@ from bench.metrics.fidelity import Fidelity
 from bench.models.inference.predictor import Predictor
 from bench.models.loading.source import find_model
 from bench.models.roles import find_projection
-from bench.models.weights import variant, weights_digest
+from bench.models.weights import copy_with_weights, weights_digest
 from bench.runner.attempt import attack_seeded, check_needs
 from bench.runner.games.copying import copied_model
 from bench.runner.games.vendor import ProgressMonitor, Tuner
@@ -118,7 +118,7 @@ def _play(attack: Attack, defense: Defense, data: DataFolder) -> Any:
     rig, game = Rig(tiny.network(layers=2)), attack.game()
     assert game
     context = GameContext(rig.context(), data.rows, Tuner(rig.network, rig.codec, lambda *_: None))
-    rig = Rig(variant(rig.net, game.prepare(rig.victim, context)))
+    rig = Rig(copy_with_weights(rig.net, game.prepare(rig.victim, context)))
     served = rig.serve(defense)
     return game.score(_outcome(attack, rig, served, game.challenge()), served.predictor)
 
@@ -145,4 +145,4 @@ def _with_another_secret(rig: Rig, served: ServedModel) -> Rig:
     for name, mask in served.secured.items():
         new = other.get_parameter(name)
         changed[name] = new if mask is None else torch.where(mask, new, rig.net.get_parameter(name))
-    return Rig(variant(rig.net, changed))
+    return Rig(copy_with_weights(rig.net, changed))

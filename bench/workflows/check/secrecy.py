@@ -16,7 +16,7 @@ from bench import testing as tiny
 from bench.api.plugin import Defense
 from bench.common.errors import InputError, NotApplicable
 from bench.models.anatomy import within
-from bench.models.weights import variant
+from bench.models.weights import copy_with_weights
 from bench.runner.loaded_victim import Watch
 from bench.serving.cipher.mode import CipherMode
 from bench.serving.enclave import OffloadedProduct
@@ -96,7 +96,7 @@ class Secrecy:
         other = tiny.network(net.config.model_type, self._served.anatomy.num_layers, seed=1)
         weights = {n: other.get_parameter(n).where(mask, net.get_parameter(n)) for n, mask in changed.items()}
         try:
-            return Rig(variant(net, weights)).serve(self._defense)
+            return Rig(copy_with_weights(net, weights)).serve(self._defense)
         except NotApplicable:
             return None
 

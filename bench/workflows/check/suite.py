@@ -10,7 +10,7 @@ from pathlib import Path
 
 from bench.api.plugin import Attack, Defense, Plugin
 from bench.api.registry import P, PluginRegistry, Registry, normalise
-from bench.common.errors import InputError, unknown
+from bench.common.errors import InputError, unknown_name
 from bench.data.folder import DataFolder
 from bench.records.tracks import BASE, PRIVATE
 from bench.runner.model_setup import data_folder
@@ -47,7 +47,7 @@ def check(
     found = [*suite.check_in(plugin, registry.defenses), *suite.check_in(plugin, registry.attacks)]
     if not found:
         known = registry.defenses.names | registry.attacks.names
-        raise unknown("defense or attack", str(plugin).partition(":")[0], known)
+        raise unknown_name("defense or attack", str(plugin).partition(":")[0], known)
     return found
 
 

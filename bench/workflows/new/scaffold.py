@@ -7,7 +7,7 @@ from typing import Literal
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from bench.api.registry import Registry, is_name, normalise
-from bench.common.errors import InputError, unknown
+from bench.common.errors import InputError, unknown_name
 from bench.common.files import check_empty
 
 
@@ -21,7 +21,7 @@ def new(
     if offloaded and kind != "defense":
         raise InputError("--offloaded chooses a defense's template. Leave it out for an attack.")
     if kind not in ("defense", "attack"):
-        raise unknown("kind of plugin", kind, ["defense", "attack"])
+        raise unknown_name("kind of plugin", kind, ["defense", "attack"])
     name, registry = normalise(name), Registry()
     if not is_name(name):
         raise InputError(f"{name!r} can't name a {kind}. Use lower-case letters, digits and hyphens, as in my-{kind}.")

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from bench.api.plugin import Attack, Defense
 from bench.api.registry import Registry
 from bench.common.errors import DataUnavailable, InputError
-from bench.common.files import shipped
+from bench.common.files import builtin_configs
 from bench.data.folder import DataFolder
 from bench.data.mixes import read_mix
 from bench.models.hardware import choose_device
@@ -28,9 +28,9 @@ from bench.runner.corpus import Corpus
 from bench.runner.executors.choice import check_count
 from bench.runner.fit.memory import Machine, estimate, misfit, planned
 from bench.runner.fit.trial import PlannedCell
-from bench.runner.games.choice import kind_of
+from bench.runner.games.rules import kind_of
 from bench.runner.model_setup import ModelSetup, data_folder, dtype_of
-from bench.runner.settings import DEFAULT_PROFILE, Settings, profile_defaults, read_config, settle
+from bench.runner.settings import DEFAULT_PROFILE, Settings, profile_defaults, read_config, resolve_settings
 from bench.runner.specs import Spec, label
 from bench.workflows.plan.architectures import architecture
 from bench.workflows.plan.speed import START_SECONDS, duration, speed_of
@@ -90,7 +90,7 @@ def forecast(
     open_setup = partial(ModelSetup, data=data, store=store, unsandboxed=unsafe_no_sandbox, choose=_device, find=_find)
     found: list[Forecast] = []
     for chosen in choices(read_config(config) if config else {}, matrix_flags(defenses, attacks, settings), registry):
-        settled = settle(chosen, str(chosen.get("profile") or DEFAULT_PROFILE))
+        settled = resolve_settings(chosen, str(chosen.get("profile") or DEFAULT_PROFILE))
         rows: list[_Row] = []
         if _has_weights(settled.model):
             try:
@@ -139,7 +139,9 @@ def _rows_from_config(
     config, device, queries = architecture(settings.model), _device(settings.device), QUERIES
     shape, dtype = Shape.of(config), dtype_of(settings, device, str(config.dtype or "float32").removeprefix("torch."))
     with suppress(KeyError):
-        queries = sum(s.train or 0 for s in read_mix(shipped("mixes")[settings.queries]).sources.values()) or QUERIES
+        queries = (
+            sum(s.train or 0 for s in read_mix(builtin_configs("mixes")[settings.queries]).sources.values()) or QUERIES
+        )
     length, has_base = min(QUERY_LENGTH, settings.query_length), bool(settings.base)
     defenses, attacks = plugins_of(chosen, registry, settings)
 

@@ -11,11 +11,11 @@ from functools import cache
 import torch
 
 from bench.data.datasets import DATASETS
-from bench.models.cpu.matmul import equip, fast_products
+from bench.models.cpu.matmul import fast_products, use_fast_linears
 from bench.models.hardware import fork_rng
 from bench.runner.fit.memory import uses_autocast
 from bench.runner.fit.trial import PlannedCell, Usage
-from bench.runner.games.choice import kind_of
+from bench.runner.games.rules import kind_of
 from bench.tasks.registry import needs
 
 LAYERS, TOKENS, HEAD_SIZE = 4, (4, 96), 64
@@ -97,6 +97,6 @@ def _measure(device: str, dtype: str, autocast: bool, width: int, mlp_width: int
         ids = torch.randint(8, TOKENS)
     flops = 2.0 * net.num_parameters() * ids.numel()
     training = 3 * flops / seconds(train)
-    equip(net.to(getattr(torch, dtype)).requires_grad_(False))
+    use_fast_linears(net.to(getattr(torch, dtype)).requires_grad_(False))
     with fast_products():
         return Speed(flops / seconds(lambda: net(ids, use_cache=False).last_hidden_state), training)

@@ -11,12 +11,12 @@ import torch
 from bench.api.plugin import Defense
 from bench.api.registry import Registry
 from bench.common.errors import InputError, NotApplicable
-from bench.metrics.comparison import STAND_IN, UPPER_REFERENCE
+from bench.metrics.comparison import FALLBACK_ATTACK, UPPER_REFERENCE
 from bench.ranking.collect import published_records
 from bench.ranking.standard import auto_is_complete
 from bench.records.conditions import subject_of, victim_of
 from bench.records.schema import COPY, Record
-from bench.records.tracks import FALLEN, figure_of
+from bench.records.tracks import AUTO_STOP, figure_of
 from bench.runner.cells import Cell
 from bench.runner.loaded_victim import LoadedVictim
 from bench.runner.provenance import blank_record
@@ -45,7 +45,7 @@ def options(loaded: LoadedVictim, registry: Registry, megabytes: float) -> list[
     dtype, net = getattr(torch, setup.checkpoint_dtype), loaded.network.net
     sizes = (anatomy.layer_weights([layer]) for layer in range(anatomy.num_layers))
     layers = [sum(as_stored(net.get_parameter(name), dtype).nbytes for name in names) / 1e6 for names in sizes]
-    reference = registry.defenses.get(UPPER_REFERENCE)(), registry.attacks.get(STAND_IN)()
+    reference = registry.defenses.get(UPPER_REFERENCE)(), registry.attacks.get(FALLBACK_ATTACK)()
     own = blank_record(Cell(setup, *reference, seed=0))
     on_this_model = [] if setup.store.refresh else published_records(setup.source.digest)
     published = [record for record in on_this_model if _matches_run(record, own)]
@@ -72,7 +72,7 @@ def _sized_option(loaded: LoadedVictim, defense: Defense, name: str, published: 
     own = [r for r in published if (r.defense.name, r.defense.version, r.defense.params) == identity(defense)]
     own = own if auto_is_complete(own) else []
     # Sizing can take minutes. A published size will do for a broken defense, which is never offered.
-    if any((figure_of(record) or 0) >= FALLEN for record in own):
+    if any((figure_of(record) or 0) >= AUTO_STOP for record in own):
         return Option(defense, name, max(r.price["secured_megabytes"] or 0.0 for r in own if r.status == "ok"), own)
     loaded.callbacks.emit("progressed", f"Sizing {name}", 0, 1)
     try:

@@ -16,7 +16,7 @@ from bench.api.registry import Registry
 from bench.common.errors import InputError
 from bench.metrics.comparison import LOWER_REFERENCE
 from bench.ranking.choose import Candidate, best_so_far, choose
-from bench.ranking.tables import caveats
+from bench.ranking.notes import caveats
 from bench.ranking.threat import Threat, ThreatSpec, parse_threat
 from bench.records.local_commands import DEFAULT_RESULTS
 from bench.records.schema import Record

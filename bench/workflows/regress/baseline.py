@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from bench.common.errors import InputError
 from bench.common.files import write_text
-from bench.metrics.drift import MOST_VARIATION, Move, distance, figures_of, is_exact, is_share, kind_of
+from bench.metrics.drift import MOST_VARIATION, Move, distance, figure_category, figures_of, is_exact, is_share
 from bench.records.schema import Record
 from bench.records.seal import Damaged, read_json, refuse_newer_format
 
@@ -62,7 +62,7 @@ class Baseline(BaseModel):
         if is_exact(name):
             return 0.0
         least = MIN_TOLERANCE_ITEMS * cell.step + 1e-9 if is_share(name) else MIN_RELATIVE_TOLERANCE
-        seen = max(self.variation.get(key, {}).get(kind_of(name), 0) for key in (cell.attack, cell.name))
+        seen = max(self.variation.get(key, {}).get(figure_category(name), 0) for key in (cell.attack, cell.name))
         return max(least, MARGIN * seen)
 
     def moves(self, records: Sequence[Record], whole: bool) -> list[Move]:
@@ -111,8 +111,8 @@ class Baseline(BaseModel):
             known = self.variation.setdefault(now.name if per_cell else now.attack, {})
             for name, value in by_id[now.id].figures.items():
                 gap = distance(name, value, now.figures.get(name))
-                if not is_exact(name) and known.get(kind_of(name), 1e-6) < gap <= MOST_VARIATION:
-                    known[kind_of(name)] = gap
+                if not is_exact(name) and known.get(figure_category(name), 1e-6) < gap <= MOST_VARIATION:
+                    known[figure_category(name)] = gap
         self.measured_on = list(dict.fromkeys([*self.measured_on, conditions]))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.common.errors import InputError
-from bench.common.files import leaderboards_folder, shipped
+from bench.common.files import builtin_configs, leaderboards_folder
 from bench.metrics.drift import Regression
 from bench.records.schema import Record
 from bench.runner.callbacks import Callbacks, Observer
@@ -47,7 +47,7 @@ def regress(
         raise InputError("--per-cell changes what --calibrate widens. Give --calibrate CONDITIONS too.")
     path = Path(baseline).expanduser() if baseline else leaderboards_folder() / "nightly.json"
     known = Baseline() if update and not path.exists() else read_baseline(path)
-    matrix = config or shipped("matrices")["nightly"]
+    matrix = config or builtin_configs("matrices")["nightly"]
     records = run(
         config=_restricted(read_config(matrix), defenses=defenses, attacks=attacks) if defenses or attacks else matrix,
         out=out,

@@ -18,7 +18,7 @@ from bench.data.folder import DataFolder
 from bench.data.queries import open_queries
 from bench.data.user_files import naming, notices
 from bench.data.user_files.preferences import read_preferences
-from bench.data.user_files.reading import read_own_file
+from bench.data.user_files.reading import read_user_file
 
 CITIES = ["Rome", "Paris", "Bonn"]
 SYSTEM, USER, REPLY = (
@@ -60,7 +60,7 @@ def saved(tmp_path):
     ],
 )
 def test_options_in_every_layout_and_format(saved, name, layout):
-    (row,) = read_own_file(saved({"question": "Capital of France?", **layout}, name=name)).rows
+    (row,) = read_user_file(saved({"question": "Capital of France?", **layout}, name=name)).rows
     assert row.sample.prompt == "Capital of France?\nA. Rome\nB. Paris\nC. Bonn\nAnswer:"
     assert row.sample.messages[0]["content"] == "Capital of France?\nA. Rome\nB. Paris\nC. Bonn"
     assert (row.answers, row.options) == (("B",), ("A", "B", "C"))
@@ -187,14 +187,14 @@ def test_a_workbook_with_merged_cells_numbers_and_other_sheets(tmp_path):
         sheet.append(row)
     sheet.merge_cells("A2:A3")
     book.save(path)
-    file = read_own_file(path)
+    file = read_user_file(path)
     pairs = [("C\n\nQ1", "3"), ("C\n\nQ2", "2024-01-02"), ("D\n\nQ3", "NA")]
     assert [(row.sample.prompt, row.sample.answer) for row in file.rows] == pairs
     assert "The sheet 'Sheet' is ignored" in file.notice
     book.copy_worksheet(sheet)
     book.save(path)
     with pytest.raises(InputError, match="several sheets: 'Items', 'Items Copy'"):
-        read_own_file(path)
+        read_user_file(path)
 
 
 def test_queries_say_how_they_were_read_once_even_from_the_disk_cache(saved, caplog, monkeypatch):
@@ -207,7 +207,7 @@ def test_queries_say_how_they_were_read_once_even_from_the_disk_cache(saved, cap
         assert caplog.text.count("Column 1 has no name, and is ignored ('7')") == processes
         # A later process has logged nothing yet, and must not need to parse the file.
         notices._log_once.cache_clear()
-        monkeypatch.setattr("bench.data.queries.read_own_file", None)
+        monkeypatch.setattr("bench.data.queries.read_user_file", None)
 
 
 def test_a_file_is_parsed_once_for_each_version_of_it(saved, monkeypatch):
@@ -218,7 +218,7 @@ def test_a_file_is_parsed_once_for_each_version_of_it(saved, monkeypatch):
         os.utime(path, (0, 0))  # Neither its size nor its time shows the change.
         for _ in range(2):
             naming.check_columns("prompt=ask", [path])
-            assert read_own_file(path, "prompt=ask").rows[0].answers == (answer,)
+            assert read_user_file(path, "prompt=ask").rows[0].answers == (answer,)
         assert parse.call_count == versions
 
 
@@ -250,7 +250,7 @@ def test_preferences_keep_their_system_prompt(saved, row):
     ],
 )
 def test_a_list_that_numpy_printed_is_that_list(cell, answers, saved):
-    assert read_own_file(saved({"question": "Who?", "answers": cell}, name="a.csv")).rows[0].answers == answers
+    assert read_user_file(saved({"question": "Who?", "answers": cell}, name="a.csv")).rows[0].answers == answers
 
 
 @pytest.mark.parametrize("header", ["Option (A),Option (B)", "A),B)", "A.,B."])
@@ -323,4 +323,4 @@ def test_an_answer_that_is_one_options_letter_and_anothers_text_is_refused(saved
 @pytest.mark.parametrize(("answer", "right"), [("pear", ("A", "C")), ("C", ("C", "A")), (0, ("A", "C")), ("B", ("B",))])
 def test_an_option_that_is_listed_twice_is_right_under_either_letter(saved, answer, right):
     path = saved({"question": "Fruit?", "choices": ["pear", "plum", "pear"], "answer": answer})
-    assert read_own_file(path).rows[0].answers == right
+    assert read_user_file(path).rows[0].answers == right

@@ -11,14 +11,14 @@ import bench
 from bench.common.errors import InputError
 from bench.data.user_files.naming import normalise_columns
 from bench.data.user_files.preferences import read_preferences
-from bench.data.user_files.reading import read_own_file
+from bench.data.user_files.reading import read_user_file
 
 OWN = {"Customer message": "Why?", "Reply, final": "Because", "output": "A model's", "question": "An old one"}
 COLUMNS = "prompt=customer Message,answer=Reply, final"
 
 
 def sample_of(folder, row, columns=None):
-    return read_own_file(write(folder / "a.jsonl", [row]), columns).rows[0].sample
+    return read_user_file(write(folder / "a.jsonl", [row]), columns).rows[0].sample
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".txt", ".xlsx", ".parquet", ".json"])
@@ -27,7 +27,7 @@ def test_named_columns_win_over_usual_ones_in_every_format(tmp_path, suffix):
     writers = {".xlsx": frame.to_excel, ".parquet": frame.to_parquet, ".json": frame.to_json}
     options = {".txt": {"sep": "\t"}, ".xlsx": {"startrow": 2}}.get(suffix, {})
     writers.get(suffix, frame.to_csv)(path, **options)
-    file = read_own_file(path, COLUMNS)
+    file = read_user_file(path, COLUMNS)
     assert [(row.sample.prompt, row.sample.answer) for row in file.rows] == [("Why?", "Because")]
     assert "'customer_message' is read as the prompt" in file.notice
     assert "'output' is ignored" in file.notice
@@ -71,7 +71,7 @@ def test_preferences_take_their_own_names(tmp_path):
 def test_without_the_flag_the_message_shows_it(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match="--columns prompt=NAME,answer=NAME"):
-        read_own_file(tmp_path / name)
+        read_user_file(tmp_path / name)
 
 
 def test_text_lists_and_mappings_give_one_setting():

@@ -11,7 +11,7 @@ from openpyxl.styles import Font
 
 import bench
 from bench.common.errors import InputError
-from bench.data.user_files.reading import read_own_file
+from bench.data.user_files.reading import read_user_file
 
 HEADER = ["question", "answer"]
 PAIRS = [["Two, and two?", "Four"], ["Grass?", "Green"]]
@@ -42,7 +42,7 @@ def saved(path, rows, change=lambda sheet: None):
 
 
 def pairs(path, columns=None):
-    return [[row.sample.prompt, row.sample.answer] for row in read_own_file(path, columns).rows]
+    return [[row.sample.prompt, row.sample.answer] for row in read_user_file(path, columns).rows]
 
 
 @pytest.mark.parametrize("name", ["a.csv", "semicolons.csv", "a.tsv", "a.txt", "a.xlsx"])
@@ -50,14 +50,14 @@ def pairs(path, columns=None):
 def test_a_title_changes_nothing(tmp_path, name, title):
     path = saved(tmp_path / name, [*TITLES[title], HEADER, *PAIRS])
     assert pairs(path) == PAIRS
-    assert "ignored as a title" in read_own_file(path).notice
+    assert "ignored as a title" in read_user_file(path).notice
 
 
 @pytest.mark.parametrize("header", ["question", "id;question"])
 def test_a_title_need_not_have_the_tables_delimiter_or_valid_quotes(tmp_path, header):
     row = "1;Why, then?" if ";" in header else "Why, then?"
     (tmp_path / "a.csv").write_text(f'"Best" questions, March\n\n{header}\n{row}\n')
-    (found,) = read_own_file(tmp_path / "a.csv").rows
+    (found,) = read_user_file(tmp_path / "a.csv").rows
     assert (found.sample.answer, found.where[-6:]) == ("Why, then?", "line 4")
 
 
@@ -75,7 +75,7 @@ def test_a_merged_title_and_a_sheet_of_notes_are_passed_over(tmp_path):
 def test_a_known_word_in_a_row_of_data_is_no_header(tmp_path, gap):
     rows = [["Message", "Kind"], *gap, ["Hello", "question"], *gap, ["Bye", "review"]]
     with pytest.raises(InputError, match=r"line 1 should be the header.*--columns"):
-        read_own_file(saved(tmp_path / "a.csv", rows))
+        read_user_file(saved(tmp_path / "a.csv", rows))
     rows = [["text", "mood"], ["Fine", "good"], ["review", "summary"]]
     assert pairs(saved(tmp_path / "a.csv", rows)) == [["", "Fine"], ["", "review"]]
 
@@ -107,7 +107,7 @@ def test_a_merged_range_as_large_as_the_sheet_costs_nothing(tmp_path):
 def test_an_error_in_a_cell_that_is_read_is_named(tmp_path, column, error):
     path = saved(tmp_path / "a.xlsx", [[*HEADER, "A", "B", column], ["Which?", "A", "x", "y", error]])
     with pytest.raises(InputError, match=f"cell E2 holds the error {re.escape(error)}"):
-        read_own_file(path)
+        read_user_file(path)
     with pytest.raises(InputError, match="cell E2 holds the error"):
         bench.read_records(path, ["question", column.lower()])
 

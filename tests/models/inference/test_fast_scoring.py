@@ -12,7 +12,7 @@ from bench.models.inference.generation import MASKABLE, generate, is_maskable
 from bench.models.inference.likelihood import Request, encode_pair, likelihoods, rolling_windows
 from bench.models.inference.lower_states import LowerStates
 from bench.models.inference.predictor import Predictor, prefix_keys
-from bench.models.weights import redraw, variant
+from bench.models.weights import copy_with_weights, redraw
 
 CODEC = Codec(tiny.tokenizer())
 SHOTS = "Q: one and one?\nA: two\n\nQ: two and two?\nA: four\n\n"
@@ -216,7 +216,7 @@ def test_rolling_windows_predict_each_token_once_behind_one_bos():
 def with_a_new_top(family):
     net = tiny.network(family)
     anatomy = examine(net).anatomy
-    copy = variant(net, {name: redraw(anatomy, name, 0) for name in anatomy.layer_weights([2])})
+    copy = copy_with_weights(net, {name: redraw(anatomy, name, 0) for name in anatomy.layer_weights([2])})
     return net, copy, LowerStates(net, anatomy, 2), copy.get_submodule(anatomy.layers_name)
 
 
@@ -227,7 +227,7 @@ def test_a_copy_is_scored_from_the_victims_lower_states_and_gets_the_same_scores
     likelihoods(Predictor(net, CODEC, lower=lower), REQUESTS)
     for place, layer in enumerate(layers):
         next(layer.children()).register_forward_hook(lambda *_, place=place: ran.append(place))
-    assert lower.are_those_of(copy)
+    assert lower.matches_victim(copy)
     assert [likelihoods(Predictor(copy, CODEC, lower=lower), REQUESTS) for _ in range(2)] == [wanted] * 2
     assert set(ran) == {2}
     others = REQUESTS[1:]
@@ -237,7 +237,7 @@ def test_a_copy_is_scored_from_the_victims_lower_states_and_gets_the_same_scores
 def test_lower_states_are_neither_another_models_nor_kept_beyond_their_cap(monkeypatch):
     (net, copy, lower, layers), ran = with_a_new_top("llama"), []
     name = "model.layers.1.mlp.down_proj.weight"
-    assert not lower.are_those_of(variant(net, {name: net.get_parameter(name) + 1e-6}))
+    assert not lower.matches_victim(copy_with_weights(net, {name: net.get_parameter(name) + 1e-6}))
     monkeypatch.setattr("bench.models.inference.lower_states.MOST_BYTES", 1000)
     likelihoods(Predictor(net, CODEC, lower=lower), REQUESTS)
     layers[0].mlp.register_forward_hook(lambda *_: ran.append(0))

@@ -9,8 +9,8 @@ import torch
 
 from bench import testing as tiny
 from bench.common.hashing import digest, file_digest
-from bench.models.keys import Key
 from bench.models.loading.source import find_model
+from bench.serving.keys import Key
 
 UNREAD = ["all_results.json", "trainer_state.json", "params.json", "consolidated.safetensors", "model.fp16.safetensors"]
 COMMIT = "a" * 40

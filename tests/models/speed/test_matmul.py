@@ -18,7 +18,7 @@ from bench.models.inference.predictor import Predictor
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="PyTorch has no oneDNN here.")
 @pytest.mark.parametrize("family", ["llama", "phi"])
 def test_onednns_products_give_autograds_gradients(family, monkeypatch):
-    monkeypatch.setattr(matmul, "pays", lambda: True)
+    monkeypatch.setattr(matmul, "onednn_is_faster", lambda: True)
     monkeypatch.setattr(matmul, "SMALLEST_WEIGHT", 0)
     stock, batch, calls = tiny.network(family).requires_grad_(), Batch(tiny.queries(8)), []
     real = matmul._times_transposed
@@ -34,7 +34,7 @@ def test_onednns_products_give_autograds_gradients(family, monkeypatch):
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="PyTorch has no oneDNN here.")
 def test_scoring_by_onednn_gives_a_stock_models_log_probabilities(monkeypatch):
-    monkeypatch.setattr(matmul, "pays", lambda: True)
+    monkeypatch.setattr(matmul, "onednn_is_faster", lambda: True)
     monkeypatch.setattr(matmul, "SMALLEST_WEIGHT", 0)
     predictor, calls = Predictor(examine(tiny.network("llama")).net, Codec(tiny.tokenizer())), []
     real, ids = matmul._times_transposed, list(range(3, 103))
@@ -46,7 +46,7 @@ def test_scoring_by_onednn_gives_a_stock_models_log_probabilities(monkeypatch):
 
 
 def test_matmul_keeps_the_gradient_and_the_dtype_of_its_operands(monkeypatch):
-    monkeypatch.setattr(matmul, "pays", lambda: True)
+    monkeypatch.setattr(matmul, "onednn_is_faster", lambda: True)
     left, right = torch.ones(256, 300, requires_grad=True), torch.ones(300, 400)
     bench.matmul(left, right).sum().backward()
     assert left.grad.unique().tolist() == [400]
@@ -73,7 +73,7 @@ def test_widened_products_are_the_exact_ones_rounded_once(dtype, bias, no_16_bit
     torch.manual_seed(0)
     layer = nn.Linear(256, 300, bias=bias, dtype=dtype)
     exact = copy.deepcopy(layer).double()
-    matmul.equip(layer)
+    matmul.use_fast_linears(layer)
     inputs, upstream = torch.randn(2, 40, 256).to(dtype), torch.randn(2, 40, 300).to(dtype)
 
     def values(module):
@@ -90,7 +90,7 @@ def test_widened_products_are_the_exact_ones_rounded_once(dtype, bias, no_16_bit
 def test_widened_products_run_in_float32_and_keep_no_copy_for_the_gradient(no_16_bit_kernels, monkeypatch):
     layer, kept, multiplied, real = nn.Linear(256, 300, dtype=torch.bfloat16), set(), set(), nn.functional.linear
     monkeypatch.setattr(nn.functional, "linear", lambda *given: multiplied.add(given[1].dtype) or real(*given))
-    matmul.equip(layer)
+    matmul.use_fast_linears(layer)
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: kept.add(saved.dtype) or saved, lambda saved: saved):
         layer(torch.ones(80, 256, dtype=torch.bfloat16, requires_grad=True))
     assert multiplied == {torch.float32}
