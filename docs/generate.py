@@ -9,6 +9,7 @@ import tomllib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal, cast, get_args, get_origin, get_type_hints
 
 from typer.main import get_command
@@ -142,7 +143,7 @@ def plugins() -> Iterator[str]:
 def public_names() -> dict[str, str]:
     """Map each public name to the module that `bench/__init__.pyi` imports it from."""
     stub = ast.parse((ROOT / "bench" / "__init__.pyi").read_text(encoding="utf-8"))
-    imports = (node for node in stub.body if isinstance(node, ast.ImportFrom))
+    imports = (node for node in stub.body if isinstance(node, ast.ImportFrom) and node.module)
     return {alias.name: f"bench.{node.module}" for node in imports for alias in node.names}
 
 
@@ -206,12 +207,12 @@ def members(public: type) -> dict[str, tuple[str, str]]:
     return found
 
 
-def api_entry(name: str, module: str, example: str | None) -> Iterator[str]:
-    value = getattr(bench, name)
+def api_entry(name: str, module: str, example: str | None, holder: ModuleType = bench) -> Iterator[str]:
+    value = getattr(holder, name)
     has_source = inspect.isclass(value) or inspect.isfunction(value)
     source = inspect.getsource(importlib.import_module(value.__module__ if has_source else module))
     *_, (_, node, doc) = (found for found in definitions(ast.parse(source).body) if found[0] == name)
-    yield from (f"### `bench.{name}`", f"```text\n{signature(node)}\n```", doc)
+    yield from (f"### `{holder.__name__}.{name}`", f"```text\n{signature(node)}\n```", doc)
     if isinstance(node, ast.ClassDef):
         yield bullets(
             described(f"`{declared}`", None, " ".join(meaning.split())) for declared, meaning in members(value).values()
@@ -228,6 +229,9 @@ def api() -> Iterator[str]:
         yield f"## {title}"
         for name in sorted(names, key=lambda name: (name.lower(), name)):
             yield from filter(None, api_entry(name, modules[name], examples.get(name)))
+    yield from ("## For tests", inspect.getdoc(bench.testing) or "")
+    for name in ("FAMILIES", "network", "queries", "save", "tokenizer"):
+        yield from filter(None, api_entry(name, "bench.testing", None, bench.testing))
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -32,7 +32,9 @@ def test_the_references_and_the_tables_of_results_are_what_make_generated_writes
 
 def test_every_public_name_has_a_signature():
     reference = PAGES[ROOT / "docs" / "reference" / "api.md"]
-    assert sorted(re.findall(r"### `bench\.(\w+)`\n\n```text\n(?:class )?\1\b", reference)) == sorted(bench.__all__)
+    documented = re.findall(r"### `bench\.(\w+)`\n\n```text\n(?:class )?\1\b", reference)
+    assert sorted([*documented, "testing"]) == sorted(bench.__all__)
+    assert "### `bench.testing.save`" in reference
 
 
 def test_every_name_that_a_plugin_needs_has_an_example(generate):
