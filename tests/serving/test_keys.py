@@ -90,8 +90,9 @@ def test_a_key_seed_gives_other_keys_for_another_model_and_never_a_runs(home, ex
 
 
 def test_each_export_has_its_own_noise_whose_key_is_only_in_secured(home, export, caplog):
-    first, second = export("sap-dp", seed=1), export("sap-dp", seed=1)
-    assert "give --key-seed" in caplog.text
+    with pytest.raises(bench.InputError, match="give --key-seed"):
+        export("sap-dp", seed=1)
+    first, second = export("sap-dp"), export("sap-dp")
     assert torch.equal(exported_noise(first), exported_noise(first))
     assert not torch.equal(exported_noise(first), exported_noise(second))
     assert contents(first / "public") == contents(second / "public")
@@ -169,7 +170,7 @@ def test_deploying_on_the_cpu_asks_nothing_of_a_gpu_whose_driver_is_too_old(home
     monkeypatch.setattr(torch.cuda, "_lazy_init", too_old)
     with pytest.raises(RuntimeError, match="too old"), torch.random.fork_rng(device_type="cuda"):
         pass
-    assert ready.deploy(Masked(), 42)[1].hidden
+    assert ready.deploy(Masked(), 42)[1].secured
 
 
 def test_a_target_doesnt_say_where_the_checkpoint_is(home):
