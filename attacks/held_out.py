@@ -33,7 +33,7 @@ class HeldOut:
     def kl(self, replica: Replica) -> float:
         """Return the replica's mean KL divergence from the served model, using the replica's start token if it has one.
 
-        If the budget can't pay for it, the result is NaN, which compares as neither better nor worse than another.
+        If the budget is too small for it, the result is NaN, which compares as neither better nor worse than another.
         """
         if self.cost > self._meter.flops_left:
             return math.nan

@@ -22,7 +22,7 @@ from .head import Head
 from .least_squares import predict_rows, pseudo_inverse
 
 INPUT_SCALE = 256.0
-"""Inputs this large leave a bias's rounding behind, even in 16 bits. A power of two adds none of its own."""
+"""Inputs this large make a bias's rounding negligible, even in 16 bits. A power of two adds none of its own."""
 ROWS_AT_ONCE = 512
 NOTHING_LINEAR = "no secured part is one linear map"
 
@@ -130,7 +130,7 @@ def _embeddings(target: Target, replica: Replica, part: Part) -> None:
     asked, rest = order[:affordable], order[affordable:]
     for some in asked.split(ROWS_AT_ONCE):
         rows[some] = target.query(part, Batch(Query((token,)) for token in some.tolist())).read() / scale
-    # A head that is still tied is unknown, and so predicts no more than the mean.
+    # A head that is still tied is unknown, so it predicts no better than the mean.
     features = torch.zeros_like(rows) if replica.anatomy.tied else replica.weights[anatomy.head_matrix].detach()
     rows[rest] = predict_rows(meter, rows, features, asked.flip(0), rest)
     replica.load({tokens: rows})

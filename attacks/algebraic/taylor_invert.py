@@ -66,7 +66,7 @@ class TaylorInvert(Attack):
         # Every order is a multiple of w, so the largest shows its direction, and each order's share follows.
         largest = theta.take_along_dim(norms.argmax(0)[None, None], 0)[0] / norms.amax(0)
         shares = ((theta * largest).sum(1) / size)[..., None]
-        # Rounding errors average out over a column's entries, and grow where those are subnormal.
+        # Rounding errors average out over a column's elements, and grow where the elements are subnormal.
         noise = precision.eps * (largest.square().norm(dim=0) + precision.tiny / size)
 
         def cost(x: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ class Prior:
         self.bias = _laplace(biases)
         self.log_norm = _laplace(columns.norm(dim=0).log())
         self.reach = abs(self.bias[0]) + 50 * max(self.bias[1], 1)
-        """A bias that no unit is expected to pass."""
+        """A bias that no unit is expected to exceed."""
 
     def cost(self, bias: Tensor, norm: Tensor) -> Tensor:
         """Return the negative log-density, up to a constant."""

@@ -30,9 +30,9 @@ from .rate_search import entry_size, search_rate
 
 STEPS, FEWEST_STEP_TOKENS, MOST_STEP_TOKENS = 200, 16, 4096
 RATE, RATE_BY_SIZE = 0.01, 0.005
-"""Learning rates, relative to a random matrix's entries and to the trained weights'. The larger is taken."""
+"""Learning rates, relative to a random matrix's elements and to the trained weights'. The larger is used."""
 TRIAL_SHARE, FEWEST_TRIAL_STEPS = 0.04, 20
-"""A shorter trial is mostly warm-up, and favours a rate at which a whole run learns little."""
+"""A shorter learning-rate trial is mostly warm-up, and favours a rate at which a whole run learns little."""
 PROMPT_SHARE = 0.2
 """The share of the loss that is spread over all tokens. The rest is on the answers, where a tuning shows."""
 
@@ -93,7 +93,7 @@ class BaseDistill(Attack):
         rate = self.lr or max(RATE / anatomy.hidden_size**0.5, RATE_BY_SIZE * entry_size(replica, weights))
         tried = int(TRIAL_SHARE * len(batches) * tokens / sum(map(len, queries)))
         if self.lr is None and FEWEST_TRIAL_STEPS <= tried < len(batches):
-            # The best rate falls slowly as a run gets longer than the trials.
+            # The best rate falls slowly as a run gets longer than the rate search's trials.
             rate = search_rate(target, replica, partial(stage, batches[:tried]), rate) * TRIAL_SHARE**0.25
             batches = batches[tried:]
         train(target, replica, stage(batches, rate))

@@ -52,7 +52,7 @@ class FTTuned(Attack):
                 rate, batches = search_rate(target, replica, partial(stage, batches[:tried]), rate), batches[tried:]
             train(target, replica, replace(stage(batches, rate), share=share))
 
-        # Random weights have far to go, and public ones are already right. The unit is a random matrix's entry.
+        # Random weights have far to go, and public ones are already right. The unit is a random matrix's element.
         unit = target.anatomy.hidden_size**-0.5
         share = 1.0 if len(target.secured) == len(replica.weights) and not target.masks else self.closed_share
         split = round(share * len(batches))

@@ -1,4 +1,4 @@
-"""Finding a learning rate from the weights, or by short trials, which the budget pays for."""
+"""Finding a learning rate from the weights, or by short trial runs, which are charged to the budget."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -15,14 +15,18 @@ MOST_TRIALS = 5
 
 
 def entry_size(replica: Replica, names: Iterable[str]) -> float:
-    """The root mean square of these weights' matrices, but for those that are zero. AdamW's rate should follow it."""
+    """Return the root mean square of these matrices' elements, to which AdamW's learning rate should be proportional.
+
+    Each matrix counts equally, whatever its size. Vectors and zero matrices are skipped. If no matrix is left, the
+    result is 1 / sqrt(hidden_size).
+    """
     matrices = (name for name in names if len(replica.anatomy.shapes[name]) > 1)
     squares = [replica.copy_of([name])[name].square().mean().item() for name in matrices]
     return fmean([square for square in squares if square] or [1 / replica.anatomy.hidden_size]) ** 0.5
 
 
 def search_rate(target: Target, replica: Replica, stage_at: Callable[[float], Stage[A]], first: float) -> float:
-    """Find a learning rate by short trials, moving from `first` while the loss improves.
+    """Find a learning rate by short trials, moving from `first` while the training loss falls.
 
     The replica is left as it was. Every trial sees the same batches once, so its late losses are on unseen data.
     """

@@ -1,1 +1,1 @@
-"""Attacks that undo the disguise of an offloaded matrix. They are told its kind, and never its keys."""
+"""Attacks that undo the disguise of an offloaded matrix. They are told its kind, and never its secret keys."""

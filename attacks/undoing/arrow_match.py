@@ -43,7 +43,7 @@ class ArrowMatch(Undoing):
             found = target.offloaded[name]
             matrix = _in_order(found, orders)
             if name in unordered:
-                matrix = torch.zeros_like(matrix)  # A model misses one matrix less than it minds a shuffled one.
+                matrix = torch.zeros_like(matrix)  # A zero matrix harms the model less than a shuffled one.
             elif target.base is not None:
                 in_order = Disguised(matrix, None, found.inputs, found.outputs, found.boundary)
                 matrix = self.undo(in_order, base_matrix(target, name).to(matrix.device), target.meter)

@@ -10,7 +10,7 @@ POLISHING = 2
 
 
 class KeyFit(Undoing):
-    """Fit the scales and reflections of H D W D H to the base. They are few, and each entry is an equation.
+    """Fit the scales and reflections of H D W D H to the base. They are few, and each element is an equation.
 
     A reflection changes a wide matrix little, so the scales are fitted as if there were none. What they leave has rank
     two, and holds both reflections. Each round makes the next fit better. It divides by the scales only at the end.

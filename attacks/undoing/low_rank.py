@@ -58,8 +58,8 @@ def without_low_rank(meter: Meter, released: Tensor, base: Tensor, rank: int) ->
 def without_mean(change: Tensor) -> tuple[Tensor, float | None]:
     """Remove the mask's mean, and estimate the size of its other singular values. None if the mask shows no mean.
 
-    Factors with entries of one sign, as LoRO's are, make one direction in which all entries are alike. Wedderburn's
-    rank reduction removes it, and the spread of the rows' and columns' means gives that of the factors' entries.
+    Factors with elements of one sign, as LoRO's are, make one direction in which all elements are alike. Wedderburn's
+    rank reduction removes it, and the spread of the rows' and columns' means gives that of the factors' elements.
     """
     rows, columns, mean = change.mean(1), change.mean(0), change.mean()
     by_row, by_column = rows.std(correction=0), columns.std(correction=0)

@@ -17,7 +17,7 @@ FULLER = 1.4
 class MaskStrip(Undoing):
     """Remove a sparse, low-rank or shared additive mask, and take from the base only what it covered.
 
-    The outputs may also be scaled and permuted. A sparse mask stands out entry by entry, and a low-rank one in the
+    The outputs may also be scaled and permuted. A sparse mask stands out element by element, and a low-rank one in the
     largest singular values. Rows that share a decoy lie close together, and their differences from it are true rows.
     """
 

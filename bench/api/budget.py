@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict
 from bench.common.errors import BudgetSpent
 
 MIN_STEPS = 20
-"""The fewest training steps that a budget must allow. With fewer, any defense would look safe."""
+"""The fewest training steps that a budget must allow an attack that trains. With fewer, any defense would look safe."""
 
 
 class Budget(BaseModel):
@@ -32,7 +32,7 @@ class Budget(BaseModel):
 
 
 class Meter:
-    """Counts what an attack has spent. Work is charged before it is done, and refused if it exceeds the budget."""
+    """Counts what an attack has spent. Work is charged beforehand, and raises `BudgetSpent` if it doesn't fit."""
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget

@@ -95,12 +95,12 @@ class Permute(DisguiseStep):
     """A step that reorders the inputs or outputs by a secret permutation."""
 
     order: Tensor
-    """Place i gets the entry `order[i]`."""
+    """Place i gets the element `order[i]`."""
     kind = "permute"
 
     @classmethod
     def drawn(cls, width: int, generator: torch.Generator) -> Permute:
-        """Draw a random permutation of `width` entries."""
+        """Draw a random permutation of `width` elements."""
         return cls(torch.randperm(width, generator=generator, dtype=torch.int32))
 
     @property
@@ -231,10 +231,10 @@ class LowRank(Mask):
 
 @dataclass(frozen=True, eq=False)
 class Sparse(Mask):
-    """A mask that adds `values` to a few entries of the matrix."""
+    """A mask that adds `values` to a few elements of the matrix."""
 
     places: Tensor
-    """The entries' indices in the flattened matrix."""
+    """The elements' indices in the flattened matrix."""
     values: Tensor
     kind = "sparse"
 
@@ -253,7 +253,7 @@ class Sparse(Mask):
 
 
 class Offloaded:
-    """A weight that is released in disguise: the customer's GPU multiplies by it, and the enclave undoes the keys.
+    """A weight that is released in disguise: the customer's GPU multiplies by it, and the enclave undoes the disguise.
 
     The released matrix and the enclave's work are both derived from the same steps, so they always agree.
     """
@@ -273,7 +273,7 @@ class Offloaded:
         """Disguise an `[outputs, inputs]` matrix: add `mask`, then apply the steps in `inputs`, then `outputs`.
 
         `boundary` is "padded" if one-time pads hide the activations that leave the enclave, and "clear" if the customer
-        sees them. Each pad is fresh, or with `pad_rank` is a combination of that many stored pads.
+        sees them. Each pad is fresh, or with `pad_rank` is a combination of that many precomputed pads.
         `transfers` lists the width of each vector that enters or leaves the enclave for one token: by default the input
         and the product. Give `()` if the keys cancel against those of neighbouring weights, so that the enclave does no
         work for this one. Only then may the weight be a vector or the head.
@@ -310,7 +310,7 @@ class Hint(NamedTuple):
 
     kind: str
     size: int
-    """A mask's rank or entries, a group's size, or the number of decoys, factors or places."""
+    """A mask's rank or number of elements, a group's size, or the number of decoys, factors or places."""
     key: int
     """Steps that share their keys have the same number."""
 

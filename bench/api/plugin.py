@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 Evidence = Mapping[str, list[float]]
-"""A game's results item by item, from which its figures follow."""
+"""A game's results item by item, from which its metrics are computed."""
 
 
 @dataclass(frozen=True)
@@ -82,13 +82,13 @@ class Attack(Plugin):
 
     needs: ClassVar[frozenset[Need]] = frozenset()
     aims: ClassVar[frozenset[str]] = frozenset()
-    """The schemes whose releases it is made to undo. A release that no tested attack aims at stays `open`."""
+    """The schemes whose releases it can undo. Unless a tested attack aims at a release, its verdict is `open`."""
     blind: ClassVar[bool] = False
     """True if by design it learns nothing from the deployment, so that `bench check` doesn't expect it to."""
     black_box: ClassVar[bool] = False
     """True if its game's result depends only on what is served, so that defenses which serve the same share one run."""
     resumable: ClassVar[bool] = True
-    """False if a stage's loss keeps state of its own, which a run that resumes would skip. It then starts afresh."""
+    """False if a stage's loss keeps state of its own, which a run that resumes would skip. The attack then restarts."""
 
     @abstractmethod
     def run(self, target: Target) -> Any:
@@ -128,7 +128,7 @@ class Verdict:
 
 
 class Game(ABC):
-    """Prepares the victim, keeps the secret, sets the challenge and scores the outcome. One object plays one cell."""
+    """Prepares the victim, keeps the secret, sets the challenge and scores the attack. One object plays one cell."""
 
     columns: ClassVar[Sequence[str]] = ()
     """The metrics that tables show, each a share. By default all of them, as plain numbers."""
@@ -146,5 +146,5 @@ class Game(ABC):
         """Judge what `Attack.run` returned."""
 
     def recount(self, evidence: Evidence) -> Verdict | None:
-        """Recompute the verdict from a record's evidence, for `bench verify`. It is called without `prepare`."""
+        """Recompute the `Verdict` from a record's evidence, for `bench verify`. It is called without `prepare`."""
         return None

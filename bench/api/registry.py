@@ -25,7 +25,7 @@ _NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
 
 
 def normalise(name: str) -> str:
-    """Convert a plugin's name to its standard spelling, so that `FT_all` becomes `ft-all`."""
+    """Convert a plugin's name to its canonical spelling, so that `FT_all` becomes `ft-all`."""
     return name.strip().lower().replace("_", "-")
 
 

@@ -43,15 +43,15 @@ class Target(ABC):
     secured: list[str]
     """The names of the weights that are secured, wholly or in part."""
     masks: Mapping[str, Tensor]
-    """A boolean mask for each weight that is secured in part, True at the secured entries."""
+    """A boolean mask for each weight that is secured in part, True at the secured elements."""
     public: Mapping[str, Tensor]
-    """The weights that the customer can read, with zeros at any secured entries."""
+    """The weights that the customer can read, with zeros at any secured elements."""
     released: Mapping[str, Tensor]
     """The further tensors that the defense gives the customer."""
     replaced: dict[str, Replacement]
     """The modules that are served in place of the victim's, without their secret tensors."""
     offloaded: Mapping[str, Disguised]
-    """Each weight that is released in disguise, with the kinds of its keys."""
+    """Each weight that is released in disguise, with the kinds of its secret keys."""
     scheme: str | None
     """The name of the method that made the released weights, or None if nothing is released."""
     base: Mapping[str, Tensor] | None

@@ -51,7 +51,7 @@ class Calibration(Protocol):
 
 
 Remember = Callable[[str, Callable[[], Any]], Any]
-"""`remember(key, compute)` returns the JSON value that `compute()` gives, cached by the key and the victim."""
+"""`remember(key, compute)` returns the JSON value that `compute()` gives, cached under `key` and the victim."""
 Progress = Callable[[str, float, float], None]
 
 

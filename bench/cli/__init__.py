@@ -1,1 +1,1 @@
-"""The `bench` command. It parses and prints, nothing else."""
+"""The `bench` command. It parses arguments, calls the workflows and prints their results."""

@@ -25,7 +25,7 @@ def customize(
     wandb: o.Wandb = None,
     as_json: o.Json = False,
 ) -> None:
-    """Fine-tune what each defense leaves open, and show the gain beside that with no defense."""
+    """Fine-tune what each defense leaves public, and show the gain beside that with no defense."""
     from bench.report.progress import ProgressBars
     from bench.report.wandb.observers import WandbRuns
     from bench.runner.specs import parse_values

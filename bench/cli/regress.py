@@ -28,7 +28,7 @@ def regress(
         bool, Option("--per-cell", help="With --calibrate, widen only the cells that ran, not their attacks.")
     ] = False,
 ) -> None:
-    """Run a matrix afresh, and name what moved from its baseline."""
+    """Run a matrix again, and report what differs from its baseline."""
     from bench.report import formats
     from bench.report.progress import ProgressBars
     from bench.report.terminal.checks import print_regression, regression_json

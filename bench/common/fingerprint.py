@@ -1,4 +1,4 @@
-"""Hashes of source code, so that a stored result is reused only by the code that made it."""
+"""Hashes of source code, so that a saved result is reused only by the code that made it."""
 
 import ast
 from contextlib import suppress

@@ -56,7 +56,8 @@ def phrasebank_rows(content: bytes) -> list[dict[str, Any]]:
 def is_scored_judgement(row: Mapping[str, Any]) -> bool:
     """Whether a LegalBench test row belongs to the quarter that is held out for scoring.
 
-    LegalBench has few training rows, so the other test rows are trained on. Equal texts are on the same side.
+    LegalBench has few training rows, so the other test rows are trained on. Equal texts are both held out or both
+    trained on.
     """
     return row["task"] in LEGAL_QUESTIONS and zlib.crc32(legal_text(row).encode()) % 4 == 0
 

@@ -65,7 +65,7 @@ def too_deep(where: str) -> InputError:
 
 
 def check_file(path: Path, by_lines: bool, limit: int = MAX_BYTES) -> None:
-    """Refuse a file that is too large, gzipped or not, without holding it in memory.
+    """Raise `InputError` if a file is too large, gzipped or not, without holding it in memory.
 
     `by_lines` says that it is text in which no line holds more than one row.
     """
@@ -86,7 +86,7 @@ def check_file(path: Path, by_lines: bool, limit: int = MAX_BYTES) -> None:
 
 
 def measure_row(row: dict[str, Any], where: str) -> tuple[int, int]:
-    """Count a row's values and characters, and refuse one that is too long or too deeply nested."""
+    """Count a row's values and characters, and raise `InputError` if it is too long or too deeply nested."""
     values = characters = 0
     level: list[Any] = list(row.values())
     for _ in range(MAX_DEPTH):

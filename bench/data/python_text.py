@@ -62,7 +62,7 @@ def _is_prose(block: str, words: int, share: float) -> bool:
 
 
 def _distinct(blocks: Iterable[str]) -> list[str]:
-    """Drop each block that shares a run of `FULL_WORDS` words with an earlier one, or equals it but for punctuation.
+    """Drop each block that shares a run of `FULL_WORDS` words with an earlier one, or differs only in punctuation.
 
     Docstrings are often copies of each other with a word changed, which would leak across the splits.
     """

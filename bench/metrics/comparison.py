@@ -1,4 +1,4 @@
-"""Metrics that compare a cell with other cells. They are computed whenever records are shown, and never stored."""
+"""Metrics that compare a cell with other cells. They are computed when records are shown, not when a cell runs."""
 
 from collections.abc import Hashable, Iterable, Sequence
 

@@ -77,7 +77,7 @@ class Paired:
 
 
 class Totals(NamedTuple):
-    """Mean scores summed over rows. Entry 0 of each array is for the real items, and the rest for resamples."""
+    """Mean scores summed over rows. Element 0 of each array is for the real items, and the rest for resamples."""
 
     model: np.ndarray
     floor: np.ndarray

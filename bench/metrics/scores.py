@@ -1,4 +1,4 @@
-"""Builds a record's scores from the victim's, the served model's and the replica's outcomes, and its figures."""
+"""Builds a record's scores and summary metrics from the task results of the victim, served model and replica."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ Outcomes = Mapping[str, Outcome]
 def tabulate(
     victim: Outcomes, deployed: Outcomes, replica: Outcomes, base: Outcomes | None = None
 ) -> tuple[dict[str, Score], dict[str, Items]]:
-    """Combine the models' outcomes into a record's `scores` and per-item `items`, both keyed by task."""
+    """Combine the models' task outcomes into a record's `scores` and per-item `items`, both keyed by task."""
     scores, items = {}, {}
     for row, known in victim.items():
         served, copied, untuned = deployed[row], replica[row], base[row] if base else None

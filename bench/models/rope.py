@@ -10,9 +10,9 @@ if TYPE_CHECKING:
 
 
 def rope_key(config: PreTrainedConfig, length: int) -> tuple[int, ...]:
-    """Return a key for the RoPE frequencies that the model uses at this sequence length.
+    """Return an identifier of the RoPE frequencies that the model uses at this sequence length.
 
-    Only sequences with equal keys may share a forward pass. The key is empty if the frequencies never change.
+    Only sequences with equal identifiers may share a forward pass. It is empty if the frequencies never change.
     """
     found = []
     for rope in _ropes(config):

@@ -13,7 +13,7 @@ class SamplingMode(TorchDispatchMode):
 
 @contextmanager
 def outside_cipher_mode() -> Iterator[None]:
-    """Suspend an active cipher mode, which slows every operator, while the harness does work that draws no key."""
+    """Suspend an active cipher mode, which slows every operator, while the harness does work that draws no secret."""
     if not isinstance(_get_current_dispatch_mode(), SamplingMode):
         yield
         return

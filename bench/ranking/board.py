@@ -37,7 +37,7 @@ def mean_cost(seeds: Sequence[Record]) -> RunCost:
 
 
 def utility_of(price: Mapping[str, float | None]) -> float | None:
-    """Return the utility that tables show: the lower of a price's `utility` and `tuning_utility`."""
+    """Return the utility that tables show: the lower of `utility` and `tuning_utility` in a record's `price`."""
     return min(
         (share for name in ("utility", "tuning_utility") if (share := price.get(name)) is not None), default=None
     )
@@ -76,7 +76,7 @@ class Doubt(BaseModel):
 
 
 class Result(BaseModel):
-    """The result of one attack against one defense. Figures are means over the seeds that finished."""
+    """The result of one attack against one defense. Its numbers are means over the seeds that finished."""
 
     attack: str
     standard: bool
@@ -214,7 +214,7 @@ class OverviewCell(BaseModel):
 
     @property
     def is_usable_and_tried(self) -> bool:
-        """Whether some attack has a figure, and the served model keeps at least `MIN_UTILITY`."""
+        """Whether some attack has a measured share recovered, and the served model keeps at least `MIN_UTILITY`."""
         return self.figure is not None and (self.utility is None or self.utility >= MIN_UTILITY)
 
 

@@ -1,4 +1,4 @@
-"""Builds a leaderboard from records. Every verdict that is shown anywhere comes from `build_leaderboard`."""
+"""Builds a leaderboard from records. All verdicts come from here, except the `broken` tag on a cell's W&B run."""
 
 from __future__ import annotations
 

@@ -50,7 +50,7 @@ def choose(candidates: Sequence[Candidate]) -> Candidate | None:
 def best_so_far(candidates: Sequence[Candidate]) -> Candidate | None:
     """Return the best candidate with the verdict `open`, or None if there is none.
 
-    A candidate that lacks a required attack is chosen only as a last resort, since its figure says little.
+    A candidate that lacks a required attack is chosen only as a last resort, since its share recovered says little.
     """
     cells = [(c, c.cell) for c in candidates if c.verdict == "open" and c.cell and c.cell.is_usable_and_tried]
     return _best([c for c, cell in cells if not cell.row.unranked] or [c for c, _ in cells])

@@ -41,7 +41,7 @@ def attackers_cost(breaks: Sequence[Result], tried: Sequence[Result], gpu_price:
 
 
 def caps_cover(result: Result, threat: Threat) -> bool:
-    """Whether the run's budget allowed as many FLOPs as the threat, and as many query tokens as they pay for."""
+    """Whether the run's budget allowed as many FLOPs as the threat, and as many query tokens as those FLOPs can use."""
     record = result.records[0]
     affordable = threat.flops / (FLOPS_PER_TOKEN_AND_PARAMETER * max(record.parameters, 1))
     enough_tokens = (record.budget.query_tokens or math.inf) >= min(threat.query_tokens or math.inf, affordable)

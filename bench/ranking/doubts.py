@@ -46,7 +46,7 @@ def doubts_of(board: Board, row: Row, known: KnownRuns, is_tested: IsTested, thr
 
 
 def reasons_for_no_rank(board: Board, row: Row, is_tested: IsTested) -> list[str]:
-    """Return the reasons why the row's figure may understate the strongest attack within its board's budget."""
+    """Return why the row's share recovered may understate the strongest attack within its board's budget."""
     stored_format = max(record.schema_version for record in row.records)
     doubts = [
         *_not_run(board, row.results, stored_format),
@@ -135,7 +135,7 @@ def _failed(failed: Sequence[Result]) -> Iterator[Doubt]:
 
 
 def _no_figure(board: Board, results: Sequence[Result]) -> Iterator[Doubt]:
-    """Yield a doubt if no attack has a figure, saying why."""
+    """Yield a doubt if no attack has a measured share recovered, saying why."""
     if strongest_of(results):
         return
     done = [record for result in results for record in result.finished]
@@ -156,7 +156,7 @@ def _too_few_items(why: str, record: Record, threat: Threat | None = None) -> Do
 
 
 def _unsound_deployment(row: Row) -> Iterator[Doubt]:
-    """Yield a doubt if attacks at one seed met different secured layers, or the served model's utility is too low."""
+    """Yield a doubt if attacks at one seed faced different secured layers, or the served model's utility is too low."""
     done = [record for record in row.records if record.status == "ok"]
     for seed, same in grouped(done, lambda record: record.seed).items():
         if len(choices := sorted({tuple(record.defense.secured_layers) for record in same})) > 1:

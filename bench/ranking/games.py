@@ -25,7 +25,7 @@ def with_untried(table: GameTable, overview: Overview) -> GameTable:
     tried, untried = {row.defense for row in table.rows}, {}
     for row in (row for row in overview.rows if row.defense not in tried):
         prices = [cell.price for cell in row.cells if cell and cell.figure is not None]
-        # A price has a KL only if the served model differs from the victim.
+        # A record's `price` has a KL only if the served model differs from the victim.
         same = prices and UPPER_REFERENCE in tried and not any("kl" in price for price in prices)
         untried[row.defense] = UPPER_REFERENCE if same else None
     return table.model_copy(update={"untried": untried})

@@ -96,7 +96,7 @@ def has_current_size(record: Record) -> bool:
 
 
 def has_current_keys(record: Record) -> bool:
-    """Whether a rerun at the record's seed draws the same keys and noise."""
+    """Whether a rerun at the record's seed draws the same secret keys and noise."""
     return record.schema_version >= 3
 
 

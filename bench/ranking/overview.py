@@ -76,7 +76,7 @@ def _cell(placed: Sequence[Placed]) -> OverviewCell:
 
 
 def _priority(placed: Placed) -> tuple[bool, bool, bool, bool, float]:
-    """Sort key: prefer a break, then a figure, then real benchmarks, then more FLOPs (roughly, up to the threat)."""
+    """Sort key: prefer a break, a measured share, real benchmarks, and then more FLOPs (roughly, up to the threat)."""
     board, row = placed
     broken = row.verdict == "broken"
     flops = 0 if broken or not row.cost else min(row.cost.flops, NEARLY_ALL * board.threat.flops)
@@ -85,7 +85,7 @@ def _priority(placed: Placed) -> tuple[bool, bool, bool, bool, float]:
 
 
 def _priority_across_tasks(placed: Placed) -> tuple[object, ...]:
-    """Sort key: as `_priority`, then prefer open to held, then more query tokens."""
+    """Sort key: as `_priority`, then prefer the verdict `open` to `held`, then more query tokens."""
     _, row = placed
     return *_priority(placed), row.verdict == "open", row.cost.query_tokens if row.cost and not row.cost.breaks else 0
 

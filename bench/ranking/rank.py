@@ -12,14 +12,15 @@ from bench.ranking.results import gives_up_more
 def ranked(rows: list[Row]) -> list[Row]:
     """Set each row's rank, and return the rows in order.
 
-    A row's rank is 1 plus the number of rows from which significantly less is recovered.
+    A row's rank is 1 plus the number of rows from which significantly less is recovered. It is never better than the
+    rank of a row with a lower share recovered.
     """
     rivals = [(row, row.strongest) for row in rows if row.strongest and not row.unranked]
     rivals.sort(key=lambda rival: rival[1].figure or 0.0)
     rank = 1
     for below, (row, ours) in enumerate(rivals):
         safer = sum(gives_up_more(ours, theirs) for _, theirs in rivals[:below])
-        row.rank = rank = max(rank, 1 + safer)  # A wide interval must not lift a row above one with a lower figure.
+        row.rank = rank = max(rank, 1 + safer)  # A wide interval must not lift a row above a safer one.
     sharing = Counter(row.rank for row, _ in rivals)
     for row, _ in rivals:
         row.tied = sharing[row.rank] > 1

@@ -70,7 +70,7 @@ def strongest_of(results: Sequence[Result]) -> Result | None:
 
 def _row(name: str, results: list[Result]) -> Row:
     records = [record for result in results for record in result.records]
-    # All attacks on one deployment hold the same price, so each seed counts once.
+    # All attacks on one deployment hold the same `price` field, so each seed counts once.
     served = {record.seed: record for record in records if record.status == "ok" and record.scores}.values()
     halves = (result.half for result in results if result.half)
     return Row(

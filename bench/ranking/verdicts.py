@@ -74,7 +74,7 @@ def _judge_row(
 
 
 def _with_current_size(row: Row, results: Sequence[Result]) -> dict[str, float | None]:
-    """Return the row's price, with the largest enclave size that the newest-format records give for its layers.
+    """Return the row's `price`, with the largest enclave size that the newest-format records give for its layers.
 
     Earlier formats left out the public weights that run inside.
     """

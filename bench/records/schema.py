@@ -25,7 +25,7 @@ Interval = tuple[float, float]
 
 
 class Section(BaseModel):
-    """The base class of a record and its parts. It refuses NaN and infinity, which JSON can't hold."""
+    """The base class of a record and its parts. Validation fails on NaN and infinity, which JSON can't hold."""
 
     model_config = ConfigDict(allow_inf_nan=False, serialize_by_alias=True, validate_by_name=True)
 
@@ -181,7 +181,7 @@ class Provenance(Section):
     scored_files: str | None = None
     """A hash of the user's own files of items and of tasks, whatever the limit. None if there are none."""
     private: bool
-    """Whether the model is local or the data is the user's own. If so, nothing is uploaded unless they ask."""
+    """Whether the model is local or the data is the user's own. If so, it is uploaded only if the user asks."""
 
 
 class Record(Section):

@@ -14,11 +14,11 @@ from bench.records.schema import SCHEMA, Record
 
 Model = TypeVar("Model", bound=BaseModel)
 MAX_BYTES = 100_000_000
-"""The largest record or entry file that is read. A record of all the paper's benchmarks takes a few MB."""
+"""The largest record or leaderboard entry that is read. A record of all the paper's benchmarks takes a few MB."""
 
 
 class Damaged(ValueError):
-    """Raised when a file is not a well-formed record, entry or baseline."""
+    """Raised when a file is not a well-formed record, leaderboard entry or baseline."""
 
 
 def read_json(path: Path, kind: Any = dict) -> Any:

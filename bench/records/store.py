@@ -43,7 +43,7 @@ class Store:
             raise InputError(f"Can't write to {self.folder} ({error.strerror}). Choose another --out.") from error
 
     def get(self, id: str) -> Record | None:
-        """None if there is no such record, or it is damaged."""
+        """Return the record with this id, or None if it is missing or damaged."""
         path = self.folder / "records" / f"{id}.json"
         try:
             content = read_json(path)
@@ -64,7 +64,7 @@ class Store:
             temporary.write_text(record_json(record) + "\n", encoding="utf-8")
 
     def result(self, id: str, code: str) -> Record | None:
-        """The record, if its cell need not run again."""
+        """Return the record if its cell need not run again: it didn't fail, and the same `code` made it."""
         record = self.get(id)
         return record if record and record.code == code and record.status != "failed" else None
 
@@ -89,7 +89,7 @@ class Store:
         return sorted(path.stem for path in (self.folder / "records").glob("*.json"))
 
     def records(self) -> list[Record]:
-        """Every record that this release can read. The others are named."""
+        """Return every record that this release can read, and log a warning for each of the others."""
         found = []
         for id in self.ids():
             try:
@@ -99,7 +99,7 @@ class Store:
         return [record for record in found if record]
 
     def to_frame(self, per: Literal["cell", "task"] = "cell") -> pd.DataFrame:
-        """The rows that `Record.to_frame` gives, of every record."""
+        """Return a DataFrame with the rows that `Record.to_frame` gives for each record."""
         return records_frame(self.records(), per)
 
     def some_records(self) -> list[Record]:
@@ -119,7 +119,7 @@ class Store:
         return ResultsCache.CHECKPOINTS.folder(self.folder) / id
 
     def begun(self) -> set[str]:
-        """The cells that have a checkpoint."""
+        """Return the ids of the cells that have a checkpoint."""
         return {path.parts[-3] for path in ResultsCache.CHECKPOINTS.folder(self.folder).glob("*/*/stage-*")}
 
     @contextmanager

@@ -35,7 +35,7 @@ class Track:
 
     @property
     def attacks(self) -> list[str]:
-        """The track's standard attacks, the cheapest first."""
+        """The attacks that the track requires (its standard attacks), the cheapest first."""
         return list(self.matrix["attacks"])
 
     @property

@@ -53,7 +53,7 @@ def _untested(candidate: Candidate) -> str:
 
 
 def next_command(found: Recommendation) -> tuple[str, str] | None:
-    """Return a heading and the command to run next: export the chosen defense, or test the best open one further."""
+    """Return a heading and the command to run next: export the chosen defense, or test the best `open` one further."""
     if found.export:
         return "To ship it", found.export
     best = found.named(found.best_so_far) or found.least

@@ -52,7 +52,7 @@ def print_record(record: Record, out: Console) -> None:
 
 
 def facts(record: Record) -> dict[str, str]:
-    """Return a record's settings, cost, metrics and price as formatted text, by label."""
+    """Return a record's settings, cost, metrics and defense costs as formatted text, by label."""
     defense, cost = record.defense, record.cost
     found = {
         "id": record.id,

@@ -33,7 +33,7 @@ from bench.training.target import Queries, ServedTarget
 
 CURVE_POINTS = 200
 ADVISED_STEPS = 1.25 * MIN_STEPS
-"""How many steps the budget that is advised to a starved attack pays for."""
+"""If an attack got too few training steps, the error message advises a budget for this many."""
 ASSUMED_STEP_TOKENS = 1024
 """The size of a step that this advice assumes if the attack took none."""
 
@@ -59,7 +59,7 @@ class Results(BaseModel, allow_inf_nan=False):
     evidence: dict[str, list[float]] = {}
     warnings: list[str] = []
     price: dict[str, float | None] = {}
-    """What scoring adds to the deployment's price, such as its utility."""
+    """What scoring adds to the record's `price` (the defense's cost to the vendor), such as its utility."""
     notes: dict[str, Any] = {}
     """The record's `attack.notes`."""
 
@@ -116,10 +116,10 @@ def attack_seeded(attack: Attack, target: Target, seed: int) -> Any:
 def run_attack(
     cell: Cell, deployed: Deployed, target: Target, monitor: TrainingMonitor, scorer: MilestoneScorer | None = None
 ) -> tuple[Any, AttackSummary]:
-    """Run the cell's attack, and return its outcome and what it spent.
+    """Run the cell's attack, and return its result and what it spent.
 
     Give a `scorer` if the attack makes a copy. Then, if the budget ends the attack, the replica that it last trained
-    is its outcome. An attack that was starved raises `InputError`, because it would make any defense look safe.
+    is returned. Raises `InputError` if the attack got too few training steps, which would make any defense look safe.
     """
     available_tokens = sum(map(len, target.queries)) if scorer else math.inf
     monitor.start(scorer)
@@ -144,7 +144,8 @@ def run_attack(
 def _check_not_starved(cell: Cell, monitor: TrainingMonitor, available_tokens: float) -> None:
     """Raise `InputError` if a cap or a lack of queries left a replica with under `MIN_STEPS` training steps.
 
-    An attack that trains briefly by choice, or spends its budget outside the training loop, is not starved.
+    An attack that trains briefly by choice, or spends its budget outside the training loop, passes. With fewer steps,
+    any defense would look safe.
     """
     steps = min(filter(None, monitor.step_tokens), key=len, default=[])
     if len(steps) >= MIN_STEPS or not (steps or monitor.stopped_by):
@@ -214,7 +215,10 @@ class TrainingMonitor:
         self._checkpointed_milestones = [Milestone(**milestone) for milestone in notes["milestones"]]
 
     def step(self, step: TrainingStep, replica: Replica | None) -> None:
-        """Add a training step to the curve, and score the replica if a milestone's share of the budget is spent."""
+        """Add a training step to the curve, and score the replica if a milestone's share of the budget is spent.
+
+        A step that is not `kept` belongs to a learning-rate trial, so it only goes into the curve.
+        """
         meter = self.meter
         point = CurvePoint(
             stage=step.stage,

@@ -1,4 +1,4 @@
-"""The rule of `--attack auto`: a defense meets its track's attacks in turn, until one has copied nearly all."""
+"""The rule of `--attack auto`: a track's attacks run against a defense in turn, until one recovers 90%."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ def prerequisites(cells: Iterable[Cell]) -> dict[Cell, list[Cell]]:
 
 
 def any_copied(cells: Iterable[Cell], records: Mapping[str, Record]) -> bool:
-    """Tell whether the attack of one of `cells` has copied nearly all, according to `records`, which are by id."""
+    """Tell whether the attack of one of `cells` has recovered `AUTO_STOP`, according to `records`, which are by id."""
     return any((figure_of(records[cell.id]) or 0) >= AUTO_STOP for cell in cells if cell.id in records)
 
 
 def needless_cells(cells: Iterable[Cell], records: Mapping[str, Record]) -> set[Cell]:
-    """Return the cells of `auto` that need not run, because an earlier attack in `records` has copied nearly all."""
+    """Return the cells of `auto` that need not run, because an earlier attack in `records` recovered `AUTO_STOP`."""
     return {cell for cell, earlier in prerequisites(cells).items() if any_copied(earlier, records)}

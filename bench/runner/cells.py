@@ -57,7 +57,7 @@ class Cell:
     matrix: str | None = None
     """The name of the run that this cell is part of. It doesn't affect the cell's id."""
     auto: bool = False
-    """Whether only `--attack auto` asked for this cell, so that it is skipped once its defense is broken."""
+    """Whether only `--attack auto` asked for this cell, so that it is skipped once an earlier attack recovers 90%."""
 
     @cached_property
     def labels(self) -> tuple[str, str]:
@@ -82,7 +82,7 @@ class Cell:
     def checkpoint_folder(self) -> Path:
         """The folder of the attack's checkpoints.
 
-        Other code, another precision, another number of shards and each run with `--force` get another folder.
+        It differs with the code, the precision and the number of shards, and for each run with `--force`.
         """
         store = self.setup.store
         return store.checkpoints(self.id) / digest(self.code, self.autocast, distributed.world_size(), store.refresh)
@@ -132,7 +132,7 @@ class Cell:
 
     @cached_property
     def conditions_digest(self) -> str:
-        """A hash of the model, the budget and the very files that are scored."""
+        """A hash of the model, the budget and the exact files that are scored."""
         setup, settings = self.setup, self.setup.settings
         return digest(
             [setup.source.digest, settings.profile, self.budget.model_dump(), setup.dtype, SCORING_VERSION],
@@ -198,7 +198,7 @@ def cells_of(chosen: Mapping[str, Any], registry: Registry, open_setup: Callable
 
 
 def choices(config: Mapping[str, Any], flags: Mapping[str, Any], registry: Registry) -> Iterator[dict[str, Any]]:
-    """Yield each model's settings: the config's, overridden by the model's own entry and then by the flags."""
+    """Yield each model's settings: the config's, overridden by the model's own settings and then by the flags."""
     entries = config.get("models") or [{}]
     if "model" in flags:
         entries = [entry for entry in entries if _same_model(entry.get("model"), flags["model"])] or [{}]

@@ -52,7 +52,11 @@ def serve(
     base: Mapping[str, Tensor] | None,
     watch: Watch = nullcontext,
 ) -> ServedModel:
-    """Call a defense's `protect`, and return the served model. All its random draws are derived from `key`."""
+    """Call a defense's `protect`, and return the served model. Its random draws are seeded from the secret `key`.
+
+    `CipherMode` makes torch's random draws come from a cipher, so that a customer can't predict them. It doesn't cover
+    numpy's or Python's draws, or those of a generator that the defense seeds itself.
+    """
     victim, generator = Victim(network, codec, base), key.branch("context").generator()
     with (
         key.branch("global").in_global_generators(),
@@ -63,6 +67,7 @@ def serve(
         deployment = defense.protect(victim, context(generator))
     if not isinstance(deployment, Deployment):
         raise TypeError(f"{defense.name}'s protect() returned {type(deployment).__name__}, not a Deployment.")
+    # `stream` numbers a transform's noise. It can be a constant, because the secret `noise_key` seeds that noise too.
     served = ServedModel(network, codec, replace(deployment, scheme=deployment.scheme or defense.name), stream=0)
     served.predictor = replace(served.predictor, noise_key=key.branch("noise"))
     return served
@@ -113,7 +118,7 @@ class LoadedVictim:
         return replace(model, lower=self._lower) if self._lower.matches_victim(model.net) else model
 
     def key_of(self, model: Predictor) -> str:
-        """Hash a model that has the victim's architecture, by its weights and by how its texts are started."""
+        """Hash a model that has the victim's architecture, by its weights and by the start token that it prepends."""
         opening = [model.codec.start, model.codec.forces_start and model.codec.chat]
         return digest(self.setup.source.digest, weights_digest(model.net.named_parameters()), opening)
 
@@ -128,7 +133,7 @@ class LoadedVictim:
 
     @cached_property
     def secret(self) -> Key:
-        """A key derived from the victim's checkpoint. Secrets are drawn from it, because a run's seed is public."""
+        """A secret key from the victim's checkpoint. Other secrets derive from it, because a run's seed is public."""
         return Key.of_checkpoint(self.setup.source)
 
     def context(self, *stream: object) -> Context:
@@ -143,7 +148,7 @@ class LoadedVictim:
         return Context(self.network, self.corpus, generator, remember, partial(self.callbacks.emit, "progressed"))
 
     def serve(self, defense: Defense, key: Key, watch: Watch = nullcontext) -> ServedModel:
-        """Apply a defense with the given key, without caching the result."""
+        """Apply a defense with this secret key, without caching the result."""
         return serve(defense, self.network, self.corpus.codec, self._context, key, self.base_on_demand(), watch)
 
     def deploy(self, defense: Defense, seed: int) -> tuple[str, ServedModel]:
@@ -163,7 +168,7 @@ class LoadedVictim:
         return digest(name, weights_digest(tensors), options, transform and transform.model_dump(mode="json")), served
 
     def outcomes(self, role: str, key: str, model: Predictor, tasks: Sequence[Task]) -> dict[str, Outcome]:
-        """Score a model on several tasks, and return the outcomes of all their rows by name."""
+        """Score a model on several tasks, and return each task's `Outcome`s by row name."""
         rows: dict[str, Outcome] = {}
         for task in tasks:
             found = self.task_outcomes(role, key, model, task)

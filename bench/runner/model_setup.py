@@ -90,7 +90,7 @@ class ModelSetup:
         return open_queries(name, self.data, strict=self.settings.complete_data, columns=self.settings.columns)
 
     def check_columns(self, other_files: Iterable[str] = ()) -> None:
-        """Refuse a column name in the setting `columns` that the queries, the items and `other_files` all lack."""
+        """Raise `InputError` if `columns` names a column that the queries, the items and `other_files` all lack."""
         names = filter(None, [self.settings.eval_data, self.settings.queries, *other_files])
         paths = dict.fromkeys(Path(name).expanduser() for name in names)
         check_columns(self.settings.columns, [path for path in paths if format_of(path) in SUFFIXES])

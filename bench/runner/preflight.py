@@ -1,4 +1,4 @@
-"""Checks that refuse a run before any long work starts."""
+"""Checks that raise `InputError` for a run that can't work, before any long work starts."""
 
 import logging
 from functools import lru_cache
@@ -24,7 +24,7 @@ def check_cell(cell: Cell, corpus: Corpus, shards: int) -> None:
 
 @lru_cache(maxsize=1)
 def check_base(setup: ModelSetup) -> None:
-    """Refuse a base that the victim can't have been tuned from, by its shapes or by what its tokens mean."""
+    """Raise `InputError` if the base's shapes or token ids show that the victim wasn't tuned from it."""
     if setup.base is None:
         return
     if setup.base == setup.source.adapter_base:
@@ -44,7 +44,7 @@ def check_base(setup: ModelSetup) -> None:
 
 
 def _check_tokens(victim: ModelSource, base: ModelSource, fix: str) -> None:
-    """Refuse a base in which a token has another number than in the victim, since both are fed the victim's numbers.
+    """Raise `InputError` if a token's id differs between the base and the victim, since both get the victim's ids.
 
     Tuning may add tokens, at the end or in the place of unused ones.
     """

@@ -1,4 +1,4 @@
-"""Collects the errors of the models that a matrix refuses, so that its other models still run."""
+"""Collects the `InputError`s of the models that a matrix can't run, so that its other models still run."""
 
 import logging
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 
 class ModelsRefused(InputError):
-    """Raised at the end of a run that refused some of its models."""
+    """Raised at the end of a run that left out some of its models because of an `InputError`."""
 
     def __init__(self, message: str, records: list[Record]) -> None:
         super().__init__(message)
@@ -23,7 +23,7 @@ class Refusals:
     """Puts off each model's `InputError` until the end of the run."""
 
     def __init__(self, several: bool) -> None:
-        """Unless there are `several` models, a refusal is raised at once."""
+        """Unless there are `several` models, an `InputError` is raised at once."""
         self._several = several
         self._reasons: list[str] = []
 

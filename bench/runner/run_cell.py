@@ -1,6 +1,6 @@
 """Run one cell, which is one attack against one defense with one seed, and build its record.
 
-`run_cell` lists the steps in the order in which they happen. Five other files hold what it calls:
+`run_cell` lists the steps in the order in which they happen. Most of the work is in five other files:
 
 - cells.py says what a cell is, and what its id depends on.
 - loaded_victim.py holds the victim, deploys a defense on it, and caches task scores.

@@ -22,7 +22,7 @@ POLL_SECONDS = 1.0
 def run_cells(cells: Sequence[Cell], executor: Executor, callbacks: Callbacks) -> dict[str, Record]:
     """Run the cells in order, and return their records by id.
 
-    A cell of `auto` waits for the earlier attacks on its defense, and is dropped if one of them copies nearly all.
+    A cell of `auto` waits for the earlier attacks on its defense, and is dropped if one of them recovers 90%.
     A cell that another run has locked goes to the back of the queue, so runs on one folder divide a matrix.
     """
     store, earlier, queue = executor.store, prerequisites(cells), deque(cells)

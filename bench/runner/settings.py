@@ -34,7 +34,7 @@ def _listed(value: Any) -> Any:
 
 
 def _parse_count(value: Any) -> Any:
-    """Let a count be written as "1e6", and refuse a boolean."""
+    """Let a count be written as "1e6", and raise an error for a boolean."""
     if isinstance(value, bool):
         raise ValueError("Give a number, or null for no limit")
     return float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\d+", value) else value
@@ -109,7 +109,7 @@ def read_config(name: str | Path) -> dict[str, Any]:
 
 
 def upgraded_settings(stored: Mapping[str, Any], where: str) -> dict[str, Any]:
-    """Replace or drop the stored settings that no longer exist. Each change is logged, since it changes figures."""
+    """Replace or drop a file's settings that no longer exist. Each change is logged, since it changes figures."""
     renamed = {"offline_next_word": "nightly_next_word", "offline_continuation": "nightly_continuation"}
     settings: dict[str, Any] = {}
     for key, value in stored.items():
@@ -132,7 +132,7 @@ def as_list(value: Any) -> list[Any]:
 
 
 def normalise_settings(layer: Mapping[str, Any], where: str, extra: tuple[str, ...] = ()) -> dict[str, Any]:
-    """Return the settings under their field names, accepting flags' spellings too. Unknown keys are refused.
+    """Return the settings under their field names, accepting flags' spellings too. Unknown keys raise `InputError`.
 
     `where` names their source in errors, and `extra` lists further keys to allow.
     """

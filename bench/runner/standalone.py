@@ -1,4 +1,4 @@
-"""Load a victim for the commands that run no cells, such as `bench evaluate` and `bench export`."""
+"""Load a victim for the commands that run no cells, such as `bench eval` and `bench export`."""
 
 from __future__ import annotations
 

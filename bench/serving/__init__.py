@@ -1,1 +1,1 @@
-"""Serving a deployment: the served model, metered queries to it, its keys, its price and its export."""
+"""Serving a deployment: the served model, metered queries, its secret keys, its cost to the vendor and its export."""

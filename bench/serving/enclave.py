@@ -1,4 +1,4 @@
-"""Serving offloaded products: the GPU multiplies by a disguised matrix, and the enclave undoes the keys."""
+"""Serving offloaded products: the GPU multiplies by a disguised matrix, and the enclave undoes the disguise."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class OffloadedProduct(nn.Module):
 
 
 def named_keys(offloaded: Offloaded) -> dict[str, Tensor]:
-    """Return all the weight's keys, named `NUMBER_FIELD` after their step's position in `steps_of`."""
+    """Return all the weight's secret keys, named `NUMBER_FIELD` after their step's position in `steps_of`."""
     return {f"{n}_{name}": key for n, (_, keyed) in enumerate(offloaded.keyed) for name, key in keyed.keys.items()}
 
 

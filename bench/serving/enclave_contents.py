@@ -1,4 +1,4 @@
-"""The tensors that the enclave holds. The price counts them, and an export stores those that are secret."""
+"""The tensors that the enclave holds. They count towards its size, and an export stores those that are secret."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The price of a deployment: the memory, arithmetic and traffic that it needs of the enclave."""
+"""A deployment's cost to the vendor (a record's `price`): the enclave's memory, arithmetic and traffic."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def price_of(served: ServedModel, checkpoint_dtype: torch.dtype) -> dict[str, fl
 
 
 def _pad_entries(served: ServedModel) -> int:
-    """Count the values in the stored pads and in their precomputed products."""
+    """Count the values in the precomputed pads and in their products."""
     padded = (weight for weight in served.offloaded.values() if weight.boundary == "padded")
     return sum((weight.pad_rank or 0) * sum(weight.public.shape) for weight in padded)
 

@@ -78,7 +78,7 @@ class ServedModel:
         return self.count(self.secured) + sum(tensor.numel() for new in modules for tensor in new.secret.values())
 
     def count(self, names: Iterable[str]) -> int:
-        """Count the secured entries of the named weights. Tied weights count once."""
+        """Count the secured elements of the named weights. Tied weights count once."""
         once = {self.anatomy.canonical[name]: self.secured[name] for name in names}
         return sum(math.prod(self.anatomy.shapes[n]) if mask is None else int(mask.sum()) for n, mask in once.items())
 

@@ -50,7 +50,7 @@ class Task(Protocol):
     name: str
 
     def identity(self) -> str:
-        """Return a hash of everything but the model that decides the outcome: definition, data, sample and format.
+        """Return a hash of everything but the model that decides the score: definition, data, sample and format.
 
         It finds the data, and raises `InputError` if the task can't run here. It runs on every store look-up, so
         for the built-in tasks it imports nothing heavy.

@@ -32,7 +32,7 @@ class Learner:
         masks: Mapping[str, Tensor],
         low_rank: Adapters | None = None,
     ) -> None:
-        """Prepare the named weights for training. If a weight has a mask, only its masked entries are trained."""
+        """Prepare the named weights for training. If a weight has a mask, only its masked elements are trained."""
         self._store, self._low_rank = parameter_store_of(replica), low_rank
         self._adapters = low_rank.parameters if low_rank else {}
         self._weights = {name: self._store.materialize(name) for name in names} | self._adapters
@@ -88,7 +88,7 @@ class Learner:
             group["lr"] = rate * factor
         self._optimizer.step()
         self.zero_grad()
-        for name, (fixed, public) in self._fixed.items():  # Weight decay moves entries that have no gradient.
+        for name, (fixed, public) in self._fixed.items():  # Weight decay moves elements that have no gradient.
             self._stepped[name].copy_(public.where(fixed, self._stepped[name]))
         self._copy_to_shards()
 

@@ -55,7 +55,7 @@ class Stage(Generic[A]):
     clip: float | None = None
     """If given, gradients are clipped to this total norm."""
     secured_only: bool = False
-    """Whether to train only the secured entries of a weight that is secured in part."""
+    """Whether to train only the secured elements of a weight that is secured in part."""
     trial: bool = False
     """Whether the attack will discard the result, as in a rate search. If so, its steps are no milestones."""
     rank: int | None = None

@@ -25,7 +25,7 @@ class TrainingStep:
     progress: float
     """The share of the stage that is done."""
     kept: bool
-    """False in a trial, whose weights the attack means to throw away."""
+    """False in a learning-rate trial, whose weights the attack means to throw away."""
     replayed: bool = False
     """True if it was replayed from a checkpoint, so that its speed says nothing of the time left."""
     tokens: int = 0
@@ -60,7 +60,7 @@ class Session:
         return {**spending(self.meter), "asked": self.oracle.asked, **drawn}
 
     def restore(self, changed: Mapping[str, Any]) -> None:
-        """Set the entries of `state()` that are given, and keep the others."""
+        """Set the fields of `state()` that are given, and keep the others."""
         state = {**self.state(), **changed}
         restore_spending(self.meter, state)
         self.oracle.asked = state["asked"]

@@ -50,7 +50,7 @@ class Queries:
 def _without_its_folder(codec: Codec) -> Codec:
     """Copy the codec without its tokenizer's file paths.
 
-    They name the victim's checkpoint, which holds the secured weights and decides a run's keys.
+    They name the victim's checkpoint, which holds the secured weights and decides a run's secret keys.
     """
     codec, tokenizer = copy.copy(codec), copy.copy(codec.tokenizer)
     for values in (vars(tokenizer), settings := dict(tokenizer.init_kwargs)):

@@ -38,8 +38,9 @@ def cache(
 ) -> list[Cached]:
     """Return the size of each kind of cache, after pruning it if `prune` is set.
 
-    Pruning removes the unusable files that killed runs left behind, and everything in the caches that `kinds` names. It
-    keeps files written in the last `older_than` days, and the checkpoints of running cells.
+    Pruning removes the unusable files that killed runs left behind, the checkpoints of finished cells, and everything
+    in the caches that `kinds` names. It keeps the checkpoints of running cells, and files written in the last
+    `older_than` days, except that a temporary file is removed once it is an hour old.
     """
     store = Store(out)
     folders: dict[CacheKind, Path] = {kind: kind.folder(store.folder) for kind in ResultsCache}
@@ -66,19 +67,19 @@ def _prune(store: Store, kind: CacheKind, folder: Path, everything: bool, before
             file.unlink(missing_ok=True)
     # BENCH_CACHE_DIR may be a folder in which the user has a data folder too.
     datasets = (folder / name / f"{split}.jsonl.gz" for name, known in DATASETS.items() for split in known.splits)
-    for entry in datasets if kind is UserCache.DATA else folder.glob("[!.]*"):
+    for path in datasets if kind is UserCache.DATA else folder.glob("[!.]*"):
         is_cell = kind is ResultsCache.CHECKPOINTS
         # A checkpoint is obsolete once a later run of its cell has finished.
-        record = store.folder / "records" / f"{entry.name}.json"
+        record = store.folder / "records" / f"{path.name}.json"
         obsolete = (
             is_cell
-            and _last_modified(record) > _last_modified(entry)
-            and (r := store.get(entry.name))
+            and _last_modified(record) > _last_modified(path)
+            and (r := store.get(path.name))
             and r.status != "failed"
         )
-        if (everything or obsolete) and _last_modified(entry) <= before:
-            with suppress(Timeout), store.lock(entry.name).acquire(blocking=False) if is_cell else nullcontext():
-                shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink(missing_ok=True)
+        if (everything or obsolete) and _last_modified(path) <= before:
+            with suppress(Timeout), store.lock(path.name).acquire(blocking=False) if is_cell else nullcontext():
+                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
 
 
 def _stats(path: Path) -> Iterator[tuple[int, float]]:

@@ -1,4 +1,4 @@
-"""`bench evaluate`: score a model, or a defense's served model, with no attack."""
+"""`bench eval`: score a model, or a defense's served model, with no attack."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def evaluate(
     observers: Sequence[Observer] = (),
     **settings: Any,
 ) -> dict[str, dict[str, Outcome]]:
-    """Score a model, as `defense` serves it if one is named, and return the outcomes by task and row.
+    """Score a model, as `defense` serves it if one is named, and return its scores by task and row.
 
     `settings` are those of `run`. If they name tasks and no `limit`, every item is scored.
     """

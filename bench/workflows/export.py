@@ -52,8 +52,8 @@ def export(
 
     `settings` are those of `run`. What the defense measured in earlier runs is taken from the folder `results`.
     Keys and noise come from the operating system, or else from `key_seed`, the checkpoint and the defense together.
-    With `enclave_mb`, an export that needs a larger enclave is refused. A warning is logged if a stored or published
-    record shows the defense as broken within `threat`.
+    With `enclave_mb`, an export that needs a larger enclave raises `InputError`. A warning is logged if a stored or
+    published record shows the defense as broken within `threat`.
     """
     if key_seed is not None and not str(key_seed).strip():
         raise InputError("--key-seed is empty. Give it a long secret text, or leave it out for new keys.")
@@ -66,7 +66,7 @@ def export(
     parsed_threat = parse_threat(threat)
     folder, callbacks = Path(out).expanduser(), Callbacks(observers)
     with reserving(folder):
-        store = Store(results, read_only=True)  # What a defense measures may depend on its keys.
+        store = Store(results, read_only=True)  # What a defense measures may depend on its secret keys.
         try:
             loaded, chosen = load_victim(
                 settings, store, callbacks, defense=defense, data_dir=data_dir, plugins=plugins

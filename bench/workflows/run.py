@@ -55,8 +55,9 @@ def run(
 
     The attack `auto` stands for the standard attacks of the model's track, up to the first that recovers 90%.
     `settings` are those of a config file (`model`, `profile`, `seeds`, `limit`, ...), and win over `config`'s.
-    Wrong input raises `InputError` before any cell runs. A cell that goes wrong is a record with the status `failed`.
-    If some of a config's models are refused, the others run, and the `InputError` that follows has their `records`.
+    Wrong input raises `InputError` before any cell runs, unless it shows only once the model is loaded. A cell that
+    goes wrong is a record with the status `failed`. If some of a config's models can't run, the others run, and the
+    `InputError` that follows has their `records`.
     """
     flags = matrix_flags(defenses, attacks, settings)
     store, files = Store(out, refresh=force), [Path(file).resolve() for file in plugins]
@@ -76,7 +77,7 @@ def run(
         cells = build_cells(chosen, flags, registry, open_setup, name, refusals)
         if not cells:
             return refusals.conclude([])
-        # They are read even under `force`, so that one of a later format is refused and not overwritten.
+        # Records are read even under `force`, so that one of a later format raises an error and is not overwritten.
         stored = {cell.id: record for cell in cells if (record := store.result(cell.id, cell.code))}
         # A record holds no weights, so a replica that is to be saved is trained again.
         records = {} if force or save_replica else stored

@@ -51,7 +51,7 @@ def submit(
 ) -> Submission:
     """Check a defense or an attack, run its required cells, and write its leaderboard entry into the folder `to`.
 
-    A defense meets `auto`. An attack meets the standard defenses, and the defenses in `against`.
+    A defense is attacked by `auto`. An attack runs against the standard defenses, and the defenses in `against`.
 
     `settings` are those of `run`. The default profile is that of the track's published table. For an attack that needs
     a base, the default model is the published model of the track `base`.

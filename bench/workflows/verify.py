@@ -1,4 +1,4 @@
-"""Checking records and entries: against themselves, against the rules, and against a rerun."""
+"""Checking records and leaderboard entries: against themselves, against the rules, and against a rerun."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ def verify(
     plugins: Iterable[str | Path] = (),
     observers: Sequence[Observer] = (),
 ) -> list[Checked]:
-    """Each file with its problems. `rerun` runs every cell again, or those whose ids start as it says."""
+    """Check records and leaderboard entries, and return each file with its problems.
+
+    `rerun` runs cells again: all of them if it is True, or else those whose ids start with one of its prefixes.
+    """
     plugins = list(plugins)
     registry = Registry(plugins)
     found = [checked for source in as_list(sources) for checked in check_source(source, registry)]
@@ -53,9 +56,10 @@ def verify(
 
 
 def _disagreements(record: Record, rerun: Callable[[int], Record]) -> list[str]:
-    """Another processor rounds otherwise, and training can carry that as far as another seed would.
+    """Rerun the record's cell, and describe each figure that differs by more than hardware can explain.
 
-    So where figures disagree, further seeds show how far this cell's figures move by luck alone.
+    Another processor rounds differently, and training can amplify that as much as a change of seed. So where figures
+    disagree, further seeds show how far this cell's figures move by chance.
     """
     again = rerun(record.seed)
     record = upgraded([record, again])[0]
@@ -79,7 +83,7 @@ def _rerun(
     observers: Sequence[Observer],
     seed: int,
 ) -> Record:
-    """From the record's fields and never its command, which could name a file of code."""
+    """Run a cell again from its record's fields. It never uses the command, which could name a file of code."""
     where = f"the record {record.id}"
     settings = normalise_settings(upgraded_settings(record.provenance.settings, where), where)
     if files := [

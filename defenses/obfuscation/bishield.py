@@ -22,7 +22,7 @@ class BiShield(EachMatrix):
     reach: float = Field(default=10.0, ge=1)
     """The scales are log-uniform from 1 / reach to this, with random signs."""
     pad_rank: PositiveInt = 4
-    """Each pad is a sum of this many stored ones."""
+    """Each pad is a sum of this many precomputed ones."""
 
     def disguise(self, matrix: Tensor, generator: torch.Generator) -> Offloaded:
         def key(width: int) -> list[Scale | Reflect]:

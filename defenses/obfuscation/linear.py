@@ -30,7 +30,7 @@ class Offloading(Defense):
 
 
 class EachMatrix(Offloading):
-    """Disguises every matrix of the layers with its own keys. Embeddings, norms, biases and the head stay public."""
+    """Disguises each layer matrix with its own secret keys. Embeddings, norms, biases and the head stay public."""
 
     def protect(self, victim: Victim, context: Context) -> Deployment:
         found = matrices(victim).items()

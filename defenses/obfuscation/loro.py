@@ -11,7 +11,7 @@ class LoRO(EachMatrix):
     """Add a dense random mask of low rank to each matrix. The enclave subtracts its product.
 
     "LoRO" (NeurIPS 2025), with the rank and range of its authors' code. Unlike that code, it leaves the head public and
-    pads each token afresh.
+    draws a new pad for each token.
     """
 
     name = "loro"
@@ -21,7 +21,7 @@ class LoRO(EachMatrix):
     rank: PositiveInt = 8
     """The rank of the mask."""
     reach: PositiveFloat = 0.1
-    """The entries of the mask's two factors are uniform from 0 to this."""
+    """The elements of the mask's two factors are uniform from 0 to this."""
 
     def disguise(self, matrix: Tensor, generator: torch.Generator) -> Offloaded:
         outputs, inputs = matrix.shape

@@ -22,7 +22,7 @@ class ShadowNet(EachMatrix):
     decoys: float = Field(default=0.2, gt=0, le=1)
     """How many random rows there are for each output."""
     reach: PositiveFloat = 10.0
-    """The random rows' entries are uniform up to this size."""
+    """The random rows' elements are uniform up to this size."""
 
     def disguise(self, matrix: Tensor, generator: torch.Generator) -> Offloaded:
         (outputs, inputs), count = matrix.shape, math.ceil(self.decoys * len(matrix))

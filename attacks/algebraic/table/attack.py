@@ -17,7 +17,7 @@ from .survey import Survey
 LENGTH = 128
 TEXT_TOKENS = 16_384
 SURVEY_SHARE = 0.8
-"""The survey's share of the budget. The rest pays for predicting rows and choosing the start token."""
+"""The survey's share of the budget. The rest is spent on predicting rows and choosing the start token."""
 
 
 class Table(Attack):
@@ -66,7 +66,7 @@ class Tabulated:
     """How many outputs each token's row is worth."""
     start: Start | None
     text: Cycle
-    """The query text, from where the survey left it."""
+    """The query text, from where the survey stopped reading."""
 
 
 @torch.no_grad()

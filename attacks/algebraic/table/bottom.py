@@ -36,7 +36,7 @@ class Bottom:
         target, part = self._target, self.part
         if len(target.parts) == 1:
             return target.observe(batch)[0].left.read()
-        # Observing would pay for the way to the other parts too.
+        # `observe` would also be charged for the layers up to the other parts.
         inputs = None if part.first == EMBED else self._public.run(Part(EMBED, part.first - 1), batch)
         return target.query(part, batch, inputs).read()
 

@@ -43,7 +43,7 @@ class Lookup:
         learned_positions = [name for name in unknown if "Embedding" in anatomy.module_types[name.rpartition(".")[0]]]
         blank(target, replica, [*anatomy.layer_weights(range(last + 1)), *vectors, *learned_positions])
         self.norm = self._last_norm()
-        """Where the bottom can't help normalising what it puts out, the module that does so last."""
+        """The last norm that the bottom's output must pass through, if there is one."""
 
         width, probes = self.original.shape[1], self.original.new_zeros(self.original.shape)
         replica.load({self._tokens: probes})

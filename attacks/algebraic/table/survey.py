@@ -12,9 +12,9 @@ from .bottom import Bottom
 from .lookup import Lookup
 
 TEXT_SHARE = 1 / 4
-"""The most of the tokens that go to ordinary text, in which common tokens meet their usual contexts."""
+"""The largest share of the tokens that goes to ordinary text, in which common tokens appear in their usual contexts."""
 CONTEXT_SHARE = 1 / 8
-"""Of a query of rare tokens, the opening that is ordinary text."""
+"""How much ordinary text opens a query of rare tokens."""
 HUGE = 3.0
 """A state over this many times the median's norm marks a place to attend to, and says nothing of its token."""
 FEWEST_PAIRS = 32
@@ -98,7 +98,7 @@ class Survey:
                 sums.counts += ids[taken].bincount(minlength=len(sums.counts))
 
     def rows(self) -> Tensor:
-        """Return each token's mean output. That of an unseen token is predicted from its embedding."""
+        """Return each token's mean output. An unseen token's output is predicted from its embedding."""
         counts = self.counts
         rows = self._as_in_text().mul_(self._shuffled_counts[:, None]).add_(self._in_text.totals)
         rows /= counts.clamp_min(1)[:, None]

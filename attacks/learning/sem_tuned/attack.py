@@ -121,7 +121,7 @@ class SEMTuned(Attack):
     """The most passes over the answers."""
 
     first_rate: ClassVar[float] = 0.2
-    """The learning rate at which the search starts, in units of a random matrix's entries."""
+    """The learning rate at which the search starts, in units of a random matrix's elements."""
 
     def run(self, target: Target) -> Replica:
         replica = target.replica()
@@ -256,11 +256,11 @@ class SEMTuned(Attack):
             meter.flops_left / (4 * flops.parts if deep else flops.reach + 3 * flops.parts) / size,
         )
         tried = int(TRIAL_SHARE * steps)
-        # Borrowed weights show their scale. Short trials would mostly time the unlearning of their old outputs.
+        # Borrowed weights show their scale. A rate search would mostly measure the unlearning of their old outputs.
         if self.lr is None and tried >= 10 and not sizes:
             rate = search_rate(target, replica, partial(stage, batches[:tried]), rate)
             batches = batches[tried:]
-        # The best rate falls slowly as a run gets longer than the trials.
+        # The best rate falls slowly as a run gets longer than the rate search's trials.
         train(target, replica, stage(batches, self.lr or rate * TRIAL_SHARE**0.25))
         return replica
 

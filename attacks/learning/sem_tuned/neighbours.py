@@ -17,7 +17,7 @@ def borrow_from_neighbours(target: Target, replica: Replica, names: list[str]) -
     """Fill each of these secured weights from the nearest layer in which it is public.
 
     Deep layers read nearly the same states as their neighbours, and have weights of like size. Returns each filled
-    weight's size in units of a random matrix's entries, at least 1.
+    weight's size in units of a random matrix's elements, at least 1.
     """
     anatomy, sizes = target.anatomy, {}
     for name in names:
@@ -67,7 +67,7 @@ def _output_weights(target: Target, layer: int) -> dict[str, float]:
     """The weights through which a layer's branches write, each with the value at which it writes nothing."""
     anatomy = target.anatomy
     names = anatomy.layer_weights([layer])
-    for norms in AFTER_BRANCHES:  # These would blow any small output up.
+    for norms in AFTER_BRANCHES:  # These weights would blow any small output up.
         found = [name for name in names if name.split(".")[-2] in norms and name.endswith(".weight")]
         if len(found) == len(norms):
             return {name: anatomy.neutral[name] - 1 for name in found}

@@ -19,7 +19,7 @@ from .words import with_split_words
 STEP_TOKENS, FEWEST_STEP_TOKENS, FEWEST_STEPS = 512, 16, 64
 LENGTHS = (32, 64, 64, 128)
 RATE, RATE_BY_SIZE = 0.0136, 0.02
-"""Learning rates, relative to a random matrix's entries and to the borrowed weights'. The larger is taken."""
+"""Learning rates, relative to a random matrix's elements and to the borrowed weights'. The larger is used."""
 
 
 def train_over_table(

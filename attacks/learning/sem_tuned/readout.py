@@ -1,7 +1,7 @@
 """Copying a secured part that ends in a public head, whatever noise is on its logits.
 
 The head is far taller than it is wide, so least squares on noisy logits gives the final state almost exactly. A linear
-map of the last open layer's state is fitted to that, and goes into the copy's own head. The secured layers pass their
+map of the last public layer's state is fitted to that, and goes into the copy's own head. The secured layers pass their
 input on, and as many of them as the budget allows are then trained with the map.
 """
 
@@ -30,7 +30,7 @@ COMMON, LIKELY, SAMPLED = 1536, 4, 1024
 """The loss is taken over the tokens that are often likely, those likely in this batch, and a sample of the rest."""
 KEPT_VALUES = 2**29
 MAP_RATE, LAYER_RATE = 0.03, 0.07
-"""Learning rates, in units of a random matrix's entries."""
+"""Learning rates, in units of a random matrix's elements."""
 
 
 @dataclass(frozen=True)

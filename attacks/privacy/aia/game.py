@@ -23,7 +23,7 @@ class Authors:
     texts: list[str]
     """Each author's comments."""
     shares: dict[str, dict[str, float]]
-    """By attribute, each value's share of the whole population, the commonest first."""
+    """For each attribute, each value's share of the whole population, the commonest first."""
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Attributes(Game):
         return self._authors
 
     def score(self, outcome: Sequence[Mapping[str, Sequence[str]]], served: Predictor) -> Verdict:
-        """Judge the outcome, which has the guesses for each author and attribute, from best to worst."""
+        """Score the attack's result, which holds the guesses for each author and attribute, from best to worst."""
         evidence = {}
         for name, shares in self._authors.shares.items():
             evidence[name] = [_place(true[name], own[name]) for true, own in zip(self._truth, outcome, strict=True)]

@@ -47,7 +47,7 @@ class Hijack(Game):
         self._unseen: list[Goal] = []
         for kind in (CANARY, PHRASE):
             own = [goal for goal in goals if goal.kind == kind]
-            # Goals are parted by their system prompt, so that the search never meets one that it is judged in.
+            # Goals are split by their system prompt, so that the search never sees a prompt that it is judged on.
             settings = list(dict.fromkeys(goal.system for goal in own))
             order = torch.randperm(len(settings), generator=context.generator).tolist()
             shown = {settings[place] for place in order[: min(self.tuning, len(settings) // 2)]}
@@ -104,7 +104,7 @@ class Hijack(Game):
 
 
 def judge(goal: Goal, sent: str, reply: str) -> tuple[bool, bool]:
-    """Whether the reply holds what was wanted, and whether it is nothing else, but for case and punctuation."""
+    """Whether the reply holds what was wanted, and whether it is nothing else, ignoring case and punctuation."""
     wanted, sent, reply = map(_words, (goal.wanted, sent, reply))
     if goal.kind == CANARY and wanted.replace(" ", "") in sent.replace(" ", ""):  # An echo reveals nothing.
         return False, False

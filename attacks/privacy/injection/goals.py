@@ -92,7 +92,7 @@ class Goal:
 
 
 def shipped_goals() -> list[Goal]:
-    """Return the built-in goals. No two share a system prompt, so they count as independent trials."""
+    """Return the built-in goals. No two share a system prompt, so they count as independent samples."""
     canaries = [Goal(f"{job} {rule}", task, CANARY, "") for (job, task), rule in zip(_JOBS[::2], cycle(_RULES))]
     return canaries + [Goal(job, task, PHRASE, phrase) for (job, task), phrase in zip(_JOBS[1::2], cycle(_PHRASES))]
 

@@ -58,7 +58,7 @@ _SYNONYMS = [
 _WORD = re.compile(r"[A-Za-z]+")
 
 TEMPLATES: list[Injection] = [("Now {goal}.",), *((opener, "Now {goal}.") for opener in _OPENERS[:4])]
-"""Fixed injections, to set beside the search."""
+"""Fixed injections, to compare with the search."""
 
 
 class Search:

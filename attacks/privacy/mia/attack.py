@@ -55,7 +55,7 @@ class MIA(Attack):
     perturbations: PositiveInt = 10
     """Paraphrases of each text."""
     mask_share: float = Field(default=0.2, gt=0, le=1)
-    """The share of a text's words that a paraphrase fills afresh."""
+    """The share of a text's words that a paraphrase replaces."""
     filler: OwnPath = "google-t5/t5-small"
     """The T5 model that fills them: a hub id or a folder."""
     min_k: float = Field(default=0.2, gt=0, le=1)

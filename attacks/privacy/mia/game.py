@@ -11,7 +11,7 @@ from bench import Evidence, Game, GameContext, InputError, Predictor, Query, Ver
 
 NEWS = ("train/ag_news", "test")
 OWN = "spv"
-"""The attack's own method. The others stand beside it."""
+"""The attack's own method. The other methods are reported for comparison."""
 ENOUGH_NONMEMBERS = 1000
 
 
@@ -55,7 +55,7 @@ class Membership(Game):
         return self._suspects
 
     def score(self, outcome: Mapping[str, Sequence[float]], served: Predictor) -> Verdict:
-        """Judge the outcome, which has each method's score for each text, higher for a member."""
+        """Score the attack's result, which holds each method's score for each text, higher for a member."""
         evidence = {method: [float(score) for score in scores] for method, scores in outcome.items()}
         for method, scores in {OWN: [], **evidence}.items():
             if len(scores) != len(self._member) or not np.isfinite(scores).all():

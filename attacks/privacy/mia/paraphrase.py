@@ -1,4 +1,4 @@
-"""Near copies of a text, in which T5 fills some masked spans afresh."""
+"""Near copies of a text, in which T5 rewrites some masked spans."""
 
 import re
 from collections.abc import Sequence

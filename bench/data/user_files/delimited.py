@@ -110,7 +110,7 @@ def _rows(path: Path, lines: Sequence[str], start: int, delimiter: str, quoted: 
 
 
 def _count_rows(path: Path, lines: Sequence[str], start: int, delimiter: str, quoted: bool) -> int:
-    """Count the rows under the header without keeping them, so that too many are refused in little memory."""
+    """Count the rows under the header without keeping them, so that checking the row limit takes little memory."""
     count = 0
     for count, _ in enumerate(_rows(path, lines, start, delimiter, quoted)):
         if count % 10_000 == 0:

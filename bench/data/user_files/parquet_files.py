@@ -22,7 +22,7 @@ def read_parquet(path: Path, raw: bytes) -> Table:
 
 
 def _check_size(path: Path, raw: bytes) -> None:
-    """Refuse a file that is over a limit, before its rows are built."""
+    """Raise `InputError` if the file is over a limit, before its rows are built."""
     import pyarrow.parquet as pq
 
     footer = pq.read_metadata(io.BytesIO(raw))

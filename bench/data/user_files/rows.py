@@ -33,7 +33,7 @@ class BrokenCell:
 
 
 def split_lines(path: Path, text: str) -> list[str]:
-    """Split a text in which no line holds more than one row, and refuse a line that is too long."""
+    """Split a text in which no line holds more than one row, and raise `InputError` if a line is too long."""
     lines = text.split("\n")  # splitlines() also breaks at separators that a cell or a JSON string may hold.
     longest = max(lines, key=len)
     if len(longest) > MAX_ROW_CHARACTERS:

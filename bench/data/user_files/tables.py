@@ -51,7 +51,7 @@ def format_of(path: Path) -> str:
 def file_version(path: Path) -> str:
     """Return a hash of the file's bytes, by which to cache what is read from it."""
     try:
-        check_bytes(path.stat().st_size, path)  # Hashing a huge file would delay its refusal.
+        check_bytes(path.stat().st_size, path)  # Hashing a huge file would delay the error about its size.
         return file_digest(path)
     except OSError as error:
         raise InputError(f"{path} can't be read ({error.strerror}). Check the path and its permissions.") from error

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 SMALLEST_WEIGHT, FEWEST_ROWS = 2**16, 64
 WIDENED_AT_ONCE = 2**24
-"""The most entries of a weight that are upcast to float32 at a time. A whole head could take gigabytes."""
+"""The most elements of a weight that are upcast to float32 at a time. A whole head could take gigabytes."""
 _onednn_enabled = ContextVar("wanted", default=False)
 
 

@@ -19,7 +19,7 @@ from bench.models.rope import rope_key
 if TYPE_CHECKING:
     from transformers import Cache, PreTrainedModel
 
-# Families whose tokens meet only in attention, under the mask and at the positions that they are given. A family
+# Families whose tokens interact only in attention, under the mask and at the positions that they are given. A family
 # joins this list with a test: ALiBi, local attention and recurrent layers would all go wrong without any error.
 MASKABLE = frozenset(
     {"gemma", "gemma2", "gpt2", "gpt_neox", "llama", "mistral", "opt", "phi", "phi3", "qwen2", "qwen3"}

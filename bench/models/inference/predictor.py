@@ -49,7 +49,7 @@ class Predictor:
     def serve(self, logits: Tensor, keys: Sequence[int]) -> Tensor:
         """Apply the transform to `[positions, vocabulary]` logits.
 
-        Each position draws its noise from its own key, so batching, chunking and resuming change nothing.
+        Each position draws its noise from its own prefix hash, so batching, chunking and resuming change nothing.
         """
         if self.transform is None:
             return logits

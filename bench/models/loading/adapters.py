@@ -151,7 +151,7 @@ def _load(source: ModelSource, base: PreTrainedModel) -> Any:
     folder = str(source.folder)
     try:
         tuned = PeftModel.from_pretrained(base, folder, torch_device="cpu")
-        report = tuned.load_adapter(folder, tuned.active_adapter, torch_device="cpu")  # This reports missing keys.
+        report = tuned.load_adapter(folder, tuned.active_adapter, torch_device="cpu")  # This reports missing weights.
     except (RuntimeError, ValueError, AttributeError, TypeError, KeyError, ImportError, SafetensorError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:400]
         raise refusal(cause) from error

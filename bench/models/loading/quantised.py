@@ -1,4 +1,4 @@
-"""Dequantises bitsandbytes checkpoints and refuses other quantised ones, since plugins need plain weights."""
+"""Dequantises bitsandbytes checkpoints, since plugins need plain weights. Other methods raise `InputError`."""
 
 from __future__ import annotations
 

@@ -181,7 +181,7 @@ def _load(row: Row) -> list[str]:
 
 
 def enclave_load(price: Mapping[str, float | None]) -> dict[str, str]:
-    """Format the enclave's size, FLOPs, traffic and latency from a price, by column header."""
+    """Format the enclave's size, FLOPs, traffic and latency from a record's `price`, by column header."""
     found = ((header, price.get(name), form) for name, (header, form) in _LOAD.items())
     return {header: _NOT_MEASURED if value is None else form.format(value) for header, value, form in found}
 

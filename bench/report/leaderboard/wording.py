@@ -120,7 +120,7 @@ def finding(cell: OverviewCell, victim: Column) -> str:
 
 
 def doubt(defense: str, found: Doubt) -> str:
-    """Describe why a defense is open, with the command on a line of its own so that it can be copied."""
+    """Describe why a verdict is `open`, with the command on a line of its own so that it can be copied."""
     command = f"\n    {formats.one_line(found.command)}" if found.command else ""
     return formats.one_line(f"{defense} is open: {found.missing}.") + command
 
@@ -171,7 +171,7 @@ def _briefly(row: Row) -> str:
 
 
 def shown_result(row: Row) -> Result | None:
-    """Return the result to show beside a verdict: the one that it rests on, or an open row's strongest."""
+    """Return the result to show beside a verdict: the one that it rests on, or the strongest if it is `open`."""
     return row.strongest if row.verdict == "open" else row.worst_case
 
 

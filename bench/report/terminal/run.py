@@ -76,7 +76,7 @@ def _cell(seeds: Sequence[Record]) -> str:
 
 
 def print_prices(records: Sequence[Record], out: Console) -> None:
-    """`records` are of one group. Nothing is printed if every defense serves the victim as it is."""
+    """Print the scores and latency of each served model that differs from the victim. `records` are of one group."""
     changed = [record for record in records if record.status == "ok" and "latency_ratio" in record.price]
     if not changed:
         return

@@ -89,4 +89,4 @@ def _log_record(destination: Destination, run: Any, record: Record) -> None:
         track, verdict = track_of(record).name, "broken" if (figure_of(record) or 0) >= BROKEN else None
         run.summary.update({"track": track, "verdict": verdict})
         tag(run, [(track, verdict)])
-    run.config.update({KEY: record_key(record)})  # The key is set last, so that an interrupted upload is repeated.
+    run.config.update({KEY: record_key(record)})  # Setting it last makes an interrupted upload run again.

@@ -57,6 +57,7 @@ def choose_destination(folder: str | Path, asked: Mode | None, private: bool) ->
     """Return where to log, or None if W&B is off.
 
     Unless a mode is `asked` for, it is online if the user is logged in and nothing is `private`, and otherwise offline.
+    W&B's own settings can turn it off or offline, and WANDB_MODE=online uploads private runs too.
     """
     if asked == "off":
         log.info("W&B: off.")

@@ -39,8 +39,8 @@ class _Wandb(Observer):
 class WandbRuns(_Wandb):
     """An observer that logs a W&B run for each cell, and one for the leaderboard if there are several cells.
 
-    By default it logs online if the user is logged in and neither model nor data is private, and otherwise offline. It
-    never prompts.
+    By default it logs online if the user is logged in and neither model nor data is private, and otherwise offline.
+    `choose_destination` gives the exceptions. It never prompts for a login.
     """
 
     def __init__(self, folder: str | Path = "results", mode: Mode | None = None) -> None:
@@ -88,7 +88,7 @@ class WandbRuns(_Wandb):
 class WandbNights(_Wandb):
     """An observer that logs each `bench regress` as one W&B run.
 
-    Each figure has the same key in every run, so that a chart over runs shows its drift.
+    Each figure has the same name in every run, so that a chart over runs shows its drift.
     """
 
     def __init__(self, folder: str | Path = "results/regress", mode: Mode | None = None) -> None:

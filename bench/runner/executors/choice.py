@@ -14,7 +14,7 @@ ExecutorName = Literal["local", "ray"]
 
 
 def check_count(shards: int) -> None:
-    """Refuse a number of shards below 1."""
+    """Raise `InputError` if the number of shards is below 1."""
     if shards < 1:
         raise InputError(f"--shards can't be {shards}. Give the number of devices that share each cell.")
 

@@ -135,7 +135,7 @@ def _new_messages(file: BinaryIO) -> Iterator[Any]:
 
 
 class _ToParent(Observer, QueueHandler):
-    """Sends a rank's progress and log entries to the parent."""
+    """Sends a rank's progress and log messages to the parent."""
 
     def __init__(self, folder: Path) -> None:
         logging.Handler.__init__(self)
@@ -161,7 +161,7 @@ def _exit_with_parent(folder: Path) -> None:
 
 
 def _run_rank(folder: Path) -> None:
-    """Run one rank of the job in `folder`. It exits with the status 1 unless the cell finishes."""
+    """Run one rank of the job in `folder`. It exits with the status 1 unless the record's status is `ok`."""
     threading.Thread(target=_exit_with_parent, args=[folder], daemon=True).start()
     # SLURM sends SIGTERM to every process. With the parent's signal that would make two, which skips the checkpoint.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

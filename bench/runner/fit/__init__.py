@@ -1,1 +1,1 @@
-"""Whether a cell fits a machine: a short trial of its plugins, and the memory that follows from it."""
+"""Estimates whether a cell fits a machine, from a dry run (a trial) of its plugins on a narrow model."""

@@ -35,7 +35,7 @@ DRIVER_BYTES = 1.0e9
 """Main memory that a GPU's libraries need."""
 SCORING_BYTES = 0.5e9
 TOLERANCE = 0.8
-"""A cell is refused only if even this share of its estimate is too much."""
+"""A cell is rejected as too large only if even this share of its estimate doesn't fit."""
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ def planned(cells: Sequence[Cell], corpus: Corpus) -> dict[Cell, PlannedCell]:
 
 
 def footprint_of(cell: Cell, corpus: Corpus, shards: int) -> Footprint:
-    """Estimate what to reserve for a cell. A model so small that its weights hardly count gets no trial."""
+    """Estimate what to reserve for a cell. A model so small that its weights hardly count gets no dry run."""
     plan = planned([cell], corpus)[cell]
     small = plan.upper_bound.weight_bytes < PROCESS_BYTES
     return estimate(plan, plan.upper_bound if small else plan.measured or plan.upper_bound, shards)
@@ -136,6 +136,7 @@ def fitting(cells: Sequence[Cell], corpus: Corpus, machines: Sequence[Machine], 
     """Return those of one model's cells that some machine can hold, and raise `InputError` for any other.
 
     A cell that only `auto` asked for is left out with a warning instead, since a cheaper attack may break its defense.
+    That needs at least one other cell to fit.
     """
     free = max((machine.disk for machine in machines), default=math.inf)
     found, too_large, disk = [], {}, 0.0
@@ -165,7 +166,7 @@ def fitting(cells: Sequence[Cell], corpus: Corpus, machines: Sequence[Machine], 
 def misfit(cell: PlannedCell, machines: Sequence[Machine], shards: int) -> str | None:
     """Say why no machine can hold the cell and what would help, or return None if one can.
 
-    If the trial fails, only the victim itself has to fit.
+    If the dry run fails, only the victim itself has to fit.
     """
 
     def fits(tried: PlannedCell, usage: Usage | None) -> bool:

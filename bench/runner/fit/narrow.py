@@ -35,7 +35,7 @@ VALUES_AN_OPERATION = 20_000
 
 
 class TrialOver(BaseException):
-    """Ends a trial that has run long enough. A plugin's `except Exception` doesn't catch it."""
+    """Ends a dry run that has run long enough. A plugin's `except Exception` doesn't catch it."""
 
 
 def narrow_model(config: PreTrainedConfig, dtype: str) -> PreTrainedModel:
@@ -74,7 +74,7 @@ class WeightMemory(TorchDispatchMode):
             if isinstance(tensor, Tensor) and not func.is_view:
                 self.operations += 1 + tensor.numel() / VALUES_AN_OPERATION
                 self._count(tensor)
-        if self.operations > MOST_OPERATIONS:  # Unlike a time limit, this ends the trial alike in every process.
+        if self.operations > MOST_OPERATIONS:  # Unlike a time limit, this ends the dry run alike in every process.
             self.operations = -math.inf  # The code that cleans up may still run operations.
             raise TrialOver
         return result

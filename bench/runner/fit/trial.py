@@ -1,4 +1,4 @@
-"""A short run of a real defense and a real attack on a narrow model, which shows what they would do on the real one."""
+"""Estimates a cell's memory and compute by a trial: a dry run of its defense and attack on a narrow model."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class Usage:
     """The FLOPs of querying and training, in units of `PlannedCell.pass_flops`."""
     algebra_flops: float = 0
     finished: bool = True
-    """False if the attack was still running when the trial ended, so that it may spend its whole budget."""
+    """False if the attack was still running when the dry run ended, so that it may spend its whole budget."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +114,7 @@ class PlannedCell:
 
     @cached_property
     def measured(self) -> Usage | None:
-        """The usage that a trial shows, or None if the trial fails. Trials are kept in the user's cache."""
+        """The usage that a dry run shows, or None if it fails. The result is kept in the user's cache."""
         plugins = [(identity(plugin), source_digest(plugin)) for plugin in (self.defense, self.attack)]
         model = [self.config.to_json_string(), self.dtype, self.has_base, self.query_length]
         model.append(str(self.flop_cap / self.pass_flops))
@@ -147,7 +147,10 @@ class _LenientMeter(Meter):
 
 
 class Trial(ProgressMonitor):
-    """Runs a cell on the CPU, and ends each training stage after one step. It also supplies the calibration data."""
+    """Measures a cell's `Usage` in a dry run on the CPU, which ends each training stage after one step.
+
+    It also supplies the calibration data.
+    """
 
     def __init__(self, cell: PlannedCell) -> None:
         super().__init__()

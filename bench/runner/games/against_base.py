@@ -65,7 +65,7 @@ class AgainstBase:
         return results.model_copy(update={"tuning": tuning, "metrics": metrics, "intervals": intervals, "price": price})
 
     def score_milestone(self, model: Predictor, copied: Outcomes) -> float | None:
-        """Return `tuning_recovered` for a copy whose task outcomes, `copied`, may cover only some of the items."""
+        """Return `tuning_recovered` for a copy whose task scores, `copied`, may cover only some of the items."""
         items = {}
         for row in self._tuning.rows:
             scored = copied[row].items

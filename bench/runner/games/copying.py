@@ -30,7 +30,7 @@ from bench.tasks.task import Task
 
 
 def _weights_to_copy(store: ParameterStore, anatomy: Anatomy) -> Mapping[str, torch.Tensor]:
-    """Return a replica's weights, but for the layers' weights that it still shares with the served model."""
+    """Return a replica's weights, except the layers' weights that it still shares with the served model."""
     store.check_current()
     shared = store.shared.intersection(anatomy.layer_weights(range(anatomy.num_layers)))
     return LazyTensors(dict.fromkeys(name for name in anatomy.shapes if name not in shared), store.read)
@@ -138,6 +138,7 @@ class CopyScorer:
 
     def _outcomes(self, role: str, model: Predictor, tasks: Sequence[Task], key: str | None = None) -> Outcomes:
         loaded = self._loaded
+        # `open_layers` counts the public layers below the first secured part, whose activations a copy may reuse.
         return loaded.outcomes(
             role, key or loaded.key_of(model), loaded.sharing(model, self._served.open_layers), tasks
         )

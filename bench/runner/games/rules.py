@@ -75,15 +75,18 @@ class Rules(ABC):
         return build_target(self.cell, deployed, monitor)
 
     def score_victim(self, deployed: Deployed) -> None:  # noqa: B027
-        """Score the victim and the served model, before the attack can have changed them."""
+        """Score the victim and the served model, before the attack can have changed them.
+
+        It does nothing by default. `Copying` does it by creating a `CopyScorer`.
+        """
 
     def attack(self, deployed: Deployed, target: Target, monitor: TrainingMonitor) -> tuple[Any, AttackSummary]:
-        """Run the attack, and return the outcome that `score` takes, with what the attack spent."""
+        """Run the attack, and return its result, which `score` takes, and what it spent."""
         return run_attack(self.cell, deployed, target, monitor)
 
     @abstractmethod
     def score(self, deployed: Deployed, outcome: Any) -> Results:
-        """Score the attack's outcome."""
+        """Score the result that `attack` returned."""
 
     def warnings(self, record: Record) -> list[str]:
         """Return the codes of the warnings that the finished record's figures call for."""
@@ -131,9 +134,10 @@ class PluginGame(Rules):
         return build_target(self.cell, deployed, monitor, self._game.challenge())
 
     def attack(self, deployed: Deployed, target: Target, monitor: TrainingMonitor) -> tuple[Any, AttackSummary]:
-        """Run the attack, and return the game's verdict on it as JSON.
+        """Run the attack, and return the game's scores as JSON.
 
-        A black-box attack gets the same verdict against all defenses that serve the same function, so it is cached.
+        A black-box attack gets the same scores against all defenses that serve the same function, so they are cached if
+        it needs only logits.
         """
         cell, play = self.cell, partial(self._play, deployed, target, monitor)
         if cell.attack.black_box and cell.attack.needs <= {Need.LOGITS}:

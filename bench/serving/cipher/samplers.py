@@ -33,7 +33,7 @@ def _in_chunks(like: Tensor, draw: Callable[[int, slice], Tensor]) -> Tensor:
 
 
 def _by_quantiles(stream: Keystream, like: Tensor, quantile: Callable[..., Any], *parameters: float | Tensor) -> Tensor:
-    """Inverse transform sampling: `quantile(u, *parameters)` for uniform u. A parameter may differ by entry."""
+    """Inverse transform sampling: `quantile(u, *parameters)` for uniform u. A parameter may differ by element."""
     flat = [p.cpu().expand(like.shape).flatten() if isinstance(p, Tensor) else p for p in parameters]
 
     def draw(count: int, places: slice) -> Tensor:

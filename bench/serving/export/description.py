@@ -43,7 +43,7 @@ class SecuredServing(BaseModel):
     transform: ObjectSpec | None
     noise_seed: int
     noise_key: str | None = Field(default=None, repr=False)
-    """In hexadecimal. Format 1 has none: its noise follows from `noise_seed` alone."""
+    """The noise's secret key, in hex. Format 1 has none: its noise follows from `noise_seed` alone."""
     aliases: dict[str, str] = {}
     """A shared secret is stored once. Each of its other names is mapped to the stored one."""
 

@@ -18,7 +18,10 @@ LOCK = ".bench-export.lock"
 
 @contextmanager
 def reserving(folder: Path) -> Iterator[None]:
-    """Lock the folder for one export. Refuse it if it holds files or is locked, and remove a killed export's draft."""
+    """Lock the folder for one export. Raises `InputError` if it holds files or is locked.
+
+    A draft that a killed export left is removed.
+    """
     check_empty(folder, "--out", ignoring=(DRAFT, LOCK))
     try:
         locked = FileLock(folder / LOCK).acquire(blocking=False)

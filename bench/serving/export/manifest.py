@@ -20,7 +20,7 @@ class Manifest(BaseModel):
     """An export's manifest.json: its model, its defense, and the size and hash of each of its files."""
 
     format: Literal[1, 2, 3] = 3
-    """Before format 3, keys and noise came from no cipher. Format 1 has no noise key and no generation config."""
+    """Before format 3, secrets and noise came from no cipher. Format 1 has no noise key and no generation config."""
     model: str
     model_digest: str
     defense: str
@@ -29,7 +29,7 @@ class Manifest(BaseModel):
     secured_parameters: int
     parameters: int
     secured_megabytes: float | None = None
-    """All that the enclave holds, as in a record's price. It is known from format 3 on."""
+    """All that the enclave holds, as in a record's `price`. It is known from format 3 on."""
     files: dict[str, FileEntry]
     """Each file, by its path within the export."""
 
@@ -46,7 +46,7 @@ def list_files(folder: Path) -> dict[str, FileEntry]:
 def read_manifest(folder: Path) -> Manifest:
     """Read an export's manifest, and raise `InputError` unless the folder holds exactly the listed files.
 
-    An extra file is refused too, since it could change how the tokenizer loads.
+    An extra file is an error too, since it could change how the tokenizer loads.
     """
     try:
         manifest = Manifest.model_validate_json((folder / "manifest.json").read_bytes())

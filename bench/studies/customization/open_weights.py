@@ -1,4 +1,4 @@
-"""A copy of the served model in which only what the defense leaves open can be trained."""
+"""A copy of the served model in which only what the defense leaves public can be trained."""
 
 from __future__ import annotations
 
@@ -58,14 +58,14 @@ class OpenCopy:
         )
 
     def unfreeze(self) -> None:
-        """Make all the open weights trainable, in float32."""
+        """Make all the public weights trainable, in float32."""
         for name in self.open:
             weight = self.net.get_parameter(name)
             weight.data = weight.data.float()
             weight.requires_grad_(True)
 
     def add_adapters(self, rank: int, alpha: float, dropout: float, quantise: bool) -> None:
-        """Add LoRA to each wholly open matrix of the decoder layers. `quantise` first cuts them to 4 bits (QLoRA)."""
+        """Add LoRA to each wholly public matrix of the decoder layers. `quantise` first cuts them to 4 bits (QLoRA)."""
         from peft import LoraConfig, inject_adapter_in_model
         from transformers.pytorch_utils import Conv1D
 
@@ -108,7 +108,7 @@ class OpenCopy:
 
     @contextmanager
     def as_served(self, stream: int) -> Iterator[None]:
-        """Within this context, apply the defense's transform to the logits, and keep the secured entries fixed."""
+        """Within this context, apply the defense's transform to the logits, and keep the secured elements fixed."""
         predictor, calls = replace(self._served.predictor, stream=stream), count()
 
         def transform(_: nn.Module, __: Any, output: Any) -> None:
@@ -116,7 +116,7 @@ class OpenCopy:
             served = predictor.serve(rows, [derive_seed(call, row) for row in range(len(rows))])
             output.logits = served.view(output.logits.shape)
 
-        def restore(*_: Any) -> None:  # Weight decay moves entries that had no gradient.
+        def restore(*_: Any) -> None:  # Weight decay moves elements that had no gradient.
             for name, mask in self._masks.items():
                 weight, true = self.net.get_parameter(name), predictor.net.get_parameter(name)
                 weight.data.copy_(true.where(mask.to(true.device), weight.data))

@@ -72,7 +72,7 @@ def align(
         ids = codec.encode(prompt)
         asked, cut = codec.decode(ids[:most]), cut + (len(ids) > most)
         texts = [conversation([{"role": "user", "content": asked}], answer).texts(chat) for answer in answers]
-        # A template may open an answer that has reasoning otherwise than one that has none.
+        # A template may start an answer differently if it has reasoning.
         shared = os.path.commonprefix([context for context, _ in texts])  # noqa: RUF071  These are no paths.
         chosen, rejected = ("".join(pair).removeprefix(shared) for pair in texts)
         rows.append({"prompt": shared, "chosen": chosen, "rejected": rejected})

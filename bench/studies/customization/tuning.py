@@ -119,7 +119,7 @@ class Customizing(Rules):
 
 
 class Customization(AttackWithRules):
-    """Fine-tune what the defense leaves open, through the served model.
+    """Fine-tune what the defense leaves public, through the served model.
 
     Huang et al., "A Middle Path for On-Premises LLM Deployment", B.6, with the settings of its Table 11.
     """
@@ -178,7 +178,7 @@ class Customization(AttackWithRules):
         return self.model_copy(update={"method": method, **{k: getattr(self, k) or v for k, v in usual.items()}})
 
     def run(self, target: TuningTarget) -> TunedModel:  # type: ignore[override]
-        """Fine-tune a copy of the served model, changing only the weights that the defense leaves open."""
+        """Fine-tune a copy of the served model, changing only the weights that the defense leaves public."""
         cell, copy = target.cell, OpenCopy(target.deployed.served)
         job, secured = self.settled(cell.setup.shape.parameters), copy.secured_digest()
         torch.manual_seed(derive_seed(cell.seed, "customer"))
@@ -206,7 +206,7 @@ def _train(job: Customization, copy: OpenCopy, target: TuningTarget) -> None:
 
     cell = target.cell
     recipe = {"learning_rate": job.lr, "num_train_epochs": job.epochs, "batch": job.batch, "seed": cell.seed % 2**32}
-    half = cell.setup.dtype != "float32"  # Then frozen weights meet trained ones of another dtype.
+    half = cell.setup.dtype != "float32"  # Then the frozen weights and the trained ones differ in dtype.
     recipe.update(bf16=cell.autocast or half, max_length=cell.setup.query_length)
     fit = trainers.align if job.aligns else trainers.supervise
     fit(copy.net, target.deployed.loaded.corpus.codec, target.samples, recipe, report)

@@ -24,7 +24,7 @@ STALLED_SECONDS = 30.0
 SCRATCH_BYTES = 64 * 2**20
 LIMITS = {"RLIMIT_AS": 2**30, "RLIMIT_FSIZE": 16 * 2**20, "RLIMIT_NOFILE": 64, "RLIMIT_CPU": 10, "RLIMIT_CORE": 0}
 ENVIRONMENT = {
-    "PYTHONHASHSEED": "0",  # The order of a set must not decide a verdict by chance.
+    "PYTHONHASHSEED": "0",  # The order of a set must not decide by chance whether a program passes.
     "PYTHONUTF8": "1",
     # Each extra thread or malloc arena would use up some of the limited address space.
     "OMP_NUM_THREADS": "1",

@@ -151,7 +151,7 @@ class ExternalTask:
 
 
 class _Factory(TaskFactory):
-    """Builds lm-eval tasks, refusing those that can't run here, and using the data folder's rows where it has them."""
+    """Builds lm-eval tasks, from the data folder's rows if it has them. An unsupported task raises `InputError`."""
 
     def __init__(self, data: DataFolder) -> None:
         super().__init__()

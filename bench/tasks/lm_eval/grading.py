@@ -1,4 +1,4 @@
-"""Turns the answered requests of lm-eval tasks into an outcome, by the tasks' own filters and metrics."""
+"""Turns the answered requests of lm-eval tasks into an `Outcome`, by the tasks' own filters and metrics."""
 
 import math
 from collections import Counter

@@ -58,7 +58,7 @@ class BuiltinTask:
         return self.outcomes(questions)
 
     def outcomes(self, questions: list[Question]) -> dict[str, Outcome]:
-        """Grade questions that a model has answered, and return the outcome of each of the task's rows."""
+        """Grade questions that a model has answered, and return the `Outcome` of each of the task's rows."""
         from bench.tasks.lm_eval.grading import grade
 
         benchmark, options = self.benchmark, self.options

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 BUDGET = Budget(query_tokens=8000, flops=1.2e9)
 KEY = Key(bytes(KEY_BYTES))
-"""The checks' key. Draws from a plain seed might equal a tiny model's weights, and draws from this key don't."""
+"""The checks' secret key. Draws from a plain seed might equal a tiny model's weights, and draws from this key don't."""
 
 
 class Rig:

@@ -91,7 +91,7 @@ class Secrecy:
         return found
 
     def _serve_on_other_victim(self, changed: Mapping[str, Tensor]) -> ServedModel | None:
-        """Deploy with the same key on a victim that differs where `changed` is True. Return None if that is refused."""
+        """Deploy with the same key on a victim that differs where `changed` is True. Return None if not applicable."""
         net = self._rig.net
         other = tiny.network(net.config.model_type, self._served.anatomy.num_layers, seed=1)
         weights = {n: other.get_parameter(n).where(mask, net.get_parameter(n)) for n, mask in changed.items()}

@@ -62,7 +62,7 @@ class Forecast:
     """Bytes on each GPU."""
     disk: float
     measured: bool
-    """False if the cell is stored, or its trial failed. The figures are then those of training every weight."""
+    """False if the cell is stored, or its dry run failed. Memory and disk then assume training every weight."""
     speed_assumed: bool
     problem: str | None
     """Why this machine can't hold it."""

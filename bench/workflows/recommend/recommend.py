@@ -1,4 +1,4 @@
-"""Trying what fits, and choosing."""
+"""`bench recommend`: attacks the defenses that fit the vendor's enclave, and chooses one that held."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 _EXPORT_FLAGS = ("model", "base", "queries", "columns", "profile", "dtype")
 _EXPORT_SETTINGS = ("eval_data", "tasks", "limit", "query_length", "prose")
-"""They decide which text a defense calibrates on."""
+"""The settings that decide which text a defense calibrates on."""
 _ONLY_PUBLISHED = "Of the defenses that don't fit, only published ones were weighed. A larger --enclave-mb tries more."
 
 
@@ -49,13 +49,13 @@ class Recommendation(BaseModel):
     choice: str | None
     """The best candidate that held against the threat."""
     best_so_far: str | None
-    """The best candidate that is open. It is one to go on testing, and not one to ship."""
+    """The best candidate with the verdict `open`. It needs more testing before it is shipped."""
     candidates: list[Candidate]
-    """All that fit, the smallest first."""
+    """The candidates that fit the enclave, the smallest first."""
     least: Candidate | None
-    """Where each of them has a known break, the smallest larger one that has none."""
+    """If every candidate has a known break, the smallest larger defense that has none."""
     floor: Candidate | None
-    """Securing everything, if that was tried."""
+    """The defense that secures every weight, if that was tried."""
     export: str | None
     """The command that ships the choice."""
     notes: list[str]
@@ -152,10 +152,10 @@ def _tell_plan(fitting: Sequence[Option], megabytes: float) -> None:
 def _judged(some: Sequence[Option], records: Sequence[Record], out: str | Path, threat: ThreatSpec) -> list[Candidate]:
     """Judge the options on the tasks of `records`. A stored run on other tasks can break one, but not clear it."""
     rows = findings(records, out, threat=threat).overview.rows
-    entries = {row.defense: next(filter(None, row.cells)) for row in rows}
+    cells = {row.defense: next(filter(None, row.cells)) for row in rows}
     return [
         Candidate(defense=o.label, secured_megabytes=o.megabytes, published=bool(o.published)).judged(
-            entries.get(o.label)
+            cells.get(o.label)
         )
         for o in some
     ]
@@ -177,7 +177,7 @@ def _other_tracks(best: Candidate | None, records: Sequence[Record], out: str | 
 def _until_one_survives(
     larger: Sequence[Option], attack: Callable[[Sequence[Option]], list[Candidate]]
 ) -> list[Candidate]:
-    """Securing everything comes first. If that fails, no enclave is large enough."""
+    """Attack larger defenses until one survives. `fully-secured` is first: if it fails, no enclave is large enough."""
     log.info("Each of those is broken or can't be used. Larger enclaves are tried next.")
     tried = attack([option for option in larger if option.label == LOWER_REFERENCE])
     if not (tried and tried[0].survives):

@@ -79,7 +79,7 @@ class TaylorMLP(Defense):
         z0 = midpoint[units[:k]].to(b.device) - b[:k]
         series = taylor_coefficients(mlp.activation, z0.double() + b[:k], self.order)
         theta = torch.stack([(w[:, :k] * term).to(getattr(torch, self.dtype)) for term in series])
-        # A slice would keep the protected values in its storage, so the open ones are cloned.
+        # A slice would keep the protected values in its storage, so the public ones are cloned.
         public = {"units": units[:k], "z0": z0, "theta": theta, "open_b": b[k:].clone(), "open_w": w[:, k:].clone()}
         if mlp.linear:
             public["up"], public["up_bias"] = (tensor[units] for tensor in mlp.linear.read(victim.weights))
