@@ -95,7 +95,10 @@ class Target(ABC):
 
     @abstractmethod
     def passes(self, batch: Batch) -> list[Batch]:
-        """Split a batch into microbatches of at most `pass_tokens`, to bound memory when you don't use `train`."""
+        """Split a batch into microbatches, to bound memory when you don't use `train`.
+
+        Each has at most as many tokens as the setting `pass_tokens` says, unless a single query is longer.
+        """
 
     @abstractmethod
     def offer(self, replica: Replica, label: str, alone: bool = False) -> None:

@@ -44,8 +44,8 @@ def run_cell(cell: Cell, loaded: LoadedVictim, replica_folder: Path | None = Non
     known = dict(blank_record(cell))  # The fields that a record has whether or not its cell finishes.
     try:
         with redirect_stdout(sys.stderr):  # What a plugin prints is not a result.
-            victim = rules.prepare_victim(loaded)
-            deployed = Deployed(victim, *victim.deploy(cell.defense, cell.seed))
+            prepared = rules.prepare_victim(loaded)
+            deployed = Deployed(prepared, *prepared.deploy(cell.defense, cell.seed))
             known |= _describe_deployment(deployed, known)
             target, known["queries"] = rules.build_target(deployed, monitor)
             check_needs(cell.attack, target)

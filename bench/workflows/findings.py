@@ -1,4 +1,4 @@
-"""Judges the defenses of some records, using everything that the results folder holds."""
+"""Gives verdicts for a run's defenses, from all stored and published records on the same victims."""
 
 from __future__ import annotations
 

@@ -62,7 +62,7 @@ def test_q_k_and_v_are_what_attention_gets_under_those_names(family):
     tf.AttentionInterface.register("noted", note)
     for role in "qkv":
         net = network(family)
-        for name, mask in serve(f"layers:layers=0,parts={role}", net).hidden.items():
+        for name, mask in serve(f"layers:layers=0,parts={role}", net).secured.items():
             net.get_parameter(name).masked_fill_(torch.tensor(True) if mask is None else mask, 0)
         net.config._attn_implementation = "noted"
         seen.clear()
@@ -77,7 +77,7 @@ def test_attention_and_mlp_are_all_of_a_layer_but_its_norms(family):
     served, attention = serve("layers:layers=1,parts=attention,mlp", net), serve("layers:parts=attention", net)
     layer = served.anatomy.layer_weights([1])
     assert served.secured == {name: None for name in layer if "norm" not in name and ".ln_" not in name}
-    assert set(attention.hidden) == {
+    assert set(attention.secured) == {
         name for name in served.anatomy.layer_weights([0]) if "attn." in name or "attention." in name
     }
 

@@ -46,16 +46,18 @@ SMALLEST_BATCH = 32
 FEWEST_STEPS = 64
 TRIAL_SHARE = 0.025
 CLEARLY_WORSE = 1.25
-"""The held-out queries are few, so a smaller rise of their KL is no reason to undo a training."""
+"""A training is undone if it raises the held-out KL by this factor. A smaller rise may be noise."""
 TABLE_SHARE = 0.4
 SENSITIVITY_SHARE = 0.05
 GRADIENTS_A_DIMENSION = 4
-"""With fewer, an estimate of the later layers' sensitivity is mostly noise."""
+"""The fewest gradients for each hidden dimension with which the later layers' sensitivity is estimated."""
 ATTENTION_SHARE = 0.3
 BEFORE_NEURONS = 0.6
-"""Where neurons can be found, real states and attention get this much of their usual shares."""
+"""If the budget allows `find_neurons`, this scales down the budgets of the two steps before it: collecting the secured
+part's real inputs, and training its attention."""
 SOFTENING = 0.55
-"""A neighbour's attention is sharp and wrong, which leaves little gradient. This scales its weights down."""
+"""Scales down attention weights that were copied from a nearby layer. At full size their softmax is peaked on the wrong
+tokens, which leaves little gradient."""
 
 
 @dataclass(frozen=True)
