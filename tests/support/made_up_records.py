@@ -30,6 +30,7 @@ def record(defense, attack, recovered=0.0, *, status="ok", seed=42, utility=1.0,
         "summary": fields.pop("summary", ""),
     }
     own.update(releases=fields.pop("releases", False), changes_output=fields.pop("changes_output", False))
+    own.update({name: built_in("defenses").get(defense, {}).get(name, "") for name in ("paper", "claim")})
     known = built_in("attacks").get(attack.partition(":")[0], {"needs": ["logits"], "aims": [], "version": 1})
     declared = {name: fields.pop(name, known[name]) for name in ("needs", "aims", "version")}
     doubts = fields.pop("warnings", [])
