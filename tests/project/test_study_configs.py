@@ -8,7 +8,7 @@ import bench
 from bench import testing as tiny
 from bench.common.files import builtin_configs
 from bench.models.anatomy import Anatomy
-from bench.runner.cells import plan
+from bench.runner.cells import build_cells
 from bench.runner.model_setup import ModelSetup, data_folder
 from bench.runner.settings import read_config, resolve_settings
 from bench.runner.specs import create_all
@@ -43,7 +43,7 @@ def test_each_plans(name, model, tmp_path):
         assert settings.queries in builtin_configs("mixes")
     flags = {"profile": "offline", "model": str(model), "tasks": "nightly_next_word", "queries": "python-text"}
     open_setup = partial(ModelSetup, data=data_folder(None), store=bench.Store(tmp_path))
-    assert len(plan(config, {**flags, "limit": 2}, bench.Registry(), open_setup)) == CELLS[name]
+    assert len(build_cells(config, {**flags, "limit": 2}, bench.Registry(), open_setup)) == CELLS[name]
 
 
 @pytest.mark.parametrize(("name", "labels", "epochs"), [("finetune", "answers", 10), ("distill", "logits", 1)])

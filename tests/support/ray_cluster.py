@@ -15,6 +15,7 @@ def local_cluster(*workers, **environment):
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         quiet = {"HOME": home, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
         quiet["RAY_USAGE_STATS_REPORT_URL"] = ""
+        quiet["RAY_worker_niceness"] = "0"  # By default Ray's workers yield to every other busy process.
         with mock.patch.dict(os.environ, {**quiet, "BENCH_CACHE_DIR": f"{home}/cache", **environment}):
             import ray
             from ray.cluster_utils import Cluster

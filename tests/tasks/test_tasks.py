@@ -13,7 +13,6 @@ import torch
 
 from bench import testing as tiny
 from bench.common.errors import InputError
-from bench.data import texts
 from bench.data.folder import DataFolder
 from bench.models.codec import Codec
 from bench.models.inference import likelihood
@@ -368,16 +367,14 @@ def paragraphs(monkeypatch):
     rng = random.Random(0)
     words = ["".join(rng.choices("abcdefgh", k=rng.randint(3, 7))) for _ in range(60)]
     made = [" ".join(rng.choices(words, [1 / (i + 1) for i in range(60)], k=16)) for _ in range(80)]
-    monkeypatch.setattr("bench.data.python_text.paragraphs", lambda split: {"tasks": made}[split])
+    monkeypatch.setattr("bench.tasks.cloze.paragraphs", lambda text, split: {"tasks": made}[split])
     return made
 
 
 @pytest.mark.parametrize("name", CUT_TASKS)
 def test_offline_tasks_are_won_by_context_alone(name, paragraphs, data, predictor, monkeypatch):
     task = open_task(name, TaskOptions(data))
-    text, words = CUT_TASKS[name]
-    paragraphs = texts.paragraphs(text, "tasks")
-    assert len(clozes(paragraphs, words)) == len(task.texts()) > 50
+    assert len(clozes(paragraphs, CUT_TASKS[name])) == len(task.texts()) > 50
     for blind in (lambda _, a: -len(a), lambda _, a: -1 / " ".join(paragraphs).count(a), lambda *_: -1.0):
         believing(monkeypatch, blind)
         outcome = score(task, predictor)[name]

@@ -44,7 +44,9 @@ def test_each_package_passes_its_own_tests(installed):
 
 
 def test_the_example_runs_against_the_new_attack(installed, world, tmp_path):
-    floor, trained = world.run("largest:share=0.25", ["untrained", "2nd-try:lr=0.01"], tmp_path, prose="nightly-text")
+    attacks = ["untrained", "2nd-try:lr=0.01"]
+    same_kind_of_text = {"queries": "nightly-text", "prose": "nightly-text", "query_length": 64}
+    floor, trained = world.run("largest:share=0.25", attacks, tmp_path, flops=1e9, **same_kind_of_text)
     assert floor.price["secured_parameters"] == 3 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 64) / 4
     assert trained.metrics["kl"] < floor.metrics["kl"] / 2
 

@@ -54,6 +54,8 @@ def assert_same_logits(folder, reference):
 
 @pytest.mark.parametrize(("family", "tied"), [*((family, False) for family in FAMILIES), ("qwen3_5", True)])
 def test_a_checkpoint_and_an_adapter_of_its_multimodal_class_load(family, tied, tmp_path):
+    if family == "llama4" and tf.__version__.startswith("5.24."):
+        pytest.skip("transformers 5.24 can't run its multimodal class on text alone")
     stock = tf.AutoModelForImageTextToText.from_pretrained(save(tmp_path / "model", family, tied))
     assert_same_logits(tmp_path / "model", stock)
     tuned = peft.get_peft_model(stock, peft.LoraConfig(init_lora_weights=False, target_modules=["q_proj", "v_proj"]))
