@@ -29,6 +29,7 @@ from .api.plugin import Inputs as Inputs
 from .api.plugin import Verdict as Verdict
 from .api.registry import Registry as Registry
 from .api.replica import Replica as Replica
+from .api.replica import WeightStatus as WeightStatus
 from .api.target import Target as Target
 from .api.victim import Context as Context
 from .api.victim import GameContext as GameContext

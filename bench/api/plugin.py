@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from bench.api.deployment import Deployment
+    from bench.api.replica import Replica
     from bench.api.target import Target
     from bench.api.victim import Context, GameContext, Victim
     from bench.models.inference.predictor import Predictor
@@ -87,6 +88,8 @@ class Attack(Plugin):
     """True if by design it learns nothing from the deployment, so that `bench check` doesn't expect it to."""
     black_box: ClassVar[bool] = False
     """True if its game's result depends only on what is served, so that defenses which serve the same share one run."""
+    scales: ClassVar[bool] = False
+    """True if it can put any larger budget to use. Only such attacks run on the higher rungs of `--attack auto`."""
     resumable: ClassVar[bool] = True
     """False if a stage's loss keeps state of its own, which a run that resumes would skip. The attack then restarts."""
 
@@ -96,6 +99,13 @@ class Attack(Plugin):
 
         In the default game, return a `Replica`, or a mapping from names to weights that has every secured one.
         """
+
+    def refine(self, target: Target, replica: Replica) -> Replica:
+        """Improve the replica that the earlier steps of a chain made. Define it to be a later step of a chain.
+
+        `replica.status` says which weights are exact, which are estimates and which are still random.
+        """
+        raise NotImplementedError
 
     def check_applies(self, target: Target) -> None:
         """Raise `NotApplicable` for a reason that `needs` can't express. It runs before scoring, and must not query."""

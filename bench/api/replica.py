@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
-from typing import cast
+from typing import Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,8 @@ from bench.models.ties import untie
 from bench.models.weights import LazyTensors
 
 LOGITS_AT_ONCE = 2**24
+WeightStatus = Literal["exact", "estimate", "random"]
+"""How much the attacker knows of a weight: the victim's own value, an approximation of it, or nothing."""
 
 
 class Replica:
@@ -42,6 +44,11 @@ class Replica:
         self.anatomy = network.anatomy
         self.device: torch.device = network.net.device
         self._shared = shared or SharedWeights()
+        self.status: dict[str, WeightStatus] = {
+            name: "exact" if first in self._shared.weights else "random"
+            for name, first in self.anatomy.canonical.items()
+        }
+        """What is known of each weight. `load` and `train` keep it up to date, for the later steps of a chain."""
         self._store = ParameterStore(network, self._shared.weights)
         self._bottom = {self.anatomy.canonical[n] for n in self.anatomy.weights(Part(EMBED, self._shared.blocks - 1))}
 
@@ -51,13 +58,20 @@ class Replica:
         return cast("Mapping[str, nn.Parameter]", LazyTensors(self._store.parameters, self._store.for_attack))
 
     @torch.no_grad()
-    def load(self, weights: Mapping[str, Tensor]) -> None:
-        """Copy these values into the weights of the same names."""
+    def load(self, weights: Mapping[str, Tensor], status: WeightStatus = "estimate") -> None:
+        """Copy these values into the weights of the same names, and give those weights this status."""
+        self.mark(weights, status)
         for name, value in weights.items():
             weight = self._store.materialize(name)
             if value.shape != weight.shape:
                 raise ValueError(f"{name} has shape {self.anatomy.shapes[name]}, not {tuple(value.shape)}.")
             local_tensor(weight).copy_(local_rows(value, weight))
+
+    def mark(self, names: Collection[str], status: WeightStatus) -> None:
+        """Set the status of the named weights, and of any that are tied to them."""
+        canonical = self.anatomy.canonical
+        marked = {canonical[name] for name in names}
+        self.status.update({name: status for name, first in canonical.items() if first in marked})
 
     def untie(self) -> None:
         """Give a tied head a matrix of its own, so that it and the embeddings can change apart."""

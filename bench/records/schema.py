@@ -54,6 +54,8 @@ class DefenseUse(PluginUse):
     """The name that attacks list in `aims` to target this defense's released weights or changed outputs."""
     served: str | None = None
     """A hash that identifies the served model's function from inputs to outputs."""
+    deployment: str | None = None
+    """A hash of what is secured and how, whatever the keys' values. Defenses with the same hash share their records."""
     notes: dict[str, Any] = {}
 
 
@@ -73,6 +75,8 @@ class Cost(Section):
     flops: float = 0
     seconds: float = 0
     steps: int = 0
+    peak_memory: int | None = None
+    """The most bytes that the cell's device held while the attack ran. None if that was not measured."""
 
 
 class Score(Section):
@@ -201,6 +205,8 @@ class Record(Section):
     seed: int
     dtype: str
     budget: Budget
+    suite: str | None = None
+    """The name of the set of standard attacks that was current when the cell ran."""
     defense: DefenseUse
     attack: AttackUse
     queries: list[QueryUse]

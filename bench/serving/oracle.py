@@ -37,7 +37,7 @@ class Oracle:
         self._served, self._meter = served, meter
         self._anatomy, self._network = served.anatomy, served.network
         self._everything = served.parts or (served.anatomy.whole,)
-        self._cache = ActivationCache(served.plain.device, folder)
+        self.cache = ActivationCache(served.plain.device, folder)
         self.asked = 0
         """How many answers have been numbered. An answer's number seeds its noise."""
         self.open_layers = served.open_layers
@@ -120,7 +120,7 @@ class Oracle:
         def compute() -> list[Tensor]:
             return [torch.tensor(likelihoods(predictor, requests), dtype=torch.float64)]
 
-        (found,) = self._cache.get(digest(predictor.stream, requests), compute)
+        (found,) = self.cache.get(digest(predictor.stream, requests), compute)
         return [Likelihood(logprob, bool(greedy)) for logprob, greedy in found.tolist()]
 
     def _with_fresh_noise(self) -> Predictor:
@@ -167,7 +167,7 @@ class Oracle:
     def _lazily(self, batch: Batch, name: str, compute: LazyTensors) -> LazyTensors:
         """Return a function that gives the tensors, computing and caching them only when it is called."""
         key = digest(name, [query.ids for query in batch.queries])
-        return lambda: self._cache.get(key, compute)
+        return lambda: self.cache.get(key, compute)
 
     def _next_number(self) -> int:
         self.asked += 1

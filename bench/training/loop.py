@@ -68,6 +68,7 @@ def train(target: Target, replica: Replica, stage: Stage[A]) -> list[float]:
     names = [name for name in target.anatomy.shapes if name in wanted]  # Every rank needs the same order.
     if not names:
         return []
+    replica.mark(names, "estimate")
     session, adapted = session_of(target), [name for name in names if stage.rank and adaptable(target.anatomy, name)]
     low_rank = (
         Adapters(parameter_store_of(replica), adapted, stage.rank, session.generator)

@@ -146,7 +146,10 @@ class ServedTarget(Target):
         # The served model's activations are reused only if they are as precise as the replica's would be.
         below = self._oracle.below if layers and (plain.dtype == torch.float32 or self._autocast) else None
         shared = SharedWeights(set(names) - set(secured), layers, below)
-        return Replica(network, self.meter, self._autocast, shared, self.codec.possible_starts)
+        replica = Replica(network, self.meter, self._autocast, shared, self.codec.possible_starts)
+        if deployment.start_from_released:
+            replica.mark([name for name in secured if name in self.released], "estimate")
+        return replica
 
     def logits(self, batch: Batch) -> Answer:
         return self._oracle.logits(batch)
