@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from decimal import Decimal
 from typing import TYPE_CHECKING
 
 from rich import box
@@ -62,3 +63,42 @@ def budget(caps: Budget) -> str:
         f"{caps.flops:.3g} FLOPs" if caps.flops else "",
     ]
     return " and ".join(filter(None, parts)) or "the whole query mix"
+
+
+def tokens(count: float) -> str:
+    """Format a token count as "55k" or "1.2M", rounded down so that it claims no more than was spent."""
+    step = 10 ** max(len(str(round(count))) - 2, 0)
+    size, unit = _largest_unit(round(count), {"": 1, "k": 1e3, "M": 1e6, "B": 1e9})
+    return f"{round(count) // step * step / size:g}{unit}"
+
+
+def flops(count: float) -> str:
+    """Format a number of FLOPs as "2.0e13"."""
+    return f"{count:.1e}".replace("e+0", "e").replace("e+", "e") if count else "0"
+
+
+def duration(seconds: float) -> str:
+    """Format a time in its largest unit, as "51 ms" or "3.2 min"."""
+    size, unit = _largest_unit(seconds, {"µs": 1e-6, "ms": 1e-3, "s": 1, "min": 60, "h": 3600})
+    return f"{_two_digits(seconds / size)} {unit}" if seconds else "0 s"
+
+
+def dollars(amount: float) -> str:
+    return f"${amount:,.2f}" if amount >= 0.1 else f"${_two_digits(amount)}"
+
+
+def rate(flops_per_second: float) -> str:
+    """Format a speed as "499 TFLOP/s"."""
+    size, unit = _largest_unit(flops_per_second, {"M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15})
+    return f"{_two_digits(flops_per_second / size)} {unit}FLOP/s"
+
+
+def _largest_unit(value: float, sizes: dict[str, float]) -> tuple[float, str]:
+    """Return the size and name of the largest unit that the value reaches, or else of the smallest."""
+    units = sorted((size, name) for name, size in sizes.items())
+    return max((unit for unit in units if unit[0] <= value), default=units[0])
+
+
+def _two_digits(value: float) -> str:
+    """Format a number with no exponent: whole from 10 on, and with two significant digits below that."""
+    return f"{value:,.0f}" if value >= 10 else f"{Decimal(f'{value:.2g}'):f}"

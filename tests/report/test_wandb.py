@@ -139,7 +139,7 @@ def test_a_record_whose_artifact_is_refused_does_not_count_as_uploaded(project):
 
     stored, destination = record("a", "sem", 0.5), required_destination("results", "online", "Uploading")
     with pytest.raises(ValueError, match="quota exceeded"):
-        cells.finish_cell(destination, cells.start_cell(destination, ("a", "sem"), 0, None), stored)
+        cells.finish_cell(destination, cells.start_cell(destination, ("a", "sem"), stored.budget, 0, None), stored)
     (run,) = project.runs.values()
     assert stored.id in run["config"]
     assert cells.record_key(stored) not in run["config"]

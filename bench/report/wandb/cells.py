@@ -6,16 +6,18 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from bench.api.budget import Budget
 from bench.common.hashing import digest
 from bench.ranking.notes import caveats
 from bench.records.schema import COPY, CurvePoint, Record
 from bench.records.seal import record_json
 from bench.records.tracks import BROKEN, figure_of, track_of
+from bench.report import formats
 from bench.report.wandb.destination import UPLOAD_SECONDS, Destination
 
 JOB, ARTIFACT, FILE, KEY = "cell", "record", "record.json", "record_key"
 _SCORE_COLUMNS = ["victim", "deployed", "replica", "base", "chance", "ratio", "n", "above_chance", "domain"]
-_CONFIG = {"id", "group", "model", "base", "profile", "seed", "dtype", "budget", "defense", "attack"}
+_CONFIG = {"id", "group", "model", "base", "profile", "seed", "dtype", "budget", "suite", "defense", "attack"}
 
 
 def record_key(record: Record) -> str:
@@ -28,8 +30,10 @@ def offline_receipt(destination: Destination, record: Record) -> Path:
     return destination.folder / "wandb" / "logged" / digest(destination.entity, destination.project, record_key(record))
 
 
-def start_cell(destination: Destination, labels: tuple[str, str], seed: int, matrix: str | None) -> Any:
-    return destination.start(JOB, f"{' / '.join(labels)} / seed {seed}", matrix)
+def start_cell(destination: Destination, labels: tuple[str, str], budget: Budget, seed: int, matrix: str | None) -> Any:
+    """Start a cell's W&B run. Its name and its group both say its budget, so that a ladder's rungs stay apart."""
+    caps = formats.budget(budget)
+    return destination.start(JOB, " / ".join([*labels, caps, f"seed {seed}"]), caps, {"matrix": matrix})
 
 
 def log_point(run: Any, point: CurvePoint) -> None:
@@ -82,6 +86,7 @@ def _log_record(destination: Destination, run: Any, record: Record) -> None:
             **{f"ratio/{task}": score.ratio for task, score in record.scores.items()},
             **{f"domain/{domain}": ratio for domain, ratio in record.domains.items()},
             **{f"cost/{name}": value for name, value in record.cost.model_dump().items()},
+            "cost/flops_per_second": record.cost.flops / record.cost.seconds if record.cost.seconds else None,
             **{f"price/{name}": value for name, value in record.price.items()},
         }
     )

@@ -58,7 +58,7 @@ class WandbRuns(_Wandb):
     def started(self, cell: Cell) -> None:
         if self._destination:
             self._matrix = cell.matrix
-            self._run = start_cell(self._destination, cell.labels, cell.seed, cell.matrix)
+            self._run = start_cell(self._destination, cell.labels, cell.budget, cell.seed, cell.matrix)
 
     def stepped(self, point: CurvePoint) -> None:
         if self._run:

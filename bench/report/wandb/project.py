@@ -42,7 +42,7 @@ def sync(
     for record in new:
         with wandb_errors(f"take the record {record.id}"):
             labels = (record.defense.label, record.attack.label)
-            run = cells.start_cell(destination, labels, record.seed, record.provenance.matrix)
+            run = cells.start_cell(destination, labels, record.budget, record.seed, record.provenance.matrix)
             for point in record.curve:
                 cells.log_point(run, point)
             cells.finish_cell(destination, run, record)
