@@ -17,14 +17,15 @@ SEED_SPREAD_MARGIN = 2
 _EXACT = "price.secured_"
 _SHARES = ("recovered", "adr", "utility", "auc", "agreement", "rouge1", "closed")
 _SCORES = "scores."
+_MEASUREMENTS = ("seconds", "peak_memory")
 
 
 def figures_of(record: Record) -> dict[str, float | None]:
-    """Return, by name, every figure of a record that a rerun should reproduce. Timings are left out."""
+    """Return, by name, every figure of a record that a rerun should reproduce. Time and memory are left out."""
     found = {**record.metrics, **{f"price.{name}": value for name, value in record.price.items()}}
     found.pop("price.latency_ratio", None)
     found.pop("delta_adr", None)
-    found.update({f"cost.{name}": value for name, value in record.cost if name != "seconds"})
+    found.update({f"cost.{name}": value for name, value in record.cost if name not in _MEASUREMENTS})
     for row, score in record.scores.items():
         found.update({f"{_SCORES}{row}.{model}": getattr(score, model) for model in ("victim", "deployed", "replica")})
     if record.curve:

@@ -16,3 +16,9 @@ def catalogue_file() -> Path:
 def built_in(kind: str) -> dict[str, dict[str, Any]]:
     """Return the descriptions of the built-in plugins by name. `kind` is "defenses" or "attacks"."""
     return {plugin["name"]: plugin for plugin in json.loads(catalogue_file().read_bytes())[kind]}
+
+
+def built_in_steps(attack: str) -> list[dict[str, Any]]:
+    """Return the description of each step of an attack or a chain, or an empty list unless all are built in."""
+    known, steps = built_in("attacks"), attack.split("+")
+    return [known[step] for step in steps] if known.keys() >= set(steps) else []

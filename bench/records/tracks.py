@@ -7,6 +7,7 @@ from typing import Any, Literal
 from bench.common.files import builtin_configs
 from bench.common.yaml_files import read_yaml
 from bench.records.schema import Record
+from bench.records.suites import SUITE, SUITES
 
 TrackName = Literal["private", "base"]
 RECOVERED, TUNING_RECOVERED, KL_CLOSED = "recovered", "tuning_recovered", "base_kl_closed"
@@ -27,7 +28,7 @@ class Track:
     """A phrase for reports that says what the attacker copies: "the model" or "the tuning"."""
     figure: str
     config: str
-    """The name of the shipped matrix that lists the track's standard defenses and attacks."""
+    """The name of the shipped matrix that runs the track's standard attacks against its standard defenses."""
 
     @cached_property
     def matrix(self) -> dict[str, Any]:
@@ -36,7 +37,7 @@ class Track:
     @property
     def attacks(self) -> list[str]:
         """The attacks that the track requires (its standard attacks), the cheapest first."""
-        return list(self.matrix["attacks"])
+        return list(SUITES[SUITE][self.name])
 
     @property
     def defenses(self) -> list[str]:
