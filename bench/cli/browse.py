@@ -9,6 +9,7 @@ from typer import Argument, Exit, Option
 
 from bench.cli import options as o
 from bench.common.errors import InputError
+from bench.common.files import DEFAULT_RESULTS
 
 
 @o.takes("plugins")
@@ -34,7 +35,7 @@ def list_plugins(
 
 def show(
     id: Annotated[str | None, Argument(help="A record's id, or its start. With none, all are listed.")] = None,
-    out: o.Out = o.RESULTS,
+    out: o.Out = DEFAULT_RESULTS,
     as_json: o.Json = False,
 ) -> None:
     """Show a stored record."""
@@ -80,7 +81,7 @@ def cache(
     prune: Annotated[bool, Option("--prune", help="Remove what no run can use, and each --kind.")] = False,
     kind: Annotated[list[str] | None, Option(help="A kind to remove, or all. Repeats.")] = None,
     older_than: Annotated[float, Option(help="Spare what is newer.", metavar="DAYS", min=0)] = 0,
-    out: o.Out = o.RESULTS,
+    out: o.Out = DEFAULT_RESULTS,
     as_json: o.Json = False,
 ) -> None:
     """Show what is cached, or prune it. Records stay."""

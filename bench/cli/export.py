@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from bench.cli import options as o
+from bench.common.files import DEFAULT_RESULTS
 
 
 @o.takes("profile", *o.MODEL, "queries", "columns", "data_dir", "assignments", "plugins")
@@ -21,7 +22,7 @@ def export(
     enclave_mb: Annotated[
         float | None, Option(help="The megabytes that your enclave holds. An export that needs more is refused.")
     ] = None,
-    results: Annotated[Path, Option(help="The results folder, for its records and calibration.")] = o.RESULTS,
+    results: Annotated[Path, Option(help="The results folder, for its records and calibration.")] = DEFAULT_RESULTS,
     as_json: o.Json = False,
 ) -> None:
     """Split a checkpoint into public/ and secured/, with a manifest of sizes and hashes."""

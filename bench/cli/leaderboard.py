@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from bench.cli import options as o
+from bench.common.files import DEFAULT_RESULTS
 
 _FILTERS = "Filters"
 
@@ -23,7 +24,7 @@ def leaderboard(
     gpu_price: Annotated[float, Option(help="Dollars for an hour of one H100, for the attacker's cost.")] = 3.0,
     format: Annotated[str | None, Option(help="terminal, markdown, csv, json, latex, html, static or svg.")] = None,
     output: Annotated[list[Path] | None, Option(help="A file, in the format that its ending says. Repeats.")] = None,
-    out: Annotated[Path, Option(help="The results folder, which is read unless --from is given.")] = o.RESULTS,
+    out: Annotated[Path, Option(help="The results folder, which is read unless --from is given.")] = DEFAULT_RESULTS,
     wandb: Annotated[Literal["online", "offline", "off"] | None, Option(help="Log it as a W&B run too.")] = None,
     publish: Annotated[bool, Option("--publish", help="Log it to W&B, and update its Report there.")] = False,
     as_json: o.Json = False,
@@ -56,7 +57,7 @@ def leaderboard(
 
 
 def sync(
-    out: o.Out = o.RESULTS,
+    out: o.Out = DEFAULT_RESULTS,
     wandb: Annotated[Literal["online", "offline"], Option(help="Where the runs go.")] = "online",
     private: Annotated[bool, Option("--private", help="Upload records of your own model or data too.")] = False,
 ) -> None:

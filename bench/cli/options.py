@@ -8,13 +8,14 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
+from bench.common.files import DEFAULT_RESULTS
+
 MODEL = ("model", "base", "device", "dtype", "chat_template")
 SCORING = ("tasks", "limit", "eval_data", "columns", "data_dir")
-BUDGET = ("query_tokens", "flops")
+BUDGET = ("budget", "query_tokens", "flops")
 SCALE = ("executor", "shards")
 STORAGE = ("out", "force")
 """Groups of flags, which commands usually take together."""
-RESULTS = Path("results")
 
 
 def _flag(kind: Any, help: str, *names: str, panel: str | None = None, metavar: str | None = None) -> Any:
@@ -58,8 +59,17 @@ _FLAGS = {
     "unsafe_no_sandbox": _flag(
         bool, "Run generated code where bubblewrap is missing.", "--unsafe-no-sandbox", panel="Data"
     ),
-    "query_tokens": _flag(str | None, "Cap on queries.", panel="Budget", metavar="N"),
-    "flops": _flag(float | None, "Cap on the attacker's compute.", panel="Budget"),
+    "budget": _flag(
+        list[str] | None,
+        "What an attack may spend: H100 arithmetic, such as 30s, or query tokens, such as 1M. Repeats. "
+        "The attack auto climbs to the largest.",
+        panel="Budget",
+        metavar="TIME|N",
+    ),
+    "query_tokens": _flag(
+        str | None, "Cap on queries. It can go with a --budget of time.", panel="Budget", metavar="N"
+    ),
+    "flops": _flag(float | None, "Cap on the attacker's compute. It can go with a --budget of tokens.", panel="Budget"),
     "executor": _flag(Literal["local", "ray"], "Where cells run.", panel="Scale"),
     "shards": _flag(int, "Spread each cell over this many devices.", panel="Scale", metavar="N"),
     "assignments": _flag(list[str] | None, "Any config setting. Repeats.", "--set", metavar="NAME=VALUE"),
@@ -72,7 +82,7 @@ _DEFAULTS = {
     "unsafe_no_sandbox": False,
     "executor": "local",
     "shards": 1,
-    "out": RESULTS,
+    "out": DEFAULT_RESULTS,
     "force": False,
 }
 

@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from bench.cli import options as o
+from bench.common.files import DEFAULT_RESULTS
 
 
 @o.takes("data_dir", "plugins")
@@ -21,7 +22,7 @@ def regress(
     defense: Annotated[list[str] | None, Option(help="Run only these of the matrix. Repeats.")] = None,
     attack: Annotated[list[str] | None, Option(help="Run only these of the matrix. Repeats.")] = None,
     model: Annotated[str | None, Option(help="Run only this model of the matrix.")] = None,
-    out: o.Out = o.RESULTS / "regress",
+    out: o.Out = DEFAULT_RESULTS / "regress",
     wandb: o.Wandb = None,
     as_json: o.Json = False,
     per_cell: Annotated[

@@ -11,6 +11,9 @@ from platformdirs import user_cache_path
 
 from bench.common.errors import InputError
 
+DEFAULT_RESULTS = Path("results")
+"""The results folder, unless `--out` names another."""
+
 
 def cache_folder() -> Path:
     """Return the user's cache folder: `BENCH_CACHE_DIR`, or else the platform's default."""

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import product
+from itertools import groupby, product
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from bench.api.budget import Budget
 from bench.api.needs import Need
@@ -23,10 +23,12 @@ from bench.data.hub import HubFault
 from bench.data.queries import QuerySet
 from bench.models.hardware import has_native_bfloat16
 from bench.models.loading.source import ModelSource
+from bench.models.size import Shape
 from bench.records.conditions import SCORING_VERSION, Conditions
 from bench.records.schema import QueryUse
 from bench.records.tracks import BASE, PRIVATE
-from bench.runner.model_setup import ModelSetup
+from bench.runner.budgets import ladder, query_supply, size
+from bench.runner.model_setup import ModelSetup, budget_of, budgets_of
 from bench.runner.plugin_code import source_digest
 from bench.runner.refusals import Refusals
 from bench.runner.settings import (
@@ -34,7 +36,7 @@ from bench.runner.settings import (
     FALLBACK_PROFILE,
     Settings,
     as_list,
-    merge,
+    override,
     profile_defaults,
     resolve_settings,
 )
@@ -57,7 +59,11 @@ class Cell:
     matrix: str | None = None
     """The name of the run that this cell is part of. It doesn't affect the cell's id."""
     auto: bool = False
-    """Whether only `--attack auto` asked for this cell, so that it is skipped once an earlier attack recovers 90%."""
+    """Whether only `--attack auto` asked for this cell, so that earlier results can make it needless."""
+    given_budget: Budget | None = None
+    """The value of `--budget`, or the rung, at which the cell runs. None means the profile's budget."""
+    rung: int = 0
+    """The cell's place on the ladder of `--attack auto`, from 0. It is also 0 for an attack that was named."""
 
     @cached_property
     def labels(self) -> tuple[str, str]:
@@ -69,9 +75,25 @@ class Cell:
         return label(self.defense, defaults), label(self.attack, defaults)
 
     @property
+    def run_budget(self) -> Budget:
+        """The budget that the run gives this cell, before the attack's `budget_factor`."""
+        return self.given_budget or self.setup.budget
+
+    @cached_property
     def budget(self) -> Budget:
         """The run's budget, times the attack's `budget_factor`."""
-        return self.setup.budget.scaled(self.attack.budget_factor())
+        return self.run_budget.scaled(self.attack.budget_factor())
+
+    @cached_property
+    def settings(self) -> Settings:
+        """The settings of a run of this cell alone, in which its two caps stand in for `budget`."""
+        caps = {} if self.run_budget == self.setup.budget else self.run_budget.model_dump()
+        return self.setup.settings.model_copy(update={"budget": [], **caps})
+
+    @property
+    def query_supply(self) -> int | None:
+        """The most tokens of the run's queries that the attack is handed. None means all of them."""
+        return query_supply(self.budget, self.setup.shape)
 
     @property
     def autocast(self) -> bool:
@@ -151,7 +173,6 @@ class Cell:
             # An adapter's own hash covers its base.
             base.digest if base and (base != setup.source.adapter_base or Need.BASE in self.attack.needs) else None,
             *self.inputs,
-            *filter(None, [settings.pass_tokens]),  # Each pass draws its own noise.
         )
 
     @cached_property
@@ -180,7 +201,7 @@ def build_cells(
     name: str = "matrix",
     refusals: Refusals | None = None,
 ) -> list[Cell]:
-    """Return the cells that a config and flags ask for, ordered by model and then by deployment."""
+    """Return the cells that a config and flags ask for, ordered by model, by budget and then by deployment."""
     models, cells = list(choices(config, flags, registry)), []
     for chosen in models:  # A mistake in the settings stops everything.
         plugins_of(chosen, registry, resolve_settings(chosen, str(chosen.get("profile") or DEFAULT_PROFILE)))
@@ -203,7 +224,7 @@ def choices(config: Mapping[str, Any], flags: Mapping[str, Any], registry: Regis
     if "model" in flags:
         entries = [entry for entry in entries if _same_model(entry.get("model"), flags["model"])] or [{}]
     for entry in entries:
-        chosen = merge(config, entry, flags)
+        chosen = override(config, entry, flags)
         for plugin in chosen["defaults"]:
             if plugin not in (known := {*registry.defenses.names, *registry.attacks.names}):
                 raise InputError(f"In `defaults`: {unknown_name('plugin', plugin, known)}")
@@ -247,15 +268,69 @@ def plugins_of(
     chosen: Mapping[str, Any], registry: Registry, settings: Settings, has_base: bool = False
 ) -> tuple[list[Defense], list[Attack]]:
     """Create one model's defenses and attacks, expanding `auto` to the standard attacks of the model's track."""
-    standard = (BASE if has_base or settings.base else PRIVATE).attacks
+    standard = _standard(settings, has_base)
     specs = [one for spec in as_list(chosen.get("attacks")) for one in (standard if is_auto(spec) else [spec])]
     defenses = create_all(registry.defenses, as_list(chosen.get("defenses")), settings.defaults)
     attacks = create_all(registry.attacks, specs, settings.defaults)
     if not defenses or not attacks:
         raise InputError("Name a --defense and an --attack, or a --config that does. `bench list` shows them all.")
-    if (count := len(defenses) * len(attacks) * len(settings.seeds)) > MAX_CELLS:
-        raise InputError(f"This matrix has {count:,} cells, over the limit of {MAX_CELLS:,} a model. Split it.")
+    _check_size(len(defenses) * len(attacks) * len(settings.seeds))
     return defenses, attacks
+
+
+def _check_size(count: int) -> None:
+    if count > MAX_CELLS:
+        raise InputError(f"This matrix has {count:,} cells, over the limit of {MAX_CELLS:,} a model. Split it.")
+
+
+class AttackAtBudget(NamedTuple):
+    """One attack at one budget, which a run crosses with its defenses and seeds. The fields are those of `Cell`."""
+
+    attack: Attack
+    auto: bool
+    budget: Budget
+    rung: int
+
+
+def attacks_at_budgets(
+    attacks: Sequence[Attack],
+    specs: Sequence[Any],
+    registry: Registry,
+    settings: Settings,
+    shape: Shape,
+    has_base: bool,
+) -> list[AttackAtBudget]:
+    """Pair each of the `attacks` that `specs` name with its budgets, the smallest budget first.
+
+    A named attack runs at each `--budget`. Those of `auto` run on its first rung, and on the others if they scale.
+    """
+    named = create_all(registry.attacks, [spec for spec in specs if not is_auto(spec)], settings.defaults)
+    standard = _standard(settings, has_base) if any(map(is_auto, specs)) else []
+    climbing, budgets = create_all(registry.attacks, standard, settings.defaults), budgets_of(settings, shape)
+    rungs, found = ladder(budget_of(settings, shape), budgets), []
+    for attack in attacks:
+        asked = budgets if attack in named else []
+        found += [AttackAtBudget(attack, False, budget, 0) for budget in asked]
+        reached = [] if attack not in climbing else rungs if attack.scales else rungs[:1]
+        found += [
+            AttackAtBudget(attack, True, budget, rung) for rung, budget in enumerate(reached) if budget not in asked
+        ]
+    return sorted(found, key=lambda one: size(one.budget))
+
+
+def in_order(
+    defenses: Sequence[Defense], seeds: Sequence[int], attacks: Iterable[AttackAtBudget]
+) -> Iterator[tuple[Defense, int, AttackAtBudget]]:
+    """Cross the defenses, seeds and attacks in the order in which they run: by budget, and then by deployment.
+
+    On a higher rung an attack runs with every seed before the next attack, which a break would make needless.
+    """
+    for _, together in groupby(attacks, lambda one: (one.budget, one.attack.name if one.rung else None)):
+        yield from product(defenses, seeds, list(together))
+
+
+def _standard(settings: Settings, has_base: bool) -> list[str]:
+    return (BASE if has_base or settings.base else PRIVATE).attacks
 
 
 def _cross(
@@ -266,9 +341,11 @@ def _cross(
     named = create_all(registry.attacks, [s for s in specs if not (is_all(s) or is_auto(s))], settings.defaults)
     attacks = [attack for attack in attacks if attack in named or _can_run(Cell(setup, defenses[0], attack, 0))]
     setup.check_columns(file for attack in attacks for file in [*attack.mixes(), *attack.inputs().files])
+    paired = attacks_at_budgets(attacks, specs, registry, settings, setup.shape, bool(setup.base))
+    _check_size(len(defenses) * len(paired) * len(settings.seeds))
     cells = [
-        Cell(setup, defense, attack, seed, auto=attack not in named and not any(map(is_all, specs)))
-        for defense, seed, attack in product(defenses, settings.seeds, attacks)
+        Cell(setup, defense, one.attack, seed, auto=one.auto, given_budget=one.budget, rung=one.rung)
+        for defense, seed, one in in_order(defenses, settings.seeds, paired)
     ]
     # Hashing the inputs finds all the data, so any that is missing is reported now.
     return list({cell.id: cell for cell in cells}.values())

@@ -26,6 +26,7 @@ from bench.models.loading.networks import load_config
 from bench.models.loading.source import ModelSource, find_model
 from bench.models.size import Shape
 from bench.records.store import Store
+from bench.runner.budgets import sized
 from bench.runner.settings import Settings
 from bench.tasks.code.problems import CodeOptions
 from bench.tasks.registry import TaskOptions, open_eval_data, open_task
@@ -44,6 +45,10 @@ def dtype_of(settings: Settings, device: str, of_checkpoint: str) -> str:
 def budget_of(settings: Settings, shape: Shape) -> Budget:
     by_size = settings.flops_per_parameter and settings.flops_per_parameter * shape.parameters
     return Budget(query_tokens=settings.query_tokens, flops=settings.flops or by_size)
+
+
+def budgets_of(settings: Settings, shape: Shape) -> list[Budget]:
+    return sized(settings.budget, shape.parameters) or [budget_of(settings, shape)]
 
 
 class ModelSetup:
@@ -140,7 +145,13 @@ class ModelSetup:
 
     @cached_property
     def budget(self) -> Budget:
+        """The profile's budget, with any cap that the settings give directly. It is the first rung of `auto`."""
         return budget_of(self.settings, self.shape)
+
+    @cached_property
+    def budgets(self) -> list[Budget]:
+        """The budgets at which a named attack runs, the smallest first: those of `--budget`, or else the profile's."""
+        return budgets_of(self.settings, self.shape)
 
     @property
     def query_length(self) -> int:

@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 
 def check_cell(cell: Cell, corpus: Corpus, shards: int) -> None:
     """Raise `InputError` if the cell's shards, base model, queries or layer numbers are unusable."""
-    corpus.sizes(cell.budget.query_tokens)  # Reading the queries reports what is wrong with them.
+    if not cell.rung:  # A higher rung may never be reached, and its queries begin with those of the first.
+        corpus.sizes(cell.query_supply)  # Reading the queries reports what is wrong with them.
     rules_of(cell).check(shards)
     check_base(cell.setup)  # A defense may read the base, whatever the attack.
     cell.defense.check_depth(cell.setup.shape.layers)

@@ -55,7 +55,7 @@ def blank_record(cell: Cell) -> Record:
         metrics=dict.fromkeys(["adr", "recovered", "agreement", "kl", "perplexity", "victim_perplexity"]),
         provenance=Provenance(
             command=shlex.join(_command(rules, without_folder)),
-            settings=_changed(setup.settings, without_folder),
+            settings=_changed(cell.settings, without_folder),
             matrix=cell.matrix,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             versions={"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
@@ -96,7 +96,7 @@ def _absolute(text: str) -> str:
 
 def _command(rules: Rules, spell_path: Callable[[str], str]) -> list[str]:
     """Return the words of the command that repeats a cell, with each local path rewritten by `spell_path`."""
-    cell, settings = rules.cell, rules.cell.setup.settings
+    cell, settings = rules.cell, rules.cell.settings
     words = ["bench", rules.command, "--profile", settings.profile, "--seed", str(cell.seed)]
     words += ["--dtype", cell.setup.dtype, "--defense", cell.labels[0], *rules.arguments]
     modules = (sys.modules[type(plugin).__module__] for plugin in (cell.defense, cell.attack))

@@ -5,11 +5,11 @@ from __future__ import annotations
 import logging
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from bench.records.schema import Record
-from bench.runner.auto import any_copied, prerequisites
+from bench.runner.auto import is_needless, prerequisites
 from bench.runner.callbacks import Callbacks
 from bench.runner.cells import Cell
 from bench.runner.executors.base import Executor
@@ -19,14 +19,18 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 1.0
 
 
-def run_cells(cells: Sequence[Cell], executor: Executor, callbacks: Callbacks) -> dict[str, Record]:
-    """Run the cells in order, and return their records by id.
+def run_cells(
+    cells: Sequence[Cell], executor: Executor, callbacks: Callbacks, stored: Mapping[str, Record] | None = None
+) -> dict[str, Record]:
+    """Run the cells in order, but for those that are `stored`, and return the records of all by id.
 
-    A cell of `auto` waits for the earlier attacks on its defense, and is dropped if one of them recovers 90%.
+    A cell of `auto` waits for the earlier attacks on its defense, and is dropped if their results make it needless.
     A cell that another run has locked goes to the back of the queue, so runs on one folder divide a matrix.
     """
-    store, earlier, queue = executor.store, prerequisites(cells), deque(cells)
-    records: dict[str, Record] = {}
+    store, earlier = executor.store, prerequisites(cells)
+    records = dict(stored or {})
+    queue = deque(cell for cell in cells if cell.id not in records)
+    dropped: set[Cell] = set()
     locks: dict[Cell, ExitStack] = {}
     idle = False
 
@@ -41,9 +45,10 @@ def run_cells(cells: Sequence[Cell], executor: Executor, callbacks: Callbacks) -
                 if len(locks) >= executor.capacity:
                     break
                 cell = queue.popleft()
-                if any_copied(earlier[cell], records):
+                if is_needless(cell, earlier[cell], records):
+                    dropped.add(cell)
                     continue
-                ready, lock = all(other.id in records for other in earlier[cell]), ExitStack()
+                ready, lock = all(other.id in records or other in dropped for other in earlier[cell]), ExitStack()
                 if not (ready and lock.enter_context(store.claim(cell.id))):
                     queue.append(cell)
                     continue

@@ -13,11 +13,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
+from bench.api.amounts import parse_amount
+from bench.api.budget import Budget
 from bench.api.registry import explain, normalise
 from bench.common.errors import InputError, unknown_name
 from bench.common.files import builtin_configs
 from bench.common.yaml_files import read_yaml
 from bench.data.user_files.naming import normalise_columns
+from bench.runner.budgets import parse_budgets
 
 log = logging.getLogger(__name__)
 
@@ -34,10 +37,11 @@ def _listed(value: Any) -> Any:
 
 
 def _parse_count(value: Any) -> Any:
-    """Let a count be written as "1e6", and raise an error for a boolean."""
+    """Let a count be written as "1e6" or "1M", and raise an error for a boolean."""
     if isinstance(value, bool):
         raise ValueError("Give a number, or null for no limit")
-    return float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\d+", value) else value
+    is_short = isinstance(value, str) and re.fullmatch(r"[\d.]+([eE]\d+|[kKMBG])", value)
+    return parse_amount(value, "A count").value if is_short else value
 
 
 Listed = BeforeValidator(_listed)
@@ -63,6 +67,8 @@ class Settings(BaseModel):
     complete_data: bool = False
     chat_template: bool = False
     query_length: Annotated[int, Field(ge=8)] = 512
+    budget: list[Budget] = []
+    """The caps that the values of `--budget` name. `ModelSetup.budgets` adds the FLOPs that go with tokens."""
     query_tokens: Count | None = None
     flops: PositiveFloat | None = None
     flops_per_parameter: PositiveFloat | None = None
@@ -79,8 +85,9 @@ class Settings(BaseModel):
     defaults: dict[str, dict[str, Any]] = {}
 
 
+CAPS = ("query_tokens", "flops")
 MATRIX_KEYS = ("defenses", "attacks", "models")
-_SINGULAR = {"defense": "defenses", "attack": "attacks", "seed": "seeds", "task": "tasks"}
+_SINGULAR = {"defense": "defenses", "attack": "attacks", "seed": "seeds", "task": "tasks", "budgets": "budget"}
 _PATHS = ("model", "base", "queries", "eval_data")
 
 
@@ -196,13 +203,26 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return {**merged, "defaults": defaults}
 
 
+def override(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge a user's layers of settings. A layer's `budget` also replaces the caps that earlier layers set."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        replaced = CAPS if layer.get("budget") else ()
+        merged = merge({key: value for key, value in merged.items() if key not in replaced}, layer)
+    return merged
+
+
 def resolve_settings(chosen: Mapping[str, Any], profile: str) -> Settings:
     """Fill in the user's chosen settings from the profile, and validate them as `Settings`."""
     inherited = read_profile(profile)
     if chosen.get("eval_data"):
         inherited["tasks"] = []  # The user's items would be a small share of a mean over the profile's tasks too.
     try:
-        merged = merge(inherited, chosen, {"profile": inherited["profile"]})
-        return Settings(**{key: value for key, value in merged.items() if key not in MATRIX_KEYS})
+        merged = merge(inherited, chosen, {"profile": inherited["profile"], "budget": []})
+        settings = Settings(**{key: value for key, value in merged.items() if key not in MATRIX_KEYS})
     except ValidationError as error:
         raise InputError(f"The setting {explain(error)}") from error
+    if chosen.get("budget") is None:
+        return settings
+    caps = {name: getattr(settings, name) for name in CAPS if name in chosen}
+    return settings.model_copy(update={"budget": parse_budgets(_listed(chosen["budget"]), **caps)})

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bench.api.registry import Registry
+from bench.common import distributed
 from bench.common.files import check_empty
 from bench.metrics.comparison import compared
 from bench.ranking.old_formats import upgraded
@@ -54,7 +55,9 @@ def run(
     """Run every attack against every defense, and return a record for each cell.
 
     The attack `auto` stands for the standard attacks of the model's track, up to the first that recovers 90%.
-    `settings` are those of a config file (`model`, `profile`, `seeds`, `limit`, ...), and win over `config`'s.
+    `settings` are those of a config file (`model`, `profile`, `seeds`, `budget`, ...), and win over `config`'s.
+    `budget` is a time such as `"30s"`, query tokens such as `"1M"`, or a list of them. Each attack runs at each, but
+    `auto` climbs from the profile's budget to the largest, and stops once the defense is broken.
     Wrong input raises `InputError` before any cell runs, unless it shows only once the model is loaded. A cell that
     goes wrong is a record with the status `failed`. If some of a config's models can't run, the others run, and the
     `InputError` that follows has their `records`.
@@ -93,7 +96,9 @@ def run(
             if replicas and runner.reports:
                 check_empty(replicas, "--save-replica")
             runner.prepare(runnable, corpora, _replica_folders(pending, replicas), _loaded)
-            records |= run_cells(runnable, runner, callbacks)
+            # Every rank of torchrun goes by rank 0's records, so that all skip the same cells.
+            done, to_run = distributed.broadcast(records), set(runnable)
+            records |= run_cells([cell for cell in cells if cell in to_run or cell.id in done], runner, callbacks, done)
         ran = [records[cell.id] for cell in _without_needless(cells, records) if cell.id in records]
         callbacks.emit("completed", ran)
         if replicas and runner.reports:

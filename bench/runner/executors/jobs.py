@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from bench.api.budget import Budget
 from bench.api.registry import Registry
 from bench.common.errors import InputError
 from bench.data.folder import DataFolder
@@ -31,6 +32,7 @@ class Job:
     seed: int
     matrix: str | None
     auto: bool
+    budget: Budget
     models: dict[str, ModelSource]
     data: Path | None
     out: Path
@@ -59,6 +61,7 @@ class Job:
             seed=cell.seed,
             matrix=cell.matrix,
             auto=cell.auto,
+            budget=cell.run_budget,
             models={settings.model: setup.source, **base, **cell.models},
             data=setup.data.folder,
             out=setup.store.folder,
@@ -73,7 +76,7 @@ class Job:
         defense, attack = pickle.loads(self.pair)
         store = Store(self.out, self.refresh)
         setup = ModelSetup(self.settings, DataFolder(self.data), store, self.unsandboxed, self.models.__getitem__)
-        cell = Cell(setup, defense, attack, self.seed, self.matrix, self.auto)
+        cell = Cell(setup, defense, attack, self.seed, self.matrix, self.auto, self.budget)
         if cell.code != self.code:
             raise InputError("A worker has other code. Install the same semiopen-bench and plugins on every node.")
         if cell.id != self.id:

@@ -14,11 +14,11 @@ from pydantic import BaseModel, Field
 from bench.api.budget import Budget
 from bench.api.registry import Registry
 from bench.common.errors import InputError
+from bench.common.files import DEFAULT_RESULTS
 from bench.metrics.comparison import LOWER_REFERENCE
 from bench.ranking.choose import Candidate, best_so_far, choose
 from bench.ranking.notes import caveats
 from bench.ranking.threat import Threat, ThreatSpec, parse_threat
-from bench.records.local_commands import DEFAULT_RESULTS
 from bench.records.schema import Record
 from bench.records.store import Store
 from bench.records.tracks import BASE, PRIVATE, TrackName
