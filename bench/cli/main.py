@@ -1,6 +1,7 @@
 """The entry point. Exit status: 0 done, 1 a cell failed or a check found something, 2 wrong usage or input."""
 
 import logging
+import os
 import shutil
 import sys
 
@@ -54,6 +55,9 @@ def main(arguments: list[str] | None = None) -> None:
     log.setLevel(logging.INFO)
     if _runs_on_cpu(sys.argv[1:] if arguments is None else arguments):
         tune_allocator()
+        # OpenMP's threads otherwise spin as they wait for each other. Beside one busy process, that takes four times
+        # as long. OpenMP reads this when torch is imported.
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     try:
         app(arguments, prog_name="bench")
     except (InputError, WandbFailure) as error:
