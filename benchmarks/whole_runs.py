@@ -123,7 +123,7 @@ def resuming(flags: list[object], out: Path, unbroken: Usage) -> None:
     records = [run.first for run in (unbroken, resumed)]
     spent = [record["cost"].pop("seconds") for record in records]
     for record in records:  # These tell of the time, or of what else the folder holds.
-        del record["provenance"]["created"]
+        del record["provenance"]["created"], record["cost"]["peak_memory"]
         record["metrics"].pop("delta_adr", None)
         record["warnings"] = [code for code in record["warnings"] if code != "weaker_attack_won"]
     print(f"\nSIGKILL {lost:.0f} s after a checkpoint. The record is the same: {records[0] == records[1]}.")

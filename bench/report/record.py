@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.table import Table
 
+from bench.common.files import format_bytes
 from bench.metrics.warnings import MEANINGS
 from bench.ranking.notes import caveats
 from bench.records.built_in import built_in
@@ -65,6 +66,8 @@ def facts(record: Record) -> dict[str, str]:
         "spent": f"{cost.query_tokens:,} tokens, {cost.flops:.3g} FLOPs, {cost.steps} steps",
         "measured time": f"{cost.seconds:.0f} s on {record.provenance.hardware}",
     }
+    if cost.peak_memory:
+        found["peak memory"] = format_bytes(cost.peak_memory)
     if record.base:
         found["base"] = record.base
     if record.tuning:

@@ -22,6 +22,7 @@ from bench.common.errors import BudgetSpent, InputError, NotApplicable
 from bench.common.hashing import derive_seed
 from bench.metrics.warnings import training_warnings
 from bench.models.hardware import fork_rng
+from bench.models.peak_memory import PeakMemory
 from bench.records.schema import Cost, CurvePoint, Interval, Items, Milestone, QueryUse, Score, Tuning
 from bench.records.store import ANSWERS
 from bench.runner.callbacks import Callbacks
@@ -189,6 +190,7 @@ class TrainingMonitor:
         self._cost_at_last_offer = Cost()
         self._checkpointed_milestones: list[Milestone] = []
         self._started = self._finished = 0.0
+        self._memory = PeakMemory(cell.setup.device)
         self.milestones: list[Milestone] = []
         self.stopped_by: str | None = None
         """The flag of the cap that last cut a stage short."""
@@ -200,18 +202,22 @@ class TrainingMonitor:
     def start(self, scorer: MilestoneScorer | None) -> None:
         """Start the clock. Without a scorer, there are no milestones."""
         self._scorer, self._started, self._finished = scorer, time.perf_counter(), math.inf
+        self._memory.start()
 
     def finish(self) -> None:
         """Stop the clock, and release the replica so that it can be freed."""
         self._finished, self.latest = time.perf_counter(), None
+        self._memory.stop()
 
     def notes(self) -> dict[str, Any]:
         """Return the state that is saved with each checkpoint."""
-        return {"seconds": self.cost().seconds, "milestones": [milestone.model_dump() for milestone in self.milestones]}
+        milestones = [milestone.model_dump() for milestone in self.milestones]
+        return {**self.cost().model_dump(include={"seconds", "peak_memory"}), "milestones": milestones}
 
     def resume(self, notes: dict[str, Any]) -> None:
         """Restore an interrupted run's time and milestones, which can't be scored again without their replicas."""
         self._started = time.perf_counter() - notes["seconds"]
+        self._memory.include(notes["peak_memory"])
         self._checkpointed_milestones = [Milestone(**milestone) for milestone in notes["milestones"]]
 
     def step(self, step: TrainingStep, replica: Replica | None) -> None:
@@ -275,9 +281,12 @@ class TrainingMonitor:
 
     def cost(self) -> Cost:
         """Return what the attack has spent so far."""
-        seconds = min(time.perf_counter(), self._finished) - self._started
         return Cost(
-            query_tokens=self.meter.query_tokens, flops=self.meter.flops, seconds=seconds, steps=len(self._points)
+            query_tokens=self.meter.query_tokens,
+            flops=self.meter.flops,
+            seconds=min(time.perf_counter(), self._finished) - self._started,
+            steps=len(self._points),
+            peak_memory=self._memory.bytes,
         )
 
     def warnings(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-VARYING = {"cost": {"seconds"}, "provenance": {"created", "matrix"}, "price": {"latency_ratio"}}
+VARYING = {"cost": {"seconds", "peak_memory"}, "provenance": {"created", "matrix"}, "price": {"latency_ratio"}}
 
 
 def same(record):
