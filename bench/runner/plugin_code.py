@@ -9,16 +9,17 @@ from pathlib import Path
 from bench.api.plugin import Plugin
 from bench.common.fingerprint import code_digest
 from bench.common.hashing import digest
+from bench.runner.chains.chain import members
 
 _PROCESS = uuid.uuid4().hex
 
 
 def source_digest(plugin: Plugin) -> str:
-    """Hash the files that define the plugin's class and its base classes, and the local files that they import."""
+    """Hash the files that define the plugin's class, its base classes and any steps, and their local imports."""
     files: set[Path] = set()
     sources = []
-    for cls in type(plugin).__mro__:
-        if not issubclass(cls, Plugin) or cls.__module__.startswith("bench.api."):
+    for cls in (cls for member in members(plugin) for cls in type(member).__mro__):
+        if not issubclass(cls, Plugin) or cls.__module__.startswith(("bench.api.", "bench.runner.")):
             continue
         module = sys.modules[cls.__module__]
         file = Path(getattr(module, "__file__", None) or "")

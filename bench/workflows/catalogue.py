@@ -17,15 +17,16 @@ from bench.common.files import builtin_configs
 from bench.records.built_in import catalogue_file
 
 if TYPE_CHECKING:
-    from bench.api.plugin import Plugin
+    from bench.api.plugin import Attack, Plugin
     from bench.api.registry import Registry
 
 KINDS = ("defenses", "attacks")
 
 
-def describe(plugin: type[Plugin]) -> dict[str, Any]:
+def describe(kind: type[Plugin]) -> dict[str, Any]:
     """Return a plugin's name, version, docstring and parameters as plain data."""
     from bench.api.plugin import Attack, Defense, summarise
+    from bench.runner.chains.chain import Chain
 
     params = {
         name: {
@@ -33,22 +34,51 @@ def describe(plugin: type[Plugin]) -> dict[str, Any]:
             "required": field.is_required(),
             "description": " ".join((field.description or "").split()),
         }
-        for name, field in plugin.model_fields.items()
+        for name, field in kind.model_fields.items()
     }
-    texts = {"summary": summarise(plugin), "description": inspect.cleandoc(plugin.__doc__ or "")}
+    # What a chain needs and aims at may follow from its steps, which only an instance has.
+    has_steps = issubclass(kind, Chain) and not any(param["required"] for param in params.values())
+    plugin: Any = kind() if has_steps else kind
+    texts = {"summary": summarise(kind), "description": inspect.cleandoc(kind.__doc__ or "")}
     found = {"name": plugin.name, "version": plugin.version, **texts, "params": params}
-    if issubclass(plugin, Attack):
-        found.update(needs=sorted(need.name.lower() for need in plugin.needs), aims=sorted(plugin.aims))
-    elif issubclass(plugin, Defense):
-        found.update(paper=plugin.paper, claim=plugin.claim)
+    if issubclass(kind, Attack):
+        found.update(_traits(plugin))
+    elif issubclass(kind, Defense):
+        found.update(paper=kind.paper, claim=kind.claim)
     return found
 
 
-def described(name: str, files: Iterable[str | Path] = ()) -> dict[str, Any]:
-    """Find the plugin with this name, also in the plugin `files`, and describe it."""
-    from bench.api.registry import Registry
+def _traits(attack: Attack | type[Attack]) -> dict[str, Any]:
+    """Return what an attack needs and aims at, whether it scales, and whether it can be a chain's later step."""
+    from bench.runner.chains.chain import can_refine
 
-    return describe(Registry(files).find(name))
+    needs = sorted(need.name.lower() for need in attack.needs)
+    return {"needs": needs, "aims": sorted(attack.aims), "scales": attack.scales, "refines": can_refine(attack)}
+
+
+def described(name: str, files: Iterable[str | Path] = ()) -> dict[str, Any]:
+    """Find the plugin or the chain with this name, also in the plugin `files`, and describe it."""
+    from bench.api.registry import Registry
+    from bench.runner.chains.chain import given_steps, step_keys
+    from bench.runner.specs import create_one
+
+    registry = Registry(files)
+    if "+" not in name:
+        return describe(registry.find(name))
+    chain = create_one(registry.attacks, name, {})
+    steps = [describe(type(step)) for step in given_steps(chain)]
+    if not steps:
+        return describe(type(chain))
+    summary = f"Run {', then '.join(step['name'] for step in steps)}, on one replica and in one budget."
+    keyed = dict(zip(step_keys(map(_name, steps)), steps, strict=True))
+    return {
+        "name": chain.name,
+        "version": chain.version,
+        "summary": summary,
+        "description": "\n\n".join([summary, *(f"{step['name']}: {step['summary']}" for step in steps)]),
+        "params": {f"{key}:{one}": param for key, step in keyed.items() for one, param in step["params"].items()},
+        **_traits(chain),
+    }
 
 
 def catalogue(files: Iterable[str | Path] = ()) -> dict[str, Any]:

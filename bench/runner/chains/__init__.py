@@ -1,0 +1,1 @@
+"""Attacks that run one after another, on one replica and in one budget."""

@@ -1,0 +1,146 @@
+"""Judging a chain's later steps on held-out queries, and undoing those that leave the copy worse."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from bench.api.answers import Answer
+from bench.api.replica import Replica, parameter_store_of
+from bench.api.target import Target
+from bench.common.errors import BudgetSpent
+from bench.models.batch import Batch, Query, upload
+from bench.training.losses import kl_divergence
+
+SHARE = 0.03
+"""The share of the remaining budget that the comparisons may take."""
+FEWEST_TOKENS, MOST_TOKENS = 64, 2048
+MOST_ON_DEVICE = 2**31
+"""The most bytes of an earlier copy that stay on the device. The rest waits in the host's memory."""
+
+
+class Guard:
+    """Keeps the earlier copy while a step runs, and then compares the two by their KL from the served model.
+
+    It asks about validation queries, once, and draws no random number. All its work is charged to the budget.
+    """
+
+    def __init__(self, target: Target, comparisons: int) -> None:
+        self._target, self._comparisons = target, comparisons
+        self._asked: list[tuple[Batch, Answer]] = []
+        self._best = math.inf
+        self._earlier: _Snapshot | None = None
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a step has begun that is still to be kept or undone."""
+        return self._earlier is not None
+
+    @contextmanager
+    def trying(self, replica: Replica) -> Iterator[None]:
+        """Save the replica, and hold back the FLOPs of the next comparison until the block ends.
+
+        Raises `BudgetSpent` at once if the budget can't pay for the comparison.
+        """
+        meter, budget = self._target.meter, self._target.meter.budget
+        if not self._asked:
+            self._asked = [(batch, self._target.logits(batch)) for batch in self._choose()]
+            self._best = self._kl(replica)
+        # A step may give the copy a start token, which is one more token in each query.
+        cost = sum(self._flops(_opened(batch, [0])) for batch, _ in self._asked)
+        if cost > meter.flops_left:
+            raise BudgetSpent("--flops")
+        self._earlier = _Snapshot(self._target, replica)
+        if budget.flops is not None:
+            meter.budget = budget.model_copy(update={"flops": budget.flops - cost})
+        try:
+            yield
+        finally:
+            meter.budget = budget
+
+    def keeps(self, refined: Replica) -> bool:
+        """Return whether the step's copy is at least as good as the earlier one. If not, restore that."""
+        kl = self._kl(refined)
+        if not (math.isfinite(kl) and kl <= self._best):
+            self.undo()
+            return False
+        self._best, self._earlier = kl, None
+        return True
+
+    def undo(self) -> None:
+        """Put the replica back as it was before the step."""
+        assert self._earlier
+        self._earlier.restore()
+        self._earlier = None
+
+    def _choose(self) -> list[Batch]:
+        target, meter = self._target, self._target.meter
+        queries = target.validation or target.queries[::-1]
+        sample = Batch(_first_tokens(queries, MOST_TOKENS))
+        by_flops = meter.flops_left / ((1 + self._comparisons) * self._flops(sample) / sample.tokens)
+        affordable = min(meter.tokens_left, by_flops)
+        if affordable < 2 * FEWEST_TOKENS:  # The comparison would leave the step next to nothing.
+            raise BudgetSpent("--flops" if by_flops < meter.tokens_left else "--query-tokens")
+        tokens = int(min(max(SHARE * affordable, FEWEST_TOKENS), MOST_TOKENS))
+        return target.passes(Batch(_first_tokens(queries, tokens)))
+
+    def _flops(self, batch: Batch) -> float:
+        return self._target.flops(self._target.anatomy.whole, batch)
+
+    @torch.no_grad()
+    def _kl(self, replica: Replica) -> float:
+        """Return the replica's summed KL from the served model, or infinity if that is not a number."""
+        opening = [] if replica.start is None or self._target.codec.start else [replica.start]
+        total = torch.zeros((), device=replica.device)
+        for batch, answer in self._asked:
+            opened = _opened(batch, opening)
+            rows = upload((opened.positions >= len(opening)).nonzero()[:, 0], replica.device)
+            total += kl_divergence(answer.read(), replica.logits(opened).index_select(0, rows)).sum()
+        return total.nan_to_num(math.inf, math.inf).item()
+
+
+def _opened(batch: Batch, opening: Sequence[int]) -> Batch:
+    return Batch(Query((*opening, *query.ids)) for query in batch.queries)
+
+
+def _first_tokens(queries: Sequence[Query], tokens: int) -> Iterator[Query]:
+    """Yield queries that hold up to `tokens` tokens, of which no one has more than a quarter.
+
+    Each loses at least its last token, which leaves room in the context for a start token.
+    """
+    longest = tokens // 4
+    for query in queries:
+        if tokens <= 0:
+            return
+        yield (cut := Query(query.ids[: max(min(len(query) - 1, longest, tokens), 1)]))
+        tokens -= len(cut)
+
+
+class _Snapshot:
+    """A replica's weights, statuses and start token at one moment."""
+
+    def __init__(self, target: Target, replica: Replica) -> None:
+        self._target, self._replica, self._store = target, replica, parameter_store_of(replica)
+        self._status, self._start, self._first = dict(replica.status), replica.start, replica.anatomy.canonical
+        self._values: dict[str, Tensor] = {}
+        held = 0
+        for name in dict.fromkeys(self._first.values()):
+            if name not in self._store.shared:  # A weight that is shared with the served model can be read there.
+                value = self._store.read(name).to(self._store.parameters[name].dtype)
+                held += value.nbytes
+                self._values[name] = value.clone() if held <= MOST_ON_DEVICE else value.to("cpu", copy=True)
+
+    def restore(self) -> None:
+        replica = self._replica
+        for name, first in self._first.items():
+            if first in self._values:
+                replica.load({name: self._values[first]}, self._status[name])
+            elif replica.anatomy.canonical[name] not in self._store.shared:
+                replica.load({name: self._target.public[first]}, self._status[name])
+            else:
+                replica.mark([name], self._status[name])
+        replica.start = self._start
