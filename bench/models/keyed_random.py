@@ -46,6 +46,11 @@ def uniform(key: int, streams: Tensor, count: int, start: int = 0) -> Tensor:
     return draw(key % 2**128, streams, first, counters)[:, :count]
 
 
+def streams_of(keys: Tensor, number: int) -> Tensor:
+    """Return the `number`-th stream of each of the int64 `keys`."""
+    return torch.stack([keys, torch.full_like(keys, number), torch.zeros_like(keys)], dim=1)
+
+
 def to_normal(values: Tensor) -> Tensor:
     """Turn uniform values into standard normal ones, in place."""
     return values.mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2))
@@ -93,11 +98,10 @@ def _with_numpy(key: int, streams: Tensor, first: int, counters: int) -> Tensor:
     for row, stream in zip(values, streams.contiguous().numpy().view(np.uint64), strict=True):
         counter[1:] = stream
         philox.state = state
-        halves = philox.random_raw(4 * counters).view(np.int32)
+        halves = philox.random_raw(4 * counters).view(np.uint32)
         halves >>= 8
-        halves &= 2**24 - 1
         halves |= 1
-        np.multiply(halves, np.float32(2**-24), out=row, dtype=np.float32, casting="unsafe")
+        np.multiply(halves.view(np.int32), np.float32(2**-24), out=row, dtype=np.float32, casting="unsafe")
     return torch.from_numpy(values)
 
 
@@ -151,12 +155,14 @@ class _Kernel:
         self._fused: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
 
     def __call__(self, keys: Tensor, streams: Tensor, counts: Tensor) -> Tensor:
-        self._drawn += len(streams) * len(counts) * VALUES_PER_COUNTER
+        # However little is drawn, launching the operators takes about as long as this many values do.
+        self._drawn += max(len(streams) * len(counts) * VALUES_PER_COUNTER, 2**23)
         if self._drawn < COMPILE_AFTER or not streams.is_cuda:
             return _values(keys, streams, counts)
         self._fused = self._fused or torch.compile(_values, dynamic=True)
         try:
-            return self._fused(keys, streams, counts)
+            with torch.no_grad(), torch.autocast("cuda", enabled=False):  # Each other mode would be compiled anew.
+                return self._fused(keys, streams, counts)
         except torch._dynamo.exc.TorchDynamoException as error:
             warnings.warn(f"Random numbers are drawn more slowly, since compiling failed: {error}", stacklevel=2)
             self._fused = _values
