@@ -10,7 +10,8 @@ from typing import ClassVar, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from bench.models.weights import weights_digest
+from bench.common.checksums import checksums
+from bench.models.sampling_mode import outside_cipher_mode
 
 Boundary = Literal["padded", "clear"]
 
@@ -284,15 +285,24 @@ class Offloaded:
         self.mask, self.inputs, self.outputs = mask, tuple(inputs), tuple(outputs)
         self.boundary, self.pad_rank, self.shape = boundary, pad_rank, tuple(matrix.shape)
         self.projections = tuple(projections)
-        self.given = weights_digest([("", matrix)])
+        self._device = matrix.device
+        self.given = self._checksum(matrix)
         """A hash of `matrix`, which need not be the victim's."""
         public = mask.added_to(matrix.float()) if mask else matrix.float()
         for step in self.inputs:
             public = step.hide(public)
         for step in self.outputs:
             public = step.hide(public.T).T
-        self.public = public.to(matrix.dtype, copy=True).contiguous()
+        self.public = public.to(matrix.dtype, copy=True, memory_format=torch.contiguous_format)
         self.transfers = tuple(self.public.shape[::-1] if transfers is None else transfers)
+
+    def hides(self, matrix: Tensor) -> bool:
+        """Return whether `matrix` is, bit for bit, the one that was disguised."""
+        return self._checksum(matrix) == self.given
+
+    @outside_cipher_mode()
+    def _checksum(self, matrix: Tensor) -> str:
+        return checksums([matrix.to(self._device)])[0]
 
     @property
     def keyed(self) -> list[tuple[str, Keyed]]:

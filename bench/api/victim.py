@@ -95,7 +95,8 @@ class Context:
         draw = digest(sorted(redrawn), seed, init)
         known = self._measured.setdefault(draw, {})
         if new := [query for query in dict.fromkeys(samples) if query not in known]:
-            drawn = LazyTensors(set(redrawn), lambda name: redraw(self._network.anatomy, name, seed, init))
+            anatomy, device = self._network.anatomy, self._network.net.device
+            drawn = LazyTensors(set(redrawn), lambda name: redraw(anatomy, name, seed, init, device))
             advance = partial(self._progress, f"Loss on {len(new)} samples, {len(drawn)} weights redrawn, seed {seed}")
             key = digest([(query.ids, query.answer) for query in new], draw)
             found = self._remember(key, lambda: answer_losses(self._network, new, drawn, advance))

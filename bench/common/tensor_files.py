@@ -10,20 +10,17 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from xxhash import xxh3_128
 
+from bench.common.checksums import checksums
 from bench.common.files import atomic_write
+from bench.common.hashing import digest
 
 log = logging.getLogger(__name__)
 
 
 def checksum(*tensors: Tensor) -> str:
-    hasher = xxh3_128()
-    for tensor in tensors:
-        hasher.update(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
-        if tensor.numel():
-            hasher.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return hasher.hexdigest()
+    """Return one checksum of all these tensors."""
+    return digest(checksums(tensors))
 
 
 def save_safetensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import hashlib
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Literal
@@ -11,8 +10,10 @@ from typing import TYPE_CHECKING, Literal
 import torch
 from torch import Tensor, nn
 
-from bench.common.hashing import derive_seed
+from bench.common.checksums import checksums
+from bench.common.hashing import derive_seed, digest
 from bench.models.anatomy import Anatomy
+from bench.models.keyed_random import normal_tensor, uniform_tensor
 from bench.models.shards import full_tensor, is_sharded, sharded_copy_with_weights
 
 if TYPE_CHECKING:
@@ -53,24 +54,36 @@ def copy_with_weights(net: PreTrainedModel, weights: Mapping[str, Tensor]) -> Pr
     return copy.deepcopy(net, memo)
 
 
-def redraw(anatomy: Anatomy, name: str, seed: int, init: Init = "xavier") -> Tensor:
-    """Return a newly initialised value for a weight. It depends on the name, shape and seed, never on the old value."""
+def redraw(anatomy: Anatomy, name: str, seed: int, init: Init = "xavier", device: torch.device | str = "cpu") -> Tensor:
+    """Return a newly initialised float32 value for a weight, drawn on `device`.
+
+    It depends on the name, the shape and the seed, and neither on the old value nor on the device.
+    """
     shape = anatomy.shapes[name]
     if len(shape) < 2:
-        return torch.full(shape, anatomy.neutral[name])
-    generator = torch.Generator().manual_seed(derive_seed(seed, anatomy.canonical[name]))
+        return torch.full(shape, anatomy.neutral[name], device=device)
+    seed = derive_seed(seed, anatomy.canonical[name])
     if init == "model":
         deviation = getattr(anatomy.config, "initializer_range", None) or getattr(anatomy.config, "init_std", 0.02)
-        return torch.empty(shape).normal_(0, deviation, generator=generator)
+        return normal_tensor(seed, shape, deviation, device)
     kernel = anatomy.module_types[name.rpartition(".")[0]].endswith("Conv1d")
     bound = math.sqrt(6 / ((shape[0] + shape[1]) * shape[2] if kernel else shape[-2] + shape[-1]))
-    return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+    return uniform_tensor(seed, shape, bound, device)
+
+
+def weight_checksums(weights: Iterable[tuple[str, Tensor]]) -> list[tuple[str, str]]:
+    """Return each name with its weight's checksum. Shards are gathered one at a time, so all ranks must ask."""
+    names: list[str] = []
+
+    def gathered() -> Iterator[Tensor]:
+        for name, weight in weights:
+            names.append(name)
+            yield full_tensor(weight.detach())
+
+    found = checksums(gathered())
+    return list(zip(names, found, strict=True))
 
 
 def weights_digest(weights: Iterable[tuple[str, Tensor]]) -> str:
-    """Return a short hash of the weights' names, dtypes, shapes and values."""
-    hasher = hashlib.sha256()
-    for name, weight in weights:
-        hasher.update(f"{name} {weight.dtype} {tuple(weight.shape)}".encode())
-        hasher.update(full_tensor(weight.detach()).cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return hasher.hexdigest()[:16]
+    """Return a short hash of the weights' names and checksums. It differs between a CPU and an accelerator."""
+    return digest(weight_checksums(weights))

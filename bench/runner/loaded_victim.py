@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -26,8 +26,8 @@ from bench.models.codec import Codec
 from bench.models.forward import Network, examine
 from bench.models.inference.lower_states import LowerStates
 from bench.models.inference.predictor import Predictor
-from bench.models.loading.networks import load_network, load_sharded, with_rows
-from bench.models.weights import LazyTensors, copy_with_weights, weights_digest
+from bench.models.loading.networks import load_mapped, load_network, load_sharded, with_rows
+from bench.models.weights import LazyTensors, copy_with_weights, weight_checksums
 from bench.runner.callbacks import Callbacks
 from bench.runner.corpus import Corpus
 from bench.runner.model_setup import ModelSetup
@@ -90,18 +90,23 @@ class LoadedVictim:
         self.setup, self.corpus, self.callbacks = setup, corpus, callbacks
         load = load_sharded if distributed.world_size() > 1 else load_network
         self.network = network or examine(load(setup.source, setup.device, setup.dtype))
-        self.victim = Victim(self.network, corpus.codec, self.base_on_demand())
+        self._base = _base_on_demand(setup, self.network)
+        self.victim = Victim(self.network, corpus.codec, self._base)
         self.predictor = Predictor(self.network.net, corpus.codec)
-        self.digest = self.key_of(self.predictor)
+        self.digest = digest(setup.source.digest, setup.dtype, _opening(corpus.codec))
+        """The victim's name in caches and records. It comes from its files, and is the same on every device."""
+        self._checksums = dict(weight_checksums(self.network.net.named_parameters()))
         self._shared: dict[type, Any] = {}
         self._lower: LowerStates | None = None
-        self._deployed: tuple[str, ServedModel] | None = None
+        self._deployed: tuple[str, tuple[str, ServedModel]] | None = None
 
     def with_weights(self, weights: Mapping[str, Tensor]) -> LoadedVictim:
         """Return another victim that has these weights in place of this one's, and shares the rest."""
         net = self.network.net
         changed = copy_with_weights(net, {name: value.to(net.device, net.dtype) for name, value in weights.items()})
-        return LoadedVictim(self.setup, self.corpus, self.callbacks, Network(changed, self.network.anatomy))
+        other = LoadedVictim(self.setup, self.corpus, self.callbacks, Network(changed, self.network.anatomy))
+        other.digest = self.key_of(other.predictor)
+        return other
 
     def once(self, kind: type[T], make: Callable[[], T]) -> T:
         """Return this victim's one object of the class `kind`, calling `make` to create it the first time."""
@@ -118,14 +123,27 @@ class LoadedVictim:
         return replace(model, lower=self._lower) if self._lower.matches_victim(model.net) else model
 
     def key_of(self, model: Predictor) -> str:
-        """Hash a model that has the victim's architecture, by its weights and by the start token that it prepends."""
-        opening = [model.codec.start, model.codec.forces_start and model.codec.chat]
-        return digest(self.setup.source.digest, weights_digest(model.net.named_parameters()), opening)
+        """Name a model of the victim's architecture by how its weights and its start token differ from the victim's."""
+        changed, opening = self._changed(model.net.named_parameters()), _opening(model.codec)
+        is_victim = not changed and opening == _opening(self.corpus.codec)
+        return self.digest if is_victim else digest(self.digest, changed, opening)
+
+    def _changed(self, tensors: Iterable[tuple[str, Tensor]]) -> list[tuple[str, str]]:
+        """Return the names and checksums of those tensors that are not the victim's weights, as they were loaded."""
+        return [(name, found) for name, found in weight_checksums(tensors) if found != self._checksums.get(name)]
+
+    def remember(self, kind: ResultsCache, key: object, compute: Callable[[], Any]) -> Any:
+        """Return the JSON value that `compute` measures on this victim or a model made from it, cached under `key`.
+
+        The same files can load as other weights, if they have just been replaced or a library merges an adapter
+        differently. So the loaded weights' checksums count too.
+        """
+        return self.setup.store.remember(kind, digest(key, self._checksums), compute)
 
     @property
     def intact(self) -> bool:
         """Whether the victim's weights are still those that were loaded. In a sharded cell, all ranks must ask."""
-        return self.key_of(self.predictor) == self.digest
+        return dict(weight_checksums(self.network.net.named_parameters())) == self._checksums
 
     def check_intact(self) -> None:
         if not self.intact:
@@ -142,30 +160,38 @@ class LoadedVictim:
 
     def _context(self, generator: torch.Generator) -> Context:
         def remember(key: str, compute: Callable[[], object]) -> object:
-            full = digest(key, self.digest, harness_digest("api"))
-            return self.setup.store.remember(ResultsCache.MEASUREMENTS, full, compute)
+            return self.remember(ResultsCache.MEASUREMENTS, [key, self.digest, harness_digest("api")], compute)
 
         return Context(self.network, self.corpus, generator, remember, partial(self.callbacks.emit, "progressed"))
 
     def serve(self, defense: Defense, key: Key, watch: Watch = nullcontext) -> ServedModel:
         """Apply a defense with this secret key, without caching the result."""
-        return serve(defense, self.network, self.corpus.codec, self._context, key, self.base_on_demand(), watch)
+        return serve(defense, self.network, self.corpus.codec, self._context, key, self._base, watch)
 
     def deploy(self, defense: Defense, seed: int) -> tuple[str, ServedModel]:
         """Apply a defense, and return a hash of the served function and the served model. The last one is cached."""
         name = digest(self.digest, identity(defense), source_digest(defense), seed)
         if self._deployed is None or self._deployed[0] != name:
             self._deployed = None
-            self._deployed = (name, self.serve(defense, self.secret.branch("defense", seed)))
-        served = self._deployed[1]
+            served = self.serve(defense, self.secret.branch("defense", seed))
+            self._deployed = (name, (self._key_of_served(served, name), served))
+        return self._deployed[1]
+
+    def _key_of_served(self, served: ServedModel, made_by: str) -> str:
         if served.is_victim:
-            return self.digest, served
-        tensors = [*served.predictor.net.named_parameters(), *served.predictor.net.named_buffers()]
-        for module, new in served.deployment.replaced.items():
-            tensors += [(f"{module}.{key}", value) for key, value in {**new.public, **new.secret}.items()]
-        options = {module: dict(new.options) for module, new in served.deployment.replaced.items()}
-        transform = served.deployment.transform
-        return digest(name, weights_digest(tensors), options, transform and transform.model_dump(mode="json")), served
+            return self.digest
+        net, replaced, transform = served.predictor.net, served.deployment.replaced, served.deployment.transform
+        # A deployment can change the victim's buffers only by replacing their module.
+        held = {**dict(net.named_parameters()), **{n: b for n, b in net.named_buffers() if served.is_replaced(n)}}
+        given = {
+            f"{module}:{key}": value
+            for module, new in replaced.items()
+            for key, value in {**new.public, **new.secret}.items()
+            if value is not held.get(f"{module}.{key}")
+        }
+        changed = self._changed({**held, **given}.items())
+        options = {module: dict(new.options) for module, new in replaced.items()}
+        return digest(made_by, changed, options, transform and transform.model_dump(mode="json"))
 
     def outcomes(self, role: str, key: str, model: Predictor, tasks: Sequence[Task]) -> dict[str, Outcome]:
         """Score a model on several tasks, and return each task's `Outcome`s by row name."""
@@ -184,8 +210,8 @@ class LoadedVictim:
             advance = partial(self.callbacks.emit, "progressed", f"Scoring the {role} on {task.name}")
             return [(row, outcome.model_dump()) for row, outcome in task.score(model, advance).items()]
 
-        full = digest(key, task.name, task.identity(), harness_digest("tasks"))
-        return {row: Outcome(**outcome) for row, outcome in self.setup.store.remember(ResultsCache.SCORES, full, score)}
+        full = [key, task.name, task.identity(), harness_digest("tasks")]
+        return {row: Outcome(**outcome) for row, outcome in self.remember(ResultsCache.SCORES, full, score)}
 
     @cached_property
     def windows(self) -> list[Query]:
@@ -197,12 +223,22 @@ class LoadedVictim:
         return Fidelity(self.network, self.windows)
 
     def base_on_demand(self) -> Mapping[str, Tensor] | None:
-        """Return the base's weights as a mapping that loads them on its first read, or None if there is no base."""
-        loaded = cache(self.base_weights)
-        return LazyTensors(self.network.anatomy.shapes, lambda name: loaded()[name]) if self.setup.base else None
+        """Return the base's weights, each put on the victim's device when it is read, or None if there is no base."""
+        return self._base
 
-    def base_weights(self) -> dict[str, Tensor]:
-        """Load the base's weights on the CPU, resized to the victim's vocabulary."""
-        assert self.setup.base
-        net = load_network(self.setup.base, "cpu", self.setup.dtype)
-        return with_rows(dict(net.named_parameters(remove_duplicate=False)), self.network.anatomy.shapes)
+
+def _opening(codec: Codec) -> list[object]:
+    """Return what decides the tokens that a model's codec puts before a text."""
+    return [codec.start, codec.forces_start and codec.chat]
+
+
+def _base_on_demand(setup: ModelSetup, victim: Network) -> Mapping[str, Tensor] | None:
+    """Open the base when its first weight is read. Each weight gets the victim's device, dtype and vocabulary."""
+    if not (source := setup.base):
+        return None
+    opened, net, shapes = cache(partial(load_mapped, source, setup.dtype)), victim.net, victim.anatomy.shapes
+
+    def read(name: str) -> Tensor:
+        return with_rows(opened().get_parameter(name).detach().to(net.device, net.dtype), shapes[name])
+
+    return LazyTensors(shapes, read)

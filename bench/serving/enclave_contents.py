@@ -10,7 +10,6 @@ from torch import Tensor
 from bench.api.matrices import is_product
 from bench.models.anatomy import Part, within
 from bench.models.shards import full_tensor
-from bench.models.weights import weights_digest
 from bench.serving.enclave import named_keys
 from bench.serving.served import ServedModel
 
@@ -37,7 +36,7 @@ def recoverable(served: ServedModel) -> list[str]:
         for name, offloaded in served.offloaded.items()
         if name in served.secured
         and not is_product(served.anatomy, name)
-        and offloaded.given == weights_digest([("", served.plain.get_parameter(name))])
+        and offloaded.hides(full_tensor(served.plain.get_parameter(name)))
     ]
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from bench.models.loading.source import ModelSource, cached_file_digest
+from bench.models.loading.source import ModelSource
 
 KEY_BYTES = 32
 _WORDS = 624
@@ -40,7 +40,7 @@ class Key:
         It can't be computed from `source.digest`, which records publish.
         """
         base = cls.of_checkpoint(source.adapter_base) if source.adapter_base else cls(bytes(KEY_BYTES))
-        return base.branch("checkpoint", {path.name: cached_file_digest(path) for path in source.files})
+        return base.branch("checkpoint", source.file_digests())
 
     def branch(self, *names: object) -> Key:
         """Derive an independent key for each different list of JSON values."""

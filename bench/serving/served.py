@@ -17,7 +17,7 @@ from bench.models.codec import Codec
 from bench.models.forward import Network
 from bench.models.inference.predictor import Predictor
 from bench.models.shards import full_tensor
-from bench.models.weights import copy_with_weights, weights_digest
+from bench.models.weights import copy_with_weights
 from bench.serving.enclave import expand_offloaded, is_faithful
 
 
@@ -64,6 +64,11 @@ class ServedModel:
         return bool(self.deployment.released or self.deployment.rewritten or self.deployment.replaced)
 
     @property
+    def has_scheme(self) -> bool:
+        """Whether the deployment releases weights or changes the output, so that attacks can aim at how it does so."""
+        return self.releases or self.deployment.transform is not None
+
+    @property
     def open_layers(self) -> int:
         """The number of public layers below the first secured part."""
         return max(self.parts[0].first, 0) if self.parts else 0
@@ -88,7 +93,7 @@ class ServedModel:
         bias = full_tensor(self.plain.get_parameter(f"{name}.bias")) if f"{name}.bias" in self.anatomy.shapes else None
         matrix = upright(self.anatomy, weight, full_tensor(self.plain.get_parameter(weight)))
         # A change to the fine-tuning can be smaller than the rounding error, so the matrix's hash must match too.
-        return self.offloaded[weight].given == weights_digest([("", matrix)]) and is_faithful(module, matrix, bias)
+        return self.offloaded[weight].hides(matrix) and is_faithful(module, matrix, bias)
 
     def is_replaced(self, name: str) -> bool:
         """Return whether the named weight or buffer lies in a module that the deployment replaces."""

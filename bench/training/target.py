@@ -6,6 +6,7 @@ import copy
 from collections import UserDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from bench.api.deployment import Replacement
 from bench.api.disguises import Disguised
 from bench.api.matrices import is_product
 from bench.api.needs import Need, offered
-from bench.api.replica import Replica
+from bench.api.replica import Replica, parameter_store_of
 from bench.api.target import Target
 from bench.api.victim import Copies
 from bench.common.hashing import derive_seed
@@ -124,32 +125,41 @@ class ServedTarget(Target):
         return list(self._mixes[name])
 
     def replica(self, init: Init = "xavier") -> Replica:
-        deployment, plain, secured = self._served.deployment, self._served.plain, self._served.secured
-
-        def start(name: str) -> Tensor:
-            if name not in secured:
-                value = full_tensor(plain.get_parameter(name))
-                if not is_sharded(plain) and is_product(self.anatomy, name) and can_stay_16_bit(plain, name):
-                    return value  # It stays in the victim's dtype and memory until the attack writes to it.
-            elif deployment.start_from_released and name in self.released:
-                value = self.released[name]
-            else:
-                value = redraw(self.anatomy, name, derive_seed(self._seed, "replica"), init)
-            value = value.to(plain.device, torch.float32)
-            return value.where(self.masks[name].to(plain.device), self.public[name]) if name in self.masks else value
-
+        plain, secured, layers = self._served.plain, self._served.secured, self._oracle.open_layers
         names = [name for name, _ in plain.named_parameters()]
-        network, layers = (
-            Network(copy_with_weights(plain, LazyTensors(names, start)), self.anatomy),
-            self._oracle.open_layers,
-        )
+        network = Network(copy_with_weights(plain, LazyTensors(names, self._held_at_first)), self.anatomy)
         # The served model's activations are reused only if they are as precise as the replica's would be.
         below = self._oracle.below if layers and (plain.dtype == torch.float32 or self._autocast) else None
         shared = SharedWeights(set(names) - set(secured), layers, below)
         replica = Replica(network, self.meter, self._autocast, shared, self.codec.possible_starts)
-        if deployment.start_from_released:
-            replica.mark([name for name in secured if name in self.released], "estimate")
+        deferred = {name: partial(self._first_value, name, init) for name in names if name in secured}
+        parameter_store_of(replica).deferred.update(deferred)
+        replica.mark([name for name in deferred if self._starts_from_release(name)], "estimate")
+        for name in deferred:
+            parameter_store_of(replica).stored(name)
         return replica
+
+    def _held_at_first(self, name: str) -> Tensor:
+        """Return what a new replica holds for a weight: the served value, or for a secured one a placeholder."""
+        plain = self._served.plain
+        narrow = not is_sharded(plain) and is_product(self.anatomy, name) and can_stay_16_bit(plain, name)
+        dtype = plain.dtype if narrow else torch.float32
+        if name in self._served.secured:
+            return torch.zeros((), dtype=dtype, device=plain.device).expand(self.anatomy.shapes[name])
+        return full_tensor(plain.get_parameter(name)).to(dtype)
+
+    def _starts_from_release(self, name: str) -> bool:
+        return self._served.deployment.start_from_released and name in self.released
+
+    def _first_value(self, name: str, init: Init) -> Tensor:
+        """Return the value with which a replica starts a secured weight. Its unmasked elements are the public ones."""
+        device = self._served.plain.device
+        if self._starts_from_release(name):
+            value = self.released[name].to(device)
+        else:
+            value = redraw(self.anatomy, name, derive_seed(self._seed, "replica"), init, device)
+        mask = self._served.secured[name]
+        return value if mask is None else value.where(mask.to(device), self._public(name))
 
     def logits(self, batch: Batch) -> Answer:
         return self._oracle.logits(batch)

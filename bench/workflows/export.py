@@ -19,7 +19,8 @@ from bench.records.schema import DefenseUse
 from bench.records.store import Store
 from bench.records.tracks import track_of
 from bench.runner.callbacks import Callbacks, Observer
-from bench.runner.model_setup import ModelSetup
+from bench.runner.defense_use import describe_deployment
+from bench.runner.loaded_victim import LoadedVictim
 from bench.runner.settings import profile_defaults
 from bench.runner.specs import Spec, identity, label
 from bench.runner.standalone import load_victim
@@ -79,7 +80,7 @@ def export(
             raise InputError(f"This defense doesn't apply to this model: {error}") from error
         finally:
             callbacks.emit("closed")
-        _warn_if_broken(chosen, served, loaded.setup, results, parsed_threat)
+        _warn_if_broken(chosen, served, loaded, results, parsed_threat)
         dtype = getattr(torch, loaded.setup.checkpoint_dtype)
         megabytes = price_of(served, dtype)["secured_megabytes"] or 0.0
         if enclave_mb is not None and megabytes > enclave_mb:
@@ -107,20 +108,17 @@ def export(
 
 
 def _warn_if_broken(
-    defense: Defense, served: ServedModel, setup: ModelSetup, results: str | Path, threat: Threat
+    defense: Defense, served: ServedModel, loaded: LoadedVictim, results: str | Path, threat: Threat
 ) -> None:
-    profile = setup.settings.profile
+    profile = loaded.setup.settings.profile
     use = DefenseUse(
         name=defense.name,
         params=defense.params,
         version=defense.version,
         label=label(defense, profile_defaults(profile)),
-        secured_layers=served.secured_layers,
-        secured_fraction=served.secured_parameters / setup.shape.parameters,
-        releases=served.releases,
-        changes_output=served.deployment.transform is not None,
+        **describe_deployment(defense, served, loaded),
     )
-    breaks = known_breaks(setup.source.digest, use, profile, results, threat)
+    breaks = known_breaks(loaded.setup.source.digest, use, profile, results, threat)
     own = [result for result in breaks if same_defense(result.records[0], use, profile)]
     if worst := strongest_of(own or breaks):
         record = worst.finished[0]

@@ -38,6 +38,6 @@ class ArrowCloak(Offloading):
         for number, rows in enumerate(projections):
             member[number, rows] = 1
             order[rows] = rows[torch.randperm(len(rows), generator=generator)]
-        mask = LowRank((member * q / p).T, (member * k) @ matrix.float().cpu())
+        mask = LowRank((member * q / p).T, (member * k).to(matrix.device) @ matrix.float())
         steps = [Scale(p), Permute(order.int())]
         return Offloaded(matrix, mask=mask, outputs=steps, boundary=self.boundary, projections=projections)

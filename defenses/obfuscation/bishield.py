@@ -16,7 +16,7 @@ class BiShield(EachMatrix):
     """
 
     name = "bishield"
-    paper = "BiShield-TEE (NeurIPS 2026)"
+    paper = "BiShield-TEE (NeurIPS 2026, arXiv 2610.21565)"
     claim = "A thief who has the base gains no more than from a black box."
 
     reach: float = Field(default=10.0, ge=1)

@@ -13,7 +13,7 @@ class CoreGuard(Offloading):
     """
 
     name = "coreguard"
-    paper = "Li et al., CoreGuard (NeurIPS 2025)"
+    paper = "Li et al., CoreGuard (NeurIPS 2025, arXiv 2410.13903)"
     claim = "One authorisation for each token protects about as well as a black box."
 
     share: float = Field(default=0.5, gt=0, lt=1)

@@ -30,7 +30,7 @@ class GroupCover(EachMatrix):
         outputs, inputs = matrix.shape
         if outputs % GROUP:
             raise NotApplicable(f"a matrix's {outputs} outputs don't make groups of {GROUP}")
-        order = grouped(matrix.float().cpu()).int()
+        order = grouped(matrix.float()).int()
         mixed = [Permute(order), Mix(mixtures(outputs // GROUP, generator))]
         if self.permutes == "outputs":
             return Offloaded(matrix, outputs=[*mixed, Permute.drawn(outputs, generator)], boundary=self.boundary)
@@ -41,13 +41,13 @@ class GroupCover(EachMatrix):
 def grouped(rows: Tensor) -> Tensor:
     """Order the rows in groups of four, by pairing unlike rows and then unlike pairs."""
     pairs = paired(rows)
-    return pairs[paired(rows[pairs].mean(1))].flatten()
+    return pairs[paired(rows[pairs.to(rows.device)].mean(1))].flatten()
 
 
 def paired(rows: Tensor) -> Tensor:
     """Pair each row with the free row that is least like it, starting from the row most like all the others."""
     cosines = normalize(rows) @ normalize(rows).T
-    likeness, taken, pairs = cosines.numpy(), np.zeros(len(rows), dtype=bool), []
+    likeness, taken, pairs = cosines.cpu().numpy(), np.zeros(len(rows), dtype=bool), []
     for row in cosines.mean(0).argsort(descending=True, stable=True).tolist():
         if not taken[row]:
             taken[row] = True

@@ -26,8 +26,13 @@ class Magnitude(EachMatrix):
     """The noise's deviation, in units of the matrix's."""
 
     def disguise(self, matrix: Tensor, generator: torch.Generator) -> Offloaded:
-        # Weights stored in 16 bits have many ties, which a stable sort breaks alike on every machine.
-        order = matrix.abs().flatten().cpu().argsort(descending=True, stable=True)
-        places = order[: math.ceil(self.share * matrix.numel())].int()
+        places = largest(matrix.abs().flatten(), math.ceil(self.share * matrix.numel())).int()
         values = torch.randn(len(places), generator=generator) * self.noise * matrix.float().std().item()
         return Offloaded(matrix, mask=Sparse(places, values), boundary=self.boundary)
+
+
+def largest(sizes: Tensor, count: int) -> Tensor:
+    """Return the indices of the `count` largest sizes, from the largest down."""
+    candidates = (sizes >= sizes.topk(count, sorted=False).values.min()).nonzero()[:, 0]
+    # Weights stored in 16 bits have many ties, which a stable sort breaks alike on every machine.
+    return candidates[sizes[candidates].argsort(descending=True, stable=True)[:count]]

@@ -16,7 +16,7 @@ class ShadowNet(EachMatrix):
     """
 
     name = "shadownet"
-    paper = "Sun et al., ShadowNet (IEEE S&P, 2023)"
+    paper = "Sun et al., ShadowNet (IEEE S&P 2023, arXiv 2011.05905)"
     claim = "Linear layers can run on an untrusted accelerator without giving their weights away."
 
     decoys: float = Field(default=0.2, gt=0, le=1)

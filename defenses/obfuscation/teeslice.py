@@ -16,7 +16,7 @@ class TEESlice(Offloading):
     """
 
     name = "teeslice"
-    paper = "Zhang et al., No Privacy Left Outside (IEEE S&P, 2024)"
+    paper = "Zhang et al., No Privacy Left Outside (IEEE S&P 2024, arXiv 2310.07152)"
     claim = "It protects as well as securing the whole model, at a tenth of the cost."
 
     rank: PositiveInt = 32

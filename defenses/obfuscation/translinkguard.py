@@ -11,7 +11,7 @@ class TransLinkGuard(Offloading):
     """
 
     name = "translinkguard"
-    paper = "Li et al., TransLinkGuard (ACM Multimedia 2024)"
+    paper = "Li et al., TransLinkGuard (ACM Multimedia 2024, arXiv 2404.11121)"
     claim = "A thief gains about as little as from a black box, at a negligible cost in the enclave."
 
     def protect(self, victim: Victim, context: Context) -> Deployment:

@@ -8,7 +8,7 @@ class DarkneTZ(Defense):
     """
 
     name = "darknetz"
-    paper = "Mo et al., DarkneTZ (MobiSys 2020)"
+    paper = "Mo et al., DarkneTZ (MobiSys 2020, arXiv 2004.05703)"
     claim = "Securing the last layers defends against membership inference. The SOLID paper tries it against copying."
 
     def protect(self, victim: Victim, context: Context) -> Deployment:

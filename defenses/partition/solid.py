@@ -20,7 +20,7 @@ class Solid(Defense):
     """
 
     name = "solid"
-    paper = "Huang et al., A Middle Path for On-Premises LLM Deployment"
+    paper = "Huang et al., A Middle Path for On-Premises LLM Deployment (EMNLP 2025, arXiv 2410.11182)"
     claim = "Securing a few bottom layers resists distillation about as well as securing the whole model."
 
     epsilon: float = Field(default=0.05, ge=0, le=1)

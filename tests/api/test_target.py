@@ -233,6 +233,7 @@ def test_a_replica_of_a_16_bit_victim_widens_only_what_it_changes_and_computes_a
     for victim in (net, tiny.network(family).bfloat16().float()):
         target = targets.target("layers:layers=0", victim)
         replica = target.replica()
+        replica.load({name: net.get_parameter(name).flip(0) for name in target.secured})
         trained = replica.weights[target.secured[-2]].requires_grad_()
         logits = replica.logits(batch)
         found.append((logits, *torch.autograd.grad(logits.square().mean(), trained)))

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _HEADS = ("lm_head.weight", "embed_out.weight", "language_model.lm_head.weight")
+_FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
 def load_config(source: ModelSource) -> PreTrainedConfig:
@@ -214,16 +215,26 @@ def load_generation_config(source: ModelSource) -> GenerationConfig:
     return GenerationConfig.from_model_config(_read_config(source.adapter_base or source))
 
 
-def with_rows(weights: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
-    """Resize a base model's weights to the tuned model's vocabulary. Rows for added tokens get the mean row."""
+def with_rows(weight: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Resize a base model's weight to the tuned model's vocabulary. Rows for added tokens get the mean row."""
+    if not shape or shape[0] == len(weight):
+        return weight
+    if shape[0] < len(weight):
+        return weight[: shape[0]]
+    mean = weight.mean(0, dtype=torch.float32).to(weight.dtype)
+    return torch.cat([weight, mean.expand(shape[0] - len(weight), *mean.shape)])
 
-    def fitted(weight: Tensor, rows: int) -> Tensor:
-        if rows <= len(weight):
-            return weight if rows == len(weight) else weight[:rows]
-        mean = weight.mean(0, dtype=torch.float32).to(weight.dtype)
-        return torch.cat([weight, mean.expand(rows - len(weight), *mean.shape)])
 
-    return {name: fitted(weight, shapes[name][0]) if weight.ndim else weight for name, weight in weights.items()}
+def load_mapped(source: ModelSource, dtype: str) -> PreTrainedModel:
+    """Open a model on the host, for a caller that reads its weights one at a time and casts them to `dtype`.
+
+    A plain checkpoint is memory-mapped in the dtype of its files, so that it takes no memory of its own.
+    """
+    if not (source.adapter_base or quantised.method_of(source.folder)):
+        stored = {tensor.dtype for tensor in stored_tensors(source.folder, source.name).values()}
+        floats = {_FLOATS[name] for name in stored if name in _FLOATS}
+        dtype = floats.pop() if len(floats) == 1 else dtype
+    return load_network(source, "cpu", dtype)
 
 
 def load_sharded(source: ModelSource, device: str, dtype: str) -> PreTrainedModel:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from bench.common.cache_kinds import UserCache
@@ -15,6 +17,7 @@ from bench.models.loading.checkpoint import ADAPTER_CONFIG, has_weights, loaded_
 from bench.models.loading.quantised import check_method, refusal
 
 _FULL_MODEL_FILES = ("model*.safetensors", "pytorch_model*.bin")
+_LARGE_FILE = 2**24
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,12 @@ class ModelSource:
 
     @cached_property
     def digest(self) -> str:
-        files = {path.name: cached_file_digest(path) for path in self.files}
-        return digest(files, self.adapter_base and self.adapter_base.digest)
+        hash_together([self])
+        return digest(self.file_digests(), self.adapter_base and self.adapter_base.digest)
+
+    def file_digests(self) -> dict[str, str]:
+        """Return each file's hash by its name. Secret keys are derived from these, so no record may hold them."""
+        return {path.name: cached_file_digest(path) for path in self.files}
 
 
 def find_model(name: str, download: bool = True) -> ModelSource:
@@ -107,10 +114,23 @@ def _base_of(adapter: Path, download: bool) -> ModelSource:
     return base
 
 
+def hash_together(sources: Iterable[ModelSource | None]) -> None:
+    """Hash the large files of these models and of their adapters' bases in parallel, for `digest` to find later."""
+    models = [model for source in sources if source for model in (source, source.adapter_base) if model]
+    large = {path.resolve() for model in models for path in model.files if path.stat().st_size >= _LARGE_FILE}
+    with ThreadPoolExecutor() as pool:  # hashlib releases the GIL.
+        list(pool.map(cached_file_digest, large))
+
+
 def cached_file_digest(path: Path) -> str:
-    """Return a file's hash. A large file's hash is cached on disk until the file changes."""
+    """Return a file's hash. A large file's hash is cached, in memory and on disk, until the file changes."""
     stat = path.stat()
-    if stat.st_size < 2**24:
+    if stat.st_size < _LARGE_FILE:
         return file_digest(path)
-    state = digest(str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    file = path.resolve()
+    return _large_file_digest(file, digest(str(file), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+
+
+@cache
+def _large_file_digest(path: Path, state: str) -> str:
     return disk_cached(UserCache.DIGESTS, state, lambda: file_digest(path))

@@ -10,11 +10,9 @@ import torch
 from bench.api.replica import Replica, parameter_store_of
 from bench.common.cache_kinds import ResultsCache
 from bench.common.fingerprint import harness_digest
-from bench.common.hashing import digest
 from bench.metrics import ratios
 from bench.metrics.fidelity import compare_generation
 from bench.metrics.scores import Outcomes, figures, interval_of, is_exact_copy, on_subset, tabulate
-from bench.models.anatomy import Anatomy
 from bench.models.inference.predictor import Predictor
 from bench.models.overflow import overflow
 from bench.models.parameter_store import ParameterStore
@@ -29,20 +27,28 @@ from bench.serving.served import ServedModel
 from bench.tasks.task import Task
 
 
-def _weights_to_copy(store: ParameterStore, anatomy: Anatomy) -> Mapping[str, torch.Tensor]:
-    """Return a replica's weights, except the layers' weights that it still shares with the served model."""
+def _weights_to_copy(store: ParameterStore) -> Mapping[str, torch.Tensor]:
+    """Return a replica's weights as it holds them, except the layers' weights that it shares with the served model."""
     store.check_current()
+    anatomy = store.network.anatomy
     shared = store.shared.intersection(anatomy.layer_weights(range(anatomy.num_layers)))
-    return LazyTensors(dict.fromkeys(name for name in anatomy.shapes if name not in shared), store.read)
+    names = [name for name, first in anatomy.canonical.items() if name == first and name not in shared]
+    return LazyTensors(dict.fromkeys(names), store.stored)
+
+
+def _is_finite(weight: torch.Tensor) -> bool:
+    """Test a weight in one pass, with no copy. A NaN spreads to both of its extremes."""
+    return not weight.numel() or bool(torch.stack(weight.aminmax()).isfinite().all())
 
 
 def copied_model(outcome: Any, served: ServedModel) -> Predictor:
     """Build the copy, in the victim's dtype, from the replica or the weights that an attack returned.
 
-    Public weights that the attack left out are filled in. A secured weight that it left out is an error.
+    Public weights that the attack left out are filled in. A secured weight that it left out is an error. A weight that
+    already has the victim's dtype and device is not copied.
     """
     anatomy, plain = served.anatomy, served.plain
-    weights = _weights_to_copy(parameter_store_of(outcome), anatomy) if isinstance(outcome, Replica) else outcome
+    weights = _weights_to_copy(parameter_store_of(outcome)) if isinstance(outcome, Replica) else outcome
     if not isinstance(weights, Mapping):
         raise TypeError(f"The attack returned {type(outcome).__name__}, not a Replica or weights by name.")
     names: dict[str, list[str]] = {}
@@ -54,8 +60,8 @@ def copied_model(outcome: Any, served: ServedModel) -> Predictor:
         if not isinstance(value, torch.Tensor) or tuple(value.shape) != anatomy.shapes.get(name):
             raise ValueError(f"The attack returned {name!r}, which is no weight of the victim's, or not its shape.")
         value = value.detach().to(plain.device, plain.dtype)
-        if not value.isfinite().all():
-            if plain.dtype == torch.float16 and weights[name].isfinite().all():
+        if not _is_finite(value):
+            if plain.dtype == torch.float16 and _is_finite(weights[name]):
                 raise overflow(f"The copy's weights in {name}")
             raise FloatingPointError(f"The attack returned a {name} that is not finite.")
         return value
@@ -92,8 +98,8 @@ class CopyScorer:
         self._base = loaded.once(AgainstBase, self._against_base) if loaded.setup.base else None
         self._price: dict[str, float] = {}
         if not served.is_victim:
-            key = digest(deployed.key, [query.ids for query in loaded.windows], harness_digest("metrics"))
-            self._price = loaded.setup.store.remember(ResultsCache.SERVED, key, self._served_fidelity)
+            key = [deployed.key, [query.ids for query in loaded.windows], harness_digest("metrics")]
+            self._price = loaded.remember(ResultsCache.SERVED, key, self._served_fidelity)
 
     def score_milestone(self, replica: Replica, label: str, cost: Cost, brief: bool) -> Milestone:
         """Score a replica during the attack. If `brief`, only the first few items of each task are scored."""
@@ -144,7 +150,7 @@ class CopyScorer:
         )
 
     def _against_base(self) -> AgainstBase:
-        return AgainstBase(self._loaded, self._victim, copied_model(self._loaded.base_weights(), self._served))
+        return AgainstBase(self._loaded, self._victim, copied_model(self._loaded.base_on_demand(), self._served))
 
     def _served_fidelity(self) -> dict[str, float]:
         loaded, served = self._loaded, self._served.predictor

@@ -15,7 +15,6 @@ from bench.api.target import Target
 from bench.api.victim import GameContext
 from bench.common.cache_kinds import ResultsCache
 from bench.common.fingerprint import harness_digest
-from bench.common.hashing import digest
 from bench.metrics.warnings import score_warnings
 from bench.models.inference.predictor import Predictor
 from bench.records.schema import COPY, QueryUse, Record
@@ -143,8 +142,8 @@ class PluginGame(Rules):
         if cell.attack.black_box and cell.attack.needs <= {Need.LOGITS}:
             queries = [mix.digest() for mix in cell.query_sets]
             attack = [identity(cell.attack), source_digest(cell.attack), cell.inputs, queries]
-            key = digest(deployed.key, attack, cell.seed, cell.conditions_digest, harness_digest("runner"))
-            verdict, summary = cell.setup.store.remember(ResultsCache.GAMES, key, play)
+            key = [deployed.key, attack, cell.seed, cell.conditions_digest, harness_digest("runner")]
+            verdict, summary = deployed.loaded.remember(ResultsCache.GAMES, key, play)
         else:
             verdict, summary = play()
         return verdict, AttackSummary(**summary)

@@ -34,7 +34,10 @@ class TaylorMLP(Defense):
     """
 
     name = "taylormlp"
-    paper = "Secured Weight Release for Large Language Models via Taylor Expansion"
+    paper = (
+        "Secured Weight Release for Large Language Models via Taylor Expansion "
+        "(EMNLP 2024, https://aclanthology.org/2024.emnlp-main.393/)"
+    )
     claim = "The weights can't be rebuilt from the released coefficients, and accuracy is kept."
 
     order: NonNegativeInt = 8

@@ -143,7 +143,7 @@ def test_an_adapter_of_an_adapter_is_refused(tmp_path):
 
 def test_a_base_gets_the_rows_of_a_resized_model():
     base = {"more": torch.tensor([[1.0, 2.0], [3.0, 6.0]]), "fewer": torch.tensor([1.0, 2.0])}
-    fitted = with_rows(base, {"more": (3, 2), "fewer": (1,)})
+    fitted = {name: with_rows(base[name], shape) for name, shape in {"more": (3, 2), "fewer": (1,)}.items()}
     assert {name: value.tolist() for name, value in fitted.items()} == {"more": [[1, 2], [3, 6], [2, 4]], "fewer": [1]}
 
 
