@@ -55,6 +55,7 @@ from .models.inference.likelihood import Request as Request
 from .models.inference.likelihood import encode_pair as encode_pair
 from .models.inference.likelihood import likelihoods as likelihoods
 from .models.inference.predictor import Predictor as Predictor
+from .models.inference.transforms import Positions as Positions
 from .models.roles import MLP as MLP
 from .models.roles import Projection as Projection
 from .models.roles import Role as Role
@@ -72,6 +73,7 @@ from .report.wandb.observers import WandbRuns as WandbRuns
 from .report.wandb.project import fetch_records as fetch_records
 from .report.wandb.project import sync as sync
 from .runner.callbacks import Observer as Observer
+from .runner.chains.chain import Chain as Chain
 from .serving.export.load import load_export as load_export
 from .studies.customization.customize import customize as customize
 from .studies.difficulty.plots import plot_difficulty as plot_difficulty

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import random
 import time
+from functools import partial
 from itertools import groupby
 from statistics import fmean
 from typing import Any, Protocol
@@ -13,20 +14,22 @@ import torch
 from pydantic import BaseModel
 
 from bench.api.budget import MIN_STEPS, Meter
-from bench.api.needs import Need
 from bench.api.plugin import Attack
 from bench.api.replica import Replica
 from bench.api.target import Target
 from bench.common import distributed
-from bench.common.errors import BudgetSpent, InputError, NotApplicable
+from bench.common.errors import BudgetSpent, InputError
 from bench.common.hashing import derive_seed
 from bench.metrics.warnings import training_warnings
 from bench.models.hardware import fork_rng
 from bench.models.peak_memory import PeakMemory
 from bench.records.schema import Cost, CurvePoint, Interval, Items, Milestone, QueryUse, Score, Tuning
 from bench.records.store import ANSWERS
+from bench.runner.budgets import query_supply
 from bench.runner.callbacks import Callbacks
 from bench.runner.cells import Cell, describe_queries
+from bench.runner.chains.chain import check_needs as check_needs
+from bench.runner.chains.log import StepLog
 from bench.runner.loaded_victim import Deployed
 from bench.training.checkpoint_store import CheckpointStore
 from bench.training.session import TrainingStep
@@ -46,6 +49,8 @@ class AttackSummary(BaseModel, allow_inf_nan=False):
     curve: list[CurvePoint]
     milestones: list[Milestone]
     warnings: list[str]
+    attack: dict[str, Any] = {}
+    """The fields of the record's `attack` that depend on which steps of a chain ran."""
 
 
 class Results(BaseModel, allow_inf_nan=False):
@@ -76,10 +81,10 @@ def build_target(
 ) -> tuple[Target, list[QueryUse]]:
     """Return the attack's view of the deployment, and the record's description of the query sets in it."""
     corpus, folder = deployed.loaded.corpus, cell.checkpoint_folder
-    budgets = [cell.budget, *map(cell.setup.budget.scaled, cell.attack.mixes().values())]
+    of_mixes = (query_supply(cell.run_budget.scaled(size), cell.setup.shape) for size in cell.attack.mixes().values())
     shuffled, described = [], []
-    for mix, budget in zip(cell.query_sets, budgets, strict=True):
-        queries, overlap_removed = corpus.train(mix, budget.query_tokens)
+    for mix, tokens in zip(cell.query_sets, [cell.query_supply, *of_mixes], strict=True):
+        queries, overlap_removed = corpus.train(mix, tokens)
         shuffled.append(random.Random(derive_seed(cell.seed, "order")).sample(queries, len(queries)))
         described.append(describe_queries(mix, overlap_removed))
     target = ServedTarget(
@@ -99,19 +104,11 @@ def build_target(
     return target, described
 
 
-def check_needs(attack: Attack, target: Target) -> None:
-    """Raise `NotApplicable` unless the target offers all that the attack needs."""
-    for need in Need:
-        if need in attack.needs and not target.offers(need):
-            raise NotApplicable(need.value)
-    attack.check_applies(target)
-
-
-def attack_seeded(attack: Attack, target: Target, seed: int) -> Any:
+def attack_seeded(attack: Attack, target: Target, seed: int, log: StepLog | None = None) -> Any:
     """Call `attack.run` with torch's global generators seeded, and restore them afterwards."""
     with fork_rng():
         torch.manual_seed(derive_seed(seed, "global"))
-        return attack.run(target)
+        return log.run(attack, target) if log else attack.run(target)
 
 
 def run_attack(
@@ -123,9 +120,10 @@ def run_attack(
     is returned. Raises `InputError` if the attack got too few training steps, which would make any defense look safe.
     """
     available_tokens = sum(map(len, target.queries)) if scorer else math.inf
+    log = StepLog(monitor, partial(_check_not_starved, cell, monitor, available_tokens))
     monitor.start(scorer)
     try:
-        outcome = attack_seeded(cell.attack, target, cell.seed)
+        outcome = attack_seeded(cell.attack, target, cell.seed, log)
     except BudgetSpent as spent:
         monitor.stopped(str(spent))
         if not scorer or monitor.latest is None:
@@ -134,11 +132,15 @@ def run_attack(
     finally:
         monitor.finish()
     deployed.loaded.check_intact()
-    _check_not_starved(cell, monitor, available_tokens)
+    log.check_not_starved()
     if outcome is None:
         raise TypeError("The attack returned nothing.")
     return outcome, AttackSummary(
-        cost=monitor.cost(), curve=monitor.curve(), milestones=monitor.milestones, warnings=monitor.warnings()
+        cost=monitor.cost(),
+        curve=monitor.curve(),
+        milestones=monitor.milestones,
+        warnings=list(dict.fromkeys(monitor.warnings() + log.warnings())),
+        attack=log.attack_fields(),
     )
 
 
@@ -151,7 +153,7 @@ def _check_not_starved(cell: Cell, monitor: TrainingMonitor, available_tokens: f
     steps = min(filter(None, monitor.step_tokens), key=len, default=[])
     if len(steps) >= MIN_STEPS or not (steps or monitor.stopped_by):
         return
-    limit, budget = monitor.binding_cap, cell.setup.budget
+    limit, budget = monitor.binding_cap, cell.run_budget
     if not limit and sum(map(sum, monitor.step_tokens)) >= available_tokens / 2:  # It trained on most of its queries.
         cut_by_cap = available_tokens + cell.setup.query_length >= (cell.budget.query_tokens or math.inf)
         limit = "--query-tokens" if cut_by_cap else "--queries"
@@ -160,7 +162,9 @@ def _check_not_starved(cell: Cell, monitor: TrainingMonitor, available_tokens: f
     # A short batch counts as part of a step, since a larger budget would first fill it.
     factor = ADVISED_STEPS * max(steps) / sum(steps) if steps else ADVISED_STEPS
     least_tokens = 0 if steps else ADVISED_STEPS * ASSUMED_STEP_TOKENS
-    if limit == "--flops":
+    if cell.setup.settings.budget and limit != "--queries":
+        fix = f"Raise --budget to about {math.ceil(factor)} times as much"
+    elif limit == "--flops":
         # To ask for a token and to train on it cost about four forward passes together.
         flops = max(factor * (budget.flops or 0), 4 * least_tokens * cell.setup.shape.model_flops)
         fix = f"Raise --flops to {flops:.2g}"

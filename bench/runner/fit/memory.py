@@ -115,14 +115,14 @@ def _activations(cell: PlannedCell, usage: Usage, shards: int) -> float:
 def planned(cells: Sequence[Cell], corpus: Corpus) -> dict[Cell, PlannedCell]:
     """Describe the cells of one model for planning. Cells that differ only in their seed share one description."""
     setup = cells[0].setup
-    model = (setup.settings, load_config(setup.source), setup.shape, setup.device, setup.dtype, setup.data)
-    pairs = {
-        cell.labels: PlannedCell(
-            *model, cell.defense, cell.attack, *corpus.sizes(cell.budget.query_tokens), bool(setup.base)
+    model = (load_config(setup.source), setup.shape, setup.device, setup.dtype, setup.data)
+    plans = {
+        key: PlannedCell(
+            cell.settings, *model, cell.defense, cell.attack, *corpus.sizes(cell.query_supply), bool(setup.base)
         )
-        for cell in {cell.labels: cell for cell in cells}.values()
+        for key, cell in {(cell.labels, cell.budget): cell for cell in cells}.items()
     }
-    return {cell: pairs[cell.labels] for cell in cells}
+    return {cell: plans[cell.labels, cell.budget] for cell in cells}
 
 
 def footprint_of(cell: Cell, corpus: Corpus, shards: int) -> Footprint:

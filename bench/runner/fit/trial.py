@@ -35,7 +35,8 @@ from bench.models.loading.networks import skeleton_of
 from bench.models.size import Shape
 from bench.models.taps import first_tensor
 from bench.models.weights import copy_with_weights
-from bench.runner.attempt import attack_seeded, check_needs
+from bench.runner.attempt import attack_seeded
+from bench.runner.chains.chain import check_needs
 from bench.runner.fit.narrow import WIDTH, TrialOver, WeightMemory, narrow_model
 from bench.runner.games.vendor import ProgressMonitor, Tuner
 from bench.runner.loaded_victim import serve
