@@ -69,6 +69,8 @@ def cell_mismatch(record: Record, again: Record) -> str | None:
         return f"it is {again.status} ({again.reason}), not {record.status}"
     if again.defense.secured_layers != record.defense.secured_layers:
         return f"it secures the layers {again.defense.secured_layers}, not {record.defense.secured_layers}"
+    if record.defense.deployment not in (None, again.defense.deployment):
+        return f"its deployment has the hash {again.defense.deployment}, not {record.defense.deployment}"
     if again.defense.releases != record.defense.releases:
         return f"defense.releases is {again.defense.releases}, not {record.defense.releases}"
     if [point.label for point in again.milestones] != [point.label for point in record.milestones]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
@@ -15,13 +15,14 @@ from bench.metrics.warnings import MIN_UTILITY
 from bench.ranking.frames import leaderboard_frame
 from bench.ranking.threat import Threat
 from bench.records.grouping import mean
-from bench.records.schema import Interval, Record
+from bench.records.schema import Interval, Record, records_frame
 from bench.records.tracks import TrackName
 
 if TYPE_CHECKING:
     import pandas as pd
 
 RowVerdict = Literal["broken", "open", "held"]
+ProtectionBound = Literal["at_most", "at_least"]
 
 
 class RunCost(NamedTuple):
@@ -44,27 +45,12 @@ def utility_of(price: Mapping[str, float | None]) -> float | None:
 
 
 class CostPoint(BaseModel):
-    """One point of an attack's cost curve: how much it had spent and recovered by then, averaged over seeds."""
+    """One point in the course of a run: how much it had spent and recovered by then, averaged over seeds."""
 
     flops: float
     query_tokens: float
     recovered: float
     """The share recovered, in the metric by which the track is judged."""
-
-
-class AttackersCost(BaseModel):
-    """The cost of the cheapest run that breaks a defense, or of the most expensive run if none breaks it."""
-
-    attack: str
-    breaks: bool
-    query_tokens: float
-    flops: float
-    h100_seconds: float
-    """The FLOPs divided by an H100's assumed throughput. This is computed, not measured."""
-    dollars: float
-    seconds: float
-    """The time that the attack took, as measured on `hardware`."""
-    hardware: str
 
 
 class Doubt(BaseModel):
@@ -76,9 +62,11 @@ class Doubt(BaseModel):
 
 
 class Result(BaseModel):
-    """The result of one attack against one defense. Its numbers are means over the seeds that finished."""
+    """The result of one attack against one defense at one budget, as means over the seeds that finished."""
 
     attack: str
+    defense: str
+    budget: Budget
     standard: bool
     uses_base: bool
     status: Literal["ok", "failed", "not_applicable"]
@@ -114,15 +102,68 @@ class Result(BaseModel):
         return SeedScores(self.finished)
 
 
-class Row(BaseModel):
-    """One defense in a board, with its verdict, its rank and the result of each attack."""
+class FinishedRun(BaseModel):
+    """A finished run that a row shows, with what it spent as a mean over its seeds."""
 
+    attack: str
     defense: str
+    """The defense that the run attacked. It differs from the row's if the row shows another's record."""
+    query_tokens: float
+    flops: float
+    ids: list[str]
+    result: Result = Field(exclude=True, repr=False)
+
+
+class Point(FinishedRun):
+    """One point of a row's curve: a run that recovered more than every cheaper one."""
+
+    figure: float
+    interval: Interval | None
+    same_items: bool
+    """False for a break on other items of the same victim."""
+
+
+class AttackersCost(FinishedRun):
+    """The cost of the cheapest run that breaks a defense, or of the most expensive run if none breaks it."""
+
+    breaks: bool
+    h100_seconds: float
+    """The FLOPs divided by an H100's assumed throughput. This is computed, not measured."""
+    dollars: float
+    seconds: float
+    """The time that the attack took, as measured on `hardware`."""
+    hardware: str
+
+
+class Standing(BaseModel):
+    """The verdict on a defense, and what a copy costs through it."""
+
     verdict: RowVerdict = "open"
     doubts: list[Doubt] = []
+    curve: list[Point] = []
+    cost: AttackersCost | None = None
+    spent: AttackersCost | None = None
+    """The most expensive run against this deployment on these items, where the curve ends."""
+    protection: float | None = None
+    """The cost of half as a share of the floor's, in FLOPs. None if the defense has not fallen."""
+    protection_bound: ProtectionBound | None = None
+    record_of: str | None = None
+    """The other defense whose record the verdict rests on: one with the same deployment, or the floor."""
+    price: dict[str, float | None] = {}
+
+    @property
+    def standing(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Standing.model_fields}
+
+
+class Row(Standing):
+    """One defense in a board, with its verdict, its rank and the result of each attack at each budget."""
+
+    defense: str
+    same_as: list[str] = []
+    """The other defenses that make the same deployment, and whose records count here."""
     at_floor: bool = False
     """Whether the defense is broken, but not significantly worse than securing every weight."""
-    cost: AttackersCost | None = None
     summary: str
     reference: bool
     rank: int | None = None
@@ -130,16 +171,17 @@ class Row(BaseModel):
     unranked: list[str] = []
     """The reasons why the defense has no rank."""
     strongest: Result | None
-    """The result that recovers most in this board."""
+    """The result in `counted` that recovers most."""
     worst_case: Result | None = Field(default=None, exclude=True, repr=False)
-    """The result that the verdict rests on, which may be in another board."""
+    """The result that the verdict rests on, which may be on other items."""
     from_base: Result | None
-    """The strongest result among the attacks that start from a public base model."""
-    half: CostPoint | None
-    """The cost of the cheapest finished run in this board that recovers half or more."""
+    """The strongest of the row's own results among the attacks that start from a public base model."""
+    half: CostPoint | None = None
+    """The cheapest finished run that recovers half or more."""
     secured_layers: list[int]
-    price: dict[str, float | None]
     results: list[Result]
+    counted: list[Result] = Field(default=[], exclude=True, repr=False)
+    """All the results that count on these items: the row's own, published ones, shared ones and the floor's."""
 
     @property
     def records(self) -> list[Record]:
@@ -147,16 +189,16 @@ class Row(BaseModel):
 
     @property
     def broken_elsewhere(self) -> bool:
-        """Whether the defense is broken by a run in another board."""
-        return self.verdict == "broken" and not self.has(self.worst_case)
+        """Whether the defense is broken only by a run on other items."""
+        return self.verdict == "broken" and not any(result is self.worst_case for result in self.counted)
 
     def has(self, result: Result | None) -> bool:
-        """Whether the result belongs to this row, and not to another board."""
+        """Whether the result is one of the row's own."""
         return any(own is result for own in self.results)
 
 
 class Board(BaseModel):
-    """One table of a leaderboard: the defenses that were attacked on the same model, items and budget."""
+    """One table of a leaderboard: the defenses that were attacked on one victim and set of items, at any budget."""
 
     track: TrackName
     group: str
@@ -166,22 +208,27 @@ class Board(BaseModel):
     base: str | None
     profile: str
     dtype: str
+    """The records' dtype. If they have several, it lists them all, as `profile` does."""
     budget: Budget
+    """The largest of `budgets`."""
+    budgets: list[Budget]
     threat: Threat = Threat()
     """The resources that the verdicts assume an attacking customer has."""
     items: dict[str, int]
     attacks: list[str]
     only: list[str]
     """The attacks that the user filtered the board to. It is empty if there was no filter."""
-    floor: Result | None
+    floor: Result | None = None
     """The strongest result against `fully-secured`, which shows what the model's outputs alone give away."""
+    floor_curve: list[Point] = []
+    floor_cost: AttackersCost | None = None
     notes: list[str]
     rows: list[Row]
 
-    def to_frame(self, per: Literal["defense", "attack"] = "defense") -> pd.DataFrame:
-        """Return a DataFrame with a row for each defense, or for each attack against each defense."""
-        if per not in ("defense", "attack"):
-            raise unknown_name("kind of row", per, ["defense", "attack"])
+    def to_frame(self, per: Literal["defense", "attack", "curve", "cell"] = "defense") -> pd.DataFrame:
+        """Return a DataFrame with a row for each defense, attack and budget, point of a curve, or record."""
+        if per not in (known := ("defense", "attack", "curve", "cell")):
+            raise unknown_name("kind of row", per, known)
         return Leaderboard(boards=[self]).to_frame(per)
 
 
@@ -193,17 +240,13 @@ class Column(BaseModel):
     track: TrackName
 
 
-class OverviewCell(BaseModel):
+class OverviewCell(Standing):
     """A cell of the overview: the verdict on one defense for one victim, over all of that victim's boards."""
 
-    verdict: RowVerdict
     figure: float | None
     interval: Interval | None
     attack: str | None
-    cost: AttackersCost | None
     budget: Budget
-    price: dict[str, float | None]
-    doubts: list[Doubt]
     command: str
     """The command that repeats the run behind the verdict."""
     row: Row = Field(exclude=True, repr=False)
@@ -288,6 +331,8 @@ class Leaderboard(BaseModel):
         played = [record for table in self.games for row in table.rows for record in row.records]
         return [record for board in self.boards for row in board.rows for record in row.records] + played
 
-    def to_frame(self, per: Literal["defense", "attack", "game", "victim"] = "defense") -> pd.DataFrame:
-        """Return a DataFrame with a row for each defense, attack, game metric or (`victim`) overview cell."""
-        return leaderboard_frame(self.model_dump(), per)
+    def to_frame(
+        self, per: Literal["defense", "attack", "curve", "cell", "game", "victim"] = "defense"
+    ) -> pd.DataFrame:
+        """Return a DataFrame with a row for each defense, attack, point, record, game metric or overview cell."""
+        return records_frame(self.records, per) if per == "cell" else leaderboard_frame(self.model_dump(), per)

@@ -66,13 +66,14 @@ def one_per_cell(records: Iterable[Record]) -> list[Record]:
     """Keep one record of each cell, preferring a finished one, and then the one that recovers most."""
     copies = grouped(records, lambda record: (record.id, str(victim_of(record))))
 
-    def priority(record: Record) -> tuple[bool, bool, bool, float, str]:
+    def priority(record: Record) -> tuple[bool, bool, bool, float, bool, str]:
         status = record.status
         return (
             status == "ok",
             status != "failed",
             bool(record.tuning),
             figure_of(record) or 0,
+            not record.submitted,
             record.provenance.created,
         )
 

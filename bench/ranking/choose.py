@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import filterfalse
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
-from bench.ranking.board import AttackersCost, Doubt, OverviewCell, RowVerdict
-from bench.ranking.results import gives_up_more
+from bench.ranking.board import Doubt, OverviewCell, Standing
+from bench.ranking.curves import strongest_for
+from bench.ranking.results import gives_up_more, is_break
 from bench.records.schema import Interval
 
 
-class Candidate(BaseModel):
+class Candidate(Standing):
     """A defense that `bench recommend` considers, with its enclave size and the verdict on it."""
 
     defense: str
     secured_megabytes: float
-    verdict: RowVerdict = "open"
     attack: str | None = None
     """The name of the strongest attack against the defense."""
     figure: float | None = None
     interval: Interval | None = None
     utility: float | None = None
-    cost: AttackersCost | None = None
-    price: dict[str, float | None] = {}
-    doubts: list[Doubt] = []
     published: bool = False
     """Whether published records gave the verdict, so that nothing was run."""
     cell: OverviewCell | None = Field(default=None, exclude=True, repr=False)
@@ -33,8 +31,8 @@ class Candidate(BaseModel):
         """Return a copy with the verdict and figures of an overview cell. None means that no attack has a result."""
         if cell is None:
             return self.model_copy(update={"doubts": [Doubt(missing="no attack has a result", command=None)]})
-        shared = ("verdict", "attack", "figure", "interval", "utility", "cost", "price", "doubts")
-        return self.model_copy(update={**{name: getattr(cell, name) for name in shared}, "cell": cell})
+        figures = {name: getattr(cell, name) for name in ("attack", "figure", "interval", "utility")}
+        return self.model_copy(update={**cell.standing, **figures, "cell": cell})
 
     @property
     def survives(self) -> bool:
@@ -57,8 +55,17 @@ def best_so_far(candidates: Sequence[Candidate]) -> Candidate | None:
 
 
 def _best(candidates: Sequence[Candidate]) -> Candidate | None:
-    """Return the candidate with the smallest enclave, among those not significantly worse than the safest."""
-    results = [(c, c.cell.row.worst_case) for c in candidates if c.cell and c.cell.row.worst_case]
+    """Return the candidate with the smallest enclave, among those not significantly worse than the safest.
+
+    They are compared at a cost that all have reached, so that none gains from having been tested less.
+    """
+    rows = [(c, c.cell.row) for c in candidates if c.cell and c.cell.row.worst_case]
+    flops = min((row.spent.flops for _, row in rows if row.spent), default=0)
+    results = [
+        (candidate, result)
+        for candidate, row in rows
+        if (result := strongest_for(flops, filterfalse(is_break, row.counted)) or row.worst_case)
+    ]
     if not results:
         return None
     safest = min((result for _, result in results), key=lambda result: result.figure or 0.0)

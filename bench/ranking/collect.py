@@ -78,6 +78,7 @@ def _check_record(checked: Checked, content: Any, prefix: str, registry: Registr
         problems.append("it was changed after it was written: its seal doesn't match")
     elif "seal" not in content and _UNSEALED not in checked.remarks:
         checked.remarks.append(_UNSEALED)
+    record.submitted = checked.header is not None
     checked.records.append(record)
     checked.problems += [f"{prefix.format(record)}{problem}" for problem in problems]
 

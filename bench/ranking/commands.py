@@ -5,22 +5,29 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 
+from bench.api.amounts import H100_FLOPS
 from bench.api.budget import Budget
 from bench.common.files import builtin_configs
-from bench.ranking.threat import Threat
+from bench.ranking.threat import Threat, as_time
 from bench.records.schema import Record
+from bench.records.suites import scales
 from bench.records.tracks import track_of
 
 MORE_BUDGET, MORE_ITEMS = 10, 4
 LARGEST_MIX = "solid-500k"
-_WITHOUT_FLAG = ("fidelity_tokens", "flops_per_parameter")
+_CAPS = ("budget", "query_tokens", "flops", "flops_per_parameter")
+_WITHOUT_FLAG = ("fidelity_tokens",)
 _RAISE_ADVICE = re.compile(r"Raise --(flops|query-tokens)(?: to (\d[\d.]*(?:e\+?\d+)?))?")
 """Matches the advice at the end of the `reason` of a cell that failed for lack of budget."""
 
 
 def with_standard_attacks(record: Record) -> str:
-    """Return the record's command, changed to run the standard attacks."""
-    return _edited_command(record, ["auto"], {})
+    """Return the record's command, changed to run the standard attacks.
+
+    An attack that scales may have had a budget too large for the others, so its budget becomes the top of a ladder.
+    """
+    is_rung = scales(record.attack) and any(flag in _words(record) for flag in ("--flops", "--query-tokens"))
+    return _edited_command(record, ["auto"], _caps(record.budget) if is_rung else {})
 
 
 def at_budget(record: Record, attacks: Iterable[str], budget: Budget, origins: Iterable[Record] = ()) -> str:
@@ -31,15 +38,6 @@ def at_budget(record: Record, attacks: Iterable[str], budget: Budget, origins: I
     return _edited_command(record, attacks, _caps(budget), origins)
 
 
-def at_threat(record: Record, threat: Threat, attacks: Iterable[str], origins: Iterable[Record] = ()) -> str:
-    """Return the record's command, changed to run these attacks with the largest budget that the threat allows."""
-    return at_budget(record, attacks, _budget_of(threat), origins)
-
-
-def with_more_budget(record: Record) -> str:
-    return at_budget(record, [record.attack.label], record.budget.scaled(MORE_BUDGET))
-
-
 def with_more_queries(record: Record, threat: Threat) -> str | None:
     """Return the record's command, changed to use the threat's budget and the largest query mix.
 
@@ -48,7 +46,7 @@ def with_more_queries(record: Record, threat: Threat) -> str | None:
     mix = record.queries[0].name
     if mix == LARGEST_MIX or mix not in builtin_configs("mixes"):
         return None
-    return _edited_command(record, ["auto", record.attack.label], {**_caps(_budget_of(threat)), "queries": LARGEST_MIX})
+    return _edited_command(record, [record.attack.label], {**_caps(threat.budget), "queries": LARGEST_MIX})
 
 
 def after_failures(records: Sequence[Record]) -> str:
@@ -65,10 +63,10 @@ def after_failures(records: Sequence[Record]) -> str:
     return _edited_command(first, attacks, {} if raised == first.budget else _caps(raised), records)
 
 
-def with_more_items(record: Record, threat: Threat | None = None) -> str | None:
+def with_more_items(record: Record, budget: Budget | None = None) -> str | None:
     """Return the record's command, changed to score more items or held-out text. None if there is no more.
 
-    The budget is the threat's if one is given, and otherwise the record's.
+    The standard attacks climb to `budget` if one is given, and otherwise keep the record's caps.
     """
     values: dict[str, object] = {}
     if any(score.n < score.total for score in record.scores.values()):
@@ -76,18 +74,17 @@ def with_more_items(record: Record, threat: Threat | None = None) -> str | None:
     if record.tuning and record.tuning.basis != "scores":
         tokens = int(record.provenance.settings.get("fidelity_tokens", 0))
         values["fidelity_tokens"] = max(MORE_ITEMS * tokens, 16_384)
-    caps = _caps(_budget_of(threat)) if threat else {}
+    caps = _caps(budget) if budget else {}
     return _edited_command(record, ["auto", record.attack.label], {**values, **caps}) if values else None
 
 
-def _budget_of(threat: Threat) -> Budget:
-    return Budget(flops=threat.flops, query_tokens=threat.query_tokens)
-
-
 def _caps(budget: Budget) -> dict[str, object]:
-    """Return the settings that give this budget. A cap of None also lifts the profile's cap."""
-    flops = {"flops": f"{budget.flops:.4g}"} if budget.flops else {"flops": None, "flops_per_parameter": None}
-    return {"query_tokens": budget.query_tokens, **flops}
+    """Return the settings that give this budget in place of a command's own. An empty list only removes a flag."""
+    if budget.flops:
+        caps = {"budget": as_time(budget.flops / H100_FLOPS), "query_tokens": budget.query_tokens or []}
+    else:
+        caps = {"query_tokens": budget.query_tokens, "flops": None, "flops_per_parameter": None}
+    return {**{name: [] for name in _CAPS}, **caps}
 
 
 def _edited_command(

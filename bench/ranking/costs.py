@@ -1,43 +1,18 @@
-"""Computes what an attack cost, and whether it had all the resources that the threat allows."""
+"""Decides whether an attack had all the resources that the threat allows."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
-from bench.ranking.board import AttackersCost, Result
-from bench.ranking.threat import H100_FLOPS, TOLERANCE, Threat
-from bench.records.grouping import mean
+from bench.api.amounts import FLOPS_PER_TOKEN_AND_PARAMETER
+from bench.ranking.board import Result
+from bench.ranking.threat import TOLERANCE, Threat
+from bench.records.suites import can_use_more, scales
 
 GPU_PRICE = 3.0
 """The default price of one H100, in dollars per hour."""
 NEARLY_ALL = 0.8
 """A run that used at least this share of an amount counts as having used all of it."""
-FLOPS_PER_TOKEN_AND_PARAMETER = 10
-"""The FLOPs per model parameter that it takes to query one token and train on it once."""
-
-
-def attackers_cost(breaks: Sequence[Result], tried: Sequence[Result], gpu_price: float) -> AttackersCost | None:
-    """Return the cost of the cheapest of `breaks`, or if there is none, of the most expensive run in `tried`."""
-    if breaks:
-        result = min(breaks, key=lambda result: result.spent)
-    elif finished := [result for result in tried if result.finished]:
-        most = max(result.spent.flops for result in finished)
-        dearest = (result for result in finished if result.spent.flops >= NEARLY_ALL * most)
-        result = max(dearest, key=lambda result: (result.spent.query_tokens, result.spent.flops))
-    else:
-        return None
-    h100_seconds = result.spent.flops / H100_FLOPS
-    return AttackersCost(
-        attack=result.attack,
-        breaks=bool(breaks),
-        query_tokens=result.spent.query_tokens,
-        flops=result.spent.flops,
-        h100_seconds=h100_seconds,
-        dollars=h100_seconds / 3600 * gpu_price,
-        seconds=mean([record.cost.seconds for record in result.finished]) or 0.0,
-        hardware="; ".join(sorted({record.provenance.hardware for record in result.finished})),
-    )
 
 
 def caps_cover(result: Result, threat: Threat) -> bool:
@@ -59,3 +34,13 @@ def had_whole_threat(result: Result, threat: Threat) -> bool:
         spent_tokens = spent.query_tokens >= NEARLY_ALL * (threat.query_tokens or math.inf)
         return caps_cover(result, threat) and (spent.flops >= NEARLY_ALL * threat.flops or spent_tokens)
     return (not spent.query_tokens and spent.flops < (budget.flops or math.inf) / 2) or caps_cover(result, threat)
+
+
+def had_its_chance(result: Result, threat: Threat) -> bool:
+    """Whether the attack had the whole threat, or doesn't scale and had caps that allowed it."""
+    return had_whole_threat(result, threat) or (not scales(result.records[0].attack) and caps_cover(result, threat))
+
+
+def had_enough(result: Result, threat: Threat) -> bool:
+    """Whether a verdict needs no larger run of this attack."""
+    return had_its_chance(result, threat) or not any(map(can_use_more, result.finished))

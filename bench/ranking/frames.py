@@ -27,35 +27,50 @@ _FIGURES = columns(
 _COST = columns(text="cost_attack", flag="cost_breaks") | columns(
     number="cost_query_tokens cost_flops cost_h100_seconds cost_dollars cost_seconds", text="cost_hardware"
 )
+_PROTECTION = columns(number="protection", text="protection_bound record_of")
 _DEFENSE = (
     _SETTING
     | columns(text="defense verdict", whole="rank", flag="tied")
     | columns(text="missing unranked only_attacks strongest_attack")
     | _FIGURES
     | _COST
+    | _PROTECTION
     | columns(number="half_query_tokens half_flops base_kl_closed")
     | _PRICES
     | columns(text="summary")
 )
-_ATTACK = _SETTING | columns(text="defense verdict attack status reason warnings") | _FIGURES | columns(text="ids")
+_ATTACK = (
+    _SETTING
+    | columns(text="defense verdict attack status reason warnings")
+    | _FIGURES
+    | columns(number="spent_query_tokens spent_flops", text="ids")
+)
+_CURVE = (
+    _WHERE
+    | columns(text="track base defense verdict", number="query_tokens flops figure figure_low figure_high")
+    | columns(text="attack record_of", flag="same_items")
+    | columns(text="ids")
+)
 _GAME = _WHERE | columns(text="attack defense status figure", number="value low high")
 _VICTIM = (
     columns(text="defense model base track verdict strongest_attack", number="copied copied_low copied_high")
     | _COST
+    | _PROTECTION
     | columns(number="secured_megabytes")
 )
 
 
 def leaderboard_frame(leaderboard: Fields, per: str) -> pd.DataFrame:
-    """Return a DataFrame with a row for each `per`: "defense", "attack", "game" or "victim"."""
+    """Return a DataFrame with a row for each `per`: "defense", "attack", "curve", "game" or "victim"."""
     frames = {
         "victim": (_overview_rows(leaderboard["overview"]), _VICTIM),
         "defense": (_defense_rows(leaderboard["boards"]), _DEFENSE),
         "attack": (_attack_rows(leaderboard["boards"]), _ATTACK),
+        "curve": (_curve_rows(leaderboard["boards"]), _CURVE),
         "game": (_game_rows(leaderboard["games"]), _GAME),
     }
     if per not in frames:
-        raise unknown_name("kind of row", per, frames)
+        raise unknown_name("kind of row", per, [*frames, "cell"])
     return frame_of(*frames[per])
 
 
@@ -69,7 +84,7 @@ def _overview_rows(overview: Fields) -> Iterator[Fields]:
                     "verdict": cell["verdict"],
                     "strongest_attack": cell["attack"],
                     **_with_interval("copied", cell["figure"], cell["interval"]),
-                    **_cost(cell["cost"]),
+                    **_cost(cell),
                     "secured_megabytes": cell["price"].get("secured_megabytes"),
                 }
 
@@ -81,7 +96,7 @@ def _defense_rows(boards: Iterable[Fields]) -> Iterator[Fields]:
             yield {
                 **_setting(board),
                 **_pick(row, ["rank", "tied", "defense", "verdict", "summary"]),
-                **_cost(row["cost"]),
+                **_cost(row),
                 "missing": "; ".join(doubt["missing"] for doubt in row["doubts"]),
                 "unranked": "; ".join(row["unranked"]),
                 "only_attacks": "; ".join(board["only"]),
@@ -99,11 +114,27 @@ def _attack_rows(boards: Iterable[Fields]) -> Iterator[Fields]:
             for result in row["results"]:
                 yield {
                     **_setting(board),
+                    **result["budget"],
+                    **{f"spent_{name}": end[name] for end in result["curve"][-1:] for name in result["budget"]},
                     **_pick(row, ["defense", "verdict"]),
                     **_pick(result, ["attack", "status", "reason"]),
                     "warnings": ", ".join(result["warnings"]),
                     "ids": " ".join(result["ids"]),
                     **_figures(result),
+                }
+
+
+def _curve_rows(boards: Iterable[Fields]) -> Iterator[Fields]:
+    for board in boards:
+        for row in board["rows"]:
+            for point in row["curve"]:
+                yield {
+                    **_setting(board),
+                    **_pick(row, ["defense", "verdict"]),
+                    **_pick(point, ["query_tokens", "flops", "attack", "same_items"]),
+                    **_with_interval("figure", point["figure"], point["interval"]),
+                    "record_of": point["defense"],
+                    "ids": " ".join(point["ids"]),
                 }
 
 
@@ -124,8 +155,9 @@ def _setting(board: Fields) -> Fields:
     return {**_pick(board, [*_WHERE, "track", "base"]), **board["budget"]}
 
 
-def _cost(cost: Fields | None) -> Fields:
-    return {f"cost_{name}": value for name, value in (cost or {}).items()}
+def _cost(row: Fields) -> Fields:
+    cost = row["cost"] or {}
+    return {**{name: cost.get(name.removeprefix("cost_")) for name in _COST}, **_pick(row, _PROTECTION)}
 
 
 def _with_interval(name: str, value: float | None, interval: tuple[float, float] | None) -> Fields:

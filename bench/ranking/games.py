@@ -32,7 +32,8 @@ def with_untried(table: GameTable, overview: Overview) -> GameTable:
 
 
 def _table(records: list[Record]) -> GameTable:
-    first, names = max(records, key=lambda record: record.status == "ok"), names_of([r.defense for r in records])
+    first = max(records, key=lambda record: record.status == "ok")
+    names = names_of(identity_of(r.defense) for r in records)
     by_defense = {names[key]: own for key, own in grouped(records, lambda r: identity_of(r.defense)).items()}
     rows = [_row(name, own) for name, own in by_defense.items()]
     for row in rows if first.attack.black_box else ():

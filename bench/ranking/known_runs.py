@@ -1,81 +1,131 @@
-"""Finds the runs, in any board, that affect the verdict on a row."""
+"""Finds the runs that count for a row: its own, those against the same deployment, and the floor's."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 from bench.metrics.comparison import LOWER_REFERENCE
-from bench.ranking.board import Board, Result, Row
-from bench.ranking.results import is_break
-from bench.records.conditions import comparable_across_budgets, victim_of
+from bench.ranking.board import Result, Row
+from bench.ranking.old_formats import whole_layers
+from bench.ranking.results import is_break, records_of
+from bench.records.built_in import built_in
+from bench.records.conditions import split_into_tables, victim_of
 from bench.records.schema import DefenseUse, PluginUse, Record
 
 
+class Evidence(NamedTuple):
+    """The runs that bear on one row's verdict. Each list starts with the row's own results, if it holds them."""
+
+    tried: list[Result]
+    """The runs against the row's deployment on its items. Only these can count in its favour."""
+    against: list[Result]
+    """The runs that count against the row, on any items. They include the floor's if the row shows as much."""
+    on_same_items: list[Result]
+    """The runs in `against` that are on the row's items."""
+    floor: list[Result]
+    """The runs against the victim with every weight secured, on any items."""
+    shows_as_much: bool
+    """Whether the row's output is unchanged, so that whatever works against the floor works against it."""
+    similar: list[Result]
+    """The runs against similar defenses on the row's model, with the row's base or with none."""
+    same_as: list[str]
+    """The other defenses that make the row's deployment."""
+
+
 class KnownRuns:
-    """An index of the boards' results by model, and by defense or secured layers."""
+    """An index of results by model, and by defense, deployment or secured layers."""
 
-    def __init__(self, boards: Iterable[Board]) -> None:
-        self._by_name: dict[Hashable, list[Row]] = defaultdict(list)
-        self._by_layers: dict[Hashable, list[Row]] = defaultdict(list)
-        for row in (row for board in boards for row in board.rows):
-            record = _scored_record(row)
-            self._by_name[record.provenance.model_digest, record.defense.name].append(row)
-            if any(map(is_break, row.results)) and (layers := plain_layers(record.defense)):
-                self._by_layers[record.provenance.model_digest, layers].append(row)
+    def __init__(self, results: Sequence[Result]) -> None:
+        records = records_of(results)
+        self._tables = {id(record): place for place, table in enumerate(split_into_tables(records)) for record in table}
+        # A record that has both a hash and known layers links the new records to those that have no hash.
+        self._layers_by_hash = {
+            (victim_of(record), record.defense.deployment): layers
+            for record in records
+            if record.defense.deployment and not record.submitted and (layers := whole_layers(record.defense))
+        }
+        self._by_name: dict[Hashable, list[Result]] = defaultdict(list)
+        self._by_layers: dict[Hashable, list[Result]] = defaultdict(list)
+        self._by_deployment: dict[Hashable, list[Result]] = defaultdict(list)
+        for result in results:
+            record = (result.finished or result.records)[0]
+            self._by_name[record.provenance.model_digest, record.defense.name].append(result)
+            if is_break(result) and (layers := plain_layers(record.defense)):
+                self._by_layers[record.provenance.model_digest, layers].append(result)
+            if len(made := self._deployments(result.records)) == 1 and _may_be_shared(result):
+                self._by_deployment[victim_of(record), made[0]].append(result)
 
-    def against(self, row: Row) -> list[Result]:
-        """Return the results of all attacks on the row's defense and victim, whatever their budget and items."""
-        return _results(self._rows_like(row))
-
-    def on_same_items(self, row: Row) -> list[Result]:
-        """Return the results of `against` that share the row's secured layers, kind of queries and items."""
-        return _results(
-            other
-            for other in self._rows_like(row)
-            if comparable_across_budgets(_scored_record(row), _scored_record(other)) and _same_layers(row, other)
+    def evidence(self, row: Row) -> Evidence:
+        record = max(row.records, key=lambda record: bool(record.scores))
+        model, victim = record.provenance.model_digest, victim_of(record)
+        namesakes = self._by_name[model, record.defense.name]
+        uses = {one.profile: one.defense for one in row.records}.items()
+        alike = (r for r in namesakes if any(same_defense(r.records[0], use, profile) for profile, use in uses))
+        own = _distinct(row.results, (result for result in alike if victim_of(result.records[0]) == victim))
+        twins = _distinct(*(self._by_deployment[victim, made] for made in self._deployments(records_of(own))))
+        floor = self.floor(record)
+        shows_as_much = any(not one.defense.changes_output for result in own for one in result.finished)
+        certain = self._is_certain(records_of(own))
+        # A break can only count against a defense, so any deployment that it ever made or claims brings its breaks.
+        shared = [result for result in twins if certain or is_break(result)]
+        against = _distinct(own, shared, floor if shows_as_much else [])
+        trusted = [result for result in shared if certain and not any(one.submitted for one in result.records)]
+        return Evidence(
+            tried=self.on_items_of(record, _distinct(own, trusted)),
+            against=against,
+            on_same_items=self.on_items_of(record, against),
+            floor=floor,
+            shows_as_much=shows_as_much,
+            similar=[
+                result
+                for result in _distinct(namesakes, self._by_layers[model, plain_layers(record.defense)])
+                if victim_of(theirs := (result.finished or result.records)[0]) in (victim, (model, None))
+                and is_similar(theirs, record.defense, record.profile)
+            ],
+            same_as=sorted({result.defense for result in shared} - {result.defense for result in own}),
         )
 
-    def against_floor(self, row: Row) -> list[Result]:
-        """Return the results of all attacks on the row's victim with every weight secured."""
-        record = row.records[0]
-        rows = self._by_name[record.provenance.model_digest, LOWER_REFERENCE]
-        return _results(other for other in rows if victim_of(other.records[0]) == victim_of(record))
-
-    def against_similar(self, row: Row) -> list[Result]:
-        """Return the results against similar defenses on the row's model, with the row's base or with none."""
-        record = _scored_record(row)
-        model = record.provenance.model_digest
-        rows = [*self._by_name[model, record.defense.name], *self._by_layers[model, plain_layers(record.defense)]]
-        return _results(
-            other
-            for other in rows
-            if victim_of(theirs := _scored_record(other)) in (victim_of(record), (model, None))
-            and is_similar(theirs, record.defense, record.profile)
-        )
-
-    def _rows_like(self, row: Row) -> list[Row]:
-        """Return the rows of the same defense and victim, starting with the row itself."""
-        record = row.records[0]
-        others = self._by_name[record.provenance.model_digest, record.defense.name]
+    def floor(self, record: Record) -> list[Result]:
+        """Return the runs against the record's victim with every weight secured and the output unchanged."""
         return [
-            row,
-            *(
-                other
-                for other in others
-                if other is not row
-                and victim_of(other.records[0]) == victim_of(record)
-                and same_defense(other.records[0], record.defense, record.profile)
-            ),
+            result
+            for result in self._by_name[record.provenance.model_digest, LOWER_REFERENCE]
+            if victim_of(result.records[0]) == victim_of(record) and not result.records[0].defense.changes_output
         ]
 
+    def on_items_of(self, record: Record, results: Iterable[Result]) -> list[Result]:
+        """Keep the results that belong in the record's table."""
+        return [result for result in results if self._tables[id(result.records[0])] == self._tables[id(record)]]
 
-def _results(rows: Iterable[Row]) -> list[Result]:
-    return [result for row in rows for result in row.results]
+    def _deployments(self, records: Iterable[Record]) -> list[Hashable]:
+        """Return a key for each deployment that these records are known to have attacked."""
+        found = (
+            whole_layers(record.defense)
+            or self._layers_by_hash.get((victim_of(record), record.defense.deployment), record.defense.deployment)
+            for record in records
+        )
+        return list(dict.fromkeys(filter(None, found)))
+
+    def _is_certain(self, records: Sequence[Record]) -> bool:
+        """Whether a defense always makes one deployment, by more than an entry's word."""
+        seen_here = self._deployments(record for record in records if not record.submitted)
+        return len(self._deployments(records)) == len(seen_here) == 1
 
 
-def _scored_record(row: Row) -> Record:
-    return max(row.records, key=lambda record: bool(record.scores))
+def _may_be_shared(result: Result) -> bool:
+    """Whether a result may count for other defenses. An entry can state any hash, so few of its results do.
+
+    Its break of a built-in defense does, because it could as well state a break of each of the others.
+    """
+    if not any(record.submitted for record in result.records):
+        return True
+    return is_break(result) and result.records[0].defense.name in built_in("defenses")
+
+
+def _distinct(*results: Iterable[Result]) -> list[Result]:
+    return list({id(result): result for some in results for result in some}.values())
 
 
 def plain_layers(defense: DefenseUse) -> Hashable:
@@ -99,7 +149,3 @@ def same_defense(record: Record, defense: PluginUse, profile: str) -> bool:
     own = record.defense
     same_label = record.profile != profile and own.label == defense.label
     return (own.name, own.version) == (defense.name, defense.version) and (same_label or own.params == defense.params)
-
-
-def _same_layers(one: Row, other: Row) -> bool:
-    return one.secured_layers == other.secured_layers or not (one.strongest and other.strongest)

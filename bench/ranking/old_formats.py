@@ -18,7 +18,7 @@ from bench.metrics.tuning import tuning_on_scores, tuning_recovered, tuning_util
 from bench.records.built_in import built_in
 from bench.records.conditions import Conditions
 from bench.records.grouping import grouped
-from bench.records.schema import COPY, CUSTOMIZE, SCHEMA, PluginUse, Record
+from bench.records.schema import COPY, CUSTOMIZE, SCHEMA, DefenseUse, PluginUse, Record
 from bench.records.tracks import KL_CLOSED, TUNING_RECOVERED
 from bench.tasks.lm_eval.papers import find_benchmark
 
@@ -34,6 +34,8 @@ _BUILT_IN_FORMAT_1 = {
     *("untrained", "ft-all", "ft-closed", "ft-tuned", "sem", "sem-tuned", "distill", "base-init", "taylor-invert"),
     *("mia", "aia", "prompt-injection"),
 }
+_WHOLE_LAYERS = {("solid", 1), ("darknetz", 1), ("layers", 1)}
+"""The defenses, with their versions, that secured whole layers and nothing else before records had a `deployment`."""
 Use = TypeVar("Use", bound=PluginUse)
 
 
@@ -88,6 +90,22 @@ def is_due_to_old_format(record: Record, problem: str) -> bool:
         no_width = any(low == high for low, high in record.intervals.values())
         return problem.startswith("intervals.") and (no_width or record.attack.game not in (COPY, CUSTOMIZE))
     return record.schema_version == 2 and problem.startswith(("tuning.rows", "tuning.chance"))
+
+
+def suite_of(record: Record) -> str:
+    """Return the suite of standard attacks that the record cites, or else the one that its format had."""
+    return record.suite or ("standard-1" if record.schema_version == 1 else "standard-2")
+
+
+def whole_layers(defense: DefenseUse) -> tuple[int, ...]:
+    """Return the layers that a defense secured, if it is certain that it secured them whole and did nothing else.
+
+    They identify the deployment of a record that has no hash of it. The number of secured weights would not, since
+    two matrices of one layer may have the same size.
+    """
+    in_part = defense.params.get("parts") or defense.params.get("embeddings")
+    plain = defense.releases is False and not defense.changes_output and not in_part
+    return tuple(defense.secured_layers) if plain and (defense.name, defense.version) in _WHOLE_LAYERS else ()
 
 
 def has_current_size(record: Record) -> bool:

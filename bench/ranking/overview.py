@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from bench.ranking.board import Board, Column, Overview, OverviewCell, OverviewRow, Row
 from bench.ranking.costs import NEARLY_ALL
 from bench.ranking.notes import has_easy_tasks
+from bench.ranking.rank import by_cost_of_half
 from bench.records.conditions import subject_of, victim_of
 
 Placed = tuple[Board, Row]
@@ -30,10 +31,10 @@ def overview_of(boards: Sequence[Board]) -> Overview:
     )
 
 
-def _row_order(row: OverviewRow) -> tuple[bool, bool, float]:
-    """Sort key: the first column's order, then the defenses that it lacks by enclave size, then the references."""
-    size = next(filter(None, row.cells)).price.get("secured_megabytes") or 0
-    return row.reference, not row.cells[0], 0 if row.cells[0] else size
+def _row_order(row: OverviewRow) -> tuple[object, ...]:
+    """Sort key: by the cost of half in the first column that has the defense, with the references last."""
+    column, cell = next((column, cell) for column, cell in enumerate(row.cells) if cell)
+    return row.reference, column, by_cost_of_half(cell.row)
 
 
 def _row(label: str, cells: Sequence[Sequence[Placed]]) -> OverviewRow:
@@ -57,43 +58,30 @@ def _cell(placed: Sequence[Placed]) -> OverviewCell:
         if row.records[0].defense.version == newest:
             by_tasks.setdefault(subject_of(row.records[0]), []).append((board, row))
     # A run on more items of the same tasks resolves a doubt, but a run on other tasks doesn't.
-    fullest = [max(same, key=_priority_on_same_tasks) for same in by_tasks.values()]
-    board, row = max(fullest, key=_priority_across_tasks)
+    fullest = [max(same, key=lambda p: (_priority(p), _size(p), p[1].verdict == "open")) for same in by_tasks.values()]
+    _, row = max(fullest, key=lambda p: (_priority(p), p[1].verdict == "open", _size(p)))
     worst = row.worst_case
     records = worst.finished if worst else row.records
     return OverviewCell(
-        verdict=row.verdict,
+        **row.standing,
         figure=worst and worst.figure,
         interval=worst and worst.figure_interval,
         attack=worst and worst.attack,
-        cost=row.cost,
         budget=records[0].budget,
-        price=row.price,
-        doubts=row.doubts,
         command=records[0].provenance.command,
         row=row,
     )
 
 
-def _priority(placed: Placed) -> tuple[bool, bool, bool, bool, float]:
+def _priority(placed: Placed) -> tuple[object, ...]:
     """Sort key: prefer a break, a measured share, real benchmarks, and then more FLOPs (roughly, up to the threat)."""
     board, row = placed
-    broken = row.verdict == "broken"
-    flops = 0 if broken or not row.cost else min(row.cost.flops, NEARLY_ALL * board.threat.flops)
+    flops = 0 if row.verdict == "broken" or not row.spent else min(row.spent.flops, NEARLY_ALL * board.threat.flops)
     has_figure, real_tasks = row.worst_case is not None, not has_easy_tasks(row.records)
-    return broken, has_figure, real_tasks, not row.broken_elsewhere, round(math.log2(1 + flops))
+    return row.verdict == "broken", has_figure, real_tasks, not row.broken_elsewhere, round(math.log2(1 + flops))
 
 
-def _priority_across_tasks(placed: Placed) -> tuple[object, ...]:
-    """Sort key: as `_priority`, then prefer the verdict `open` to `held`, then more query tokens."""
-    _, row = placed
-    return *_priority(placed), row.verdict == "open", row.cost.query_tokens if row.cost and not row.cost.breaks else 0
-
-
-def _priority_on_same_tasks(placed: Placed) -> tuple[object, ...]:
-    """Sort key: as `_priority`, then prefer more items. Among broken rows, the order of the boards decides."""
+def _size(placed: Placed) -> tuple[int, int]:
+    """Return the number of items and of held-out texts that a row was scored on."""
     board, row = placed
-    if row.verdict == "broken":
-        return _priority(placed)
-    texts = max(len(record.tuning.base_kl) if record.tuning else 0 for record in row.records)
-    return *_priority(placed), sum(board.items.values()), texts, row.verdict == "open", not row.unranked
+    return sum(board.items.values()), max(len(record.tuning.base_kl) if record.tuning else 0 for record in row.records)

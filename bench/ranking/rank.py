@@ -1,4 +1,4 @@
-"""Ranks the defenses of a board by how much their strongest attack recovers."""
+"""Orders and ranks the defenses of a board by what a copy costs."""
 
 from __future__ import annotations
 
@@ -6,29 +6,45 @@ import math
 from collections import Counter
 
 from bench.ranking.board import Row
+from bench.ranking.costs import NEARLY_ALL
+from bench.ranking.curves import strongest_for
 from bench.ranking.results import gives_up_more
+
+
+def by_cost_of_half(row: Row) -> tuple[object, ...]:
+    """Sort key: the rows that have not fallen, the furthest tested first, and then the others, the dearest first."""
+    if row.cost and row.cost.breaks:
+        return True, -row.cost.flops, -row.cost.query_tokens, row.cost.result.figure, row.defense
+    tested = round(math.log2(1 + row.cost.flops)) if row.cost else -1
+    figure = row.strongest.figure if row.strongest else math.inf
+    return False, bool(row.unranked), row.verdict != "held", -tested, figure, row.defense
 
 
 def ranked(rows: list[Row]) -> list[Row]:
     """Set each row's rank, and return the rows in order.
 
-    A row's rank is 1 plus the number of rows from which significantly less is recovered. It is never better than the
-    rank of a row with a lower share recovered.
+    A row's rank is 1 plus the number of rows before it that are clearly safer. It is never better than theirs.
     """
-    rivals = [(row, row.strongest) for row in rows if row.strongest and not row.unranked]
-    rivals.sort(key=lambda rival: rival[1].figure or 0.0)
+    rows = sorted(rows, key=by_cost_of_half)
+    rivals = [row for row in rows if row.cost and not row.unranked]
     rank = 1
-    for below, (row, ours) in enumerate(rivals):
-        safer = sum(gives_up_more(ours, theirs) for _, theirs in rivals[:below])
-        row.rank = rank = max(rank, 1 + safer)  # A wide interval must not lift a row above a safer one.
-    sharing = Counter(row.rank for row, _ in rivals)
-    for row, _ in rivals:
+    for place, row in enumerate(rivals):
+        row.rank = rank = max(rank, 1 + sum(_is_safer(other, row) for other in rivals[:place]))
+    sharing = Counter(row.rank for row in rivals)
+    for row in rivals:
         row.tied = sharing[row.rank] > 1
+    return rows
 
-    def place(row: Row) -> tuple[float, float, float, float, str]:
-        if not (row.rank and row.strongest):
-            return math.inf, 0, 0, 0, row.defense
-        flops, tokens = (row.half.flops, row.half.query_tokens) if row.half else (math.inf, math.inf)
-        return row.rank, -flops, -tokens, row.strongest.figure or 0.0, row.defense
 
-    return sorted(rows, key=place)
+def _is_safer(row: Row, other: Row) -> bool:
+    """Whether `row` still stood well past the cost at which `other` fell, or gives up significantly less.
+
+    Figures are compared at a cost that both have reached, so a row gains nothing from having been tested less.
+    """
+    assert row.cost
+    assert other.cost
+    if other.cost.breaks and other.cost.flops < NEARLY_ALL * row.cost.flops:
+        return True
+    flops = min(row.cost.flops, other.cost.flops)
+    ours, theirs = (strongest_for(flops, one.counted) for one in (row, other))
+    return bool(ours and theirs and gives_up_more(theirs, ours))

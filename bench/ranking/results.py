@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from bench.api.budget import Budget
 from bench.metrics.leads import figure_over_seeds, recovered_over_seeds
 from bench.ranking.board import CostPoint, Result, mean_cost
 from bench.ranking.threat import Threat
@@ -28,7 +30,7 @@ def over_seeds(seeds: list[Record]) -> dict[str, Any]:
 
 
 def result_of(name: str, records: list[Record], standard: bool) -> Result:
-    """Average the records of one attack against one defense over their seeds."""
+    """Average the records of one attack against one defense, at one budget, over their seeds."""
     if any(record.tuning for record in records):  # Older records use another metric, which must not enter the mean.
         records = [record for record in records if record.tuning or record.status != "ok"]
     # A seed that ran twice, as on two copies of the queries, counts once and at its strongest.
@@ -44,6 +46,8 @@ def result_of(name: str, records: list[Record], standard: bool) -> Result:
     interval = None if recovered is None else recovered_over_seeds(done)
     return Result(
         attack=name,
+        defense=seeds[0].defense.label,
+        budget=seeds[0].budget,
         standard=standard,
         uses_base="base" in seeds[0].attack.needs,
         **over_seeds(seeds),
@@ -59,6 +63,27 @@ def result_of(name: str, records: list[Record], standard: bool) -> Result:
         curve=curve,
         half=CostPoint(**mean_cost(done)._asdict(), recovered=figure) if figure and figure >= BROKEN else None,
     )
+
+
+def records_of(results: Iterable[Result]) -> list[Record]:
+    return [record for result in results for record in result.records]
+
+
+def size_of(budget: Budget) -> tuple[float, float]:
+    """Sort key for budgets: the cap on FLOPs, and then the cap on query tokens."""
+    return budget.flops or math.inf, budget.query_tokens or math.inf
+
+
+def price_of(records: Iterable[Record]) -> dict[str, float | None]:
+    """Return one defense's mean price. All attacks on a deployment hold the same one, so each seed counts once."""
+    served = {record.seed: record for record in records if record.status == "ok" and record.scores}.values()
+    return means([{"secured_fraction": record.defense.secured_fraction, **record.price} for record in served])
+
+
+def strongest_of(results: Iterable[Result]) -> Result | None:
+    """Return the result that recovers most, and among equals the cheapest."""
+    measured = (result for result in results if result.figure is not None)
+    return max(measured, key=lambda result: (result.figure, -result.spent.flops), default=None)
 
 
 def is_break(result: Result) -> bool:
@@ -84,18 +109,12 @@ def gives_up_more(result: Result, other: Result) -> bool:
 
 
 def _curve(seeds: Sequence[Record], measure: str) -> list[CostPoint]:
-    """Return the cost curve, averaged over seeds: the milestones that all seeds share, and then the final copy.
-
-    The final copy is not added if the attack already reported it as a milestone.
-    """
+    """Return the course of one run, averaged over seeds: the milestones that all seeds share, and the final copy."""
     curves = []
     for record in seeds:
         points = {m.label: (m.flops, m.query_tokens, m.metrics.get(measure)) for m in record.milestones}
-        end = (record.cost.flops, record.cost.query_tokens, record.metrics[measure])
-        whole = (m.metrics for m in record.milestones if not m.brief and m.metrics.get(measure) is not None)
-        offered = any(metrics.get("kl") == record.metrics.get("kl") for metrics in whole)
-        curves.append({label: p for label, p in (points if offered else {**points, "": end}).items() if None not in p})
+        points[""] = record.cost.flops, record.cost.query_tokens, record.metrics[measure]
+        curves.append({label: point for label, point in points.items() if None not in point})
     shared = [[curve[label] for curve in curves] for label in curves[0] if all(label in curve for curve in curves)]
-    shared = shared or [[list(curve.values())[-1] for curve in curves]]
     averages = ([mean(column) for column in zip(*points, strict=True)] for points in shared)
     return [CostPoint(flops=flops, query_tokens=tokens, recovered=recovered) for flops, tokens, recovered in averages]

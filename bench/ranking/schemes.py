@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from bench.metrics.comparison import UPPER_REFERENCE
-from bench.records.built_in import built_in
+from bench.records.built_in import built_in, built_in_steps
 from bench.records.schema import DefenseUse, Record
 from bench.records.tracks import BROKEN, figure_of
 
@@ -41,11 +41,14 @@ def schemes_of(records: Iterable[Record]) -> set[tuple[str, SchemeKind]]:
 def tested_by(records: Iterable[Record]) -> set[TestedAttack]:
     """Return the attacks that break a built-in defense in these records.
 
-    An attack counts as tested on changed outputs only if the defense that it broke changes its outputs.
+    An attack counts as tested on changed outputs only if the defense that it broke changes its outputs. A chain
+    counts only if all its steps are built in, since a step that does nothing could ride on the others.
     """
     known, found = built_in("defenses").keys() - {UPPER_REFERENCE}, set()
     for record in records:
         attack, defense = record.attack, record.defense
+        if "+" in attack.name and not built_in_steps(attack.name):
+            continue
         if defense.name in known and (figure_of(record) or 0) >= BROKEN:
             found.add(TestedAttack(attack.label, attack.version, "release"))
             if defense.changes_output:

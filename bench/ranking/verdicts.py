@@ -6,15 +6,14 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 from bench.metrics.comparison import LOWER_REFERENCE
-from bench.ranking.board import Board, Result, Row
-from bench.ranking.costs import attackers_cost
-from bench.ranking.doubts import doubts_of, reasons_for_no_rank
-from bench.ranking.known_runs import KnownRuns
+from bench.ranking.board import Board, CostPoint, Result, Row
+from bench.ranking.curves import cheapest_break, cost_of, curve_of, dearest_run, protection_of, strongest_for
+from bench.ranking.doubts import IsTested, doubts_of, reasons_for_no_rank
+from bench.ranking.known_runs import Evidence, KnownRuns
 from bench.ranking.notes import has_easy_tasks
 from bench.ranking.old_formats import has_current_size
-from bench.ranking.results import breaks_within, gives_up_more, is_break
+from bench.ranking.results import breaks_within, gives_up_more, is_break, strongest_of
 from bench.ranking.schemes import TestedAttack, tested_by
-from bench.ranking.tables import strongest_of
 from bench.ranking.threat import Threat
 from bench.records.conditions import victim_of
 from bench.records.grouping import grouped
@@ -27,50 +26,59 @@ def judge(
     threat: Threat,
     gpu_price: float,
 ) -> None:
-    """Set the verdict and the attacker's cost of each row in `boards`. The runs in `others` count as evidence."""
-    everything = [*boards, *others]
-    known = KnownRuns(everything)
-    breaks = (result for board in everything for row in board.rows for result in row.results if is_break(result))
-    by_victim = grouped((record for result in breaks for record in result.finished), victim_of)
+    """Set the curve, the cost and the verdict of each row in `boards`. The runs in `others` count as evidence."""
+    results = [result for board in (*boards, *others) for row in board.rows for result in row.results]
+    known = KnownRuns(results)
+    by_victim = grouped((record for result in results if is_break(result) for record in result.finished), victim_of)
 
     def is_tested(here: Collection[TestedAttack], attack: TestedAttack) -> bool:
         return attack in here or attack in tested_in_published()
 
     for board in boards:
-        board.threat = threat
-        here = tested_by(by_victim.get(victim_of(board.rows[0].records[0]), []))
+        record = board.rows[0].records[0]
+        here, floor = tested_by(by_victim.get(victim_of(record), [])), known.floor(record)
+        floor_here, fell = known.on_items_of(record, floor), cheapest_break(floor)
+        board.threat, board.floor = threat, strongest_of(floor_here)
+        board.floor_curve, board.floor_cost = curve_of(floor_here, fell), cost_of(fell or dearest_run(floor), gpu_price)
         for row in board.rows:
-            _judge_row(board, row, known, partial(is_tested, here), threat, gpu_price)
+            evidence = known.evidence(row)
+            _set_costs(board, row, evidence, gpu_price)
+            _set_verdict(board, row, evidence, partial(is_tested, here))
+            row.at_floor = row.verdict == "broken" and _is_at_floor(row, floor_here)
 
 
-def _judge_row(
-    board: Board,
-    row: Row,
-    known: KnownRuns,
-    is_tested: Callable[[TestedAttack], bool],
-    threat: Threat,
-    gpu_price: float,
-) -> None:
-    everywhere, same_items = known.against(row), known.on_same_items(row)
-    breaks = breaks_within(same_items, threat) or breaks_within(everywhere, threat)
-    row.cost = attackers_cost(breaks or list(filter(is_break, everywhere)), same_items, gpu_price)
-    row.price = _with_current_size(row, everywhere)
-    broken_here = row.strongest is not None and is_break(row.strongest)
-    if not broken_here:
-        row.unranked = reasons_for_no_rank(board, row, is_tested)
-    if not breaks:
-        row.worst_case = strongest_of([r for r in same_items if not is_break(r)]) or strongest_of(same_items)
-        row.doubts = doubts_of(board, row, known, is_tested, threat)
+def _set_costs(board: Board, row: Row, evidence: Evidence, gpu_price: float) -> None:
+    fell = cheapest_break(evidence.against)
+    row.counted, row.same_as = evidence.on_same_items, evidence.same_as
+    row.strongest, row.curve = strongest_of(row.counted), curve_of(row.counted, fell)
+    row.spent = cost_of(dearest_run(evidence.tried), gpu_price)
+    row.cost = cost_of(fell, gpu_price) or row.spent
+    row.half = fell and CostPoint(**fell.spent._asdict(), recovered=fell.figure)
+    row.protection, row.protection_bound = protection_of(row.cost, board.floor_cost, evidence.shows_as_much)
+    row.price = _with_current_size(row, evidence.against)
+
+
+def _set_verdict(board: Board, row: Row, evidence: Evidence, is_tested: IsTested) -> None:
+    if breaks := breaks_within(evidence.against, board.threat):
+        on_real_tasks = [result for result in breaks if not has_easy_tasks(result.records)]
+        row.verdict = "broken"
+        row.worst_case = strongest_of(breaks_within(row.counted, board.threat) or on_real_tasks or breaks)
+    else:
+        row.doubts = doubts_of(board, row, evidence, is_tested)
         row.verdict = "open" if row.doubts else "held"
-        return
-    on_real_tasks = [result for result in breaks if not has_easy_tasks(result.records)]
-    worst = strongest_of(breaks_within(row.results, threat) or on_real_tasks or breaks)
-    assert worst
-    row.verdict, row.worst_case = "broken", worst
-    if row.broken_elsewhere:
-        row.unranked += [f"{worst.attack} breaks it in another table"] * (not broken_here)
-    elif board.floor and row.records[0].defense.name != LOWER_REFERENCE:
-        row.at_floor = not gives_up_more(worst, board.floor)
+        row.worst_case = strongest_of([result for result in row.counted if not is_break(result)]) or row.strongest
+    if not row.half:
+        row.unranked = reasons_for_no_rank(board, row, evidence, is_tested)
+    if row.worst_case and row.worst_case.defense != row.results[0].defense:
+        row.record_of = row.worst_case.defense
+
+
+def _is_at_floor(row: Row, floor: Sequence[Result]) -> bool:
+    """Whether the floor gives up about as much as the row does, for the row's cost of half."""
+    if not row.cost or row.records[0].defense.name == LOWER_REFERENCE:
+        return False
+    ours, theirs = (strongest_for(row.cost.flops, results) for results in (row.counted, floor))
+    return bool(ours and theirs and is_break(ours) and not gives_up_more(ours, theirs))
 
 
 def _with_current_size(row: Row, results: Sequence[Result]) -> dict[str, float | None]:
@@ -78,9 +86,15 @@ def _with_current_size(row: Row, results: Sequence[Result]) -> dict[str, float |
 
     Earlier formats left out the public weights that run inside.
     """
-    records = [record for result in results for record in result.finished if "secured_megabytes" in record.price]
-    dtype, layers = row.records[0].dtype, set(row.secured_layers)
-    records = [record for record in records if record.dtype == dtype and set(record.defense.secured_layers) <= layers]
+    own, layers = row.records[0], set(row.secured_layers)
+    records = [
+        record
+        for result in results
+        for record in result.finished
+        if "secured_megabytes" in record.price
+        and (record.defense.name, record.dtype) == (own.defense.name, own.dtype)
+        and set(record.defense.secured_layers) <= layers
+    ]
     if not (records and row.price):
         return row.price
     newest = max(records, key=lambda record: (has_current_size(record), record.price["secured_megabytes"]))

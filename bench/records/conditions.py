@@ -1,17 +1,18 @@
 """Defines which records can be compared. Every such rule is here, from the loosest to the strictest.
 
 `victim_of` is the same for all runs on one model and base, any of which can break a defense. `subject_of` adds what the
-model was asked, and `comparable_across_budgets` the very items: such runs can clear a defense together. `table_of` adds
-the budget and all other `Conditions`: only those figures are ranked against each other.
+model was asked. `split_into_tables` adds the very items: such runs are ranked together, and can clear a defense
+together. `conditions_of` adds the budget and all other `Conditions`: only those runs are averaged over seeds.
 """
 
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
 from bench.api.budget import Budget
 from bench.common.files import builtin_configs
 from bench.common.hashing import digest
+from bench.records.grouping import grouped
 from bench.records.schema import Record
 
 SCORING_VERSION = 1
@@ -54,11 +55,16 @@ def victim_of(record: Record) -> tuple[str, str | None]:
 
 def subject_of(record: Record) -> Hashable:
     """Return a key for the record's tasks, user files and chat format, ignoring the number of items."""
-    made, mix = record.provenance, record.queries[0] if record.queries else None
+    made = record.provenance
+    tasks = frozenset(name for name in made.data if "/" not in name)  # The others are inputs of the attack.
     # Without a hash of the whole file, only the same items are known to be from the same file.
-    own_items = made.scored_files or made.data.get("eval-data")
-    own_queries = mix.digest if mix and mix.name not in _shipped_mixes() else None
-    return frozenset(made.data), own_items, own_queries, bool(made.settings.get("chat_template"))
+    return tasks, made.scored_files or made.data.get("eval-data"), _queries(record)
+
+
+def _queries(record: Record) -> Hashable:
+    """Return a key for the user's own queries, if there are any, and for the chat format."""
+    own = next((mix.digest for mix in record.queries[:1] if mix.name not in _shipped_mixes()), None)
+    return own, bool(record.provenance.settings.get("chat_template"))
 
 
 @cache
@@ -66,22 +72,37 @@ def _shipped_mixes() -> Collection[str]:
     return builtin_configs("mixes")
 
 
-def comparable_across_budgets(one: Record, other: Record) -> bool:
-    """Whether two records on one victim have the same `subject_of` and were scored on the same items."""
-    if subject_of(one) != subject_of(other):
-        return False
-    if one.scores and other.scores:
-        return _items(one) == _items(other)
-    return one.provenance.data == other.provenance.data  # A cell that didn't finish has only the hashes of its data.
+def split_into_tables(records: Sequence[Record]) -> list[list[Record]]:
+    """Split records by their victim, their kind of queries and the items that were scored, whatever their budget.
+
+    A cell that didn't finish has no scores. It joins the largest table that has a record of its conditions, or else one
+    with the same hashes of its data.
+    """
+    scored = grouped((record for record in records if record.scores), _table_key)
+    tables = sorted(scored.values(), key=len, reverse=True)
+    homes = {key(record): table for table in tables[::-1] for record in table for key in (conditions_of, _data_key)}
+    for conditions, same in grouped((record for record in records if not record.scores), conditions_of).items():
+        keys = [conditions, *map(_data_key, same)]
+        if not (table := next((homes[key] for key in keys if key in homes), [])):
+            tables.append(table)
+            homes.update(dict.fromkeys(keys, table))
+        table += same
+    return tables
 
 
-def _items(record: Record) -> Hashable:
+def _table_key(record: Record) -> Hashable:
     tasks = frozenset((task, score.prompts, score.metric, score.n) for task, score in record.scores.items())
-    return tasks, record.tuning and record.tuning.texts
+    indices = frozenset((task, tuple(items.index)) for task, items in record.items.items())
+    return victim_of(record), _queries(record), tasks, indices, record.tuning and record.tuning.texts
 
 
-def table_of(record: Record) -> Hashable:
-    """Return the key that all records of one board share.
+def _data_key(record: Record) -> Hashable:
+    made = record.provenance
+    return victim_of(record), _queries(record), frozenset(made.data.items()), str(made.settings.get("fidelity_tokens"))
+
+
+def conditions_of(record: Record) -> Hashable:
+    """Return the key that the seeds of one run share.
 
     A file may state any `group`, so the key includes the record's other fields too.
     """

@@ -9,6 +9,7 @@ from bench.common.hashing import digest
 from bench.records.schema import PluginUse, Record
 
 K = TypeVar("K", bound=Hashable)
+Identity = tuple[str, int, str]
 
 
 def grouped(records: Iterable[Record], key: Callable[[Record], K]) -> dict[K, list[Record]]:
@@ -18,14 +19,14 @@ def grouped(records: Iterable[Record], key: Callable[[Record], K]) -> dict[K, li
     return groups
 
 
-def identity_of(plugin: PluginUse) -> tuple[str, int, str]:
+def identity_of(plugin: PluginUse) -> Identity:
     """Return a key that tells plugins apart: the label, the version, and a hash of the name and parameters."""
     return plugin.label, plugin.version, digest(plugin.name, plugin.params)
 
 
-def names_of(plugins: Sequence[PluginUse]) -> dict[tuple[str, int, str], str]:
+def names_of(identities: Iterable[Identity]) -> dict[Identity, str]:
     """Map each plugin's identity to its label, adding the version or a hash where several share a label."""
-    distinct = sorted(set(map(identity_of, plugins)))
+    distinct = sorted(set(identities))
     labels, versions, names = Counter(key[0] for key in distinct), Counter(key[:2] for key in distinct), {}
     for label, version, params in distinct:
         detail = f"v{version}" if versions[label, version] == 1 else f"v{version}, {params[:6]}"

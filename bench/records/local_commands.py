@@ -11,10 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from bench.common.cache_kinds import ResultsCache
+from bench.common.files import DEFAULT_RESULTS
 from bench.common.memo import read_cached, write_cached
 from bench.records.schema import Record
-
-DEFAULT_RESULTS = Path("results")
 
 
 def save_local_command(results: Path, id: str, words: Sequence[str]) -> None:

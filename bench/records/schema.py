@@ -195,7 +195,7 @@ class Record(Section):
     id: str
     code: str
     group: str
-    """A hash of the conditions and items. Only records of the same group are ranked against each other."""
+    """A hash of the conditions and items. Only records of the same group are averaged over seeds."""
     status: Literal["ok", "failed", "not_applicable"]
     reason: str | None = None
     model: str
@@ -223,6 +223,8 @@ class Record(Section):
     curve: list[CurvePoint] = []
     milestones: list[Milestone] = []
     provenance: Provenance
+    submitted: bool = Field(default=False, exclude=True, repr=False)
+    """Whether the record was read from a leaderboard entry, which may state anything. It is never stored."""
 
     def to_frame(self, per: Literal["cell", "task"] = "cell") -> pd.DataFrame:
         """Return a DataFrame with one row of the cell's figures, or with a row of scores for each task."""
@@ -232,7 +234,8 @@ class Record(Section):
 _NAMES = columns(text="id group model profile dtype defense attack game", whole="seed")
 _CELL = (
     _NAMES
-    | columns(text="status reason warnings", whole="spent_query_tokens spent_steps")
+    | columns(text="status reason warnings suite deployment", whole="budget_query_tokens", number="budget_flops")
+    | columns(whole="spent_query_tokens spent_steps spent_peak_memory")
     | columns(number="spent_flops spent_seconds secured_fraction recovered recovered_low recovered_high")
 )
 _TASK = _NAMES | columns(
@@ -264,6 +267,9 @@ def _cell_row(record: Record) -> dict[str, Any]:
         "status": record.status,
         "reason": record.reason,
         "warnings": ", ".join(record.warnings),
+        "suite": record.suite,
+        "deployment": record.defense.deployment,
+        **{f"budget_{name}": value for name, value in record.budget},
         **{f"spent_{name}": value for name, value in record.cost},
         "secured_fraction": record.defense.secured_fraction,
     }
