@@ -196,6 +196,20 @@ def test_plan_says_which_cells_are_stored(world, command):
     assert "1 stored, 1 to run" in command("plan", *flags, "--attack", "ft-all")[1]
 
 
+def test_plan_sizes_each_budget_by_itself_with_or_without_the_weights(world, command, tmp_path):
+    testing.network().config.save_pretrained(tmp_path / "bare")
+    for model in ([], ["--model", tmp_path / "bare"]):
+        flags = ["--defense", "darknetz", "--attack", "ft-all", "--budget", "200", "--budget", "2k"]
+        flags += [*world.flags(query_tokens=None, flops=None), *model]
+        small, large = json.loads(command("plan", *flags, "--json")[1])
+        assert [(cell["query_tokens"], bool(cell["id"])) for cell in (small, large)] == [
+            (200, not model),
+            (2000, not model),
+        ]
+        assert large["flops"] == pytest.approx(10 * small["flops"])
+    assert "with 2,000 query tokens" in command("plan", *flags)[1]
+
+
 def test_what_cant_fit_is_refused_before_it_starts(world, command, monkeypatch):
     monkeypatch.setattr(Machine, "here", lambda folder: Machine(2, 1e8))
     flags = ["run", "--defense", "darknetz", "--attack", "untrained", "--wandb", "off", *world.flags()]

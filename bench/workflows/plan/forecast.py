@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from bench.api.budget import Budget
 from bench.api.plugin import Attack, Defense
 from bench.api.registry import Registry
 from bench.common.errors import DataUnavailable, InputError
@@ -23,14 +23,15 @@ from bench.models.size import Shape
 from bench.records.schema import Record
 from bench.records.store import Store
 from bench.runner.auto import needless_cells
-from bench.runner.cells import Cell, cells_of, choices, plugins_of
+from bench.runner.budgets import query_supply
+from bench.runner.cells import Cell, attacks_at_budgets, cells_of, choices, in_order, plugins_of
 from bench.runner.corpus import Corpus
 from bench.runner.executors.choice import check_count
 from bench.runner.fit.memory import Machine, estimate, misfit, planned
 from bench.runner.fit.trial import PlannedCell
 from bench.runner.games.rules import kind_of
-from bench.runner.model_setup import ModelSetup, data_folder, dtype_of
-from bench.runner.settings import DEFAULT_PROFILE, Settings, profile_defaults, read_config, resolve_settings
+from bench.runner.model_setup import ModelSetup, budget_of, data_folder, dtype_of
+from bench.runner.settings import DEFAULT_PROFILE, Settings, as_list, profile_defaults, read_config, resolve_settings
 from bench.runner.specs import Spec, label
 from bench.workflows.plan.architectures import architecture
 from bench.workflows.plan.speed import START_SECONDS, duration, speed_of
@@ -51,6 +52,11 @@ class Forecast:
     defense: str
     attack: str
     seed: int
+    query_tokens: int | None
+    flops: float | None
+    """With `query_tokens`, the caps of the cell's budget."""
+    rung: int
+    """Its place on the ladder of `--attack auto`, from 0. A higher rung runs only if the defense is not yet broken."""
     id: str | None
     """None where the weights or the data aren't here, so that the store can't be asked."""
     state: str
@@ -105,6 +111,7 @@ def forecast(
 class _Row(NamedTuple):
     plan: PlannedCell
     seed: int
+    rung: int
     cell: Cell | None = None
     stored: bool = False
 
@@ -129,7 +136,7 @@ def _rows_from_cells(cells: list[Cell], store: Store) -> list[_Row]:
     there = set() if store.refresh else set(store.ids())
     stored = {cell.id: record for cell in cells if cell.id in there and (record := store.result(cell.id, cell.code))}
     needless, plans = needless_cells(cells, stored), planned(cells, Corpus(cells[0].setup))
-    return [_Row(plans[cell], cell.seed, cell, cell.id in stored) for cell in cells if cell not in needless]
+    return [_Row(plans[cell], cell.seed, cell.rung, cell, cell.id in stored) for cell in cells if cell not in needless]
 
 
 def _rows_from_config(
@@ -144,14 +151,18 @@ def _rows_from_config(
         )
     length, has_base = min(QUERY_LENGTH, settings.query_length), bool(settings.base)
     defenses, attacks = plugins_of(chosen, registry, settings)
+    plans: dict[object, PlannedCell] = {}
 
-    def plan(defense: Defense, attack: Attack) -> PlannedCell:
-        count = min(queries, (settings.query_tokens or queries * length) * attack.budget_factor() / length)
-        return PlannedCell(settings, config, shape, device, dtype, data, defense, attack, count, length, has_base)
+    def plan(defense: Defense, attack: Attack, budget: Budget) -> PlannedCell:
+        supply = query_supply(budget.scaled(attack.budget_factor()), shape)
+        count = min(queries, supply / length) if supply else queries
+        capped = settings.model_copy(update=budget.model_dump())
+        planned = PlannedCell(capped, config, shape, device, dtype, data, defense, attack, count, length, has_base)
+        return plans.setdefault((id(defense), id(attack), budget), planned)
 
-    for defense in defenses:
-        for seed, one in product(settings.seeds, [plan(defense, attack) for attack in attacks]):
-            yield _Row(one, seed)
+    paired = attacks_at_budgets(attacks, as_list(chosen.get("attacks")), registry, settings, shape, has_base)
+    for defense, seed, one in in_order(defenses, settings.seeds, paired):
+        yield _Row(plan(defense, one.attack, one.budget), seed, one.rung)
 
 
 def _shares_scores(record: Record, setup: ModelSetup) -> bool:
@@ -176,6 +187,8 @@ def _forecasts(rows: list[_Row], store: Store, shards: int, started: bool) -> It
             label(plan.defense, defaults),
             label(plan.attack, defaults),
             seed=0,
+            **budget_of(plan.settings, plan.shape).scaled(plan.attack.budget_factor()).model_dump(),
+            rung=0,
             id=None,
             state="stored" if stored else "to run" if usage.applies else "not applicable",
             seconds=0.0,
@@ -188,8 +201,8 @@ def _forecasts(rows: list[_Row], store: Store, shards: int, started: bool) -> It
         )
 
     cached_duration = cache(lambda plan, *done: duration(plan, plan.measured or plan.upper_bound, shards, *done))
-    for plan, seed, cell, stored in rows:
-        found = replace(for_any_seed(plan, stored), seed=seed, id=cell.id if cell else None)
+    for plan, seed, rung, cell, stored in rows:
+        found = replace(for_any_seed(plan, stored), seed=seed, rung=rung, id=cell.id if cell else None)
         if stored:
             yield found
             continue

@@ -12,13 +12,16 @@ import torch
 
 from bench.data.datasets import DATASETS
 from bench.models.cpu.matmul import fast_products, use_fast_linears
+from bench.models.device_policy import policy_for
 from bench.models.hardware import fork_rng
 from bench.runner.fit.memory import uses_autocast
 from bench.runner.fit.trial import PlannedCell, Usage
 from bench.runner.games.rules import kind_of
 from bench.tasks.registry import needs
 
-LAYERS, TOKENS, HEAD_SIZE = 4, (4, 96), 64
+LAYERS, HEAD_SIZE = 4, 64
+CPU_BATCH, GPU_BATCH = (4, 96), (32, 256)
+"""The rows and length of the timed batch. A GPU reaches its rate only on a large one."""
 START_SECONDS = 12.0
 """The time that it takes to import the libraries and read the data."""
 ITEM_TOKENS, SMALL_TASK_TOKENS = 100, 2000
@@ -44,7 +47,7 @@ def duration(cell: PlannedCell, usage: Usage, shards: int, victim_scored: bool, 
     tokens, attack_flops = 0 if deployed else usage.calibration_tokens, 0.0
     if usage.applies:
         attack_flops = min(usage.passes * cell.pass_flops + usage.algebra_flops, cell.flop_cap)
-        if not usage.finished and math.isfinite(cell.flop_cap):
+        if (cell.attack.scales or not usage.finished) and math.isfinite(cell.flop_cap):
             attack_flops = cell.flop_cap
     if usage.applies and kind_of(cell.attack).scores_tasks:
         models = 1 + (not victim_scored) + (usage.changes_outputs and not deployed)
@@ -52,7 +55,7 @@ def duration(cell: PlannedCell, usage: Usage, shards: int, victim_scored: bool, 
         milestones = len(settings.milestones) if usage.backward_layers else 0
         tokens += milestones * _scored_tokens(cell, min(settings.milestone_limit, settings.limit or math.inf))
     seconds = attack_flops / speed.training + tokens * cell.shape.model_flops / speed.inference
-    return seconds if cell.device == "cpu" else seconds / shards
+    return seconds / shards if policy_for(cell.device).accelerator else seconds
 
 
 def _scored_tokens(cell: PlannedCell, limit: float) -> float:
@@ -68,7 +71,7 @@ def speed_of(cell: PlannedCell) -> Speed:
     if cell.device.startswith("cuda") and not torch.cuda.is_available():
         return ABSENT_GPU
     shape = cell.shape
-    width = max(min(shape.width, 1024 if cell.device == "cpu" else 4096) // HEAD_SIZE, 1) * HEAD_SIZE
+    width = max(min(shape.width, 4096 if policy_for(cell.device).accelerator else 1024) // HEAD_SIZE, 1) * HEAD_SIZE
     return _measure(cell.device, cell.dtype, uses_autocast(cell), width, shape.mlp_width * width // shape.width)
 
 
@@ -94,7 +97,7 @@ def _measure(device: str, dtype: str, autocast: bool, width: int, mlp_width: int
     sizes = {"hidden_size": width, "intermediate_size": mlp_width, "num_attention_heads": width // HEAD_SIZE}
     with fork_rng(), torch.device(device):
         net = LlamaModel(LlamaConfig(vocab_size=8, num_hidden_layers=LAYERS, **sizes))
-        ids = torch.randint(8, TOKENS)
+        ids = torch.randint(8, GPU_BATCH if policy_for(device).accelerator else CPU_BATCH)
     flops = 2.0 * net.num_parameters() * ids.numel()
     training = 3 * flops / seconds(train)
     use_fast_linears(net.to(getattr(torch, dtype)).requires_grad_(False))
