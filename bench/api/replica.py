@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Literal, cast
 
 import torch
@@ -13,10 +14,11 @@ from bench.api.budget import Meter
 from bench.models.anatomy import EMBED, Part
 from bench.models.batch import Batch
 from bench.models.chunked_loss import RowLoss, chunked_loss
+from bench.models.device_policy import policy_for
 from bench.models.flops import backward_flops, forward_flops
 from bench.models.forward import Network, check_inputs
 from bench.models.parameter_store import ParameterStore, SharedWeights
-from bench.models.shards import local_rows, local_tensor
+from bench.models.shards import is_shard, local_tensor
 from bench.models.ties import untie
 from bench.models.weights import LazyTensors
 
@@ -39,7 +41,10 @@ class Replica:
         shared: SharedWeights | None = None,
         starts: Collection[int] = (),
     ) -> None:
-        self._network, self._meter, self._autocast, self._starts = network, meter, autocast, starts
+        self._network, self._meter, self._starts = network, meter, starts
+        self.autocast = autocast
+        """Whether a pass that computes gradients multiplies in bfloat16."""
+        self._lent: dict[str, Tensor] = {}
         self._start: int | None = None
         self.anatomy = network.anatomy
         self.device: torch.device = network.net.device
@@ -55,23 +60,57 @@ class Replica:
     @property
     def weights(self) -> Mapping[str, nn.Parameter]:
         """Every parameter by name, frozen outside training. If the model is sharded, change them only with `load`."""
-        return cast("Mapping[str, nn.Parameter]", LazyTensors(self._store.parameters, self._store.for_attack))
+        return cast("Mapping[str, nn.Parameter]", LazyTensors(self._store.parameters, self._lend))
 
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor], status: WeightStatus = "estimate") -> None:
-        """Copy these values into the weights of the same names, and give those weights this status."""
-        self.mark(weights, status)
+        """Copy these values into the weights of the same names, and give those weights this status.
+
+        With a 16-bit victim, a layer's matrix is rounded to the victim's dtype, as scoring would round it, unless it
+        has been trained in full or taken from `weights`.
+        """
         for name, value in weights.items():
-            weight = self._store.materialize(name)
-            if value.shape != weight.shape:
-                raise ValueError(f"{name} has shape {self.anatomy.shapes[name]}, not {tuple(value.shape)}.")
-            local_tensor(weight).copy_(local_rows(value, weight))
+            self._store.write(name, value)
+        self.mark(weights, status)
 
     def mark(self, names: Collection[str], status: WeightStatus) -> None:
         """Set the status of the named weights, and of any that are tied to them."""
         canonical = self.anatomy.canonical
         marked = {canonical[name] for name in names}
         self.status.update({name: status for name, first in canonical.items() if first in marked})
+        if status != "estimate":
+            lent = [name for name in self._lent if canonical[name] in marked]
+            self._lent.update({name: _fingerprint(self._store.parameters[name]) for name in lent})
+
+    @contextmanager
+    def trial(self, names: Collection[str]) -> Iterator[None]:
+        """Restore the named weights and their status when the block ends.
+
+        It needs less memory than `copy_of`, since it copies only the weights that would be changed in place.
+        """
+        store, canonical = self._store, self.anatomy.canonical
+        store.check_current()
+        firsts = {canonical[name] for name in names}
+        status = {name: self.status[name] for name, first in canonical.items() if first in firsts}
+        shared, deferred = firsts & store.shared, {name: store.deferred[name] for name in firsts & set(store.deferred)}
+
+        def held(name: str) -> Tensor:
+            weight = store.parameters[name]
+            own = weight.dtype == torch.float32 and name not in shared and name not in deferred
+            return local_tensor(weight).clone() if own or is_shard(weight) else weight.data
+
+        values = {name: held(name) for name in firsts}
+        try:
+            yield
+        finally:
+            for name, value in values.items():
+                if is_shard(weight := store.parameters[name]):
+                    local_tensor(weight).copy_(value)
+                else:
+                    weight.data = value
+            store.shared |= shared
+            store.deferred |= deferred
+            self.status |= status
 
     def untie(self) -> None:
         """Give a tied head a matrix of its own, so that it and the embeddings can change apart."""
@@ -122,12 +161,18 @@ class Replica:
             dict.fromkeys(self._store.parameters[name] for name in head if self._store.parameters[name].requires_grad)
         )
         halvings = math.ceil(self._network.microbatch_splits / 2)
-        rows = max(LOGITS_AT_ONCE // self.anatomy.config.vocab_size >> halvings, 1)
+        rows = max(policy_for(self.device).logits_at_once // self.anatomy.config.vocab_size >> halvings, 1)
         losses = chunked_loss(self._body(part, batch, inputs), self._head, trained, loss, rows)
         return self._charge_on_backward(losses, part, batch, inputs)
 
+    def _lend(self, name: str) -> Tensor:
+        weight = self._store.for_attack(name)
+        if self.status[name] != "estimate" and name not in self._lent and weight is self._store.parameters[name]:
+            self._lent[name] = _fingerprint(weight)
+        return weight
+
     def _body(self, part: Part, batch: Batch, inputs: Tensor | None) -> Tensor:
-        self._store.check_current()
+        self._store.prepare(part)
         check_inputs(part, batch, inputs)
         self._meter.charge(forward_flops(self.anatomy, part, batch))
         shared = self._shared
@@ -141,7 +186,7 @@ class Replica:
             return self._network.head(hidden).float()
 
     def _precision(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast and torch.is_grad_enabled())
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast and torch.is_grad_enabled())
 
     def _charge_on_backward(self, output: Tensor, part: Part, batch: Batch, inputs: Tensor | None) -> Tensor:
         if output.requires_grad:
@@ -159,3 +204,18 @@ def parameter_store_of(replica: Replica) -> ParameterStore:
     It is not a member of `Replica`, because the store's network runs without being charged to the budget.
     """
     return replica._store
+
+
+def note_writes(replica: Replica) -> None:
+    """Mark as estimates the weights that an attack has changed in place since their status was set."""
+    parameters = replica._store.parameters
+    lent = [(name, before) for name, before in replica._lent.items() if replica.status[name] != "estimate"]
+    replica.mark([name for name, before in lent if not torch.equal(before, _fingerprint(parameters[name]))], "estimate")
+
+
+@torch.no_grad()
+def _fingerprint(weight: Tensor) -> Tensor:
+    """Return a weight's sums along its first and last axes, which any real change moves. It stays on the device."""
+    if weight.ndim < 2:
+        return weight.to(torch.float32, copy=True)
+    return torch.cat([weight.sum(axis, dtype=torch.float32).flatten() for axis in (0, -1)])

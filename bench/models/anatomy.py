@@ -124,6 +124,8 @@ class Anatomy:
         self._trace(net)
         self.packs = False
         """Whether several queries can be packed into one row without affecting each other. `examine` sets it."""
+        self.varlen = False
+        """Whether such a row can use the variable-length attention kernel on this device. `examine` sets it."""
 
     @property
     def whole(self) -> Part:

@@ -6,15 +6,19 @@ import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, groupby
+from itertools import chain, groupby
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from bench.models.device_policy import policy_for
+
 LONGEST_ROW = 2048
 """The most tokens that are packed into a single row on a CPU. A row's mask grows with the square of its length."""
+PINNED_BYTES = 2**24
+"""The largest tensor that `upload` first copies to pinned memory, which PyTorch keeps for reuse."""
 PASS_TOKENS = 1024
-"""The default for the setting `pass_tokens`: the most tokens in one forward pass."""
 
 
 @dataclass(frozen=True)
@@ -66,25 +70,29 @@ class Batch:
     @cached_property
     def ids(self) -> Tensor:
         """The token ids of all queries, concatenated, on the CPU."""
-        return torch.tensor([token for query in self.queries for token in query.ids])
+        return torch.from_numpy(np.fromiter(chain(*(query.ids for query in self.queries)), np.int64, self.tokens))
 
     @cached_property
     def positions(self) -> Tensor:
         """Each token's position within its own query."""
-        return torch.tensor([position for query in self.queries for position in range(len(query))])
+        return torch.from_numpy(_ranges([0] * len(self.queries), list(map(len, self.queries))))
 
     @property
     def before_answer(self) -> Tensor:
         """The indices of the tokens whose next token, `ids[index + 1]`, belongs to an answer."""
-        starts = torch.tensor([max(query.answer, 1) for query in self.queries for _ in query.ids])
-        return (self.positions >= starts).nonzero()[:, 0] - 1
+        starts = np.repeat([max(query.answer, 1) for query in self.queries], list(map(len, self.queries)))
+        return (self.positions >= torch.from_numpy(starts)).nonzero()[:, 0] - 1
+
+
+def _ranges(starts: Sequence[int], lengths: Sequence[int]) -> np.ndarray:
+    """Concatenate the ranges that have these starts and lengths."""
+    return np.arange(sum(lengths)) + np.repeat(np.add(starts, lengths) - np.cumsum(lengths), lengths)
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy a tensor to `device` without waiting for the device's queued work.
-
-    The non-blocking copy is safe because the source is not in pinned memory.
-    """
+    """Copy a tensor to `device` without waiting for the device's queued work. The source may be changed at once."""
+    if device.type == "cuda" and tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes <= PINNED_BYTES:
+        tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)  # CUDA may make any other copy wait.
     return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
 
 
@@ -92,25 +100,32 @@ class Layout:
     """Arranges some of a batch's queries into `[rows, length]`, padded on the right. A row may hold several queries."""
 
     def __init__(self, batch: Batch, rows: list[list[int]], device: torch.device) -> None:
-        starts = [0, *accumulate(map(len, batch.queries))]
-        filled = [[token for query in row for token in range(starts[query], starts[query + 1])] for row in rows]
         self.lengths = [[len(batch.queries[query]) for query in row] for row in rows]
-        self.shape = (len(rows), max(map(len, filled)))
-        tokens = torch.tensor([token for row in filled for token in row])
-        slots = [number * self.shape[1] + column for number, row in enumerate(filled) for column in range(len(row))]
-        self.tokens, self._slots = upload(tokens, device), upload(torch.tensor(slots), device)
-        self.ids = self.spread(upload(batch.ids, device))
+        filled, order = list(map(sum, self.lengths)), list(chain(*rows))
+        self.shape = (len(rows), max(filled))
+        self.in_order = order == list(range(len(batch.queries))) and min(filled) == max(filled)
+        """Whether the rows hold the whole batch in its own order with no padding, so that nothing has to move."""
+        starts = np.cumsum([0, *map(len, batch.queries)])[order].tolist()
+        tokens = _ranges(starts, list(chain(*self.lengths)))
+        slots = _ranges(range(0, len(rows) * self.shape[1], self.shape[1]), filled)
+        laid = np.zeros((2, len(rows) * self.shape[1]), np.int64)
+        laid[:, slots] = batch.ids.numpy()[tokens], batch.positions.numpy()[tokens]
+        self.tokens, self._slots = upload(torch.from_numpy(np.stack([tokens, slots])), device)
+        self.ids, positions = upload(torch.from_numpy(laid), device).unflatten(1, self.shape)
         # transformers starts a new sequence wherever the positions don't go up by one.
-        self.positions = self.spread(upload(batch.positions, device)) if any(len(row) > 1 for row in rows) else None
+        self.positions = positions if any(len(row) > 1 for row in rows) else None
 
     def spread(self, flat: Tensor) -> Tensor:
-        """Arrange a `[batch tokens, ...]` tensor into this layout's `[rows, length, ...]`, padding with zeros."""
+        """Copy a `[batch tokens, ...]` tensor into this layout's `[rows, length, ...]`, padding with zeros."""
+        if self.in_order:
+            return flat.unflatten(0, self.shape).clone(memory_format=torch.contiguous_format)
         rows = flat.new_zeros(self.shape[0] * self.shape[1], *flat.shape[1:])
         return rows.index_copy(0, self._slots, flat.index_select(0, self.tokens)).unflatten(0, self.shape)
 
     def gather(self, rows: Tensor) -> Tensor:
         """Drop the padding from a `[rows, length, ...]` tensor, leaving one row for each of `self.tokens`."""
-        return rows.reshape(self.shape[0] * self.shape[1], -1).index_select(0, self._slots)
+        flat = rows.reshape(self.shape[0] * self.shape[1], -1)
+        return flat if self.in_order else flat.index_select(0, self._slots)
 
 
 def lay_out(batch: Batch, pack: bool, hidden_size: int, device: torch.device, single: bool = False) -> list[Layout]:
@@ -125,7 +140,7 @@ def lay_out(batch: Batch, pack: bool, hidden_size: int, device: torch.device, si
         groups = groupby(longest_first, key=lambda query: single or (lengths[query] ** 2).bit_length())
         return [Layout(batch, [[query] for query in group], device) for _, group in groups]
 
-    if device.type == "cpu" and batch.tokens <= LONGEST_ROW:  # On a CPU, `SegmentedMask` makes one long row cheap.
+    if not policy_for(device).accelerator and batch.tokens <= LONGEST_ROW:  # `SegmentedMask` makes a long row cheap.
         return [Layout(batch, [longest_first], device)]
 
     def fill(count: int) -> list[list[int]]:

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from bench.models.anatomy import EMBED, Part
-from bench.models.batch import PASS_TOKENS, Batch, Query
+from bench.models.batch import Batch, Query, upload
+from bench.models.device_policy import policy_for
 from bench.models.forward import Network
 from bench.models.shards import BatchShard, copyable, full_tensor, is_sharded
 
@@ -25,7 +26,8 @@ if TYPE_CHECKING:
 
 HELD_VALUES = 2**26
 """The most hidden-state values kept between layers. If a layer has more weights than this, that number is used."""
-HEAD_ROWS = 256
+PASS_TOKENS = 4096
+"""The most tokens in one pass. That keeps a GPU busy in float32, and needs little memory."""
 
 
 @torch.no_grad()
@@ -56,10 +58,11 @@ def answer_losses(
     layer_size = sum(math.prod(anatomy.shapes[name]) for name in anatomy.layer_weights([0]))
     chunks = list(Batch(samples).split(max(HELD_VALUES, layer_size) // anatomy.hidden_size))
     found: list[float] = []
+    pass_tokens = min(policy_for(device).pass_tokens, PASS_TOKENS)
     with torch.autocast(device.type, enabled=False), loaded(anatomy.embedding_weights + anatomy.head_weights):
         for done, chunk in enumerate(chunks):
             share = BatchShard(chunk) if sharded else None
-            batches = list((share.batch if share else chunk).split(PASS_TOKENS))
+            batches = list((share.batch if share else chunk).split(pass_tokens))
             hidden = [network.body(Part(EMBED, EMBED), batch) for batch in batches]
             for layer in range(count):
                 advance(done * count + layer, len(chunks) * count)
@@ -77,8 +80,9 @@ def answer_losses(
 def _token_losses(network: Network, batch: Batch, hidden: Tensor) -> Tensor:
     """Return, for each token, the loss on the next token if that belongs to an answer, and otherwise 0."""
     losses = hidden.new_zeros(batch.tokens)
-    for rows in filter(len, batch.before_answer.split(HEAD_ROWS)):
-        answers = batch.ids[rows + 1].to(hidden.device)
+    at_once = max(policy_for(hidden.device).logits_at_once // network.anatomy.config.vocab_size, 1)
+    for places in filter(len, batch.before_answer.split(at_once)):
+        rows, answers = (upload(numbers, hidden.device) for numbers in (places, batch.ids[places + 1]))
         losses[rows] = cross_entropy(network.head(hidden[rows]), answers, reduction="none")
     return losses
 

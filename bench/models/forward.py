@@ -7,7 +7,7 @@ its layers that note their arguments, and then call the real layers with those.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,15 +15,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from bench.models import compiling
 from bench.models.anatomy import EMBED, Anatomy, Part
 from bench.models.batch import Batch, Layout, Query, lay_out
 from bench.models.cpu.masks import declare_packing, segmented
 from bench.models.cpu.matmul import fast_products, use_fast_linears
+from bench.models.device_policy import policy_for, without_cudnn_attention
 from bench.models.overflow import check_overflow
 from bench.models.proof import verify_split
 from bench.models.rope import rescales_rope, rope_key
 from bench.models.shards import BatchShard, is_sharded
 from bench.models.taps import Call, CapturedIO, capture_io, first_tensor, input_of, with_input
+from bench.models.varlen import Segments, compute_dtype, varlen_attention
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -50,10 +53,21 @@ class _StandIn(nn.Module):
         return (hidden, *[None] * (self._outputs - 1)) if self._outputs else hidden
 
 
-def _run_layer(layer: nn.Module, call: Call, hidden: Tensor) -> Tensor:
-    args, kwargs = with_input(call, hidden)
-    with fast_products():
-        return first_tensor(layer(*args, **kwargs))
+@contextmanager
+def _attention(segments: Segments | None) -> Iterator[None]:
+    with without_cudnn_attention(), varlen_attention(segments) if segments else nullcontext():
+        yield
+
+
+def _call_layer(layer: nn.Module, call: Call) -> Tensor:
+    return first_tensor(layer(*call[0], **call[1]))
+
+
+def _run_layer(layer: nn.Module, call: Call, segments: Segments | None, compilable: bool, hidden: Tensor) -> Tensor:
+    """Run one layer. It chooses its own kernels, since activation checkpointing calls it again in the backward pass."""
+    call = with_input(call, hidden)
+    with fast_products(), _attention(segments):
+        return compiling.call(_call_layer, layer, call) if compilable else _call_layer(layer, call)
 
 
 def _as_layers_forward(layer: nn.Module, work: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
@@ -86,6 +100,11 @@ class Network:
         self.anatomy = anatomy
         self._layers = net.get_submodule(anatomy.layers_name)
         self._sharded = is_sharded(net)
+        # A module that a defense put in the place of attention expects a mask that is a tensor.
+        types = {name: type(module).__name__ for name, module in net.named_modules()}
+        self._own_attention = all(
+            types.get(name) == anatomy.module_types[name] for name, alone in anatomy.cuttable.items() if not alone
+        )
         use_fast_linears(net)
         self.activation_checkpointing = self._sharded
         """Whether each layer's activations are computed again in the backward pass, instead of being kept."""
@@ -117,7 +136,8 @@ class Network:
 
         All ranks split a batch in the same way, so they make the same number of passes.
         """
-        kinds = [rope_key(self.anatomy.config, len(query)) for query in batch.queries]
+        keys = {length: rope_key(self.anatomy.config, length) for length in set(map(len, batch.queries))}
+        kinds = [keys[len(query)] for query in batch.queries]
         if len(set(kinds)) == 1:
             return self._in_microbatches(part, batch, inputs, modules)
         rows = torch.arange(batch.tokens, device=self.net.device).split([len(query) for query in batch.queries])
@@ -155,6 +175,10 @@ class Network:
         self.activation_checkpointing = True
         return True
 
+    def restore_speed(self) -> None:
+        """Undo `reduce_memory`."""
+        self.activation_checkpointing, self.microbatch_splits = self._sharded, 0
+
     def _through(self, part: Part, batch: Batch, inputs: Tensor | None, modules: Sequence[str]) -> list[Tensor]:
         """Return the part's output, followed by the input and output of each of `modules`."""
         if inputs is not None and part.module and self.anatomy.cuttable.get(part.module):
@@ -164,14 +188,32 @@ class Network:
                     0
                 ]
             ]
-        layouts = lay_out(batch, self.anatomy.packs, self.anatomy.hidden_size, self.net.device, self._sharded)
+        anatomy, device, segments = self.anatomy, self.net.device, self._segments(batch)
+        if segments:
+            layouts = [Layout(batch, [list(range(len(batch.queries)))], device)]
+        else:
+            layouts = lay_out(batch, anatomy.packs, anatomy.hidden_size, device, self._sharded)
+        # Compiled code would miss the hooks that tap modules. Experts and recurrent layers branch on their data, and
+        # activation checkpointing needs both of a layer's passes to take the same path.
+        compilable = anatomy.packs and not (modules or anatomy.experts or self.activation_checkpointing)
         results = []
         for layout in layouts:
             with capture_io(self.net, modules) as seen:
-                output = self._run_rows(part, layout, None if inputs is None else layout.spread(inputs))
+                spread = None if inputs is None else layout.spread(inputs)
+                output = self._run_rows(part, layout, spread, segments, compilable)
             results.append([layout.gather(rows) for rows in (output, *(t for name in modules for t in seen[name]))])
+        if layouts[0].in_order:
+            return results[0]
         order = torch.cat([layout.tokens for layout in layouts]).argsort()
         return [torch.cat(pieces).index_select(0, order) for pieces in zip(*results, strict=True)]
+
+    def _segments(self, batch: Batch) -> Segments | None:
+        """Return the batch's segments if it can run as one row, with the variable-length kernel."""
+        anatomy, device = self.anatomy, self.net.device
+        if not (anatomy.packs and anatomy.varlen and self._own_attention) or batch.tokens == len(batch.queries):
+            return None
+        half = compute_dtype(device, self.net.dtype).itemsize == 2
+        return Segments.of(list(map(len, batch.queries)), device) if half else None
 
     def head(self, hidden: Tensor) -> Tensor:
         """Compute logits from the last layer's output, with the model's own code, including any soft cap or scale."""
@@ -183,7 +225,9 @@ class Network:
             check_overflow(logits.amax(-1), torch.float16, "The model's logits")
         return logits
 
-    def _run_rows(self, part: Part, layout: Layout, inputs: Tensor | None) -> Tensor:
+    def _run_rows(
+        self, part: Part, layout: Layout, inputs: Tensor | None, segments: Segments | None, compilable: bool
+    ) -> Tensor:
         calls: list[Call] = []
         needed = min(max(part.last, 0) + 1, self.anatomy.num_layers)
 
@@ -194,18 +238,25 @@ class Network:
             return input_of(call)
 
         positions = {} if layout.positions is None else {"position_ids": layout.positions}
-        with self._with_stand_ins(note, needed), declare_packing(packed=bool(positions)), suppress(_Done):
+        with (
+            self._with_stand_ins(note, needed),
+            declare_packing(bool(positions)),
+            _attention(segments),
+            suppress(_Done),
+        ):
             self.net(layout.ids, use_cache=False, **positions)
         if rescales_rope(self.anatomy.config, max(map(max, layout.lengths))):
             self.body(Part(EMBED, EMBED), Batch([Query((0,))]))
-        if layout.ids.is_cpu and len(layout.lengths) == 1 and len(layout.lengths[0]) > 1:
+        if not policy_for(self.net.device).accelerator and len(layout.lengths) == 1 and len(layout.lengths[0]) > 1:
             calls = _with_segmented_masks(calls, layout.lengths[0])
         if part.module and inputs is not None:
             layer = self._layers[part.first]
-            return _as_layers_forward(layer, partial(self._run_module, part.module, layer, calls[part.first]), inputs)
+            work = partial(self._run_module, part.module, layer, calls[part.first])
+            with _attention(segments):
+                return _as_layers_forward(layer, work, inputs)
         hidden = input_of(calls[0]) if inputs is None else inputs
         for index in range(max(part.first, 0), min(part.last + 1, self.anatomy.num_layers)):
-            run = partial(_run_layer, self._layers[index], calls[index])
+            run = partial(_run_layer, self._layers[index], calls[index], segments, compilable)
             recompute = self.activation_checkpointing and torch.is_grad_enabled()
             hidden = checkpoint(run, hidden, use_reentrant=False) if recompute else run(hidden)
         return hidden
@@ -249,6 +300,7 @@ def check_inputs(part: Part, batch: Batch, inputs: Tensor | None) -> None:
 
 def examine(net: PreTrainedModel) -> Network:
     """Wrap a model as a `Network`, after checking on a few tokens that its parts compute what the whole does."""
-    network = Network(net, Anatomy(net))
-    verify_split(net, network.anatomy, network.run)
+    with without_cudnn_attention():
+        network = Network(net, Anatomy(net))
+        verify_split(net, network.anatomy, network.run)
     return network

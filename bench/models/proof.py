@@ -12,8 +12,10 @@ from torch import Tensor
 from bench.common.errors import InputError
 from bench.models.anatomy import EMBED, Anatomy, Part, within
 from bench.models.batch import Batch, Query
+from bench.models.device_policy import policy_for
 from bench.models.overflow import check_overflow
 from bench.models.taps import CapturedIO, capture_io
+from bench.models.varlen import kernel_is_right
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -30,7 +32,8 @@ _UNSUPPORTED_CALL_ERRORS = (TypeError, ValueError, RuntimeError, LookupError, At
 def verify_split(net: PreTrainedModel, anatomy: Anatomy, run: Run) -> None:
     """Raise `InputError` unless the model is causal, and running its blocks one by one reproduces its logits.
 
-    This also sets `anatomy.packs`, and removes from `anatomy.cuttable` each module that fails when run alone.
+    This also sets `anatomy.packs` and `anatomy.varlen`, and removes from `anatomy.cuttable` each module that fails
+    when run alone.
     """
     half = net.dtype != torch.float32
     layers = [f"{anatomy.layers_name}.{index}" for index in range(anatomy.num_layers)]
@@ -63,6 +66,23 @@ def verify_split(net: PreTrainedModel, anatomy: Anatomy, run: Run) -> None:
         for name in names:
             if not (name in truth and _runs_alone(run, Part(index, index, name), *truth[name], half)):
                 del anatomy.cuttable[name]
+    if anatomy.packs and policy_for(net.device).accelerator and anatomy.config._attn_implementation == "sdpa":
+        anatomy.varlen = True  # `run` reads this, so it is set before it is checked.
+        anatomy.varlen = _varlen_reproduces_logits(net, run, anatomy, logits)
+
+
+def _varlen_reproduces_logits(net: PreTrainedModel, run: Run, anatomy: Anatomy, logits: Tensor) -> bool:
+    """Whether the variable-length kernel is right on this device, and the model gives `logits` with it."""
+    half = net.dtype != torch.float32
+    with suppress(*_UNSUPPORTED_CALL_ERRORS):
+        configs = anatomy.config.per_layer_config
+        sizes = {getattr(c, "head_dim", None) or anatomy.hidden_size // c.num_attention_heads for c in configs}
+        # A replica trains in bfloat16 whatever the victim's dtype.
+        dtypes = {torch.bfloat16, net.dtype} - {torch.float32}
+        if all(kernel_is_right(net.device, dtype, size) for dtype in dtypes for size in sizes):
+            with torch.autocast(net.device.type, torch.bfloat16, enabled=not half):
+                return _isolates_queries(run, anatomy) and _same_logits(run(anatomy.whole, _PROBE, None), logits, True)
+    return False
 
 
 def _run_separately(net: PreTrainedModel, modules: Sequence[str]) -> tuple[Tensor, CapturedIO]:

@@ -5,12 +5,18 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from bench.common import distributed
 from bench.common.errors import NotReplayable
 from bench.common.tensor_files import read_tensors, write_tensors
+from bench.models.device_policy import policy_for
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -48,17 +54,48 @@ class CheckpointStore:
         self.unsaved_seconds = self.write_seconds = 0.0
         self.saved_at = time.monotonic()
         self._stages = self._slot = 0
+        self._writing: Future[None] | None = None
 
     def next_stage(self) -> dict[str, Any] | None:
         """Begin a stage. Returns its checkpoint, if a stopped run left one."""
         self._stages += 1
         return self._read() if self.folder else None
 
-    def write(self, state: dict[str, Any]) -> None:
-        """Write a checkpoint, alternating between two files so that all ranks always share a complete one."""
+    def write(self, state: dict[str, Any], device: torch.device) -> None:
+        """Write a checkpoint, alternating between two files so that all ranks always share a complete one.
+
+        On a GPU, this only queues the copies to the host, and a thread writes the file. A CPU writes it at once, which
+        needs no second copy of the tensors.
+        """
+        self.wait()
+        distributed.barrier()  # No rank may replace the older file before every rank has the newer one.
         started, self._slot = time.monotonic(), (self._slot + 1) % min(distributed.world_size(), 2)
+        state, path = {**state, "notes": self.monitor and self.monitor.notes()}, self._path(self._slot)
+        if policy_for(device).accelerator:
+            state = tree_map_only(Tensor, _copy_to_host, state)
+            copied = torch.get_device_module(device).Event()
+            copied.record(torch.get_device_module(device).current_stream(device))
+            thread = ThreadPoolExecutor(1)
+            self._writing = thread.submit(self._write, path, state, started, copied.synchronize)
+            thread.shutdown(wait=False)
+        else:
+            self._write(path, state, started, lambda: None)
+
+    @property
+    def busy(self) -> bool:
+        """Whether a checkpoint is still being written."""
+        return self._writing is not None and not self._writing.done()
+
+    def wait(self) -> None:
+        """Wait until the last checkpoint has been written."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _write(self, path: Path, state: dict[str, Any], started: float, wait_for_copies: Callable[[], None]) -> None:
+        wait_for_copies()
         try:
-            write_tensors(self._path(self._slot), {**state, "notes": self.monitor and self.monitor.notes()})
+            write_tensors(path, state)
         except (OSError, TypeError) as error:
             log.warning("No checkpoint could be saved (%s). Training goes on, and would be lost if stopped.", error)
         self.saved_at = time.monotonic()
@@ -76,3 +113,12 @@ class CheckpointStore:
     def _path(self, slot: int) -> Path:
         assert self.folder
         return self.folder / f"stage-{self._stages}.process-{distributed.rank()}.{slot}.safetensors"
+
+
+def _copy_to_host(tensor: Tensor) -> Tensor:
+    """Queue a copy of the tensor to the host. Later work on the device follows the copy, and so can't change it."""
+    try:
+        host = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+    except RuntimeError:  # There is too little memory that can be pinned, so this copy blocks.
+        host = torch.empty_like(tensor, device="cpu")
+    return host.copy_(tensor.detach(), non_blocking=True)

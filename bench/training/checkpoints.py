@@ -9,12 +9,16 @@ from __future__ import annotations
 import logging
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from statistics import fmean
 from typing import Any
 
 from torch import Tensor
 
 from bench.common import distributed
 from bench.common.errors import NotReplayable
+from bench.models.device_policy import policy_for
 from bench.training.interruption import Interruption
 from bench.training.learner import Learner
 from bench.training.session import Session
@@ -26,6 +30,9 @@ WRITING_SHARE = 0.1
 """Checkpoints are `INTERVAL` seconds apart, unless writing them would then take over this share of the time."""
 CHEAP = 10.0
 """Finished stages are not saved until they have taken this many seconds in all, since rerunning them is cheap."""
+WRITTEN_PER_SECOND = 1e8
+"""How many trained numbers are assumed to be saved in a second, with AdamW's moments, until a write has been timed."""
+COMPARED_LOSSES = 256
 
 
 class StageCheckpoint:
@@ -39,10 +46,20 @@ class StageCheckpoint:
         self._done, self._finished = 0, saved is not None and saved["next"] is None
         self._before: dict[str, Any] = {}
         self._opened = time.monotonic()
-        self.interruption = Interruption(enabled=checkpoints.folder is not None)
+        self._interruption = Interruption(enabled=checkpoints.folder is not None)
+        checkpoints.write_seconds = sum(learner.sizes.values()) / WRITTEN_PER_SECOND
         if saved:
             learner.await_checkpoint()
             self._restore_monitor()
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Delay Ctrl-C and SIGTERM within the block until a checkpoint is saved, and finish writing at its end."""
+        with self._interruption:
+            try:
+                yield
+            finally:
+                self._checkpoints.wait()
 
     @property
     def replaying(self) -> bool:
@@ -71,26 +88,35 @@ class StageCheckpoint:
         """Restore the session to its state at `begin`, so that the step can be tried again."""
         self._session.restore(self._before)
 
-    def between_passes(self, first_loss: Tensor) -> None:
+    def between_passes(self, first_losses: Tensor) -> None:
         """After a microbatch, save a checkpoint if one is due, and stop if the run was interrupted.
 
-        The checkpoint holds the loss of this step's first microbatch. A resumed run must reproduce that loss, which
+        The checkpoint holds the first losses of this step's first microbatch. A resumed run must reproduce them, which
         shows that its replay was right.
         """
         if self._saved:
             expected, self._saved = self._saved["next"], None
             # After a finished stage there may be a last step, which the budget cuts short again.
-            if expected is not None and not math.isclose(first_loss.item(), expected, rel_tol=1e-3, abs_tol=1e-6):
+            if expected is not None and not self._reproduces(expected, first_losses):
                 raise NotReplayable
         checkpoints = self._checkpoints
         if checkpoints.folder is None:
             return
-        due = time.monotonic() - checkpoints.saved_at >= max(INTERVAL, checkpoints.write_seconds / WRITING_SHARE)
-        dues, signals = zip(*distributed.all_gather((due, self.interruption.signal)), strict=True)
-        if (any(dues) or any(signals)) and self._done > self._saved_steps and first_loss.isfinite():
-            self._save(first_loss.item())
+        interval = max(INTERVAL, checkpoints.write_seconds / WRITING_SHARE)
+        due = not checkpoints.busy and time.monotonic() - checkpoints.saved_at >= interval
+        dues, signals = zip(*distributed.all_gather((due, self._interruption.signal)), strict=True)
+        if (all(dues) or any(signals)) and self._done > self._saved_steps and first_losses.isfinite().all():
+            self._save({"count": len(first_losses), "losses": first_losses[:COMPARED_LOSSES].tolist()})
         if any(signals):
-            self.interruption.stop(max(signals))
+            self._finish_writing()
+            self._interruption.stop(max(signals))
+
+    def _reproduces(self, expected: dict[str, Any], losses: Tensor) -> bool:
+        """Compare the losses that both runs have, since their passes may differ in size."""
+        pairs = list(zip(expected["losses"], losses[:COMPARED_LOSSES].tolist(), strict=False))
+        # In 16 bits, another size of pass or another kernel rounds differently.
+        alike = expected["count"] == len(losses) and not policy_for(losses.device).accelerator
+        return math.isclose(*map(fmean, zip(*pairs, strict=True)), rel_tol=1e-3 if alike else 0.03, abs_tol=1e-6)
 
     def end(self, loss: float | None) -> None:
         """Record a finished step's loss, and how the step changed the session."""
@@ -110,16 +136,21 @@ class StageCheckpoint:
         checkpoints, seconds = self._checkpoints, time.monotonic() - self._opened
         if checkpoints.folder is None or self._done == self._saved_steps:
             return
-        if any(distributed.all_gather(checkpoints.unsaved_seconds + seconds >= CHEAP or self.interruption.signal)):
+        worthwhile = checkpoints.unsaved_seconds + seconds >= max(CHEAP, checkpoints.write_seconds / WRITING_SHARE)
+        if any(distributed.all_gather(worthwhile or self._interruption.signal)):
             self._save(None)
+            self._finish_writing()
         else:
             checkpoints.unsaved_seconds += seconds
 
-    def _save(self, next_loss: float | None) -> None:
-        state = self._learner.state(finished=next_loss is None)
-        self._checkpoints.write({"steps": self._steps, "next": next_loss, "learner": state})
-        distributed.barrier()  # A rank that stopped now would make the launcher end those that are still writing.
+    def _save(self, next_losses: dict[str, Any] | None) -> None:
+        state = self._learner.state(finished=next_losses is None)
+        self._checkpoints.write({"steps": self._steps, "next": next_losses, "learner": state}, self._session.device)
         self._saved_steps = self._done
+
+    def _finish_writing(self) -> None:
+        self._checkpoints.wait()
+        distributed.barrier()  # A rank that stopped now would make the launcher end those that are still writing.
 
     def _restore_monitor(self) -> None:
         if self._saved and self._checkpoints.monitor:

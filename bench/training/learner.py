@@ -13,6 +13,7 @@ from torch import Tensor, nn, optim
 
 from bench.api.replica import Replica, parameter_store_of
 from bench.common import distributed
+from bench.models.batch import upload
 from bench.models.shards import full_tensor, is_shard, is_sharded, local_rows, local_tensor
 from bench.training.low_rank import Adapters
 from bench.training.optim import OptimizerFactory
@@ -32,10 +33,17 @@ class Learner:
         masks: Mapping[str, Tensor],
         low_rank: Adapters | None = None,
     ) -> None:
-        """Prepare the named weights for training. If a weight has a mask, only its masked elements are trained."""
+        """Prepare the named weights for training, in full unless they have an adapter in `low_rank`.
+
+        If a weight that is trained in full has a mask, only its masked elements are trained.
+        """
         self._store, self._low_rank = parameter_store_of(replica), low_rank
         self._adapters = low_rank.parameters if low_rank else {}
-        self._weights = {name: self._store.materialize(name) for name in names} | self._adapters
+        adapted = low_rank.sizes if low_rank else {}
+        whole = {name: self._store.materialize(name) for name in names if name not in adapted}
+        self._weights = whole | self._adapters
+        self.sizes = {name: local_tensor(weight).numel() for name, weight in whole.items()} | adapted
+        """How many numbers this rank trains for each weight."""
         self._shards = {name: weight for name, weight in self._weights.items() if is_shard(weight)}
         for self._view in (local_tensor, full_tensor):
             views = {n: nn.Parameter(self._view(w.detach()), requires_grad=False) for n, w in self._shards.items()}
@@ -45,7 +53,7 @@ class Learner:
                 break
         self._rates = [group["lr"] for group in self._optimizer.param_groups]
         self._fixed = {
-            name: (~self._as_stepped(name, mask.to(replica.device)), self._stepped[name].detach().clone())
+            name: (~self._as_stepped(name, upload(mask, replica.device)), self._stepped[name].detach().clone())
             for name, mask in masks.items()
             if name in self._weights
         }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,24 +13,19 @@ from torch import Tensor
 from bench.api.replica import Replica, parameter_store_of
 from bench.api.target import Target
 from bench.common.errors import BudgetSpent
-from bench.models.batch import PASS_TOKENS, Batch
+from bench.models.batch import Batch
 from bench.training.checkpoints import StageCheckpoint
+from bench.training.gradients import Accumulator
 from bench.training.learner import Learner
 from bench.training.low_rank import Adapters, adaptable
 from bench.training.optim import OptimizerFactory, Schedule
+from bench.training.pass_size import PassSize, smallest_pass
+from bench.training.reference_card import rank_for
 from bench.training.session import Session, TrainingStep
 from bench.training.target import session_of
 
 A = TypeVar("A")
-log = logging.getLogger(__name__)
-
-
-def pass_tokens(device: str, trained_share: float) -> int:
-    """Return the default size of a microbatch, in tokens. A larger batch is split, with gradient accumulation.
-
-    A stage that trains most of the weights needs the most memory, and a CPU is as fast on half as many tokens.
-    """
-    return PASS_TOKENS // 2 if device == "cpu" and trained_share > 0.5 else PASS_TOKENS
+pass_tokens = smallest_pass
 
 
 @dataclass(frozen=True)
@@ -59,7 +53,15 @@ class Stage(Generic[A]):
     trial: bool = False
     """Whether the attack will discard the result, as in a rate search. If so, its steps are no milestones."""
     rank: int | None = None
-    """If given, the layers' matrices among `weights` get a LoRA update of this rank, which is merged at the end."""
+    """If given, the layers' matrices among `weights` get a LoRA update of this rank, which is merged at the end.
+
+    Otherwise they are trained in full, except for those that need a LoRA update to fit a GPU of 80 GB.
+    """
+    splittable: bool = True
+    """Whether a batch may be split into microbatches, whose size depends on the device.
+
+    Set it to False if a token's loss depends on other queries, as through a median, or if `ask` draws at random.
+    """
 
 
 def train(target: Target, replica: Replica, stage: Stage[A]) -> list[float]:
@@ -69,17 +71,16 @@ def train(target: Target, replica: Replica, stage: Stage[A]) -> list[float]:
     if not names:
         return []
     replica.mark(names, "estimate")
-    session, adapted = session_of(target), [name for name in names if stage.rank and adaptable(target.anatomy, name)]
-    low_rank = (
-        Adapters(parameter_store_of(replica), adapted, stage.rank, session.generator)
-        if stage.rank and adapted
-        else None
-    )
-    direct = [name for name in names if name not in adapted]
-    learner = Learner(replica, direct, stage.optimizer, target.masks if stage.secured_only else {}, low_rank)
+    session, reused = session_of(target), stage.epochs > 1 or stage.trial
+    low_rank = _adapters(target, replica, stage, names)
+    learner = Learner(replica, names, stage.optimizer, target.masks if stage.secured_only else {}, low_rank)
+    # The record's curve shows where the harness chose a rank.
+    imposed = low_rank.rank if low_rank and not stage.rank else None
+    name = f"{stage.name}, at rank {imposed}" if imposed else stage.name
     checkpoint = StageCheckpoint(session, learner)
-    usual = pass_tokens(replica.device.type, len(names) / len(target.anatomy.shapes))
-    loader = _StageLoader(session, stage, session.pass_tokens or usual)
+    size = PassSize(replica, learner.sizes, session.pass_tokens, reused)
+    loader, cache = _StageLoader(session, stage, size), session.oracle.cache
+    accumulate = Accumulator(stage.loss, parameter_store_of(replica).network, learner, checkpoint, size, cache)
     losses: list[float] = []
 
     def factor() -> float:
@@ -87,25 +88,26 @@ def train(target: Target, replica: Replica, stage: Stage[A]) -> list[float]:
 
     def step(microbatches: list[tuple[Batch, A]]) -> float | None:
         checkpoint.begin()
-        loss = _accumulate_with_retries(stage, microbatches, replica, learner, checkpoint)
-        if loss is not None:
-            if not math.isfinite(loss):
-                raise FloatingPointError(f"The loss of the stage {stage.name!r} is {loss} at step {len(losses) + 1}.")
-            learner.step(factor(), stage.clip)
+        with session.all_or_nothing():
+            loss = accumulate(microbatches, loader.progress)
+            if loss is not None:
+                if not math.isfinite(loss):
+                    raise FloatingPointError(f"The loss of the stage {name!r} is {loss} at step {len(losses) + 1}.")
+                learner.step(factor(), stage.clip)
         checkpoint.end(loss)
         return loss
 
-    with checkpoint.interruption, learner.training():
+    with checkpoint.saving(), learner.training(), cache.during_stage(reused, size.answer_bytes):
         try:
             for microbatches in loader:
                 replayed = checkpoint.replaying
                 if (loss := checkpoint.replay() if replayed else step(microbatches)) is not None:
                     rate = learner.rate(factor())
                     kept, tokens = not stage.trial, sum(batch.tokens for batch, _ in microbatches)
-                    taken = TrainingStep(
-                        stage.name, len(losses) + 1, loss, rate, loader.progress, kept, replayed, tokens
-                    )
                     losses.append(loss)
+                    taken = TrainingStep(
+                        name, len(losses), loss, rate, loader.progress, kept, replayed, tokens, imposed
+                    )
                     session.monitor.step(taken, replica)
         except BudgetSpent as spent:
             session.monitor.stopped(str(spent))
@@ -113,54 +115,28 @@ def train(target: Target, replica: Replica, stage: Stage[A]) -> list[float]:
     return losses
 
 
-def _accumulate_with_retries(
-    stage: Stage[A],
-    microbatches: list[tuple[Batch, A]],
-    replica: Replica,
-    learner: Learner,
-    checkpoint: StageCheckpoint,
-) -> float | None:
-    """Accumulate a step's gradients. After running out of memory, reduce the network's needs and try again."""
-    while True:
-        try:
-            return _accumulate(stage, microbatches, learner, checkpoint)
-        except torch.OutOfMemoryError:
-            if not parameter_store_of(replica).network.reduce_memory(
-                max(len(batch.queries) for batch, _ in microbatches)
-            ):
-                raise
-        learner.zero_grad()
-        checkpoint.undo()
-        log.warning("Out of memory, so less of each batch now runs at once. The result stays the same.")
-
-
-def _accumulate(
-    stage: Stage[A], microbatches: list[tuple[Batch, A]], learner: Learner, checkpoint: StageCheckpoint
-) -> float | None:
-    """Accumulate the gradient of the batch's mean loss. Return that loss, or None if no token has a loss."""
-    tokens = sum(batch.tokens for batch, _ in microbatches)
-    sums, count, first = [], 0, torch.zeros(())
-    for batch, answer in microbatches:
-        losses = stage.loss(batch, answer)
-        if losses.numel():
-            (losses.sum() / tokens).backward()
-            sums.append(losses.detach().sum())
-            first = first if count else sums[0] / losses.numel()
-            count += losses.numel()
-            checkpoint.between_passes(first)
-    if count not in (0, tokens):
-        learner.scale_gradients(tokens / count)
-    return float(sum(torch.stack(sums).tolist())) / count if count else None  # Only here is a loss read back.
+def _adapters(target: Target, replica: Replica, stage: Stage[A], names: list[str]) -> Adapters | None:
+    """Return the low-rank updates that the stage asks for, or that it needs to fit the reference card."""
+    session = session_of(target)
+    card = session.reference
+    adapted = (
+        [name for name in names if adaptable(target.anatomy, name)] if stage.rank else card.to_adapt(target, names)
+    )
+    if not adapted:
+        return None
+    rank, large = stage.rank or rank_for(target.anatomy.hidden_size), not card.holds(target, names)
+    seed = int(torch.randint(2**62, (), generator=session.generator))
+    return Adapters(parameter_store_of(replica), adapted, rank, seed, in_16_bits=large, rescaled=not stage.rank)
 
 
 class _StageLoader(Generic[A]):
     """Yields each step's microbatches with the target's answers, until the epochs or the stage's budget end."""
 
-    def __init__(self, session: Session, stage: Stage[A], pass_tokens: int) -> None:
-        self._stage, self._meter, self._generator = stage, session.meter, session.generator
+    def __init__(self, session: Session, stage: Stage[A], size: PassSize) -> None:
+        self._stage, self._meter, self._session = stage, session.meter, session
         self._start = (self._meter.flops, self._meter.query_tokens)
         self._allowed = (self._meter.flops_left * stage.share, self._meter.tokens_left * stage.share)
-        self._stopped, self._pass_tokens = session.monitor.stopped, pass_tokens
+        self._stopped, self._size = session.monitor.stopped, size
         self._epochs_done = 0.0
 
     @property
@@ -185,9 +161,10 @@ class _StageLoader(Generic[A]):
             if self._epochs_done >= 1:
                 self._stopped("--query-tokens")
                 break
+            pieces = batch.split(self._size.tokens) if stage.splittable else [batch]
             try:
-                with torch.no_grad():
-                    microbatches = [(piece, stage.ask(piece)) for piece in batch.split(self._pass_tokens)]
+                with torch.no_grad(), self._session.all_or_nothing():
+                    microbatches = [(piece, stage.ask(piece)) for piece in pieces]
             except BudgetSpent as spent:
                 self._stopped(str(spent))
                 break
@@ -198,7 +175,8 @@ class _StageLoader(Generic[A]):
                 asked.append(microbatches)
             yield microbatches
         for epoch in range(1, stage.epochs):
-            for number, index in enumerate(torch.randperm(len(asked), generator=self._generator).tolist(), 1):
+            order = torch.randperm(len(asked), generator=self._session.generator)
+            for number, index in enumerate(order.tolist(), 1):
                 if self._flops_used >= 1:
                     self._stopped("--flops")
                     return

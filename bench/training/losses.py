@@ -6,20 +6,23 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from bench.models import compiling
 from bench.models.batch import Batch, upload
-
-CACHED_VALUES = 2**18
-"""How many logits the KL handles at once on a CPU, so that they stay in the processor's cache."""
+from bench.models.device_policy import policy_for
 
 
 def kl_divergence(teacher: Tensor, student: Tensor) -> Tensor:
-    """Return KL(teacher
+    """Return the KL divergence from `teacher` to `student`, for each row of logits.
 
-    student) for each row of logits. The teacher's logits may be minus infinity.
+    The teacher's logits may be minus infinity.
     """
     plain = student.ndim == 2 and teacher.shape == student.shape and not teacher.requires_grad
-    if plain and student.device.type == "cpu" and student.dtype == teacher.dtype:
+    if plain and student.dtype == teacher.dtype and not compiling.is_compiling():
         return _BlockwiseKL.apply(teacher, student)
+    return compiling.call(_kl_of_logits, teacher, student)
+
+
+def _kl_of_logits(teacher: Tensor, student: Tensor) -> Tensor:
     return _kl(teacher.log_softmax(-1), student.log_softmax(-1))
 
 
@@ -33,7 +36,7 @@ class _BlockwiseKL(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, teacher: Tensor, student: Tensor) -> Tensor:
         losses, gradient = student.new_empty(len(student)), torch.empty_like(student)
-        rows = max(CACHED_VALUES // student.shape[1], torch.get_num_threads())
+        rows = max(policy_for(student.device).softmax_values // student.shape[1], torch.get_num_threads())
         for wanted, given, loss, slope in zip(
             *(t.split(rows) for t in (teacher, student, losses, gradient)), strict=True
         ):
@@ -47,7 +50,8 @@ class _BlockwiseKL(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[None, Tensor]:
         (gradient,) = ctx.saved_tensors
-        return None, gradient if (upstream == 1).all() else gradient * upstream[:, None]
+        unscaled = not policy_for(upstream.device).accelerator and (upstream == 1).all()  # A GPU would have to wait.
+        return None, gradient if unscaled else gradient * upstream[:, None]
 
 
 def next_token_loss(batch: Batch, logits: Tensor, start: int = 0) -> Tensor:

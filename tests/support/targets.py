@@ -1,9 +1,12 @@
 """A Target on a tiny model, with no runner around it."""
 
+from dataclasses import replace
+
 import torch
 
 import bench
 from bench import testing as tiny
+from bench.models import device_policy
 from bench.models.codec import Codec
 from bench.models.forward import examine
 from bench.serving.served import ServedModel
@@ -22,6 +25,10 @@ class Log:
 
     def offer(self, replica, label, alone):
         self.offers.append(label)
+
+
+def set_policy(monkeypatch, kind="CPU", **changes):
+    monkeypatch.setattr(device_policy, kind, replace(getattr(device_policy, kind), **changes))
 
 
 def plugin(spec):

@@ -1,5 +1,7 @@
 """A stage with a rank, against peft on a whole model."""
 
+from dataclasses import replace
+
 import peft
 import pytest
 import targets
@@ -30,13 +32,17 @@ def test_it_merges_what_peft_would_train(family):
     net = tiny.network(family)
     target = targets.target("none", net)
     replica, up = target.replica(), bench.find_projection(target.anatomy, 1, "up")
-    drawn = torch.randn(RANK, 32, generator=target.generator.clone_state()) / 32**0.5
-    stage = stage_of(target, replica, [up.weight])
-    bench.train(target, replica, stage)
+    stage, drawn = stage_of(target, replica, [up.weight]), []
+
+    def noting(weights):
+        drawn.append(weights[f"{up.weight}.A"].detach().clone())
+        return stage.optimizer(weights)
+
+    bench.train(target, replica, replace(stage, optimizer=noting))
 
     config = peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules=[up.module], fan_in_fan_out=up.transposed)
     adapted = peft.get_peft_model(tiny.network(family), config).eval()
-    adapted.get_base_model().get_submodule(up.module).lora_A["default"].weight.data = drawn
+    adapted.get_base_model().get_submodule(up.module).lora_A["default"].weight.data = drawn[0]
     optimizer = torch.optim.SGD(adapted.parameters(), 0.5)
     for batch in stage.batches:
         targets.logits(adapted, batch).square().mean().backward()

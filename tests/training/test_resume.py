@@ -224,7 +224,7 @@ def test_tensor_files_keep_values_types_and_layouts(tmp_path):
 
 @pytest.mark.parametrize(("disk", "computed"), [(2**30, 8), (3 * 4096, 13), (0, 16)])
 def test_answers_are_kept_up_to_a_bound(disk, computed, tmp_path, monkeypatch):
-    monkeypatch.setattr(passes, "MEMORY_BYTES", 0)
+    targets.set_policy(monkeypatch, recent_answer_bytes=0)
     monkeypatch.setattr(passes, "DISK_BYTES", disk)
     store, calls = passes.ActivationCache(torch.device("cpu"), tmp_path), []
     for key in [*range(8)] * 2:

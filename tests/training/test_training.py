@@ -7,7 +7,6 @@ from torch.nn.functional import cross_entropy, kl_div
 import bench
 from bench import Batch, Deployment
 from bench import testing as tiny
-from bench.api import replica as replica_module
 from bench.api.replica import parameter_store_of
 
 
@@ -39,7 +38,7 @@ LOSSES = {
 @pytest.mark.parametrize("pass_tokens", [30, 1024])
 @pytest.mark.parametrize("labels", LOSSES)
 def test_ft_all_equals_a_plain_transformers_loop(labels, pass_tokens, monkeypatch):
-    monkeypatch.setattr(replica_module, "LOGITS_AT_ONCE", 13 * tiny.VOCAB)
+    targets.set_policy(monkeypatch, logits_at_once=13 * tiny.VOCAB)
     net, student = tiny.network(), tiny.network()
     target = targets.target("darknetz", net, count=24, pass_tokens=pass_tokens)
     student.load_state_dict(target.replica().weights)
@@ -133,7 +132,7 @@ def test_a_loss_that_is_not_finite_raises():
 
 @pytest.mark.parametrize("weights", [torch.ones(7), torch.arange(7.0)])
 def test_the_blockwise_kl_has_autograds_value_and_gradient(weights, monkeypatch):
-    monkeypatch.setattr("bench.training.losses.CACHED_VALUES", 60)
+    targets.set_policy(monkeypatch, softmax_values=60)
     teacher, student = 3 * torch.randn(2, 7, 20, generator=torch.Generator().manual_seed(0)).double()
     teacher[2, 5:], student = -torch.inf, student.clone().requires_grad_()
     ours = bench.kl_divergence(teacher, student)
@@ -144,7 +143,7 @@ def test_the_blockwise_kl_has_autograds_value_and_gradient(weights, monkeypatch)
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_losses_in_chunks_have_the_gradients_and_the_price_of_whole_logits(family, monkeypatch):
-    monkeypatch.setattr(replica_module, "LOGITS_AT_ONCE", 9 * tiny.VOCAB)
+    targets.set_policy(monkeypatch, logits_at_once=9 * tiny.VOCAB)
     batch, found, sizes = Batch(tiny.queries(3)), [], []
 
     def loss(rows, logits):

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from bench.models.device_policy import policy_for
+
 BLOCK_QUERIES = 64
 SHORT_TOKENS = 64
 """Adjacent short sequences share one attention call up to this many tokens, because each call has a fixed cost."""
@@ -55,7 +57,7 @@ def additive_mask(allowed: Tensor, dtype: torch.dtype, device: torch.device) -> 
     """
     dense = torch.zeros(allowed.shape, dtype=dtype, device=device)
     dense = dense.masked_fill_(~allowed.to(device), torch.finfo(dtype).min)[None, None]
-    if device.type != "cpu":
+    if policy_for(device).accelerator:
         return dense
     rows = [slice(first, first + BLOCK_QUERIES) for first in range(0, len(allowed), BLOCK_QUERIES)]
     seen = [allowed[block].any(0).nonzero()[:, 0] for block in rows]
