@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -13,18 +12,31 @@ if TYPE_CHECKING:
     from torch import Generator, Tensor, nn
 
     from bench.api.disguises import Offloaded
+    from bench.models.inference.transforms import Positions
 
 
 class Transform(Parameters):
     """A function that a defense applies to the served model's logits, such as adding noise.
 
-    Subclass it, declare its parameters as typed fields, and define `__call__`. It applies to queries, generation and
-    scoring alike.
+    Subclass it, declare its parameters as typed fields, and define either `batched` or `__call__`. It applies to
+    queries, generation and scoring alike.
     """
 
-    @abstractmethod
+    def batched(self, logits: Tensor, positions: Positions) -> Tensor:
+        """Map a pass's `[positions, vocabulary]` logits to the served logits, on the model's device.
+
+        No row of the result may depend on another row. Draw all noise from `positions`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define batched(logits, positions), or else __call__.")
+
     def __call__(self, logits: Tensor, generator: Generator) -> Tensor:
-        """Map one position's `[vocabulary]` logits to the served logits. Draw all noise from `generator`."""
+        """Map one position's `[vocabulary]` logits to the served logits. Draw all noise from `generator`.
+
+        It runs on the CPU, once for each position, so it is far slower than `batched` when the model is on a GPU.
+        """
+        from bench.models.inference.transforms import at_one_position
+
+        return at_one_position(self, logits, generator)
 
 
 @dataclass(frozen=True)

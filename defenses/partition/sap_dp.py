@@ -1,7 +1,7 @@
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt
 
-from bench import Context, Defense, Deployment, NotApplicable, Transform, Victim
+from bench import Context, Defense, Deployment, NotApplicable, Positions, Transform, Victim
 
 
 class LaplaceNoise(Transform):
@@ -9,10 +9,10 @@ class LaplaceNoise(Transform):
 
     scale: float
 
-    def __call__(self, logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-        # torch.distributions takes no generator, so we invert the distribution function. 1 - u is never 0.
-        side, u = torch.rand(2, *logits.shape, generator=generator, device=logits.device)
-        return logits + self.scale * torch.log1p(-u).copysign(side - 0.5)
+    def batched(self, logits: torch.Tensor, positions: Positions) -> torch.Tensor:
+        # Laplace noise is an exponential with a random sign. 1 - u is never 0.
+        side, u = positions.rand(2, logits.shape[1]).unbind(1)
+        return logits + u.neg_().log1p_().copysign_(side.sub_(0.5)).mul_(self.scale)
 
 
 class SapDP(Defense):
@@ -23,7 +23,7 @@ class SapDP(Defense):
     """
 
     name = "sap-dp"
-    paper = "Shen et al., A Split-and-Privatize Framework for Large Language Model Fine-Tuning (2023)"
+    paper = "Shen et al., A Split-and-Privatize Framework for Large Language Model Fine-Tuning (2023, arXiv 2312.15603)"
     claim = (
         "Splitting a model protects the vendor's weights and the customer's data. The SOLID paper adds the "
         "noise on the logits."

@@ -96,6 +96,15 @@ def test_a_defense_or_its_noise_that_doesnt_repeat_is_caught():
         assert list(failed(defense(protect))) == ["is repeatable"]
 
 
+def test_a_transform_that_mixes_the_positions_of_a_pass_is_caught():
+    class Mixing(bench.Transform):
+        def batched(self, logits, positions):
+            return logits / logits.std()
+
+    found = failed(defense(lambda _, __, name: bench.Deployment(secured=[name], transform=Mixing())))
+    assert "depends on what else is in the pass" in found["serves a model"]
+
+
 def test_a_defense_that_fits_no_model_doesnt_pass():
     assert "nothing was checked" in failed("layers:layers=99")["deploys"]
 

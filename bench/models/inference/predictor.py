@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from bench.common.hashing import derive_seed
+from bench.models.batch import upload
 from bench.models.codec import Codec
+from bench.models.inference.transforms import KeyedPositions, LogitTransform, is_batched
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
     from bench.models.inference.lower_states import LowerStates
-
-LogitTransform = Callable[[Tensor, torch.Generator], Tensor]
-"""A function from one position's logits to the logits that are served. It draws any noise from the generator."""
 
 
 class NoiseKey(Protocol):
@@ -46,16 +46,36 @@ class Predictor:
     lower: LowerStates | None = None
     """Cached outputs of the lower layers. Set it only if the network's lower layers equal those that were cached."""
 
-    def serve(self, logits: Tensor, keys: Sequence[int]) -> Tensor:
+    def serve(self, logits: Tensor, keys: Sequence[int] | Tensor) -> Tensor:
         """Apply the transform to `[positions, vocabulary]` logits.
 
-        Each position draws its noise from its own prefix hash, so batching, chunking and resuming change nothing.
+        Each position draws its noise from its own key, so batching, resuming and the device change nothing.
         """
-        if self.transform is None:
+        transform = self.transform
+        if transform is None or not len(logits):
             return logits
-        generator = torch.Generator(logits.device)
-        rows = zip(logits, keys, strict=True)
-        return torch.stack([self.transform(row, self._seed_for(key, generator)) for row, key in rows])
+        if len(keys) != len(logits):
+            raise ValueError(f"There are {len(keys)} keys for {len(logits)} positions. Give one key for each.")
+        if not is_batched(transform):
+            # Each kind of device has another generator, so only on the host are a position's draws always the same.
+            generator = torch.Generator()
+            rows = zip(logits.cpu(), keys.tolist() if isinstance(keys, Tensor) else keys, strict=True)
+            return upload(torch.stack([transform(row, self._seed_for(k, generator)) for row, k in rows]), logits.device)
+        if not isinstance(keys, Tensor):
+            keys = torch.from_numpy(np.array([int(key) % 2**64 for key in keys], np.uint64).view(np.int64))
+        served = transform.batched(logits, KeyedPositions(self._secret, upload(keys.long(), logits.device)))
+        if served.shape != logits.shape:
+            raise ValueError(
+                f"{type(transform).__name__}.batched returned the shape {list(served.shape)}, and must keep the "
+                f"logits' shape, {list(logits.shape)}. Set a logit that is withheld to minus infinity."
+            )
+        return served
+
+    @property
+    def _secret(self) -> int:
+        if self.noise_key is None:
+            return derive_seed(self.stream)
+        return int.from_bytes(self.noise_key.branch("keyed", self.stream).secret[:16])
 
     def _seed_for(self, position: int, generator: torch.Generator) -> torch.Generator:
         if self.noise_key is None:

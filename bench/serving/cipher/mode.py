@@ -5,7 +5,7 @@ torch's own generators are a Mersenne Twister and Philox. Whoever sees enough of
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from xxhash import xxh3_128_hexdigest
 
 from bench.common.errors import InputError
+from bench.models.inference.transforms import LogitTransform
 from bench.models.sampling_mode import SamplingMode
 from bench.serving.cipher.keystream import Keystream
 from bench.serving.cipher.samplers import SAMPLERS
@@ -109,7 +110,7 @@ class CipherMode(SamplingMode):
 class CipherTransform:
     """Wraps a logit transform so that its noise comes from a cipher, with a separate key for each position."""
 
-    transform: Callable[[Tensor, torch.Generator], Tensor]
+    transform: LogitTransform
     key: Key
 
     def __call__(self, logits: Tensor, generator: torch.Generator) -> Tensor:

@@ -16,7 +16,8 @@ from bench.api.registry import Registry
 from bench.common.errors import InputError
 from bench.models.anatomy import within
 from bench.models.hardware import choose_device
-from bench.models.inference.predictor import LogitTransform, Predictor
+from bench.models.inference.predictor import Predictor
+from bench.models.inference.transforms import by_position
 from bench.models.loading.multimodal import network_class
 from bench.models.loading.networks import load_codec, load_config, skeleton_of
 from bench.models.loading.source import ModelSource
@@ -88,7 +89,8 @@ def load_export(folder: str | Path, *, plugins: Iterable[str | Path] = (), devic
             arguments["bias"] = weights[f"{name}.bias"]
         net.set_submodule(name, class_of(spec, nn.Module)(**spec.options, **arguments))
     noise = secrets.transform
-    transform: LogitTransform | None = class_of(noise, Transform)(**noise.options) if noise else None  # type: ignore[type-abstract]
+    # One position at a time, a transform draws with torch's functions, whose values the cipher can replace.
+    transform = by_position(class_of(noise, Transform)(**noise.options)) if noise else None
     codec = load_codec(source, serving.chat_template)
     noise_key = None if secrets.noise_key is None else Key(bytes.fromhex(secrets.noise_key))
     if manifest.format < 3 and (transform or serving.modules):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -113,7 +114,7 @@ class OpenCopy:
 
         def transform(_: nn.Module, __: Any, output: Any) -> None:
             call, rows = next(calls), output.logits.flatten(0, -2).float()
-            served = predictor.serve(rows, [derive_seed(call, row) for row in range(len(rows))])
+            served = predictor.serve(rows, derive_seed(call) ^ torch.arange(len(rows)))
             output.logits = served.view(output.logits.shape)
 
         def restore(*_: Any) -> None:  # Weight decay moves elements that had no gradient.

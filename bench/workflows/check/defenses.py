@@ -1,6 +1,7 @@
 """Checking that a defense deploys, is repeatable, leaves the victim alone and leaks no secret."""
 
 import json
+from collections.abc import Iterator
 
 import torch
 
@@ -9,6 +10,7 @@ from bench.api.plugin import Defense
 from bench.common.errors import InputError, NotApplicable
 from bench.common.hashing import derive_seed, digest
 from bench.models.batch import Batch
+from bench.models.inference.transforms import is_batched
 from bench.models.weights import weights_digest
 from bench.runner.games.vendor import ProgressMonitor
 from bench.serving.served import ServedModel
@@ -55,11 +57,28 @@ def _check_on(rig: Rig, defense: Defense, findings: Findings, where: str) -> Non
             problems.append("one seed gave two deployments. Draw all randomness from the generators passed in")
     if problems:
         return  # The checks below compare deployments, and would blame each difference on what they changed.
+    with findings.checking("serves a model", where) as problems:
+        problems += _mixed_positions(served)
     secrecy = Secrecy(rig, defense, served)
     with findings.checking("leaks nothing", where) as problems:
         problems += secrecy.public_originals()
     with findings.checking("keeps its keys secret", where) as problems:
         problems += secrecy.guessable_keys()
+
+
+def _mixed_positions(served: ServedModel) -> Iterator[str]:
+    """Yield a message if a batched transform serves a position differently when it is alone in its pass."""
+    predictor = served.predictor
+    if not is_batched(predictor.transform):
+        return
+    logits = 3 * torch.randn(8, tiny.VOCAB, generator=torch.Generator().manual_seed(SEED))
+    together = predictor.serve(logits.clone(), range(len(logits)))
+    alone = torch.cat([predictor.serve(row[None], [key]) for key, row in enumerate(logits)])
+    if not torch.allclose(together, alone, rtol=1e-4, atol=1e-4):
+        yield (
+            "its transform's result for a position depends on what else is in the pass, so pass_tokens would change "
+            "its figures. In batched(), reduce only along the last dimension, and draw all noise from `positions`"
+        )
 
 
 @torch.no_grad()
