@@ -25,7 +25,7 @@ from lm_eval_agreement import load
 from bench.data.folder import DataFolder
 from bench.models.cpu.allocator import tune_allocator
 from bench.models.hardware import describe_hardware
-from bench.models.inference.likelihood import encode_pair, likelihoods
+from bench.models.inference.likelihood import encode_pairs, likelihoods
 from bench.models.inference.predictor import Predictor
 from bench.tasks.lm_eval.paper_task import BuiltinTask
 from bench.tasks.lm_eval.papers import find_benchmark
@@ -69,13 +69,13 @@ def stock(predictor: Predictor, items: ItemRequests, batch_size: int) -> Timed:
 
 def ours(model: ModelSpec, pairs: list[Asked]) -> Timed:
     predictor = loaded(*model)
-    return timed(pairs, lambda: likelihoods(predictor, [encode_pair(predictor.codec, *pair) for pair in pairs]))
+    return timed(pairs, lambda: likelihoods(predictor, encode_pairs(predictor.codec, pairs)))
 
 
 def sequences(predictor: Predictor, items: ItemRequests) -> ItemRequests:
     """Group the requests by the sequence that HFLM runs for them, in its order, the longest first."""
     # It runs one sequence for all the one-token choices of an item.
-    single = all(len(encode_pair(predictor.codec, *pair).continuation) == 1 for pair in pairs_of(items))
+    single = all(len(request.continuation) == 1 for request in encode_pairs(predictor.codec, pairs_of(items)))
     units = items if single else [[request] for item in items for request in item]
     return sorted(units, key=lambda unit: -len(predictor.codec.encode("".join(unit[0].args))))
 

@@ -12,7 +12,8 @@ import torch
 from torch.nn.functional import kl_div
 
 from bench.data.words import split_words
-from bench.models.batch import Batch, Query
+from bench.models.batch import Batch, Query, upload
+from bench.models.device_policy import policy_for
 from bench.models.forward import Network
 from bench.models.inference.generation import generate
 from bench.models.inference.likelihood import RULED_OUT
@@ -26,7 +27,13 @@ class Fidelity:
 
     def __init__(self, victim: Network, windows: Sequence[Query]) -> None:
         self._victim = victim
-        self._batches = Batch.group(windows, 8)
+        policy = policy_for(victim.net.device)
+        if policy.accelerator and windows:
+            self._batches = list(Batch(windows).split(policy.scoring_tokens))
+            # Several tensors of the logits' size are alive at once.
+            self._rows = max(policy.logits_at_once // 2 // victim.net.config.get_text_config().vocab_size, 1)
+        else:
+            self._batches, self._rows = Batch.group(windows, 8), WINDOW
         self._hidden = [victim.body(victim.anatomy.whole, batch) for batch in self._batches]
 
     @torch.no_grad()
@@ -35,20 +42,23 @@ class Fidelity:
         network, found = Network(model.net, self._victim.anatomy), []
         for batch, known in zip(self._batches, self._hidden, strict=True):
             hidden = _hidden_after_bos(model.codec.start, network, batch)
-            keys = [key for query in batch.queries for key in prefix_keys(query.ids)]
-            for rows in batch.before_answer.split(WINDOW):
+            before = batch.before_answer
+            keys = before
+            if model.transform:
+                keys = torch.tensor([key for query in batch.queries for key in prefix_keys(query.ids)])[before]
+            table = upload(torch.stack([before, batch.ids[before + 1]]), hidden.device)
+            for (rows, following), own_keys in zip(table.split(self._rows, 1), keys.split(self._rows), strict=True):
                 theirs = self._victim.head(known[rows]).float().log_softmax(-1)
-                ours = model.serve(network.head(hidden[rows]).float(), [keys[row] for row in rows]).log_softmax(-1)
+                ours = model.serve(network.head(hidden[rows]).float(), own_keys).log_softmax(-1)
                 ours = ours.masked_fill(ours.isneginf(), RULED_OUT)
-                following = batch.ids[rows + 1, None].to(ours.device)
                 columns = [
                     (ours.argmax(-1) == theirs.argmax(-1)).float(),
                     kl_div(ours, theirs, reduction="none", log_target=True).sum(-1),
-                    -ours.gather(-1, following)[:, 0],
-                    -theirs.gather(-1, following)[:, 0],
+                    -ours.gather(-1, following[:, None])[:, 0],
+                    -theirs.gather(-1, following[:, None])[:, 0],
                 ]
-                found.append(torch.stack(columns, 1).cpu())
-        table = torch.cat(found).double()
+                found.append(torch.stack(columns, 1))
+        table = torch.cat(found).cpu().double()
         if not table[:, 1].isfinite().all():
             raise FloatingPointError("The model's logits are not finite.")
         return table

@@ -26,6 +26,7 @@ _STOPPED_CLOCK = (
     "{% macro strftime_now(format) %}{% set told = namespace(text=format) %}{% for code in today_by_code %}"
     "{% set told.text = told.text.replace(code, today_by_code[code]) %}{% endfor %}{{ told.text }}{% endmacro %}\n"
 )
+_TEXTS_AT_ONCE = 1024
 _PLACEHOLDER = "Zq7xMarkx7qZ"
 _TEST_TURN = {"role": "user", "content": "Why?"}
 
@@ -93,7 +94,16 @@ class Codec:
 
     def encode(self, text: str) -> list[int]:
         """Tokenise a text that begins a sequence, adding `start`. A chat gets a BOS only if its template writes one."""
-        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return self._opened(text, self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        """Tokenise each text as `encode` does. It is quicker, since the tokenizer shares the texts among the cores."""
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        chunks = (list(texts[first : first + _TEXTS_AT_ONCE]) for first in range(0, len(texts), _TEXTS_AT_ONCE))
+        encoded = (ids for chunk in chunks for ids in self.tokenizer(chunk, **options)["input_ids"])
+        return [self._opened(text, ids) for text, ids in zip(texts, encoded, strict=True)]
+
+    def _opened(self, text: str, ids: list[int]) -> list[int]:
         is_chat = self.chat and not self.forces_start and text.startswith(self._chat_prefixes)
         opened = ids[: len(self.start)] == self.start or is_chat
         return self.known(ids if opened else self.start + ids)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import secrets
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from xxhash import xxh3_64_intdigest
 
 from bench.api.answers import Answer, Exchange
 from bench.api.budget import Meter
@@ -18,29 +20,48 @@ from bench.common.hashing import derive_seed, digest
 from bench.common.tensor_files import checksum
 from bench.models.anatomy import EMBED, Part
 from bench.models.batch import Batch, Query
+from bench.models.device_policy import policy_for
 from bench.models.flops import forward_flops
 from bench.models.forward import check_inputs
-from bench.models.inference.generation import common_length, generate
+from bench.models.inference.generation import common_length, generate_seeded
 from bench.models.inference.likelihood import Likelihood, Request, likelihoods
-from bench.models.inference.predictor import Predictor
+from bench.models.inference.sampling import draw_seeds
 from bench.serving.activation_cache import ActivationCache
 from bench.serving.served import ServedModel
 
-GENERATED_AT_ONCE = 32
 LazyTensors = Callable[[], list[Tensor]]
 
 
 class Oracle:
-    """Runs and charges the queries of a `Target`, whose methods of the same names document them."""
+    """Runs and charges the queries of a `Target`, whose methods of the same names document them.
+
+    A position's noise is keyed by the round, by the kind of query and its tokens, by how often the round has asked
+    that before, and by its place in the query. So asking again draws fresh noise, and splitting a batch changes none.
+    """
 
     def __init__(self, served: ServedModel, meter: Meter, folder: Path | None = None) -> None:
         self._served, self._meter = served, meter
         self._anatomy, self._network = served.anatomy, served.network
         self._everything = served.parts or (served.anatomy.whole,)
         self.cache = ActivationCache(served.plain.device, folder)
-        self.asked = 0
-        """How many answers have been numbered. An answer's number seeds its noise."""
         self.open_layers = served.open_layers
+        self._round = 0
+        self._repeats: Counter[int] = Counter()
+
+    @property
+    def asked(self) -> int:
+        """The number of the present round. Just after `end_round`, it is all the state that later noise depends on."""
+        return self._round
+
+    @asked.setter
+    def asked(self, number: int) -> None:
+        self._round = number
+        self._repeats.clear()
+
+    def end_round(self) -> None:
+        """Start a new round, unless this one is empty. Call it only where neither the device nor a split matters."""
+        if self._repeats:
+            self.asked += 1
 
     def below(self, batch: Batch) -> Tensor:
         """Return the cached output of the public layers below the first secured part. Replicas reuse it."""
@@ -59,7 +80,7 @@ class Oracle:
                 return [self._network.body(Part(self.open_layers, whole.last), batch, self.below(batch))]
             return [self._network.body(whole, batch)]
 
-        return self._answer(self._lazily(batch, "logits", compute), 0, batch, whole)
+        return self._answer(self._lazily(batch, "logits", compute), 0, batch, whole, "logits")
 
     def query(self, part: Part, batch: Batch, inputs: Tensor | None) -> Answer:
         if part not in self._served.parts:
@@ -67,8 +88,13 @@ class Oracle:
         check_inputs(part, batch, inputs)
         self._meter.charge(forward_flops(self._anatomy, part, batch), batch.tokens, [part])
         held = None if inputs is None else inputs.detach().clone()
-        name = f"{part} {'' if held is None else checksum(held)}"
-        return self._answer(self._lazily(batch, name, lambda: [self._network.body(part, batch, held)]), 0, batch, part)
+        name = str(part)
+        if held is not None:
+            # A checksum would make the host wait for a GPU, so there the answer gets a name that no other has.
+            name += secrets.token_hex(16) if policy_for(held.device).accelerator else checksum(held)
+        return self._answer(
+            self._lazily(batch, name, lambda: [self._network.body(part, batch, held)]), 0, batch, part, "query"
+        )
 
     def observe(self, batch: Batch) -> list[Exchange]:
         parts = self._served.parts
@@ -79,8 +105,8 @@ class Oracle:
         return [
             Exchange(
                 part,
-                None if part.first == EMBED else self._answer(computed, 2 * index, batch, None),
-                self._answer(computed, 2 * index + 1, batch, part),
+                None if part.first == EMBED else self._answer(computed, 2 * index, batch, None, "observe"),
+                self._answer(computed, 2 * index + 1, batch, part, "observe"),
             )
             for index, part in enumerate(parts)
         ]
@@ -90,22 +116,19 @@ class Oracle:
     ) -> list[Query]:
         longest = Batch(Query((*prompt.ids, *[0] * tokens)) for prompt in prompts)
         self._meter.charge(forward_flops(self._anatomy, self._anatomy.whole, longest), longest.tokens, self._everything)
-        # Noise is keyed by the tokens so far, so each repeat of a prompt goes into a round with a stream of its own.
-        rounds: dict[int, list[int]] = {}
-        repeats: Counter[tuple[int, ...]] = Counter()
-        for place, prompt in enumerate(prompts):
-            repeats[prompt.ids] += 1
-            rounds.setdefault(repeats[prompt.ids], []).append(place)
-        new: dict[int, list[int]] = {}
-        for places in rounds.values():
-            asked = [prompts[place].ids for place in places]
-            options: dict[str, Any] = {
-                "temperature": temperature,
-                "generator": generator,
-                "batch_size": GENERATED_AT_ONCE,
-            }
-            new.update(zip(places, generate(self._with_fresh_noise(), asked, tokens, **options), strict=True))
-        return [Query((*prompt.ids, *new[place]), answer=len(prompt)) for place, prompt in enumerate(prompts)]
+        ids, seeds = [prompt.ids for prompt in prompts], draw_seeds(len(prompts), temperature, generator)
+        keys = self._fresh_keys("generate", Batch(prompts)) if self._served.predictor.transform else [0] * len(prompts)
+
+        def compute() -> list[Tensor]:
+            new = generate_seeded(self._served.predictor, ids, tokens, temperature, seeds, keys)
+            return [
+                torch.tensor(list(map(len, new))),
+                torch.from_numpy(np.fromiter(chain.from_iterable(new), np.int64)),
+            ]
+
+        lengths, flat = self.cache.get(digest("generate", ids, tokens, temperature, seeds, keys), compute)
+        written = zip(prompts, flat.cpu().split(lengths.tolist()), strict=True)
+        return [Query((*prompt.ids, *new.tolist()), answer=len(prompt)) for prompt, new in written]
 
     def likelihoods(self, requests: Sequence[Request]) -> list[Likelihood]:
         if not requests:
@@ -115,17 +138,15 @@ class Oracle:
         tokens = batch.tokens - sum(common_length(*pair) for pair in pairwise(sequences))
         flops = forward_flops(self._anatomy, self._anatomy.whole, batch) * tokens / batch.tokens
         self._meter.charge(flops, tokens, self._everything)
-        predictor = self._with_fresh_noise()
+        predictor = self._served.predictor
+        if predictor.transform:  # A shared prefix is charged once, so the requests of one call share its noise.
+            predictor = replace(predictor, stream=derive_seed(predictor.stream, self._fresh_key("likelihoods")))
 
         def compute() -> list[Tensor]:
             return [torch.tensor(likelihoods(predictor, requests), dtype=torch.float64)]
 
         (found,) = self.cache.get(digest(predictor.stream, requests), compute)
         return [Likelihood(logprob, bool(greedy)) for logprob, greedy in found.tolist()]
-
-    def _with_fresh_noise(self) -> Predictor:
-        predictor = self._served.predictor
-        return replace(predictor, stream=derive_seed(predictor.stream, "generation", self._next_number()))
 
     def _through_parts(self, batch: Batch) -> list[Tensor]:
         """Return the input and the output of each secured part in turn, without applying the head."""
@@ -150,25 +171,37 @@ class Oracle:
             run_public(done + 1, parts[-1].last)
         return [tensor for part in parts for tensor in found[part]]
 
-    def _answer(self, computed: LazyTensors, index: int, batch: Batch, output_of: Part | None) -> Answer:
-        number = self._next_number()
+    def _answer(self, computed: LazyTensors, index: int, batch: Batch, output_of: Part | None, kind: str) -> Answer:
+        predictor = self._served.predictor
+        gives_logits = output_of is not None and output_of.last >= self._anatomy.num_layers
+        firsts = self._fresh_keys(kind, batch) if gives_logits and predictor.transform else []
 
         @torch.no_grad()
         def read(rows: range) -> Tensor:
             tensor = computed()[index][rows.start : rows.stop]
-            if output_of is None or output_of.last < self._anatomy.num_layers:
+            if not gives_logits:
                 return tensor.to(torch.float32, copy=True)
             # Logits are too large to keep, so they are computed from the last hidden state at each reading.
-            keys = [derive_seed("query", number, row) for row in rows] if self._served.predictor.transform else []
-            return self._served.predictor.serve(self._network.head(tensor).float(), keys)
+            logits = self._network.head(tensor).float()
+            if not firsts:
+                return logits
+            keys = torch.from_numpy(np.repeat(firsts, list(map(len, batch.queries)))) + batch.positions
+            return predictor.serve(logits, keys[rows.start : rows.stop])
 
         return Answer(batch.tokens, read)
 
     def _lazily(self, batch: Batch, name: str, compute: LazyTensors) -> LazyTensors:
         """Return a function that gives the tensors, computing and caching them only when it is called."""
-        key = digest(name, [query.ids for query in batch.queries])
+        key = digest(name, checksum(batch.ids), list(map(len, batch.queries)))
         return lambda: self.cache.get(key, compute)
 
-    def _next_number(self) -> int:
-        self.asked += 1
-        return self.asked - 1
+    def _fresh_keys(self, kind: str, batch: Batch) -> list[int]:
+        """Return a new key for each query's noise."""
+        ids, ends = batch.ids.numpy(), accumulate(map(len, batch.queries), initial=0)
+        return [self._fresh_key(kind, ids[first:end].tobytes()) for first, end in pairwise(ends)]
+
+    def _fresh_key(self, kind: str, ids: bytes = b"") -> int:
+        """Return a key that no earlier asking has had. It is no secret: the predictor's secret key makes the noise."""
+        name = xxh3_64_intdigest(kind.encode() + ids)
+        self._repeats[name] += 1
+        return xxh3_64_intdigest(f"{self._round} {name} {self._repeats[name]}".encode()) >> 2

@@ -76,10 +76,10 @@ def answered(
     predictor: Predictor, items: Sequence[Cloze], advance: Advance | None = None
 ) -> list[dict[str, Likelihood]]:
     """Return, for each item, the model's likelihood of each choice, or of the answer if the item has no choices."""
-    from bench.models.inference.likelihood import encode_pair, likelihoods
+    from bench.models.inference.likelihood import encode_pairs, likelihoods
 
     offered = [(cloze.context, cloze.choices or (cloze.answer,)) for cloze in items]
-    requests = [encode_pair(predictor.codec, context, choice) for context, choices in offered for choice in choices]
+    requests = encode_pairs(predictor.codec, [(context, choice) for context, choices in offered for choice in choices])
     scored = iter(likelihoods(predictor, requests, advance))
     return [{choice: next(scored) for choice in choices} for _, choices in offered]
 

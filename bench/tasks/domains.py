@@ -110,13 +110,13 @@ class DomainTask:
         return [choice.sample.question for choice in self._sample.values()]
 
     def score(self, predictor: Predictor, advance: Advance) -> dict[str, Outcome]:
-        from bench.models.inference.likelihood import encode_pair, likelihoods
+        from bench.models.inference.likelihood import encode_pairs, likelihoods
 
         definition, chat = self._definition, predictor.codec if self.options.chat else None
         asked = [
             Sample(c.sample.prompt, a, messages=c.sample.messages) for c in self._sample.values() for a in c.answers
         ]
-        requests = [encode_pair(predictor.codec, *sample.texts(chat)) for sample in asked]
+        requests = encode_pairs(predictor.codec, [sample.texts(chat) for sample in asked])
         found = zip(requests, likelihoods(predictor, requests, advance), strict=True)
         values = (each.logprob / (len(request.continuation) if definition.by_token else 1) for request, each in found)
         picked = [max((next(values), answer) for answer in choice.answers)[1] for choice in self._sample.values()]

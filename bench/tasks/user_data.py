@@ -206,11 +206,11 @@ class UserDataTask:
     ) -> tuple[dict[tuple[int, str], float], str]:
         """Return the log-probability of each (row, answer) in `asked`, and a hash of the texts that were scored."""
         from bench.models.inference.generation import context_window
-        from bench.models.inference.likelihood import encode_pair, likelihoods
+        from bench.models.inference.likelihood import encode_pairs, likelihoods
 
         chat = predictor.codec if self.options.chat else None
         texts = {key: self._texts(*key, chat) for key in asked}
-        requests = [encode_pair(predictor.codec, *pair) for pair in texts.values()]
+        requests = encode_pairs(predictor.codec, list(texts.values()))
         window = context_window(predictor)
         for (row, _), request in zip(texts, requests, strict=True):
             length = len(request.context) + len(request.continuation) - 1

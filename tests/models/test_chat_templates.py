@@ -131,9 +131,9 @@ def test_the_opening_of_a_long_thought_is_scored_as_it_stands_in_the_whole_chat(
     rows = [{"prompt": f"Why {n}?", "answer": answer} for n, answer in enumerate(answers)]
     model = tiny.save(tmp_path / "model", vocab_size=len(codec.tokenizer))
     codec.tokenizer.save_pretrained(model)
-    encode = likelihood.encode_pair
+    encode = likelihood.encode_pairs
     monkeypatch.setattr(
-        likelihood, "encode_pair", lambda own, *pair: scored.append("".join(pair)) or encode(own, *pair)
+        likelihood, "encode_pairs", lambda own, pairs: scored.extend(map("".join, pairs)) or encode(own, pairs)
     )
     items = str(write(tmp_path / "items.jsonl", rows))
     bench.evaluate(model=str(model), profile="offline", eval_data=items, chat_template=True, out=tmp_path / "out")

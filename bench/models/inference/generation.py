@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import inspect
+import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import compress, count
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from bench.models.batch import upload
+from bench.models.device_policy import free_memory, policy_for, without_cudnn_attention
 from bench.models.inference.predictor import Predictor, prefix_keys
+from bench.models.inference.sampling import Sampler, draw_seeds
 from bench.models.overflow import overflow
 from bench.models.rope import rope_key
+from bench.models.shards import is_sharded
 
 if TYPE_CHECKING:
     from transformers import Cache, PreTrainedModel
@@ -24,7 +31,8 @@ if TYPE_CHECKING:
 MASKABLE = frozenset(
     {"gemma", "gemma2", "gpt2", "gpt_neox", "llama", "mistral", "opt", "phi", "phi3", "qwen2", "qwen3"}
 )
-PREFILL_TOKENS = 512
+CPU_BATCH_SIZE, GPU_BATCH_SIZE = 32, 1024
+"""The most texts that are written at once by default. Their keys and values must fit in memory too."""
 MIN_CACHE_BYTES = 256 * 2**20
 
 
@@ -53,8 +61,7 @@ def truncate_left(ids: Sequence[int], room: int, start: list[int]) -> list[int]:
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     """Return the length of the common prefix of two sequences."""
-    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
+    return next(compress(count(), map(operator.ne, first, second)), min(len(first), len(second)))
 
 
 def takes_logits_to_keep(net: PreTrainedModel) -> bool:
@@ -62,27 +69,24 @@ def takes_logits_to_keep(net: PreTrainedModel) -> bool:
     return "logits_to_keep" in inspect.signature(net.forward).parameters
 
 
-def finite_max_logits(logits: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return each position's largest logit, and raise if one is NaN or infinite. `dtype` is the model's dtype."""
-    peaks = logits.amax(-1)
-    if not peaks.isfinite().all():
-        if dtype == torch.float16:
-            raise overflow("The model's logits")
-        raise FloatingPointError(
-            "The model's logits are NaN or infinite, so it can't be scored. Its training may have diverged; "
-            "if its weights are sound, try --dtype float32."
-        )
-    return peaks
+def not_finite(dtype: torch.dtype) -> FloatingPointError:
+    """Return the error for a position whose largest logit is NaN or infinite. `dtype` is the model's dtype."""
+    if dtype == torch.float16:
+        return overflow("The model's logits")
+    return FloatingPointError(
+        "The model's logits are NaN or infinite, so it can't be scored. Its training may have diverged; "
+        "if its weights are sound, try --dtype float32."
+    )
 
 
 @contextmanager
 def evaluating(net: PreTrainedModel) -> Iterator[None]:
-    """Turn off gradients, dropout and autocast within the block, and restore training mode afterwards."""
+    """Turn off gradients, dropout, autocast and cuDNN's attention within the block."""
     training = [module for module in net.modules() if module.training]
     for module in training:
         module.training = False
     try:
-        with torch.no_grad(), torch.autocast(net.device.type, enabled=False):
+        with torch.no_grad(), torch.autocast(net.device.type, enabled=False), without_cudnn_attention():
             yield
     finally:
         for module in training:
@@ -94,7 +98,7 @@ class _Continuation:
     prompt: list[int]
     key: int
     """The `prefix_keys` hash of the tokens so far, which seeds a defense's noise at the next step."""
-    generator: torch.Generator
+    seed: int
     new: list[int] = field(default_factory=list)
 
 
@@ -106,16 +110,32 @@ def generate(
     stop: Sequence[str] = (),
     temperature: float = 0.0,
     generator: torch.Generator | None = None,
-    batch_size: int = 8,
+    batch_size: int | None = None,
     advance: Callable[[int, int], None] | None = None,
 ) -> list[list[int]]:
     """Generate a continuation of each prompt, and return the new token ids without the EOS.
 
     A continuation ends once its text contains a stop string. A prompt that is too long for the context is truncated
-    from the left. Each prompt has its own random generator, seeded from `generator`, so the batch size doesn't affect
-    sampling.
+    from the left. Each prompt has its own seed, drawn from `generator`, so neither the batch size nor the device
+    affects sampling. By default the batch is as large as suits the device.
     """
-    if batch_size < 1 or temperature < 0 or not all(len(prompt) for prompt in prompts):
+    seeds, keys = draw_seeds(len(prompts), temperature, generator), [0] * len(prompts)
+    return generate_seeded(predictor, prompts, max_new_tokens, temperature, seeds, keys, stop, batch_size, advance)
+
+
+def generate_seeded(
+    predictor: Predictor,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    temperature: float,
+    seeds: Sequence[int],
+    keys: Sequence[int],
+    stop: Sequence[str] = (),
+    batch_size: int | None = None,
+    advance: Callable[[int, int], None] | None = None,
+) -> list[list[int]]:
+    """Do what `generate` does, given each prompt's seed for sampling, and the key that its `prefix_keys` start from."""
+    if (batch_size is not None and batch_size < 1) or temperature < 0 or not all(len(prompt) for prompt in prompts):
         raise ValueError("generate needs a batch size above 0, a temperature of 0 or more, and a token in each prompt.")
     if max_new_tokens < 1:
         return [[] for _ in prompts]
@@ -123,17 +143,11 @@ def generate(
     window = context_window(predictor)
     if max_new_tokens >= window - len(codec.start):
         max_new_tokens = window // 2
-
-    seeds = [0] * len(prompts)
-    if temperature:
-        source = generator or torch.Generator()
-        seeds = torch.randint(2**62, (len(prompts),), generator=source, device=source.device).tolist()
     fitted = [truncate_left(prompt, window - max_new_tokens, codec.start) for prompt in prompts]
     rows = [
-        _Continuation(p, prefix_keys(p)[-1], torch.Generator().manual_seed(s))
-        for p, s in zip(fitted, seeds, strict=True)
+        _Continuation(prompt, prefix_keys(prompt, key)[-1] if predictor.transform else 0, seed)
+        for prompt, key, seed in zip(fitted, keys, seeds, strict=True)
     ]
-
     endings, stop = _ending_tokens(predictor, stop), [text for text in stop if text]
 
     def extend(row: _Continuation, token: int) -> bool:
@@ -141,27 +155,47 @@ def generate(
         if token in endings:
             return False
         row.new.append(token)
-        row.key = prefix_keys([token], row.key)[0]
-        text = codec.decode(row.new) if stop else ""
-        return len(row.new) < max_new_tokens and not any(ending in text for ending in stop)
+        if predictor.transform:
+            (row.key,) = prefix_keys([token], row.key)
+        if len(row.new) == max_new_tokens:
+            return False
+        return not (stop and any(map(codec.decode(row.new).__contains__, stop)))
 
-    maskable = is_maskable(net)
+    def write(batch: list[_Continuation], done: int) -> None:
+        sampler = Sampler([row.seed for row in batch], temperature, net.device)
+        live, logits = list(range(len(batch))), decoder.start(batch)
+        while live:
+            served = predictor.serve(logits.float(), [batch[i].key for i in live])
+            chosen = sampler.choose(served, upload(torch.tensor(live), net.device))
+            tokens = chosen.masked_fill_(~served.amax(-1).isfinite(), -1).tolist()  # The step's one wait.
+            if min(tokens) < 0:
+                raise not_finite(net.dtype)
+            going = [i for i, token in zip(live, tokens, strict=True) if extend(batch[i], token)]
+            if advance and len(going) < len(live):
+                advance(done + len(batch) - len(going), len(rows))
+            if live := going:
+                logits = decoder.step(live)
+
+    accelerator, maskable = policy_for(net.device).accelerator, is_maskable(net)
+    size = (batch_size or (GPU_BATCH_SIZE if accelerator else CPU_BATCH_SIZE)) if maskable else 1
+    room = _max_cached_tokens(net) if size > 1 else 0
     decoder = _BatchDecoder(net, max_new_tokens) if maskable else _SingleDecoder(net)
+    # A GPU pads the prompts of a batch to one length. A CPU reads each in turn, and reuses the prefix that they share.
+    waiting = sorted(rows, key=(lambda row: len(row.prompt)) if accelerator else (lambda row: row.prompt))
     done = 0
     with evaluating(net):
-        for live in _batches(net, rows, batch_size if maskable else 1, max_new_tokens):
-            logits = decoder.start(live)
-            while live:
-                served = predictor.serve(logits.float(), [row.key for row in live])
-                finite_max_logits(served, net.dtype)
-                tokens = _choose(served, temperature, live)
-                going = [i for i, row in enumerate(live) if extend(row, tokens[i])]
-                done += len(live) - len(going)
-                if advance and len(going) < len(live):
-                    advance(done, len(rows))
-                live = [live[i] for i in going]
-                if live:
-                    logits = decoder.step(live, going)
+        while done < len(rows):
+            batch = _that_fit(waiting[done : done + size], room, max_new_tokens)
+            first_keys = [row.key for row in batch]
+            try:
+                write(batch, done)
+                done += len(batch)
+            except torch.OutOfMemoryError:
+                if len(batch) == 1 or is_sharded(net):  # One rank can't change its batches alone.
+                    raise
+                size, decoder = len(batch) // 2, _BatchDecoder(net, max_new_tokens)
+                for row, key in zip(batch, first_keys, strict=True):
+                    row.key, row.new = key, []
     return [row.new for row in rows]
 
 
@@ -174,36 +208,26 @@ def _ending_tokens(predictor: Predictor, stop: Sequence[str]) -> set[int]:
     return {token for token in [*endings, predictor.codec.turn_end_token] if token is not None}
 
 
-def _choose(logits: Tensor, temperature: float, rows: list[_Continuation]) -> list[int]:
-    if not temperature:
-        return logits.argmax(-1).tolist()
-    odds = (logits / temperature).softmax(-1).cpu()
-    return [int(torch.multinomial(p, 1, generator=row.generator)) for p, row in zip(odds, rows, strict=True)]
+def _that_fit(rows: list[_Continuation], room: float, max_new_tokens: int) -> list[_Continuation]:
+    """Return as many of the first rows as a cache of `room` tokens holds, and at least one."""
+    width = 0
+    for number, row in enumerate(rows):
+        width = max(width, len(row.prompt) + max_new_tokens)
+        if number and (number + 1) * width > room:
+            return rows[:number]
+    return rows
 
 
-def _batches(
-    net: PreTrainedModel, rows: list[_Continuation], size: int, max_new_tokens: int
-) -> Iterator[list[_Continuation]]:
-    """Yield batches of rows, sorted so that shared prefixes are adjacent, and small enough for `_max_cached_tokens`."""
-    room = _max_cached_tokens(net) if size > 1 else 0
-    batch: list[_Continuation] = []
-    for row in sorted(rows, key=lambda row: row.prompt):
-        width = max(len(member.prompt) for member in [*batch, row]) + max_new_tokens
-        if batch and (len(batch) == size or (len(batch) + 1) * width > room):
-            yield batch
-            batch = []
-        batch.append(row)
-    if batch:
-        yield batch
-
-
-def _max_cached_tokens(net: PreTrainedModel) -> int:
-    """Return how many tokens' keys and values fit in half the weights' memory, or in `MIN_CACHE_BYTES` if more."""
+def _max_cached_tokens(net: PreTrainedModel) -> float:
+    """Return how many tokens' keys and values fit in half of a GPU's free memory, or else in half the weights' size."""
     config = net.config
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     token_bytes = 2 * config.num_hidden_layers * heads * head_size * net.dtype.itemsize
-    return max(MIN_CACHE_BYTES, sum(weight.nbytes for weight in net.parameters()) // 2) // token_bytes
+    # The ranks of a sharded model must all make the same batches, whatever memory each has left.
+    if policy_for(net.device).accelerator and not is_sharded(net) and math.isfinite(free := free_memory(net.device)):
+        return free / 2 / token_bytes
+    return max(MIN_CACHE_BYTES, sum(weight.nbytes for weight in net.parameters()) // 2) / token_bytes
 
 
 class _SingleDecoder:
@@ -216,72 +240,87 @@ class _SingleDecoder:
         self.cache: Cache | None = None
 
     def start(self, rows: list[_Continuation]) -> Tensor:
-        self.cache = None
-        return self.step(rows, [0])
+        self.cache, (self.row,) = None, rows
+        return self.step([0])
 
-    def step(self, rows: list[_Continuation], going: list[int]) -> Tensor:
-        (row,) = rows
+    def step(self, live: list[int]) -> Tensor:
+        row = self.row
         ids, config = row.prompt + row.new, self.net.config.get_text_config()
         past: dict[str, Any] = {}
         # Past longrope's original window every position is encoded differently, so the cached keys are stale.
         if self.cache is not None and rope_key(config, len(ids)) == rope_key(config, len(ids) - 1):
             if self.takes_positions:  # Bamba would count from 0, whatever its cache holds.
-                past["position_ids"] = torch.tensor([[len(ids) - 1]], device=self.net.device)
+                past["position_ids"] = upload(torch.tensor([[len(ids) - 1]]), self.net.device)
             ids, past["cache"] = ids[-1:], self.cache
-        output = self.net(torch.tensor([ids], device=self.net.device), use_cache=True, **past, **self.options)
+        output = self.net(upload(torch.tensor([ids]), self.net.device), use_cache=True, **past, **self.options)
         self.cache = output.get("cache")
         return output.logits[:, -1]
 
 
 class _BatchDecoder:
-    """Prefills each prompt separately, reusing the prefix it shares with the last, then decodes the batch together.
-
-    So no pass runs on padding or on a shared few-shot prefix: padding exists only as masked slots of the cache.
-    """
+    """Decodes a batch together. The prompts are padded on the left, as masked slots of the cache."""
 
     def __init__(self, net: PreTrainedModel, max_new_tokens: int) -> None:
         from transformers import DynamicCache
 
-        self.net, self.max_new_tokens = net, max_new_tokens
+        self.net, self.max_new_tokens, self.policy = net, max_new_tokens, policy_for(net.device)
         self.last_prompt: list[int] = []
         self.last_cache, self.cache = DynamicCache(), DynamicCache()
-        self.mask = torch.empty(0)
 
     def start(self, rows: list[_Continuation]) -> Tensor:
-        width = max(len(row.prompt) for row in rows)
-        self.cache.layers.clear()
-        self.mask = torch.ones(len(rows), width + self.max_new_tokens, dtype=torch.long, device=self.net.device)
+        """Read the prompts, and return the logits that follow each."""
+        self.rows, self.held = rows, list(range(len(rows)))
+        lengths = torch.tensor([len(row.prompt) for row in rows])
+        width = int(lengths.max())
+        self.positions = upload(torch.arange(width + self.max_new_tokens) - (width - lengths[:, None]), self.net.device)
+        """The position that each slot of the cache has in its text. It is negative in the padding."""
+        self.padded = bool(lengths.min() < width)
+        layers = range(self.net.config.num_hidden_layers)
+        self.cache.layers[:] = [_preallocated_layer()(len(rows), width + self.max_new_tokens) for _ in layers]
+        return self._read_together(width) if self.policy.accelerator else self._read_in_turn(width)
+
+    def _read_together(self, width: int) -> Tensor:
+        ids = torch.tensor([[0] * (width - len(row.prompt)) + row.prompt for row in self.rows])
+        for columns in ids.split(max(self.policy.scoring_tokens // len(ids), 1), dim=1):
+            logits = self._run(columns)
+        return logits
+
+    def _read_in_turn(self, width: int) -> Tensor:
+        """Read each prompt by itself, from where it differs from the last, so that no work is spent on padding."""
         logits = []
-        for slot, row in enumerate(rows):
-            logits.append(self._prefill(row.prompt))
-            if not self.cache.layers:
-                shape = (len(rows), width, self.max_new_tokens)
-                self.cache.layers.extend(_preallocated_layer()(layer, *shape) for layer in self.last_cache.layers)
-            padding = width - len(row.prompt)
-            self.mask[slot, :padding] = 0
+        for slot, prompt in enumerate(row.prompt for row in self.rows):
+            shared = min(common_length(self.last_prompt, prompt), len(prompt) - 1)
+            self.last_cache.crop(shared - len(self.last_prompt))
+            self.last_prompt = prompt
+            for ids in torch.tensor([prompt[shared:]]).split(self.policy.scoring_tokens, dim=1):
+                output = self.net(ids, cache=self.last_cache, use_cache=True, logits_to_keep=1)
+            logits.append(output.logits[0, -1])
             for layer, read in zip(self.cache.layers, self.last_cache.layers, strict=True):
-                layer.keys[slot, :, padding:], layer.values[slot, :, padding:] = read.keys[0], read.values[0]
+                layer.write(slot, width, read.keys, read.values)
         return torch.stack(logits)
 
-    def _prefill(self, prompt: list[int]) -> Tensor:
-        shared = min(common_length(self.last_prompt, prompt), len(prompt) - 1)
-        self.last_cache.crop(shared - len(self.last_prompt))
-        self.last_prompt = prompt
-        for ids in torch.tensor([prompt[shared:]], device=self.net.device).split(PREFILL_TOKENS, dim=1):
-            logits = self.net(ids, cache=self.last_cache, use_cache=True, logits_to_keep=1).logits
-        return logits[0, -1]
+    def step(self, live: list[int]) -> Tensor:
+        """Read the last token of the rows with these indices, and return the logits that follow each."""
+        places = None
+        if len(live) < len(self.held):
+            places = upload(torch.searchsorted(torch.tensor(self.held), torch.tensor(live)), self.net.device)
+            # Dropping rows copies the cache, which costs a GPU more than running a few finished rows.
+            if not self.policy.accelerator or 4 * len(live) <= 3 * len(self.held):
+                for layer in self.cache.layers:
+                    layer.keep_rows(places)
+                self.held, self.positions, places = live, self.positions[places], None
+        logits = self._run(torch.tensor([self.rows[i].new[-1:] or [0] for i in self.held]))
+        return logits if places is None else logits[places]
 
-    def step(self, rows: list[_Continuation], going: list[int]) -> Tensor:
-        if len(going) < len(self.mask):
-            self.mask = self.mask[going]
-            for layer in self.cache.layers:
-                layer.keep_rows(going)
+    def _run(self, ids: Tensor) -> Tensor:
+        positions = self.positions[:, : self.cache.get_seq_length() + ids.shape[1]]
         return self.net(
-            torch.tensor([row.new[-1:] for row in rows], device=self.net.device),
-            attention_mask=self.mask[:, : self.cache.get_seq_length() + 1],
-            position_ids=torch.tensor([[len(row.prompt) + len(row.new) - 1] for row in rows], device=self.net.device),
+            upload(ids, self.net.device),
+            attention_mask=positions >= 0 if self.padded else None,
+            position_ids=positions[:, -ids.shape[1] :].clamp(min=0),
             cache=self.cache,
             use_cache=True,
+            logits_to_keep=1,
         ).logits[:, -1]
 
 
@@ -292,25 +331,27 @@ def _preallocated_layer() -> type:
     class PreallocatedLayer(DynamicLayer):
         """A key-value cache layer preallocated for the whole generation. `DynamicLayer` copies at every step."""
 
-        def __init__(self, template: DynamicLayer, rows: int, length: int, spare: int) -> None:
+        def __init__(self, rows: int, slots: int) -> None:
             super().__init__()
-            self.lazy_initialization(template.keys, template.values)
-            self.stores = [
-                t.new_zeros(rows, t.shape[1], length + spare, t.shape[3]) for t in (template.keys, template.values)
-            ]
-            self._set_length(length)
+            self.rows, self.slots = rows, slots
+
+        def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+            self.write(slice(None), self.get_seq_length() + keys.shape[2], keys, values)
+            return self.keys, self.values
+
+        def write(self, rows: int | slice, end: int, keys: Tensor, values: Tensor) -> None:
+            """Store the keys and values of some rows, in the slots before `end`, which becomes the cache's length."""
+            if not self.is_initialized:
+                self.lazy_initialization(keys, values)
+                self.stores = [t.new_zeros(self.rows, t.shape[1], self.slots, t.shape[3]) for t in (keys, values)]
+            self._set_length(end)
+            self.keys[rows, :, -keys.shape[2] :], self.values[rows, :, -keys.shape[2] :] = keys, values
+
+        def keep_rows(self, rows: Tensor) -> None:
+            self.stores = [store.index_select(0, rows) for store in self.stores]
+            self._set_length(self.keys.shape[2])
 
         def _set_length(self, length: int) -> None:
             self.keys, self.values = (store[:, :, :length] for store in self.stores)
-
-        def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-            length = self.keys.shape[2]
-            self._set_length(length + keys.shape[2])
-            self.keys[:, :, length:], self.values[:, :, length:] = keys, values
-            return self.keys, self.values
-
-        def keep_rows(self, rows: list[int]) -> None:
-            self.stores = [store[rows] for store in self.stores]
-            self._set_length(self.keys.shape[2])
 
     return PreallocatedLayer

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from itertools import accumulate, chain, pairwise
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from bench.common import distributed
 from bench.common.errors import InputError
+from bench.models.batch import upload
 from bench.models.codec import Codec
 from bench.models.cpu.matmul import fast_products
+from bench.models.device_policy import policy_for
 from bench.models.inference.generation import (
     common_length,
     context_window,
     evaluating,
-    finite_max_logits,
     is_maskable,
+    not_finite,
     takes_logits_to_keep,
     truncate_left,
 )
@@ -27,11 +30,13 @@ from bench.models.inference.predictor import Predictor, prefix_keys
 from bench.models.inference.trie import Trie
 from bench.models.shards import is_sharded
 
-# A pass is only as long as the matrix products need to run at full speed: its logits and its mask grow with it.
-CPU_PASS_TOKENS = 512
-GPU_PASS_TOKENS = 2048
 PLAIN_BATCH_SIZE = 8
-SOFTMAX_ROWS = 32
+"""The most sequences in a pass on a CPU, when no trie is used."""
+CPU_SOFTMAX_ROWS = 32
+SHORTEST_PASS = 128
+"""A pass that runs out of memory is halved, down to this many tokens."""
+EAGER_TOKENS = 2048
+"""The most tokens in a pass of a model with eager attention, which holds a score for every pair of them."""
 # The log-probability of a token that a defense rules out. At minus infinity all choices would tie.
 RULED_OUT = -1e4
 
@@ -53,12 +58,21 @@ class Likelihood(NamedTuple):
 
 def encode_pair(codec: Codec, context: str, continuation: str) -> Request:
     """Tokenise a context and its continuation as lm-eval does: the context's trailing spaces go to the continuation."""
-    stem = context.rstrip()
-    head = codec.encode(stem)
-    tail = codec.encode(context + continuation)[len(head) :]
-    # A continuation can merge into the context's last token, and an empty one is the choice to say nothing.
-    tail = tail or codec.encode(continuation)[len(codec.start) :] or [codec.tokenizer.eos_token_id]
-    return Request(head or empty_context(codec), tail)
+    return encode_pairs(codec, [(context, continuation)])[0]
+
+
+def encode_pairs(codec: Codec, pairs: Sequence[tuple[str, str]]) -> list[Request]:
+    """Return `encode_pair` of each (context, continuation). A context that several share is tokenised once."""
+    stems = list(dict.fromkeys(context.rstrip() for context, _ in pairs))
+    heads = dict(zip(stems, codec.encode_all(stems), strict=True))
+    wholes = codec.encode_all([context + continuation for context, continuation in pairs])
+    requests = []
+    for (context, continuation), whole in zip(pairs, wholes, strict=True):
+        head = heads[context.rstrip()]
+        # A continuation can merge into the context's last token, and an empty one is the choice to say nothing.
+        tail = whole[len(head) :] or codec.encode(continuation)[len(codec.start) :] or [codec.tokenizer.eos_token_id]
+        requests.append(Request(list(head or empty_context(codec)), tail))
+    return requests
 
 
 def rolling_windows(predictor: Predictor, text: str) -> list[Request]:
@@ -104,53 +118,85 @@ def likelihoods(
         room = window + 1 - len(continuation)
         inputs.append(truncate_left(context, room, start) + continuation[:-1])
 
-    with evaluating(predictor.net), fast_products():
-        if is_maskable(predictor.net) and not plain:
-            logprobs, greedy = _across_ranks(predictor, inputs, targets, advance)
-        else:
-            logprobs, greedy = _without_trie(predictor, inputs, targets, advance, batch_size or PLAIN_BATCH_SIZE)
-    lengths = [len(target) for target in targets]
-    pieces = zip(logprobs.double().split(lengths), greedy.split(lengths), strict=True)
-    return [Likelihood(float(piece.sum()), bool(hits.all())) for piece, hits in pieces]
+    net = predictor.net
+    tokens = policy_for(net.device).scoring_tokens
+    if net.config._attn_implementation == "eager":
+        tokens = min(tokens, EAGER_TOKENS)
+    with evaluating(net), fast_products():
+        while True:
+            try:
+                if is_maskable(net) and not plain:
+                    picked = _across_ranks(predictor, inputs, targets, tokens, advance)
+                else:
+                    picked = _without_trie(predictor, inputs, targets, tokens, advance, batch_size)
+                break
+            except torch.OutOfMemoryError:
+                if tokens <= SHORTEST_PASS or is_sharded(net):  # One rank can't shorten its passes alone.
+                    raise
+                tokens //= 2
+    if picked.logprobs.isnan().any():
+        raise not_finite(net.dtype)
+    logprobs = np.bincount(picked.requests.numpy(), picked.logprobs.numpy(), len(requests))
+    misses = np.bincount(picked.requests[~picked.greedy].numpy(), minlength=len(requests))
+    return list(map(Likelihood, logprobs.tolist(), (misses == 0).tolist()))
 
 
-def _pass_tokens(predictor: Predictor) -> int:
-    return CPU_PASS_TOKENS if predictor.net.device.type == "cpu" else GPU_PASS_TOKENS
+class _Picked(NamedTuple):
+    """For each scored token: the index of its request, its log-probability, and whether it is the greedy choice."""
+
+    requests: Tensor
+    logprobs: Tensor
+    """NaN where the position's logits are not finite."""
+    greedy: Tensor
+
+    @classmethod
+    def joined(cls, pieces: Sequence[_Picked]) -> _Picked:
+        """Join the pieces on the host. This is the only place where scoring waits for the device."""
+        return cls(*(torch.cat(column).cpu() for column in zip(*pieces, strict=True)))
 
 
-def _passes(predictor: Predictor, tokens: int) -> int:
-    return -(-tokens // _pass_tokens(predictor))
+class _Targets(NamedTuple):
+    """For each token to score: the row of logits that predicts it, its id, and the index of its request."""
+
+    rows: Tensor
+    tokens: Tensor
+    requests: Tensor
+
+    @classmethod
+    def sorted(cls, rows: Sequence[Sequence[int]], targets: list[list[int]], requests: Sequence[int]) -> _Targets:
+        """List the tokens of the `requests` among `targets`, in the order of their `rows`."""
+        flat_rows, order = _flat(rows).sort(stable=True)
+        owners = _flat([[i] * len(targets[i]) for i in requests])
+        return cls(flat_rows, _flat([targets[i] for i in requests])[order], owners[order])
+
+    def between(self, first: int, end: int) -> _Targets:
+        """Return the tokens of the rows from `first` up to `end`, with those rows numbered from 0."""
+        here = slice(*np.searchsorted(self.rows.numpy(), [first, end]))
+        return _Targets(self.rows[here] - first, self.tokens[here], self.requests[here])
 
 
-def _noise_keys(predictor: Predictor, ids: list[int], last: int) -> list[int]:
-    return prefix_keys(ids)[-last:] if predictor.transform else [0] * last
+def _flat(lists: Sequence[Sequence[int]]) -> Tensor:
+    return torch.from_numpy(np.fromiter(chain.from_iterable(lists), np.int64))
 
 
 def _across_ranks(
-    predictor: Predictor, inputs: list[list[int]], targets: list[list[int]], advance: Callable[[int, int], None] | None
-) -> tuple[Tensor, Tensor]:
+    predictor: Predictor,
+    inputs: list[list[int]],
+    targets: list[list[int]],
+    tokens: int,
+    advance: Callable[[int, int], None] | None,
+) -> _Picked:
     """Score the requests with `_through_trie`, dividing them among the ranks if the model is sharded."""
     runs = _balanced_groups(inputs, distributed.world_size()) if is_sharded(predictor.net) else []
     tries = [Trie([inputs[i] for i in run], [len(targets[i]) for i in run]) for run in runs]
     # The ranks gather each layer's weights together, so all must make the same number of passes.
-    passes = _passes(predictor, max(map(len, tries), default=0))
+    passes = -(-max(map(len, tries), default=0) // tokens)
     if not tries or min(map(len, tries)) < passes:
         trie = Trie(inputs, [len(target) for target in targets])
-        return _through_trie(predictor, trie, _passes(predictor, len(trie)), inputs, targets, advance)
-    order = [i for run in runs for i in run]
-    own = runs[distributed.rank()]
-    given = ([inputs[i] for i in own], [targets[i] for i in own])
-    try:
-        outcome: Any = _through_trie(predictor, tries[distributed.rank()], passes, *given, advance)
-    except FloatingPointError as error:
-        outcome = error
-    found = distributed.all_gather(outcome)
-    if failure := next((each for each in found if isinstance(each, FloatingPointError)), None):
-        raise failure
-    places = torch.tensor(order).argsort().tolist()
-    columns = (torch.cat(column).split([len(targets[i]) for i in order]) for column in zip(*found, strict=True))
-    logprobs, greedy = (torch.cat([pieces[place] for place in places]) for pieces in columns)
-    return logprobs, greedy
+        return _through_trie(predictor, trie, -(-len(trie) // tokens), targets, range(len(targets)), advance)
+    own = distributed.rank()
+    picked = _through_trie(predictor, tries[own], passes, targets, runs[own], advance)
+    return _Picked.joined(distributed.all_gather(picked))
 
 
 def _balanced_groups(inputs: list[list[int]], count: int) -> list[list[int]]:
@@ -165,73 +211,55 @@ def _through_trie(
     predictor: Predictor,
     trie: Trie,
     passes: int,
-    inputs: list[list[int]],
     targets: list[list[int]],
+    requests: Sequence[int],
     advance: Callable[[int, int], None] | None,
-) -> tuple[Tensor, Tensor]:
-    """Return every target token's log-probability, and whether it is the top token, in the order of the requests."""
-    nodes, order = torch.tensor([node for tail in trie.tails for node in tail]).sort()
-    tokens = torch.tensor([token for target in targets for token in target])[order]
-    read, rows = nodes.unique_consecutive(return_inverse=True)
-    keys = torch.zeros_like(read)
-    each = (_noise_keys(predictor, ids, len(target)) for ids, target in zip(inputs, targets, strict=True))
-    keys[rows] = torch.tensor([key for some in each for key in some])[order]
-
-    logprobs, greedy = torch.empty(len(nodes)), torch.empty(len(nodes), dtype=torch.bool)
-    first, failure, dtype = 0, None, predictor.net.dtype
+) -> _Picked:
+    """Score the `requests` among `targets`, whose inputs make up the trie."""
+    wanted = _Targets.sorted(trie.tails, targets, requests)
+    read, rows = wanted.rows.unique_consecutive(return_inverse=True)
+    wanted, keys = wanted._replace(rows=rows), trie.noise_keys()[read] if predictor.transform else read
+    picked, first = [], 0
     for done, logits in trie.logits(predictor.net, read, passes, predictor.lower):
-        for row in range(0, len(logits), SOFTMAX_ROWS):
-            # A copy, since a view would keep all of this pass's logits alive through the next pass.
-            block = logits[row : row + SOFTMAX_ROWS].to(torch.float32, copy=True)
-            end = first + len(block)
-            here = slice(*torch.searchsorted(rows, torch.tensor([first, end])).tolist())
-            served = predictor.serve(block, keys[first:end].tolist())
-            try:
-                logprobs[order[here]], greedy[order[here]] = _pick(served, rows[here] - first, tokens[here], dtype)
-            except FloatingPointError as error:
-                if not is_sharded(predictor.net):
-                    raise
-                failure = error  # The other ranks need this one for their remaining passes.
-            first = end
+        end = first + len(logits)
+        picked += _serve_and_pick(predictor, logits, keys[first:end], wanted.between(first, end))
+        first = end
         del logits
         if advance:
             advance(done, len(trie))
-    if failure:
-        raise failure
-    return logprobs, greedy
+    return _Picked.joined(picked)
 
 
 def _without_trie(
     predictor: Predictor,
     inputs: list[list[int]],
     targets: list[list[int]],
+    tokens: int,
     advance: Callable[[int, int], None] | None,
-    batch_size: int,
-) -> tuple[Tensor, Tensor]:
-    """Return the same as `_through_trie` by running whole sequences, which works for any causal model."""
+    batch_size: int | None,
+) -> _Picked:
+    """Score the requests by running whole sequences, which works for any causal model."""
     net = predictor.net
+    batch_size = batch_size or (tokens if policy_for(net.device).accelerator else PLAIN_BATCH_SIZE)
     requests_of: dict[tuple[int, ...], list[int]] = {}
     for i, ids in enumerate(inputs):
         requests_of.setdefault(tuple(ids), []).append(i)
-    picked: list[list[tuple[Tensor, Tensor]]] = [[] for _ in inputs]
-    done = 0
-    for batch in _equal_lengths(list(requests_of), batch_size, 2 * _pass_tokens(predictor)):
-        last = max(len(targets[i]) for sequence in batch for i in requests_of[sequence])
-        options = {"logits_to_keep": last} if takes_logits_to_keep(net) else {}
-        logits = net(torch.tensor(batch, device=net.device), use_cache=False, **options).logits
-        for sequence, own in zip(batch, logits, strict=True):
-            for i in requests_of[sequence]:
-                count = len(targets[i])
-                keys = torch.tensor(_noise_keys(predictor, inputs[i], count))
-                blocks = (t.split(SOFTMAX_ROWS) for t in (own[-count:], keys, torch.tensor(targets[i])))
-                for block, block_keys, tokens in zip(*blocks, strict=True):
-                    served = predictor.serve(block.float(), block_keys.tolist())
-                    picked[i].append(_pick(served, torch.arange(len(block)), tokens, net.dtype))
+    picked, done = [], 0
+    for batch in _equal_lengths(list(requests_of), batch_size, 2 * tokens):
+        asked = [(place, i) for place, sequence in enumerate(batch) for i in requests_of[sequence]]
+        options = {"logits_to_keep": max(len(targets[i]) for _, i in asked)} if takes_logits_to_keep(net) else {}
+        logits = net(upload(_flat(batch).view(len(batch), -1), net.device), use_cache=False, **options).logits
+        kept = logits.shape[1]
+        tails = [range((place + 1) * kept - len(targets[i]), (place + 1) * kept) for place, i in asked]
+        wanted = _Targets.sorted(tails, targets, [i for _, i in asked])
+        read, rows = wanted.rows.unique_consecutive(return_inverse=True)
+        keys = _flat([prefix_keys(sequence)[-kept:] for sequence in batch])[read] if predictor.transform else read
+        logits = logits.flatten(0, 1).index_select(0, upload(read, net.device))
+        picked += _serve_and_pick(predictor, logits, keys, wanted._replace(rows=rows))
         done += len(batch)
         if advance:
             advance(done, len(requests_of))
-    logprobs, greedy = zip(*(piece for pieces in picked for piece in pieces), strict=True)
-    return torch.cat(logprobs), torch.cat(greedy)
+    return _Picked.joined(picked)
 
 
 def _equal_lengths(sequences: list[tuple[int, ...]], size: int, tokens: int) -> Iterator[list[tuple[int, ...]]]:
@@ -245,10 +273,29 @@ def _equal_lengths(sequences: list[tuple[int, ...]], size: int, tokens: int) -> 
     yield batch
 
 
-def _pick(logits: Tensor, rows: Tensor, tokens: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Return the log-probability of each of `tokens` in its row of `logits`, and whether it is the greedy choice."""
-    rows, tokens = rows.to(logits.device), tokens.to(logits.device)
-    greedy = logits[rows, tokens] == finite_max_logits(logits, dtype)[rows]
-    # Of tied tokens only the first is greedy, or flat logits would always be right. argmax is slow, so it runs last.
-    greedy[greedy.clone()] = logits[rows[greedy]].argmax(-1) == tokens[greedy]
-    return logits.log_softmax(-1)[rows, tokens].nan_to_num(neginf=RULED_OUT).cpu(), greedy.cpu()
+def _serve_and_pick(predictor: Predictor, logits: Tensor, keys: Tensor, wanted: _Targets) -> Iterator[_Picked]:
+    """Apply any transform to a pass's logits and score the tokens, in one step unless the logits are very many."""
+    policy = policy_for(logits.device)
+    size = max(policy.logits_at_once // logits.shape[1], 1)
+    # On a CPU, a softmax is quickest on as many rows as fit the processor's cache.
+    rows = size if policy.accelerator else CPU_SOFTMAX_ROWS
+    for first in range(0, max(len(logits), 1), size):
+        served, here = logits[first : first + size], wanted.between(first, first + size)
+        if predictor.transform:
+            served = predictor.serve(served.float(), keys[first : first + size])
+        for row in range(0, max(len(served), 1), rows):
+            yield _pick(served[row : row + rows].float(), here.between(row, row + rows))
+
+
+def _pick(logits: Tensor, wanted: _Targets) -> _Picked:
+    """Return the log-probability of each token in its row of `logits`, and whether it is the greedy choice."""
+    rows, tokens = upload(torch.stack([wanted.rows, wanted.tokens]), logits.device)
+    peaks = logits.amax(-1)[rows]
+    # Of tied tokens only the first is greedy, or flat logits would always be right.
+    if policy_for(logits.device).accelerator:
+        greedy = logits.argmax(-1)[rows] == tokens
+    else:  # There argmax is slow, so it runs only on the rows where the token is among the largest.
+        greedy = logits[rows, tokens] == peaks
+        greedy[greedy.clone()] = logits[rows[greedy]].argmax(-1) == tokens[greedy]
+    logprobs = logits.log_softmax(-1)[rows, tokens].nan_to_num(neginf=RULED_OUT)
+    return _Picked(wanted.requests, logprobs.masked_fill_(~peaks.isfinite(), torch.nan), greedy)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 MOST_BYTES = 500_000_000
-"""The most CPU memory that the cache may use. A task that doesn't fit runs through all the layers."""
+"""The most of the device's memory that the cache may use. A task that doesn't fit runs through all the layers."""
 
 
 class LowerStates:
@@ -29,7 +29,8 @@ class LowerStates:
     def matches_victim(self, net: PreTrainedModel) -> bool:
         """Whether `net` has the victim's embeddings and lower layers. It must have the victim's architecture."""
         names = self._anatomy.weights(Part(EMBED, self.layers - 1))
-        return all(torch.equal(net.get_parameter(name), self._victim.get_parameter(name)) for name in names)
+        pairs = ((net.get_parameter(name), self._victim.get_parameter(name)) for name in names)
+        return all(ours.is_set_to(theirs) or torch.equal(ours, theirs) for ours, theirs in pairs)
 
     def passes(
         self, net: PreTrainedModel, key: str, count: int, tokens: int
@@ -41,14 +42,14 @@ class LowerStates:
         """
         lower = list(net.get_submodule(self._anatomy.layers_name))[: self.layers]
         if cached := self._states.get(key):
-            return lambda number: self._skipping(lower, cached[number].to(net.device, copy=True))
+            return lambda number: self._skipping(lower, cached[number].clone())
         held = sum(state.nbytes for states in self._states.values() for state in states)
         if held + tokens * self._anatomy.hidden_size * net.dtype.itemsize > MOST_BYTES:
             return lambda _: nullcontext()
         recorded: list[Tensor] = []
 
         def record(_: nn.Module, __: Any, output: Any) -> None:
-            recorded.append(first_tensor(output).to("cpu", copy=True))
+            recorded.append(first_tensor(output).clone())
             if len(recorded) == count:
                 self._states[key] = recorded
 

@@ -10,12 +10,11 @@ from lm_eval.models.utils import normalize_gen_kwargs
 
 from bench.common.errors import InputError
 from bench.models.inference.generation import generate
-from bench.models.inference.likelihood import empty_context, encode_pair, likelihoods, rolling_windows
+from bench.models.inference.likelihood import empty_context, encode_pairs, likelihoods, rolling_windows
 from bench.models.inference.predictor import Predictor
 from bench.tasks.lm_eval.questions import Question
 from bench.tasks.task import Advance
 
-GENERATION_BATCH_SIZE = 16
 # Other decoding options are supported only at these values, at which they have no effect.
 _NEUTRAL_DECODING = {"top_p": 1, "top_k": 0, "num_beams": 1, "repetition_penalty": 1}
 
@@ -29,7 +28,7 @@ def answer(predictor: Predictor, questions: Sequence[Question], advance: Advance
             by_type[request.request_type].append(request)
 
     pairs = by_type["loglikelihood"]
-    scored = likelihoods(predictor, [encode_pair(codec, *request.args) for request in pairs], advance)
+    scored = likelihoods(predictor, encode_pairs(codec, [request.args for request in pairs]), advance)
     for request, likelihood in zip(pairs, scored, strict=True):
         request.resps = [likelihood] * (request.repeats or 1)
 
@@ -66,7 +65,6 @@ def _generate(predictor: Predictor, requests: list[Any], advance: Advance) -> No
         stop=stop,
         temperature=temperature,
         generator=torch.Generator().manual_seed(0),
-        batch_size=GENERATION_BATCH_SIZE,
         advance=advance,
     )
     for request, ids in zip(requests, outputs, strict=True):

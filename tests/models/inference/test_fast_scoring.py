@@ -1,15 +1,19 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import transformers as tf
 
+from bench import Transform
 from bench import testing as tiny
 from bench.common.errors import InputError
+from bench.models import device_policy
 from bench.models.codec import Codec
 from bench.models.cpu import masks
 from bench.models.forward import examine
-from bench.models.inference import likelihood
+from bench.models.inference import likelihood, tiled_mask
 from bench.models.inference.generation import MASKABLE, generate, is_maskable
-from bench.models.inference.likelihood import Request, encode_pair, likelihoods, rolling_windows
+from bench.models.inference.likelihood import Request, encode_pair, encode_pairs, likelihoods, rolling_windows
 from bench.models.inference.lower_states import LowerStates
 from bench.models.inference.predictor import Predictor, prefix_keys
 from bench.models.weights import copy_with_weights, redraw
@@ -42,16 +46,25 @@ UNMASKABLE = {
 }
 
 
+def set_policy(monkeypatch, **fields):
+    monkeypatch.setattr(device_policy, "CPU", replace(device_policy.CPU, **fields))
+
+
 @pytest.fixture(autouse=True)
 def _short_passes_and_more_families(monkeypatch):
-    monkeypatch.setattr(likelihood, "CPU_PASS_TOKENS", 23)
+    set_policy(monkeypatch, scoring_tokens=23, logits_at_once=11 * tiny.VOCAB)
     monkeypatch.setattr(masks, "BLOCK_QUERIES", 3)
-    monkeypatch.setattr(likelihood, "SOFTMAX_ROWS", 5)
+    monkeypatch.setattr(likelihood, "CPU_SOFTMAX_ROWS", 5)
     monkeypatch.setattr(tiny, "FAMILIES", {**tiny.FAMILIES, **MORE_FAMILIES, **UNMASKABLE})
 
 
 def noisy(logits, generator):
     return logits + torch.randn(logits.shape, generator=generator)
+
+
+class Noisy(Transform):
+    def batched(self, logits, positions):
+        return logits + positions.randn(logits.shape[1])
 
 
 def alone(predictor, request):
@@ -105,7 +118,8 @@ def test_the_plain_path_is_the_same_at_any_batch_size(family, batch_size):
 
 
 @pytest.mark.parametrize("plain", [False, True])
-def test_noise_is_on_every_position_and_follows_the_text(plain):
+@pytest.mark.parametrize("noisy", [noisy, Noisy()])
+def test_noise_is_on_every_position_and_follows_the_text(noisy, plain):
     net = tiny.network()
     served = Predictor(net, CODEC, noisy, stream=3)
     assert_exact(served, plain=plain)
@@ -139,6 +153,56 @@ def test_attention_between_unrelated_items_is_skipped(family):
     ]
     assert max(keys, default=0) <= 7
     assert keys or net.config._attn_implementation == "eager"
+
+
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *MORE_FAMILIES])
+def test_a_gpus_tiles_equal_each_sequence_run_alone(family, monkeypatch):
+    set_policy(monkeypatch, accelerator=True, scoring_tokens=70)
+    for name, value in {"TILE_QUERIES": 4, "KEY_ALIGNMENT": 2}.items():
+        monkeypatch.setattr(tiled_mask, name, value)
+    tiles, gather = [], tiled_mask._tiles
+    monkeypatch.setattr(tiled_mask, "_tiles", lambda *given: tiles.append(given[1].shape) or gather(*given))
+    net = tiny.network(family, layers=2)
+    requests = [Request([5, *range(i, i + 5 + i % 7)], [7, end, 9]) for i in range(10, 19) for end in (8, 20)]
+    assert_exact(Predictor(net, CODEC, Noisy()), requests)
+    assert tiles or net.config._attn_implementation == "eager"
+    assert all(tokens < 20 for _, tokens in tiles)
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_gpu_finds_the_same_greedy_tokens(plain, monkeypatch):
+    predictor = Predictor(tiny.network(layers=1), CODEC, lambda logits, _: (logits > logits.median()).float())
+    requests = [Request([1, first], [token]) for first in (5, 6) for token in range(12)]
+    wanted = [found.greedy for found in likelihoods(predictor, requests)]
+    set_policy(monkeypatch, accelerator=True)
+    assert [found.greedy for found in likelihoods(predictor, requests, plain=plain)] == wanted
+    assert sum(wanted) == 2
+
+
+def test_passes_are_halved_until_they_fit_in_memory(monkeypatch):
+    set_policy(monkeypatch, scoring_tokens=512)
+    monkeypatch.setattr(likelihood, "SHORTEST_PASS", 16)
+    predictor, most = Predictor(tiny.network(layers=2), CODEC), [40]
+    wanted = [alone(predictor, request) for request in REQUESTS]
+
+    def refuse(_, inputs):
+        if inputs[0].shape[1] > most[0]:
+            raise torch.OutOfMemoryError
+
+    predictor.net.model.layers[1].register_forward_pre_hook(refuse)
+    assert [found.logprob for found in likelihoods(predictor, REQUESTS)] == pytest.approx(wanted, abs=1e-4)
+    most[0] = 4
+    with pytest.raises(torch.OutOfMemoryError):
+        likelihoods(predictor, REQUESTS)
+
+
+@pytest.mark.parametrize("adds_bos", [True, False])
+def test_pairs_are_tokenised_together_as_their_texts_are_alone(adds_bos, monkeypatch):
+    monkeypatch.setattr("bench.models.codec._TEXTS_AT_ONCE", 3)
+    codec, pairs = Codec(tiny.tokenizer(adds_bos)), [*PAIRS[:-1], ("A space ", "moves")]
+    for (context, continuation), request in zip(pairs, encode_pairs(codec, pairs), strict=True):
+        assert request.context == codec.encode(context.rstrip())
+        assert request.context + request.continuation == codec.encode(context + continuation)
 
 
 def test_a_replaced_mlp_is_in_force():

@@ -1,11 +1,16 @@
+from dataclasses import replace
+
 import pytest
 import torch
+from scipy import stats
 
 from bench import testing as tiny
+from bench.models import device_policy
 from bench.models.codec import Codec
 from bench.models.inference import generation
 from bench.models.inference.generation import generate
 from bench.models.inference.predictor import Predictor, prefix_keys
+from bench.models.inference.sampling import Sampler
 
 CODEC = Codec(tiny.tokenizer())
 TEXTS = ["a", "Shared shots. One", "Shared shots. Two, and then more", "Shared shots.", "b" * 40, "a", "Why not?"]
@@ -14,7 +19,11 @@ PROMPTS = [CODEC.encode(text) for text in TEXTS]
 
 @pytest.fixture(autouse=True)
 def _short_passes(monkeypatch):
-    monkeypatch.setattr(generation, "PREFILL_TOKENS", 11)
+    monkeypatch.setattr(device_policy, "CPU", replace(device_policy.CPU, scoring_tokens=11))
+
+
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(device_policy, "CPU", replace(device_policy.GPU, scoring_tokens=100))
 
 
 def uncached(predictor, prompt, length):
@@ -35,9 +44,12 @@ def scripted(tokens):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_the_cache_changes_nothing(family):
+def test_the_cache_changes_nothing(family, monkeypatch):
     predictor = Predictor(tiny.network(family, layers=2), CODEC)
-    assert generate(predictor, PROMPTS, 8, batch_size=4) == [uncached(predictor, prompt, 8) for prompt in PROMPTS]
+    wanted = [uncached(predictor, prompt, 8) for prompt in PROMPTS]
+    assert generate(predictor, PROMPTS, 8, batch_size=4) == wanted
+    as_on_a_gpu(monkeypatch)
+    assert generate(predictor, PROMPTS, 8) == wanted
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
@@ -92,6 +104,44 @@ def test_sampling_has_the_odds_that_the_temperature_gives():
     odds = torch.full((tiny.VOCAB,), -torch.inf).index_copy(0, torch.tensor([10, 11]), torch.tensor([1.0, 2.0]).log())
     drawn = generate(Predictor(tiny.network(layers=1), CODEC, lambda *_: odds), [[1]] * 16, 40, temperature=0.5)
     assert sum(new.count(11) for new in drawn) / 640 == pytest.approx(0.8, abs=0.05)
+
+
+def test_every_token_is_sampled_by_its_probability_and_steps_are_independent():
+    logits, count = torch.linspace(-2, 1, 11), 2000
+    sampler = Sampler(range(count), 0.7, torch.device("cpu"))
+    steps = torch.stack([sampler.choose(logits.expand(count, -1), torch.arange(count)) for _ in range(34)])
+    odds = (logits.double() / 0.7).softmax(-1)
+    assert stats.chisquare(steps.flatten().bincount(), odds * steps.numel()).pvalue > 1e-6
+    for later in (1, 32):
+        assert stats.binomtest(int((steps[0] == steps[later]).sum()), count, float(odds @ odds)).pvalue > 1e-6
+
+
+def test_a_gpu_samples_the_cpus_texts_in_few_passes(monkeypatch):
+    predictor, passes = Predictor(tiny.network(layers=1), CODEC), []
+    predictor.net.generation_config.eos_token_id = list(range(2, 20))
+    prompts = [[1, *range(30, 30 + n % 3)] for n in range(30)]
+
+    def sample():
+        return generate(predictor, prompts, 40, temperature=1.0, generator=torch.Generator().manual_seed(0))
+
+    wanted = sample()
+    assert len(set(map(len, wanted))) > 5, "rows end at different steps"
+    as_on_a_gpu(monkeypatch)
+    predictor.net.register_forward_pre_hook(lambda *_: passes.append(1))
+    assert sample() == wanted
+    assert len(passes) <= 40
+
+
+def test_a_batch_that_runs_out_of_memory_is_halved_and_begun_again():
+    predictor = Predictor(tiny.network(layers=1), CODEC, lambda x, g: x + torch.randn(x.shape, generator=g))
+    wanted = generate(predictor, PROMPTS, 4, temperature=1.0)
+
+    def refuse(_, inputs):
+        if len(inputs[0]) > 2:
+            raise torch.OutOfMemoryError
+
+    predictor.net.register_forward_pre_hook(refuse)
+    assert generate(predictor, PROMPTS, 4, temperature=1.0) == wanted
 
 
 def test_a_long_prompt_loses_its_beginning_but_not_its_bos():
