@@ -69,7 +69,9 @@ def cell_mismatch(record: Record, again: Record) -> str | None:
         return f"it is {again.status} ({again.reason}), not {record.status}"
     if again.defense.secured_layers != record.defense.secured_layers:
         return f"it secures the layers {again.defense.secured_layers}, not {record.defense.secured_layers}"
-    if record.defense.deployment not in (None, again.defense.deployment):
+    # The hash of a release or a transform covers the defense's source code, which an edit of no consequence changes.
+    only_secures = not (again.defense.releases or again.defense.changes_output)
+    if only_secures and record.defense.deployment not in (None, again.defense.deployment):
         return f"its deployment has the hash {again.defense.deployment}, not {record.defense.deployment}"
     if again.defense.releases != record.defense.releases:
         return f"defense.releases is {again.defense.releases}, not {record.defense.releases}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 
 from bench.api.registry import normalise
@@ -33,13 +34,20 @@ def build_leaderboard(
     All of `records` count for the verdicts, and so do the published ones of the same victims. If `attacks` names any,
     only those attacks count.
     """
-    ids, wanted = {record.id for record in records}, set(map(normalise, attacks))
+    wanted = set(map(normalise, attacks))
 
     def counts(record: Record) -> bool:
         return not wanted or bool(wanted & {normalise(record.attack.name), normalise(record.attack.label)})
 
     victims = {record.provenance.model_digest for record in records if record.attack.game == COPY}
-    published = [record for victim in victims if victim for record in published_records(victim) if record.id not in ids]
+    # A weaker or failed run of a published cell must not hide the published result.
+    figures = {record.id: figure_of(record) or 0 for record in records}
+    published = [
+        record
+        for victim in sorted(filter(None, victims))
+        for record in published_records(victim)
+        if (figure_of(record) or 0) > figures.get(record.id, -math.inf)
+    ]
     counted = compared(filter(counts, records), records)
     boards = tables(counted, attacks)
     judge(boards, tables(list(filter(counts, published))), tested_in_published, threat, gpu_price)

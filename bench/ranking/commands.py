@@ -63,10 +63,10 @@ def after_failures(records: Sequence[Record]) -> str:
     return _edited_command(first, attacks, {} if raised == first.budget else _caps(raised), records)
 
 
-def with_more_items(record: Record, budget: Budget | None = None) -> str | None:
+def with_more_items(record: Record, origins: Sequence[Record], budget: Budget | None = None) -> str | None:
     """Return the record's command, changed to score more items or held-out text. None if there is no more.
 
-    The standard attacks climb to `budget` if one is given, and otherwise keep the record's caps.
+    It runs the standard attacks and those of `origins`, up to `budget` if one is given, or else with the record's caps.
     """
     values: dict[str, object] = {}
     if any(score.n < score.total for score in record.scores.values()):
@@ -75,7 +75,8 @@ def with_more_items(record: Record, budget: Budget | None = None) -> str | None:
         tokens = int(record.provenance.settings.get("fidelity_tokens", 0))
         values["fidelity_tokens"] = max(MORE_ITEMS * tokens, 16_384)
     caps = _caps(budget) if budget else {}
-    return _edited_command(record, ["auto", record.attack.label], {**values, **caps}) if values else None
+    attacks = ["auto", *(origin.attack.label for origin in origins)]
+    return _edited_command(record, attacks, {**values, **caps}, origins) if values else None
 
 
 def _caps(budget: Budget) -> dict[str, object]:

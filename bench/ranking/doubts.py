@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from bench.api.budget import Budget
 from bench.metrics.warnings import MIN_UTILITY
 from bench.ranking import commands
 from bench.ranking.board import Board, Doubt, Result, Row
@@ -33,7 +32,7 @@ def doubts_of(board: Board, row: Row, evidence: Evidence, is_tested: IsTested) -
     doubts = [
         *_incomplete(board, row, results, is_tested, SUITE),
         *_unsound_runs(_relied_on(results), threat),
-        *_wide_interval(evidence.tried, threat),
+        *_wide_interval(row, evidence, threat),
         *_short_of_threat(row, _relied_on(results), threat),
         *_promising_attacks(row, results, evidence, threat),
         *_broken_floor(row, results, evidence.floor, threat),
@@ -73,6 +72,10 @@ def _on_one_choice_of_layers(results: Sequence[Result]) -> list[Result]:
     by_budget = sorted(results, key=lambda result: size_of(result.budget), reverse=True)[::-1]  # The first wins a tie.
     layers = {record.seed: record.defense.secured_layers for result in by_budget for record in result.finished}
     return [r for r in results if all(record.defense.secured_layers == layers[record.seed] for record in r.finished)]
+
+
+def _finished(results: Iterable[Result]) -> list[Record]:
+    return [record for result in results for record in result.finished]
 
 
 def _label(result: Result) -> str:
@@ -144,20 +147,19 @@ def _no_figure(board: Board, results: Sequence[Result]) -> Iterator[Doubt]:
     """Yield a doubt if no attack has a measured share recovered, saying why."""
     if strongest_of(results):
         return
-    done = [record for result in results for record in result.finished]
+    done = _finished(results)
     if done and board.base and not any(record.tuning for record in done):
         yield Doubt(
             missing="no record compares the copy with the base", command=commands.with_standard_attacks(done[0])
         )
     elif done:
         why = "the victim differs from its base on no item" if board.base else "the victim is above chance on no task"
-        yield _too_few_items(why, done[0])
+        yield _too_few_items(why, commands.with_more_items(done[0], done[:1]))
     elif not any(result.status == "failed" for result in _relied_on(results)):
         yield Doubt(missing=f"no attack has a result: {results[0].reason}", command=None)
 
 
-def _too_few_items(why: str, record: Record, budget: Budget | None = None) -> Doubt:
-    command = commands.with_more_items(record, budget)
+def _too_few_items(why: str, command: str | None) -> Doubt:
     return Doubt(missing=why if command else f"{why}, and every item is scored already, so add more", command=command)
 
 
@@ -178,7 +180,7 @@ def _unsound_deployment(row: Row) -> Iterator[Doubt]:
 
 def _no_aimed_attack(results: Sequence[Result], is_tested: IsTested) -> Iterator[Doubt]:
     """Yield a doubt for each scheme of the defense against which no tested attack was aimed."""
-    done = [record for result in results for record in result.finished]
+    done = _finished(results)
     for scheme, kind in sorted(schemes_of(records_of(results))):
         aimed = (record.attack for record in done if scheme in record.attack.aims)
         if not any(is_tested(TestedAttack(attack.label, attack.version, kind)) for attack in aimed):
@@ -238,15 +240,18 @@ def _may_reach_half(result: Result) -> bool:
     return result.figure is not None and (not result.figure_interval or result.figure_interval[1] >= BROKEN)
 
 
-def _wide_interval(results: Sequence[Result], threat: Threat) -> Iterator[Doubt]:
+def _wide_interval(row: Row, evidence: Evidence, threat: Threat) -> Iterator[Doubt]:
     """Yield a doubt if the confidence interval of a run within the threat reaches a half, or is unknown."""
-    if wide := next((r for r in results if _may_reach_half(r) and threat.allows(*r.spent)), None):
-        text = "reaches a half" if wide.figure_interval else "is unknown"
-        # The runs on more items will replace the present ones, so their budget must not be smaller.
-        budgets = sorted({r.budget for r in results if r.finished}, key=size_of)
-        reached = any(result.finished and caps_cover(result, threat) for result in results)
-        budget = threat.budget if reached else wide.budget if wide.budget != budgets[0] else None
-        yield _too_few_items(f"the interval of {wide.attack} {text}", wide.finished[0], budget)
+    if not (wide := [r for r in evidence.on_same_items if _may_reach_half(r) and threat.allows(*r.spent)]):
+        return
+    record = next(iter(_finished(row.results) or wide[0].finished))
+    # The runs on more items will replace the present ones, so their budget must not be smaller.
+    budget = max((result.budget for result in wide), key=size_of)
+    if any(result.finished and caps_cover(result, threat) for result in evidence.tried):
+        budget = threat.budget
+    command = commands.with_more_items(record, records_of(wide), None if budget == record.budget else budget)
+    text = "reaches a half" if wide[0].figure_interval else "is unknown"
+    yield _too_few_items(f"the interval of {wide[0].attack} {text}", command)
 
 
 def _promising_attacks(row: Row, results: Sequence[Result], evidence: Evidence, threat: Threat) -> Iterator[Doubt]:

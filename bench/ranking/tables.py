@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from bench.metrics.comparison import LOWER_REFERENCE, UPPER_REFERENCE
 from bench.ranking.board import Board, Result, Row
 from bench.ranking.notes import board_notes
-from bench.ranking.results import price_of, records_of, result_of, size_of
-from bench.ranking.results import strongest_of as strongest_of
+from bench.ranking.results import price_of, records_of, result_of, size_of, strongest_of
 from bench.records.conditions import conditions_of, split_into_tables
 from bench.records.grouping import grouped, identity_of, names_of
 from bench.records.schema import COPY, PluginUse, Record

@@ -67,10 +67,19 @@ def _set_verdict(board: Board, row: Row, evidence: Evidence, is_tested: IsTested
         row.doubts = doubts_of(board, row, evidence, is_tested)
         row.verdict = "open" if row.doubts else "held"
         row.worst_case = strongest_of([result for result in row.counted if not is_break(result)]) or row.strongest
-    if not row.half:
+    if not _has_own_break(row, evidence):
         row.unranked = reasons_for_no_rank(board, row, evidence, is_tested)
     if row.worst_case and row.worst_case.defense != row.results[0].defense:
         row.record_of = row.worst_case.defense
+
+
+def _has_own_break(row: Row, evidence: Evidence) -> bool:
+    """Whether the row has fallen by more than the floor's run, or by one that it shares only on an entry's word.
+
+    Such a run says how much a copy costs at most, which would rank a defense that was hardly attacked among the best.
+    """
+    stated, floor = all(record.submitted for record in row.records), set(map(id, evidence.floor))
+    return any(row.has(result) or not (stated or id(result) in floor) for result in filter(is_break, evidence.against))
 
 
 def _is_at_floor(row: Row, floor: Sequence[Result]) -> bool:
