@@ -39,7 +39,9 @@ jobs:
       - name: Render the pages
         run: >-
           .venv/bin/bench leaderboard --from published --from results/regress
-          --output site/index.html --output site/leaderboard.md --output site/heat-map.svg
+          --output site/index.html --output site/leaderboard.md --output site/cost-of-a-copy.svg
+        env:
+          BENCH_REPOSITORY: ${{ github.server_url }}/${{ github.repository }}
       - uses: actions/upload-pages-artifact@v5
         with:
           path: site

@@ -7,62 +7,54 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from bench.metrics.comparison import LOWER_REFERENCE
 from bench.ranking.board import Board, GameTable, Result, Row
 from bench.records.schema import CUSTOMIZE
 from bench.records.tracks import BROKEN
+from bench.report import formats
 from bench.report.leaderboard import wording
+from bench.report.leaderboard.links import record_anchor
 
 Chart = dict[str, Any]
 FEWEST_DEPTHS = 3
+GREY = "#8C8C8C"
 
 # Okabe and Ito's palette, without its black and yellow, which vanish on one of the two backgrounds.
-_COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#8C8C8C"]
+_COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", GREY]
 _SHAPES = ["circle", "square", "triangle-up", "diamond", "cross", "triangle-down"]
-_DASHES = [[1, 0], [6, 3], [2, 2], [8, 3, 2, 3], [12, 4]]
+_WRAPPED = r"split(replace(datum.label, regexp('(?=.{21})(.{5,19}[:,=+ ]|.{20})', 'g'), '$1\n'), '\n')"
+"""An expression that wraps a long label, since a label that is cut short may look like another."""
 _SHARE = {"type": "quantitative", "axis": {"format": ".0%"}, "title": "recovered"}
-_HALF = {"mark": {"type": "rule", "strokeDash": [4, 4], "color": "#8C8C8C"}, "encoding": {"y": {"datum": BROKEN}}}
-
-
-def anchor(result: Result) -> str:
-    """Return the HTML id of a result's section on the page."""
-    return f"cell-{''.join(filter(str.isalnum, result.ids[0]))}"
-
-
-def card_anchor(defense: str) -> str:
-    """Return the HTML id of a defense's card. It depends only on the name, so that links to it keep working."""
-    return "defense-" + "".join(
-        sign if (sign.isascii() and sign.isalnum()) or sign == "-" else f"_{ord(sign):x}_" for sign in defense
-    )
+_HALF = {"mark": {"type": "rule", "strokeDash": [4, 4], "color": GREY}, "encoding": {"y": {"datum": BROKEN}}}
 
 
 def heat_map(board: Board) -> Chart:
-    """Chart the share that each attack recovers from each defense."""
-    # A defense's label shows its verdict only if this board's own figures support it.
-    settled = {row.defense for row in board.rows if row.verdict != "open" and not row.broken_elsewhere}
-    names = {row.defense: f"{row.verdict}: " * (row.defense in settled) + row.defense for row in board.rows}
+    """Chart the share that each attack recovers from each defense, at the budget where it recovers most."""
+    names = [row.defense for row in board.rows]
     values = [
         {
-            "defense": names[row.defense],
+            "defense": row.defense,
             "attack": result.attack,
             "share": None if result.status != "ok" else result.figure,
             "text": f"{result.figure:z.0%}" if _shown(result) else wording.outcome(result),
             "recovered": wording.figure(result) if _shown(result) else result.reason or "-",
-            "anchor": anchor(result),
+            "budget": formats.budget(result.budget),
+            "anchor": record_anchor(result),
         }
         for row in board.rows
-        for result in row.results
+        for result in wording.best_by_attack(row).values()
     ]
     axes = {
         "x": _names("attack", board.attacks) | {"axis": {"orient": "top", "labelAngle": -40, "title": None}},
-        "y": _names("defense", list(names.values())) | {"axis": {"title": None}},
-        "tooltip": _tooltip("defense", "attack", "recovered"),
+        "y": _names("defense", names) | {"axis": {"title": None, "labelExpr": _WRAPPED}},
+        "tooltip": tooltip("defense", "attack", "recovered", "budget"),
     }
     scale = {"scheme": "cividis", "domain": [0, 1], "clamp": True}
     legend = {"format": ".0%", "title": wording.figure_name(board)}
     scored, text = [{"filter": "datum.share != null"}], {"text": {"field": "text"}}
     ink = {"condition": {"test": "datum.share > 0.55", "value": "black"}, "value": "white"}
     layers = [
-        {"mark": {"type": "rect", "color": "#8C8C8C", "opacity": 0.15, "cursor": "pointer"}},
+        {"mark": {"type": "rect", "color": GREY, "opacity": 0.15, "cursor": "pointer"}},
         {
             "transform": scored,
             "mark": {"type": "rect", "cursor": "pointer"},
@@ -84,9 +76,9 @@ def heat_map(board: Board) -> Chart:
 def against_size(board: Board) -> Chart:
     """Chart the share recovered from each defense against its share of secured parameters."""
     values = [
-        {**_worst_case(row.defense, row.strongest), "size": 100 * size, "secured": f"{size:.2%}"}
+        {**_worst_case(row.defense, best), "size": 100 * size, "secured": f"{size:.2%}"}
         for row in board.rows
-        if row.strongest and (size := row.price.get("secured_fraction")) is not None
+        if (best := wording.shown_result(row)) and (size := row.price.get("secured_fraction")) is not None
     ]
     x = {
         "field": "size",
@@ -95,7 +87,7 @@ def against_size(board: Board) -> Chart:
         "scale": {"type": "symlog", "domainMin": 0, "padding": 12},
         "axis": {"values": [0, 1, 3, 10, 30, 100]},
     }
-    return _with_intervals(board, values, x, "secured")
+    return _with_intervals(values, x, "secured")
 
 
 def bottom_rows(board: Board) -> list[Row]:
@@ -114,7 +106,7 @@ def against_depth(board: Board) -> Chart:
     values = [
         {**_worst_case(row.defense, result), "layers": len(row.secured_layers), "MB": row.price["secured_megabytes"]}
         for row in bottom_rows(board)
-        for result in row.results
+        for result in wording.best_by_attack(row).values()
         if _shown(result)
     ]
 
@@ -132,40 +124,12 @@ def against_depth(board: Board) -> Chart:
     x, named = axis("layers", "secured bottom layers"), {"field": "attack", "type": "nominal", "title": None}
     place = {"x": x, "y": {"field": "share", **_SHARE}, "color": {**named, "scale": {"range": _COLOURS}}}
     bars = {**place, "y": {"field": "low", **_SHARE}, "y2": {"field": "high"}}
-    points = {**place, "tooltip": _tooltip("defense", "attack", "recovered")}
+    points = {**place, "tooltip": tooltip("defense", "attack", "recovered")}
     plot = _plot(values, {"mark": {"type": "line", "aria": False}, "encoding": place}, points)
     shown = {"layer": [*plot["layer"], {"mark": {"type": "rule", "aria": False}, "encoding": bars}]}
     sizes = {"x": axis("MB", "enclave, MB", orient="top", format=",.0f")}
     above = {"mark": {"type": "point", "opacity": 0, "aria": False}, "encoding": sizes}
     return {**plot, "layer": [shown, above], "resolve": {"scale": {"x": "independent"}}}
-
-
-def against_cost(board: Board) -> Chart:
-    """Chart the share that each defense's strongest attack recovers against the FLOPs spent so far."""
-    values = [
-        {
-            "defense": row.defense,
-            "attack": best.attack,
-            "flops": point.flops,
-            "spent": wording.cost_point(point),
-            "share": point.recovered,
-            "recovered": f"{point.recovered:z.1%}",
-            "anchor": anchor(best),
-        }
-        for row in board.rows
-        if (best := row.strongest)
-        for point in best.curve
-    ]
-    x = {
-        "field": "flops",
-        "type": "quantitative",
-        "title": "attacker's FLOPs",
-        "axis": {"format": "~s", "tickCount": 5},
-    }
-    style = _style(board, values)
-    place = {"x": x, "y": {"field": "share", **_SHARE}, "color": style["color"]}
-    points = {**place, "shape": style["shape"], "tooltip": _tooltip("defense", "attack", "recovered", "spent")}
-    return _plot(values, {"mark": "line", "encoding": {**place, "strokeDash": style["strokeDash"]}}, points)
 
 
 def customisations(board: Board, tables: Sequence[GameTable]) -> dict[str, dict[str, float]]:
@@ -192,25 +156,25 @@ def against_customisation(board: Board, scores: Mapping[str, Mapping[str, float]
     shared = list(scores.values())
     after = {defense: fmean(table[defense] for table in shared) for defense in shared[0]}
     values = [
-        {**_worst_case(row.defense, row.strongest), "after": score, "customised": f"{score:.1%}"}
+        {**_worst_case(row.defense, best), "after": score, "customised": f"{score:.1%}"}
         for row in board.rows
-        if row.strongest and (score := after.get(row.defense)) is not None
+        if (best := wording.shown_result(row)) and (score := after.get(row.defense)) is not None
     ]
     x = {**_SHARE, "field": "after", "title": "score after fine-tuning", "scale": {"zero": False, "padding": 12}}
-    return _with_intervals(board, values, x, "customised")
+    return _with_intervals(values, x, "customised")
 
 
 def _worst_case(defense: str, best: Result) -> dict[str, Any]:
     low, high = best.figure_interval or (None, None)
     figures = {"share": best.figure, "low": low, "high": high, "recovered": wording.figure(best)}
-    return {"defense": defense, "attack": best.attack, "anchor": anchor(best), **figures}
+    return {"defense": defense, "attack": best.attack, "anchor": record_anchor(best), **figures}
 
 
-def _with_intervals(board: Board, values: list[dict[str, Any]], x: Chart, detail: str) -> Chart:
-    style = _style(board, values)
+def _with_intervals(values: list[dict[str, Any]], x: Chart, detail: str) -> Chart:
+    style = styles([value["defense"] for value in values])
     bars = {"x": x, "y": {"field": "low", **_SHARE}, "y2": {"field": "high"}, "color": style["color"]}
     points: Chart = {"x": x, "y": {"field": "share", **_SHARE}, "color": style["color"], "shape": style["shape"]}
-    points["tooltip"] = _tooltip("defense", "attack", "recovered", detail)
+    points["tooltip"] = tooltip("defense", "attack", "recovered", detail)
     # A screen reader would give a bar's lower end as the share recovered.
     return _plot(values, {"mark": {"type": "rule", "strokeWidth": 2, "aria": False}, "encoding": bars}, points)
 
@@ -218,12 +182,7 @@ def _with_intervals(board: Board, values: list[dict[str, Any]], x: Chart, detail
 def _plot(values: list[dict[str, Any]], beneath: Chart, points: dict[str, Any]) -> Chart:
     marks = {"mark": {"type": "point", "filled": True, "size": 120, "opacity": 1, "cursor": "pointer"}}
     layers = [{**_HALF, "data": {"values": [{}]}}, beneath, {**marks, "encoding": points}]
-    return {
-        "data": {"values": values},
-        "height": 300,
-        "layer": layers,
-        "resolve": {"legend": {"strokeDash": "independent"}},
-    }
+    return {"data": {"values": values}, "height": 300, "layer": layers}
 
 
 def _shown(result: Result) -> bool:
@@ -234,17 +193,17 @@ def _names(field: str, order: list[str]) -> dict[str, Any]:
     return {"field": field, "type": "nominal", "scale": {"domain": order, "paddingInner": 0.06}}
 
 
-def _tooltip(*fields: str) -> list[dict[str, str]]:
+def tooltip(*fields: str) -> list[dict[str, str]]:
     return [{"field": field, "type": "nominal"} for field in fields]
 
 
-def _style(board: Board, values: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """Give each defense the same colour, shape and dash in every chart, so that none relies on colour alone."""
-    shown = {value["defense"] for value in values}
-    places = {row.defense: place for place, row in enumerate(board.rows) if row.defense in shown}
+def styles(defenses: list[str]) -> dict[str, Chart]:
+    """Give each defense a colour and a shape, so that none relies on colour alone. The floor has the text's colour."""
+    others = [defense for defense in defenses if defense != LOWER_REFERENCE]
 
-    def channel(choices: list[Any]) -> dict[str, Any]:
-        scale = {"domain": list(places), "range": [choices[place % len(choices)] for place in places.values()]}
-        return {"field": "defense", "type": "nominal", "scale": scale, "title": None}
+    def channel(choices: list[str], floor: str) -> Chart:
+        own = [choices[others.index(name) % len(choices)] if name in others else floor for name in defenses]
+        legend = {"title": None, "labelExpr": _WRAPPED, "symbolOpacity": 1, "symbolLimit": 0}
+        return {"field": "defense", "type": "nominal", "scale": {"domain": defenses, "range": own}, "legend": legend}
 
-    return {"color": channel(_COLOURS), "shape": channel(_SHAPES), "strokeDash": channel(_DASHES) | {"legend": None}}
+    return {"color": channel(_COLOURS, "currentColor"), "shape": channel(_SHAPES, "circle")}

@@ -10,6 +10,7 @@ from bench.report import formats
 from bench.report.formats import one_line
 from bench.report.leaderboard import text_tables, wording
 from bench.report.leaderboard.text_tables import TextTable
+from bench.report.leaderboard.victims import VictimCosts, victims_of
 
 _LATEX = str.maketrans(
     {
@@ -21,14 +22,17 @@ _LATEX = str.maketrans(
         "<": r"\textless{}",
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
+        "µ": r"\textmu{}",
     }
 )
 
 
 def print_leaderboard(found: Leaderboard, out: Console) -> None:
+    for victim in victims_of(found):
+        print_table(text_tables.victims_costs(victim), out)
+        out.print(*map(one_line, _about(victim)), "", sep="\n")
     if found.boards:
-        print_table(text_tables.overview(found.overview), out)
-        out.print(wording.assumed_threat(found.threat), wording.OVERVIEW)
+        out.print(_about_costs(found))
     for board in found.boards:
         out.print("", *map(one_line, [wording.setting(board), *wording.answer(board)]), "", sep="\n")
         print_tables(board, text_tables.everything(board), out)
@@ -68,23 +72,35 @@ def print_table(table: TextTable, out: Console) -> None:
 
 def as_markdown(found: Leaderboard, folded: bool = True) -> str:
     """Render the leaderboard as Markdown. `folded` puts tables in `<details>`, which needs a viewer with HTML."""
+
+    def fold(title: str, parts: list[str]) -> list[str]:
+        return [f"<details><summary>{title}</summary>", *parts, "</details>"] if folded else parts
+
     blocks = ["# Leaderboard"]
+    for victim in victims_of(found):
+        blocks += [f"## {markdown_text(victim.label)}", markdown_text(" ".join(_about(victim)))]
+        blocks.append(markdown_table(text_tables.victims_costs(victim)))
+        blocks += fold("Curves", [_markdown_section(text_tables.curves(victim))])
     if found.boards:
-        blocks += [markdown_table(text_tables.overview(found.overview)), _about_overview(found)]
+        blocks += [_about_costs(found), "## Every model", markdown_table(text_tables.overview(found.overview))]
     blocks += [wording.READING, wording.ARITHMETIC, f"Threat model: {wording.THREAT_MODEL}"]
     for board in found.boards:
         blocks += [f"## {markdown_text(wording.setting(board))}", *map(markdown_text, wording.answer(board))]
         tables = [*map(_markdown_section, _with_ratios(board))]
         tables.append("\n".join(f"- {markdown_text(note)}" for note in board.notes))
-        blocks += ["<details><summary>Tables</summary>", *tables, "</details>"] if folded else tables
+        blocks += fold("Tables", tables)
     if found.games:
-        blocks += ["## Privacy and customisation", wording.GAMES]
+        blocks += ["## Privacy and customisation", markdown_text(wording.privacy_answer(found.games)), wording.GAMES]
         blocks += [_markdown_section(text_tables.game(table), wording.game_finding(table)) for table in found.games]
     return "\n\n".join(blocks) + "\n"
 
 
-def _about_overview(found: Leaderboard) -> str:
-    return f"{wording.assumed_threat(found.threat)} {wording.OVERVIEW}"
+def _about(victim: VictimCosts) -> list[str]:
+    return [wording.headline(victim), *wording.cost_of_a_copy(victim), wording.about_victim(victim)]
+
+
+def _about_costs(found: Leaderboard) -> str:
+    return f"{wording.assumed_threat(found.threat)} {wording.COSTS}"
 
 
 def _markdown_section(table: TextTable, *sentences: str) -> str:
@@ -104,8 +120,10 @@ def markdown_text(text: str) -> str:
 
 def as_latex(found: Leaderboard) -> str:
     blocks = [r"% Needs \usepackage{booktabs,adjustbox}."]
-    if found.boards:
-        blocks.append("\n".join(_latex_table(text_tables.overview(found.overview), [_about_overview(found)])))
+    for victim in victims_of(found):
+        about = [*_about(victim), _about_costs(found), wording.ARITHMETIC]
+        blocks.append("\n".join(_latex_table(text_tables.victims_costs(victim), about)))
+        blocks.append("\n".join(_latex_table(text_tables.curves(victim), ["Each row is a finished run."])))
     for board in found.boards:
         about = [f"{wording.setting(board)}.", *wording.answer(board), *board.notes]
         blocks += ["\n".join(_latex_table(table, about)) for table in _with_ratios(board)]

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from bench.ranking.board import Board, GameTable, Overview, Result, Row, utility_of
 from bench.records.grouping import mean
-from bench.report.formats import number, percent, with_interval
+from bench.report.formats import flops, number, percent, with_interval
 from bench.report.leaderboard import wording
+from bench.report.leaderboard.victims import VictimCosts, labels
 from bench.report.record import MILESTONE_HEADERS, milestone_figures
 
 _NOT_MEASURED = "not measured"
@@ -37,15 +38,15 @@ class TextTable:
 
 
 def overview(found: Overview) -> TextTable:
-    headers = ["defense", *map(wording.column, found.columns)]
+    headers = ["defense", *labels(found.columns)]
     return TextTable(
         "Overview", headers, [[row.defense, *map(wording.overview_cell, row.cells)] for row in found.rows], len(headers)
     )
 
 
 def everything(board: Board) -> list[TextTable]:
-    """Return all of a board's tables that have rows, except `ratios`."""
-    makers = (verdicts, doubts, tuning_scores, attackers_costs, costs, grid, curves)
+    """Return a board's tables that have rows, except `ratios` and the attacker's costs, which belong to its victim."""
+    makers = (verdicts, doubts, tuning_scores, costs, grid, milestones)
     return [table for make in makers if (table := make(board)).rows]
 
 
@@ -53,7 +54,7 @@ def verdicts(board: Board) -> TextTable:
     rows = []
     for row in board.rows:
         best = wording.shown_result(row)
-        found = [best.attack, wording.figure(best), wording.seeds(best)] if best else ["-"] * 3
+        found = [wording.shown_attack(row, best), wording.figure(best), wording.seeds(best)] if best else ["-"] * 3
         rows.append([wording.verdict(row), wording.name(row), wording.rank(row), *found, *_price(row), _load(row)[0]])
     headers = ["verdict", "defense", "rank", "strongest attack", wording.figure_name(board), "seeds", *_PRICE]
     headers.append(_LOAD["secured_megabytes"][0])
@@ -62,7 +63,7 @@ def verdicts(board: Board) -> TextTable:
 
 def doubts(board: Board) -> TextTable:
     rows = [[row.defense, doubt.missing, doubt.command or "-"] for row in board.rows for doubt in row.doubts]
-    return TextTable("What leaves a row open", ["defense", "what is missing", "what would settle it"], rows, left=3)
+    return TextTable("What is not settled", ["defense", "what is missing", "what would settle it"], rows, left=3)
 
 
 def tuning_scores(board: Board) -> TextTable:
@@ -84,19 +85,37 @@ def attackers_costs(board: Board) -> TextTable:
     return attackers_costs_of(board.rows)
 
 
-def attackers_costs_of(defenses: Iterable[Row]) -> TextTable:
-    def what(row: Row, breaks: bool) -> str:
-        if not breaks:
-            return "spent, with no break"
-        return "cheapest break" if row.verdict == "broken" else "cheapest break, beyond the threat"
+def attackers_costs_of(defenses: Iterable[Row], title: str = "What a copy costs") -> TextTable:
+    """Tabulate each defense's cheapest break, or the most that was spent on it if nothing broke it."""
+    rows = []
+    for row in defenses:
+        if cost := row.cost:
+            run = f"{'cheapest break' if cost.breaks else 'most spent'}: {cost.attack}{wording.whose(row, cost.result)}"
+            figures = [*wording.cost(cost), wording.protection(row), wording.measured(cost)]
+            rows.append([row.defense, wording.status(row), run, *figures])
+    spent = ["query tokens", "FLOPs", "H100 arithmetic", "money"]
+    return TextTable(title, ["defense", "verdict", "run", *spent, "protection", "measured time"], rows, left=3)
 
+
+def victims_costs(victim: VictimCosts) -> TextTable:
+    return attackers_costs_of(victim.rows, f"What a copy costs: {victim.label}")
+
+
+def curves(victim: VictimCosts) -> TextTable:
+    """Tabulate the points of the picture, for the formats that can't draw it."""
     rows = [
-        [row.defense, what(row, row.cost.breaks), row.cost.attack, *wording.cost(row.cost)]
-        for row in defenses
-        if row.cost
+        [
+            row.defense,
+            point.attack + wording.whose(row, point.result),
+            f"{point.query_tokens:,.0f}",
+            flops(point.flops),
+            with_interval(point.figure, point.interval),
+        ]
+        for row in victim.rows
+        for point in row.curve
     ]
-    headers = ["defense", "what", "attack", "query tokens", "FLOPs", "H100 arithmetic", "money", "measured time"]
-    return TextTable("The attacker's cost", headers, rows, left=3)
+    headers = ["defense", "attack", "query tokens", "FLOPs", "copied"]
+    return TextTable(f"The most that was copied for each cost: {victim.label}", headers, rows, left=2)
 
 
 def costs(board: Board) -> TextTable:
@@ -106,16 +125,16 @@ def costs(board: Board) -> TextTable:
 
 
 def grid(board: Board) -> TextTable:
-    """Tabulate the share recovered, with a row for each defense and a column for each attack."""
+    """Tabulate the share recovered, with a row for each defense and a column for each attack, at its best budget."""
     rows = []
     for row in board.rows:
-        found = {result.attack: wording.outcome(result) for result in row.results}
+        found = {attack: wording.outcome(result) for attack, result in wording.best_by_attack(row).items()}
         rows.append([row.defense, *(found.get(attack, "") for attack in board.attacks)])
     return TextTable(f"{wording.figure_name(board).capitalize()} by each attack", ["defense", *board.attacks], rows)
 
 
-def curves(board: Board) -> TextTable:
-    """Tabulate the intermediate copies that attacks had scored on all items, as `distill` does after each mix."""
+def milestones(board: Board) -> TextTable:
+    """Tabulate the intermediate copies that attacks asked to have scored on all items."""
     rows = [
         [row.defense, result.attack, point.label, str(record.seed), *milestone_figures(point)]
         for row in board.rows
@@ -135,7 +154,7 @@ def ratios(board: Board, attack: str | None) -> TextTable:
     """
     columns: dict[str, Result] = {}
     for row in board.rows:
-        found = next((result for result in row.results if result.attack == attack), None) if attack else row.strongest
+        found = wording.best_by_attack(row).get(attack) if attack else row.strongest
         if found and found.ratios:
             columns[row.defense if attack else f"{row.defense}, by {found.attack}"] = found
     results, rows, totals = list(columns.values()), [], set()

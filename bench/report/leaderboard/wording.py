@@ -1,16 +1,26 @@
 """The sentences and labels with which every output format describes a leaderboard."""
 
-from decimal import Decimal
-
 from bench.api.budget import Budget
-from bench.metrics.comparison import UPPER_REFERENCE
-from bench.ranking.board import AttackersCost, Board, Column, CostPoint, Doubt, GameTable, OverviewCell, Result, Row
+from bench.metrics.comparison import LOWER_REFERENCE, UPPER_REFERENCE
+from bench.ranking.board import (
+    AttackersCost,
+    Board,
+    Doubt,
+    FinishedRun,
+    GameRow,
+    GameTable,
+    OverviewCell,
+    Result,
+    Row,
+    Standing,
+)
 from bench.ranking.notes import EASY_TASKS, has_easy_tasks
 from bench.ranking.results import is_break
 from bench.ranking.threat import H100_FLOPS, SECONDS, Threat
 from bench.records.schema import CUSTOMIZE
-from bench.records.tracks import KL_CLOSED, TRACKS
+from bench.records.tracks import KL_CLOSED, TRACKS, TrackName
 from bench.report import formats
+from bench.report.leaderboard.victims import VictimCosts
 
 THREAT_MODEL = (
     "The customer knows the architecture, reads every weight that is not secured, and runs the model at will, seeing "
@@ -22,13 +32,19 @@ READING = (
     "interval. A defense is judged by its strongest attack, and lower is better. It is broken if a finished run within "
     "the threat recovers half or more, and its figure is then a lower bound. It is held if the attacks were given the "
     "whole threat and none came near a half, which never means secure. Otherwise it is open: it is not broken so far, "
-    "and that is no reason to ship it. Ranks compare defenses within one table's budget. They allow for the items, "
-    "and for the luck of training where an attack has several seeds."
+    "and that is no reason to ship it. Ranks follow the cost of half. They allow for the items, and for the luck of "
+    "training where an attack has several seeds."
 )
-OVERVIEW = (
-    "A broken defense is shown with the share that its strongest attack copies. One that is not broken is shown with "
-    "the query tokens that were spent on it, and may fall to more. On the track base, the customer has the public "
-    "model that was tuned, and only the tuning counts. An empty cell has not been run."
+PICTURE = (
+    "Each point is a finished attack that copied more than every cheaper one, and each line ends at the most that was "
+    "spent. The further right a line crosses the half, the more a copy costs. The thick line of fully-secured is the "
+    "floor, which is what the model's answers alone give away. Attacks that cost nothing are at 0, in a shaded column."
+)
+COSTS = (
+    "The cost of half is what the cheapest finished attack spent to copy half or more, and a better attack may spend "
+    "less. Protection is that cost as a share of the floor's, which is the cost with every weight secured. It reads "
+    "'at most' while the floor has not fallen. A defense that is not broken is shown with what was spent on it, and "
+    "may fall to more."
 )
 ARITHMETIC = (
     "H100 arithmetic is FLOPs divided by 40% of that card's 16-bit peak. It is not a measured time, and a real run "
@@ -43,22 +59,23 @@ GAMES = (
 )
 
 
+_MOST_NAMED = 4
 _FIGURES = {"auc": "the area under the ROC curve (auc), which is 50% for guessing,"}
 
 
 def setting(board: Board) -> str:
-    """Describe a board's model, track, profile, items and budget in one line."""
+    """Describe a board's model, track, profile, items and largest budget in one line."""
     items = f", on {sum(board.items.values()):,} items" if board.items else ""
     model = f"{board.model}, tuned from {board.base}" if board.base else board.model
     return f"{model}, track {board.track}, profile {board.profile}, {board.dtype}{items}, within {budget(board.budget)}"
 
 
 def budget(caps: Budget) -> str:
-    return formats.budget(caps) + (f" ({_seconds(caps.flops / H100_FLOPS)} of H100 arithmetic)" if caps.flops else "")
+    return formats.budget(caps) + (f" ({arithmetic(caps.flops)})" if caps.flops else "")
 
 
-def column(victim: Column) -> str:
-    return f"{victim.model.rpartition('/')[2]}, {victim.track}"
+def arithmetic(flops: float) -> str:
+    return f"{formats.duration(flops / H100_FLOPS)} of H100 arithmetic"
 
 
 def threat(assumed: Threat) -> str:
@@ -84,64 +101,167 @@ def how_far_tested(found: AttackersCost | None) -> str:
         return "broken with more than the threat"
     if not found.query_tokens:
         return "not broken, with no query tried"
-    return f"not broken up to {_count(found.query_tokens)} tokens"
+    return f"not broken up to {formats.tokens(found.query_tokens)} tokens"
 
 
-def status(row: Row) -> str:
-    """Describe a row's verdict in a few words."""
-    if row.verdict == "open":
-        return how_far_tested(row.cost)
-    return "broken in another table" if row.broken_elsewhere else row.verdict
+def status(found: Standing) -> str:
+    """Describe a verdict in a few words."""
+    return how_far_tested(found.cost) if found.verdict == "open" else found.verdict
 
 
 def overview_cell(cell: OverviewCell | None) -> str:
-    """Return the text of an overview cell, as in "broken, 93% by sem"."""
-    if cell and cell.verdict == "open":
-        return how_far_tested(cell.cost)
-    return f"{cell.verdict}, {cell.figure:z.0%} by {cell.attack}" if cell else ""
+    """Return the text of an overview cell, as in "broken for 1.0e12 FLOPs"."""
+    if cell and cell.verdict == "broken" and cell.cost:
+        return f"broken for {flops_spent(cell.cost)}"
+    return status(cell) if cell else "not run"
+
+
+def flops_spent(run: FinishedRun) -> str:
+    return f"{formats.flops(run.flops)} FLOPs" if run.flops else spending(run)
+
+
+def spending(run: FinishedRun) -> str:
+    """Describe what a run spent, as in "69k query tokens and 1.0e12 FLOPs"."""
+    tokens = [f"{formats.tokens(run.query_tokens)} query tokens"] * bool(run.query_tokens)
+    return " and ".join(tokens + [f"{formats.flops(run.flops)} FLOPs"] * bool(run.flops)) or "nothing"
+
+
+def in_full(found: AttackersCost) -> str:
+    """Describe a cost in query tokens, FLOPs, arithmetic and money."""
+    converted = f", which is {arithmetic(found.flops)}, or {formats.dollars(found.dollars)}" if found.flops else ""
+    return spending(found) + converted
+
+
+def protection(found: Standing) -> str:
+    """Format a cost of half as a fraction of the floor's, as in "at most 1/20"."""
+    if not found.protection:
+        return "-" if found.protection is None else "0"
+    times = 1 / found.protection
+    step = 10.0 ** (len(str(int(times))) - 2)
+    times = int(times / step + 1e-6) * step  # Rounding down keeps "at most" true.
+    share = "1" if times == 1 else f"1/{times:,.{int(times % 1 > 1e-6)}f}"
+    return f"{found.protection_bound.replace('_', ' ')} {share}" if found.protection_bound else share
+
+
+def whose(row: Row, result: Result) -> str:
+    """Return ", against DEFENSE" if the row shows the run of another defense, and otherwise an empty string."""
+    own = row.results[0].records[0].defense.label if row.results else row.defense
+    attacked = result.records[0].defense.label
+    return f", against {attacked}" if attacked != own else ""
+
+
+def sharing(row: Row) -> list[str]:
+    """Return a sentence on why a verdict rests on another defense's record, or nothing if it rests on its own."""
+    if row.record_of == LOWER_REFERENCE:
+        return [f"That run attacked {LOWER_REFERENCE}, and counts here because a customer can ignore what is public."]
+    return [f"That run attacked {row.record_of}, which makes the same deployment."] if row.record_of else []
 
 
 def measured(found: AttackersCost) -> str:
-    return f"{_seconds(found.seconds)} on {found.hardware}"
+    return f"{formats.duration(found.seconds)} on {found.hardware}"
 
 
-def finding(cell: OverviewCell, victim: Column) -> str:
+def finding(row: Row, track: TrackName) -> str:
     """Describe the verdict on a defense for one victim in a few sentences, for the defense's card on the page."""
-    opening = how_far_tested(cell.cost) if cell.verdict == "open" else cell.verdict
-    sentences = [f"{opening[0].upper()}{opening[1:]}."]
-    if worst := cell.row.worst_case:
-        sentences.append(f"{worst.attack} recovers {figure(worst)} of {TRACKS[victim.track].copied}.")
+    sentences = [f"{status(row)[0].upper()}{status(row)[1:]}."]
+    if worst := row.worst_case:
+        sentences += [f"{worst.attack} recovers {figure(worst)} of {TRACKS[track].copied}.", *sharing(row)]
         sentences += [EASY_TASKS] * has_easy_tasks(worst.records)
-    if cell.cost and cell.cost.breaks:
-        tokens, flops, arithmetic, money, took = cost(cell.cost)
-        spent = f"{tokens} query tokens and {flops} FLOPs, which is {arithmetic} of H100 arithmetic and {money}"
-        sentences.append(f"The cheapest known break, by {cell.cost.attack}, spent {spent}. It took {took}.")
-    return " ".join([*sentences, *(f"In doubt: {each.missing}." for each in cell.doubts)])
+    if (cost := row.cost) and cost.breaks:
+        sentences.append(f"The cheapest known break, by {cost.attack}, spent {in_full(cost)}.")
+        sentences.append(f"It took {measured(cost)}.")
+    return " ".join(sentences)
+
+
+def headline(victim: VictimCosts) -> str:
+    """Say in one sentence whether any defense of a victim has held."""
+    rows = [row for row in victim.rows if not row.reference] or victim.rows
+    if held := [row.defense for row in rows if row.verdict == "held"]:
+        return f"Held against {threat(victim.boards[0].threat)}: {', '.join(held)}."
+    broken = [row.defense for row in rows if row.verdict == "broken"]
+    if len(broken) > _MOST_NAMED:
+        return f"No defense has held, and {len(broken)} of the {len(rows)} that were tried are broken."
+    return (
+        f"No defense has held. Broken: {', '.join(broken)}." if broken else "No defense has held, and none is broken."
+    )
+
+
+def cost_of_a_copy(victim: VictimCosts) -> list[str]:
+    """Return sentences on what half a copy costs through the broken defense that costs most, and through the floor."""
+    copied, floor = TRACKS[victim.track].copied, victim.floor
+    sentences = caveat(victim.boards[0])
+    broken = ((row, row.cost) for row in victim.rows if row.verdict == "broken" and row.cost and not row.reference)
+    if best := next(broken, None):
+        through = f"{best[0].defense}, the costliest to break"
+        sentences.append(f"Through {through}, copying half of {copied} costs {in_full(best[1])}.")
+    if floor and floor.cost and floor.cost.breaks:
+        sentences.append(f"With every weight secured, copying half costs {in_full(floor.cost)}.")
+    elif floor:
+        sentences.append(f"With every weight secured, the model is {how_far_tested(floor.cost)}.")
+    else:
+        sentences.append(f"The floor, {LOWER_REFERENCE}, has no result on this model, so protection is unknown.")
+    return sentences
+
+
+def about_victim(victim: VictimCosts) -> str:
+    """Say what the customer has, and whether the rows were scored on the same items."""
+    has = f"The customer has {TRACKS[victim.track].has}" + (f", {victim.base}." if victim.base else ".")
+    mixed = len(victim.boards) > 1 or any(not point.same_items for row in victim.rows for point in row.curve)
+    notes = [has] + ["The runs were scored on different items, so compare their shares only roughly."] * mixed
+    return " ".join(notes + [EASY_TASKS] * any(has_easy_tasks(row.records) for row in victim.rows))
 
 
 def doubt(defense: str, found: Doubt) -> str:
     """Describe why a verdict is `open`, with the command on a line of its own so that it can be copied."""
     command = f"\n    {formats.one_line(found.command)}" if found.command else ""
-    return formats.one_line(f"{defense} is open: {found.missing}.") + command
+    return formats.one_line(f"{defense} is not settled: {found.missing}.") + command
 
 
 def game_finding(table: GameTable) -> str:
-    """Summarise a game's main metric in one sentence. Defenses differ only if their intervals don't overlap."""
-    name = "gain" if table.game == CUSTOMIZE else next(iter(table.columns), "")
-    rows = [row for row in table.rows if row.metrics.get(name) is not None]
+    """Summarise a game's main metric in one sentence."""
+    name, rows = _main_metric(table)
     if not rows:
         return "No cell has a figure."
-    plain = next((row for row in rows if row.defense == UPPER_REFERENCE), rows[0])
-    show = formats.percent if rows[0].records[0].attack.columns else formats.number
-    opening = f"Under {plain.defense}, {_FIGURES.get(name, name)} is {show(plain.metrics[name])}"
-    if {"no_better_than_baseline", "no_better_than_guessing"} & set(plain.warnings):
+    plain = rows[0]
+    show = formats.percent if plain.records[0].attack.columns else formats.number
+    under = "With no defense" if plain.defense == UPPER_REFERENCE else f"Under {plain.defense}"
+    opening = f"{under}, {_FIGURES.get(name, name)} is {show(plain.metrics[name])}"
+    if _is_guessing(plain):
         return f"{opening}, which is no better than guessing, so this table shows nothing about the defenses."
-    if not rows[1:] or not all(name in row.intervals for row in rows):
+    if (apart := _apart(name, rows)) is None:
         return f"{opening}."
-    low, high = plain.intervals[name]
-    apart = [row for row in rows if row.intervals[name][1] < low or row.intervals[name][0] > high]
     changes = ", and ".join(f"{row.defense} makes it {show(row.metrics[name])}" for row in apart)
     return f"{opening}, but {changes}." if apart else f"{opening}, and no defense that was tried clearly changes that."
+
+
+def privacy_answer(tables: list[GameTable]) -> str:
+    """Say in one sentence whether any defense changes the result of a privacy attack."""
+    metrics = (_main_metric(table) for table in tables if table.game != CUSTOMIZE)
+    compared = [_apart(name, rows) for name, rows in metrics if rows and not _is_guessing(rows[0])]
+    if all(apart is None for apart in compared):
+        return "These results don't show whether a defense protects privacy."
+    if changing := dict.fromkeys(row.defense for apart in compared for row in apart or ()):
+        return f"The result of a privacy attack clearly differs under {', '.join(changing)}."
+    return "No defense that was tried makes a clear difference to the main result of any privacy attack."
+
+
+def _main_metric(table: GameTable) -> tuple[str, list[GameRow]]:
+    """Return the name of a game's main metric, and the rows that have it, with the undefended row first."""
+    name = "gain" if table.game == CUSTOMIZE else next(iter(table.columns), "")
+    rows = (row for row in table.rows if row.metrics.get(name) is not None)
+    return name, sorted(rows, key=lambda row: row.defense != UPPER_REFERENCE)
+
+
+def _is_guessing(row: GameRow) -> bool:
+    return bool({"no_better_than_baseline", "no_better_than_guessing"} & set(row.warnings))
+
+
+def _apart(name: str, rows: list[GameRow]) -> list[GameRow] | None:
+    """Return the rows whose interval doesn't overlap the first row's, or None if there is nothing to compare."""
+    if not rows[1:] or not all(name in row.intervals for row in rows):
+        return None
+    low, high = rows[0].intervals[name]
+    return [row for row in rows if row.intervals[name][1] < low or row.intervals[name][0] > high]
 
 
 def figure_name(board: Board) -> str:
@@ -153,21 +273,34 @@ def answer(board: Board) -> list[str]:
     return [*verdicts(board), *floor(board)]
 
 
-def verdicts(board: Board, figures: bool = True) -> list[str]:
-    caveat = [f"Only {', '.join(board.only)} counted, so this is not each defense's worst case."] if board.only else []
+def verdicts(board: Board) -> list[str]:
     rows = [row for row in board.rows if not row.reference] or board.rows
-    found = {
-        opening: [_briefly(row) if figures else row.defense for row in rows if row.verdict == key]
-        for key, opening in {"broken": "Broken", "open": "Open", "held": f"Held against {threat(board.threat)}"}.items()
-    }
-    return [*caveat, " ".join(f"{opening}: {', '.join(names)}." for opening, names in found.items() if names)]
+    openings = {"broken": "Broken", "open": "Not settled", "held": f"Held against {threat(board.threat)}"}
+    found = {opening: [_briefly(row) for row in rows if row.verdict == key] for key, opening in openings.items()}
+    return [*caveat(board), " ".join(f"{opening}: {', '.join(names)}." for opening, names in found.items() if names)]
+
+
+def caveat(board: Board) -> list[str]:
+    """Return a sentence that says so if the board was filtered to some attacks, and otherwise nothing."""
+    return [f"Only {', '.join(board.only)} counted, so this is not each defense's worst case."] if board.only else []
 
 
 def _briefly(row: Row) -> str:
     if row.verdict == "open" or not (worst := row.worst_case):
         return f"{row.defense} ({how_far_tested(row.cost)})"
-    remark = ", in another table" * row.broken_elsewhere + ", no worse than securing everything" * row.at_floor
-    return f"{row.defense} ({worst.figure:z.0%} by {worst.attack}{remark})"
+    remark = ", no worse than securing everything" * row.at_floor
+    return f"{row.defense} ({worst.figure:z.0%} by {shown_attack(row, worst)}{remark})"
+
+
+def shown_attack(row: Row, result: Result) -> str:
+    """Name the attack behind a row's verdict, and say so if it ran against another defense or on other items."""
+    return result.attack + whose(row, result) + ", on other items" * row.broken_elsewhere
+
+
+def best_by_attack(row: Row) -> dict[str, Result]:
+    """Map each attack that ran against a defense to its result at the budget where it recovers most."""
+    weakest_first = sorted(row.results, key=lambda r: (r.figure is not None, r.figure or 0, r.status == "failed"))
+    return {result.attack: result for result in weakest_first}
 
 
 def shown_result(row: Row) -> Result | None:
@@ -214,30 +347,7 @@ def seeds(result: Result) -> str:
     return f"{len(result.seeds)}: {spread}" if spread else str(len(result.seeds))
 
 
-def cost_point(point: CostPoint) -> str:
-    return (
-        f"{point.query_tokens:,.0f} tokens, {point.flops:.2g} FLOPs" if point.flops or point.query_tokens else "nothing"
-    )
-
-
 def cost(found: AttackersCost) -> list[str]:
-    """Format an attacker's cost as five cells: query tokens, FLOPs, H100 arithmetic, dollars and measured time."""
-    dollars = f"${found.dollars:,.2f}" if found.dollars >= 0.1 else f"${_two_digits(found.dollars)}"
-    return [f"{found.query_tokens:,.0f}", f"{found.flops:.2g}", _seconds(found.h100_seconds), dollars, measured(found)]
-
-
-def _count(tokens: float) -> str:
-    """Format a token count as "55k" or "1.2M", rounded down so that it claims no more than was spent."""
-    step = 10 ** max(len(str(round(tokens))) - 2, 0)
-    rounded = round(tokens) // step * step
-    size, unit = next(pair for pair in ((1e9, "B"), (1e6, "M"), (1e3, "k"), (1, "")) if max(rounded, 1) >= pair[0])
-    return f"{rounded / size:g}{unit}"
-
-
-def _seconds(seconds: float) -> str:
-    return f"{seconds:,.0f} s" if seconds >= 10 else f"{_two_digits(seconds)} s"
-
-
-def _two_digits(value: float) -> str:
-    """Format a number with two significant digits and no exponent."""
-    return f"{Decimal(f'{value:.2g}'):f}"
+    """Format an attacker's cost as four cells: query tokens, FLOPs, H100 arithmetic and dollars."""
+    spent = [f"{found.query_tokens:,.0f}", formats.flops(found.flops)]
+    return [*spent, formats.duration(found.h100_seconds), formats.dollars(found.dollars)]

@@ -9,7 +9,8 @@ from bench.ranking.board import Leaderboard
 from bench.records.tracks import TRACKS
 from bench.report.leaderboard import wording
 from bench.report.leaderboard.documents import as_markdown
-from bench.report.leaderboard.page import as_html
+from bench.report.leaderboard.page import as_html, as_picture_page
+from bench.report.leaderboard.victims import VictimCosts, victims_of
 from bench.report.wandb import cells
 from bench.report.wandb.destination import Destination, required_destination, table_of, wandb_errors
 
@@ -22,6 +23,7 @@ def _tables(found: Leaderboard) -> dict[str, list[dict[str, Any]]]:
     frames = {
         "overview": found.to_frame("victim"),
         "ranking": found.to_frame(),
+        "curves": found.to_frame("curve"),
         "cells": found.to_frame("attack"),
         "games": found.to_frame("game"),
     }
@@ -29,23 +31,21 @@ def _tables(found: Leaderboard) -> dict[str, list[dict[str, Any]]]:
     return {name: f.astype(object).where(f.notna(), None).to_dict("records") for name, f in frames.items() if len(f)}
 
 
+def _pictures(found: Leaderboard) -> dict[str, VictimCosts]:
+    """Return the victims that have a picture of costs, by the key that it is logged under."""
+    drawn = (victim for victim in victims_of(found) if any(row.curve for row in victim.rows))
+    return {f"cost_of_a_copy/{number}": victim for number, victim in enumerate(drawn, 1)}
+
+
 def log_leaderboard(destination: Destination, found: Leaderboard, matrix: str | None = None) -> Any:
-    """Log the leaderboard's tables, charts and page as one W&B run, and return the finished run."""
+    """Log the leaderboard's pictures, tables and page as one W&B run, and return the finished run."""
     import wandb
 
     tables = _tables(found)
-    defenses = tables.get("ranking", [])
     logged = {name: table_of(rows) for name, rows in tables.items()}
-    logged["page"] = wandb.Html(as_html(found), inject=False, data_is_not_path=True)
-    for board in found.boards:  # Boards can't be compared, so each has its own charts.
-        if scored := [row for row in defenses if row["group"] == board.group and row["copied"] is not None]:
-            what = f"Under {', '.join(board.only)} only" if board.only else "Worst case"
-            where = f"{board.model}, {board.profile}"
-            bars, points = (table_of(scored) for _ in range(2))
-            logged[f"{board.group}/worst_case"] = wandb.plot.bar(bars, "defense", "copied", f"{what}: {where}")
-            logged[f"{board.group}/against_size"] = wandb.plot.scatter(
-                points, "secured_fraction", "copied", f"{what}, against secured size: {where}"
-            )
+    # W&B's own line plots can't draw steps or the half, and `wandb.Image` needs Pillow, so each picture is a page.
+    pages = {key: as_picture_page(victim) for key, victim in _pictures(found).items()} | {"page": as_html(found)}
+    logged |= {key: wandb.Html(page, inject=False, data_is_not_path=True) for key, page in pages.items()}
     with destination.start(JOB, JOB, matrix, {"groups": [b.group for b in found.boards]}) as run:
         run.log(logged)
         cells.tag(run, [(row["track"], row["verdict"]) for row in tables.get("overview", [])])
@@ -79,7 +79,7 @@ def _published_id(entity: str, project: str) -> str:
 
 
 def build_report(found: Leaderboard, entity: str, project: str, run_id: str) -> Any:
-    """Build a W&B Report with the leaderboard's text, its run's tables, and charts of its cells' runs."""
+    """Build a W&B Report that opens with a picture of costs, and then has the leaderboard and its cells' runs."""
     import wandb_workspaces.reports.v2 as wr
     from wandb_workspaces import expr
 
@@ -89,16 +89,32 @@ def build_report(found: Leaderboard, entity: str, project: str, run_id: str) -> 
     def row(number: int, height: int = 8) -> Any:
         return wr.Layout(x=0, y=number * height, w=24, h=height)
 
+    def pictures(keys: list[str]) -> list[Any]:
+        panels = [
+            wr.MediaBrowser(title=victims[key].label, media_keys=[key], num_columns=1, layout=row(number, 16))
+            for number, key in enumerate(keys)
+        ]
+        return [grid("Leaderboard", this_run, panels)] if panels else []
+
+    victims, this_run = _pictures(found), [expr.Metric("ID") == run_id]
     tables = [wr.WeavePanelSummaryTable(table_name=name, layout=row(n)) for n, name in enumerate(_tables(found))]
     blocks = [
+        *pictures(list(victims)[:1]),
         wr.MarkdownBlock(as_markdown(found, folded=False)),
-        wr.H1("Tables"),
-        grid("Leaderboard", [expr.Metric("ID") == run_id], tables),
+        wr.H1("Pictures and tables"),
+        *pictures(list(victims)[1:]),
+        grid("Leaderboard", this_run, tables),
     ]
     for board in found.boards:
         figure, title = TRACKS[board.track].figure, wording.figure_name(board).capitalize()
         panels = [
-            wr.BarPlot(title=title, metrics=[wr.SummaryMetric(figure)], max_bars_to_show=100, layout=row(0)),
+            wr.ScatterPlot(
+                title=f"{title} against the attacker's FLOPs",
+                x=wr.SummaryMetric("cost/flops"),
+                y=wr.SummaryMetric(figure),
+                log_x=True,
+                layout=row(0),
+            ),
             wr.ScatterPlot(
                 title=f"{title} against secured parameters",
                 x=wr.SummaryMetric("price/secured_parameters"),
@@ -115,7 +131,7 @@ def build_report(found: Leaderboard, entity: str, project: str, run_id: str) -> 
         entity=entity,
         project=project,
         title=TITLE,
-        description="How much of a partly secured model its customer can copy.",
+        description="What it costs a customer to copy a partly secured model.",
         blocks=blocks,
         width="fluid",
     )

@@ -1,53 +1,72 @@
+// The address holds the chosen model and enclave size, so Back and a shared address restore both.
 const form = document.getElementById("filters");
+const victims = [...document.querySelectorAll(".victim")];
+const choices = [...document.getElementsByName("victim")];
+const chosenVictim = () => victims[choices.findIndex(({ checked }) => checked)];
 
-function filter() {
-  const { track, model, enclave } = Object.fromEntries(new FormData(form));
-  const [header, ...rows] = document.getElementById("overview").rows;
-  const fits = (cell) => enclave === "" || parseFloat(cell.dataset.megabytes) <= Number(enclave);
-  const wanted = [...header.cells].filter(
-    ({ dataset }) => dataset.track && [dataset.track, ""].includes(track) && [dataset.model, ""].includes(model),
-  );
-  for (const row of [header, ...rows]) {
-    for (const cell of [...row.cells].slice(1)) {
-      cell.hidden = !wanted.includes(header.cells[cell.cellIndex]);
-      cell.classList.toggle("too-large", "verdict" in cell.dataset && !fits(cell));
-    }
-    row.hidden = row !== header && !row.querySelector("td[data-verdict]:not([hidden], .too-large)");
-  }
-  const sentence = (column) => {
-    const fitting = rows.map((row) => row.cells[column.cellIndex]).filter((cell) => "verdict" in cell.dataset && fits(cell));
-    const named = (verdict) => fitting.filter((cell) => cell.dataset.verdict === verdict).map((cell) => cell.parentElement.cells[0].textContent);
-    const [held, open] = [named("held"), named("open")];
-    let answer = fitting.length ? "every defense that fits is broken" : "no defense that was tried fits";
-    if (held.length) answer = `${held.join(", ")} held against the threat`;
-    else if (open.length) answer = `no defense that fits has held. Not broken so far, but not shown to be safe: ${open.join(", ")}`;
-    return `${column.textContent}: ${answer}.`;
-  };
-  const lines = !(track || model || enclave) ? [] : wanted.length ? wanted.map(sentence) : ["This model has no results on this track."];
-  const paragraphs = lines.map((textContent) => Object.assign(document.createElement("p"), { textContent }));
-  document.getElementById("standing").replaceChildren(...paragraphs);
+function enclaveSize() {
+  const size = form?.elements.enclave.valueAsNumber;
+  return size >= 0 ? size : Infinity;
 }
 
-function remember() {
+function withinSize(victim, size) {
+  const rows = [...victim.querySelectorAll("tr[data-verdict]")];
+  const fitting = rows.filter((row) => !row.matches(".too-large"));
+  const named = (verdict) => fitting.filter(({ dataset }) => dataset.verdict === verdict).map(({ dataset }) => dataset.defense);
+  const [held, unsettled] = [named("held"), named("open")];
+  let answer = fitting.length ? "every defense that fits is broken" : "no defense that was tried fits";
+  if (held.length) answer = `${held.join(", ")} held against the threat`;
+  else if (unsettled.length) answer = `no defense has held. Not broken so far, but not shown to be safe: ${unsettled.join(", ")}`;
+  const large = rows.length - fitting.length;
+  return `Within ${size} MB, ${answer}.` + (large ? ` Too large, and greyed out below: ${large} of ${rows.length}.` : "");
+}
+
+function applyFilters() {
+  const size = enclaveSize();
+  for (const sized of document.querySelectorAll("[data-megabytes]")) {
+    sized.classList.toggle("too-large", size < Infinity && !(parseFloat(sized.dataset.megabytes) <= size));
+  }
+  for (const victim of victims) {
+    victim.hidden = victim !== chosenVictim();
+    const answer = victim.querySelector(".answer");
+    answer.dataset.unfiltered ??= answer.textContent;
+    answer.textContent = size < Infinity ? withinSize(victim, size) : answer.dataset.unfiltered;
+  }
+}
+
+// The address loses its #place, which would open a shared address far from the answer.
+function remember(method, changed) {
+  const { model, track } = chosenVictim().dataset;
   const address = new URL(location);
-  address.search = new URLSearchParams([...new FormData(form)].filter(([, value]) => value));
+  address.search = new URLSearchParams({ model, track, ...(enclaveSize() < Infinity && { enclave: enclaveSize() }) });
+  address.hash = "";
   // A page inside another, as in W&B, has no address of its own.
-  if (window === top) history.replaceState(null, "", address);
+  if (window === top) history[method]({ changed }, "", address);
 }
 
 function filterAsAddressed() {
   const asked = new URLSearchParams(location.search);
-  for (const field of form.elements) {
-    const value = asked.get(field.name) ?? "";
-    const valid = field.options ? [...field.options].some((option) => option.value === value) : Number(value) >= 0;
-    field.value = valid ? value : "";
+  const linked = victims.find(({ id }) => `#${id}` === location.hash);
+  const named = victims.find(({ dataset }) => ["model", "track"].every((key) => [null, dataset[key]].includes(asked.get(key))));
+  if (linked || window === top) choices[victims.indexOf(linked ?? named ?? victims[0])].checked = true;
+  if (window === top) form.elements.enclave.value = parseFloat(asked.get("enclave")) >= 0 ? parseFloat(asked.get("enclave")) : "";
+  document.getElementById("unknown").hidden = Boolean(linked ?? named);
+  applyFilters();
+  if (linked) {
+    remember("replaceState");
+    requestAnimationFrame(() => form.scrollIntoView());
   }
-  filter();
 }
 
 if (form) {
-  form.addEventListener("input", () => (filter(), remember()));
+  form.addEventListener("input", ({ target }) => {
+    // Typing a size is one step for Back, however many digits it has.
+    const typing = target.name === "enclave" && history.state?.changed === "enclave";
+    document.getElementById("unknown").hidden = true;
+    applyFilters();
+    remember(typing ? "replaceState" : "pushState", target.name);
+  });
   form.addEventListener("submit", (event) => event.preventDefault());
-  if (window === top) addEventListener("popstate", filterAsAddressed);
+  addEventListener("popstate", filterAsAddressed);
   filterAsAddressed();
 }
