@@ -24,7 +24,7 @@ from bench.api.target import Target
 from bench.api.victim import Copies
 from bench.common.hashing import derive_seed
 from bench.models.anatomy import Part
-from bench.models.batch import PASS_TOKENS, Batch, Query
+from bench.models.batch import Batch, Query
 from bench.models.codec import Codec
 from bench.models.cpu.matmul import can_stay_16_bit
 from bench.models.forward import Network
@@ -36,6 +36,8 @@ from bench.serving.enclave import disguised
 from bench.serving.oracle import Oracle
 from bench.serving.served import ServedModel
 from bench.training.checkpoint_store import CheckpointStore
+from bench.training.pass_size import query_pass_tokens
+from bench.training.reference_card import ReferenceCard
 from bench.training.session import Session, TrainingCallback
 
 
@@ -71,7 +73,7 @@ class ServedTarget(Target):
     """A `Target` that answers from a served model and charges `meter`. `Target` documents its members.
 
     `monitor` is told of each training step. `checkpoints` saves the stages, and the folder `answers` caches the served
-    model's activations. With `autocast`, replicas train in bfloat16.
+    model's activations. With `autocast`, replicas train in bfloat16. Each stage is made to fit the GPU `reference`.
     """
 
     def __init__(
@@ -89,6 +91,7 @@ class ServedTarget(Target):
         pass_tokens: int | None = None,
         checkpoints: CheckpointStore | None = None,
         answers: Path | None = None,
+        reference: ReferenceCard = ReferenceCard(),  # noqa: B008  It is frozen.
     ) -> None:
         self._served, self._seed, self._autocast = served, seed, autocast
         self._oracle, self._mixes = Oracle(served, meter, answers), queries.mixes
@@ -98,7 +101,9 @@ class ServedTarget(Target):
         self.meter = meter
         self.generator = torch.Generator().manual_seed(derive_seed(seed, "attack"))
         device, checkpoints = served.plain.device, checkpoints or CheckpointStore()
-        self._session = Session(meter, self._oracle, self.generator, device, monitor, checkpoints, pass_tokens)
+        self._session = Session(
+            meter, self._oracle, self.generator, device, monitor, checkpoints, pass_tokens, reference
+        )
         self.queries = list(queries.train)
         self.validation = list(queries.validation)
         self.parts = served.parts
@@ -135,8 +140,6 @@ class ServedTarget(Target):
         deferred = {name: partial(self._first_value, name, init) for name in names if name in secured}
         parameter_store_of(replica).deferred.update(deferred)
         replica.mark([name for name in deferred if self._starts_from_release(name)], "estimate")
-        for name in deferred:
-            parameter_store_of(replica).stored(name)
         return replica
 
     def _held_at_first(self, name: str) -> Tensor:
@@ -177,7 +180,7 @@ class ServedTarget(Target):
         return self._oracle.likelihoods(requests)
 
     def passes(self, batch: Batch) -> list[Batch]:
-        return list(batch.split(self._session.pass_tokens or PASS_TOKENS))
+        return list(batch.split(self._session.pass_tokens or query_pass_tokens(self.anatomy, self._session.device)))
 
     def offer(self, replica: Replica, label: str, alone: bool = False) -> None:
         self._session.monitor.offer(replica, label, alone)
