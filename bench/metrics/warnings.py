@@ -7,9 +7,12 @@ from statistics import fmean, variance
 from bench.records.schema import Record
 from bench.records.tracks import RECOVERED, TUNING_RECOVERED
 
+LOW_RANK = "low_rank"
 MEANINGS = {
     "diverged": "the loss rose during training, so this attack's result says little about the defense",
     "step_starved": "a step of this chain had too little budget, so that attack has not been tried",
+    LOW_RANK: "some matrices got low-rank updates to fit one GPU of 80 GB, which is a weaker attack; "
+    "--set full_training=true trains them in full",
     "still_improving": "the loss was still falling when the budget ended, so a larger budget would recover more",
     "victim_near_chance": "the victim is not clearly above chance on some task, which `recovered` leaves out",
     "victim_scores_zero": "the victim scores 0 on some task, which the ADR leaves out",

@@ -16,7 +16,7 @@ from bench.records.tracks import track_of
 MORE_BUDGET, MORE_ITEMS = 10, 4
 LARGEST_MIX = "solid-500k"
 _CAPS = ("budget", "query_tokens", "flops", "flops_per_parameter")
-_WITHOUT_FLAG = ("fidelity_tokens",)
+_WITHOUT_FLAG = ("fidelity_tokens", "full_training")
 _RAISE_ADVICE = re.compile(r"Raise --(flops|query-tokens)(?: to (\d[\d.]*(?:e\+?\d+)?))?")
 """Matches the advice at the end of the `reason` of a cell that failed for lack of budget."""
 
@@ -36,6 +36,11 @@ def at_budget(record: Record, attacks: Iterable[str], budget: Budget, origins: I
     `origins` are records of those attacks. Their `--plugin` files are added to the command.
     """
     return _edited_command(record, attacks, _caps(budget), origins)
+
+
+def in_full(records: Sequence[Record]) -> str:
+    """Return the first record's command, changed to run these records' attacks without low-rank updates."""
+    return _edited_command(records[0], (record.attack.label for record in records), {"full_training": "true"}, records)
 
 
 def with_more_queries(record: Record, threat: Threat) -> str | None:

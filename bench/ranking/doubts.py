@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
-from bench.metrics.warnings import MIN_UTILITY
+from bench.metrics.warnings import LOW_RANK, MIN_UTILITY
 from bench.ranking import commands
 from bench.ranking.board import Board, Doubt, Result, Row
 from bench.ranking.costs import NEARLY_ALL, caps_cover, had_enough, had_its_chance, had_whole_threat
@@ -22,19 +22,21 @@ from bench.records.suites import SUITE, newest_suite, scales
 from bench.records.tracks import BROKEN, TRACKS
 
 IsTested = Callable[[TestedAttack], bool]
-_UNSOUND = {"diverged": "diverged", "step_starved": "had too little budget for a step"}
-"""The warnings with which a run counts only against a defense, and how a doubt words them."""
+_NEEDS_BUDGET = {"diverged": "diverged", "step_starved": "had too little budget for a step"}
+"""The warnings that a run with a larger budget can settle, and how a doubt words each."""
 
 
 def doubts_of(board: Board, row: Row, evidence: Evidence, is_tested: IsTested) -> list[Doubt]:
     """Return every reason why the row can't have the verdict `held`, the cheapest to resolve first."""
     threat, results = board.threat, _on_one_choice_of_layers(evidence.tried)
+    promising = [*filter(_may_reach_half, evidence.against), *breaks_within(evidence.similar, threat)]
     doubts = [
         *_incomplete(board, row, results, is_tested, SUITE),
         *_unsound_runs(_relied_on(results), threat),
         *_wide_interval(row, evidence, threat),
         *_short_of_threat(row, _relied_on(results), threat),
         *_promising_attacks(row, results, evidence, threat),
+        *_low_rank(results, set(map(_label, [*_relied_on(results), *promising])), threat),
         *_broken_floor(row, results, evidence.floor, threat),
     ]
     return doubts + [Doubt(missing=f"only {', '.join(board.only)} counted", command=None)] * bool(board.only)
@@ -95,7 +97,8 @@ def _relied_on(results: Sequence[Result]) -> list[Result]:
 
 
 def _is_sound(result: Result) -> bool:
-    return result.status == "ok" and not _UNSOUND.keys() & result.warnings
+    """Whether a run can count in a defense's favour."""
+    return result.status == "ok" and {*_NEEDS_BUDGET, LOW_RANK}.isdisjoint(result.warnings)
 
 
 def _not_superseded(faulty: Iterable[Result], results: Sequence[Result], threat: Threat) -> list[Result]:
@@ -104,7 +107,8 @@ def _not_superseded(faulty: Iterable[Result], results: Sequence[Result], threat:
     def supersedes(other: Result, result: Result) -> bool:
         same = _label(other) == _label(result) and other.records[0].attack.version >= result.records[0].attack.version
         larger = size_of(other.budget) > size_of(result.budget) and other.spent.flops >= result.spent.flops
-        return same and _is_sound(other) and (larger or had_whole_threat(other, threat))
+        in_full = LOW_RANK in result.warnings and size_of(other.budget) >= size_of(result.budget)
+        return same and _is_sound(other) and (larger or in_full or had_whole_threat(other, threat))
 
     return [result for result in faulty if not any(supersedes(other, result) for other in results)]
 
@@ -190,12 +194,23 @@ def _no_aimed_attack(results: Sequence[Result], is_tested: IsTested) -> Iterator
 
 
 def _unsound_runs(relied_on: Sequence[Result], threat: Threat) -> Iterator[Doubt]:
-    for warning, text in _UNSOUND.items():
+    for warning, text in _NEEDS_BUDGET.items():
         if found := _not_superseded([r for r in relied_on if warning in r.warnings], relied_on, threat):
             largest = max(found, key=lambda result: size_of(result.budget)).finished[0]
             budget = largest.budget.scaled(commands.MORE_BUDGET)
             command = commands.at_budget(largest, map(_label, found), budget, records_of(found))
             yield Doubt(missing=f"{text}: {_names(found)}", command=command)
+
+
+def _low_rank(results: Sequence[Result], needed: Collection[str], threat: Threat) -> Iterator[Doubt]:
+    """Yield a doubt for each budget at which one of the `needed` attacks had its largest run with low-rank updates."""
+    weakened = (result for result in results if LOW_RANK in result.warnings and _label(result) in needed)
+    by_budget = sorted(_not_superseded(weakened, results, threat), key=lambda result: size_of(result.budget))
+    largest = {_label(result): result.finished[0] for result in by_budget}
+    for same in grouped(largest.values(), lambda record: record.budget).values():
+        names = ", ".join(record.attack.label for record in same)
+        text = f"trained only with low-rank updates, and in full needs several GPUs, with --shards: {names}"
+        yield Doubt(missing=text, command=commands.in_full(same))
 
 
 def _is_conclusive(result: Result, threat: Threat) -> bool:
@@ -295,7 +310,9 @@ def _broken_floor(row: Row, results: Sequence[Result], floors: Sequence[Result],
     That breaks every row whose output is unchanged. The same attack may well work through a changed output too.
     """
     if floor := strongest_of(breaks_within(floors, threat)):
-        ran = any(_label(result) == _label(floor) and result.budget == floor.budget for result in results)
+        ran = any(
+            _label(result) == _label(floor) and size_of(result.budget) >= size_of(floor.budget) for result in results
+        )
         command = None if ran else commands.at_budget(_first_rung(row), [_label(floor)], floor.budget, floor.records)
         text = f"{floor.attack} recovers half with every weight secured, which a customer can do here too"
         yield Doubt(missing=text, command=command)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from bench.metrics.comparison import LOWER_REFERENCE, UPPER_REFERENCE
+from bench.metrics.warnings import LOW_RANK
 from bench.ranking.board import Board, Result, Row
 from bench.ranking.notes import board_notes
 from bench.ranking.results import price_of, records_of, result_of, size_of, strongest_of
@@ -38,7 +39,7 @@ def _board(records: list[Record], only: Sequence[str]) -> Board:
     for defense, own in grouped(records, defense_of).items():
         results = [
             result_of(attack, seeds, (use := seeds[0].attack).label in order and use.version == newest[use.label])
-            for (attack, _), seeds in grouped(own, lambda record: (attack_of(record), conditions_of(record))).items()
+            for (attack, _), seeds in grouped(own, lambda record: (attack_of(record), _run_key(record))).items()
         ]
         rows.append(_row(defense, sorted(results, key=lambda result: attacks.index(result.attack))))
     first = max(records, key=lambda record: bool(record.scores))
@@ -57,6 +58,11 @@ def _board(records: list[Record], only: Sequence[str]) -> Board:
         notes=board_notes(records, track),
         rows=rows,
     )
+
+
+def _run_key(record: Record) -> Hashable:
+    """Return what the seeds of one attack's run share. A run with low-rank updates is another, weaker one."""
+    return conditions_of(record), LOW_RANK in record.warnings
 
 
 def _naming(records: Sequence[Record], plugin: Callable[[Record], PluginUse]) -> Callable[[Record], str]:

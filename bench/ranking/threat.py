@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from decimal import ROUND_CEILING, Context
 
 from pydantic import BaseModel, ConfigDict, computed_field
 
@@ -42,9 +43,11 @@ class Threat(BaseModel):
 
 
 def as_time(seconds: float) -> str:
-    """Write a time as `--threat` and `--budget` read it, such as "1h" or "0.5054s"."""
+    """Write a time as `--threat` and `--budget` read it, such as "1h" or "0.50536s", rounded up."""
     whole = [unit for unit, size in SECONDS.items() if seconds >= size and round(seconds, 6) % size == 0]
-    return f"{seconds / SECONDS[whole[-1]]:.0f}{whole[-1]}" if whole else f"{seconds:.4g}s"
+    if whole:
+        return f"{seconds / SECONDS[whole[-1]]:.0f}{whole[-1]}"
+    return f"{Context(prec=5, rounding=ROUND_CEILING).create_decimal(f'{seconds:.12g}'):f}s"
 
 
 def parse_threat(spec: ThreatSpec) -> Threat:
