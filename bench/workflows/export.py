@@ -13,7 +13,7 @@ import torch
 from bench.api.plugin import Defense
 from bench.common.errors import InputError, NotApplicable
 from bench.ranking.known_runs import same_defense
-from bench.ranking.tables import strongest_of
+from bench.ranking.results import strongest_of
 from bench.ranking.threat import Threat, ThreatSpec, parse_threat
 from bench.records.schema import DefenseUse
 from bench.records.store import Store

@@ -8,7 +8,6 @@ import offloading
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import bench
 from bench import testing as tiny
@@ -85,12 +84,12 @@ class PeakBytes(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        if not any(returned.alias_info for returned in func._schema.returns):
-            for storage in (each.untyped_storage() for each in tree_leaves(result) if isinstance(each, torch.Tensor)):
-                if id(storage) not in self.live:
+        if not (func.is_view or func._schema.is_mutable):
+            for tensor in result if isinstance(result, tuple | list) else [result]:
+                if isinstance(tensor, torch.Tensor) and id(storage := tensor.untyped_storage()) not in self.live:
                     self.live[id(storage)] = storage.nbytes()
                     weakref.finalize(storage, self.live.pop, id(storage))
-            self.peak = max(self.peak, sum(self.live.values()))
+                    self.peak = max(self.peak, sum(self.live.values()))
         return result
 
 
