@@ -24,7 +24,6 @@ from bench.models.device_policy import policy_for
 ROUNDS = 10
 MULTIPLIERS = 0xD2E7470EE14C6C93, 0xCA5A826395121157
 KEY_STEPS = 0x9E3779B97F4A7C15, 0xBB67AE8584CAA73B
-LOW_HALF = 2**32 - 1
 VALUES_PER_COUNTER = 8
 """A counter gives four words, and each half of a word gives one value."""
 HOST_CHUNK, DEVICE_CHUNK = 2**17, 2**25
@@ -127,14 +126,18 @@ def philox(keys: Tensor, streams: Tensor, counts: Tensor) -> list[Tensor]:
 
 def _multiply(word: Tensor, by: int) -> tuple[Tensor, Tensor]:
     """Return the high and the low word of an unsigned product. torch has only signed words, whose products wrap."""
-    low, high = word & LOW_HALF, _high_half(word)
-    middle = high * (by & LOW_HALF) + _high_half(low * (by & LOW_HALF))
-    carry = _high_half(low * (by >> 32) + (middle & LOW_HALF))
-    return high * (by >> 32) + _high_half(middle) + carry, word * _signed(by)
+    low, high, (by_high, by_low) = _low_bits(word), _high_half(word), divmod(by, 2**32)
+    middle = _high_half(low * by_low).add(high, alpha=by_low)
+    carry = _high_half(_low_bits(middle).add(low, alpha=by_high))
+    return carry.add(high, alpha=by_high) + _high_half(middle), word * _signed(by)
+
+
+def _low_bits(word: Tensor, bits: int = 32) -> Tensor:
+    return word & torch.tensor(2**bits - 1)
 
 
 def _high_half(word: Tensor) -> Tensor:
-    return (word >> 32) & LOW_HALF
+    return _low_bits(word >> 32)
 
 
 def _signed(word: int) -> int:
@@ -143,8 +146,8 @@ def _signed(word: int) -> int:
 
 def _values(keys: Tensor, streams: Tensor, counts: Tensor) -> Tensor:
     """Turn the top 23 bits of each half of a word into an odd multiple of 2 ** -24, which float32 holds exactly."""
-    odd = [((word >> shift) & (2**24 - 1)) | 1 for word in philox(keys, streams, counts) for shift in (8, 40)]
-    return torch.stack([each.float() * 2**-24 for each in odd], dim=-1).flatten(1)
+    tops = [_low_bits(word >> shift, 23) for word in philox(keys, streams, counts) for shift in (9, 41)]
+    return torch.stack([(top.float() + 0.5) * 2**-23 for top in tops], dim=-1).flatten(1)
 
 
 class _Kernel:
