@@ -1,6 +1,7 @@
 from bench import Attack, Need, Replica, Target
 
-from ..from_base import filled_from_base
+from ..from_base import fill_from_base, filled_from_base
+from ..status import still_random
 
 
 class BaseFill(Attack):
@@ -12,3 +13,7 @@ class BaseFill(Attack):
 
     def run(self, target: Target) -> Replica:
         return filled_from_base(target)
+
+    def refine(self, target: Target, replica: Replica) -> Replica:
+        fill_from_base(target, replica, still_random(target, replica))
+        return replica

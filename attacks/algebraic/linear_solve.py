@@ -15,15 +15,19 @@ from bench import (
     Query,
     Replica,
     Target,
+    WeightStatus,
 )
 
 from ..crops import commonest_first, running_text
+from ..status import is_solved
 from .head import Head
 from .least_squares import predict_rows, pseudo_inverse
 
 INPUT_SCALE = 256.0
 """Inputs this large make a bias's rounding negligible, even in 16 bits. A power of two adds none of its own."""
 ROWS_AT_ONCE = 512
+EXACT_HEAD = 0.01
+"""The most relative error of a head that counts as exact, which allows for logits in 16 bits."""
 NOTHING_LINEAR = "no secured part is one linear map"
 
 
@@ -41,7 +45,9 @@ class LinearSolve(Attack):
             raise NotApplicable(NOTHING_LINEAR)
 
     def run(self, target: Target) -> Replica:
-        replica = target.replica()
+        return self.refine(target, target.replica())
+
+    def refine(self, target: Target, replica: Replica) -> Replica:
         if not solve_linear_parts(target, replica):
             raise NotApplicable(NOTHING_LINEAR)
         return replica
@@ -51,11 +57,14 @@ class LinearSolve(Attack):
 def solve_linear_parts(target: Target, replica: Replica, parts: Sequence[Part] | None = None) -> list[Part]:
     """Solve each secured part that is one linear map, load it into the replica, and return the solved parts.
 
-    The embeddings come last, since the head's rows help to predict theirs.
+    A part that is exact already counts as solved. The embeddings come last, since the head's rows help to predict
+    theirs.
     """
     solved = []
     for part in reversed(target.parts if parts is None else parts):
-        if solve := _solver(target.anatomy, part):
+        if is_solved(target, replica, part):
+            solved.append(part)
+        elif solve := _solver(target.anatomy, part):
             with suppress(NotApplicable):
                 solve(target, replica, part)
                 solved.append(part)
@@ -76,31 +85,40 @@ def _matrix(target: Target, replica: Replica, part: Part) -> None:
     anatomy, weight, bias = target.anatomy, f"{part.module}.weight", f"{part.module}.bias"
     transposed = anatomy.module_types[str(part.module)] == "Conv1D"
     width = anatomy.shapes[weight][not transposed]
-    columns = _ask(target, part, INPUT_SCALE * torch.eye(width))
+    # A defense may change what the head or a replaced module puts out, and the answers then show no weight exactly.
+    status: WeightStatus = "estimate" if weight == anatomy.head_matrix or part.module in target.replaced else "exact"
+    columns = _ask(target, part, torch.eye(width, device=replica.device).mul_(INPUT_SCALE))
     if bias in anatomy.shapes:
         (constant,) = _ask(target, part, torch.zeros(1, width))
-        replica.load({bias: constant})
+        replica.load({bias: constant}, status)
         columns -= constant
-    replica.load({weight: (columns if transposed else columns.T) / INPUT_SCALE})
+    replica.load({weight: (columns if transposed else columns.T) / INPUT_SCALE}, status)
 
 
 def _head(target: Target, replica: Replica, part: Part) -> None:
     """Solve the head, whose logits are linear in the normalised state.
 
-    Asking about twice as many states as the model is wide keeps the system well posed.
+    Asking about twice as many states as the model is wide keeps the system well posed. The head is exact if the
+    solution explains the last of them, which it doesn't where the defense changes the logits.
     """
     anatomy = target.anatomy
     if set(anatomy.head_weights).isdisjoint(target.secured):
         raise NotApplicable
     head, width = Head(replica), anatomy.hidden_size
-    states = torch.cat([torch.eye(width), -torch.eye(width)]).to(replica.device) * INPUT_SCALE
+    units = torch.eye(width, device=replica.device)
+    states = torch.cat([units, -units]) * INPUT_SCALE
+    states[-1, ::2] += INPUT_SCALE  # A change that treats opposite logits alike would show on no unit vector.
     features, has_bias = head.features(states), head.bias in anatomy.shapes
-    inverse = pseudo_inverse(target.meter, torch.nn.functional.pad(features, (0, has_bias), value=1.0))
+    features = torch.nn.functional.pad(features, (0, has_bias), value=1.0)
+    inverse = pseudo_inverse(target.meter, features)
     target.meter.charge(2.0 * inverse.numel() * anatomy.config.vocab_size)
-    found = (inverse.float() @ head.uncapped(_ask(target, part, states))).T
+    logits = head.uncapped(_ask(target, part, states))
+    found = (inverse.float() @ logits).T
     if not found.isfinite().all():  # The defense withholds some logits.
         raise NotApplicable
     head.write(found[:, :width], found[:, width] if has_bias else None)
+    if (found @ features[-1] - logits[-1]).norm() < EXACT_HEAD * logits[-1].std() * len(found) ** 0.5:
+        replica.mark(anatomy.head_weights, "exact")
 
 
 def _embeddings(target: Target, replica: Replica, part: Part) -> None:
@@ -118,7 +136,7 @@ def _embeddings(target: Target, replica: Replica, part: Part) -> None:
         replica.load({name: values[name](shape[0])[:, None].float().expand(shape) for name, shape in shapes.items()})
         return replica.run(part, batch)[:, 0]
 
-    rows = replica.copy_of([tokens])[tokens]
+    rows, estimated = replica.copy_of([tokens])[tokens], replica.status[tokens] == "estimate"
     scale = ours({tokens: torch.ones, **dict.fromkeys(others, torch.zeros)}, Batch([Query((0,))]))
     for name in others:
         batch = Batch([Query((0,) * int(min(anatomy.config.max_position_embeddings, meter.tokens_left / 2)))])
@@ -130,10 +148,13 @@ def _embeddings(target: Target, replica: Replica, part: Part) -> None:
     asked, rest = order[:affordable], order[affordable:]
     for some in asked.split(ROWS_AT_ONCE):
         rows[some] = target.query(part, Batch(Query((token,)) for token in some.tolist())).read() / scale
-    # A head that is still tied is unknown, so it predicts no better than the mean.
-    features = torch.zeros_like(rows) if replica.anatomy.tied else replica.weights[anatomy.head_matrix].detach()
-    rows[rest] = predict_rows(meter, rows, features, asked.flip(0), rest)
-    replica.load({tokens: rows})
+    if not estimated:  # An earlier step's rows, such as the base's, are better than any that the head predicts.
+        # A head that is still tied is unknown, so it predicts no better than the mean.
+        tied, head = replica.anatomy.tied, anatomy.head_matrix
+        features = torch.zeros_like(rows) if tied else replica.copy_of([head])[head]
+        rows[rest] = predict_rows(meter, rows, features, asked.flip(0), rest)
+    # With learned positions, each row also holds the first position's offset.
+    replica.load({tokens: rows}, "exact" if len(asked) == len(rows) and not others else "estimate")
     replica.untie()
 
 

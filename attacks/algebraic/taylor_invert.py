@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
@@ -32,13 +32,16 @@ class TaylorInvert(Attack):
     candidates: PositiveInt = 4
     """How many of the grid's local minima are refined. At low orders several x give the same proportions."""
 
-    def run(self, target: Target) -> Replica:
-        releases = {name: new.public for name, new in target.replaced.items()}
-        releases = {name: public for name, public in releases.items() if {"theta", "z0", "units"} <= set(public)}
-        if not releases:
+    def check_applies(self, target: Target) -> None:
+        if not _releases(target):
             raise NotApplicable("the deployment releases no Taylor coefficients")
-        replica = target.replica()
-        for name, public in releases.items():
+
+    def run(self, target: Target) -> Replica:
+        self.check_applies(target)
+        return self.refine(target, target.replica())
+
+    def refine(self, target: Target, replica: Replica) -> Replica:
+        for name, public in _releases(target).items():
             mlp = find_mlp(target.anatomy, target.anatomy.block(name))
             theta, z0, units = (public[key].to(replica.device) for key in ("theta", "z0", "units"))
             series = partial(taylor_coefficients, mlp.activation, order=len(theta) - 1)
@@ -55,7 +58,11 @@ class TaylorInvert(Attack):
             # Where the coefficients have underflowed, the unit is off and a column of zeros serves.
             solved = sum(term * part for term, part in zip(a, theta, strict=True)) / a.square().sum(0)
             w[:, units] = solved.float().nan_to_num(0, 0, 0)
-            replica.load(found)
+            # A search for x, or coefficients that are rounded or have underflowed, leave an estimate.
+            precision = torch.finfo(theta.dtype)
+            plain = not mlp.activated.bias and precision.bits >= 32
+            is_exact = plain and (theta.abs().amax((0, 1)) > precision.tiny / precision.eps).all()
+            replica.load(found, "exact" if is_exact else "estimate")
         return replica
 
     def locate(self, series: Series, theta: Tensor, z0: Tensor, prior: "Prior") -> Tensor:
@@ -89,6 +96,11 @@ class TaylorInvert(Attack):
             best = tried.gather(-1, choice)[..., 0]
         x = best.gather(-1, costs.argmin(1))[:, 0].sinh()
         return x.where(size > 0, z0 + prior.bias[0])
+
+
+def _releases(target: Target) -> dict[str, Mapping[str, Tensor]]:
+    """Return the public tensors of each module that is released as Taylor coefficients."""
+    return {name: new.public for name, new in target.replaced.items() if {"theta", "z0", "units"} <= set(new.public)}
 
 
 class Prior:

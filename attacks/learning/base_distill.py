@@ -25,7 +25,8 @@ from bench import (
 )
 
 from ..crops import flops_per_token, longest
-from ..from_base import filled_from_base
+from ..from_base import fill_from_base, filled_from_base
+from ..status import inexact, still_random
 from .rate_search import entry_size, search_rate
 
 STEPS, FEWEST_STEP_TOKENS, MOST_STEP_TOKENS = 200, 16, 4096
@@ -56,6 +57,10 @@ class BaseDistill(Attack):
 
     def run(self, target: Target) -> Replica:
         return self.distil(target, filled_from_base(target), target.secured)
+
+    def refine(self, target: Target, replica: Replica) -> Replica:
+        fill_from_base(target, replica, still_random(target, replica))
+        return self.distil(target, replica, inexact(target, replica))
 
     def distil(self, target: Target, replica: Replica, doubtful: Sequence[str]) -> Replica:
         """Train the layers' weights that are in `doubtful`, or all the layers if `doubtful` names none of theirs."""

@@ -1,22 +1,30 @@
-from bench import Need, Replica, Target
+from bench import Attack, Chain, Need, NotApplicable, Target
 
-from ..from_base import filled_from_base
+from ..algebraic.base_fill import BaseFill
 from .base_distill import BaseDistill
-from .sem_tuned.attack import SEMTuned
+from .sem_tuned.options import Options
+from .sem_tuned.parts import LearnParts
 
 WHOLE_RATE = 5e-5
 
 
-class BaseInit(SEMTuned):
+class DistillBehindPads(BaseDistill):
+    """`base-distill`, where pads hide every product and leave only the logits to learn from."""
+
+    def check_applies(self, target: Target) -> None:
+        if target.parts:
+            raise NotApplicable("the secured parts show more than the logits do")
+
+
+class BaseInit(Options, Chain):
     """Fill the secured weights from the public model that the victim was tuned from, then train as `sem-tuned`."""
 
     name = "base-init"
     version = 2
     needs = frozenset({Need.BASE, Need.LOGITS})
+    guarded = False
 
-    first_rate = 0.004  # The weights start close to the victim's.
-
-    def run(self, target: Target) -> Replica:
-        if not target.parts:  # Pads hide every product, and leave only the logits to learn from.
-            return BaseDistill(rank=None, lr=self.lr or WHOLE_RATE, epochs=self.epochs).run(target)
-        return self.learn(target, filled_from_base(target))
+    @property
+    def steps(self) -> list[Attack]:
+        distill = DistillBehindPads(rank=None, lr=self.lr or WHOLE_RATE, epochs=self.epochs)
+        return [BaseFill(), LearnParts(options=self, done=[], from_base=True), distill]

@@ -24,6 +24,8 @@ from bench import (
     train,
 )
 
+from ..status import inexact
+
 
 class FTAll(Attack):
     """Fine-tune every weight on the served model's outputs."""
@@ -53,7 +55,9 @@ class FTAll(Attack):
     closed: ClassVar[bool] = False
 
     def run(self, target: Target) -> Replica:
-        replica = target.replica(self.init)
+        return self.refine(target, target.replica(self.init))
+
+    def refine(self, target: Target, replica: Replica) -> Replica:
         if target.secured:  # Otherwise the customer has the model already.
             train(target, replica, self.stage(target, replica, target.queries))
         return replica
@@ -65,7 +69,7 @@ class FTAll(Attack):
             batches=Batch.group(queries, self.batch),
             ask=lambda batch: None if self.labels == "answers" else target.logits(batch),
             loss=partial(self.in_chunks, replica),
-            weights=target.secured if self.closed else list(replica.weights),
+            weights=inexact(target, replica) if self.closed else list(replica.weights),
             secured_only=self.closed,
             optimizer=adamw(self.lr, self.weight_decay),
             schedule=Schedule(self.schedule, self.warmup),

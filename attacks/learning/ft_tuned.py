@@ -18,10 +18,14 @@ from bench import (
     train,
 )
 
+from ..status import inexact, still_random
 from .rate_search import search_rate
 
 TRIAL_SHARE = 0.04
 FEWEST_TRIAL_STEPS = 3
+RANDOM_RATE, KNOWN_RATE = 0.05, 0.0005
+"""The rates at which the search starts, in units of a random matrix's elements. Random weights have far to go, whereas
+public ones and an earlier step's estimates are about right."""
 
 
 class FTTuned(Attack):
@@ -38,7 +42,9 @@ class FTTuned(Attack):
     """Passes over the queries, if the budget lasts."""
 
     def run(self, target: Target) -> Replica:
-        replica = target.replica()
+        return self.refine(target, target.replica())
+
+    def refine(self, target: Target, replica: Replica) -> Replica:
         if not target.secured:  # The customer has the model already.
             return replica
         batches = Batch.group(target.queries, self.batch)
@@ -52,13 +58,12 @@ class FTTuned(Attack):
                 rate, batches = search_rate(target, replica, partial(stage, batches[:tried]), rate), batches[tried:]
             train(target, replica, replace(stage(batches, rate), share=share))
 
-        # Random weights have far to go, and public ones are already right. The unit is a random matrix's element.
         unit = target.anatomy.hidden_size**-0.5
         share = 1.0 if len(target.secured) == len(replica.weights) and not target.masks else self.closed_share
         split = round(share * len(batches))
-        phase(True, batches[:split], 0.05 * unit, share)
+        phase(True, batches[:split], (RANDOM_RATE if still_random(target, replica) else KNOWN_RATE) * unit, share)
         if share < 1:
-            phase(False, batches[split:], 0.0005 * unit, 1.0)
+            phase(False, batches[split:], KNOWN_RATE * unit, 1.0)
         return replica
 
     def stage(
@@ -72,7 +77,7 @@ class FTTuned(Attack):
             loss=lambda batch, answer: replica.losses(
                 batch, lambda rows, logits: kl_divergence(answer.read(rows.start, rows.stop), logits)
             ),
-            weights=target.secured if closed else list(replica.weights),
+            weights=inexact(target, replica) if closed else list(replica.weights),
             secured_only=closed,
             optimizer=adamw(rate),
             schedule=Schedule("cosine", warmup=100),

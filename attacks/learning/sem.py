@@ -16,6 +16,8 @@ from bench import (
     train,
 )
 
+from ..status import inexact, is_solved
+
 
 class SEM(Attack):
     """Train a stand-in for the secured part alone, on what enters and leaves it.
@@ -41,7 +43,12 @@ class SEM(Attack):
     """How secured matrices are drawn: `xavier`, or `model` for the model's own initialiser."""
 
     def run(self, target: Target) -> Replica:
-        replica = target.replica(self.init)
+        return self.refine(target, target.replica(self.init))
+
+    def refine(self, target: Target, replica: Replica) -> Replica:
+        solved = [part for part in target.parts if is_solved(target, replica, part)]
+        if len(solved) == len(target.parts):
+            return replica
 
         def squared_error(batch: Batch, seen: Exchange) -> Tensor:
             def on(rows: slice, output: Tensor) -> Tensor:
@@ -52,13 +59,16 @@ class SEM(Attack):
 
             return replica.losses(batch, on, seen.part, seen.entered.read() if seen.entered else None)
 
+        def loss(batch: Batch, exchanges: list[Exchange]) -> Tensor:
+            return torch.stack([squared_error(batch, seen) for seen in exchanges if seen.part not in solved]).sum(0)
+
         puts_out_logits = target.parts[-1].last == target.anatomy.num_layers
         stage = Stage(
             name=self.name,
             batches=Batch.group(target.queries, self.batch),
             ask=target.observe,
-            loss=lambda batch, exchanges: torch.stack([squared_error(batch, seen) for seen in exchanges]).sum(0),
-            weights=target.secured,
+            loss=loss,
+            weights=inexact(target, replica),
             secured_only=True,
             optimizer=adamw(self.lr, self.weight_decay),
             schedule=Schedule("linear", self.warmup),

@@ -1,12 +1,16 @@
+from dataclasses import replace
+from functools import reduce
+
 import torch
 from torch import Tensor
 
-from bench import Disguised, Meter, Need, NotApplicable, Replica, Target, upright
+from bench import Disguised, Meter, Need, NotApplicable, Replica, Target, WeightStatus, upright
 
 from ..algebraic.linear_solve import solve_linear_parts
-from ..from_base import filled_from_base
+from ..from_base import fill_from_base
 from ..learning.base_distill import BaseDistill
-from .matching import Undoing, base_matrix, best_assignment, cosines, rescale_to_base, scales
+from ..status import inexact, still_random
+from .matching import Undoing, base_matrix, best_assignment, cosines, kinds, rescale_to_base, scales
 
 Key = tuple[int, ...]
 """The permutations of one side of a matrix."""
@@ -32,25 +36,41 @@ class ArrowMatch(Undoing):
             raise NotApplicable("neither a base nor a tied head shows what was permuted; name one with --base")
 
     def run(self, target: Target) -> Replica:
-        replica = target.replica() if target.base is None else filled_from_base(target)
-        names = [name for name, found in target.offloaded.items() if self.handles(found)]
-        orders: dict[Key, Tensor] = {}
-        # A matrix shows one of its permutations once the other is known.
-        while scores := _scores(target, names, orders):
-            orders |= {key: best_assignment(target.meter, score) for key, score in scores.items()}
-        unordered = [n for n in names if any(key and key not in orders for key in _keys(target.offloaded[n]))]
-        for name in (name for name in names if name in target.secured):
-            found = target.offloaded[name]
-            matrix = _in_order(found, orders)
-            if name in unordered:
-                matrix = torch.zeros_like(matrix)  # A zero matrix harms the model less than a shuffled one.
-            elif target.base is not None:
-                in_order = Disguised(matrix, None, found.inputs, found.outputs, found.boundary)
-                matrix = self.undo(in_order, base_matrix(target, name).to(matrix.device), target.meter)
-            replica.load({name: upright(target.anatomy, name, matrix)})
+        return self.refine(target, target.replica()) if target.base is None else super().run(target)
+
+    def refine(self, target: Target, replica: Replica) -> Replica:
+        unordered = self.reorder(target, replica)
         solved = solve_linear_parts(target, replica, [p for p in target.parts if f"{p.module}.weight" in unordered])
         unknown = [name for name in unordered if name not in {f"{part.module}.weight" for part in solved}]
         return BaseDistill().distil(target, replica, unknown)
+
+    @torch.no_grad()
+    def reorder(self, target: Target, replica: Replica) -> list[str]:
+        """Load each matrix that can be put in order, and return the names of those that can't.
+
+        A matrix is exact if it was only permuted, and no two of its rows or columns had the same best match.
+        """
+        keys = {name: _keys(found) for name, found in target.offloaded.items() if self.handles(found)}
+        orders, doubtful = _find_orders(target, keys)
+        unordered = []
+        for name in (name for name in inexact(target, replica) if name in keys):
+            found, own = target.offloaded[name], set(filter(None, keys[name]))
+            if not own <= orders.keys():
+                unordered.append(name)
+                continue
+            matrix, scaled = _in_order(found, orders), "scale" in kinds(found.inputs + found.outputs)
+            if scaled and target.base is not None:
+                base = base_matrix(target, name, matrix.device)
+                matrix = self.undo(replace(found, public=matrix), base, target.meter)
+            status: WeightStatus = "estimate" if scaled or own & doubtful else "exact"
+            replica.load({name: upright(target.anatomy, name, matrix)}, status)
+        unknown = [name for name in unordered if replica.status[name] == "random"]
+        if target.base is not None:
+            fill_from_base(target, replica, still_random(target, replica))
+        else:  # A zero matrix harms the model less than a random one.
+            for name in unknown:
+                replica.load({name: torch.zeros(target.anatomy.shapes[name], device=replica.device)}, "random")
+        return unordered
 
     def undo(self, found: Disguised, base: Tensor, meter: Meter) -> Tensor:
         """Remove the scales of a matrix whose rows and columns are already in order."""
@@ -77,20 +97,38 @@ def _in_order(found: Disguised, orders: dict[Key, Tensor]) -> Tensor:
     return matrix
 
 
-def _scores(target: Target, names: list[str], orders: dict[Key, Tensor]) -> dict[Key, Tensor]:
-    """Score each released row or column against each true position, for every permutation that can be solved now."""
-    scores: dict[Key, Tensor] = {}
-    for name in names:
-        found = target.offloaded[name]
-        unknown = [(axis, key) for axis, key in enumerate(_keys(found)) if key and key not in orders]
-        if len(unknown) == 1 and found.public.ndim == 2 and (known := _reference(target, name)) is not None:
-            ((axis, key),), matrix = unknown, _in_order(found, orders)
-            fits = cosines(target.meter, known.to(matrix.device).movedim(axis, 0), matrix.movedim(axis, 0))
-            scores[key] = scores.get(key, 0) + fits.abs()
-    return scores
+def _find_orders(target: Target, keys: dict[str, list[Key]]) -> tuple[dict[Key, Tensor], set[Key]]:
+    """Solve for each permutation that can be found. Also return those in which some best matches clashed."""
+    orders: dict[Key, Tensor] = {}
+    doubtful: set[Key] = set()
+    while solvable := _solvable(target, keys, orders):
+        for key, matrices in solvable.items():  # The scores of all keys at once would take gigabytes.
+            scores = reduce(torch.add, (_fits(target, name, axis, orders) for name, axis in matrices))
+            orders[key] = best_assignment(target.meter, scores)
+            if not torch.equal(orders[key], scores.argmax(1)):
+                doubtful.add(key)
+    return orders, doubtful
 
 
-def _reference(target: Target, name: str) -> Tensor | None:
+def _solvable(
+    target: Target, keys: dict[str, list[Key]], orders: dict[Key, Tensor]
+) -> dict[Key, list[tuple[str, int]]]:
+    """Find the matrices and axes that show each unknown permutation. A matrix shows one once its other is known."""
+    found: dict[Key, list[tuple[str, int]]] = {}
+    for name, sides in keys.items():
+        unknown = [(axis, key) for axis, key in enumerate(sides) if key and key not in orders]
+        has_reference = name in target.public or target.base is not None
+        if len(unknown) == 1 and len(target.anatomy.shapes[name]) == 2 and has_reference:
+            ((axis, key),) = unknown
+            found.setdefault(key, []).append((name, axis))
+    return found
+
+
+def _fits(target: Target, name: str, axis: int, orders: dict[Key, Tensor]) -> Tensor:
+    """Score each released row or column of the matrix against each true position."""
+    matrix = _in_order(target.offloaded[name], orders)
     if name in target.public:
-        return upright(target.anatomy, name, target.public[name]).float()
-    return None if target.base is None else base_matrix(target, name)
+        known = upright(target.anatomy, name, target.public[name]).to(matrix.device).float()
+    else:
+        known = base_matrix(target, name, matrix.device)
+    return cosines(target.meter, known.movedim(axis, 0), matrix.movedim(axis, 0)).abs_()

@@ -55,9 +55,7 @@ def rematched(meter: Meter, mixed: Tensor, base: Tensor, size: int, rows: Tensor
 
 def unmixed(meter: Meter, mixed: Tensor, base: Tensor, size: int) -> Tensor:
     """Recover the true rows from rows that were mixed in groups of `size`."""
-    meter.charge(6.0 * base.numel() * min(base.shape))
-    _, sizes, right = torch.linalg.svd(base, full_matrices=False)
-    whitening = right.T / (sizes + 0.1 * sizes.median() + 1e-30)
+    whitening = whitening_of(meter, base)
     ours, theirs = (metered_matmul(meter, rows, whitening) for rows in (mixed, base))
     likeliest = cosines(meter, theirs, ours).abs().topk(size).indices
     mates = cosines(meter, ours, ours).abs().topk(min(size + 2, len(mixed))).indices
@@ -76,6 +74,19 @@ def unmixed(meter: Meter, mixed: Tensor, base: Tensor, size: int) -> Tensor:
     return found.where(~is_outlier(found, base)[:, None], base)
 
 
+def whitening_of(meter: Meter, matrix: Tensor) -> Tensor:
+    """Return the right singular vectors, each divided by its singular value with some damping.
+
+    They come from the Gram matrix of the narrow side, since a GPU finds its eigenvectors far sooner than a whole SVD.
+    """
+    meter.charge(6.0 * matrix.numel() * min(matrix.shape))
+    is_wide = len(matrix) < matrix.shape[1]
+    tall = (matrix.T if is_wide else matrix).double()
+    squares, vectors = torch.linalg.eigh(tall.T @ tall)
+    sizes, right = squares.clamp_min(0).sqrt(), normalize(tall @ vectors, dim=0) if is_wide else vectors
+    return (right / (sizes + 0.1 * sizes.median() + 1e-30)).float()
+
+
 def projected(meter: Meter, mixed: Tensor, base: Tensor, candidates: Tensor) -> Tensor:
     """Project each row of the base on the span of its candidates among the mixed rows."""
     meter.charge(2.0 * candidates.numel() * (candidates.shape[1] + 2) * base.shape[1])
@@ -83,5 +94,8 @@ def projected(meter: Meter, mixed: Tensor, base: Tensor, candidates: Tensor) -> 
     for numbers, wanted in zip(candidates.split(256), base.split(256), strict=True):
         rows = mixed[numbers].double()
         gram = rows @ rows.mT + 1e-9 * torch.eye(rows.shape[1], device=rows.device)  # A candidate may stand twice.
-        found.append((torch.linalg.solve(gram, rows @ wanted.double()[..., None]).mT @ rows)[:, 0].float())
+        shares = torch.linalg.solve_ex(
+            gram, rows @ wanted.double()[..., None]
+        ).result  # `solve` would wait to check it.
+        found.append((shares.mT @ rows)[:, 0].float())
     return torch.cat(found)

@@ -9,7 +9,7 @@ from .matching import Undoing, best_assignment, cosines, kinds, metered_matmul, 
 
 NEIGHBOURS = 24
 """A row's decoy is first sought among this many of its nearest."""
-ON_LATTICE = 0.1
+ON_LATTICE, LARGEST_MULTIPLE = 0.1, 32
 FULLER = 1.4
 """If restoring one direction makes the tuning this many times as large, what came back is mask, and is left out."""
 
@@ -70,18 +70,15 @@ def without_shuffled_mask(meter: Meter, matrix: Tensor, base: Tensor, rank: int)
     if rank == 1 and (whole := on_lattice(left[:, 0])) is not None:
         # With the multiples known exactly, the tuning keeps its own part along the mask's direction.
         fuller = masked - whole[:, None] * (whole @ masked / whole.square().sum())
-        if fuller.norm() < FULLER * change.norm():
-            change = fuller
+        change = fuller.where(fuller.norm() < FULLER * change.norm(), change)
     return base + change / factors.where(factors != 0, torch.inf)
 
 
 def on_lattice(values: Tensor) -> Tensor | None:
     """Write the values as small whole multiples of one number and return the multiples, or None if they aren't."""
-    for most in range(1, 33):
-        multiples = values * most / values.abs().max()
-        if (multiples - multiples.round()).abs().max() < ON_LATTICE:
-            return multiples.round()
-    return None
+    multiples = values * torch.arange(1, LARGEST_MULTIPLE + 1, device=values.device)[:, None] / values.abs().max()
+    fits = ((multiples - multiples.round()).abs().amax(1) < ON_LATTICE).tolist()
+    return multiples[fits.index(True)].round() if any(fits) else None
 
 
 def without_decoys(meter: Meter, matrix: Tensor, base: Tensor) -> Tensor:

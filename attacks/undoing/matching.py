@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable
+from itertools import count
 
 import torch
 from torch import Tensor
@@ -20,9 +21,12 @@ from bench import (
     upright,
 )
 
-from ..from_base import filled_from_base
+from ..from_base import fill_from_base
+from ..status import inexact, still_random
 
 LOST = 4.0
+MOST_CONTESTS = 4
+"""After this many solutions for some of an assignment's rows, all of them are solved for at once."""
 
 
 class Undoing(Attack):
@@ -42,20 +46,26 @@ class Undoing(Attack):
         if not any(map(self.handles, target.offloaded.values())):
             raise NotApplicable("no matrix is released in a disguise that this attack undoes")
 
-    @torch.no_grad()
     def run(self, target: Target) -> Replica:
-        replica = filled_from_base(target)
-        for name in target.secured:
+        replica = target.replica()
+        replica.mark(target.secured, "random")  # The base is a better start than what a defense offers as one.
+        return self.refine(target, replica)
+
+    @torch.no_grad()
+    def refine(self, target: Target, replica: Replica) -> Replica:
+        """Undo each matrix that isn't exact yet. It becomes an estimate, as the base stands in for what is lost."""
+        for name in inexact(target, replica):
             if (found := target.offloaded.get(name)) and self.handles(found):
-                undone = self.undo(found, base_matrix(target, name).to(found.public.device), target.meter)
+                undone = self.undo(found, base_matrix(target, name, replica.device), target.meter)
                 replica.load({name: upright(target.anatomy, name, undone)})
+        fill_from_base(target, replica, still_random(target, replica))
         return replica
 
 
-def base_matrix(target: Target, name: str) -> Tensor:
+def base_matrix(target: Target, name: str, device: torch.device) -> Tensor:
     """Return the base model's matrix in float32, with a row for each output."""
     assert target.base is not None
-    return upright(target.anatomy, name, target.base[name]).float()
+    return upright(target.anatomy, name, target.base[name]).to(device).float()
 
 
 def kinds(hints: Iterable[Hint]) -> list[str]:
@@ -75,13 +85,33 @@ def cosines(meter: Meter, rows: Tensor, others: Tensor) -> Tensor:
 
 def best_assignment(meter: Meter, scores: Tensor) -> Tensor:
     """Assign each row a different column, so that the sum of their scores is greatest."""
-    from scipy.optimize import linear_sum_assignment
-
     meter.charge(scores.numel())
-    if len((best := scores.argmax(1)).unique()) == len(best):
+    best = scores.argmax(1)
+    claims = best.new_zeros(scores.shape[1]).index_add_(0, best, torch.ones_like(best))
+    if not (contested := claims[best] > 1).any():
         return best
     meter.charge(scores.numel() * len(scores) ** 0.5)  # Its worst case is far from what nearly right scores take.
-    return torch.from_numpy(linear_sum_assignment(scores.cpu().numpy(), maximize=True)[1]).to(scores.device)
+    return _settled(scores, best, contested)
+
+
+def _settled(scores: Tensor, best: Tensor, contested: Tensor) -> Tensor:
+    """Solve the assignment on the host, for only the rows that compete for a column. The others keep their `best`.
+
+    Taking another row's column costs that row at least its lead over its next best. If the solution at those prices
+    takes none, it is the best of all. Otherwise the rows that lost theirs join the contest.
+    """
+    from scipy.optimize import linear_sum_assignment
+
+    first, second = scores.topk(2).values.T
+    for attempt in count(1):
+        rows, others = contested.nonzero()[:, 0], (~contested).nonzero()[:, 0]
+        prices = scores.new_zeros(scores.shape[1]).index_copy_(0, best[others], (first - second)[others])
+        _, columns = linear_sum_assignment((scores[rows] - prices).cpu().numpy(), maximize=True)
+        chosen = torch.from_numpy(columns).to(scores.device)
+        if not (displaced := torch.isin(best, chosen) & ~contested).any():
+            break
+        contested = contested | displaced | (attempt >= MOST_CONTESTS)
+    return best.index_copy(0, rows, chosen)
 
 
 def rescale_to_base(meter: Meter, rows: Tensor, base: Tensor) -> Tensor:
@@ -114,9 +144,9 @@ def scales(
     return rows.where(rows != 0, 1), columns.where(columns != 0, 1)
 
 
-def top_singular_vectors(meter: Meter, matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Approximate the `count` leading left and right singular vectors, as orthonormal columns."""
-    size, rounds = min(2 * count + 4, *matrix.shape), 3
-    meter.charge(2.0 * matrix.numel() * size * (2 * rounds + 2))
+def top_singular_vectors(meter: Meter, matrix: Tensor, wanted: int) -> tuple[Tensor, Tensor]:
+    """Approximate the `wanted` leading left and right singular vectors, as orthonormal columns."""
+    size, rounds = min(2 * wanted + 4, *matrix.shape), 3
+    meter.charge(2.0 * size * (matrix.numel() * (2 * rounds + 2) + size * max(matrix.shape)))
     left, _, right = torch.svd_lowrank(matrix, size, rounds)
-    return left[:, :count], right[:, :count]
+    return left[:, :wanted], right[:, :wanted]

@@ -29,6 +29,8 @@ class Bottom:
             raise NotApplicable("the secured layers are not at the bottom")
         self.price = max(flops_per_token(target, Part(EMBED, self.part.last), 128), 1)
         """The FLOPs of asking about one token."""
+        self.weights = target.anatomy.weights(Part(EMBED, self.part.last))
+        """The names of the weights that a table replaces."""
 
     @torch.no_grad()
     def outputs(self, batch: Batch) -> Tensor:

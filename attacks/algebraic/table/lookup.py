@@ -14,13 +14,21 @@ def blank(target: Target, replica: Replica, names: list[str]) -> None:
     """Zero these matrices and make these norms neutral, so that their layers pass their input through."""
     anatomy = target.anatomy
     for name in names:
-        replica.load({name: torch.full(anatomy.shapes[name], anatomy.neutral.get(name, 0.0))})
+        replica.load({name: torch.full(anatomy.shapes[name], anatomy.neutral.get(name, 0.0), device=replica.device)})
 
 
 def is_fully_secured(target: Target, part: Part) -> bool:
-    """Whether nothing is known of the part's layers, so that blanking them loses nothing."""
-    layers = range(max(part.first, 0), min(part.last + 1, target.anatomy.num_layers))
-    return set(target.anatomy.layer_weights(layers)) <= set(target.secured) - {*target.masks, *target.released}
+    """Whether the deployment shows nothing of the weights of the part's layers."""
+    return set(_layer_weights(target, part)) <= set(target.secured) - {*target.masks, *target.released}
+
+
+def is_unknown(target: Target, replica: Replica, part: Part) -> bool:
+    """Whether no earlier step has learnt anything of such layers either, so that blanking them loses nothing."""
+    return is_fully_secured(target, part) and all(replica.status[n] == "random" for n in _layer_weights(target, part))
+
+
+def _layer_weights(target: Target, part: Part) -> list[str]:
+    return target.anatomy.layer_weights(range(max(part.first, 0), min(part.last + 1, target.anatomy.num_layers)))
 
 
 class Lookup:

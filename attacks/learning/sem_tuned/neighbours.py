@@ -29,10 +29,10 @@ def borrow_from_neighbours(target: Target, replica: Replica, names: list[str]) -
         twins = (f"{anatomy.layers_name}.{layer}.{name.removeprefix(prefix)}" for layer in nearest_first)
         public = (twin for twin in twins if twin not in target.secured)
         if twin := next((twin for twin in public if anatomy.shapes.get(twin) == anatomy.shapes[name]), None):
-            start = replica.weights[twin].detach()
+            start = replica.copy_of([twin])[twin]
             sizes[name] = max((start.square().mean().item() * anatomy.hidden_size) ** 0.5, 1.0)
             if name in target.masks:
-                start = start.where(target.masks[name].to(replica.device), replica.weights[name])
+                start = start.where(target.masks[name].to(replica.device), replica.copy_of([name])[name])
             replica.load({name: start})
     return sizes
 
@@ -53,7 +53,7 @@ def borrow_as_identity(target: Target, replica: Replica, layers: range, norms: b
             twins = (f"{anatomy.layers_name}.{donor}.{name.removeprefix(own)}" for donor in donors)
             twin = next((twin for twin in twins if anatomy.shapes.get(twin) == anatomy.shapes[name]), None)
             if name in silent:
-                replica.load({name: torch.full(anatomy.shapes[name], silent[name])})
+                replica.load({name: torch.full(anatomy.shapes[name], silent[name], device=replica.device)})
             elif not norms and name in anatomy.neutral:
                 continue
             elif twin:

@@ -15,7 +15,7 @@ from bench import Batch, NotApplicable, Part, Query, Replica, Schedule, Stage, T
 
 from ...algebraic.head import Head
 from ...algebraic.least_squares import pseudo_inverse, ridge
-from ...algebraic.table.lookup import blank, is_fully_secured
+from ...algebraic.table.lookup import blank, is_unknown
 from ...crops import crops, flops_per_token, longest, running_text, vocabulary
 from .neighbours import borrow_as_identity
 from .soap import Soap
@@ -52,7 +52,7 @@ class Readout:
             raise NotApplicable("no secured layers run into the head")
         if set(anatomy.head_weights) & set(target.secured):
             raise NotApplicable("the head is secured")
-        if not is_fully_secured(target, self.part):
+        if not is_unknown(target, replica, self.part):
             raise NotApplicable("the layers' known weights are a better start")
         if not target.logits(Batch([Query(target.queries[0].ids[:2])])).read().isfinite().all():
             raise NotApplicable("some logits are withheld")

@@ -41,7 +41,8 @@ def run_steps(
 ) -> Replica:
     """Run each step that applies, and return the copy. With no `replica`, the first such step makes one.
 
-    If `guarded`, a later step that leaves the copy worse is undone. `report` is called as each step ends.
+    If `guarded`, a later step that leaves the copy worse is undone, and the end of the budget ends only the step that
+    meets it. `report` is called as each step ends.
     """
     reasons: list[str | None] = []
     spent: BudgetSpent | None = None
@@ -50,15 +51,18 @@ def run_steps(
         try:
             if (reason := why_not_applicable(step, target)) is not None:
                 raise NotApplicable(reason)
-            if replica is None:
-                replica, result = _first(step, target), StepResult(step, "ran", kept=True)
-            elif guarded:
-                replica, result = _guarded(step, target, replica, guard)
+            result = StepResult(step, "ran", kept=True)
+            if not guarded:
+                replica = _apply(step, target, replica)
+            elif replica is None:
+                replica = _first(step, target)
             else:
-                replica, result = _refined(step, target, replica), StepResult(step, "ran", kept=True)
+                replica, result = _later(step, target, replica, guard)
         except NotApplicable as error:
             result = StepResult(step, "skipped", reason=str(error))
         except BudgetSpent as error:
+            if not guarded:
+                raise
             session_of(target).monitor.stopped(str(error))
             spent, result = error, StepResult(step, "starved")
         reasons.append(result.reason)
@@ -68,23 +72,29 @@ def run_steps(
     return replica
 
 
+def _apply(step: Attack, target: Target, replica: Replica | None) -> Replica:
+    """Have the step make a replica or refine this one, and bring its `status` up to date."""
+    outcome = step.run(target) if replica is None else step.refine(target, replica)
+    if isinstance(outcome, Replica):
+        return outcome
+    if not isinstance(outcome, Mapping):
+        raise TypeError(f"{step.name} returned {type(outcome).__name__}, not a Replica or weights by name.")
+    return _loaded(replica or target.replica(), outcome, step.name)
+
+
 def _first(step: Attack, target: Target) -> Replica:
     """Run a step from nothing. If the budget ends it, return the replica that it last trained."""
     monitor = session_of(target).monitor
     try:
-        outcome = step.run(target)
+        return _apply(step, target, None)
     except BudgetSpent as spent:
-        if (outcome := getattr(monitor, "latest", None)) is None:
+        if not isinstance(latest := getattr(monitor, "latest", None), Replica):
             raise
         monitor.stopped(str(spent))
-    return _as_replica(step, outcome, target, None)
+        return latest
 
 
-def _refined(step: Attack, target: Target, replica: Replica) -> Replica:
-    return _as_replica(step, step.refine(target, replica), target, replica)
-
-
-def _guarded(step: Attack, target: Target, replica: Replica, guard: Guard) -> tuple[Replica, StepResult]:
+def _later(step: Attack, target: Target, replica: Replica, guard: Guard) -> tuple[Replica, StepResult]:
     """Run a later step, and return the better of its copy and the earlier one."""
     if set(replica.status.values()) == {"exact"}:
         raise NotApplicable("the copy is exact already")
@@ -92,7 +102,7 @@ def _guarded(step: Attack, target: Target, replica: Replica, guard: Guard) -> tu
     ending: Ending = "ran"
     try:
         with guard.trying(earlier):
-            refined = _refined(step, target, earlier)
+            refined = _apply(step, target, earlier)
     except NotApplicable:
         guard.undo()
         raise
@@ -106,19 +116,15 @@ def _guarded(step: Attack, target: Target, replica: Replica, guard: Guard) -> tu
     return refined if kept else earlier, StepResult(step, ending, kept)
 
 
-def _as_replica(step: Attack, outcome: Any, target: Target, replica: Replica | None) -> Replica:
-    """Turn what a step returned into a replica whose `status` is up to date."""
-    if isinstance(outcome, Replica):
-        return outcome
-    if not isinstance(outcome, Mapping):
-        raise TypeError(f"{step.name} returned {type(outcome).__name__}, not a Replica or weights by name.")
-    replica, anatomy = replica or target.replica(), target.anatomy
-    ends = [outcome.get(name) for name in (anatomy.token_matrix, anatomy.head_matrix)] if anatomy.tied else [None]
+def _loaded(replica: Replica, weights: Mapping[str, Any], attack: str) -> Replica:
+    """Load the weights that an attack returned by name, and return the replica."""
+    anatomy = replica.anatomy
+    ends = [weights.get(name) for name in (anatomy.token_matrix, anatomy.head_matrix)] if anatomy.tied else [None]
     if all(isinstance(end, Tensor) for end in ends) and not torch.equal(*ends):  # type: ignore[arg-type]
         replica.untie()
-    for name, value in outcome.items():
+    for name, value in weights.items():
         if not isinstance(value, Tensor) or tuple(value.shape) != anatomy.shapes.get(name):
-            raise ValueError(f"{step.name} returned {name!r}, which is no weight of the victim's, or not its shape.")
+            raise ValueError(f"{attack} returned {name!r}, which is no weight of the victim's, or not its shape.")
         # A weight that comes back as the replica had it is still exact, or still random.
         if not torch.equal(value.to(replica.device, torch.float32), replica.copy_of([name])[name]):
             replica.load({name: value})

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench.api.plugin import Attack, Defense, Plugin
-from bench.api.registry import P, PluginRegistry, Registry, normalise
+from bench.api.registry import P, PluginRegistry, Registry
 from bench.common.errors import InputError, unknown_name
 from bench.data.folder import DataFolder
 from bench.records.tracks import BASE, PRIVATE
+from bench.runner.chains.chain import given_steps
 from bench.runner.model_setup import data_folder
 from bench.runner.settings import profile_defaults
-from bench.runner.specs import Spec, create_all, create_one, label
+from bench.runner.specs import Spec, create_all, create_one, label, name_of, split_chain
 from bench.workflows.check.findings import Finding, Findings
 
 PROFILE = "nightly"
@@ -62,8 +63,10 @@ class _Suite:
         if isinstance(spec, Plugin):
             yield from self._check(spec, plugins_of_kind) if isinstance(spec, plugins_of_kind.base) else ()
             return
-        name = normalise(spec.partition(":")[0])
-        if name == "all":
+        name = name_of(spec)
+        if plugins_of_kind.base is Attack and len(split_chain(spec, plugins_of_kind.names)) > 1:
+            yield from self._check(spec, plugins_of_kind)
+        elif name == "all":
             yield from (
                 Finding(f"a {plugins_of_kind.kind}", "imports", [problem]) for problem in plugins_of_kind.survey()[1]
             )
@@ -87,7 +90,7 @@ class _Suite:
         findings = Findings(label(plugin, defaults))
         with redirect_stdout(sys.stderr):
             with findings.checking("can be rerun from its record") as problems:
-                if type(plugin)(**plugin.params).params != plugin.params:
+                if any(type(one)(**one.params).params != one.params for one in given_steps(plugin) or [plugin]):
                     problems.append("its parameters change when they are written as JSON and read again")
             if isinstance(plugin, Defense):
                 check_defense(plugin, findings)

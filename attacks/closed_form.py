@@ -1,0 +1,62 @@
+"""The best copy that needs no training, for an attack that goes on to train it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from bench import Attack, BudgetSpent, NotApplicable, Replica, Target
+
+from .algebraic.base_fill import BaseFill
+from .algebraic.linear_solve import LinearSolve
+from .algebraic.table.attack import TRYING_COMPARISONS, skip_layers_above, try_table
+from .algebraic.table.bottom import Bottom
+from .algebraic.taylor_invert import TaylorInvert
+from .held_out import HeldOut
+from .status import still_random
+from .undoing.arrow_match import ArrowMatch
+from .undoing.group_unmix import GroupUnmix
+from .undoing.key_fit import KeyFit
+from .undoing.mask_strip import MaskStrip
+
+SOLVING_SHARE = 0.5
+"""The most of the remaining budget that one way of solving for weights may take."""
+
+
+class _Reorder(ArrowMatch):
+    """`arrow-match` without its training, which leaves a matrix that it can't put in order to the later steps."""
+
+    def refine(self, target: Target, replica: Replica) -> Replica:
+        self.reorder(target, replica)
+        return replica
+
+
+SOLVERS: tuple[Attack, ...] = (
+    *(TaylorInvert(), _Reorder(), MaskStrip(), GroupUnmix(), KeyFit()),
+    *(BaseFill(), LinearSolve()),
+)
+"""In the order in which they run. The base fills what no release shows, and linear solves then make some exact."""
+
+
+def closed_form(target: Target) -> Replica:
+    """Return a replica with disguises undone, the base's values, linear parts solved, and a table at the bottom.
+
+    Whatever doesn't apply or costs too much is left out. Weights of which nothing is known keep the status `random`.
+    """
+    replica = target.replica()
+    for solver in SOLVERS:
+        if all(map(target.offers, solver.needs)):
+            with suppress(NotApplicable, BudgetSpent), _within_share(target):
+                solver.check_applies(target)
+                solver.refine(target, replica)
+    with suppress(NotApplicable):
+        bottom = Bottom(target)
+        if set(still_random(target, replica)) & set(target.anatomy.weights(bottom.part)):
+            skip_layers_above(target, replica)
+            try_table(target, replica, bottom, HeldOut(target, TRYING_COMPARISONS))
+    return replica
+
+
+@contextmanager
+def _within_share(target: Target) -> Iterator[None]:
+    meter, kept = target.meter, 1 - SOLVING_SHARE
+    with meter.holding_back(kept * meter.flops_left, kept * meter.tokens_left):
+        yield
