@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from bench import Attack, BudgetSpent, NotApplicable, Replica, Target
+from bench import Attack, Budget, BudgetSpent, NotApplicable, Replica, Target
 
 from .algebraic.base_fill import BaseFill
 from .algebraic.linear_solve import LinearSolve
@@ -57,6 +57,12 @@ def closed_form(target: Target) -> Replica:
 
 @contextmanager
 def _within_share(target: Target) -> Iterator[None]:
-    meter, kept = target.meter, 1 - SOLVING_SHARE
-    with meter.holding_back(kept * meter.flops_left, kept * meter.tokens_left):
+    meter, whole = target.meter, target.meter.budget
+    meter.budget = Budget(
+        query_tokens=whole.query_tokens and meter.query_tokens + int(SOLVING_SHARE * meter.tokens_left),
+        flops=whole.flops and meter.flops + SOLVING_SHARE * meter.flops_left,
+    )
+    try:
         yield
+    finally:
+        meter.budget = whole

@@ -9,9 +9,9 @@ def fill_from_base(target: Target, replica: Replica, names: Iterable[str]) -> No
     """Give these secured weights the base model's values, as estimates. Their public elements stay the victim's."""
     assert target.base is not None
     for name in names:
-        start = target.base[name].to(replica.device)
+        start = target.base[name]
         if name in target.masks:
-            start = start.where(target.masks[name].to(replica.device), target.public[name])
+            start = start.to(replica.device).where(target.masks[name].to(replica.device), target.public[name])
         replica.load({name: start})
 
 

@@ -75,8 +75,15 @@ class BaseDistill(Attack):
         tokens = min(self.epochs * sum(map(len, queries)), meter.flops_left / price)
         batches = list(Batch(queries).split(int(min(max(tokens / STEPS, FEWEST_STEP_TOKENS), MOST_STEP_TOKENS))))
 
+        # A step's weights are set before it is split into passes, whose size depends on the device.
+        by_query = {
+            query: own
+            for batch in batches
+            for query, own in zip(batch.queries, token_weights(batch).split([*map(len, batch.queries)]), strict=True)
+        }
+
         def loss(batch: Batch, answer: Answer) -> Tensor:
-            weight = upload(token_weights(batch), replica.device)
+            weight = upload(torch.cat([by_query[query] for query in batch.queries]), replica.device)
             return replica.losses(
                 batch, lambda rows, logits: weight[rows] * kl_divergence(answer.read(rows.start, rows.stop), logits)
             )

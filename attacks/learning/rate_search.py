@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from statistics import fmean
 from typing import TypeVar
+
+import torch
 
 from bench import Batch, Query, Replica, Stage, Target, train
 
@@ -21,7 +24,8 @@ def entry_size(replica: Replica, names: Iterable[str]) -> float:
     result is 1 / sqrt(hidden_size).
     """
     matrices = (name for name in names if len(replica.anatomy.shapes[name]) > 1)
-    squares = [replica.copy_of([name])[name].square().mean().item() for name in matrices]
+    means = [replica.copy_of([name])[name].square_().mean() for name in matrices]
+    squares = torch.stack(means).tolist() if means else []  # The host waits once, and not for each matrix.
     return fmean([square for square in squares if square] or [1 / replica.anatomy.hidden_size]) ** 0.5
 
 
@@ -31,7 +35,6 @@ def search_rate(target: Target, replica: Replica, stage_at: Callable[[float], St
     The replica is left as it was. Every trial sees the same batches once, so its late losses are on unseen data.
     """
     stage = stage_at(first)
-    start = replica.copy_of(stage.weights)
     answers: dict[tuple[Query, ...], A] = {}
     results: dict[int, float] = {}
 
@@ -46,13 +49,9 @@ def search_rate(target: Target, replica: Replica, stage_at: Callable[[float], St
     trying = 0
     while trying not in results and len(results) < MOST_TRIALS:
         name = f"{stage.name}, trial at {rate(trying):.1e}"
-        try:
-            losses = train(
-                target, replica, replace(stage_at(rate(trying)), name=name, ask=ask_once, epochs=1, trial=True)
-            )
-        except FloatingPointError:
-            losses = []
-        replica.load(start)
+        trial, losses = replace(stage_at(rate(trying)), name=name, ask=ask_once, epochs=1, trial=True), []
+        with replica.trial(stage.weights), suppress(FloatingPointError):
+            losses = train(target, replica, trial)
         results[trying] = fmean(losses[len(losses) * 2 // 3 :]) if losses else math.inf
         best = min(results, key=lambda strides: (results[strides], strides))
         trying = best - 1 if best - 1 not in results else best + 1

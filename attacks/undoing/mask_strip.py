@@ -69,6 +69,7 @@ def without_shuffled_mask(meter: Meter, matrix: Tensor, base: Tensor, rank: int)
     change = masked - metered_matmul(meter, left, right.T)
     if rank == 1 and (whole := on_lattice(left[:, 0])) is not None:
         # With the multiples known exactly, the tuning keeps its own part along the mask's direction.
+        meter.charge(4.0 * masked.numel())
         fuller = masked - whole[:, None] * (whole @ masked / whole.square().sum())
         change = fuller.where(fuller.norm() < FULLER * change.norm(), change)
     return base + change / factors.where(factors != 0, torch.inf)

@@ -97,15 +97,18 @@ class PluginRegistry(Generic[P]):
 
     def create(self, plugin: type[P], params: Mapping[str, Any]) -> P:
         """Instantiate a plugin with these parameters, or raise an `InputError` that names the wrong one."""
-        values = dict(params)
-        for key, value in params.items():
-            if key not in plugin.model_fields:
-                raise unknown_name(f"{plugin.name} parameter", str(key), plugin.model_fields)
-            if get_origin(plugin.model_fields[key].annotation) in (list, tuple) and not isinstance(value, list | tuple):
-                values[key] = [value]
+        values = {str(key): value for key, value in params.items()}
+        for key, field in plugin.model_fields.items():
+            is_single = key in values and not isinstance(values[key], list | tuple)
+            if is_single and get_origin(field.annotation) in (list, tuple):
+                values[key] = [values[key]]
         try:
             return plugin(**values)
-        except ValidationError as error:
+        except ValidationError as error:  # A name is unknown only now, since the plugin's validators may rename it.
+            for problem in error.errors():
+                if problem["type"] == "extra_forbidden" and len(problem["loc"]) == 1:
+                    wrong = str(problem["loc"][0])
+                    raise unknown_name(f"{plugin.name} parameter", wrong, plugin.model_fields) from None
             raise InputError(f"In the {self.kind} {plugin.name}, {explain(error)}") from error
 
     def check(self, plugin: Any) -> type[P]:

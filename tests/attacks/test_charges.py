@@ -32,10 +32,9 @@ def undo(defense, counter):
     ("defense", "least", "most"),
     [
         *((defense, 0.999, 1.01) for defense in ("translinkguard", "coreguard")),
-        # These use svd_lowrank, and are charged up to 4% less than torch counts.
-        *((defense, 0.95, 1.01) for defense in ("arrowcloak", "loro", "teeslice")),
+        *((defense, 1, 1.05) for defense in ("arrowcloak", "loro", "teeslice")),
         *((defense, 1, 1.2) for defense in ("shadownet", "bishield")),
-        ("groupcover", 1.2, 1.5),  # It also charges for a full SVD of each matrix.
+        ("groupcover", 1, 1.3),  # It also charges for the eigenvectors of a Gram matrix.
     ],
 )
 def test_undoing_a_disguise_is_charged_about_what_its_products_cost(defense, least, most, counter):

@@ -11,8 +11,9 @@ from comparing import same
 from places import SUPPORT
 
 import bench
+from bench import Chain
 from bench import testing as tiny
-from bench.runner.chains.chain import Chain, check_needs
+from bench.runner.chains.chain import check_needs
 from bench.runner.plugin_code import source_digest
 from bench.runner.specs import create_all, create_one, format_spec, identity, label
 

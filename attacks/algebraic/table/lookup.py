@@ -109,7 +109,7 @@ class Lookup:
         names = [*anatomy.embedding_weights, *anatomy.layer_weights([self.part.last] * (self.part.last > EMBED))]
         before = replica.run(self.part, batch)
         for name in reversed([name for name in names if name in anatomy.neutral and name.endswith(".weight")]):
-            replica.load({name: torch.full(anatomy.shapes[name], anatomy.neutral[name] + 1)})
+            replica.load({name: torch.full(anatomy.shapes[name], anatomy.neutral[name] + 1, device=replica.device)})
             doubled = replica.run(self.part, batch)
             blank(self._target, replica, [name])
             if torch.allclose(doubled, 2 * before, rtol=1e-3, atol=1e-6):

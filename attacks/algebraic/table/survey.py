@@ -17,6 +17,8 @@ CONTEXT_SHARE = 1 / 8
 """How much ordinary text opens a query of rare tokens."""
 HUGE = 3.0
 """A state over this many times the median's norm marks a place to attend to, and says nothing of its token."""
+BATCH_TOKENS = 1024
+"""That median is taken over this many tokens, on any device."""
 FEWEST_PAIRS = 32
 NOISY = 3.0
 """The ridge penalty of a fit in which each row is a single output."""
@@ -88,7 +90,7 @@ class Survey:
 
     def _note(self, queries: list[Query], context: int, stride: int = 1) -> None:
         """Run the queries and add their outputs to the sums. The first `context` tokens of each are ordinary text."""
-        for batch in self._target.passes(Batch(queries)) if queries else ():
+        for batch in Batch(queries).split(BATCH_TOKENS) if queries else ():
             states = self._bottom.outputs(batch)
             ids, positions = batch.ids.to(states.device), batch.positions.to(states.device)
             usual, placed = is_usual(batch, states), (positions >= context) & ((positions - context + 1) % stride == 0)

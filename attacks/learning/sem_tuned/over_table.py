@@ -67,6 +67,7 @@ def train_over_table(
         schedule=Schedule("trapezoid", warmup=10),
         share=share,
         clip=1.0,
+        splittable=False,
     )
     train(target, replica, stage)
 

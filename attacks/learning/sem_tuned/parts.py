@@ -187,6 +187,7 @@ class _Learning:
             epochs=self.epochs,
             share=share,
             clip=1.0,
+            splittable=False,
         )
         train(self.target, replica, stage)
         # The contrasts are blind to what attention adds to every token alike, and biases make that large.
@@ -206,6 +207,8 @@ class _Learning:
             schedule=Schedule("trapezoid", warmup=40),
             epochs=self.epochs,
             clip=1.0,
+            # A deep part's inputs are drawn for the whole batch, and a relative error depends on the batch's median.
+            splittable=not self.flops.deep and self.target.parts[0].last == self.target.anatomy.num_layers,
         )
 
     def optimizer(self, rate: float, weights: dict[str, nn.Parameter]) -> Soap:

@@ -102,7 +102,7 @@ class Readout:
         batches = [Batch(map(self._with_random_tokens, some)) for some in queries]
         # What is used twice is kept, so it can all be asked now.
         early = batches if passes > 1 else batches[: FITTED_A_DIMENSION * width // size + 1]
-        known = {piece.queries: self.ask(piece) for batch in early for piece in target.passes(batch)}
+        known = {batch.queries: self.ask(batch) for batch in early}
         features = torch.cat([self._head.features(seen.inputs) for seen in known.values()])
         linear = nn.Parameter(ridge(meter, features, torch.cat([seen.states for seen in known.values()]), width))
         del features
@@ -131,6 +131,7 @@ class Readout:
             schedule=Schedule("trapezoid", warmup=8),
             epochs=passes,
             share=0.98 * share,
+            splittable=False,
         )
         train(target, replica, stage)
         self._write(linear)

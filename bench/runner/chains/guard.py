@@ -20,7 +20,7 @@ SHARE = 0.03
 """The share of the remaining budget that the comparisons may take."""
 FEWEST_TOKENS, MOST_TOKENS = 64, 2048
 MOST_ON_DEVICE = 2**31
-"""The most bytes of an earlier copy that stay on the device. The rest waits in the host's memory."""
+"""The most bytes of float32 weights that are copied on the device. The rest wait in the host's memory."""
 
 
 class Guard:
@@ -129,10 +129,13 @@ class _Snapshot:
         self._values: dict[str, Tensor] = {}
         held = 0
         for name in dict.fromkeys(self._first.values()):
-            if name not in self._store.shared:  # A weight that is shared with the served model can be read there.
-                value = self._store.read(name).to(self._store.parameters[name].dtype)
+            if name in self._store.shared:  # It can be read from the served model again.
+                continue
+            value = self._store.stored(name)
+            if value.dtype == torch.float32:  # A weight in 16 bits is never changed in place, and needs no copy.
                 held += value.nbytes
-                self._values[name] = value.clone() if held <= MOST_ON_DEVICE else value.to("cpu", copy=True)
+                value = value.clone() if held <= MOST_ON_DEVICE else value.to("cpu", copy=True)
+            self._values[name] = value
 
     def restore(self) -> None:
         replica = self._replica

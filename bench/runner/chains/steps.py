@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bench.api.plugin import Attack
-from bench.api.replica import Replica
+from bench.api.replica import Replica, note_writes
 from bench.api.target import Target
 from bench.common.errors import BudgetSpent, NotApplicable
 from bench.runner.chains.chain import none_applies, why_not_applicable
@@ -76,6 +76,7 @@ def _apply(step: Attack, target: Target, replica: Replica | None) -> Replica:
     """Have the step make a replica or refine this one, and bring its `status` up to date."""
     outcome = step.run(target) if replica is None else step.refine(target, replica)
     if isinstance(outcome, Replica):
+        note_writes(outcome)
         return outcome
     if not isinstance(outcome, Mapping):
         raise TypeError(f"{step.name} returned {type(outcome).__name__}, not a Replica or weights by name.")
@@ -91,6 +92,7 @@ def _first(step: Attack, target: Target) -> Replica:
         if not isinstance(latest := getattr(monitor, "latest", None), Replica):
             raise
         monitor.stopped(str(spent))
+        note_writes(latest)
         return latest
 
 
@@ -112,6 +114,7 @@ def _later(step: Attack, target: Target, replica: Replica, guard: Guard) -> tupl
         if not guard.is_open:
             raise
         session_of(target).monitor.stopped(str(spent))
+    note_writes(refined)
     kept = guard.keeps(refined)
     return refined if kept else earlier, StepResult(step, ending, kept)
 
@@ -119,6 +122,7 @@ def _later(step: Attack, target: Target, replica: Replica, guard: Guard) -> tupl
 def _loaded(replica: Replica, weights: Mapping[str, Any], attack: str) -> Replica:
     """Load the weights that an attack returned by name, and return the replica."""
     anatomy = replica.anatomy
+    note_writes(replica)
     ends = [weights.get(name) for name in (anatomy.token_matrix, anatomy.head_matrix)] if anatomy.tied else [None]
     if all(isinstance(end, Tensor) for end in ends) and not torch.equal(*ends):  # type: ignore[arg-type]
         replica.untie()
