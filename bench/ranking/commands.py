@@ -8,7 +8,9 @@ from itertools import pairwise
 from bench.api.amounts import H100_FLOPS
 from bench.api.budget import Budget
 from bench.common.files import builtin_configs
+from bench.ranking.results import size_of
 from bench.ranking.threat import Threat, as_time
+from bench.records.grouping import grouped
 from bench.records.schema import Record
 from bench.records.suites import scales
 from bench.records.tracks import track_of
@@ -86,6 +88,7 @@ def with_more_items(record: Record, origins: Sequence[Record], budget: Budget | 
 
 def _caps(budget: Budget) -> dict[str, object]:
     """Return the settings that give this budget in place of a command's own. An empty list only removes a flag."""
+    caps: dict[str, object]
     if budget.flops:
         caps = {"budget": as_time(budget.flops / H100_FLOPS), "query_tokens": budget.query_tokens or []}
     else:
@@ -118,3 +121,9 @@ def _words(record: Record) -> list[str]:
         return shlex.split(record.provenance.command)
     except ValueError:  # A submitted record's command may be any text.
         return ["bench", "run"]
+
+
+def first_rung(records: Sequence[Record]) -> Record:
+    """Return one of these records, at the seed and the budget at which most attacks have run."""
+    by_budget = sorted(records, key=lambda record: size_of(record.budget))
+    return max(grouped(by_budget, lambda record: (record.seed, record.budget)).values(), key=len)[0]

@@ -41,7 +41,7 @@ class KnownRuns:
         records = records_of(results)
         self._tables = {id(record): place for place, table in enumerate(split_into_tables(records)) for record in table}
         # A record that has both a hash and known layers links the new records to those that have no hash.
-        self._layers_by_hash = {
+        self._layers_by_hash: dict[Hashable, Hashable] = {
             (victim_of(record), record.defense.deployment): layers
             for record in records
             if record.defense.deployment and not record.submitted and (layers := whole_layers(record.defense))
@@ -52,8 +52,8 @@ class KnownRuns:
         for result in results:
             record = (result.finished or result.records)[0]
             self._by_name[record.provenance.model_digest, record.defense.name].append(result)
-            if is_break(result) and (layers := plain_layers(record.defense)):
-                self._by_layers[record.provenance.model_digest, layers].append(result)
+            if is_break(result) and (plain := plain_layers(record.defense)):
+                self._by_layers[record.provenance.model_digest, plain].append(result)
             if len(made := self._deployments(result.records)) == 1 and _may_be_shared(result):
                 self._by_deployment[victim_of(record), made[0]].append(result)
 

@@ -118,3 +118,19 @@ def _curve(seeds: Sequence[Record], measure: str) -> list[CostPoint]:
     shared = [[curve[label] for curve in curves] for label in curves[0] if all(label in curve for curve in curves)]
     averages = ([mean(column) for column in zip(*points, strict=True)] for points in shared)
     return [CostPoint(flops=flops, query_tokens=tokens, recovered=recovered) for flops, tokens, recovered in averages]
+
+
+def finished_of(results: Iterable[Result]) -> list[Record]:
+    return [record for result in results for record in result.finished]
+
+
+def label_of(result: Result) -> str:
+    return result.records[0].attack.label
+
+
+def labels_of(results: Iterable[Result]) -> str:
+    return ", ".join(dict.fromkeys(map(label_of, results)))
+
+
+def may_reach_half(result: Result) -> bool:
+    return result.figure is not None and (not result.figure_interval or result.figure_interval[1] >= BROKEN)

@@ -53,7 +53,7 @@ def _set_costs(board: Board, row: Row, evidence: Evidence, gpu_price: float) -> 
     row.strongest, row.curve = strongest_of(row.counted), curve_of(row.counted, fell)
     row.spent = cost_of(dearest_run(evidence.tried), gpu_price)
     row.cost = cost_of(fell, gpu_price) or row.spent
-    row.half = fell and CostPoint(**fell.spent._asdict(), recovered=fell.figure)
+    row.half = CostPoint(**fell.spent._asdict(), recovered=fell.figure) if fell else None
     row.protection, row.protection_bound = protection_of(row.cost, board.floor_cost, evidence.shows_as_much)
     row.price = _with_current_size(row, evidence.against)
 
