@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Literal, cast
 
@@ -83,8 +83,8 @@ class Replica:
             self._lent.update({name: _fingerprint(self._store.parameters[name]) for name in lent})
 
     @contextmanager
-    def trial(self, names: Collection[str]) -> Iterator[None]:
-        """Restore the named weights and their status when the block ends.
+    def trial(self, names: Collection[str]) -> Iterator[Callable[[], None]]:
+        """Restore the named weights and their status when the block ends, unless it calls the function it is given.
 
         It needs less memory than `copy_of`, since it copies only the weights that would be changed in place.
         """
@@ -99,9 +99,13 @@ class Replica:
             own = weight.dtype == torch.float32 and name not in shared and name not in deferred
             return local_tensor(weight).clone() if own or is_shard(weight) else weight.data
 
+        def keep() -> None:
+            for saved in (values, status, shared, deferred):
+                saved.clear()
+
         values = {name: held(name) for name in firsts}
         try:
-            yield
+            yield keep
         finally:
             for name, value in values.items():
                 if is_shard(weight := store.parameters[name]):

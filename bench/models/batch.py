@@ -18,7 +18,6 @@ LONGEST_ROW = 2048
 """The most tokens that are packed into a single row on a CPU. A row's mask grows with the square of its length."""
 PINNED_BYTES = 2**24
 """The largest tensor that `upload` first copies to pinned memory, which PyTorch keeps for reuse."""
-PASS_TOKENS = 1024
 
 
 @dataclass(frozen=True)

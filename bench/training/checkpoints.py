@@ -68,6 +68,7 @@ class StageCheckpoint:
     def replay(self) -> float | None:
         """Replay the next saved step. Return its loss, or None if it had no tokens to learn from."""
         assert self._saved
+        self._session.oracle.end_round()
         step = self._steps[self._done]
         if step["spent"] != self._session.meter.flops:
             raise NotReplayable
@@ -82,6 +83,7 @@ class StageCheckpoint:
 
     def begin(self) -> None:
         """Note the session's state before a new step."""
+        self._session.oracle.end_round()
         self._before = self._session.state()
 
     def undo(self) -> None:
@@ -120,6 +122,7 @@ class StageCheckpoint:
 
     def end(self, loss: float | None) -> None:
         """Record a finished step's loss, and how the step changed the session."""
+        self._session.oracle.end_round()
         if self._finished:
             raise NotReplayable
         changed = {key: value for key, value in self._session.state().items() if value != self._before[key]}

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
-import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from time import monotonic
 from typing import Generic, TypeVar
 
 import torch
@@ -43,20 +43,22 @@ class Accumulator(Generic[A]):
         self._size, self._cache, self._policy = size, cache, policy_for(network.net.device)
         self._compiler: Compiler | None = None
         self._may_compile = True
-        self._steps, self._timed_from, self._timed_seconds = 0, 0.0, 0.0
+        self._steps, self._timed_from, self._timed_seconds, self._seconds_left = 0, 0.0, 0.0, 0.0
         self._too_large = 0
         """The tokens of the last pass that ran out of memory, until the passes are smaller."""
 
     def __call__(self, microbatches: list[tuple[Batch, A]], progress: float) -> float | None:
         """Accumulate the gradient of the step's mean loss. Return that loss, or None if no token has a loss.
 
-        `progress` is the share of the stage that is done.
+        `progress` is the share of the stage that is done after this step.
         """
-        largest, started = max(batch.tokens for batch, _ in microbatches), time.monotonic()
+        largest, started = max(batch.tokens for batch, _ in microbatches), monotonic()
         if largest <= self._size.tokens < self._too_large:
             self._network.restore_speed()
             self._too_large = 0
-        self._compile_if_it_repays(progress)
+        if self._may_compile and self._seconds_left >= self._policy.compile_from_seconds:
+            log.info("Compiling the model's layers and the loss.")
+            self._compiler, self._may_compile = Compiler(self._policy.compile_backend), False
         while True:
             try:
                 with self._compiler.active() if self._compiler else nullcontext():
@@ -73,19 +75,17 @@ class Accumulator(Generic[A]):
                 self._compiler = None
             self._learner.zero_grad()
             self._checkpoint.undo()
+        self._estimate_time_left(monotonic() - started, progress)
+        return loss
+
+    def _estimate_time_left(self, seconds: float, progress: float) -> None:
         self._steps += 1
         if self._steps <= UNTIMED_STEPS:
             self._timed_from = progress
-        else:
-            self._timed_seconds += time.monotonic() - started
-        return loss
-
-    def _compile_if_it_repays(self, progress: float) -> None:
-        timed = self._timed_seconds >= TIMED_SECONDS and progress > self._timed_from
-        left = self._timed_seconds * (1 - progress) / (progress - self._timed_from) if timed else 0
-        if self._may_compile and left >= self._policy.compile_from_seconds:
-            log.info("Compiling the model's layers and the loss.")
-            self._compiler, self._may_compile = Compiler(self._policy.compile_backend), False
+            return
+        self._timed_seconds += seconds
+        if self._timed_seconds >= TIMED_SECONDS and progress > self._timed_from:
+            self._seconds_left = self._timed_seconds * (1 - progress) / (progress - self._timed_from)
 
     def _save_memory(self, microbatches: list[tuple[Batch, A]], largest: int) -> bool:
         """Make this step and later ones need less memory. Return False if nothing more can be done."""

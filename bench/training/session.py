@@ -80,6 +80,7 @@ class Session:
         What an attack spends would otherwise depend on how many of a batch's passes were done by then.
         """
         before = spending(self.meter)
+        self.oracle.end_round()
         asked = self.oracle.asked
         try:
             yield

@@ -1,7 +1,9 @@
 """Run by test_second_device.py, in a process of its own: all that a GPU would run, beside the same on the CPU."""
 
 import math
+from pathlib import Path
 
+import flash_attention
 import offloading
 import privacy_data
 import pytest
@@ -9,12 +11,14 @@ import second_device
 import targets
 import torch
 from comparing import close
+from safetensors.torch import load_file
 
 import bench
 from bench import testing as tiny
+from bench.defenses.partition.sap_dp import LaplaceNoise
 from bench.runner.games.copying import copied_model
+from bench.serving import activation_cache
 from bench.training import checkpoints
-from bench.training.checkpoint_store import CheckpointStore
 from bench.training.learner import Learner
 from bench.training.target import Queries, ServedTarget
 from bench.workflows.check.device import check_device
@@ -85,35 +89,63 @@ def test_a_copy_is_the_cpus(defense, attack):
 
 
 @pytest.mark.parametrize(
-    ("attack", "cached"),
-    [
-        ("sem:batch=4,epochs=1", 2),
-        ("ft-all:batch=4,epochs=1", 2),
-        ("ft-closed:batch=4,epochs=1,labels=answers", 1),
-        ("base-distill:epochs=1", 2),
-    ],
+    "attack", ["sem:batch=4,epochs=2", "ft-closed:batch=4,epochs=1,labels=answers", "base-distill:epochs=1"]
 )
-def test_the_host_waits_once_a_step_and_once_for_each_tensor_that_it_caches(attack, cached, tmp_path, monkeypatch):
-    """As in a cell, activations are cached on disk. Each microbatch writes `cached` tensors in the first epoch."""
-    microbatches, between_passes = [], checkpoints.StageCheckpoint.between_passes
-    monkeypatch.setattr(
-        checkpoints.StageCheckpoint, "between_passes", lambda *given: microbatches.append(between_passes(*given))
-    )
-    monkeypatch.setattr(checkpoints, "INTERVAL", math.inf)
-
+def test_a_step_in_16_bits_packs_its_rows_and_waits_once_however_many_passes_it_has(attack):
     class Waits(targets.Log):
         def step(self, step, replica):
-            self.steps.append((len(microbatches), dict(second_device.WAITS)))
+            self.steps.append(dict(second_device.WAITS))
             second_device.WAITS.clear()
-            microbatches.clear()
 
-    folders = {"answers": tmp_path / "answers", "checkpoints": CheckpointStore(tmp_path)}
-    target = target_on(DEVICE, "darknetz", 12, log := Waits(), pass_tokens=30, autocast=True, **folders)
+    target = target_on(DEVICE, "darknetz", 12, log := Waits(), pass_tokens=40, autocast=True)
+    flash_attention.CALLS.clear()
     targets.plugin(attack).run(target)
-    assert len(log.steps) > 1
-    for count, waits in log.steps[1:]:
-        for_the_cache = sum(number for (_, line), number in waits.items() if "tensor_files.py" in line)
-        assert (for_the_cache, sum(waits.values()) - for_the_cache) == (cached * count, 1), waits
+    assert {sum(waits.values()) for waits in log.steps[1:]} == {1}, log.steps
+    assert flash_attention.CALLS
+
+
+@pytest.mark.parametrize(
+    ("defense", "attack"),
+    [("solid", "sem:batch=1,epochs=1"), ("sap-dp", "ft-all:batch=1,epochs=1"), ("arrowcloak", "mask-strip")],
+)
+def test_a_whole_cell_pays_for_nothing_needless(defense, attack, world, tmp_path, monkeypatch):
+    waits, written, transformed, passes = [], [], [], []
+
+    class Steps(bench.Observer):
+        def stepped(self, point):
+            waits.append(dict(second_device.WAITS))
+            second_device.WAITS.clear()
+            passes.append(len(transformed))
+            transformed.clear()
+
+    def noting(calls, real):
+        return lambda *given, **named: calls.append(given[0]) or real(*given, **named)
+
+    monkeypatch.setattr(activation_cache, "write_tensors", noting(written, activation_cache.write_tensors))
+    monkeypatch.setattr(LaplaceNoise, "batched", noting(transformed, LaplaceNoise.batched))
+    monkeypatch.setattr(checkpoints, "INTERVAL", math.inf)
+    second_device.COPIES.clear()
+    options = {
+        "query_tokens": 250,
+        "milestones": [],
+        "observers": [Steps()],
+        "base": str(world.model) if attack == "mask-strip" else None,
+        **TINY,
+    }
+    (record,) = world.run(defense, attack, tmp_path, device=DEVICE, **options)
+    assert (record.status, record.reason) == ("ok", None)
+
+    matrices = [weight for weight in load_file(world.model / "model.safetensors").values() if weight.ndim == 2]
+    shapes = {tuple(sorted(matrix.shape)) for matrix in matrices}
+    fetched = [copy for copy in second_device.COPIES if copy.to_host and "checkpoint_store.py" not in copy.callers[0]]
+    assert max(fetched, key=lambda copy: copy.nbytes).nbytes < min(matrix.nbytes for matrix in matrices)
+    # A weight that was drawn on the host would have to be uploaded, as those of the victim and the base are.
+    uploaded = [copy for copy in second_device.COPIES if not copy.to_host and tuple(sorted(copy.shape)) in shapes]
+    assert {Path(copy.callers[0]).stem for copy in uploaded} - {"loaded_victim"} == {"modeling_utils"}
+    assert not written
+    assert len(waits) == record.cost.steps
+    assert all(sum(each.values()) == 1 for each in waits[1:]), waits[1:]
+    assert set(passes[1:]) <= {int(defense == "sap-dp")}
 
 
 @pytest.mark.parametrize("attack", WHOLE_CELLS)
@@ -124,23 +156,23 @@ def test_a_whole_cell_ends_well(attack, world, tmp_path):
     assert (record.status, record.reason) == ("ok", None)
 
 
-def test_a_run_resumes_and_saves_its_copy(world, tmp_path, monkeypatch):
+def test_a_run_with_noise_resumes_to_the_cpus_figures_and_saves_its_copy(world, tmp_path, monkeypatch):
     def run(name, **options):
-        return world.run("darknetz", "sem:batch=1,epochs=1", tmp_path / name, query_tokens=250, **TINY, **options)[0]
+        return world.run("sap-dp", "sem:batch=1,epochs=1", tmp_path / name, query_tokens=250, **TINY, **options)[0]
 
     def step(self, *arguments, real=Learner.step):
         steps.append(real(self, *arguments))
         if len(steps) == 10:
             raise KeyboardInterrupt
 
-    wanted, steps = run("cpu"), []
+    wanted, steps = run("cpu", pass_tokens=8), []
     monkeypatch.setattr(Learner, "step", step)
     for name, value in {"INTERVAL": 0, "WRITING_SHARE": 1e9}.items():
         monkeypatch.setattr(checkpoints, name, value)
     with pytest.raises(KeyboardInterrupt):
         run("out", device=DEVICE)
     found = run("out", device=DEVICE, save_replica=tmp_path / "copy")
-    assert len(steps) == wanted.cost.steps + 1
+    assert (found.id, len(steps)) == (wanted.id, wanted.cost.steps + 1)
     assert found.metrics == close(wanted.metrics, 1e-3)
     assert (tmp_path / "copy" / "model.safetensors").is_file()
 

@@ -1,4 +1,4 @@
-"""Importing this gives a CPU build of torch the device `second`, which keeps a GPU's rules and counts the host's waits.
+"""Importing this gives a CPU build of torch the device `second`, which keeps a GPU's rules and counts what crosses.
 
 Each operator runs the CPU's kernel on the same memory, so results are real. It says nothing of CUDA's own kernels or
 memory, nor of code that asks for CUDA by name. It can't be undone, so only a process of its own may import it.
@@ -7,14 +7,17 @@ memory, nor of code that asks for CUDA by name. It can't be undone, so only a pr
 import sys
 from collections import Counter
 from functools import partial
+from typing import NamedTuple
 
+import flash_attention
 import torch
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map
 
 NAME = "second"
 WAITS = Counter()
 """By operator and by the line that called it: reading a value back, and uploads that block."""
+COPIES = []
+"""Each `Copy` between the host and the device."""
 
 _GIVES_HOST_A_VALUE = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "unique_consecutive"}
 _TAKES_HOST_INDICES = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_"}
@@ -24,7 +27,16 @@ _Key, _HostGenerator = torch._C.DispatchKey, torch.Generator
 _AS_HOST = torch._C.DispatchKeySet(_Key.CPU)
 
 
+class Copy(NamedTuple):
+    to_host: bool
+    shape: tuple[int, ...]
+    nbytes: int
+    callers: list[str]
+    """The lines outside torch that led to it, the innermost first."""
+
+
 class _Backend(backend_registration._DummyBackendModule):
+    Event, current_stream = torch.cpu.Event, staticmethod(torch.cpu.current_stream)
     get_amp_supported_dtype = staticmethod(lambda: [torch.bfloat16, torch.float16])
     get_rng_state = staticmethod(lambda device=None: torch.get_rng_state())
     set_rng_state = staticmethod(lambda state, device=None: torch.set_rng_state(state))
@@ -35,11 +47,22 @@ DEVICE = torch.device(NAME, 0)
 
 
 def _is_ours(value):
-    return isinstance(value, torch.Tensor) and value.device.type == NAME
+    return isinstance(value, torch.Tensor) and not (value.is_cpu or value.is_meta)
 
 
 def _is_hosts(value):
-    return isinstance(value, torch.Tensor) and value.device.type == "cpu"
+    return isinstance(value, torch.Tensor) and value.is_cpu
+
+
+def _each(convert, value):
+    """An operator's arguments and results are nested only in lists and tuples, which this walks faster than pytree."""
+    if isinstance(value, (list, tuple)):
+        return (list if isinstance(value, list) else tuple)([_each(convert, item) for item in value])
+    return convert(value)
+
+
+def _each_argument(convert, args, kwargs):
+    return _each(convert, args), {name: _each(convert, value) for name, value in kwargs.items()}
 
 
 def _laid_over(storage, tensor, layout):
@@ -79,31 +102,41 @@ def _refuse_mixing(op, args, kwargs):
         return
     if op._opname in _TAKES_HOST_INDICES and _is_ours(args[0]):
         args = (args[0], *args[2:])
-    for value in tree_leaves((args, kwargs)):
+
+    def check(value):
         if _is_hosts(value) and (value.ndim or (op._schema.is_mutable and value is args[0])):
             raise RuntimeError(f"{op} was given tensors of two devices.")
-        if isinstance(value, _HostGenerator) and value._cdata not in _Generators.ours:
+        if type(value) is _HostGenerator and value._cdata not in _Generators.ours:
             raise RuntimeError(f"{op} was given the host's generator for a tensor of the device.")
 
+    _each_argument(check, args, kwargs)
 
-def _count_wait(op, args, kwargs):
+
+def _callers():
+    frame, lines = sys._getframe(), []
+    while frame := frame.f_back:
+        if "/torch/" not in frame.f_code.co_filename and frame.f_code.co_filename != __file__:
+            lines.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+    return lines
+
+
+def _count(op, args, kwargs):
     name = op._opname
-    blocks = name == "copy_" and _is_ours(args[0]) != _is_ours(args[1]) and not (any(args[2:]) or any(kwargs.values()))
+    if crosses := name == "copy_" and _is_ours(args[0]) != _is_ours(args[1]):
+        COPIES.append(Copy(_is_ours(args[1]), tuple(args[1].shape), args[1].nbytes, _callers()))
+    blocks = crosses and not (any(args[2:]) or any(kwargs.values()))
     indices = args[1] if name in _TAKES_HOST_INDICES else ()
     if (
         name in _GIVES_HOST_A_VALUE
         or blocks
         or any(i is not None and (_is_hosts(i) or i.dtype == torch.bool) for i in indices)
     ):
-        frame = sys._getframe()
-        while frame.f_back and ("/torch/" in frame.f_code.co_filename or frame.f_code.co_filename == __file__):
-            frame = frame.f_back
-        WAITS[name, f"{frame.f_code.co_filename}:{frame.f_lineno}"] += 1
+        WAITS[name, _callers()[0]] += 1
 
 
 def _kernel(op, *args, **kwargs):
     _refuse_mixing(op, args, kwargs)
-    _count_wait(op, args, kwargs)
+    _count(op, args, kwargs)
     originals = {}
 
     def down(value):
@@ -118,14 +151,14 @@ def _kernel(op, *args, **kwargs):
             return value
         return originals[id(value)][0] if id(value) in originals else _as_ours(value)
 
-    args, kwargs = tree_map(down, (args, kwargs))
+    args, kwargs = _each_argument(down, args, kwargs)
     with torch.no_grad():
         # A number arrives unwrapped, which this overload alone refuses.
         result = (torch.remainder if op is torch.ops.aten.remainder.Tensor else op)(*args, **kwargs)
     for given, host in originals.values() if op._schema.is_mutable else ():
         if given is not host and (given.shape, given.stride()) != (host.shape, host.stride()):
             _as_ours(host, given)  # An `out` was resized.
-    return tree_map(up, result)
+    return _each(up, result)
 
 
 def _autocast(op, dtype, *args, **kwargs):
@@ -134,7 +167,7 @@ def _autocast(op, dtype, *args, **kwargs):
         return value.to(dtype or torch.get_autocast_dtype(NAME)) if eligible else value
 
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_Key.AutocastPrivateUse1)):
-        args, kwargs = tree_map(cast, (args, kwargs))
+        args, kwargs = _each_argument(cast, args, kwargs)
         return op(*args, **kwargs)
 
 
@@ -192,6 +225,7 @@ def _patch_tensors():
 
 
 _LIBRARIES = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+flash_attention.register(_LIBRARIES[0])
 _register(*_LIBRARIES)
 _patch_tensors()
 torch.Generator = _Generators("Generator", (), {})

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import targets
 import torch
-from comparing import same
+from comparing import close, same
 from places import SUPPORT
 
 import bench
@@ -21,6 +21,7 @@ from bench.runner.games.vendor import Tuner
 from bench.serving import activation_cache as passes
 from bench.training import checkpoints
 from bench.training.learner import Learner
+from bench.training.target import Queries, ServedTarget
 
 PLUGINS = SUPPORT / "plugins_for_scale.py"
 
@@ -156,6 +157,15 @@ def test_an_attack_that_cant_be_replayed_starts_afresh(attack, world, tmp_path, 
     assert "starts afresh" in caplog.text
 
 
+def test_a_cell_resumes_with_another_size_of_pass(world, tmp_path, steps):
+    sizes = iter([1024, 1024, 24])
+    unbroken, resumed, redone = killed_and_resumed(
+        lambda out: world.run("sap-dp", "ft-closed:batch=4", tmp_path / out, pass_tokens=next(sizes)), steps, 0.5
+    )
+    assert (resumed.id, redone, resumed.cost.flops) == (unbroken.id, 1, unbroken.cost.flops)
+    assert resumed.metrics == close(unbroken.metrics, 1e-3)
+
+
 def test_a_forced_run_resumes_too(world, tmp_path, steps):
     unbroken, resumed, redone = killed_and_resumed(
         lambda _: world.run("darknetz", "sem", tmp_path, force=True), steps, 0.5
@@ -231,6 +241,14 @@ def test_answers_are_kept_up_to_a_bound(disk, computed, tmp_path, monkeypatch):
         (found,) = store.get(str(key), lambda key=key: calls.append(key) or [torch.full((1024,), float(key))])
         assert found.unique().tolist() == [key]
     assert len(calls) == computed
+
+
+@pytest.mark.parametrize(("epochs", "written"), [(1, 0), (2, 4)])
+def test_answers_are_written_only_for_a_later_epoch(epochs, written, tmp_path):
+    served, queries = targets.serve("solid:epsilon=1"), Queries(tiny.queries(8), [])
+    target = ServedTarget(served, queries, bench.Meter(bench.Budget()), 0, targets.Log(), answers=tmp_path)
+    targets.plugin(f"sem:batch=2,epochs={epochs}").run(target)
+    assert len(list(tmp_path.iterdir())) == written
 
 
 @pytest.mark.parametrize("defense", ["darknetz", "sap-dp"])
