@@ -1,52 +1,55 @@
-from dataclasses import replace
-from typing import Literal
+import logging
+from typing import Any, Literal, get_args
 
-from pydantic import Field, PositiveFloat
+from pydantic import model_validator
 
 from bench import Replica, Target, train
 
 from .finetune import FTAll
 
+log = logging.getLogger(__name__)
+
 Size = Literal["51k", "100k", "200k", "300k", "500k"]
+LARGEST = 500
 
 
 class Distill(FTAll):
-    """`ft-all` from scratch on each of five ever larger query mixes: a curve of ratio against data.
+    """`ft-all` on one of the SOLID paper's five query mixes, which hold from 51,000 to 500,000 samples.
 
-    Huang et al., "A Middle Path for On-Premises LLM Deployment", Table 6. Each mix gets a budget in proportion to its
-    size, so this attack is not ranked beside the others. The record's milestones are the curve, and its scores are
-    the largest mix's.
+    Huang et al., "A Middle Path for On-Premises LLM Deployment", Table 6. Each of its columns is one `size`, as in
+    the config `solid-table6`. For recovery against cost, repeat `--budget`.
     """
 
     name = "distill"
+    version = 2
 
-    sizes: list[Size] = Field(default=["51k", "100k", "200k", "300k", "500k"], min_length=1)
+    size: Size = "500k"
     """Which of the paper's mixes to train on."""
-    scale: PositiveFloat = 1.0
-    """The 51k mix gets this many times the run's budget."""
     paper_mixes: bool = True
-    """If false, ever larger shares of the run's own queries stand in for the paper's mixes."""
+    """If false, a share of the run's own queries stands in for the mix. The largest `size` takes them all."""
 
-    @property
-    def factors(self) -> dict[str, float]:
-        """Each mix's budget, as a multiple of the run's."""
-        thousands = sorted({int(size.removesuffix("k")) for size in self.sizes})
-        return {f"solid-{count}k": self.scale * count / 51 for count in thousands}
+    @model_validator(mode="before")
+    @classmethod
+    def _from_version_1(cls, params: dict[str, Any]) -> dict[str, Any]:
+        """Read a config for version 1, which trained a copy on each of `sizes` and was scored on the largest."""
+        kept = {name: value for name, value in params.items() if name not in ("sizes", "scale")}
+        if len(kept) < len(params):
+            log.warning(
+                "distill trains on the largest of `sizes` alone, and ignores `scale`. Give `size` and --budget."
+            )
+        sizes = given if isinstance(given := params.get("sizes"), list) else [given]
+        order = {size: place for place, size in enumerate(get_args(Size))}
+        largest = max(sizes, key=lambda size: order.get(str(size), len(order)), default=None)  # A wrong one is refused.
+        return {"size": largest, **kept} if "sizes" in params else kept
 
     def mixes(self) -> dict[str, float]:
-        return self.factors if self.paper_mixes else {}
-
-    def budget_factor(self) -> float:
-        return sum(self.factors.values())
+        return {f"solid-{self.size}": 1.0} if self.paper_mixes else {}
 
     def run(self, target: Target) -> Replica:
-        factors = list(self.factors.values())
-        for done, (mix, factor) in enumerate(self.factors.items()):
-            own = target.queries[: max(round(len(target.queries) * factor / factors[-1]), 1)]
-            label, queries = (mix, target.mix(mix)) if self.paper_mixes else (f"{len(own)} queries", own)
-            replica = target.replica(self.init)
-            if target.secured:
-                stage = self.stage(target, replica, queries)
-                train(target, replica, replace(stage, name=label, share=factor / sum(factors[done:])))
-            target.offer(replica, label, alone=True)
+        share = int(self.size.removesuffix("k")) / LARGEST
+        own = target.queries[: max(round(share * len(target.queries)), 1)]
+        queries = target.mix(f"solid-{self.size}") if self.paper_mixes else own
+        replica = target.replica(self.init)
+        if target.secured:  # Otherwise the customer has the model already.
+            train(target, replica, self.stage(target, replica, queries))
         return replica

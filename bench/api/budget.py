@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
@@ -58,6 +59,19 @@ class Meter:
     @property
     def tokens_left(self) -> float:
         return math.inf if self.budget.query_tokens is None else self.budget.query_tokens - self.query_tokens
+
+    @contextmanager
+    def holding_back(self, flops: float = 0, tokens: float = 0) -> Iterator[None]:
+        """Keep this much of the budget for later: until the block ends, each cap is that much lower."""
+        whole = self.budget
+        self.budget = Budget(
+            query_tokens=whole.query_tokens and whole.query_tokens - int(tokens),
+            flops=whole.flops and whole.flops - flops,
+        )
+        try:
+            yield
+        finally:
+            self.budget = whole
 
     def charge(self, flops: float, tokens: int = 0, parts: Collection[Hashable] = ()) -> None:
         """Spend `flops`, and `tokens` on each of `parts`, or raise `BudgetSpent` and spend nothing."""

@@ -23,6 +23,7 @@ class ResultsCache(CacheKind):
     MEASUREMENTS = "what defenses measured, such as SOLID's DD"
     SERVED = "the fidelity and latency of served models"
     GAMES = "privacy results that like defenses share"
+    TWINS = "which record a defense can share with another that secures the same weights"
     SHAPES = "models' sizes"
     COMMANDS = "where each cell's local files lie, for the command that repeats it"
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.progress import BarColumn, Progress, Task, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from bench.report import formats
 from bench.runner.callbacks import Observer
 
 if TYPE_CHECKING:
@@ -50,14 +51,17 @@ class ProgressBars(Observer):
         self._count, self._total = 0, len(pending)
         most = "up to " if any(cell.auto for cell in pending) else ""
         self._console.print(f"Cells: {most}{len(pending)} to run, {stored} from the store.")
-        if len(pending) > 1:
-            self._cells = self._bars.add_task("All cells", total=len(pending))
+        if self._cells is not None:
+            self._bars.remove_task(self._cells)
+        self._cells = self._bars.add_task("All cells", total=len(pending)) if len(pending) > 1 else None
 
     def started(self, cell: Cell) -> None:
         self._count += 1
         defense, attack = cell.labels
         where = f"{cell.setup.source.name}, seed {cell.seed}"
-        self._console.print(f"[{self._count}/{self._total}] {attack} against {defense} on {where}")
+        where += f", within {formats.budget(cell.budget)}" * bool(cell.setup.settings.budget)
+        # A result may call for a cell that was not planned, on a higher rung.
+        self._console.print(f"[{self._count}/{max(self._count, self._total)}] {attack} against {defense} on {where}")
         self._begin("Working")
 
     def progressed(self, activity: str, done: float, total: float) -> None:

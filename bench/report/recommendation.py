@@ -9,6 +9,7 @@ from rich.console import Console
 from bench.ranking.choose import Candidate
 from bench.records.tracks import TRACKS
 from bench.report import formats
+from bench.report.copy_cost import copy_cost
 from bench.report.formats import one_line, percent, with_interval
 from bench.report.leaderboard import wording
 from bench.report.leaderboard.documents import print_table
@@ -20,42 +21,52 @@ if TYPE_CHECKING:
 
 
 def answer(found: Recommendation) -> str:
-    """Return the recommendation in a sentence or two. Only a defense that held is recommended."""
-    copied, threat = TRACKS[found.track].copied, wording.threat(found.threat)
+    """Say in one sentence what a copy costs through the best defense. Only a defense that held is recommended."""
+    threat, fitting = wording.threat(found.threat), f"that fits {found.enclave_megabytes:g} MB"
+
+    def through(candidate: Candidate) -> str:
+        return copy_cost(candidate.cost, None if candidate.defense == found.floor.defense else found.floor.cost)
+
     if chosen := found.named(found.choice):
-        result = f"the strongest attack copied {percent(chosen.figure)} of {copied}"
-        return f"Use {_sized(chosen)}, which held against {threat}: {result}."
-    fitting = f"that fits {found.enclave_megabytes:g} MB"
+        return f"Use {_sized(chosen)}, which held against {threat}: through it {through(chosen)}."
     if best := found.named(found.best_so_far):
-        return (
-            f"No defense {fitting} has held against {threat}, so ship none yet. The best so far is {_untested(best)}."
-        )
-    if not any(candidate.figure is not None for candidate in [*found.candidates, *filter(None, [found.floor])]):
+        opening = f"No defense {fitting} has held against {threat}, so ship none yet"
+        return f"{opening}: through the best so far, {_sized(best)}, {through(best)}."
+    if not any(candidate.figure is not None for candidate in found.shown):
         return "No defense can be judged, because no attack has a figure on this model and these items."
     nothing = f"Nothing {fitting} protects this model"
+    broken = [(one.cost.flops, one) for one in found.candidates if one.cost and one.cost.breaks]
+    if broken:
+        _, dearest = max(broken, key=lambda pair: pair[0])
+        return f"{nothing}: through the one that lasts longest, {_sized(dearest)}, {through(dearest)}."
+    return f"{nothing}, and with every weight secured {copy_cost(found.floor.cost)}."
+
+
+def larger_enclave(found: Recommendation) -> list[str]:
+    """Return a sentence on what a larger enclave would buy, if nothing that fits still stands."""
     if (least := found.least) and least.verdict == "held":
-        return f"{nothing}. The smallest larger defense that held against {threat} is {_sized(least)}."
+        return [f"The smallest larger defense that held against {wording.threat(found.threat)} is {_sized(least)}."]
     if least:
-        return f"{nothing}, and no larger defense has held. The smallest with no known break is {_untested(least)}."
-    if (floor := found.floor) and floor.verdict == "broken":
-        return f"{nothing}, and no enclave would: its answers alone give away {percent(floor.figure)} of {copied}."
-    return f"{nothing}."
+        tested = wording.how_far_tested(least.cost)
+        return [f"No larger defense has held. The smallest with no known break is {_sized(least)}, which is {tested}."]
+    if found.floor.verdict == "broken":
+        share = f"{percent(found.floor.figure)} of {TRACKS[found.track].copied}"
+        return [f"No enclave would protect it, since its answers alone give away {share}."]
+    return []
 
 
 def _sized(candidate: Candidate) -> str:
     return f"{candidate.defense} ({formats.number(candidate.secured_megabytes)} MB)"
 
 
-def _untested(candidate: Candidate) -> str:
-    """Describe how far a candidate with the verdict `open` was tested, and what is missing."""
-    doubts = "; ".join(doubt.missing for doubt in candidate.doubts)
-    return f"{_sized(candidate)}, which is {wording.how_far_tested(candidate.cost)}. What is missing: {doubts}"
-
-
 def next_command(found: Recommendation) -> tuple[str, str] | None:
-    """Return a heading and the command to run next: export the chosen defense, or test the best `open` one further."""
+    """Return a heading and the command to run next: export the choice, climb to the threat, or settle a doubt."""
     if found.export:
         return "To ship it", found.export
+    if found.next_command:
+        time = found.next_seconds and formats.duration(found.next_seconds)
+        lasting = f", which at the rate measured here takes about {time} if nothing falls" if time else ""
+        return f"To go on up to the threat{lasting}", found.next_command
     best = found.named(found.best_so_far) or found.least
     commands = [doubt.command for doubt in best.doubts if doubt.command] if best else []
     return (f"To go on testing {best.defense}", commands[0]) if best and commands else None
@@ -88,11 +99,12 @@ def print_recommendation(found: Recommendation, out: Console) -> None:
         for doubt in candidate.doubts:
             out.print(wording.doubt(candidate.defense, doubt), soft_wrap=True)
     out.print(wording.ARITHMETIC, *map(one_line, found.notes), sep="\n")
-    out.print(f"\n{one_line(answer(found))}", soft_wrap=True)
+    out.print("", *map(one_line, [answer(found), *larger_enclave(found)]), sep="\n", soft_wrap=True)
     if command := next_command(found):
         out.print(f"\n{one_line(command[0])}:\n    {one_line(command[1])}", soft_wrap=True)
 
 
 def as_html(found: Recommendation) -> str:
     page = template("recommendation.html")
-    return page.render(found=found, answer=answer(found), command=next_command(found), tables=tables(found))
+    opening = " ".join([answer(found), *larger_enclave(found)])
+    return page.render(found=found, answer=opening, command=next_command(found), tables=tables(found))

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import groupby, product
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -38,6 +38,7 @@ from bench.runner.settings import (
     as_list,
     override,
     profile_defaults,
+    profile_value,
     resolve_settings,
 )
 from bench.runner.specs import create_all, identity, is_all, is_auto, label
@@ -165,14 +166,19 @@ class Cell:
     @cached_property
     def id(self) -> str:
         """A hash of all the settings and data that the cell's result depends on."""
+        return self.id_against(identity(self.defense))
+
+    def id_against(self, defense: object) -> str:
+        """Return the hash that `id` would be if `defense` stood for this cell's defense."""
         setup, settings, base = self.setup, self.setup.settings, self.setup.base
         return digest(
-            [self.conditions_digest, identity(self.defense), identity(self.attack), self.seed],
+            [self.conditions_digest, defense, identity(self.attack), self.seed],
             [setup.queries.digest(), setup.calibration_prose, [mix.digest() for mix in self.mixes.values()]],
             [settings.milestones, settings.milestone_limit],
             # An adapter's own hash covers its base.
             base.digest if base and (base != setup.source.adapter_base or Need.BASE in self.attack.needs) else None,
             *self.inputs,
+            *_unless_the_profiles(settings, "full_training"),
         )
 
     @cached_property
@@ -180,6 +186,12 @@ class Cell:
         """A hash of the harness's and the two plugins' source. A stored record is reused only if this matches."""
         harness = harness_digest("runner")
         return digest(harness, source_digest(self.defense), source_digest(self.attack))
+
+
+def _unless_the_profiles(settings: Settings, name: str) -> list[object]:
+    """Return a setting's name and value, or nothing if the profile's name already implies that value."""
+    usual = profile_value(settings.profile, name)
+    return [] if getattr(settings, name) == usual else [name, getattr(settings, name)]
 
 
 def describe_queries(mix: QuerySet, overlap_removed: int = 0) -> QueryUse:
@@ -215,7 +227,7 @@ def build_cells(
 
 def cells_of(chosen: Mapping[str, Any], registry: Registry, open_setup: Callable[[Settings], ModelSetup]) -> list[Cell]:
     """Return one model's cells, given its settings from `choices`."""
-    return with_fallback(chosen, partial(_cross, chosen, registry, open_setup))
+    return with_fallback(chosen, lambda settings: cross(chosen, registry, open_setup(settings)))
 
 
 def choices(config: Mapping[str, Any], flags: Mapping[str, Any], registry: Registry) -> Iterator[dict[str, Any]]:
@@ -302,7 +314,8 @@ def attacks_at_budgets(
 ) -> list[AttackAtBudget]:
     """Pair each of the `attacks` that `specs` name with its budgets, the smallest budget first.
 
-    A named attack runs at each `--budget`. Those of `auto` run on its first rung, and on the others if they scale.
+    A named attack runs at each `--budget`. Those of `auto` are listed on every rung, though above the first
+    only the ones that scale are sure to be wanted: `needless_cells` says which are not.
     """
     named = create_all(registry.attacks, [spec for spec in specs if not is_auto(spec)], settings.defaults)
     standard = _standard(settings, has_base) if any(map(is_auto, specs)) else []
@@ -311,7 +324,7 @@ def attacks_at_budgets(
     for attack in attacks:
         asked = budgets if attack in named else []
         found += [AttackAtBudget(attack, False, budget, 0) for budget in asked]
-        reached = [] if attack not in climbing else rungs if attack.scales else rungs[:1]
+        reached = rungs if attack in climbing else []
         found += [
             AttackAtBudget(attack, True, budget, rung) for rung, budget in enumerate(reached) if budget not in asked
         ]
@@ -333,10 +346,9 @@ def _standard(settings: Settings, has_base: bool) -> list[str]:
     return (BASE if has_base or settings.base else PRIVATE).attacks
 
 
-def _cross(
-    chosen: Mapping[str, Any], registry: Registry, open_setup: Callable[[Settings], ModelSetup], settings: Settings
-) -> list[Cell]:
-    setup, specs = open_setup(settings), as_list(chosen.get("attacks"))
+def cross(chosen: Mapping[str, Any], registry: Registry, setup: ModelSetup) -> list[Cell]:
+    """Return a cell for each of the chosen defenses and attacks, at each of the setup's seeds and budgets."""
+    settings, specs = setup.settings, as_list(chosen.get("attacks"))
     defenses, attacks = plugins_of(chosen, registry, settings, bool(setup.base))
     named = create_all(registry.attacks, [s for s in specs if not (is_all(s) or is_auto(s))], settings.defaults)
     attacks = [attack for attack in attacks if attack in named or _can_run(Cell(setup, defenses[0], attack, 0))]

@@ -16,7 +16,9 @@ from bench.common.files import without_folder
 from bench.common.redaction import without_paths
 from bench.models.hardware import describe_hardware
 from bench.records.schema import AttackUse, DefenseUse, Provenance, Record
+from bench.records.suites import SUITE
 from bench.runner.cells import Cell, describe_queries
+from bench.runner.chains.chain import members
 from bench.runner.games.rules import Rules, rules_of
 from bench.runner.settings import Settings, as_list, resolve_settings
 from bench.runner.specs import format_value
@@ -42,6 +44,7 @@ def blank_record(cell: Cell) -> Record:
         seed=cell.seed,
         dtype=setup.dtype,
         budget=cell.budget,
+        suite=SUITE,
         defense=DefenseUse(**_use(defense, cell.labels[0]), paper=defense.paper, claim=defense.claim),
         attack=AttackUse(
             **_use(attack, cell.labels[1]),
@@ -99,7 +102,7 @@ def _command(rules: Rules, spell_path: Callable[[str], str]) -> list[str]:
     cell, settings = rules.cell, rules.cell.settings
     words = ["bench", rules.command, "--profile", settings.profile, "--seed", str(cell.seed)]
     words += ["--dtype", cell.setup.dtype, "--defense", cell.labels[0], *rules.arguments]
-    modules = (sys.modules[type(plugin).__module__] for plugin in (cell.defense, cell.attack))
+    modules = (sys.modules[type(plugin).__module__] for plugin in (*members(cell.defense), *members(cell.attack)))
     for file in dict.fromkeys(str(m.__file__) for m in modules if m.__name__.startswith("bench_plugin_")):
         words += ["--plugin", spell_path(file)]
     for key, value in _changed(settings, spell_path).items():

@@ -11,7 +11,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import sys
 import traceback
@@ -26,12 +25,15 @@ from bench.common.errors import InputError, NotApplicable, NotReplayable
 from bench.common.hashing import digest
 from bench.common.redaction import without_paths, without_secrets
 from bench.records.schema import WRONG_INPUT, Record
-from bench.runner.attempt import AttackSummary, Results, TrainingMonitor, check_needs
+from bench.runner.attempt import AttackSummary, Results, TrainingMonitor
 from bench.runner.cells import Cell
+from bench.runner.chains.chain import check_needs
+from bench.runner.defense_use import describe_deployment
 from bench.runner.games.replicas import save_replica
 from bench.runner.games.rules import Rules, rules_of
 from bench.runner.loaded_victim import Deployed, LoadedVictim
 from bench.runner.provenance import blank_record
+from bench.runner.twins import from_twin, offer_to_twins
 from bench.serving.price import price_of
 from bench.training.checkpoint_store import discard_checkpoints
 
@@ -46,7 +48,9 @@ def run_cell(cell: Cell, loaded: LoadedVictim, replica_folder: Path | None = Non
         with redirect_stdout(sys.stderr):  # What a plugin prints is not a result.
             prepared = rules.prepare_victim(loaded)
             deployed = Deployed(prepared, *prepared.deploy(cell.defense, cell.seed))
-            known |= _describe_deployment(deployed, known)
+            known |= _describe_deployment(cell, deployed, known)
+            if not replica_folder and (shared := from_twin(cell, Record.model_construct(**known))):
+                return shared
             target, known["queries"] = rules.build_target(deployed, monitor)
             check_needs(cell.attack, target)
             rules.score_victim(deployed)
@@ -56,7 +60,9 @@ def run_cell(cell: Cell, loaded: LoadedVictim, replica_folder: Path | None = Non
             if replica_folder and rules.makes_copy:
                 save_replica(outcome, replica_folder)
         _check_ranks_agree(results, summary)
-        return _finished_record(known, summary, results, rules)
+        record = _finished_record(known, summary, results, rules)
+        offer_to_twins(cell, record)
+        return record
     except NotReplayable:  # The checkpoints of an interrupted run don't fit this one.
         discard_checkpoints(cell.checkpoint_folder)
         return run_cell(cell, loaded, replica_folder)
@@ -65,19 +71,10 @@ def run_cell(cell: Cell, loaded: LoadedVictim, replica_folder: Path | None = Non
         return _unfinished_record(known, monitor, error)
 
 
-def _describe_deployment(deployed: Deployed, known: dict[str, Any]) -> dict[str, Any]:
+def _describe_deployment(cell: Cell, deployed: Deployed, known: dict[str, Any]) -> dict[str, Any]:
     """Return the record's fields `defense` and `price`."""
     served = deployed.served
-    deployment, changes_output = served.deployment, served.deployment.transform is not None
-    defense = {
-        "secured_layers": served.secured_layers,
-        "secured_fraction": served.secured_parameters / known["parameters"],
-        "releases": served.releases,
-        "changes_output": changes_output,
-        "scheme": deployment.scheme if served.releases or changes_output else None,
-        "served": deployed.key,
-        "notes": json.loads(json.dumps(dict(deployment.notes), allow_nan=False)),
-    }
+    defense = describe_deployment(cell.defense, served, deployed.loaded) | {"served": deployed.key}
     price = price_of(served, getattr(torch, deployed.loaded.setup.checkpoint_dtype))
     return {"defense": known["defense"].model_copy(update=defense), "price": price}
 
@@ -88,10 +85,10 @@ def _check_ranks_agree(results: Results, summary: AttackSummary) -> None:
 
 
 def _finished_record(known: dict[str, Any], summary: AttackSummary, results: Results, rules: Rules) -> Record:
-    fields = known | summary.model_dump() | results.model_dump(exclude={"notes"})
+    fields = known | summary.model_dump(exclude={"attack"}) | results.model_dump(exclude={"notes"})
     fields.update(
         status="ok",
-        attack=known["attack"].model_copy(update={"notes": results.notes}),
+        attack=known["attack"].model_copy(update={"notes": results.notes} | summary.attack),
         price=known["price"] | results.price,
         warnings=summary.warnings + results.warnings,
     )

@@ -79,6 +79,7 @@ class Settings(BaseModel):
     device: str | None = None
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     autocast: bool = True
+    full_training: bool = False
     pass_tokens: Count | None = None
     code_judge: Literal["builtin", "bigcode"] = "builtin"
     judge: str | None = None
@@ -184,6 +185,11 @@ def _profile(name: str) -> dict[str, Any]:
 def profile_defaults(name: str) -> Mapping[str, Mapping[str, Any]]:
     """Return the default parameters that a profile sets, by plugin name."""
     return _profile(name)["defaults"]
+
+
+def profile_value(profile: str, setting: str) -> Any:
+    """Return the value that a setting has under a profile, if the user gives none."""
+    return _profile(profile).get(setting, Settings.model_fields[setting].default)
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ tasks: [piqa, winogrande, arc_easy, arc_challenge, hellaswag, lambada_openai, bo
 acc_norm: [hellaswag, openbookqa]  # Its Table 9 says only "accuracy", but its scores are these.
 queries: solid-51k
 complete_data: true
+full_training: true
 fidelity_tokens: 65_536
 milestones: [0.1, 0.25, 0.5]
 milestone_limit: 100

@@ -12,7 +12,7 @@ defaults:
   ft-closed: {batch: 2}
   sem: {batch: 4}
   ft-tuned: {batch: 1}
-  distill: {batch: 1, scale: 0.25}
+  distill: {batch: 1}
   mia: {records: 200, length: 48, perturbations: 4, batch: 8}
   aia: {authors: 40, length: 256}
   prompt-injection: {population: 24, generations: 16, reply_tokens: 24}

@@ -53,7 +53,7 @@ def test_every_pair_ends_ok_or_not_applicable(family, defenses, world, tmp_path,
     short = {"batch": 8, "epochs": 1}
     defaults = {
         **dict.fromkeys(["ft-all", "ft-closed", "ft-tuned", "sem"], short),
-        "distill": {**short, "scale": 1, "sizes": ["51k"]},
+        "distill": short,
         **{name: {"epochs": 1} for name in ("sem-tuned", "base-init", "base-distill")},
         "taylormlp": {"tokens": 512},
     }
@@ -126,13 +126,11 @@ def test_base_distill_learns_a_tuning_from_the_logits_alone(family):
     assert found["base-distill"] < 0.8 * found["base-fill"]
 
 
-def test_distill_gives_a_curve_with_a_budget_in_proportion_to_each_mix(world, tmp_path):
-    attack = "distill:sizes=51k,100k,200k,lr=1.5e-3,scale=1,batch=6"
-    curve, plain = world.run(BOTTOM, [attack, "untrained"], tmp_path, flops=4e8)
-    assert [point.flops / 4e8 for point in curve.milestones] == pytest.approx([1, 100 / 51, 200 / 51], rel=0.05)
-    assert curve.milestones[-1].metrics["recovered"] == curve.metrics["recovered"]
-    assert curve.milestones[-1].metrics["adr"] > curve.milestones[0].metrics["adr"]
-    assert curve.group != plain.group
+def test_distill_trains_on_one_size_within_the_runs_budget(world, tmp_path):
+    stored = "distill:sizes=51k,100k,scale=1,epochs=1,batch=2"  # As configs for its first version have it.
+    small, large = world.run(BOTTOM, [stored, "distill:size=200k,epochs=1,batch=2"], tmp_path, limit=2, flops=4e9)
+    assert (small.attack.params["size"], small.budget.flops, large.budget.flops) == ("100k", 4e9, 4e9)
+    assert large.cost.steps == pytest.approx(2 * small.cost.steps, abs=1)
 
 
 def test_distill_names_the_mix_that_it_could_get_and_a_complete_profile_refuses(world, tmp_path):
@@ -141,7 +139,7 @@ def test_distill_names_the_mix_that_it_could_get_and_a_complete_profile_refuses(
     for name, found in {"alpaca": alpaca, "mmlu_aux": mmlu}.items():
         made_up_benchmarks.write(tmp_path / "data", f"train/{name}", "train", found)
     attack, changes = (
-        "distill:paper_mixes=true,sizes=200k,epochs=1",
+        "distill:paper_mixes=true,size=200k,epochs=1",
         {"data_dir": tmp_path / "data", "query_length": 16},
     )
     (record,) = world.run("darknetz", attack, tmp_path / "out", **changes)

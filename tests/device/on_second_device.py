@@ -43,7 +43,7 @@ CELLS = [
     ("layers:layers=1,parts=q,down", "ft-all:epochs=1,batch=4"),
 ]
 WHOLE_CELLS = [
-    "distill:epochs=1,batch=1,scale=1,sizes=51k",
+    "distill:epochs=1,batch=1",
     "mia:records=5,length=16,perturbations=1,batch=2,victim_epochs=1,filler={filler}",
     "aia:authors=2,length=32,method=likelihood",
     "prompt-injection:tuning=1,population=2,generations=1,reply_tokens=2",

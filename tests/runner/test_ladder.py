@@ -1,12 +1,13 @@
-"""`--budget`, and the ladder that `--attack auto` climbs. The cells here are built and not run."""
+"""`--budget`, and the ladder that `--attack auto` climbs."""
 
 import shlex
 from functools import partial
 
 import pytest
+from suites import only_standard
 
 import bench
-from bench.records.tracks import Track
+from bench.records.schema import Cost
 from bench.runner.auto import needless_cells
 from bench.runner.budgets import ladder
 from bench.runner.cells import build_cells
@@ -22,9 +23,9 @@ H100 = 0.4 * 989.4e12
 def cells(world, tmp_path, monkeypatch):
     """Builds cells, where `auto` is `untrained`, which doesn't scale, and then `sem` and `ft-all`, which do."""
     registry = bench.Registry()
-    monkeypatch.setattr(Track, "attacks", ["untrained", "sem", "ft-all"])
-    for name in Track.attacks:
-        monkeypatch.setattr(registry.attacks.get(name), "scales", name != "untrained")
+    only_standard(monkeypatch, "private", "untrained", "sem", "ft-all")
+    for name in ("sem", "ft-all"):
+        monkeypatch.setattr(registry.attacks.get(name), "scales", True)
 
     def build(attacks, config=None, **changes):
         settings = {key: value for key, value in world.settings().items() if key != "flops"}
@@ -82,7 +83,8 @@ def test_the_rungs_grow_fourfold_up_to_the_largest_budget():
 
 
 def test_auto_starts_with_the_profiles_cells_and_climbs_with_the_attacks_that_scale(cells):
-    plain, climbing = cells("auto"), cells("auto", budget="240k")
+    plain, every = cells("auto"), cells("auto", budget="240k")
+    climbing = [cell for cell in every if cell not in needless_cells(every, {})]
     assert [cell.id for cell in climbing[:3]] == [cell.id for cell in plain]
     assert [(cell.attack.name, cell.budget.flops / plain[0].budget.flops) for cell in climbing[3:]] == [
         ("sem", 4),
@@ -101,7 +103,9 @@ def test_the_ladder_stops_at_a_break_by_the_mean_over_seeds(cells):
         ran = [cell for cell in matrix if (cell.rung, cell.attack.name) == (rung, "sem")]
         made = (blank.model_copy(update={"status": status, "metrics": {"recovered": one}}) for one in figures)
         records = {cell.id: record for cell, record in zip(ran, made, strict=False)}
-        return sorted((cell.rung, cell.attack.name) for cell in needless_cells(matrix, records))[::2]
+        return sorted((cell.rung, cell.attack.name) for cell in needless_cells(matrix, records) if cell.attack.scales)[
+            ::2
+        ]
 
     assert skipped(1, 0.9) == skipped(1, 0.9, 0.05) == []
     assert skipped(1, 0.7, 0.4) == [(1, "ft-all"), (2, "ft-all"), (2, "sem")]
@@ -127,3 +131,39 @@ def test_a_time_bounds_the_queries_that_are_tokenized(cells):
 
 def test_pass_tokens_is_no_part_of_an_id(cells):
     assert cells("sem", pass_tokens=64)[0].id == cells("sem")[0].id
+
+
+def test_a_closed_form_climbs_only_while_its_caps_cut_it_short(cells):
+    matrix = cells("auto", budget="240k")
+    first, second, third = (cell for cell in matrix if cell.attack.name == "untrained")
+
+    def wanted(*shares):
+        spent = {
+            cell: Cost(flops=share * cell.budget.flops) for cell, share in zip([first, second], shares, strict=False)
+        }
+        records = {
+            cell.id: blank_record(cell).model_copy(update={"status": "ok", "cost": spent[cell]}) for cell in spent
+        }
+        return [cell not in needless_cells(matrix, records) for cell in (second, third)]
+
+    assert wanted() == wanted(0.1) == [False, False]
+    assert wanted(0.9) == wanted(0.9, 0.3) == [True, False]
+    assert wanted(0.9, 0.9) == [True, True]
+
+
+def test_a_run_climbs_until_the_break_and_twins_share_the_long_attack(world, command, monkeypatch):
+    only_standard(monkeypatch, "private", "untrained", "ft-all")
+    monkeypatch.setattr(bench.Registry().attacks.get("ft-all"), "scales", True)
+    flags = world.flags(flops=None, flops_per_parameter=8000, defaults={"ft-all": {"batch": 4, "lr": 1e-3}})
+    twins = ["--defense", "layers:layers=0", "--defense", "layers:layers=0-0"]
+    status, out, _ = command("run", *twins, "--attack", "auto", "--budget", "0.1ms", *flags, "--wandb", "off")
+    runs = sorted((r for r in bench.Store().records() if r.attack.name == "ft-all"), key=lambda r: r.budget.flops)
+    first, second = ([r for r in runs if r.defense.params["layers"] == name] for name in ("0", "0-0"))
+    assert status == 0
+    assert [r.metrics["recovered"] >= 0.5 for r in first] == [*[False] * (len(first) - 1), True] != [True]
+    assert [r.attack.notes.get("same_run_as") for r in second] == [r.id for r in first]
+    assert ("At each budget" in out, "FLOP/s, peak " in out, "Through layers:layers=0-0, a copy costs " in out) == (
+        True,
+    ) * 3
+    (alone,) = world.run("layers:layers=0-0", second[0].attack.label, "alone", flops=second[0].budget.flops)
+    assert (alone.id, alone.metrics) == (second[0].id, second[0].metrics)

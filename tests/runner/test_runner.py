@@ -201,7 +201,6 @@ def test_an_attack_that_lacks_what_it_needs_is_not_applicable(world, tmp_path):
         ("ft-all", "flops", 2e7),
         ("ft-all", "query_tokens", 50),
         ("ft-all:labels=answers", "query_tokens", 50),  # It asks nothing, but the cap still cuts its rows.
-        ("distill:sizes=51k,200k,scale=1", "flops", 2e7),  # Only the first of its two replicas is starved.
     ],
 )
 def test_a_starved_attack_fails_and_the_advised_budget_is_enough(world, tmp_path, attack, cap, value):

@@ -2,8 +2,6 @@ import pytest
 
 import bench
 from bench.runner import loaded_victim
-from bench.runner.callbacks import Callbacks
-from bench.runner.standalone import load_victim
 
 
 @pytest.fixture
@@ -76,10 +74,3 @@ def test_auto_does_not_run_ahead_of_a_locked_cell(world, tmp_path):
     assert order.cells[0][0] == "layers"
     assert sum(defense == "none" for defense, _ in order.cells) == 1  # Its first attack copies everything.
     assert records[0].defense.name == "none"
-
-
-@pytest.mark.parametrize(("changes", "count"), [({}, 1), ({"dtype": "bfloat16"}, 2)])
-def test_a_loaded_victim_is_used_again_if_it_is_the_same(changes, count, world, tmp_path, loads):
-    loaded, _ = load_victim(world.settings(**changes), bench.Store(tmp_path), Callbacks([]))
-    (record,) = world.run("darknetz", "untrained", tmp_path, _loaded=loaded)
-    assert (record.status, len(loads)) == ("ok", count)

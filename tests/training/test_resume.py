@@ -69,7 +69,7 @@ def killed_and_resumed(run, steps, share, between=lambda: None):
         ("layers:layers=1,parts=q,down", "sem", 0.5),
         ("solid", "sem-tuned", 0.6),
         ("taylormlp:columns=8,tokens=256", "ft-tuned:batch=1", 0.9),
-        ("darknetz", "distill:sizes=51k,100k,batch=1", 0.7),
+        ("darknetz", "distill:batch=1", 0.7),
     ],
 )
 def test_a_killed_cell_resumes_to_the_same_record(defense, attack, share, world, tmp_path, steps):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from suites import only_standard
 from world import VALUES, rows, write
 
 import bench
@@ -15,7 +16,6 @@ from bench.api.registry import PluginRegistry
 from bench.metrics.audit import audit
 from bench.metrics.tuning import tuning_recovered
 from bench.records.schema import Tuning
-from bench.records.tracks import BASE, PRIVATE
 
 PLUGINS = '''
 import torch
@@ -52,7 +52,7 @@ def test_a_break_that_only_the_results_folder_knows_counts_for_recommend_and_exp
     world, plugins, command, monkeypatch
 ):
     monkeypatch.setattr(PluginRegistry, "every", lambda plugins_of_kind: [plugins_of_kind.get("negated")])
-    monkeypatch.setitem(PRIVATE.matrix, "attacks", ["untrained"])
+    only_standard(monkeypatch, "private", "untrained")
     world.run("negated", "negate", "results", plugins=[plugins], limit=48, flops=1e9)
     found = bench.recommend(enclave_mb=1, plugins=[plugins], **world.settings())
     assert [(one.verdict, one.attack, one.figure) for one in found.candidates] == [("broken", "negate", 1)]
@@ -63,7 +63,7 @@ def test_a_break_that_only_the_results_folder_knows_counts_for_recommend_and_exp
 
 
 def test_an_open_rows_commands_run_from_here_and_settle_their_doubts(world, plugins, command, monkeypatch, tmp_path):
-    monkeypatch.setitem(PRIVATE.matrix, "attacks", ["untrained", "ft-closed"])
+    only_standard(monkeypatch, "private", "untrained", "ft-closed")
     Path("data").mkdir()
     files = {name: shutil.copy(getattr(world, name), "data") for name in ("queries", "eval_data")}
     (_, starved) = world.run("negated", "auto", "kept", plugins=[plugins], flops=4e7, **files)
@@ -128,7 +128,7 @@ def test_saying_the_commonest_label_steals_none_of_a_tuning_in_any_format(skewed
 
 def test_recommend_and_the_leaderboard_show_one_utility(world, command, monkeypatch, tmp_path):
     monkeypatch.setattr(PluginRegistry, "every", lambda plugins_of_kind: [plugins_of_kind.get("teeslice")])
-    monkeypatch.setitem(BASE.matrix, "attacks", ["base-fill"])
+    only_standard(monkeypatch, "base", "base-fill")
     flags = ["--model", world.model, "--base", tiny.save(tmp_path / "base"), "--enclave-mb", 9, *world.flags()]
     (candidate,) = json.loads(command("recommend", *flags, "--json", "--wandb", "off")[1])["candidates"]
     assert (
@@ -140,7 +140,7 @@ def test_recommend_and_the_leaderboard_show_one_utility(world, command, monkeypa
 @pytest.mark.parametrize("file", ["eval_data", "queries"])
 def test_a_run_on_another_of_the_users_files_clears_nothing(file, world, monkeypatch, tmp_path):
     monkeypatch.setattr(PluginRegistry, "every", lambda shelf: [shelf.get("fully-secured")])
-    monkeypatch.setitem(PRIVATE.matrix, "attacks", ["ft-closed"])
+    only_standard(monkeypatch, "private", "ft-closed")
 
     def choice(**changes):
         return bench.recommend(enclave_mb=1, out=tmp_path, threat="1.5e-6s", **world.settings(**changes)).choice

@@ -4,11 +4,11 @@ import json
 import shlex
 
 import pytest
+from suites import only_standard
 
 import bench
 from bench import testing as tiny
 from bench.api.registry import PluginRegistry
-from bench.records.tracks import BASE, PRIVATE
 
 LAYER = 4 * 9280 / 1e6
 """The tiny model's: four attention matrices with two narrow ones, three of the MLP, and two norms."""
@@ -18,8 +18,8 @@ LAYER = 4 * 9280 / 1e6
 def _few(monkeypatch):
     names = ("none", "fully-secured", "darknetz", "layers", "teeslice", "loro")
     monkeypatch.setattr(PluginRegistry, "every", lambda plugins_of_kind: [plugins_of_kind.get(name) for name in names])
-    monkeypatch.setitem(PRIVATE.matrix, "attacks", ["untrained", "table"])
-    monkeypatch.setitem(BASE.matrix, "attacks", ["base-fill"])
+    only_standard(monkeypatch, "private", "untrained", "table")
+    only_standard(monkeypatch, "base", "base-fill")
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def test_whole_layers_are_placed_four_ways(megabytes, placements):
 
 
 def test_it_tries_what_fits_and_offers_only_what_held(world, command, tmp_path, monkeypatch):
-    monkeypatch.setitem(PRIVATE.matrix, "attacks", ["untrained", "ft-closed"])
+    only_standard(monkeypatch, "private", "untrained", "ft-closed")
     flags = ["--model", world.model, "--enclave-mb", LAYER, *world.flags(), "--wandb", "off"]
     status, out, err = command("recommend", *flags, "--json", "--output", "report.html")
     found = json.loads(out)
@@ -44,7 +44,7 @@ def test_it_tries_what_fits_and_offers_only_what_held(world, command, tmp_path, 
     assert all((c["verdict"] == "broken") == (c["figure"] >= 0.5) for c in found["candidates"])
     (best,) = (candidate for candidate in found["candidates"] if candidate["defense"] == found["best_so_far"])
     assert best["verdict"] == "open"
-    assert "given less than the threat: ft-closed" in [doubt["missing"] for doubt in best["doubts"]]
+    assert any(doubt["missing"].startswith("given less than the threat") for doubt in best["doubts"])
     report = (tmp_path / "report.html").read_text()
     assert (f"{best['defense']} (0.03712 MB)" in report, "To ship it" in report) == (True, False)
 

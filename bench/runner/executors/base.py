@@ -44,20 +44,18 @@ class Executor(ABC):
     def machines(self) -> list[Machine]:
         """List the machines on which a cell can run."""
 
-    def agree(self, cells: list[Cell], pending: list[Cell]) -> list[Cell]:
-        """Return the cells that are to run. Under torchrun, every rank takes rank 0's `pending`."""
-        return pending
+    def agree(self, cells: Sequence[Cell], stored: dict[str, Record]) -> dict[str, Record]:
+        """Return the stored records that these cells are to reuse. Under torchrun, every rank takes rank 0's."""
+        return stored
 
-    def prepare(
-        self,
-        cells: Sequence[Cell],
-        corpora: dict[ModelSetup, Corpus],
-        replicas: dict[Cell, Path],
-        loaded: LoadedVictim | None = None,
-    ) -> None:
-        """Get ready to run `cells`, or raise `InputError` before any work is done.
+    def adopt(self, loaded: LoadedVictim) -> bool:
+        """Run cells on this victim and return True, or return False if they run in processes that load their own."""
+        return False
 
-        `replicas` says where each cell saves its replica. `loaded` is a victim whose weights may be used again.
+    def prepare(self, cells: Sequence[Cell], corpora: dict[ModelSetup, Corpus], replicas: dict[Cell, Path]) -> None:
+        """Get ready to run `cells`, or raise `InputError` before any work is done. It is called for each rung.
+
+        `replicas` says where each cell saves its replica.
         """
         self.corpora, self.replicas = corpora, replicas
 

@@ -15,6 +15,7 @@ from bench.data.folder import DataFolder
 from bench.models.loading.source import ModelSource
 from bench.records.store import Store
 from bench.runner.cells import Cell
+from bench.runner.chains.chain import members
 from bench.runner.model_setup import ModelSetup
 from bench.runner.settings import Settings
 
@@ -44,7 +45,7 @@ class Job:
     def of(cls, cell: Cell, plugins: Sequence[Path], replica: Path | None) -> Job:
         """Describe `cell`. `replica` is the folder in which its replica is to be saved, if any."""
         setup, settings = cell.setup, cell.setup.settings
-        for plugin in (cell.defense, cell.attack):
+        for plugin in (*members(cell.defense), *members(cell.attack)):
             kind = type(plugin)
             if kind.__module__ == "__main__" or getattr(sys.modules[kind.__module__], kind.__name__, None) is not kind:
                 raise InputError(

@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 class LocalExecutor(Executor):
     """Runs each cell in this process, which keeps the victim loaded. With `--shards`, it starts ranks for each cell."""
 
+    _loaded: LoadedVictim | None = None
+    _last_status = "ok"
+
     def device(self, asked: str | None) -> str:
         return check_shards(choose_device(asked), self.shards)
 
@@ -36,18 +39,14 @@ class LocalExecutor(Executor):
 
         return [Machine.here(self.store.folder)]
 
-    def prepare(
-        self,
-        cells: Sequence[Cell],
-        corpora: dict[ModelSetup, Corpus],
-        replicas: dict[Cell, Path],
-        loaded: LoadedVictim | None = None,
-    ) -> None:
+    def adopt(self, loaded: LoadedVictim) -> bool:
+        self._loaded = loaded if self.shards == 1 else None  # Ranks load their own shards.
+        return self._loaded is not None
+
+    def prepare(self, cells: Sequence[Cell], corpora: dict[ModelSetup, Corpus], replicas: dict[Cell, Path]) -> None:
         super().prepare(cells, corpora, replicas)
         starts_ranks = self.shards > distributed.world_size()
         self._jobs = {cell: Job.of(cell, self.plugins, replicas.get(cell)) for cell in cells if starts_ranks}
-        self._loaded = loaded if self.shards == 1 else None  # Ranks load their own shards.
-        self._last_status = "ok"
         self._refused: dict[ModelSetup, InputError] = {}
 
     def submit(self, cell: Cell) -> None:
@@ -105,17 +104,18 @@ class TorchrunExecutor(LocalExecutor):
                 f"torchrun started {world_size} processes, and each cell is spread over all. Leave out --shards."
             )
         super().__init__(store, plugins, world_size, stack)
-        self.reports = self._rank == 0
+        self.reports, self._joined = self._rank == 0, False
 
     def device(self, asked: str | None) -> str:
         return check_shards(choose_device(asked), distributed.on_this_machine(self.shards))
 
-    def agree(self, cells: list[Cell], pending: list[Cell]) -> list[Cell]:
-        self.stack.enter_context(distributed.process_group(self._rank, self.shards, cells[0].setup.device))
+    def agree(self, cells: Sequence[Cell], stored: dict[str, Record]) -> dict[str, Record]:
+        if not self._joined:
+            self.stack.enter_context(distributed.process_group(self._rank, self.shards, cells[0].setup.device))
+            self._joined = True
         if len(set(distributed.all_gather(tuple((cell.id, cell.code) for cell in cells)))) > 1:
             raise InputError("The processes have different cells. Give every machine the same release, model and data.")
-        wanted = distributed.broadcast({cell.id for cell in pending})
-        return [cell for cell in cells if cell.id in wanted]
+        return distributed.broadcast(stored)
 
     def next_result(self, callbacks: Callbacks) -> tuple[Cell, Record]:
         cell, record = super().next_result(callbacks)

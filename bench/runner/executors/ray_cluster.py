@@ -31,7 +31,6 @@ except ImportError as error:
 
 if TYPE_CHECKING:
     from bench.runner.corpus import Corpus
-    from bench.runner.loaded_victim import LoadedVictim
 
 log = logging.getLogger(__name__)
 
@@ -74,13 +73,7 @@ class RayExecutor(Executor):
         nodes = [node["Resources"] for node in _usable_nodes()]
         return [Machine(int(node["CPU"]), node.get("memory", 0), int(node.get("GPU", 0))) for node in nodes]
 
-    def prepare(
-        self,
-        cells: Sequence[Cell],
-        corpora: dict[ModelSetup, Corpus],
-        replicas: dict[Cell, Path],
-        loaded: LoadedVictim | None = None,
-    ) -> None:
+    def prepare(self, cells: Sequence[Cell], corpora: dict[ModelSetup, Corpus], replicas: dict[Cell, Path]) -> None:
         super().prepare(cells, corpora, replicas)
         # This holds even under --no-check-fit, because Ray would wait for ever for a GPU that no node has.
         unlimited = [replace(machine, memory=float("inf")) for machine in self.machines()]

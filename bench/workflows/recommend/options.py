@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
+from bench.api.budget import Budget
 from bench.api.plugin import Defense
 from bench.api.registry import Registry
+from bench.common.cache_kinds import ResultsCache
 from bench.common.errors import InputError, NotApplicable
-from bench.metrics.comparison import FALLBACK_ATTACK, UPPER_REFERENCE
+from bench.common.hashing import digest
+from bench.metrics.comparison import FALLBACK_ATTACK, LOWER_REFERENCE, UPPER_REFERENCE
 from bench.ranking.collect import published_records
 from bench.ranking.standard import auto_is_complete
 from bench.records.conditions import subject_of, victim_of
@@ -21,7 +24,7 @@ from bench.runner.cells import Cell
 from bench.runner.loaded_victim import LoadedVictim
 from bench.runner.provenance import blank_record
 from bench.runner.settings import profile_defaults
-from bench.runner.specs import identity, label
+from bench.runner.specs import create_one, identity, label
 from bench.serving.enclave_contents import as_stored
 from bench.serving.price import price_of
 
@@ -36,51 +39,87 @@ class Option:
     label: str
     megabytes: float
     published: Sequence[Record]
-    """The defense's published records if they cover all that `auto` would run, and otherwise empty."""
+    """The defense's published records if they cover the first rung of `auto`, and otherwise empty."""
 
 
-def options(loaded: LoadedVictim, registry: Registry, megabytes: float) -> list[Option]:
-    """List the defenses, configured for an enclave of `megabytes` and for larger ones, the smallest first."""
-    setup, anatomy = loaded.setup, loaded.network.anatomy
-    dtype, net = getattr(torch, setup.checkpoint_dtype), loaded.network.net
-    sizes = (anatomy.layer_weights([layer]) for layer in range(anatomy.num_layers))
-    layers = [sum(as_stored(net.get_parameter(name), dtype).nbytes for name in names) / 1e6 for names in sizes]
-    reference = registry.defenses.get(UPPER_REFERENCE)(), registry.attacks.get(FALLBACK_ATTACK)()
-    own = blank_record(Cell(setup, *reference, seed=0))
-    on_this_model = [] if setup.store.refresh else published_records(setup.source.digest)
-    published = [record for record in on_this_model if _matches_run(record, own)]
-    found: dict[str, Option | None] = {}
-    for kind in (kind for kind in registry.defenses.every() if kind.name != UPPER_REFERENCE):
-        for params in (params for size in _enclave_sizes(megabytes, layers) for params in kind.choices(layers, size)):
-            defense = registry.defenses.create(kind, {**setup.settings.defaults.get(kind.name, {}), **params})
-            name = label(defense, profile_defaults(setup.settings.profile))
-            if name not in found:
-                found[name] = _sized_option(loaded, defense, name, published)
-    return sorted(filter(None, found.values()), key=lambda option: option.megabytes)
+class Options:
+    """Sizes the defenses one at a time, so that each can be attacked while it is still deployed."""
+
+    def __init__(self, loaded: LoadedVictim, registry: Registry, megabytes: float, first_rung: Budget) -> None:
+        self._loaded, self._registry, self._megabytes = loaded, registry, megabytes
+        setup, anatomy, net = loaded.setup, loaded.network.anatomy, loaded.network.net
+        self._dtype = getattr(torch, setup.checkpoint_dtype)
+        weights = (map(net.get_parameter, anatomy.layer_weights([layer])) for layer in range(anatomy.num_layers))
+        self._layers = [sum(as_stored(weight, self._dtype).nbytes for weight in layer) / 1e6 for layer in weights]
+        floor = create_one(registry.defenses, LOWER_REFERENCE, setup.settings.defaults)
+        attack = registry.attacks.get(FALLBACK_ATTACK)()
+        self._cell = Cell(setup, floor, attack, setup.settings.seeds[0], given_budget=first_rung)
+        own = blank_record(self._cell)
+        on_this_model = [] if setup.store.refresh else published_records(setup.source.digest)
+        self._published = [record for record in on_this_model if _matches_run(record, own)]
+        self._sized: dict[str, Option | None] = {}
+
+    def floor(self) -> Option:
+        """Return the defense that secures every weight."""
+        option = self._option(self._cell.defense)
+        assert option  # It applies to every model.
+        return option
+
+    def fitting(self) -> Iterator[Option]:
+        """Yield the defenses that fit the enclave."""
+        return (option for option in self._for_enclaves([self._megabytes]) if option.megabytes <= self._megabytes)
+
+    def larger(self) -> list[Option]:
+        """List the defenses that don't fit, with those for enclaves of 1, 2, 4, ... layers, the smallest first."""
+        doubling = (max(self._layers) * 2**power for power in range(len(self._layers).bit_length()))
+        found = self._for_enclaves([self._megabytes, *(size for size in doubling if size > self._megabytes)])
+        return sorted((one for one in found if one.megabytes > self._megabytes), key=lambda one: one.megabytes)
+
+    def _for_enclaves(self, sizes: Iterable[float]) -> Iterator[Option]:
+        defenses, defaults, seen = self._registry.defenses, self._loaded.setup.settings.defaults, set()
+        for size in sizes:
+            for kind in (kind for kind in defenses.every() if kind.name != UPPER_REFERENCE):
+                for params in kind.choices(self._layers, size):
+                    option = self._option(defenses.create(kind, {**defaults.get(kind.name, {}), **params}))
+                    if option and option.label not in seen:
+                        seen.add(option.label)
+                        yield option
+
+    def _option(self, defense: Defense) -> Option | None:
+        """Return the defense with its size, or None if it doesn't apply to the model."""
+        name = label(defense, profile_defaults(self._loaded.setup.settings.profile))
+        if name not in self._sized:
+            own = [
+                r for r in self._published if (r.defense.name, r.defense.version, r.defense.params) == identity(defense)
+            ]
+            own = own if auto_is_complete(own) else []
+            # Sizing can take minutes. A published size will do for a broken defense, which is never offered.
+            is_broken = any((figure_of(record) or 0) >= AUTO_STOP for record in own)
+            megabytes = largest_size(own) if is_broken else self._measured(defense, name)
+            self._sized[name] = None if megabytes is None else Option(defense, name, megabytes, own)
+        return self._sized[name]
+
+    def _measured(self, defense: Defense, name: str) -> float | None:
+        """Deploy the defense with the first seed, and return its megabytes. They are kept in the results folder."""
+        loaded, cell = self._loaded, replace(self._cell, defense=defense)
+
+        def measure() -> float:
+            loaded.callbacks.emit("progressed", f"Sizing {name}", 0, 1)
+            return price_of(loaded.deploy(defense, cell.seed)[1], self._dtype)["secured_megabytes"] or 0.0
+
+        try:
+            key = digest("secured_megabytes", cell.id, cell.code)
+            return float(loaded.setup.store.remember(ResultsCache.MEASUREMENTS, key, measure))
+        except (NotApplicable, InputError) as error:
+            if defense is self._cell.defense:
+                raise
+            log.info("%s is left out: %s", name, error)
+            return None
 
 
-def _enclave_sizes(megabytes: float, layers: Sequence[float]) -> Iterator[float]:
-    """Yield the enclave sizes to try: the vendor's, and then the larger ones that hold 1, 2, 4, ... layers."""
-    yield megabytes
-    doubling = (max(layers) * 2**power for power in range(len(layers).bit_length()))
-    yield from (size for size in doubling if size > megabytes)
-
-
-def _sized_option(loaded: LoadedVictim, defense: Defense, name: str, published: Sequence[Record]) -> Option | None:
-    """Measure the enclave size that a defense needs. Returns None if the defense doesn't apply to the model."""
-    dtype = getattr(torch, loaded.setup.checkpoint_dtype)
-    own = [r for r in published if (r.defense.name, r.defense.version, r.defense.params) == identity(defense)]
-    own = own if auto_is_complete(own) else []
-    # Sizing can take minutes. A published size will do for a broken defense, which is never offered.
-    if any((figure_of(record) or 0) >= AUTO_STOP for record in own):
-        return Option(defense, name, max(r.price["secured_megabytes"] or 0.0 for r in own if r.status == "ok"), own)
-    loaded.callbacks.emit("progressed", f"Sizing {name}", 0, 1)
-    try:
-        prices = [price_of(loaded.deploy(defense, seed)[1], dtype) for seed in loaded.setup.settings.seeds]
-    except (NotApplicable, InputError) as error:
-        log.info("%s is left out: %s", name, error)
-        return None
-    return Option(defense, name, max(price["secured_megabytes"] or 0.0 for price in prices), own)
+def largest_size(records: Iterable[Record]) -> float:
+    """Return the most megabytes that the enclave needed in any of the records."""
+    return max((record.price.get("secured_megabytes") or 0.0 for record in records), default=0.0)
 
 
 def _matches_run(record: Record, own: Record) -> bool:

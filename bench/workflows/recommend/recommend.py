@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import math
-import shlex
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,28 +15,27 @@ from pydantic import BaseModel, Field
 from bench.api.budget import Budget
 from bench.api.registry import Registry
 from bench.common.errors import InputError
-from bench.common.files import DEFAULT_RESULTS
-from bench.metrics.comparison import LOWER_REFERENCE
 from bench.ranking.choose import Candidate, best_so_far, choose
+from bench.ranking.costs import caps_cover, had_enough
 from bench.ranking.notes import caveats
 from bench.ranking.threat import Threat, ThreatSpec, parse_threat
 from bench.records.schema import Record
 from bench.records.store import Store
+from bench.records.suites import can_use_more
 from bench.records.tracks import BASE, PRIVATE, TrackName
 from bench.runner.callbacks import Callbacks, Observer
-from bench.runner.executors.choice import ExecutorName
+from bench.runner.executors.choice import ExecutorName, open_executor
+from bench.runner.matrix import MatrixRunner
 from bench.runner.model_setup import ModelSetup
-from bench.runner.specs import format_value
+from bench.runner.settings import normalise_settings
 from bench.runner.standalone import load_victim
-from bench.workflows.findings import findings, known_breaks
-from bench.workflows.recommend.options import Option, options
-from bench.workflows.run import run
+from bench.workflows.findings import known_breaks
+from bench.workflows.recommend.climb import Climb
+from bench.workflows.recommend.next_steps import Call, seconds_to_climb
+from bench.workflows.recommend.options import Option, Options
 
 log = logging.getLogger(__name__)
 
-_EXPORT_FLAGS = ("model", "base", "queries", "columns", "profile", "dtype")
-_EXPORT_SETTINGS = ("eval_data", "tasks", "limit", "query_length", "prose")
-"""The settings that decide which text a defense calibrates on."""
 _ONLY_PUBLISHED = "Of the defenses that don't fit, only published ones were weighed. A larger --enclave-mb tries more."
 
 
@@ -45,6 +45,7 @@ class Recommendation(BaseModel):
     track: TrackName
     enclave_megabytes: float
     budget: Budget
+    """The last rung of the ladder."""
     threat: Threat
     choice: str | None
     """The best candidate that held against the threat."""
@@ -54,10 +55,14 @@ class Recommendation(BaseModel):
     """The candidates that fit the enclave, the smallest first."""
     least: Candidate | None
     """If every candidate has a known break, the smallest larger defense that has none."""
-    floor: Candidate | None
-    """The defense that secures every weight, if that was tried."""
+    floor: Candidate
+    """The defense that secures every weight."""
     export: str | None
     """The command that ships the choice."""
+    next_command: str | None
+    """If the ladder stopped short of the threat with a defense still standing, the command that goes on."""
+    next_seconds: float | None
+    """How long that command's attacks would take if nothing falls, at the rates that were measured."""
     notes: list[str]
     records: list[Record] = Field(exclude=True, repr=False)
 
@@ -67,7 +72,7 @@ class Recommendation(BaseModel):
     @property
     def shown(self) -> list[Candidate]:
         """The candidates, and the larger defenses that the answer speaks of."""
-        everything = (*self.candidates, *filter(None, (self.least, self.floor)))
+        everything = (*self.candidates, *filter(None, [self.least]), self.floor)
         return list({candidate.defense: candidate for candidate in everything}.values())
 
 
@@ -87,121 +92,122 @@ def recommend(
 ) -> Recommendation:
     """Attack with `auto` every defense that fits an enclave of `enclave_mb` megabytes, and choose one that held.
 
-    `settings` are those of `run`. Stored cells are reused, and so are published ones of the same model and budget.
-    Every stored or published run on the model counts for a verdict. `threat` is what the customer can spend, as in
-    `"10min"` or `["1h", "10M"]`. It changes the verdicts, and never what is run.
+    `settings` are those of `run`. With a `budget`, the defenses that still stand climb to it, with the floor beside
+    them. Stored cells are reused, and so are published ones of the first rung. Every stored or published run on the
+    model counts for a verdict. `threat` is what the customer can spend, as in `"10min"` or `["1h", "10M"]`. It changes
+    the verdicts, and never what is run.
     """
     if not 0 <= enclave_mb < math.inf:
         raise InputError(
             f"--enclave-mb can't be {enclave_mb}. Give the megabytes that your enclave holds, such as 128."
         )
-    means = parse_threat(threat)
-    given, plugins, callbacks = {"model": str(model), **settings}, list(plugins), Callbacks(observers)
-    callbacks.emit("opened")
-    try:
-        loaded, _ = load_victim(
-            given, Store(out, refresh=force), callbacks, data_dir=data_dir, scores=True, calibrates=True
-        )
-        setup, known = loaded.setup, options(loaded, Registry(plugins), enclave_mb)
-        kept = loaded if (executor, shards) == ("local", 1) else None  # Ranks and Ray's workers load their own.
-        del loaded
-    finally:
-        callbacks.emit("closed")
-    given["profile"], records = setup.settings.profile, list[Record]()
-
-    def attack(some: Sequence[Option]) -> list[Candidate]:
-        records.extend(record for option in some for record in option.published)
-        if defenses := [option.defense for option in some if not option.published]:
-            places: dict[str, Any] = {"out": out, "data_dir": data_dir, "plugins": plugins, "force": force}
-            places.update(executor=executor, shards=shards, observers=observers, _loaded=kept)
-            records.extend(run(defenses, "auto", **places, **given))
-        return _judged(some, records, out, threat)
-
-    fitting, larger = ([o for o in known if (o.megabytes <= enclave_mb) == fits] for fits in (True, False))
-    _tell_plan(fitting, enclave_mb)
-    candidates = attack(fitting)
+    means, given = parse_threat(threat), normalise_settings({"model": str(model), **settings}, "the arguments")
+    plugins, store, callbacks = list(plugins), Store(out, refresh=force), Callbacks(observers)
+    files = [Path(file).resolve() for file in plugins]
+    registry = Registry(files)
+    with ExitStack() as stack:
+        running = stack.enter_context(open_executor(executor, store, files, shards))
+        stack.callback(callbacks.emit, "closed")
+        callbacks.emit("opened")
+        loaded, _ = load_victim(given, store, callbacks, data_dir=data_dir, scores=True, calibrates=True)
+        runner, setup = MatrixRunner(running, callbacks, data_dir), loaded.setup
+        if in_this_process := running.adopt(loaded):
+            runner.corpora[setup] = loaded.corpus
+        else:
+            setup = ModelSetup(setup.settings, setup.data, store, choose=running.device)
+        climb = Climb(setup, registry, runner, means)
+        options = Options(loaded, registry, enclave_mb, climb.rungs[0])
+        fitting: list[Option] = []
+        for option in options.fitting():
+            log.info("%s fits, with %.4g MB.", option.label, option.megabytes)
+            fitting.append(option)
+            if in_this_process:  # It is still deployed.
+                climb.begin([option])
+        floor = options.floor()
+        larger: Callable[[], Sequence[Option]] = options.larger
+        if not in_this_process:  # Ranks and Ray's workers need the device's memory, so the sizing ends here.
+            larger = partial(list, options.larger())
+            del loaded, options
+        climb.begin([*fitting, floor])
+        sizes = zip(fitting, climb.judged(fitting), strict=True)
+        fitting = [option for option, sized in sizes if sized.secured_megabytes <= enclave_mb]
+        climb.go_on(fitting, floor)
+        some_survive = any(candidate.survives for candidate in climb.judged(fitting))
+        # For a model that the leaderboard knows, hours of attacks on what doesn't even fit would add little.
+        on_record = not some_survive and bool(floor.published) and floor not in fitting
+        least = None if some_survive or floor in fitting else _least_that_stands(larger, floor, climb, on_record)
+        *candidates, at_floor = climb.judged([*fitting, floor])
+        records = climb.records
+        if climb.ran_nothing:
+            callbacks.emit("planned", [], len(records))
+        callbacks.emit("completed", records)
+    candidates.sort(key=lambda candidate: candidate.secured_megabytes)
     choice, best = choose(candidates), best_so_far(candidates)
-    some_survive = any(candidate.survives for candidate in candidates)
-    # For a model that the leaderboard knows, hours of attacks on what doesn't even fit would add little.
-    on_record = not some_survive and any(option.published for option in larger if option.label == LOWER_REFERENCE)
-    tried = [] if some_survive else _until_one_survives([o for o in larger if o.published or not on_record], attack)
+    names = dict.fromkeys([*given, "profile"])
+    call = Call(setup, names, enclave_mb, means, Path(out), data_dir, plugins, executor, shards)
+    standing = [] if choice else [one for one in [*candidates, *filter(None, [least])] if one.survives]
+    goes_on = any(_is_short(candidate, means) for candidate in standing)
+    climbing = _scaling_records([*standing, at_floor] if at_floor.survives else standing, climb)
     return Recommendation(
         model=setup.source.name,
         base=setup.base and setup.base.name,
         track=(BASE if setup.base else PRIVATE).name,
         enclave_megabytes=enclave_mb,
-        budget=setup.budget,
+        budget=climb.rungs[-1],
         threat=means,
         choice=choice and choice.defense,
         best_so_far=best and best.defense,
         candidates=candidates,
-        least=min((c for c in tried if c.survives), key=lambda c: c.secured_megabytes, default=None),
-        floor=next((c for c in [*candidates, *tried] if c.defense == LOWER_REFERENCE), None),
-        export=choice and _export(choice, setup, given, plugins, {"data-dir": data_dir, "enclave-mb": enclave_mb}, out),
+        least=least,
+        floor=at_floor,
+        export=choice and call.export(choice.defense),
+        next_command=call.up_to_threat() if goes_on else None,
+        next_seconds=seconds_to_climb(climbing, call.rungs_to_threat()) if goes_on else None,
         notes=[_ONLY_PUBLISHED] * on_record + _other_tracks(choice or best, records, out, means) + caveats(records),
         records=records,
     )
 
 
-def _tell_plan(fitting: Sequence[Option], megabytes: float) -> None:
-    log.info("Defenses that fit %g MB: %d. They are tried in this order.", megabytes, len(fitting))
-    for option in fitting:
-        log.info("  %s, %.4g MB%s", option.label, option.megabytes, ", from published records" * bool(option.published))
+def _least_that_stands(
+    larger: Callable[[], Sequence[Option]], floor: Option, climb: Climb, only_published: bool
+) -> Candidate | None:
+    """Attack larger defenses until one survives. The floor is first: if it falls, no enclave is large enough."""
+    log.info("Each defense that fits is broken or can't be used. Larger enclaves are tried next.")
+
+    def survives(option: Option) -> Candidate | None:
+        climb.begin([option])
+        climb.go_on([option], floor)
+        return next((candidate for candidate in climb.judged([option]) if candidate.survives), None)
+
+    if not (whole := survives(floor)):
+        return None
+    smaller = (one for one in larger() if one.megabytes < floor.megabytes and (one.published or not only_published))
+    return next(filter(None, map(survives, smaller)), whole)
 
 
-def _judged(some: Sequence[Option], records: Sequence[Record], out: str | Path, threat: ThreatSpec) -> list[Candidate]:
-    """Judge the options on the tasks of `records`. A stored run on other tasks can break one, but not clear it."""
-    rows = findings(records, out, threat=threat).overview.rows
-    cells = {row.defense: next(filter(None, row.cells)) for row in rows}
-    return [
-        Candidate(defense=o.label, secured_megabytes=o.megabytes, published=bool(o.published)).judged(
-            cells.get(o.label)
-        )
-        for o in some
-    ]
+def _is_short(candidate: Candidate, threat: Threat) -> bool:
+    """Whether a standard attack that could use more has not yet had the whole threat against this candidate."""
+    results = [result for result in candidate.cell.row.results if result.standard] if candidate.cell else []
+    finished = [result for result in results if result.finished]
+    # Caps that cover the threat and were not spent would be no better spent a second time.
+    done = {result.attack for result in finished if had_enough(result, threat) or caps_cover(result, threat)}
+    return any(result.attack not in done for result in finished)
+
+
+def _scaling_records(candidates: Iterable[Candidate], climb: Climb) -> list[Record]:
+    """Return this run's records of the attacks that would run against the candidates on higher rungs."""
+    records = (record for candidate in candidates for record in climb.own_records(candidate.defense))
+    return [record for record in records if record.cost.steps and can_use_more(record)]
 
 
 def _other_tracks(best: Candidate | None, records: Sequence[Record], out: str | Path, threat: Threat) -> list[str]:
     """A note for each stored break of the best candidate that needs a base, where this run names none."""
     record = next((record for record in records if best and record.defense.label == best.defense), None)
-    if record is None:
+    if record is None or record.base:
         return []
     breaks = known_breaks(record.provenance.model_digest, record.defense, record.profile, out, threat)
     return [
         f"{result.attack} breaks {record.defense.label} for a customer who has {base}. If yours does, add --base."
         for base, result in {result.records[0].base: result for result in breaks}.items()
-        if base and not record.base
+        if base
     ]
-
-
-def _until_one_survives(
-    larger: Sequence[Option], attack: Callable[[Sequence[Option]], list[Candidate]]
-) -> list[Candidate]:
-    """Attack larger defenses until one survives. `fully-secured` is first: if it fails, no enclave is large enough."""
-    log.info("Each of those is broken or can't be used. Larger enclaves are tried next.")
-    tried = attack([option for option in larger if option.label == LOWER_REFERENCE])
-    if not (tried and tried[0].survives):
-        return tried
-    for option in (option for option in larger if option.label != LOWER_REFERENCE):
-        tried += attack([option])
-        if tried[-1].survives:
-            break
-    return tried
-
-
-def _export(
-    choice: Candidate,
-    setup: ModelSetup,
-    given: dict[str, Any],
-    plugins: Sequence[str | Path],
-    more_flags: dict[str, Any],
-    results: str | Path,
-) -> str:
-    values = {name: value for name, value in setup.settings if name in given and value}
-    flags = {**{name: values.get(name) for name in _EXPORT_FLAGS}, "defense": choice.defense, **more_flags}
-    words = [word for name, value in flags.items() if value for word in (f"--{name}", str(value))]
-    words += [] if Path(results) == DEFAULT_RESULTS else ["--results", str(results)]
-    words += ["--chat-template"] * setup.settings.chat_template
-    words += [word for n in _EXPORT_SETTINGS if n in values for word in ("--set", f"{n}={format_value(values[n])}")]
-    words += [word for file in plugins for word in ("--plugin", str(file))]
-    return shlex.join(["bench", "export", *words, "--out", "shipment"])
