@@ -31,7 +31,9 @@ from bench.runner.cells import Cell, describe_queries
 from bench.runner.chains.chain import check_needs as check_needs
 from bench.runner.chains.log import StepLog
 from bench.runner.loaded_victim import Deployed
+from bench.runner.settings import Settings
 from bench.training.checkpoint_store import CheckpointStore
+from bench.training.reference_card import ReferenceCard
 from bench.training.session import TrainingStep
 from bench.training.target import Queries, ServedTarget
 
@@ -100,8 +102,14 @@ def build_target(
         pass_tokens=cell.setup.settings.pass_tokens,
         checkpoints=CheckpointStore(folder if cell.attack.resumable else None, monitor),
         answers=folder / f"{ANSWERS}-{distributed.rank()}",
+        reference=reference_card(cell.setup.settings),
     )
     return target, described
+
+
+def reference_card(settings: Settings) -> ReferenceCard:
+    """Return the GPU that each training stage is made to fit. With the setting `full_training`, it has no limit."""
+    return ReferenceCard(math.inf) if settings.full_training else ReferenceCard()
 
 
 def attack_seeded(attack: Attack, target: Target, seed: int, log: StepLog | None = None) -> Any:
@@ -191,6 +199,7 @@ class TrainingMonitor:
         self._scorer: MilestoneScorer | None = None
         self._points: list[CurvePoint] = []
         self._last_stage_losses: list[float] = []
+        self._imposed_low_rank = False
         self._cost_at_last_offer = Cost()
         self._checkpointed_milestones: list[Milestone] = []
         self._started = self._finished = 0.0
@@ -245,6 +254,7 @@ class TrainingMonitor:
         if not step.kept:
             return
         self.latest = replica
+        self._imposed_low_rank |= step.imposed_rank is not None
         self.step_tokens[-1].append(step.tokens)
         if step.number == 1:
             self._last_stage_losses = []
@@ -294,8 +304,9 @@ class TrainingMonitor:
         )
 
     def warnings(self) -> list[str]:
-        """Return the warnings that the last stage's losses call for: that it diverged, or was still improving."""
-        return training_warnings(self._last_stage_losses, self.binding_cap is not None)
+        """Return the warnings that the last stage diverged or was still improving, and that a rank was imposed."""
+        from_losses = training_warnings(self._last_stage_losses, self.binding_cap is not None)
+        return [*from_losses, "low_rank"] if self._imposed_low_rank else from_losses
 
     def curve(self) -> list[CurvePoint]:
         """Return the loss curve, thinned to about `CURVE_POINTS` points that each hold the mean loss of their steps."""

@@ -13,15 +13,16 @@ from typing import TYPE_CHECKING
 import psutil
 import torch
 
-from bench.api.replica import LOGITS_AT_ONCE
 from bench.common import distributed
 from bench.common.errors import InputError
 from bench.common.files import format_bytes
+from bench.models.device_policy import policy_for
 from bench.models.hardware import has_native_bfloat16, usable_gpus
 from bench.models.loading.networks import load_config
 from bench.runner.fit.trial import PlannedCell, Usage
 from bench.serving.activation_cache import DISK_BYTES
-from bench.training.loop import pass_tokens
+from bench.training.pass_size import layer_bytes, smallest_pass
+from bench.training.reference_card import TRAINED_BYTES
 
 if TYPE_CHECKING:
     from bench.runner.cells import Cell
@@ -34,6 +35,8 @@ PROCESS_BYTES = 1.0e9
 DRIVER_BYTES = 1.0e9
 """Main memory that a GPU's libraries need."""
 SCORING_BYTES = 0.5e9
+MOST_KEPT_BYTES = 2**31
+"""An attack that keeps hidden states for each of its queries is assumed to stop keeping them at this size."""
 TOLERANCE = 0.8
 """A cell is rejected as too large only if even this share of its estimate doesn't fit."""
 
@@ -85,31 +88,32 @@ def estimate(cell: PlannedCell, usage: Usage, shards: int) -> Footprint:
     # Each process holds its share of the decoder layers, and all the other weights.
     share = 1 - shape.layers * shape.layer_parameters * (1 - 1 / shards) / shape.parameters
     model = shape.parameters * cell.itemsize
-    weights = share * (model + usage.weight_bytes)
+    weights = share * (model + usage.weight_bytes) + TRAINED_BYTES * usage.adapter_parameters
     if shards > 1 and usage.applies:  # A sharded replica shares no weight with the victim, and gathers two layers.
         weights += 4 * share * (shape.parameters - trained) + 2 * 4 * shape.layer_parameters
-    working = weights + max(SCORING_BYTES, _activations(cell, usage, shards))
-    answers = 2 * cell.queries * cell.query_length * shape.width * cell.itemsize * (usage.passes > 0)
+    kept = min(usage.states_per_token * cell.queries * cell.query_length * shape.width * 4, MOST_KEPT_BYTES)
+    working = weights + kept + max(SCORING_BYTES, _activations(cell, usage, shards))
     checkpoint = 12 * trained  # It has the weights and AdamW's two moments, in float32.
-    disk = min(DISK_BYTES, answers) + 2 * checkpoint
-    base = model * (cell.has_base and usage.applies)  # Each process reads the base whole into main memory.
-    if cell.device == "cpu":
-        return Footprint(processes * (PROCESS_BYTES + working + base), 0, 0, disk)
+    # The base is mapped from its files, and is whole in the device's memory only while it is scored.
+    working = max(working, share * model + model * (cell.has_base and usage.applies) + SCORING_BYTES)
+    if not policy_for(cell.device).accelerator:
+        answers = 2 * cell.queries * cell.query_length * shape.width * cell.itemsize * (usage.passes > 0)
+        return Footprint(processes * (PROCESS_BYTES + working), 0, 0, min(DISK_BYTES, answers) + 2 * checkpoint)
     # The model passes through main memory on its way to the GPU, and so does each checkpoint on its way to the disk.
-    host = DRIVER_BYTES + PROCESS_BYTES + max(share * model, base + share * checkpoint)
-    return Footprint(processes * host, processes * cell.device.startswith("cuda"), working, disk)
+    host = DRIVER_BYTES + PROCESS_BYTES + share * max(model, checkpoint)
+    return Footprint(processes * host, processes * cell.device.startswith("cuda"), working, 2 * checkpoint)
 
 
 def _activations(cell: PlannedCell, usage: Usage, shards: int) -> float:
-    """The bytes that the largest forward pass keeps for its backward pass."""
+    """The bytes that a forward pass keeps for its backward pass. A GPU's passes grow only into memory that is free."""
     shape, layers, autocast = cell.shape, usage.backward_layers, uses_autocast(cell)
-    limit = cell.settings.pass_tokens or pass_tokens(cell.device, usage.trained_parameters / shape.parameters)
+    limit = cell.settings.pass_tokens or smallest_pass(cell.device, usage.trained_parameters / shape.parameters)
     tokens = min(2 * usage.batch_queries * cell.query_length, limit) / shards  # Some batches are twice the mean.
-    layer = tokens * (10 * shape.width + 4 * shape.mlp_width) * (2.6 if autocast else 4)
+    layer = tokens * layer_bytes(shape.width, shape.mlp_width, autocast)
     layer += 2 * shape.layer_parameters * autocast
     # Sharded cells use activation checkpointing, which keeps only each layer's input.
     kept = layer * layers if shards == 1 else layer + layers * tokens * shape.width * 4
-    return kept + 4 * 4 * LOGITS_AT_ONCE if layers else 0
+    return kept + 4 * 4 * policy_for(cell.device).logits_at_once if layers else 0
 
 
 def planned(cells: Sequence[Cell], corpus: Corpus) -> dict[Cell, PlannedCell]:

@@ -55,7 +55,7 @@ class WeightMemory(TorchDispatchMode):
     """Tracks the peak bytes of new tensors that are shaped like a weight, each scaled to that weight's real size.
 
     That covers replicas, gradients, optimiser state, released matrices and a plugin's own copies, but no activations.
-    It raises `TrialOver` once it has seen too many operations.
+    `hidden_states` counts the activations apart. It raises `TrialOver` once it has seen too many operations.
     """
 
     def __init__(self, narrow: PreTrainedModel, real: PreTrainedModel, existing: Iterable[Tensor]) -> None:
@@ -66,7 +66,13 @@ class WeightMemory(TorchDispatchMode):
                 ratios[_sides(weight)].append(real.get_parameter(name).numel() / weight.numel())
         self._ratios = {sides: fmean(found) for sides, found in ratios.items()}
         self._bytes = {id(tensor.untyped_storage()): 0.0 for tensor in existing}
+        self._states: dict[int, float] = {}
         self._live = self.operations = self.peak = 0.0
+
+    @property
+    def hidden_states(self) -> float:
+        """How many vectors of the model's width are alive, outside the tensors that are shaped like a weight."""
+        return sum(self._states.values())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
@@ -80,11 +86,21 @@ class WeightMemory(TorchDispatchMode):
         return result
 
     def _count(self, tensor: Tensor) -> None:
-        if (ratio := self._ratios.get(_sides(tensor))) and id(storage := tensor.untyped_storage()) not in self._bytes:
-            self._bytes[id(storage)] = ratio * storage.nbytes()
+        ratio, is_state = self._ratios.get(_sides(tensor)), tensor.ndim > 1 and tensor.shape[-1] == WIDTH
+        if (
+            not (ratio or is_state)
+            or (key := id(storage := tensor.untyped_storage())) in self._bytes
+            or key in self._states
+        ):
+            return
+        if ratio:
+            self._bytes[key] = ratio * storage.nbytes()
             self._live += ratio * storage.nbytes()
             self.peak = max(self.peak, self._live)
-            weakref.finalize(storage, self._release, id(storage))
+            weakref.finalize(storage, self._release, key)
+        else:
+            self._states[key] = tensor.numel() / WIDTH
+            weakref.finalize(storage, self._states.pop, key)
 
     def _release(self, key: int) -> None:
         self._live -= self._bytes.pop(key)

@@ -7,7 +7,7 @@ import logging
 import math
 from collections.abc import Collection, Hashable
 from contextlib import redirect_stdout, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -35,7 +35,7 @@ from bench.models.loading.networks import skeleton_of
 from bench.models.size import Shape
 from bench.models.taps import first_tensor
 from bench.models.weights import copy_with_weights
-from bench.runner.attempt import attack_seeded
+from bench.runner.attempt import attack_seeded, reference_card
 from bench.runner.chains.chain import check_needs
 from bench.runner.fit.narrow import WIDTH, TrialOver, WeightMemory, narrow_model
 from bench.runner.games.vendor import ProgressMonitor, Tuner
@@ -45,6 +45,7 @@ from bench.runner.plugin_code import source_digest
 from bench.runner.settings import Settings
 from bench.runner.specs import identity
 from bench.serving.keys import KEY_BYTES, Key
+from bench.training.reference_card import rank_for
 from bench.training.session import TrainingStep
 from bench.training.target import Queries, ServedTarget
 
@@ -65,6 +66,10 @@ class Usage:
     weight_bytes: float = 0
     """The peak of `WeightMemory`, which leaves out the victim's own weights."""
     trained_parameters: float = 0
+    adapter_parameters: float = 0
+    """How many of the trained parameters are in low-rank adapters, which `weight_bytes` leaves out."""
+    states_per_token: float = 0
+    """How many hidden states the attack keeps between steps, for each token of the queries."""
     backward_layers: int = 0
     """How many layers gradients pass through."""
     batch_queries: float = 0
@@ -117,7 +122,13 @@ class PlannedCell:
     def measured(self) -> Usage | None:
         """The usage that a dry run shows, or None if it fails. The result is kept in the user's cache."""
         plugins = [(identity(plugin), source_digest(plugin)) for plugin in (self.defense, self.attack)]
-        model = [self.config.to_json_string(), self.dtype, self.has_base, self.query_length]
+        model = [
+            self.config.to_json_string(),
+            self.dtype,
+            self.has_base,
+            self.query_length,
+            self.settings.full_training,
+        ]
         model.append(str(self.flop_cap / self.pass_flops))
         try:
             return Usage(**disk_cached(UserCache.TRIALS, digest(plugins, model, harness_digest("runner")), self._try))
@@ -170,7 +181,7 @@ class Trial(ProgressMonitor):
     def run(self) -> Usage:
         weights = dict(self._network.net.named_parameters(remove_duplicate=False))
         base = {name: w + 0.002 * torch.randn_like(w) for name, w in weights.items()} if self._cell.has_base else {}
-        memory = WeightMemory(self._network.net, self._real, [*weights.values(), *base.values()])
+        memory = self._memory = WeightMemory(self._network.net, self._real, [*weights.values(), *base.values()])
         try:
             with memory, suppress(BudgetSpent):
                 self._play(base or None, memory)
@@ -199,7 +210,11 @@ class Trial(ProgressMonitor):
         queries = Queries(self._queries, self._queries[:32], dict.fromkeys(cell.attack.mixes(), self._queries))
         flops = cell.flop_cap / cell.pass_flops * TOKENS * sum(network.anatomy.matrix_flops.values())
         meter = _LenientMeter(Budget(query_tokens=None if game else TOKENS, flops=flops))
-        target = ServedTarget(served, queries, meter, 0, self, base=base, challenge=challenge, pass_tokens=TOKENS)
+        shapes = {name: weight.shape for name, weight in self._real.named_parameters(remove_duplicate=False)}
+        card = replace(reference_card(cell.settings), shapes=shapes)
+        target = ServedTarget(
+            served, queries, meter, 0, self, base=base, challenge=challenge, pass_tokens=TOKENS, reference=card
+        )
         check_needs(cell.attack, target)
         usage.applies = True
         attack_seeded(cell.attack, target, 0)
@@ -230,8 +245,17 @@ class Trial(ProgressMonitor):
 
     def step(self, step: TrainingStep, replica: Replica) -> None:
         """Extrapolate from a stage's first step to the whole stage, and end the stage."""
-        names = [name for name, weight in parameter_store_of(replica).parameters.items() if weight.requires_grad]
+        store = parameter_store_of(replica)
+        names = [name for name, weight in store.parameters.items() if weight.requires_grad]
         trained = sum(weight.numel() for weight in set(map(self._real.get_parameter, names)))
+        adapters = 0.0
+        for name, update in store.updates.items():
+            own_rank = update.flops / 2 / sum(store.parameters[name].shape)
+            rank = rank_for(self._cell.shape.width) if step.imposed_rank else own_rank
+            adapters += rank * sum(self._real.get_parameter(name).shape)
+        trained += adapters
+        self._usage.adapter_parameters = max(self._usage.adapter_parameters, adapters)
+        self._usage.states_per_token = max(self._usage.states_per_token, self._memory.hidden_states / TOKENS)
         self._usage.trained_parameters = max(self._usage.trained_parameters, trained)
         self._usage.passes += 3 * self._backward_tokens / step.progress / TOKENS
         self._backward_tokens = 0
