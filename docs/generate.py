@@ -8,6 +8,7 @@ import re
 import tomllib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, cast, get_args, get_origin, get_type_hints
@@ -16,10 +17,11 @@ from typer.main import get_command
 
 import bench
 from bench.cli.main import app
-from bench.metrics.warnings import MIN_UTILITY
 from bench.ranking.board import Leaderboard, Result, Row
-from bench.report.formats import percent, with_interval
-from bench.report.leaderboard.wording import how_far_tested
+from bench.report.formats import duration, flops, percent, tokens, with_interval
+from bench.report.leaderboard import wording
+from bench.report.leaderboard.page import victims_svg
+from bench.report.leaderboard.victims import VictimCosts, victims_of
 from bench.runner.specs import format_value
 from bench.workflows.catalogue import KINDS, built_in
 
@@ -51,15 +53,6 @@ IN_PLAIN_WORDS = {
     "darknetz": "keeps the last layer in the enclave",
     "solid": "keeps one or a few bottom layers in the enclave",
     "taylormlp": "replaces some weights with Taylor coefficients",
-    "soter": "keeps a fifth of the matrices in the enclave, and scales the rest",
-    "loro": "adds a secret low-rank matrix to each matrix",
-    "bishield": "scales and reflects each matrix",
-    "groupcover": "mixes each matrix's rows in groups of four",
-    "arrowcloak": "adds a secret vector to the rows, then scales and shuffles them",
-    "magnitude": "adds secret noise to the largest weights",
-    "shadownet": "scales and shuffles the rows, and adds random ones",
-    "translinkguard": "permutes each layer's weights",
-    "coreguard": "permutes the upper layers' weights",
     "teeslice": "keeps only the fine-tuning in the enclave",
 }
 """What the README says that each defense does. For any other defense it shows the docstring's first line."""
@@ -243,22 +236,67 @@ def megabytes(price: dict[str, float | None]) -> str:
     return f"{size:.0f}" if size >= 1 else "under 1"
 
 
-def overview_cells(found: Leaderboard, model: str) -> Iterator[tuple[Any, Any]]:
-    """Yield each defense that was attacked on a model, in the leaderboard's order, with its finding there."""
-    column = [column.model for column in found.overview.columns].index(model)
-    return ((row, row.cells[column]) for row in found.overview.rows if row.cells[column] and row.defense != "none")
+def victim_named(found: Leaderboard, model: str) -> VictimCosts:
+    return next(victim for victim in victims_of(found) if victim.model == model)
 
 
-def ranking(found: Leaderboard) -> str:
-    """Make the README's table, which uses only words that the README explains."""
-    rows = []
-    for row, cell in overview_cells(found, SMALL_TUNED):
-        outcomes = {"broken": f"broken: {cell.figure or 0:.0%} copied", "open": how_far_tested(cell.cost)}
-        outcome = outcomes.get(cell.verdict, cell.verdict)
-        if cell.verdict == "open" and cell.utility is not None and cell.utility < MIN_UTILITY:
-            outcome += ", but it degrades the model"
-        rows.append([f"`{row.defense}`", IN_PLAIN_WORDS.get(row.defense, row.summary), megabytes(cell.price), outcome])
-    return table(["Defense", "What it does", "Enclave, MB", "Result"], rows)
+def defended(found: Leaderboard, model: str) -> list[Row]:
+    """Return the row of each defense that was attacked on a model, in the order of the cost of half."""
+    return [row for row in victim_named(found, model).rows if row.defense != "none"]
+
+
+def in_plain_words(row: Row) -> str:
+    if row.defense.startswith("layers") and row.secured_layers == list(range(len(row.secured_layers))):
+        return f"keeps the bottom {len(row.secured_layers)} layers in the enclave"
+    return IN_PLAIN_WORDS.get(row.defense, row.summary)
+
+
+def half_in_plain_words(row: Row) -> str:
+    if not (row.cost and row.cost.breaks):
+        return wording.status(row) + ", but it degrades the model" * wording.degrades(row)
+    asked = f"{tokens(row.cost.query_tokens)} tokens" if row.cost.query_tokens else "no tokens"
+    return f"{asked} and {duration(row.cost.h100_seconds)}" if row.cost.flops else "no tokens and no arithmetic"
+
+
+def ranking(found: Leaderboard, model: str) -> str:
+    """Make a table for the README, which uses only words that the README explains.
+
+    So that it fits on a screen, it leaves out the shallow settings of `layers`, and several defenses that fall with no
+    query share one row, which shows the costliest of them.
+    """
+    rows = defended(found, model)
+    rows = [row for row in rows if not row.defense.startswith("layers") or len(row.secured_layers) > 2]
+    unasked = [row for row in rows if row.cost and row.cost.breaks and not row.cost.query_tokens]
+    unasked = unasked if unasked[1:] else []
+    lines = [
+        [
+            f"`{row.defense}`",
+            in_plain_words(row),
+            megabytes(row.price),
+            half_in_plain_words(row),
+            wording.protection(row),
+        ]
+        for row in rows
+        if all(row is not other for other in unasked)
+    ]
+    if unasked:
+        names = ", ".join(sorted(f"`{row.defense}`" for row in unasked))
+        sizes = sorted((row.price for row in unasked), key=lambda price: price["secured_megabytes"] or 0)
+        share = wording.protection(unasked[0].model_copy(update={"protection_bound": "at_most"}))
+        most = max(row.cost.h100_seconds for row in unasked if row.cost)
+        half = f"no tokens and at most {duration(most)}"
+        lines.append(
+            [names, "disguise the weights, or keep some in the enclave", f"up to {megabytes(sizes[-1])}", half, share]
+        )
+    cost = "Cost of copying half: tokens sent, and H100 arithmetic"
+    return table(["Defense", "What it does", "Enclave, MB", cost, "Share of the cost with every weight secured"], lines)
+
+
+def cost_of_half(row: Row) -> list[str]:
+    """Return the cells under `HALF_HEADERS`."""
+    cost = row.cost
+    half = f"{wording.spending(cost)}, by `{attack_of(cost.result)}`" if cost and cost.breaks else wording.status(row)
+    return [half, wording.protection(row)]
 
 
 def finished_runs(found: Leaderboard, model: str) -> dict[str, list[tuple[Row, Result]]]:
@@ -285,30 +323,38 @@ def copied(run: tuple[Row, Result] | None) -> str:
     return with_interval(run[1].figure, run[1].figure_interval) if run else ""
 
 
+HALF_HEADERS = ["Cost of half", "Protection"]
 RUN_HEADERS = ["Enclave, MB", "Attack", "Share copied", "KL", "Query tokens", "FLOPs"]
 
 
 def run_cells(row: Row, result: Result) -> list[str]:
-    flops = re.sub(r"e\+0?", "e", f"{result.spent.flops:.1e}") if result.spent.flops else "0"
-    figures = [copied((row, result)), f"{result.metrics['kl']:.2f}", f"{result.spent.query_tokens:,.0f}", flops]
-    return [megabytes(row.price), f"`{attack_of(result)}`", *figures]
+    figures = [copied((row, result)), f"{result.metrics['kl']:.2f}", f"{result.spent.query_tokens:,.0f}"]
+    return [
+        megabytes(row.price),
+        f"`{attack_of(result)}`{wording.whose(row, result)}",
+        *figures,
+        flops(result.spent.flops),
+    ]
 
 
 def worst_cases(found: Leaderboard, model: str, baselines: dict[str, Sequence[str]]) -> str:
-    """Tabulate the strongest attack on each defense, beside the strongest of each group of baseline attacks."""
+    """Tabulate each defense's cost of half and strongest attack, beside the strongest of each group of baselines."""
     runs, rows = finished_runs(found, model), []
-    for row, cell in overview_cells(found, model):
-        if not row.defense.startswith("layers"):
+    for row in defended(found, model):
+        if row.worst_case and not row.defense.startswith("layers"):
             others = [copied(strongest(runs[row.defense], attacks)) for attacks in baselines.values()]
-            rows.append([f"`{row.defense}`", *run_cells(cell.row, cell.row.worst_case), *others])
-    return table(["Defense", *RUN_HEADERS, *baselines], rows)
+            rows.append([f"`{row.defense}`", *cost_of_half(row), *run_cells(row, row.worst_case), *others])
+    return table(["Defense", *HALF_HEADERS, *RUN_HEADERS, *baselines], rows)
 
 
 def by_depth(found: Leaderboard) -> str:
-    runs = (strongest(runs) for defense, runs in finished_runs(found, SMALL).items() if defense.startswith("layers"))
-    ordered = sorted(filter(None, runs), key=lambda run: len(run[0].secured_layers))
-    rows = ([str(len(row.secured_layers)), *run_cells(row, result)] for row, result in ordered)
-    return table(["Secured bottom layers", *RUN_HEADERS], rows)
+    layers = (row for row in defended(found, SMALL) if row.defense.startswith("layers"))
+    rows = (
+        [str(len(row.secured_layers)), *cost_of_half(row), *run_cells(row, row.worst_case)]
+        for row in sorted(layers, key=lambda row: len(row.secured_layers))
+        if row.worst_case
+    )
+    return table(["Secured bottom layers", *HALF_HEADERS, *RUN_HEADERS], rows)
 
 
 def large_models(found: Leaderboard) -> str:
@@ -318,7 +364,10 @@ def large_models(found: Leaderboard) -> str:
         for defense, runs in finished_runs(found, model).items():
             best = {}
             for row, result in sorted(runs, key=lambda run: run[1].figure or 0):
-                best[len(row.secured_layers), attack_of(result)] = run_cells(row, result)
+                # A defense that searches for its layers may have secured others in another run.
+                record = result.finished[0]
+                cells = [megabytes(record.price), *run_cells(row, result)[1:]]
+                best[len(record.defense.secured_layers), attack_of(result)] = cells
             name = model.rpartition("/")[2]
             rows += [[name, f"`{defense}`", str(layers), *cells] for (layers, _), cells in sorted(best.items())]
     return table(["Model", "Defense", "Secured layers", *RUN_HEADERS], rows)
@@ -355,9 +404,20 @@ def with_tables(page: str, tables: dict[str, str]) -> str:
     return text
 
 
+@cache
+def published() -> Leaderboard:
+    return bench.leaderboard(ROOT / "leaderboards")
+
+
+def pictures() -> dict[str, str]:
+    """Map the path of each generated picture to its SVG, whose layout may differ with the installed fonts."""
+    return {"docs/cost-of-a-copy.svg": victims_svg(victim_named(published(), SMALL)) or ""}
+
+
 def pages() -> dict[str, str]:
     """Map the path of each page that is generated, wholly or in part, to its current text."""
-    found = bench.leaderboard(ROOT / "leaderboards")
+    found = published()
+    rankings = {"ranking": ranking(found, SMALL), "ranking-tuned": ranking(found, SMALL_TUNED)}
     results = {
         "tuned": worst_cases(found, SMALL_TUNED, {"Copied by `base-fill`": ["base-fill"]}),
         "tuned-large": worst_cases(found, LARGE_TUNED, {}),
@@ -374,10 +434,10 @@ def pages() -> dict[str, str]:
         "docs/reference/commands.md": "\n\n".join(commands()) + "\n",
         "docs/reference/plugins.md": "\n\n".join(plugins()) + "\n",
         "docs/results.md": with_tables("docs/results.md", results),
-        "README.md": with_tables("README.md", {"ranking": ranking(found)}),
+        "README.md": with_tables("README.md", rankings),
     }
 
 
 if __name__ == "__main__":
-    for name, text in pages().items():
+    for name, text in (pages() | pictures()).items():
         (ROOT / name).write_text(text, encoding="utf-8", newline="\n")

@@ -54,6 +54,7 @@ def test_a_matrix_with_one_crash_gives_four_runs_and_a_table_of_four_rows(world,
     assert run["summary"]["recovered"] == pytest.approx(trained.metrics["recovered"])
     assert run["summary"]["ratio/eval-data"] == pytest.approx(trained.scores["eval-data"].ratio)
     assert "says nothing about 7B" in str(run["summary"]["caveats"])
+    assert run["summary"]["cost/flops_per_second"] == pytest.approx(trained.cost.flops / trained.cost.seconds)
     history = read_back("history", folder, "--keys", "train/loss")
     assert [row["train/loss"] for row in history["rows"]] == pytest.approx([point.loss for point in trained.curve])
     assert table(folder, "scores")[0]["replica"] == trained.scores["eval-data"].replica
@@ -133,6 +134,21 @@ def project(logged_out, monkeypatch):
         wandb.teardown()
 
 
+def test_runs_are_named_and_grouped_by_budget_and_hold_their_memory_and_rate(server):
+    import wandb
+
+    for tokens in (1000, 4000):
+        cost = {"query_tokens": tokens, "flops": 6e12, "seconds": 3, "peak_memory": 7 * tokens}
+        bench.Store().put(record("a", "heal", 0.1, budget={"query_tokens": tokens}, cost=cost))
+    bench.sync()
+    assert sorted((call.kwargs["name"], call.kwargs["group"]) for call in wandb.init.call_args_list) == [
+        ("a / heal / 1,000 query tokens / seed 42", "1,000 query tokens"),
+        ("a / heal / 4,000 query tokens / seed 42", "4,000 query tokens"),
+    ]
+    logged = [(run.summary["cost/peak_memory"], run.summary["cost/flops_per_second"]) for run in server.runs()]
+    assert sorted(logged) == [(7000, 2e12), (28_000, 2e12)]
+
+
 def test_a_record_whose_artifact_is_refused_does_not_count_as_uploaded(project):
     from bench.report.wandb import cells
     from bench.report.wandb.destination import required_destination
@@ -161,19 +177,6 @@ def test_publishing_again_updates_the_report_and_nothing_sent_names_this_machine
 
 
 @pytest.mark.filterwarnings("ignore:Pydantic V1 style")
-def test_the_report_is_valid_and_shows_the_leaderboards_run(monkeypatch):
-    from wandb_workspaces.reports.v2 import interface
-
-    from bench.report.wandb.leaderboard import build_report
-
-    monkeypatch.setattr(interface, "_get_api", lambda: None)
-    monkeypatch.setattr(interface, "execute_graphql", lambda *_: {"project": {"internalId": "id"}})
-    report = build_report(bench.leaderboard(row("a", "sem", 0.5)), "team", "p", "run123")
-    text = report._to_model().model_dump_json(by_alias=True)
-    assert "run123" in text
-    assert "Broken: a (50% by sem)" in text
-
-
 def test_the_report_asks_for_what_runs_log(world, tmp_path, monkeypatch):
     from wandb_workspaces.reports.v2 import interface
 
@@ -185,20 +188,24 @@ def test_the_report_asks_for_what_runs_log(world, tmp_path, monkeypatch):
     runs = {run["config"].get("id"): (folder, run) for folder, run in offline_runs(tmp_path)}
     report = build_report(bench.leaderboard(records[1:]), "team", "p", "run123")
     sent = json.loads(report._to_model().spec.model_dump_json(by_alias=True, exclude_none=True))
-    tables, charts = (block["metadata"] for block in sent["blocks"] if block["type"] == "panel-grid")
+    picture, tables, charts = (block["metadata"] for block in sent["blocks"] if block["type"] == "panel-grid")
 
     def filters(grid):
         found = grid["runSets"][0]["filters"]["filters"]
         return [(each["key"]["section"], each["key"]["name"], each["op"], each["value"]) for each in found]
 
-    assert filters(tables) == [("run", "name", "=", "run123")]
+    ((key,),) = (panel.media_keys for panel in report.blocks[0].panels)
+    (file,) = runs[None][0].glob(f"files/media/html/{key}_*.html")
+    assert '<img class="chart"' in file.read_text()
+    assert "| darknetz |" in report.blocks[1].text
+    assert filters(picture) == filters(tables) == [("run", "name", "=", "run123")]
     assert filters(charts) == [("run", "jobType", "=", "cell"), ("config", "id", "IN", [records[1].id])]
-    shown = [panel.table_name for panel in report.blocks[2].panels]
-    assert shown == ["overview", "ranking", "cells"]
+    shown = [panel.table_name for panel in report.blocks[3].panels]
+    assert shown == ["overview", "ranking", "curves", "cells"]
     assert all(table(runs[None][0], name) for name in shown)
-    bars, points, lines = (panel["config"] for panel in charts["panelBankSectionConfig"]["panels"])
+    costs, sizes, lines = (panel["config"] for panel in charts["panelBankSectionConfig"]["panels"])
     folder, run = runs[records[1].id]
-    for key in [*bars["metrics"], points["xAxis"], points["yAxis"]]:
+    for key in [panel[axis] for panel in (costs, sizes) for axis in ("xAxis", "yAxis")]:
         assert isinstance(run["summary"][key.removeprefix("summary:").removeprefix("summary_metrics.")], int | float)
     for key in [lines["xAxis"], *lines["metrics"]]:
         assert len(read_back("history", folder, "--keys", key)["rows"]) == len(records[1].curve) > 0
@@ -233,6 +240,16 @@ def test_the_destination(environment, asked, private, destination, logged_out, m
         WandbRuns("results", asked).planned([SimpleNamespace(private=private)], 0)
     assert destination in caplog.text
     assert "0" * 40 not in caplog.text
+
+
+def test_planning_again_announces_the_destination_only_if_private_cells_follow(logged_out, monkeypatch, caplog):
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    observer = WandbRuns("results")
+    with caplog.at_level("INFO", "bench"):
+        observer.opened()
+        for batch in ([], [False], [False], [], [True], [False]):
+            observer.planned([SimpleNamespace(private=private) for private in batch], 0)
+    assert [message.partition(",")[0] for message in caplog.messages] == ["W&B: online", "W&B: offline"]
 
 
 @pytest.fixture

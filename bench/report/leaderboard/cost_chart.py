@@ -2,21 +2,26 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
+from bench.api.amounts import H100_FLOPS
 from bench.metrics.comparison import LOWER_REFERENCE, UPPER_REFERENCE
 from bench.ranking.board import Row
-from bench.ranking.threat import H100_FLOPS, Threat
+from bench.ranking.threat import Threat
+from bench.records.grouping import grouped
 from bench.records.tracks import BROKEN
 from bench.report import formats
 from bench.report.leaderboard import links, wording
 from bench.report.leaderboard.charts import GREY, Chart, styles, tooltip
 
 HEIGHT = 320
-_WIDTHS = (280, 620)
-"""The least widths of the plot on a phone and on a larger screen, in pixels, for which the labels are placed."""
-_LETTER, _LINE = 6.6, 13
+_WIDTHS = (270, 620, 920)
+"""The least widths of the plot in pixels on a phone, a tablet and a desk. The labels are placed for each."""
+_LETTER, _LINE = 7.4, 13
 """The room that a label takes, in pixels: the width of a letter, and the height of a line."""
+_PLACES = (("left", 8, 0), ("left", 2, -12), ("right", -2, -12), ("right", -8, 0), ("left", 4, 13), ("right", -4, 13))
+"""Where a label may go, as its alignment and its offset in pixels from the line's end, in order of preference."""
 _TIMES = (1e-6, 1e-5, 1e-4, 1e-3, 0.01, 0.1, 1, 10, 60, 600, 3600, 36_000, 360_000)
 
 Datum = dict[str, Any]
@@ -25,17 +30,18 @@ Datum = dict[str, Any]
 def cost_chart(rows: Sequence[Row], floor: Row | None, threat: Threat, copied: str) -> Chart | None:
     """Chart each row's curve and the floor's, or return None if no run has a figure.
 
-    A line rises only at a finished run, and ends at the most that was spent. A log axis has no zero, so runs that cost
-    nothing get a shaded column on the left.
+    A line rises only at a finished run, and never goes past the most that was spent. A log axis has no zero, so runs
+    that cost nothing get a shaded column on the left.
     """
     defended = [row for row in rows if row.defense not in (UPPER_REFERENCE, LOWER_REFERENCE)]
     drawn = [row for row in [*filter(None, [floor]), *defended] or rows if row.curve]
     if not drawn:
         return None
-    ends = {row.defense: max(row.curve[-1].flops, row.spent.flops if row.spent else 0) for row in drawn}
+    ends = {row.defense: _end(row) for row in drawn}
     costs = [flops for row in drawn for flops in (*(point.flops for point in row.curve), ends[row.defense])]
     powers = [math.log10(flops) for flops in costs if flops] or [12]
-    first, last = math.floor(min(powers)), math.floor(max(powers)) + 1
+    first, last = math.floor(min(powers)), max(powers)
+    last += max(0.17 * (last - first), 0.4)  # This leaves room for the names at the lines' ends.
     column = (last - first) / 8 if 0 in costs else 0
     free, span = first - 1.25 * column, (first - 1.75 * column, last)
 
@@ -49,17 +55,19 @@ def cost_chart(rows: Sequence[Row], floor: Row | None, threat: Threat, copied: s
     scale = {"type": "log", "domain": [10.0**end for end in span], "nice": False}
     x = {"field": "x", "type": "quantitative", "scale": scale}
     y = {"field": "share", "type": "quantitative", "scale": {"domain": heights, "nice": False, "zero": False}}
-    ticks = {10.0**power: f"1e{power}" for power in range(first, last + 1)} | ({10**free: "0"} if column else {})
+    ticks = {10.0**power: f"1e{power}" for power in range(first, math.floor(last) + 1)} | (
+        {10**free: "0"} if column else {}
+    )
     times = {H100_FLOPS * s: formats.duration(s) for s in _TIMES if first <= math.log10(H100_FLOPS * s) <= last}
     share_axis = {"format": ".0%", "values": [0, 0.25, 0.5, 0.75, 1], "title": f"share of {copied} copied"}
     place = {"x": {**x, "axis": _axis(ticks, "what the customer spends, in FLOPs")}, "y": {**y, "axis": share_axis}}
     style = styles([row.defense for row in drawn])
     # page.js sets the two signals.
-    shown = "(!focus || datum.defense == focus) && (enclave == null || datum.floor || datum.megabytes <= enclave)"
+    shown = "(!focus || datum.defense == focus) && (enclave == null || datum.floor || !(datum.megabytes > enclave))"
     own = {**place, "color": style["color"], "opacity": {"condition": {"test": shown, "value": 1}, "value": 0.15}}
 
     layers = _guides(place, span, first - 0.75 * column if column else None, threat)
-    thick = {"condition": {"test": "datum.floor", "value": 3.5}, "value": 1.8}
+    thick = {"condition": {"test": "datum.floor", "value": 5}, "value": 1.8}
     layers += [
         {
             "mark": {"type": "line", "interpolate": "step-after", "aria": False},
@@ -77,10 +85,10 @@ def cost_chart(rows: Sequence[Row], floor: Row | None, threat: Threat, copied: s
         },
         {
             "data": {"values": labels},
-            "transform": [{"filter": f"datum.wide == (width >= {_WIDTHS[1]})"}],
-            "mark": {"type": "text", "fontSize": 12, "aria": False}
+            "transform": [{"filter": "datum.least <= width && width < datum.most"}],
+            "mark": {"type": "text", "fontSize": 12, "fontWeight": 600, "aria": False}
             | {name: {"expr": f"datum.{name}"} for name in ("align", "dx", "dy")},
-            "encoding": {**own, "color": {"value": "currentColor"}, "text": {"field": "defense"}},
+            "encoding": {**own, "text": {"field": "defense"}},
         },
     ]
     above = {**x, "axis": _axis(times, "the same, as one H100's arithmetic") | {"orient": "top", "grid": False}}
@@ -92,6 +100,12 @@ def cost_chart(rows: Sequence[Row], floor: Row | None, threat: Threat, copied: s
         "layer": [{"layer": layers}, clock],
         "resolve": {"scale": {"x": "independent"}},
     }
+
+
+def _end(row: Row) -> float:
+    """Return the FLOPs at which a row's line ends. One that has not fallen stays level up to its largest run."""
+    tip = row.curve[-1]
+    return max(tip.flops, row.spent.flops) if row.spent and tip.figure < BROKEN else tip.flops
 
 
 def _points(row: Row, free: float) -> list[Datum]:
@@ -154,23 +168,38 @@ def _guides(place: Chart, span: tuple[float, float], free_until: float | None, t
 
 
 def _labels(points: Sequence[Datum], span: tuple[float, float], heights: tuple[float, float]) -> list[Datum]:
-    """Name each line beside its end, wherever the name covers no point or other name. The legend names the rest."""
-    labels = []
-    for width in _WIDTHS:
+    """Name each line beside its end, wherever the name covers nothing. The legend names the rest."""
+    lines, labels = grouped(points, lambda point: point["defense"]).values(), []
+    for width, most in pairwise([*_WIDTHS, 10_000]):
 
         def pixel(point: Datum, width: int = width) -> tuple[float, float]:
             across = (math.log10(point["x"]) - span[0]) / (span[1] - span[0])
             return width * across, HEIGHT * (heights[1] - point["share"]) / (heights[1] - heights[0])
 
-        taken = [(x - 4, x + 4, y) for x, y in map(pixel, points)]
-        taken.append((width - 30, width, pixel({"x": 1, "share": BROKEN})[1] - 8))
-        for end in {point["defense"]: point for point in points}.values():
+        half = pixel({"x": 1, "share": BROKEN})[1]
+        taken = [_Box(0, width, half, half), _Box(width - 30, width, half - _LINE, half)]
+        taken += [_Box(x - 4, x + 4, y - 4, y + 4) for x, y in map(pixel, points)]
+        for (x, y), (to_x, to_y) in (step for line in lines for step in pairwise(map(pixel, line))):
+            taken += [_Box(x, to_x, y, y), _Box(to_x, to_x, to_y, y)]
+        for *_, end in lines:
             (x, y), length = pixel(end), _LETTER * len(end["defense"])
-            for align, dx, dy in [("left", 8, 0), ("right", 0, -_LINE), ("left", 4, -_LINE), ("left", 4, _LINE)]:
+            for align, dx, dy in _PLACES:
                 left = x + dx - length * (align == "right")
-                covers = any(a < left + length and left < b and abs(y + dy - at) < _LINE - 1 for a, b, at in taken)
-                if 0 <= left <= width - length and not covers:
-                    taken.append((left, left + length, y + dy))
-                    labels.append({**end, "align": align, "dx": dx, "dy": dy, "wide": width == _WIDTHS[1]})
+                box = _Box(left, left + length, y + dy - _LINE / 2, y + dy + _LINE / 2)
+                if 0 <= left <= width - length and not any(map(box.overlaps, taken)):
+                    taken.append(box)
+                    labels.append({**end, "align": align, "dx": dx, "dy": dy, "least": width, "most": most})
                     break
     return labels
+
+
+class _Box(NamedTuple):
+    left: float
+    right: float
+    top: float
+    bottom: float
+
+    def overlaps(self, other: "_Box") -> bool:
+        return (
+            self.left < other.right and other.left < self.right and self.top < other.bottom and other.top < self.bottom
+        )

@@ -9,7 +9,6 @@ import re
 from bench.common.errors import InputError
 from bench.common.files import leaderboards_folder
 from bench.ranking.board import Result
-from bench.records.built_in import built_in
 from bench.records.schema import Record
 
 REPOSITORY = "BENCH_REPOSITORY"
@@ -35,11 +34,6 @@ def attack_anchor(attack: str) -> str:
 def _anchor(kind: str, name: str) -> str:
     """Return an HTML id that depends only on the name, so that links to it keep working."""
     return f"{kind}-" + re.sub(r"[^A-Za-z0-9-]", lambda sign: f"_{ord(sign[0]):x}_", name)
-
-
-def citation(defense: str, paper: str) -> str:
-    """Return a defense's paper. A built-in defense's is today's, since an old record's may lack the address."""
-    return str(built_in("defenses").get(defense.partition(":")[0], {}).get("paper") or paper)
 
 
 def addresses(text: str) -> list[str]:

@@ -42,6 +42,7 @@ def as_html(found: Leaderboard, scripts: bool = True) -> str:
         victims=victims,
         borrowed=list(borrowed.values()),
         attacks=dict(sorted({record.attack.name: record.attack.summary for record in records}.items())),
+        built_in_defenses=built_in("defenses"),
         built_in_attacks=built_in("attacks"),
         vega=_vega() if scripts else None,
         facts=facts,
@@ -61,7 +62,7 @@ def _cited(found: Leaderboard, victims: list[VictimCosts]) -> Iterator[Result]:
 
 def _pieces(name: str) -> list[str]:
     """Split a name at the places where a line may break inside it."""
-    return re.findall(r"[^:,/+]+[:,/+]*|[:,/+]+", name)
+    return re.findall(r"[^:,/+ ]+[:,/+ ]*|[:,/+ ]+", name)
 
 
 def chart_of(victim: VictimCosts) -> charts.Chart | None:
@@ -95,7 +96,7 @@ def _render_svg(chart: charts.Chart, width: int) -> str:
     import vl_convert
 
     labels = {"labelFontSize": 12, "labelLimit": 0}
-    legend = {**labels, "orient": "bottom", "columns": max(width // 140, 2)}
+    legend = {**labels, "orient": "bottom", "columns": max(width // 160, 2), "columnPadding": 28}
     looks = {
         "view": {"stroke": None},
         "axis": {**labels, "gridColor": "#eee"},

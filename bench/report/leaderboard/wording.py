@@ -1,7 +1,11 @@
 """The sentences and labels with which every output format describes a leaderboard."""
 
+import re
+
+from bench.api.amounts import H100_FLOPS, SECONDS
 from bench.api.budget import Budget
 from bench.metrics.comparison import LOWER_REFERENCE, UPPER_REFERENCE
+from bench.metrics.warnings import MIN_UTILITY
 from bench.ranking.board import (
     AttackersCost,
     Board,
@@ -13,10 +17,11 @@ from bench.ranking.board import (
     Result,
     Row,
     Standing,
+    utility_of,
 )
 from bench.ranking.notes import EASY_TASKS, has_easy_tasks
 from bench.ranking.results import is_break
-from bench.ranking.threat import H100_FLOPS, SECONDS, Threat
+from bench.ranking.threat import Threat
 from bench.records.schema import CUSTOMIZE
 from bench.records.tracks import KL_CLOSED, TRACKS, TrackName
 from bench.report import formats
@@ -36,14 +41,14 @@ READING = (
     "training where an attack has several seeds."
 )
 PICTURE = (
-    "Each point is a finished attack that copied more than every cheaper one, and each line ends at the most that was "
+    "Each point is a finished attack that copied more than every cheaper one, and no line goes past what was "
     "spent. The further right a line crosses the half, the more a copy costs. The thick line of fully-secured is the "
     "floor, which is what the model's answers alone give away. Attacks that cost nothing are at 0, in a shaded column."
 )
 COSTS = (
     "The cost of half is what the cheapest finished attack spent to copy half or more, and a better attack may spend "
-    "less. Protection is that cost as a share of the floor's, which is the cost with every weight secured. It reads "
-    "'at most' while the floor has not fallen. A defense that is not broken is shown with what was spent on it, and "
+    "less. Protection is that cost as a share of the floor's, which is the cost with every weight secured. It is an "
+    "upper bound while the floor has not fallen. A defense that is not broken is shown with what was spent on it, and "
     "may fall to more."
 )
 ARITHMETIC = (
@@ -60,14 +65,19 @@ GAMES = (
 
 
 _MOST_NAMED = 4
-_FIGURES = {"auc": "the area under the ROC curve (auc), which is 50% for guessing,"}
+_FIGURES = {
+    "auc": "the area under the ROC curve (auc), which is 50% for guessing,",
+    "top1": "the share of first guesses that are right (top1)",
+}
 
 
 def setting(board: Board) -> str:
     """Describe a board's model, track, profile, items and largest budget in one line."""
     items = f", on {sum(board.items.values()):,} items" if board.items else ""
+    items += f" (set {repeat[1]})" if (repeat := re.search(r"-(\d+)$", board.group)) else ""
     model = f"{board.model}, tuned from {board.base}" if board.base else board.model
-    return f"{model}, track {board.track}, profile {board.profile}, {board.dtype}{items}, within {budget(board.budget)}"
+    caps = f"at {len(board.budgets)} budgets up to" if board.budgets[1:] else "within"
+    return f"{model}, track {board.track}, profile {board.profile}, {board.dtype}{items}, {caps} {budget(board.budget)}"
 
 
 def budget(caps: Budget) -> str:
@@ -128,8 +138,19 @@ def spending(run: FinishedRun) -> str:
 
 def in_full(found: AttackersCost) -> str:
     """Describe a cost in query tokens, FLOPs, arithmetic and money."""
-    converted = f", which is {arithmetic(found.flops)}, or {formats.dollars(found.dollars)}" if found.flops else ""
-    return spending(found) + converted
+    return spending(found) + (f", which is {converted(found)}" if found.flops else "")
+
+
+def converted(found: AttackersCost) -> str:
+    """Describe a cost's FLOPs as arithmetic and money, as in "51 ms of H100 arithmetic, or under a cent"."""
+    return (
+        f"{arithmetic(found.flops)}, or {formats.dollars(found.dollars) if found.dollars >= 0.01 else 'under a cent'}"
+    )
+
+
+def degrades(found: Standing) -> bool:
+    """Whether the model that a defense serves is clearly worse than the victim."""
+    return (utility := utility_of(found.price)) is not None and utility < MIN_UTILITY
 
 
 def protection(found: Standing) -> str:
@@ -190,10 +211,15 @@ def cost_of_a_copy(victim: VictimCosts) -> list[str]:
     """Return sentences on what half a copy costs through the broken defense that costs most, and through the floor."""
     copied, floor = TRACKS[victim.track].copied, victim.floor
     sentences = caveat(victim.boards[0])
-    broken = ((row, row.cost) for row in victim.rows if row.verdict == "broken" and row.cost and not row.reference)
-    if best := next(broken, None):
-        through = f"{best[0].defense}, the costliest to break"
-        sentences.append(f"Through {through}, copying half of {copied} costs {in_full(best[1])}.")
+    broken = [(row, row.cost) for row in victim.rows if row.verdict == "broken" and row.cost and not row.reference]
+    if broken:
+        row, most = broken[0]
+        through = (
+            f"No broken defense costs more to break than {row.defense}. Through it"
+            if broken[1:]
+            else f"Through {row.defense}"
+        )
+        sentences.append(f"{through}, copying half of {copied} costs {in_full(most)}.")
     if floor and floor.cost and floor.cost.breaks:
         sentences.append(f"With every weight secured, copying half costs {in_full(floor.cost)}.")
     elif floor:
@@ -205,7 +231,9 @@ def cost_of_a_copy(victim: VictimCosts) -> list[str]:
 
 def about_victim(victim: VictimCosts) -> str:
     """Say what the customer has, and whether the rows were scored on the same items."""
-    has = f"The customer has {TRACKS[victim.track].has}" + (f", {victim.base}." if victim.base else ".")
+    has = f"The model is {victim.model}. The customer has {TRACKS[victim.track].has}" + (
+        f", {victim.base}." if victim.base else "."
+    )
     mixed = len(victim.boards) > 1 or any(not point.same_items for row in victim.rows for point in row.curve)
     notes = [has] + ["The runs were scored on different items, so compare their shares only roughly."] * mixed
     return " ".join(notes + [EASY_TASKS] * any(has_easy_tasks(row.records) for row in victim.rows))
@@ -270,7 +298,11 @@ def figure_name(board: Board) -> str:
 
 def answer(board: Board) -> list[str]:
     """Return the sentences that open a board: its verdicts, and its floor."""
-    return [*verdicts(board), *floor(board)]
+    elsewhere = ", ".join(row.defense for row in board.rows if row.broken_elsewhere)
+    weaker = (
+        f"The attacks that were scored on this table's items copied less, and don't change the verdict on {elsewhere}."
+    )
+    return [*verdicts(board), *[weaker] * bool(elsewhere), *floor(board)]
 
 
 def verdicts(board: Board) -> list[str]:

@@ -47,13 +47,18 @@ class WandbRuns(_Wandb):
         super().__init__(folder, mode)
         self._matrix: str | None = None
         self._run: Any = None
+        self._private: bool | None = None
+        """Whether the destination was chosen for private cells. None until there is a cell to run."""
+
+    def opened(self) -> None:
+        self._destination = self._private = None
 
     def planned(self, pending: Sequence[Cell], stored: int) -> None:
-        self._destination = None
-        if pending:
+        # `bench recommend` plans many times. The choice stands, and is announced once, unless private cells follow.
+        private = any(cell.private for cell in pending)
+        if pending and (self._private is None or private > self._private):
+            self._private = private
             super().planned(pending, stored)
-        else:
-            log.info("W&B: nothing to log, since every cell is stored. `bench sync` uploads stored records.")
 
     def started(self, cell: Cell) -> None:
         if self._destination:
@@ -70,6 +75,8 @@ class WandbRuns(_Wandb):
             finish_cell(self._destination, run, record)
 
     def completed(self, records: Sequence[Record]) -> None:
+        if self._private is None:
+            log.info("W&B: nothing to log, since every cell is stored. `bench sync` uploads stored records.")
         destination = self._destination
         if destination and len(records) > 1:
             if destination.mode == "online" and any(record.provenance.private for record in records):

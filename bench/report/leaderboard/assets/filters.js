@@ -1,8 +1,7 @@
 // The address holds the chosen model and enclave size, so Back and a shared address restore both.
 const form = document.getElementById("filters");
 const victims = [...document.querySelectorAll(".victim")];
-const choices = [...document.getElementsByName("victim")];
-const chosenVictim = () => victims[choices.findIndex(({ checked }) => checked)];
+const chosenVictim = () => victims[form.elements.victim.selectedIndex];
 
 function enclaveSize() {
   const size = form?.elements.enclave.valueAsNumber;
@@ -10,21 +9,20 @@ function enclaveSize() {
 }
 
 function withinSize(victim, size) {
-  const rows = [...victim.querySelectorAll("tr[data-verdict]")];
+  const rows = [...victim.querySelectorAll('tr[data-verdict]:not([data-defense="none"])')];
   const fitting = rows.filter((row) => !row.matches(".too-large"));
   const named = (verdict) => fitting.filter(({ dataset }) => dataset.verdict === verdict).map(({ dataset }) => dataset.defense);
   const [held, unsettled] = [named("held"), named("open")];
   let answer = fitting.length ? "every defense that fits is broken" : "no defense that was tried fits";
   if (held.length) answer = `${held.join(", ")} held against the threat`;
   else if (unsettled.length) answer = `no defense has held. Not broken so far, but not shown to be safe: ${unsettled.join(", ")}`;
-  const large = rows.length - fitting.length;
-  return `Within ${size} MB, ${answer}.` + (large ? ` Too large, and greyed out below: ${large} of ${rows.length}.` : "");
+  return `Within ${size} MB, ${answer}.` + (fitting.length < rows.length ? " Larger ones are greyed out." : "");
 }
 
 function applyFilters() {
   const size = enclaveSize();
   for (const sized of document.querySelectorAll("[data-megabytes]")) {
-    sized.classList.toggle("too-large", size < Infinity && !(parseFloat(sized.dataset.megabytes) <= size));
+    sized.classList.toggle("too-large", parseFloat(sized.dataset.megabytes) > size);
   }
   for (const victim of victims) {
     victim.hidden = victim !== chosenVictim();
@@ -48,7 +46,7 @@ function filterAsAddressed() {
   const asked = new URLSearchParams(location.search);
   const linked = victims.find(({ id }) => `#${id}` === location.hash);
   const named = victims.find(({ dataset }) => ["model", "track"].every((key) => [null, dataset[key]].includes(asked.get(key))));
-  if (linked || window === top) choices[victims.indexOf(linked ?? named ?? victims[0])].checked = true;
+  if (linked || window === top) form.elements.victim.selectedIndex = victims.indexOf(linked ?? named ?? victims[0]);
   if (window === top) form.elements.enclave.value = parseFloat(asked.get("enclave")) >= 0 ? parseFloat(asked.get("enclave")) : "";
   document.getElementById("unknown").hidden = Boolean(linked ?? named);
   applyFilters();
