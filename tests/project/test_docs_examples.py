@@ -14,6 +14,7 @@ from places import ROOT
 from typer.main import get_command
 from world import rows, write
 
+import bench
 from bench.cli.main import app
 from bench.runner import cells, settings
 
@@ -70,6 +71,10 @@ def stand_ins(world, data, command, tmp_path, monkeypatch):
         defenses, attacks = crossed(*arguments)
         return defenses[-2:], attacks
 
+    def tiny_budgets(*arguments, real=settings.parse_budgets, **caps):
+        return [bench.Budget(flops=5e8 + place) for place, _ in enumerate(real(*arguments, **caps))]
+
+    monkeypatch.setattr(settings, "parse_budgets", tiny_budgets)
     monkeypatch.setattr(settings, "Settings", Small)
     monkeypatch.setattr(cells, "plugins_of", fewer)
     monkeypatch.setenv("BENCH_DATA_DIR", str(data))
