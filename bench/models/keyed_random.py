@@ -10,9 +10,10 @@ agree to float32's rounding.
 
 from __future__ import annotations
 
+import logging
 import math
-import warnings
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -20,6 +21,8 @@ from torch import Tensor
 
 from bench.models.batch import upload
 from bench.models.device_policy import policy_for
+
+log = logging.getLogger(__name__)
 
 ROUNDS = 10
 MULTIPLIERS = 0xD2E7470EE14C6C93, 0xCA5A826395121157
@@ -154,22 +157,35 @@ class _Kernel:
     """Runs `_values`, and on CUDA fuses its hundreds of operators once enough has been drawn. The bits are the same."""
 
     def __init__(self) -> None:
-        self._drawn = 0
-        self._fused: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+        self._drawn, self._may_fuse = 0, True
+        self._checked: set[tuple[bool, bool]] = set()
 
     def __call__(self, keys: Tensor, streams: Tensor, counts: Tensor) -> Tensor:
         # However little is drawn, launching the operators takes about as long as this many values do.
         self._drawn += max(len(streams) * len(counts) * VALUES_PER_COUNTER, 2**23)
-        if self._drawn < COMPILE_AFTER or not streams.is_cuda:
-            return _values(keys, streams, counts)
-        self._fused = self._fused or torch.compile(_values, dynamic=True)
+        fuses = self._may_fuse and self._drawn >= COMPILE_AFTER and streams.is_cuda
+        return (self.fused if fuses else _values)(keys, streams, counts)
+
+    @cached_property
+    def _compiled(self) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+        return torch.compile(_values, dynamic=True)
+
+    def fused(self, keys: Tensor, streams: Tensor, counts: Tensor) -> Tensor:
+        """Run the compiled rounds, or give them up for good if they don't compile or give other bits."""
+        version = (len(streams) == 1, len(counts) == 1)  # A dimension of 1 gets a kernel of its own.
         try:
             with torch.no_grad(), torch.autocast("cuda", enabled=False):  # Each other mode would be compiled anew.
-                return self._fused(keys, streams, counts)
+                values = self._compiled(keys, streams, counts)
+            # A compiler may assume that signed products never wrap, as C++ compilers do.
+            if version in self._checked or torch.equal(values, _values(keys, streams, counts)):
+                self._checked.add(version)
+                return values
+            reason = "the compiled generator gives other numbers"
         except torch._dynamo.exc.TorchDynamoException as error:
-            warnings.warn(f"Random numbers are drawn more slowly, since compiling failed: {error}", stacklevel=2)
-            self._fused = _values
-            return _values(keys, streams, counts)
+            reason = f"compiling the generator failed: {error}"
+        log.warning("Random numbers are drawn more slowly, since %s.", reason)
+        self._may_fuse = False
+        return _values(keys, streams, counts)
 
 
 _kernel = _Kernel()

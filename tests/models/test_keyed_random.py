@@ -39,6 +39,13 @@ def test_torchs_rounds_give_numpys_bits(as_on_a_gpu, dtype):
     assert all(map(torch.equal, draw(), by_numpy))
 
 
+def test_a_compiled_kernel_that_gives_other_bits_is_not_used(monkeypatch, caplog):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: lambda *given: 1 - function(*given))
+    given = torch.arange(20).view(10, 2), STREAMS, torch.arange(5)
+    assert torch.equal(keyed_random._Kernel().fused(*given), keyed_random._values(*given))
+    assert "gives other numbers" in caplog.text
+
+
 def test_a_row_depends_on_its_key_and_stream_alone():
     whole = keyed_random.uniform(KEY, STREAMS, 40)
     assert torch.equal(keyed_random.uniform(KEY, STREAMS[2:3], 11, start=16), whole[2:3, 16:27])
