@@ -35,6 +35,8 @@ class MixSpec(BaseModel):
 
     description: str = ""
     sources: dict[str, Source] = Field(min_length=1)
+    optional: bool = False
+    """Whether the mix is empty, and no error, if none of its sources is available. It suits an attack's further mix."""
 
 
 def read_mix(path: Path) -> MixSpec:
@@ -52,6 +54,6 @@ def read_mix(path: Path) -> MixSpec:
             raise InputError(f"{path}, source {name}: {unknown_name('format', source.format, FORMATS)}")
         if drawn.count((source.dataset, source.split)) > 1:
             raise InputError(f"{path} draws on {source.dataset} ({source.split}) twice. Keep one source for it.")
-    if not any(source.held_out or source.dataset in TEXTS for source in mix.sources.values()):
+    if not mix.optional and not any(source.held_out or source.dataset in TEXTS for source in mix.sources.values()):
         raise InputError(f"{path} leaves nothing for validation and calibration. Give a source `held_out: 500`.")
     return mix

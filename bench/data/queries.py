@@ -42,6 +42,8 @@ class QuerySet(ABC):
     name: str
     own: bool
     """Whether the set holds the user's own data."""
+    optional = False
+    """Whether the set may be empty."""
 
     def train(self) -> list[Sample]:
         return _interleaved(splits.train for splits in self._splits.values())
@@ -104,7 +106,7 @@ class MixQueries(QuerySet):
     """A query set drawn from the datasets of a mix. With `strict`, an incomplete source is an error."""
 
     def __init__(self, name: str, mix: MixSpec, data: DataFolder, strict: bool) -> None:
-        self.name = name
+        self.name, self.optional = name, mix.optional
         self.own = any(dataset not in DATASETS for dataset, _ in _needs(mix))
         self._mix, self._data, self._strict = mix, data, strict
 
@@ -137,7 +139,7 @@ class MixQueries(QuerySet):
     def _load(self) -> dict[str, Splits]:
         seen: set[bytes] = set()
         splits = {name: self._draw(source, seen) for name, source in self._found.items()}
-        if not any(own.validation for own in splits.values()):
+        if not self.optional and not any(own.validation for own in splits.values()):
             raise DataUnavailable(
                 f"The data at hand is too little to split the mix {self.name} three ways. It needs "
                 f"{', '.join(dataset for dataset, _ in self.needs())}: run `bench data --download --data-dir DIR`."

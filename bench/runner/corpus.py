@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import islice, zip_longest
 from statistics import fmean
@@ -27,6 +28,7 @@ from bench.runner.model_setup import ModelSetup
 log = logging.getLogger(__name__)
 
 VALIDATION_QUERIES = 256
+MOST_COUNTED = 500_000
 PROSE_WINDOW = 128
 CUT = (
     "%d rows of %s fill the %d tokens of a query, and are cut there: a prompt loses its opening, and a text its end. "
@@ -51,13 +53,39 @@ def tokenize(codec: Codec, sample: Sample, length: int) -> Query:
     return Query(tuple((prompt + answer)[:length]), len(prompt))
 
 
+class _Prefix:
+    """The first queries of a list of samples, which are tokenized only as far as some cap has reached."""
+
+    def __init__(
+        self, samples: Iterable[Sample], is_scored: Callable[[Sample], bool], encode: Callable[[Sample], Query]
+    ) -> None:
+        self._samples, self._is_scored, self._encode = iter(samples), is_scored, encode
+        self.queries: list[Query] = []
+        self._tokens, self._skipped = [0], [0]
+        """The tokens in the first n queries, and the samples that were skipped before the next one."""
+
+    def up_to(self, cap: float) -> tuple[list[Query], int]:
+        """Return the first queries that fit in `cap` tokens, and how many samples were skipped among them."""
+        while self._tokens[-1] <= cap and (sample := next(self._samples, None)) is not None:
+            if self._is_scored(sample):
+                self._skipped[-1] += 1
+                continue
+            self.queries.append(self._encode(sample))
+            self._tokens.append(self._tokens[-1] + len(self.queries[-1]))
+            self._skipped.append(self._skipped[-1])
+        count = bisect_right(self._tokens, cap) - 1
+        return self.queries[:count], self._skipped[count]
+
+
 class Corpus:
     """One model's tokenizer, with the queries, calibration samples and prose that it has tokenized."""
 
     def __init__(self, setup: ModelSetup) -> None:
         self._setup = setup
         self.codec = load_codec(setup.source, setup.settings.chat_template)
-        self._train: dict[tuple[str, int | None, bool], tuple[list[Query], int]] = {}
+        self._prefixes: dict[tuple[str, bool], _Prefix] = {}
+        self._removed: dict[str, int] = {}
+        self._cut: set[str] = set()
         self._sizes: dict[int | None, tuple[float, float]] = {}
 
     @cached_property
@@ -71,33 +99,41 @@ class Corpus:
 
         With `whole`, the mix's validation and calibration samples are included.
         """
-        key = (mix.digest(), cap, whole)
-        if key not in self._train:
-            queries, tokens, removed = [], 0, 0
-            for sample in [*mix.train(), *mix.validation(), *mix.calibration()] if whole else mix.train():
-                if self._overlap.holds(sample):
-                    removed += 1
-                    continue
-                query = tokenize(self.codec, sample, self._setup.query_length)
-                tokens += len(query)
-                if tokens > (cap or math.inf):
-                    break
-                queries.append(query)
-            if mix.own:  # For a user's own file, the count covers the whole file.
-                removed = sum(map(self._overlap.holds, [*mix.train(), *mix.validation(), *mix.calibration()]))
-                if removed:
-                    log.info("Removed %d samples from %s that are also evaluation items.", removed, mix.name)
-                if cut := sum(len(query) == self._setup.query_length for query in queries):
-                    log.warning(CUT, cut, mix.name, self._setup.query_length)
-            if not queries:
-                fix = "Raise --query-tokens." if tokens else "Give --queries other rows than those that are scored."
-                raise InputError(f"No query of {mix.name} is left to train on. {fix}")
-            self._train[key] = (queries, removed)
-        return self._train[key]
+        key = (mix.digest(), whole)
+        if key not in self._prefixes:
+            samples = [*mix.train(), *mix.validation(), *mix.calibration()] if whole else mix.train()
+            self._prefixes[key] = _Prefix(samples, self._overlap.holds, self._tokenize)
+        queries, removed = self._prefixes[key].up_to(cap or math.inf)
+        if mix.own:  # For a user's own file, the count covers the whole file.
+            removed = self._report(mix, queries)
+        if not queries and not mix.optional:
+            others = "Give --queries other rows than those that are scored."
+            fix = "Raise --query-tokens." if self._prefixes[key].queries else others
+            raise InputError(f"No query of {mix.name} is left to train on. {fix}")
+        return queries, removed
+
+    def _report(self, mix: QuerySet, queries: list[Query]) -> int:
+        """Tell the user once what their file loses, and return how many of its samples are evaluation items."""
+        if (key := mix.digest()) not in self._removed:
+            self._removed[key] = sum(map(self._overlap.holds, [*mix.train(), *mix.validation(), *mix.calibration()]))
+            if self._removed[key]:
+                log.info("Removed %d samples from %s that are also evaluation items.", self._removed[key], mix.name)
+        if key not in self._cut and (cut := sum(len(query) == self._setup.query_length for query in queries)):
+            self._cut.add(key)
+            log.warning(CUT, cut, mix.name, self._setup.query_length)
+        return self._removed[key]
 
     def sizes(self, cap: int | None) -> tuple[float, float]:
-        """Return how many of the run's queries fit in `cap` tokens, and their mean length."""
+        """Return how many of the run's queries fit in `cap` tokens, and their mean length.
+
+        Above `MOST_COUNTED` tokens the number is an estimate, from the mean length of the first queries.
+        """
         setup = self._setup
+        if (cap or math.inf) > MOST_COUNTED:
+            number, length = self.sizes(MOST_COUNTED)
+            if number * length + setup.query_length <= MOST_COUNTED:  # No query was left out.
+                return number, length
+            return min((cap or math.inf) / length, sum(setup.queries.composition().values())), length
 
         def count() -> tuple[float, float]:
             queries, _ = self.train(setup.queries, cap)
@@ -141,7 +177,10 @@ class Corpus:
 
     def _clean(self, samples: Iterable[Sample]) -> Iterator[Query]:
         kept = (sample for sample in samples if not self._overlap.holds(sample))
-        return (tokenize(self.codec, sample, self._setup.query_length) for sample in kept)
+        return map(self._tokenize, kept)
+
+    def _tokenize(self, sample: Sample) -> Query:
+        return tokenize(self.codec, sample, self._setup.query_length)
 
 
 def _long(pages: Iterable[str]) -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""The `heal` attack, which trains whatever is not exact and can use any budget."""

@@ -1,0 +1,160 @@
+"""What a customer sees of the served model, as questions and losses for training a replica."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bench import EMBED, Answer, Batch, Exchange, Part, Query, Replica, Target, kl_divergence, upload
+
+from ...crops import flops_per_token
+from ..base_distill import token_weights
+from .errors import StateError
+
+STATES_WEIGHT = 10.0
+"""How much the relative error of a hidden state counts, beside the KL of the logits."""
+PRICED_LENGTH = 128
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What the served model showed of one batch, and how the replica reads that batch."""
+
+    exchanges: dict[Part, Exchange]
+    logits: Answer | None
+    ours: Batch
+    """The batch with the replica's own start token before each query, if it has one that the victim never sees."""
+    rows: Tensor
+    """For each of our tokens, the served model's row. A start token has that of the token after it."""
+    weights: Tensor
+    """How much each of our tokens counts in the loss."""
+
+
+class Boundary:
+    """Compares a replica with the served model, on the secured parts' outputs alone or through to the logits."""
+
+    def __init__(self, target: Target, replica: Replica, unknown: list[str]) -> None:
+        self._target, self._replica, self._unknown = target, replica, set(unknown)
+        anatomy, parts = replica.anatomy, target.parts
+        self._head = Part(anatomy.num_layers, anatomy.num_layers)
+        self._opening = () if replica.start is None or target.codec.start else (replica.start,)
+        self.stretches = {part: self._stretch(part) for part in parts if part.last < self._head.last}
+        self.stretches = {part: own for part, own in self.stretches.items() if self._has_unknown(own)}
+        """Each part whose output is in sight, with the stretch of the replica that is trained to give it."""
+        self._errors = {part: StateError(target.meter) for part in self.stretches}
+        self._above = Part(parts[-1].last + 1, self._head.last) if parts else None
+        # The logits follow from what leaves the last part if all above it is exact, so one query shows both.
+        self.shows_both = bool(self._above and not parts[-1].module and not self._has_unknown(self._above))
+        self._first = EMBED
+        if self.shows_both and not (parts[0].module or self._opening or self._has_unknown(_below(parts[0]))):
+            self._first = parts[0].first
+
+    @property
+    def part_weights(self) -> list[str]:
+        """The unknown weights that the secured parts' outputs tell of."""
+        inside = (name for own in self.stretches.values() for name in self._replica.anatomy.weights(own))
+        return [name for name in dict.fromkeys(inside) if name in self._unknown]
+
+    def price_of_parts(self) -> float:
+        """Return the FLOPs of asking for one token's hidden states, and of learning from them."""
+        return self._flops(Part(EMBED, self._target.parts[-1].last)) + sum(map(self._training, self.stretches.values()))
+
+    def price_of_whole(self) -> float:
+        """Return the FLOPs of asking for one token's logits, and of learning from them."""
+        return self._flops(self._replica.anatomy.whole) + self._training(Part(self._first, self._head.last))
+
+    def ask_parts(self, batch: Batch) -> Seen:
+        return self._seen(batch, self._target.observe(batch), None)
+
+    def ask_whole(self, batch: Batch) -> Seen:
+        if not self.shows_both:
+            return self._seen(batch, [], self._target.logits(batch))
+        exchanges = self._target.observe(batch)
+        return self._seen(batch, exchanges, exchanges[-1].left if exchanges[-1].part.last == self._head.last else None)
+
+    def loss_of_parts(self, batch: Batch, seen: Seen) -> Tensor:
+        """Return each token's error in the parts' outputs. Each part is given the served model's input."""
+        total = torch.zeros_like(seen.weights)
+        for part, own in self.stretches.items():
+            exchange = seen.exchanges[part]
+            if exchange.entered is None or own != part:
+                output = self._replica.run(own, seen.ours)
+            else:
+                output = self._replica.run(own, batch, exchange.entered.read()).index_select(0, self._upload(seen.rows))
+            total = total + self._error(part, seen, output)
+        return total
+
+    def loss_of_whole(self, batch: Batch, seen: Seen) -> Tensor:
+        """Return each token's KL from the served logits, plus its errors in the hidden states that are in sight."""
+        first, state, errors = self._first, self._entering(seen), []
+        for part in (part for part in self.stretches if part in seen.exchanges and not part.module):
+            first, state = part.last + 1, self._replica.run(Part(first, part.last), seen.ours, state)
+            errors.append(STATES_WEIGHT * self._error(part, seen, state))
+        return sum(errors, self._kl(batch, seen, first, state))
+
+    def kl(self, batch: Batch, seen: Seen) -> Tensor:
+        """Return each token's KL from the served logits."""
+        return self._kl(batch, seen, self._first, self._entering(seen))
+
+    def _kl(self, batch: Batch, seen: Seen, first: int, state: Tensor | None) -> Tensor:
+        read = seen.logits.read if seen.logits else self._logits_above(batch, seen)
+
+        def of(rows: slice, logits: Tensor) -> Tensor:
+            theirs = seen.rows[rows]
+            wanted = read(int(theirs[0]), int(theirs[-1]) + 1)
+            if self._opening:
+                wanted = wanted.index_select(0, self._upload(theirs - theirs[0]))
+            return seen.weights[rows] * kl_divergence(wanted, logits)
+
+        return self._replica.losses(seen.ours, of, Part(first, self._head.last), state)
+
+    def _logits_above(self, batch: Batch, seen: Seen) -> Callable[[int, int], Tensor]:
+        """Run the public layers on what left the last part, and return a reader of some rows of their logits."""
+        assert self._above
+        replica, layers = self._replica, Part(self._above.first, self._head.first - 1)
+        state = seen.exchanges[self._target.parts[-1]].left.read()
+        state = replica.run(layers, batch, state) if layers.first <= layers.last else state
+        return lambda start, stop: replica.run(self._head, Batch([Query((0,) * (stop - start))]), state[start:stop])
+
+    def _error(self, part: Part, seen: Seen, output: Tensor) -> Tensor:
+        wanted = seen.exchanges[part].left.read()
+        if not self._opening:
+            return seen.weights * self._errors[part](output, wanted)
+        # The start token has taken over the part that the victim's first position plays.
+        counts = seen.weights * self._upload(seen.ours.positions > 1)
+        return counts * self._errors[part](output, wanted.index_select(0, self._upload(seen.rows)))
+
+    def _seen(self, batch: Batch, exchanges: list[Exchange], logits: Answer | None) -> Seen:
+        ours = Batch(Query((*self._opening, *query.ids)) for query in batch.queries) if self._opening else batch
+        real = ours.positions >= len(self._opening)
+        rows = real.cumsum(0) - real.long()
+        weights = token_weights(batch)[rows] * real if self._target.base is not None else real.float()
+        return Seen({exchange.part: exchange for exchange in exchanges}, logits, ours, rows, self._upload(weights))
+
+    def _entering(self, seen: Seen) -> Tensor | None:
+        entered = seen.exchanges[self._target.parts[0]].entered if self._first > EMBED else None
+        return entered.read() if entered else None
+
+    def _stretch(self, part: Part) -> Part:
+        """Extend the lowest part down to the embeddings if the replica differs there, as it does with a table."""
+        lowest = part == self._target.parts[0] and not part.module
+        return Part(EMBED, part.last) if lowest and self._has_unknown(_below(part)) else part
+
+    def _has_unknown(self, part: Part) -> bool:
+        return part.first <= part.last and not self._unknown.isdisjoint(self._replica.anatomy.weights(part))
+
+    def _flops(self, part: Part) -> float:
+        return flops_per_token(self._target, part, PRICED_LENGTH)
+
+    def _training(self, part: Part) -> float:
+        anatomy = self._replica.anatomy
+        trained = self._unknown.intersection(anatomy.weights(part))
+        return 2 * self._flops(part) + sum(anatomy.matrix_flops.get(name, 0) for name in trained)
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        return upload(tensor, self._replica.device)
+
+
+def _below(part: Part) -> Part:
+    return Part(EMBED, part.first - 1)
