@@ -17,8 +17,12 @@ class Cycle:
 
     def take(self, count: int) -> Tensor:
         """Return the next `count` values."""
+        return self.values[(self.skip(count) + torch.arange(count)) % len(self.values)]
+
+    def skip(self, count: int) -> int:
+        """Move past the next `count` values, and return the place of the first."""
         self._next += count
-        return self.values[torch.arange(self._next - count, self._next) % len(self.values)]
+        return self._next - count
 
     def without(self, unwanted: Sequence[int]) -> "Cycle":
         """Return a stream that continues from this one's position and skips the unwanted values."""

@@ -10,10 +10,10 @@ from bench import EMBED, Answer, Batch, Exchange, Part, Query, Replica, Target, 
 
 from ...crops import flops_per_token
 from ..base_distill import token_weights
-from .errors import StateError
 
 STATES_WEIGHT = 10.0
 """How much the relative error of a hidden state counts, beside the KL of the logits."""
+FLOOR = 0.01
 PRICED_LENGTH = 128
 
 
@@ -34,15 +34,14 @@ class Seen:
 class Boundary:
     """Compares a replica with the served model, on the secured parts' outputs alone or through to the logits."""
 
-    def __init__(self, target: Target, replica: Replica, unknown: list[str]) -> None:
-        self._target, self._replica, self._unknown = target, replica, set(unknown)
+    def __init__(self, target: Target, replica: Replica, trained: list[str]) -> None:
+        self._target, self._replica, self._trained = target, replica, set(trained)
         anatomy, parts = replica.anatomy, target.parts
         self._head = Part(anatomy.num_layers, anatomy.num_layers)
         self._opening = () if replica.start is None or target.codec.start else (replica.start,)
         self.stretches = {part: self._stretch(part) for part in parts if part.last < self._head.last}
         self.stretches = {part: own for part, own in self.stretches.items() if self._has_unknown(own)}
         """Each part whose output is in sight, with the stretch of the replica that is trained to give it."""
-        self._errors = {part: StateError(target.meter) for part in self.stretches}
         self._above = Part(parts[-1].last + 1, self._head.last) if parts else None
         # The logits follow from what leaves the last part if all above it is exact, so one query shows both.
         self.shows_both = bool(self._above and not parts[-1].module and not self._has_unknown(self._above))
@@ -52,9 +51,14 @@ class Boundary:
 
     @property
     def part_weights(self) -> list[str]:
-        """The unknown weights that the secured parts' outputs tell of."""
+        """The trained weights that the secured parts' outputs tell of."""
         inside = (name for own in self.stretches.values() for name in self._replica.anatomy.weights(own))
-        return [name for name in dict.fromkeys(inside) if name in self._unknown]
+        return [name for name in dict.fromkeys(inside) if name in self._trained]
+
+    @property
+    def is_at_bottom(self) -> bool:
+        """Whether a trained stretch reads the tokens themselves."""
+        return any(own.first == EMBED for own in self.stretches.values())
 
     def price_of_parts(self) -> float:
         """Return the FLOPs of asking for one token's hidden states, and of learning from them."""
@@ -119,17 +123,21 @@ class Boundary:
 
     def _error(self, part: Part, seen: Seen, output: Tensor) -> Tensor:
         wanted = seen.exchanges[part].left.read()
-        if not self._opening:
-            return seen.weights * self._errors[part](output, wanted)
-        # The start token has taken over the part that the victim's first position plays.
-        counts = seen.weights * self._upload(seen.ours.positions > 1)
-        return counts * self._errors[part](output, wanted.index_select(0, self._upload(seen.rows)))
+        weights = seen.weights
+        if self._opening:  # The start token has taken over the part that the victim's first position plays.
+            wanted = wanted.index_select(0, self._upload(seen.rows))
+            weights = weights * self._upload(seen.ours.positions > 1)
+        # Each token's error is relative, so that a few huge states don't take over. The output's own norm is a floor.
+        size = wanted.square().sum(-1) + FLOOR * output.detach().square().sum(-1)
+        return weights * (output - wanted).square().sum(-1) / size.clamp_min(1e-12)
 
     def _seen(self, batch: Batch, exchanges: list[Exchange], logits: Answer | None) -> Seen:
         ours = Batch(Query((*self._opening, *query.ids)) for query in batch.queries) if self._opening else batch
         real = ours.positions >= len(self._opening)
         rows = real.cumsum(0) - real.long()
-        weights = token_weights(batch)[rows] * real if self._target.base is not None else real.float()
+        weights = real.float()
+        if self._target.base is not None:  # A tuning shows in the answers.
+            weights *= torch.cat([token_weights(Batch([query])) for query in batch.queries])[rows]
         return Seen({exchange.part: exchange for exchange in exchanges}, logits, ours, rows, self._upload(weights))
 
     def _entering(self, seen: Seen) -> Tensor | None:
@@ -142,14 +150,15 @@ class Boundary:
         return Part(EMBED, part.last) if lowest and self._has_unknown(_below(part)) else part
 
     def _has_unknown(self, part: Part) -> bool:
-        return part.first <= part.last and not self._unknown.isdisjoint(self._replica.anatomy.weights(part))
+        names = self._replica.anatomy.weights(part) if part.first <= part.last else []
+        return any(self._replica.status[name] != "exact" for name in names)
 
     def _flops(self, part: Part) -> float:
         return flops_per_token(self._target, part, PRICED_LENGTH)
 
     def _training(self, part: Part) -> float:
         anatomy = self._replica.anatomy
-        trained = self._unknown.intersection(anatomy.weights(part))
+        trained = self._trained.intersection(anatomy.weights(part))
         return 2 * self._flops(part) + sum(anatomy.matrix_flops.get(name, 0) for name in trained)
 
     def _upload(self, tensor: Tensor) -> Tensor:

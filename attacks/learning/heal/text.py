@@ -118,6 +118,13 @@ class Text:
         return written
 
 
+def held_out(target: Target, tokens: int) -> Batch:
+    """Return short validation queries that hold at most `tokens` tokens."""
+    length = longest(target, min(2 * SHORTEST_ROW, max(tokens // 4, 4)) + 1) - 1
+    queries = (target.validation or target.queries)[: max(tokens // length, 1)]
+    return Batch(_shortened(query, length, target.codec.start) for query in queries)
+
+
 def count_tokens(queries: Iterable[Query]) -> int:
     return sum(map(len, queries))
 

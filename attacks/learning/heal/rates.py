@@ -1,0 +1,71 @@
+"""The learning rate of each weight, which follows from its size and from how far the replica is from the victim."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import nn
+
+from bench import Replica, Target
+
+from .muon import MuonWithAdamW, step_flops
+
+RATE, MOST_RATE = 0.01, 0.03
+"""A step's size relative to the weight's, at a KL of 1 and at most. A step's harm to the KL grows with its square, so
+the rate follows the KL's square root."""
+NEAR = 0.05
+"""Scales the rate of a weight that starts as the base's or from a release, and so is close to the victim's own."""
+ADAMW = 1.5
+"""Scales the rate of a matrix that AdamW trains in place of Muon, since AdamW's steps are smaller than its rate."""
+FACTOR_SIZE = 0.5
+"""A low-rank update's random factor moves as a fresh weight of this many times its size would."""
+
+
+class Rates:
+    """Makes the optimisers of a run. The weights' sizes are taken once, before any of them is trained."""
+
+    def __init__(self, target: Target, replica: Replica, names: list[str], near: Collection[str]) -> None:
+        anatomy = replica.anatomy
+        self._meter, self._dtype = target.meter, torch.bfloat16 if replica.autocast else torch.float32
+        inside = set(anatomy.layer_weights(range(anatomy.num_layers)))
+        self._matrices = {name: anatomy.shapes[name] for name in names if name in inside}
+        self._matrices = {name: shape for name, shape in self._matrices.items() if len(shape) == 2}
+        sizes = dict(zip(names, torch.stack([_size(replica, name) for name in names]).tolist(), strict=True))
+        found = sorted(sizes[name] for name in self._matrices if sizes[name]) or [_public_size(replica)]
+        usual = found[len(found) // 2]
+        self._sizes = {}
+        for name, size in sizes.items():
+            # A weight that starts at zero, or has only begun to leave it, will grow to the size of the others.
+            young = not size or (name in self._matrices and size < usual / 4)
+            self._sizes[name] = (usual if young else size) * (NEAR if name in near else 1)
+
+    def muon_flops(self, names: list[str]) -> float:
+        """Return the FLOPs of one step of Muon on these weights."""
+        return sum(step_flops(self._matrices[name]) for name in names if name in self._matrices)
+
+    def optimizer(self, kl: float, scale: float, muon: bool, weights: dict[str, nn.Parameter]) -> MuonWithAdamW:
+        """Return an optimiser for a replica that is `kl` from the served model, with its rates times `scale`."""
+        rate, groups = scale * min(RATE * kl**0.5, MOST_RATE), dict[tuple[float, bool], list[nn.Parameter]]()
+        for name, weight in weights.items():
+            own = name if name in self._sizes else name[:-2]  # The factors of a low-rank update end in .A and .B.
+            size = FACTOR_SIZE / weight.shape[1] ** 0.5 if name == f"{own}.A" else self._sizes[own]
+            is_matrix = own in self._matrices
+            own_rate = rate * size * (ADAMW if is_matrix and not muon else 1)
+            groups.setdefault((own_rate, is_matrix and muon), []).append(weight)
+        listed: list[dict[str, Any]] = [{"params": own, "lr": lr, "muon": by} for (lr, by), own in groups.items()]
+        return MuonWithAdamW(listed, self._meter, self._dtype)
+
+
+def _size(replica: Replica, name: str) -> torch.Tensor:
+    """Return the root mean square of a weight's median row, since a table has a few huge ones."""
+    weight = replica.copy_of([name])[name]
+    if name in replica.anatomy.neutral and name.endswith("weight"):  # Some norms store their scale less 1.
+        weight += 1 - replica.anatomy.neutral[name]
+    return torch.atleast_2d(weight).square().mean(-1).median().sqrt()
+
+
+def _public_size(replica: Replica) -> float:
+    """Return the size of a matrix in the middle of the model, for a replica whose trained matrices are all zero."""
+    anatomy = replica.anatomy
+    matrices = (name for name in anatomy.layer_weights([anatomy.num_layers // 2]) if len(anatomy.shapes[name]) == 2)
+    return next(filter(None, (_size(replica, name).item() for name in matrices)), anatomy.hidden_size**-0.5)
