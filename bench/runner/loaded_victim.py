@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
@@ -23,6 +24,7 @@ from bench.common.hashing import digest
 from bench.metrics.fidelity import Fidelity
 from bench.models.batch import Query
 from bench.models.codec import Codec
+from bench.models.device_policy import policy_for
 from bench.models.forward import Network, examine
 from bench.models.inference.lower_states import LowerStates
 from bench.models.inference.predictor import Predictor
@@ -171,8 +173,11 @@ class LoadedVictim:
     def deploy(self, defense: Defense, seed: int) -> tuple[str, ServedModel]:
         """Apply a defense, and return a hash of the served function and the served model. The last one is cached."""
         name = digest(self.digest, identity(defense), source_digest(defense), seed)
-        if self._deployed is None or self._deployed[0] != name:
+        if self._deployed and self._deployed[0] != name:
             self._deployed = None
+            if policy_for(self.setup.device).accelerator:
+                gc.collect()  # A plugin's reference cycle could keep a release as large as the victim on the device.
+        if self._deployed is None:
             served = self.serve(defense, self.secret.branch("defense", seed))
             self._deployed = (name, (self._key_of_served(served, name), served))
         return self._deployed[1]

@@ -82,6 +82,11 @@ class ServedModel:
         modules = (new for name, new in self.deployment.replaced.items() if f"{name}.weight" not in self.offloaded)
         return self.count(self.secured) + sum(tensor.numel() for new in modules for tensor in new.secret.values())
 
+    def public(self, name: str) -> Tensor:
+        """Return a weight that is not wholly secured as the customer reads it, with zeros at any secured elements."""
+        weight, mask = full_tensor(self.plain.get_parameter(name), name), self.secured.get(name)
+        return weight if mask is None else weight.masked_fill(mask.to(weight.device), 0)
+
     def count(self, names: Iterable[str]) -> int:
         """Count the secured elements of the named weights. Tied weights count once."""
         once = {self.anatomy.canonical[name]: self.secured[name] for name in names}

@@ -6,7 +6,6 @@ import copy
 from collections import UserDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,25 +16,21 @@ from bench.api.answers import Answer, Exchange
 from bench.api.budget import Meter
 from bench.api.deployment import Replacement
 from bench.api.disguises import Disguised
-from bench.api.matrices import is_product
 from bench.api.needs import Need, offered
-from bench.api.replica import Replica, parameter_store_of
+from bench.api.replica import Replica
 from bench.api.target import Target
 from bench.api.victim import Copies
 from bench.common.hashing import derive_seed
 from bench.models.anatomy import Part
 from bench.models.batch import Batch, Query
 from bench.models.codec import Codec
-from bench.models.cpu.matmul import can_stay_16_bit
-from bench.models.forward import Network
 from bench.models.inference.likelihood import Likelihood, Request
-from bench.models.parameter_store import SharedWeights
-from bench.models.shards import full_tensor, is_sharded
-from bench.models.weights import Init, LazyTensors, copy_with_weights, redraw
+from bench.models.weights import Init
 from bench.serving.enclave import disguised
 from bench.serving.oracle import Oracle
 from bench.serving.served import ServedModel
 from bench.training.checkpoint_store import CheckpointStore
+from bench.training.fresh_replica import fresh_replica
 from bench.training.pass_size import query_pass_tokens
 from bench.training.reference_card import ReferenceCard
 from bench.training.session import Session, TrainingCallback
@@ -110,7 +105,7 @@ class ServedTarget(Target):
         self.secured = [name for name in self.anatomy.shapes if name in served.secured]
         self.masks = {n: mask.clone() for n, mask in served.secured.items() if mask is not None}
         readable = [name for name in self.anatomy.shapes if name not in served.secured or name in self.masks]
-        self.public = Copies(dict.fromkeys(readable), self._public)
+        self.public = Copies(dict.fromkeys(readable), served.public)
         self.released = Copies(list(deployment.released), deployment.released.__getitem__)
         self.replaced = {
             name: Replacement(new.module, dict(new.options), Copies(list(new.public), new.public.__getitem__))
@@ -130,39 +125,8 @@ class ServedTarget(Target):
         return list(self._mixes[name])
 
     def replica(self, init: Init = "xavier") -> Replica:
-        plain, secured, layers = self._served.plain, self._served.secured, self._oracle.open_layers
-        names = [name for name, _ in plain.named_parameters()]
-        network = Network(copy_with_weights(plain, LazyTensors(names, self._held_at_first)), self.anatomy)
-        # The served model's activations are reused only if they are as precise as the replica's would be.
-        below = self._oracle.below if layers and (plain.dtype == torch.float32 or self._autocast) else None
-        shared = SharedWeights(set(names) - set(secured), layers, below)
-        replica = Replica(network, self.meter, self._autocast, shared, self.codec.possible_starts)
-        deferred = {name: partial(self._first_value, name, init) for name in names if name in secured}
-        parameter_store_of(replica).deferred.update(deferred)
-        replica.mark([name for name in deferred if self._starts_from_release(name)], "estimate")
-        return replica
-
-    def _held_at_first(self, name: str) -> Tensor:
-        """Return what a new replica holds for a weight: the served value, or for a secured one a placeholder."""
-        plain = self._served.plain
-        narrow = not is_sharded(plain) and is_product(self.anatomy, name) and can_stay_16_bit(plain, name)
-        dtype = plain.dtype if narrow else torch.float32
-        if name in self._served.secured:
-            return torch.zeros((), dtype=dtype, device=plain.device).expand(self.anatomy.shapes[name])
-        return full_tensor(plain.get_parameter(name)).to(dtype)
-
-    def _starts_from_release(self, name: str) -> bool:
-        return self._served.deployment.start_from_released and name in self.released
-
-    def _first_value(self, name: str, init: Init) -> Tensor:
-        """Return the value with which a replica starts a secured weight. Its unmasked elements are the public ones."""
-        device = self._served.plain.device
-        if self._starts_from_release(name):
-            value = self.released[name].to(device)
-        else:
-            value = redraw(self.anatomy, name, derive_seed(self._seed, "replica"), init, device)
-        mask = self._served.secured[name]
-        return value if mask is None else value.where(mask.to(device), self._public(name))
+        seed = derive_seed(self._seed, "replica")
+        return fresh_replica(self._served, self._oracle, self.meter, self._autocast, seed, init)
 
     def logits(self, batch: Batch) -> Answer:
         return self._oracle.logits(batch)
@@ -184,11 +148,6 @@ class ServedTarget(Target):
 
     def offer(self, replica: Replica, label: str, alone: bool = False) -> None:
         self._session.monitor.offer(replica, label, alone)
-
-    def _public(self, name: str) -> Tensor:
-        weight = full_tensor(self._served.plain.get_parameter(name), name)
-        mask = self._served.secured.get(name)
-        return weight if mask is None else weight.masked_fill(mask.to(weight.device), 0)
 
 
 def session_of(target: Target) -> Session:

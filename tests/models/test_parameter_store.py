@@ -9,7 +9,7 @@ import bench
 from bench import testing as tiny
 from bench.api.replica import parameter_store_of
 from bench.runner.games.copying import copied_model
-from bench.training import target as target_module
+from bench.training import fresh_replica
 
 UP = "model.layers.0.mlp.up_proj.weight"
 
@@ -17,8 +17,8 @@ UP = "model.layers.0.mlp.up_proj.weight"
 @pytest.fixture
 def drawn(monkeypatch):
     """The names of the weights that replicas have drawn."""
-    names, real = [], target_module.redraw
-    monkeypatch.setattr(target_module, "redraw", lambda *given: names.append(given[1]) or real(*given))
+    names, real = [], fresh_replica.redraw
+    monkeypatch.setattr(fresh_replica, "redraw", lambda *given: names.append(given[1]) or real(*given))
     return names
 
 

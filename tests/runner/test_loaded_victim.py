@@ -1,5 +1,6 @@
 """How the victim and the models made from it are named, and how much memory they take."""
 
+import gc
 import weakref
 from collections import Counter
 from dataclasses import replace
@@ -101,8 +102,14 @@ def test_undoing_a_disguise_with_a_base_holds_only_a_release_and_a_replica_besid
     size = 2 * pair[0].num_parameters()
     small = {"limit": 1, "fidelity_tokens": 16, "query_length": 16, "query_tokens": 200, "flops": 1e11}
     files = {"model": tmp_path / "victim", "base": tmp_path / "base"}
-    with PeakBytes() as memory:
-        (record,) = world.run("loro", "mask-strip", tmp_path / "out", dtype="bfloat16", **files, **small)
-    assert (record.status, record.reason) == ("ok", None)
-    # What is above 2 is one matrix's float32 work. A float32 replica, or a scored copy of its own, would add 1.
-    assert 1.9 < memory.peak / size < 2.9
+    gc.disable()  # A GPU's memory must not wait for Python to look for cycles.
+    try:
+        with PeakBytes() as memory:
+            options = {"dtype": "bfloat16", **files, **small}
+            records = world.run("loro:rank=2", "mask-strip", tmp_path / "out", seeds=[1, 2], **options)
+    finally:
+        gc.enable()
+    assert [(record.status, record.reason) for record in records] == [("ok", None)] * 2
+    # Above 2 are the keys and the work on one matrix. A float32 replica, a scored copy with memory of its own, or the
+    # first cell's release would each add 1.
+    assert 2 < memory.peak / size < 3
