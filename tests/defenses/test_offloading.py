@@ -192,3 +192,10 @@ def test_the_template_runs_and_falls_to_arrow_match(models, tmp_path):
     records = bench.run("shuffled", "auto", out=tmp_path, plugins=[plugin], limit=4, fidelity_tokens=128, **settings)
     assert (records[-1].attack.name, records[-1].cost.query_tokens) == ("arrow-match", 0)
     assert records[-1].metrics["tuning_recovered"] > 0.9
+
+
+def test_magnitude_hides_the_largest_weights_and_the_first_of_equal_ones():
+    matrix = torch.randint(-9, 10, (20, 30), generator=torch.Generator().manual_seed(0)).bfloat16()
+    sizes = matrix.abs().flatten().tolist()
+    hidden = targets.plugin("magnitude:share=0.25").disguise(matrix, torch.Generator()).mask.places
+    assert hidden.tolist() == sorted(range(len(sizes)), key=lambda place: -sizes[place])[:150]
