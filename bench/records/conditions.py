@@ -91,9 +91,14 @@ def split_into_tables(records: Sequence[Record]) -> list[list[Record]]:
 
 
 def _table_key(record: Record) -> Hashable:
-    tasks = frozenset((task, score.prompts, score.metric, score.n) for task, score in record.scores.items())
+    made = record.provenance
+    # As in `group`, the user's own items go by the hash of their data, which is the same in every format.
+    own = {task: made.data[task] for task in made.data.keys() & {"eval-data"}}
+    tasks = frozenset((task, own.get(task, s.prompts), s.metric, s.n) for task, s in record.scores.items())
     indices = frozenset((task, tuple(items.index)) for task, items in record.items.items())
-    return victim_of(record), _queries(record), tasks, indices, record.tuning and record.tuning.texts
+    # A task file may grade the same prompts with code of its own.
+    task_files = made.scored_files if "." in str(made.settings.get("tasks", "")) else None
+    return victim_of(record), _queries(record), tasks, indices, task_files, record.tuning and record.tuning.texts
 
 
 def _data_key(record: Record) -> Hashable:
