@@ -22,7 +22,6 @@ from bench.models.shards import is_shard, local_tensor
 from bench.models.ties import untie
 from bench.models.weights import LazyTensors
 
-LOGITS_AT_ONCE = 2**24
 WeightStatus = Literal["exact", "estimate", "random"]
 """How much the attacker knows of a weight: the victim's own value, an approximation of it, or nothing."""
 

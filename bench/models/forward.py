@@ -136,9 +136,9 @@ class Network:
 
         All ranks split a batch in the same way, so they make the same number of passes.
         """
-        keys = {length: rope_key(self.anatomy.config, length) for length in set(map(len, batch.queries))}
-        kinds = [keys[len(query)] for query in batch.queries]
-        if len(set(kinds)) == 1:
+        config = self.anatomy.config
+        kinds = [rope_key(config, len(query)) for query in batch.queries] if rope_key(config, 1) else []
+        if len(set(kinds)) <= 1:
             return self._in_microbatches(part, batch, inputs, modules)
         rows = torch.arange(batch.tokens, device=self.net.device).split([len(query) for query in batch.queries])
         each, taken = [], []

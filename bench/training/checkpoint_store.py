@@ -72,7 +72,8 @@ class CheckpointStore:
         started, self._slot = time.monotonic(), (self._slot + 1) % min(distributed.world_size(), 2)
         state, path = {**state, "notes": self.monitor and self.monitor.notes()}, self._path(self._slot)
         if policy_for(device).accelerator:
-            state = tree_map_only(Tensor, _copy_to_host, state)
+            steps = list(state.pop("steps"))  # They hold no tensor, and a long run has too many to search.
+            state = {**tree_map_only(Tensor, _copy_to_host, state), "steps": steps}
             copied = torch.get_device_module(device).Event()
             copied.record(torch.get_device_module(device).current_stream(device))
             thread = ThreadPoolExecutor(1)

@@ -19,13 +19,12 @@ from bench.training.gradients import Accumulator
 from bench.training.learner import Learner
 from bench.training.low_rank import Adapters, adaptable
 from bench.training.optim import OptimizerFactory, Schedule
-from bench.training.pass_size import PassSize, smallest_pass
+from bench.training.pass_size import PassSize
 from bench.training.reference_card import rank_for
 from bench.training.session import Session, TrainingStep
 from bench.training.target import session_of
 
 A = TypeVar("A")
-pass_tokens = smallest_pass
 
 
 @dataclass(frozen=True)

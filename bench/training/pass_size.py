@@ -12,7 +12,7 @@ from bench.api.replica import Replica, parameter_store_of
 from bench.common import distributed
 from bench.models.anatomy import Anatomy
 from bench.models.device_policy import free_memory, policy_for
-from bench.models.shards import is_sharded
+from bench.models.shards import is_sharded, local_tensor
 
 FEWEST_TOKENS = 1024
 """A GPU's passes are a multiple of this many tokens. If even that is too many, activations are checkpointed."""
@@ -54,9 +54,11 @@ class PassSize:
     def __init__(self, replica: Replica, trained: dict[str, int], given: int | None, reuses_answers: bool) -> None:
         """`trained` has the number of elements that this rank trains in each weight."""
         anatomy, self._device = replica.anatomy, replica.device
-        policy, sharded = policy_for(self._device), is_sharded(parameter_store_of(replica).network.net)
-        # The gradients, AdamW's moments and the 16-bit copies of the trained weights don't exist yet.
-        spare = USABLE_SHARE * free_memory(self._device) - 14 * sum(trained.values())
+        policy, store = policy_for(self._device), parameter_store_of(replica)
+        sharded = is_sharded(store.network.net)
+        # Weights that are still to be drawn don't exist yet, nor do gradients, AdamW's moments and 16-bit copies.
+        to_come = sum(local_tensor(store.parameters[name]).nbytes for name in store.deferred)
+        spare = USABLE_SHARE * free_memory(self._device) - to_come - 14 * sum(trained.values())
         spare = max(spare - 4 * LOGIT_COPIES * policy.logits_at_once, 0)
         self.answer_bytes = ANSWERS_SHARE * spare if policy.accelerator and reuses_answers else 0
         """How much of the device's memory may keep answers."""

@@ -10,12 +10,13 @@ import pytest
 import second_device
 import targets
 import torch
+from bench.defenses.partition.sap_dp import LaplaceNoise
 from comparing import close
 from safetensors.torch import load_file
 
 import bench
 from bench import testing as tiny
-from bench.defenses.partition.sap_dp import LaplaceNoise
+from bench.models import keyed_random
 from bench.runner.games.copying import copied_model
 from bench.serving import activation_cache
 from bench.training import checkpoints
@@ -48,6 +49,12 @@ WHOLE_CELLS = [
     "aia:authors=2,length=32,method=likelihood",
     "prompt-injection:tuning=1,population=2,generations=1,reply_tokens=2",
 ]
+
+
+@pytest.fixture(autouse=True)
+def _fused_generator(monkeypatch):
+    """A GPU fuses the generator's hundreds of operators into one, and each is slow on this device."""
+    monkeypatch.setattr(keyed_random, "_values", second_device.fused(keyed_random._values))
 
 
 def target_on(device, defense, count, log=None, **options):
@@ -148,6 +155,42 @@ def test_a_whole_cell_pays_for_nothing_needless(defense, attack, world, tmp_path
     assert set(passes[1:]) <= {int(defense == "sap-dp")}
 
 
+def test_noise_and_sampled_text_are_the_cpus():
+    class ByRow(bench.Transform):
+        def __call__(self, logits, generator):
+            return logits + torch.randn(logits.shape, generator=generator, device=logits.device)
+
+    found, queries = [], tiny.queries(4)
+    for device in ("cpu", DEVICE):
+        target = target_on(device, "sap-dp", 4)
+        by_row = bench.Predictor(None, None, ByRow()).serve(torch.zeros(3, 9).to(device), range(3))
+        logits = target.logits(bench.Batch(queries)).read()
+        found.append((logits.cpu(), by_row.cpu(), target.generate(queries, 8, temperature=1.0)))
+    torch.testing.assert_close(found[0][:2], found[1][:2], atol=1e-4, rtol=0)
+    assert found[0][2] == found[1][2]
+
+
+def test_queries_never_wait_and_scoring_waits_only_at_its_end():
+    def waits():
+        """A new cache makes empty tensors, which a GPU doesn't wait for."""
+        return sum(count for (_, line), count in second_device.WAITS.items() if "cache_utils.py" not in line)
+
+    target, batch = target_on(DEVICE, "sap-dp", 4), bench.Batch(tiny.queries(4))
+    served = target._served.predictor
+    requests = [bench.Request([1, n, *range(3, 30)], [5, 6, 7]) for n in range(3, 43)]
+    second_device.WAITS.clear()
+    (seen,) = target.observe(batch)
+    target.query(seen.part, batch, seen.entered.read()).read()
+    assert not second_device.WAITS
+    found = bench.likelihoods(served, requests)
+    assert waits() == 2, second_device.WAITS  # The log-probabilities, and which are greedy.
+    wanted = bench.likelihoods(target_on("cpu", "sap-dp", 4)._served.predictor, requests)
+    assert [each.logprob for each in found] == pytest.approx([each.logprob for each in wanted], abs=1e-4)
+    second_device.WAITS.clear()
+    bench.generate(served, [request.context for request in requests], 5, temperature=1.0)
+    assert waits() == 5, second_device.WAITS
+
+
 @pytest.mark.parametrize("attack", WHOLE_CELLS)
 def test_a_whole_cell_ends_well(attack, world, tmp_path):
     attack = attack.format(filler=privacy_data.fill(tmp_path) / "t5")
@@ -174,6 +217,7 @@ def test_a_run_with_noise_resumes_to_the_cpus_figures_and_saves_its_copy(world, 
     found = run("out", device=DEVICE, save_replica=tmp_path / "copy")
     assert (found.id, len(steps)) == (wanted.id, wanted.cost.steps + 1)
     assert found.metrics == close(wanted.metrics, 1e-3)
+    assert [point.loss for point in found.curve] == pytest.approx([point.loss for point in wanted.curve], rel=1e-3)
     assert (tmp_path / "copy" / "model.safetensors").is_file()
 
 

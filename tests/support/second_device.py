@@ -161,6 +161,11 @@ def _kernel(op, *args, **kwargs):
     return _each(up, result)
 
 
+def fused(function):
+    """Return a function of the device's tensors that runs as one of its kernels."""
+    return lambda *tensors: _as_ours(function(*map(_as_hosts, tensors)))
+
+
 def _autocast(op, dtype, *args, **kwargs):
     def cast(value):
         eligible = _is_ours(value) and value.is_floating_point() and value.dtype != torch.float64

@@ -46,7 +46,7 @@ def test_one_packed_row_gives_the_logits_and_gradients_of_each_query_alone(famil
         ours = network.run(network.anatomy.whole, BATCH).float()
     found = [(out, *torch.autograd.grad(out.square().sum(), embeddings)) for out in (ours, targets.logits(net, BATCH))]
     assert all((one - other).norm() < 0.04 * other.norm() for one, other in zip(*found, strict=True))
-    assert flash_attention.CALLS == [[0, 30, 31, 40, 61]] * (0 if family == "gemma2" else 2 * 3)
+    assert [[0, 30, 31, 40, 61]] * (0 if family == "gemma2" else 2 * 3) == flash_attention.CALLS
 
 
 @pytest.mark.parametrize("fault", ["missing", "wrong"])
