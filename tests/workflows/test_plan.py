@@ -140,10 +140,19 @@ def test_a_7b_model_on_gpus_is_sized_and_refused_with_the_fixes(plans):
     assert misfit(plan, [box], 4) is None
     assert "under torchrun" in misfit(plan, [replace(box, gpus=1)], 1)
     assert "of memory" in misfit(plan, [Machine(8, 32e9, 1, 1e12)], 1)
-    for device in ("cpu", "cuda"):
-        with_base, without = (replace(plan, device=device, has_base=given) for given in (True, False))
-        more = estimate(with_base, plan.measured, 4).memory - estimate(without, plan.measured, 4).memory
-        assert more == pytest.approx(4 * 2 * weights)
+    # A base is whole in memory only while it is scored, which is never at the same time as training.
+    for one, more in zip(plans, (2 * weights, 0), strict=True):
+        with_base, without = (estimate(replace(one, has_base=given), one.measured, 1) for given in (True, False))
+        assert with_base.gpu_memory - without.gpu_memory == pytest.approx(more, abs=0.2 * weights)
+
+
+@pytest.mark.parametrize("defense", ["darknetz", "arrowcloak"])
+def test_by_default_7b_trains_on_one_card_of_80_gb(defense, plans):
+    model = "meta-llama/Llama-2-7b-chat-hf"
+    (cell,) = bench.forecast(defense, "ft-all", model=model, profile="offline", device="cuda", dtype="bfloat16")
+    assert (cell.measured, cell.state) == (True, "to run")
+    assert 2 * PARAMETERS[model] < cell.gpu_memory < 80e9
+    assert 0 < plans[0].measured.adapter_parameters < plans[0].measured.trained_parameters
 
 
 class Endless(bench.Attack):
