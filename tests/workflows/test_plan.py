@@ -141,9 +141,8 @@ def test_a_7b_model_on_gpus_is_sized_and_refused_with_the_fixes(plans):
     assert "under torchrun" in misfit(plan, [replace(box, gpus=1)], 1)
     assert "of memory" in misfit(plan, [Machine(8, 32e9, 1, 1e12)], 1)
     # A base is whole in memory only while it is scored, which is never at the same time as training.
-    for one, more in zip(plans, (2 * weights, 0), strict=True):
-        with_base, without = (estimate(replace(one, has_base=given), one.measured, 1) for given in (True, False))
-        assert with_base.gpu_memory - without.gpu_memory == pytest.approx(more, abs=0.2 * weights)
+    scoring, training = (estimate(replace(one, has_base=True), one.measured, 1).gpu_memory for one in plans)
+    assert (scoring, training) == (pytest.approx(4 * weights, rel=0.05), trained.gpu_memory)
 
 
 @pytest.mark.parametrize("defense", ["darknetz", "arrowcloak"])

@@ -22,7 +22,7 @@ from bench.models.loading.networks import load_config
 from bench.runner.fit.trial import PlannedCell, Usage
 from bench.serving.activation_cache import DISK_BYTES
 from bench.training.pass_size import layer_bytes, smallest_pass
-from bench.training.reference_card import TRAINED_BYTES
+from bench.training.reference_card import TRAINED_BYTES, ReferenceCard
 
 if TYPE_CHECKING:
     from bench.runner.cells import Cell
@@ -92,11 +92,15 @@ def estimate(cell: PlannedCell, usage: Usage, shards: int) -> Footprint:
     if shards > 1 and usage.applies:  # A sharded replica shares no weight with the victim, and gathers two layers.
         weights += 4 * share * (shape.parameters - trained) + 2 * 4 * shape.layer_parameters
     kept = min(usage.states_per_token * cell.queries * cell.query_length * shape.width * 4, MOST_KEPT_BYTES)
-    working = weights + kept + max(SCORING_BYTES, _activations(cell, usage, shards))
+    # Sharded cells always checkpoint their activations, and a cell on one GPU does so once it runs out of memory.
+    activations, on_gpu = _activations(cell, usage, shards, shards > 1), policy_for(cell.device).accelerator
+    if on_gpu and weights + kept + activations > ReferenceCard().memory:
+        activations = _activations(cell, usage, shards, checkpointed=True)
+    working = weights + kept + max(SCORING_BYTES, activations)
     checkpoint = 12 * trained  # It has the weights and AdamW's two moments, in float32.
     # The base is mapped from its files, and is whole in the device's memory only while it is scored.
     working = max(working, share * model + model * (cell.has_base and usage.applies) + SCORING_BYTES)
-    if not policy_for(cell.device).accelerator:
+    if not on_gpu:
         answers = 2 * cell.queries * cell.query_length * shape.width * cell.itemsize * (usage.passes > 0)
         return Footprint(processes * (PROCESS_BYTES + working), 0, 0, min(DISK_BYTES, answers) + 2 * checkpoint)
     # The model passes through main memory on its way to the GPU, and so does each checkpoint on its way to the disk.
@@ -104,15 +108,15 @@ def estimate(cell: PlannedCell, usage: Usage, shards: int) -> Footprint:
     return Footprint(processes * host, processes * cell.device.startswith("cuda"), working, 2 * checkpoint)
 
 
-def _activations(cell: PlannedCell, usage: Usage, shards: int) -> float:
+def _activations(cell: PlannedCell, usage: Usage, shards: int, checkpointed: bool) -> float:
     """The bytes that a forward pass keeps for its backward pass. A GPU's passes grow only into memory that is free."""
     shape, layers, autocast = cell.shape, usage.backward_layers, uses_autocast(cell)
     limit = cell.settings.pass_tokens or smallest_pass(cell.device, usage.trained_parameters / shape.parameters)
     tokens = min(2 * usage.batch_queries * cell.query_length, limit) / shards  # Some batches are twice the mean.
     layer = tokens * layer_bytes(shape.width, shape.mlp_width, autocast)
-    layer += 2 * shape.layer_parameters * autocast
-    # Sharded cells use activation checkpointing, which keeps only each layer's input.
-    kept = layer * layers if shards == 1 else layer + layers * tokens * shape.width * 4
+    if autocast and layers:  # It keeps a 16-bit copy of each weight that is trained.
+        layer += 2 * min(shape.layer_parameters, usage.trained_parameters / layers)
+    kept = layer + layers * tokens * shape.width * 4 if checkpointed else layer * layers
     return kept + 4 * 4 * policy_for(cell.device).logits_at_once if layers else 0
 
 
