@@ -1,5 +1,6 @@
 """Every format holds the same figures, and a plugin's text stays text in each."""
 
+import base64
 import csv
 import io
 import json
@@ -14,9 +15,11 @@ from odd_results import ODD, SUMMARY, stored_in
 import bench
 from bench.common.files import leaderboards_folder
 from bench.ranking.board import Column, Standing
-from bench.report import formats
+from bench.ranking.choose import Candidate
+from bench.report import formats, recommendation
 from bench.report.leaderboard import links, wording
 from bench.report.leaderboard.victims import labels
+from bench.workflows.recommend.recommend import Recommendation
 
 
 @pytest.fixture(scope="module")
@@ -161,6 +164,23 @@ def test_the_picture_holds_each_figure_and_the_text_stays_text(render):
         text.rpartition(" [")[0] for text in points
     }
     assert picture.find(".//{*}script") is None
+
+
+def test_the_report_of_a_recommendation_draws_each_candidate_and_the_floor(results):
+    found = bench.leaderboard(results, threat=THREAT)
+    judged = {
+        row.defense: Candidate(defense=row.defense, secured_megabytes=1).judged(row.cells[0])
+        for row in found.overview.rows
+    }
+    advice = Recommendation.model_construct(
+        **dict.fromkeys(Recommendation.model_fields)
+        | {"model": "m", "track": "private", "enclave_megabytes": 5, "notes": [], "threat": found.threat}
+        | {"budget": found.boards[0].budget, "candidates": [judged["thin"]], "floor": judged["fully-secured"]}
+    )
+    (encoded,) = re.findall(r'svg\+xml;base64,([^"]+)', recommendation.as_html(advice))
+    points = re.findall(r'aria-label="([\w-]+: [\d.]+%)', base64.b64decode(encoded).decode())
+    assert {"thin: 90.0%", "fully-secured: 2.0%"} <= set(points)
+    assert not [point for point in points if point.startswith("strong")]
 
 
 def test_the_static_page_has_every_chart_and_no_script(render):

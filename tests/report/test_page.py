@@ -88,7 +88,7 @@ def test_the_picture_leads_with_each_finished_run_on_a_log_axis_and_the_table_fo
     assert y3 < page.viewport_size["height"]
     assert x2 - x1 == pytest.approx(x3 - x2, abs=1)
     assert place(point(page, "solid: 95.0%"))[0] < x1 < x2
-    half = page.locator(".victim:visible .mark-rule line").first
+    half = page.locator(".victim:visible .mark-rule.role-mark line").first
     assert place(half)[1] == pytest.approx(y2 + (y3 - y2) / 3, abs=1.5)
     assert place(point(page, "fully-secured: 60.0%"))[0] == pytest.approx(2 * x3 - x2, abs=1)
 

@@ -9,7 +9,6 @@ from bench.api.amounts import H100_FLOPS
 from bench.metrics.comparison import LOWER_REFERENCE, UPPER_REFERENCE
 from bench.ranking.board import Row
 from bench.ranking.threat import Threat
-from bench.records.grouping import grouped
 from bench.records.tracks import BROKEN
 from bench.report import formats
 from bench.report.leaderboard import links, wording
@@ -21,7 +20,7 @@ _WIDTHS = (270, 620, 920)
 _LETTER, _LINE = 7.4, 13
 """The room that a label takes, in pixels: the width of a letter, and the height of a line."""
 _PLACES = (("left", 8, 0), ("left", 2, -12), ("right", -2, -12), ("right", -8, 0), ("left", 4, 13), ("right", -4, 13))
-"""Where a label may go, as its alignment and its offset in pixels from the line's end, in order of preference."""
+"""Where a label may go, in order of preference: its alignment, and its offset from its point in pixels."""
 _TIMES = (1e-6, 1e-5, 1e-4, 1e-3, 0.01, 0.1, 1, 10, 60, 600, 3600, 36_000, 360_000)
 
 Datum = dict[str, Any]
@@ -33,24 +32,22 @@ def cost_chart(rows: Sequence[Row], floor: Row | None, threat: Threat, copied: s
     A line rises only at a finished run, and never goes past the most that was spent. A log axis has no zero, so runs
     that cost nothing get a shaded column on the left.
     """
-    defended = [row for row in rows if row.defense not in (UPPER_REFERENCE, LOWER_REFERENCE)]
+    defended = [row for row in rows if row is not floor and row.defense != UPPER_REFERENCE]
     drawn = [row for row in [*filter(None, [floor]), *defended] or rows if row.curve]
     if not drawn:
         return None
-    ends = {row.defense: _end(row) for row in drawn}
-    costs = [flops for row in drawn for flops in (*(point.flops for point in row.curve), ends[row.defense])]
+    costs = [flops for row in drawn for flops in (*(point.flops for point in row.curve), _end(row))]
     powers = [math.log10(flops) for flops in costs if flops] or [12]
     first, last = math.floor(min(powers)), max(powers)
-    last += max(0.17 * (last - first), 0.4)  # This leaves room for the names at the lines' ends.
+    last += max(0.17 * (last - first), 0.4)  # This leaves room for names beside the last points.
     column = (last - first) / 8 if 0 in costs else 0
     free, span = first - 1.25 * column, (first - 1.75 * column, last)
 
-    points = [point for row in drawn for point in _points(row, 10**free)]
-    tips = {point["defense"]: point for point in points}
-    tails = [{**tip, "x": ends[name], "run": False} for name, tip in tips.items() if ends[name] > tip["flops"]]
+    lines = [_line(row, 10**free) for row in drawn]
+    points = [point for line in lines for point in line]
     shares = [point["share"] for point in points]
     heights = (min(0, *shares) - 0.05, max(1, *shares) + 0.07)
-    labels = _labels([*points, *tails], span, heights)
+    labels = _labels(lines, span, heights)
 
     scale = {"type": "log", "domain": [10.0**end for end in span], "nice": False}
     x = {"field": "x", "type": "quantitative", "scale": scale}
@@ -94,7 +91,7 @@ def cost_chart(rows: Sequence[Row], floor: Row | None, threat: Threat, copied: s
     above = {**x, "axis": _axis(times, "the same, as one H100's arithmetic") | {"orient": "top", "grid": False}}
     clock = {"mark": {"type": "point", "opacity": 0, "aria": False, "size": 0}, "encoding": {"x": above}}
     return {
-        "data": {"values": [*points, *tails]},
+        "data": {"values": points},
         "params": [{"name": "focus", "value": None}, {"name": "enclave", "value": None}],
         "height": HEIGHT,
         "layer": [{"layer": layers}, clock],
@@ -108,9 +105,9 @@ def _end(row: Row) -> float:
     return max(tip.flops, row.spent.flops) if row.spent and tip.figure < BROKEN else tip.flops
 
 
-def _points(row: Row, free: float) -> list[Datum]:
-    """Return a datum for each run on a row's curve. One that cost nothing is placed at `free`."""
-    found = []
+def _line(row: Row, free: float) -> list[Datum]:
+    """Return a datum for each run on a row's curve, and one for the line's end. A free run is placed at `free`."""
+    found: list[Datum] = []
     for point in row.curve:
         texts = {
             "defense": row.defense,
@@ -123,7 +120,6 @@ def _points(row: Row, free: float) -> list[Datum]:
                 **texts,
                 "description": "{defense}: {recovered} by {attack}, for {spent}".format(**texts),
                 "x": point.flops or free,
-                "flops": point.flops,
                 "share": point.figure,
                 "run": True,
                 "floor": row.defense == LOWER_REFERENCE,
@@ -131,7 +127,7 @@ def _points(row: Row, free: float) -> list[Datum]:
                 "anchor": links.record_anchor(point.result),
             }
         )
-    return found
+    return [*found, {**found[-1], "x": _end(row), "run": False}] if _end(row) > row.curve[-1].flops else found
 
 
 def _axis(ticks: dict[float, str], title: str) -> Chart:
@@ -167,9 +163,9 @@ def _guides(place: Chart, span: tuple[float, float], free_until: float | None, t
     return layers
 
 
-def _labels(points: Sequence[Datum], span: tuple[float, float], heights: tuple[float, float]) -> list[Datum]:
-    """Name each line beside its end, wherever the name covers nothing. The legend names the rest."""
-    lines, labels = grouped(points, lambda point: point["defense"]).values(), []
+def _labels(lines: Sequence[list[Datum]], span: tuple[float, float], heights: tuple[float, float]) -> list[Datum]:
+    """Name each line where it passes the half, or else at its end. A name that would cover something is left out."""
+    labels = []
     for width, most in pairwise([*_WIDTHS, 10_000]):
 
         def pixel(point: Datum, width: int = width) -> tuple[float, float]:
@@ -178,10 +174,11 @@ def _labels(points: Sequence[Datum], span: tuple[float, float], heights: tuple[f
 
         half = pixel({"x": 1, "share": BROKEN})[1]
         taken = [_Box(0, width, half, half), _Box(width - 30, width, half - _LINE, half)]
-        taken += [_Box(x - 4, x + 4, y - 4, y + 4) for x, y in map(pixel, points)]
+        taken += [_Box(x - 4, x + 4, y - 4, y + 4) for line in lines for x, y in map(pixel, line)]
         for (x, y), (to_x, to_y) in (step for line in lines for step in pairwise(map(pixel, line))):
             taken += [_Box(x, to_x, y, y), _Box(to_x, to_x, to_y, y)]
-        for *_, end in lines:
+        for line in lines:
+            end = next((point for point in line if point["share"] >= BROKEN), line[-1])
             (x, y), length = pixel(end), _LETTER * len(end["defense"])
             for align, dx, dy in _PLACES:
                 left = x + dx - length * (align == "right")

@@ -144,7 +144,7 @@ def milestones(board: Board) -> TextTable:
         if not point.brief
     ]
     headers = ["defense", "attack", "copy", "seed", *MILESTONE_HEADERS]
-    return TextTable("Recovered as the attacker spends more", headers, rows, left=3)
+    return TextTable("Copies that attacks made on their way", headers, rows, left=3)
 
 
 def ratios(board: Board, attack: str | None) -> TextTable:

@@ -32,9 +32,18 @@ class VictimCosts:
         board = max(self.boards, key=lambda board: len(board.floor_curve))
         if not (board.floor_curve and board.floor_cost):
             return None
-        cost, blank = board.floor_cost, {"summary": "", "from_base": None, "secured_layers": [], "results": []}
-        shown = {"curve": board.floor_curve, "cost": cost, "spent": cost, "strongest": board.floor}
-        return Row(defense=LOWER_REFERENCE, reference=True, **shown, **blank)
+        return Row(
+            defense=LOWER_REFERENCE,
+            reference=True,
+            curve=board.floor_curve,
+            cost=board.floor_cost,
+            spent=board.floor_cost,
+            strongest=board.floor,
+            summary="",
+            from_base=None,
+            secured_layers=[],
+            results=[],
+        )
 
 
 def victims_of(found: Leaderboard) -> list[VictimCosts]:

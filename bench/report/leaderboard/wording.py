@@ -173,9 +173,11 @@ def whose(row: Row, result: Result) -> str:
 
 def sharing(row: Row) -> list[str]:
     """Return a sentence on why a verdict rests on another defense's record, or nothing if it rests on its own."""
-    if row.record_of == LOWER_REFERENCE:
-        return [f"That run attacked {LOWER_REFERENCE}, and counts here because a customer can ignore what is public."]
-    return [f"That run attacked {row.record_of}, which makes the same deployment."] if row.record_of else []
+    if not (row.record_of and row.worst_case):
+        return []
+    if row.worst_case.records[0].defense.name == LOWER_REFERENCE:
+        return [f"That run attacked {row.record_of}, and counts here because a customer can ignore what is public."]
+    return [f"That run attacked {row.record_of}, which makes the same deployment."]
 
 
 def measured(found: AttackersCost) -> str:

@@ -9,7 +9,7 @@ from bench.ranking.board import Leaderboard
 from bench.records.tracks import TRACKS
 from bench.report.leaderboard import wording
 from bench.report.leaderboard.documents import as_markdown
-from bench.report.leaderboard.page import as_html, as_picture_page
+from bench.report.leaderboard.page import as_html, as_picture_page, chart_of
 from bench.report.leaderboard.victims import VictimCosts, victims_of
 from bench.report.wandb import cells
 from bench.report.wandb.destination import Destination, required_destination, table_of, wandb_errors
@@ -33,7 +33,7 @@ def _tables(found: Leaderboard) -> dict[str, list[dict[str, Any]]]:
 
 def _pictures(found: Leaderboard) -> dict[str, VictimCosts]:
     """Return the victims that have a picture of costs, by the key that it is logged under."""
-    drawn = (victim for victim in victims_of(found) if any(row.curve for row in victim.rows))
+    drawn = filter(chart_of, victims_of(found))
     return {f"cost_of_a_copy/{number}": victim for number, victim in enumerate(drawn, 1)}
 
 
