@@ -219,7 +219,8 @@ def _through_trie(
     wanted = _Targets.sorted(trie.tails, targets, requests)
     read, rows = wanted.rows.unique_consecutive(return_inverse=True)
     wanted, keys = wanted._replace(rows=rows), trie.noise_keys()[read] if predictor.transform else read
-    picked, first = [], 0
+    picked: list[_Picked] = []
+    first = 0
     for done, logits in trie.logits(predictor.net, read, passes, predictor.lower):
         end = first + len(logits)
         picked += _serve_and_pick(predictor, logits, keys[first:end], wanted.between(first, end))
@@ -244,7 +245,8 @@ def _without_trie(
     requests_of: dict[tuple[int, ...], list[int]] = {}
     for i, ids in enumerate(inputs):
         requests_of.setdefault(tuple(ids), []).append(i)
-    picked, done = [], 0
+    picked: list[_Picked] = []
+    done = 0
     for batch in _equal_lengths(list(requests_of), batch_size, 2 * tokens):
         asked = [(place, i) for place, sequence in enumerate(batch) for i in requests_of[sequence]]
         options = {"logits_to_keep": max(len(targets[i]) for _, i in asked)} if takes_logits_to_keep(net) else {}
