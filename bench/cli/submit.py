@@ -46,7 +46,7 @@ def check(
         raise Exit(1)
 
 
-@o.takes("seeds", "model", "base", "device", "dtype", "data_dir", "assignments", "plugins", "out")
+@o.takes("seeds", "model", "base", "device", "dtype", "data_dir", *o.BUDGET, "assignments", "plugins", "out")
 def submit(
     given: o.Given,
     defense: Annotated[str | None, Option(help="NAME or NAME:key=value,...")] = None,

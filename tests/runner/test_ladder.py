@@ -166,4 +166,4 @@ def test_a_run_climbs_until_the_break_and_twins_share_the_long_attack(world, com
         True,
     ) * 3
     (alone,) = world.run("layers:layers=0-0", second[0].attack.label, "alone", flops=second[0].budget.flops)
-    assert (alone.id, alone.metrics) == (second[0].id, second[0].metrics)
+    assert (alone.id, alone.items, alone.curve) == (second[0].id, second[0].items, second[0].curve)
