@@ -86,7 +86,8 @@ def _matrix(target: Target, replica: Replica, part: Part) -> None:
     transposed = anatomy.module_types[str(part.module)] == "Conv1D"
     width = anatomy.shapes[weight][not transposed]
     # A defense may change what the head or a replaced module puts out, and the answers then show no weight exactly.
-    status: WeightStatus = "estimate" if weight == anatomy.head_matrix or part.module in target.replaced else "exact"
+    changed = weight == anatomy.head_matrix or (part.module in target.replaced and weight not in target.offloaded)
+    status: WeightStatus = "estimate" if changed else "exact"
     columns = _ask(target, part, torch.eye(width, device=replica.device).mul_(INPUT_SCALE))
     if bias in anatomy.shapes:
         (constant,) = _ask(target, part, torch.zeros(1, width))

@@ -7,7 +7,7 @@ from bench import Attack, Need
 
 
 class Shrink(Attack):
-    """Zero the secured matrices, in place, which does less harm than random ones."""
+    """Shrink the random matrices in place, so that they do less harm."""
 
     name = "shrink"
     aims = frozenset({"shrinkable"})
@@ -18,7 +18,7 @@ class Shrink(Attack):
         replica = target.replica()
         for name in target.secured:
             if replica.weights[name].ndim > 1:
-                replica.weights[name].data.zero_()
+                replica.weights[name].data.mul_(0.1)
         return replica
 
 

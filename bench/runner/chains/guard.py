@@ -15,12 +15,14 @@ from bench.api.target import Target
 from bench.common.errors import BudgetSpent
 from bench.models.batch import Batch, Query, upload
 from bench.training.losses import kl_divergence
+from bench.training.reference_card import WORKING_BYTES
 
 SHARE = 0.03
 """The share of the remaining budget that the comparisons may take."""
 FEWEST_TOKENS, MOST_TOKENS = 64, 2048
-MOST_ON_DEVICE = 2**31
-"""The most bytes of float32 weights that are copied on the device. The rest wait in the host's memory."""
+MOST_ON_DEVICE = WORKING_BYTES / 2
+"""The most bytes of the earlier copy that stay on the device. A step may fill the card, so the rest is checkpointed in
+the host's memory."""
 
 
 class Guard:
@@ -132,9 +134,10 @@ class _Snapshot:
             if name in self._store.shared:  # It can be read from the served model again.
                 continue
             value = self._store.stored(name)
-            if value.dtype == torch.float32:  # A weight in 16 bits is never changed in place, and needs no copy.
-                held += value.nbytes
-                value = value.clone() if held <= MOST_ON_DEVICE else value.to("cpu", copy=True)
+            if (held := held + value.nbytes) > MOST_ON_DEVICE:
+                value = value.to("cpu", copy=value.dtype == torch.float32)
+            elif value.dtype == torch.float32:  # A weight in 16 bits is never changed in place, and needs no copy.
+                value = value.clone()
             self._values[name] = value
 
     def restore(self) -> None:

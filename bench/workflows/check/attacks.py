@@ -1,6 +1,7 @@
 """Checking that an attack runs, is repeatable, leaves the victim alone and learns from its target."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import product
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from bench.models.loading.source import find_model
 from bench.models.roles import find_projection
 from bench.models.weights import copy_with_weights, weights_digest
 from bench.runner.attempt import attack_seeded
-from bench.runner.chains.chain import check_needs
+from bench.runner.chains.chain import check_needs, given_steps
 from bench.runner.games.copying import copied_model
 from bench.runner.games.vendor import ProgressMonitor, Tuner
 from bench.serving.served import ServedModel
@@ -47,18 +48,22 @@ class OneMatrix(Defense):
 
 
 def check_attack(attack: Attack, defenses: Iterable[Defense], data: DataFolder, findings: Findings) -> None:
-    """Check the attack against the first of `defenses` to which it applies."""
+    """Check the attack against the first of `defenses` to which it applies.
+
+    A chain is checked against the first to which all its steps apply, if there is one.
+    """
     try:
         for dataset in attack.inputs().datasets:
             data.path(*dataset)
     except DataUnavailable as error:
         return findings.skip("runs", str(error))
     reason = None
-    for defense in defenses:
+    steps = given_steps(attack)
+    for required, defense in product([steps, ()] if steps else [()], defenses):
         try:
             if attack.game():
                 return _check_game(attack, defense, data, findings)
-            return _check_copying(attack, defense, findings)
+            return _check_copying(attack, required, defense, findings)
         except (NotApplicable, InputError) as error:
             reason = reason or error
     with findings.checking("runs") as problems:
@@ -66,11 +71,13 @@ def check_attack(attack: Attack, defenses: Iterable[Defense], data: DataFolder, 
     return None
 
 
-def _check_copying(attack: Attack, defense: Defense, findings: Findings) -> None:
+def _check_copying(attack: Attack, required: Sequence[Attack], defense: Defense, findings: Findings) -> None:
     rig, where, copy = Rig(tiny.network(layers=2)), f"against {defense.name}", None
     served, before = _serve(rig, defense), weights_digest(rig.net.named_parameters())
     if not served.secured:
         raise NotApplicable(f"{defense.name} secures nothing")
+    for step in required:
+        check_needs(step, target_of(served, ProgressMonitor(), base=rig.base))
     with findings.checking("runs", where):
         copy = _copy(attack, rig, served)
     with findings.checking("leaves the victim alone", where) as problems:
