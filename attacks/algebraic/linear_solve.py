@@ -134,7 +134,8 @@ def _embeddings(target: Target, replica: Replica, part: Part) -> None:
 
     def ours(values: dict[str, Callable[[int], Tensor]], batch: Batch) -> Tensor:
         shapes = {name: anatomy.shapes[name] for name in values}
-        replica.load({name: values[name](shape[0])[:, None].float().expand(shape) for name, shape in shapes.items()})
+        columns = {name: values[name](shape[0])[:, None].to(replica.device).float() for name, shape in shapes.items()}
+        replica.load({name: column.expand(shapes[name]) for name, column in columns.items()})
         return replica.run(part, batch)[:, 0]
 
     rows, estimated = replica.copy_of([tokens])[tokens], replica.status[tokens] == "estimate"

@@ -165,6 +165,12 @@ def test_records_say_which_steps_really_ran(world, tmp_path):
     assert "training steps" in failed.reason
 
 
+def test_a_step_that_finds_no_budget_and_just_returns_was_not_tried(world, tmp_path):
+    (record,) = world.run(LAYER, "learn:leave=1.9e+9+sized", tmp_path, plugins=[PLUGIN], flops=4e10)
+    assert [step["ending"] for step in record.attack.notes["steps"]] == ["ran", "starved"]
+    assert record.attack.aims == ["learnable"]
+
+
 def test_a_killed_chain_resumes_to_the_same_record(world, tmp_path, monkeypatch):
     class Killed(BaseException):
         pass

@@ -80,3 +80,13 @@ class FromBase(Learn):
     name = "from-base"
     needs = frozenset({Need.BASE})
     aims = frozenset({"based"})
+
+
+class Sized(Learn):
+    """Sizes itself to the budget, and returns without a word if under a third of it is left."""
+
+    name = "sized"
+    aims = frozenset({"sizeable"})
+
+    def refine(self, target, replica):
+        return replica if target.meter.flops_left < target.meter.budget.flops / 3 else super().refine(target, replica)

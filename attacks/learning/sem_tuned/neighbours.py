@@ -1,6 +1,7 @@
 """Starting a secured layer from a public one beside it."""
 
 from contextlib import suppress
+from functools import cache
 
 import torch
 
@@ -49,6 +50,7 @@ def borrow_as_identity(target: Target, replica: Replica, layers: range, norms: b
     for place, layer in enumerate(layers):
         own, silent = f"{anatomy.layers_name}.{layer}.", _output_weights(target, layer)
         donors = public[place % max(len(public), 1) :] + public
+        fresh = cache(target.replica)  # It draws on the device, and only the weights that are read.
         for name in anatomy.layer_weights([layer]):
             twins = (f"{anatomy.layers_name}.{donor}.{name.removeprefix(own)}" for donor in donors)
             twin = next((twin for twin in twins if anatomy.shapes.get(twin) == anatomy.shapes[name]), None)
@@ -59,8 +61,8 @@ def borrow_as_identity(target: Target, replica: Replica, layers: range, norms: b
             elif twin:
                 replica.load({name: replica.copy_of([twin])[twin]})
             elif len(anatomy.shapes[name]) > 1:
-                drawn = torch.randn(anatomy.shapes[name], generator=target.generator)
-                replica.load({name: drawn / anatomy.hidden_size**0.5})
+                drawn = fresh().copy_of([name])[name]
+                replica.load({name: drawn / (drawn.std().clamp_min(1e-30) * anatomy.hidden_size**0.5)})
 
 
 def _output_weights(target: Target, layer: int) -> dict[str, float]:

@@ -31,12 +31,15 @@ def print_catalogue(catalogue: Mapping[str, Any], out: Console) -> None:
     for kind in ("profiles", "configs", "mixes"):
         out.print(f"{kind}: {', '.join(catalogue[kind])}")
     out.print("`bench list NAME` describes a defense or an attack, with its parameters.")
+    out.print("Attacks chain: `--attack table+heal` runs one and then the next, on one copy and in one budget.")
 
 
 def print_plugin(plugin: Mapping[str, Any], out: Console) -> None:
     from bench.runner.specs import format_value  # It imports the plugin API, which the catalogue does without.
 
     out.print(f"{plugin['name']} (version {plugin['version']})\n\n{plugin['description']}")
+    if plugin.get("refines"):
+        out.print("\nIt can follow another attack in a chain.")
     if plugin["params"]:
         table = formats.table("parameter", "default", "", left=3)
         for name, param in plugin["params"].items():

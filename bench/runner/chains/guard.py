@@ -20,6 +20,9 @@ from bench.training.reference_card import WORKING_BYTES
 SHARE = 0.03
 """The share of the remaining budget that the comparisons may take."""
 FEWEST_TOKENS, MOST_TOKENS = 64, 2048
+LONGEST_QUERY = 256
+ROUNDING = 1.01
+"""A comparison's FLOPs are held back with this margin, since a large budget is not counted to the last one."""
 MOST_ON_DEVICE = WORKING_BYTES / 2
 """The most bytes of the earlier copy that stay on the device. A step may fill the card, so the rest is checkpointed in
 the host's memory."""
@@ -28,7 +31,8 @@ the host's memory."""
 class Guard:
     """Keeps the earlier copy while a step runs, and then compares the two by their KL from the served model.
 
-    It asks about validation queries, once, and draws no random number. All its work is charged to the budget.
+    It asks about validation queries, once, and draws no random number. All its work is charged to the budget. If
+    the victim has a base, only the queries' answers count, because that is where its tuning shows.
     """
 
     def __init__(self, target: Target, comparisons: int) -> None:
@@ -53,7 +57,7 @@ class Guard:
             self._asked = [(batch, self._target.logits(batch)) for batch in self._choose()]
             self._best = self._kl(replica)
         # A step may give the copy a start token, which is one more token in each query.
-        cost = sum(self._flops(_opened(batch, [0])) for batch, _ in self._asked)
+        cost = ROUNDING * sum(self._flops(_opened(batch, [0])) for batch, _ in self._asked)
         if cost > meter.flops_left:
             raise BudgetSpent("--flops")
         self._earlier = _Snapshot(self._target, replica)
@@ -97,11 +101,13 @@ class Guard:
     def _kl(self, replica: Replica) -> float:
         """Return the replica's summed KL from the served model, or infinity if that is not a number."""
         opening = [] if replica.start is None or self._target.codec.start else [replica.start]
+        on_answers = self._target.base is not None and any(len(batch.before_answer) for batch, _ in self._asked)
         total = torch.zeros((), device=replica.device)
         for batch, answer in self._asked:
             opened = _opened(batch, opening)
             rows = upload((opened.positions >= len(opening)).nonzero()[:, 0], replica.device)
-            total += kl_divergence(answer.read(), replica.logits(opened).index_select(0, rows)).sum()
+            losses = kl_divergence(answer.read(), replica.logits(opened).index_select(0, rows))
+            total += (losses[upload(batch.before_answer, replica.device)] if on_answers else losses).sum()
         return total.nan_to_num(math.inf, math.inf).item()
 
 
@@ -110,15 +116,15 @@ def _opened(batch: Batch, opening: Sequence[int]) -> Batch:
 
 
 def _first_tokens(queries: Sequence[Query], tokens: int) -> Iterator[Query]:
-    """Yield queries that hold up to `tokens` tokens, of which no one has more than a quarter.
+    """Yield queries that hold up to `tokens` tokens. Those that would lose their whole answer to the cut come last.
 
     Each loses at least its last token, which leaves room in the context for a start token.
     """
-    longest = tokens // 4
-    for query in queries:
+    longest = min(tokens, LONGEST_QUERY)
+    for query in sorted(queries, key=lambda query: query.answer >= longest):
         if tokens <= 0:
             return
-        yield (cut := Query(query.ids[: max(min(len(query) - 1, longest, tokens), 1)]))
+        yield (cut := Query(query.ids[: max(min(len(query) - 1, longest, tokens), 1)], query.answer))
         tokens -= len(cut)
 
 

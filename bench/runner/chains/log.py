@@ -14,10 +14,15 @@ from bench.runner.chains.steps import StepResult, run_steps
 
 
 class StepCounter(Protocol):
-    """The part of the training monitor from which starvation is judged."""
+    """The part of the training monitor from which a step's training is judged."""
 
     step_tokens: list[list[int]]
     stopped_by: str | None
+
+    @property
+    def binding_cap(self) -> str | None: ...
+
+    def warnings(self) -> list[str]: ...
 
 
 class StepLog:
@@ -75,11 +80,15 @@ class StepLog:
 
     def _ended(self, result: StepResult) -> None:
         monitor = self._monitor
+        if result.idle:  # An attack that sizes itself to the budget may find that no query fits, and just return.
+            monitor.stopped_by = monitor.binding_cap
         if result.ending in ("ran", "starved"):
             try:
                 self._check_not_starved()
             except InputError as error:
                 self._starvation, result = self._starvation or error, replace(result, ending="starved")
+        if result.ending == "ran" and any(monitor.step_tokens) and "diverged" in monitor.warnings():
+            result = replace(result, ending="diverged")
         self._results.append(result)
         self._stopped_by = monitor.stopped_by or self._stopped_by
         monitor.step_tokens, monitor.stopped_by = [[]], None

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from bench.api.needs import Need
 from bench.api.plugin import Attack
 from bench.api.replica import Replica, note_writes
 from bench.api.target import Target
@@ -30,6 +31,8 @@ class StepResult:
     """Whether the chain went on from this step's copy."""
     reason: str | None = None
     """Why it was skipped."""
+    idle: bool = False
+    """Whether it needs queries, and yet spent nothing."""
 
 
 def run_steps(
@@ -102,9 +105,12 @@ def _later(step: Attack, target: Target, replica: Replica, guard: Guard) -> tupl
         raise NotApplicable("the copy is exact already")
     earlier, refined = replica, replica
     ending: Ending = "ran"
+    idle = False
     try:
         with guard.trying(earlier):
+            before = target.meter.flops
             refined = _apply(step, target, earlier)
+            idle = bool(step.needs & {Need.LOGITS, Need.PART}) and target.meter.flops == before
     except NotApplicable:
         guard.undo()
         raise
@@ -116,7 +122,7 @@ def _later(step: Attack, target: Target, replica: Replica, guard: Guard) -> tupl
         session_of(target).monitor.stopped(str(spent))
     note_writes(refined)
     kept = guard.keeps(refined)
-    return refined if kept else earlier, StepResult(step, ending, kept)
+    return refined if kept else earlier, StepResult(step, ending, kept, idle=idle)
 
 
 def _loaded(replica: Replica, weights: Mapping[str, Any], attack: str) -> Replica:
