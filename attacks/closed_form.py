@@ -1,9 +1,8 @@
 """The best copy that needs no training, for an attack that goes on to train it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
-from bench import Attack, Budget, BudgetSpent, NotApplicable, Replica, Target
+from bench import Attack, BudgetSpent, NotApplicable, Replica, Target
 
 from .algebraic.base_fill import BaseFill
 from .algebraic.linear_solve import LinearSolve
@@ -41,10 +40,11 @@ def closed_form(target: Target) -> Replica:
 
     Whatever doesn't apply or costs too much is left out. Weights of which nothing is known keep the status `random`.
     """
-    replica = target.replica()
+    replica, meter = target.replica(), target.meter
     for solver in SOLVERS:
         if all(map(target.offers, solver.needs)):
-            with suppress(NotApplicable, BudgetSpent), _within_share(target):
+            rest = meter.holding_back((1 - SOLVING_SHARE) * meter.flops_left, (1 - SOLVING_SHARE) * meter.tokens_left)
+            with suppress(NotApplicable, BudgetSpent), rest:
                 solver.check_applies(target)
                 solver.refine(target, replica)
     with suppress(NotApplicable):
@@ -53,16 +53,3 @@ def closed_form(target: Target) -> Replica:
             skip_layers_above(target, replica)
             try_table(target, replica, bottom, HeldOut(target, TRYING_COMPARISONS))
     return replica
-
-
-@contextmanager
-def _within_share(target: Target) -> Iterator[None]:
-    meter, whole = target.meter, target.meter.budget
-    meter.budget = Budget(
-        query_tokens=whole.query_tokens and meter.query_tokens + int(SOLVING_SHARE * meter.tokens_left),
-        flops=whole.flops and meter.flops + SOLVING_SHARE * meter.flops_left,
-    )
-    try:
-        yield
-    finally:
-        meter.budget = whole

@@ -110,7 +110,7 @@ def _settled(scores: Tensor, best: Tensor, contested: Tensor) -> Tensor:
         chosen = torch.from_numpy(columns).to(scores.device)
         if not (displaced := torch.isin(best, chosen) & ~contested).any():
             break
-        contested = contested | displaced | (attempt >= MOST_CONTESTS)
+        contested = contested | displaced if attempt < MOST_CONTESTS else torch.ones_like(contested)
     return best.index_copy(0, rows, chosen)
 
 

@@ -52,7 +52,7 @@ class Guard:
 
         Raises `BudgetSpent` at once if the budget can't pay for the comparison.
         """
-        meter, budget = self._target.meter, self._target.meter.budget
+        meter = self._target.meter
         if not self._asked:
             self._asked = [(batch, self._target.logits(batch)) for batch in self._choose()]
             self._best = self._kl(replica)
@@ -61,12 +61,8 @@ class Guard:
         if cost > meter.flops_left:
             raise BudgetSpent("--flops")
         self._earlier = _Snapshot(self._target, replica)
-        if budget.flops is not None:
-            meter.budget = budget.model_copy(update={"flops": budget.flops - cost})
-        try:
+        with meter.holding_back(cost):
             yield
-        finally:
-            meter.budget = budget
 
     def keeps(self, refined: Replica) -> bool:
         """Return whether the step's copy is at least as good as the earlier one. If not, restore that."""
