@@ -19,6 +19,7 @@ defaults:
   sem: {batch: 4}
   ft-tuned: {batch: 1}
   distill: {batch: 1, paper_mixes: false}
+  heal: {web: false}
   mia: {records: 8, length: 32, perturbations: 1, batch: 2}
   aia: {authors: 4, length: 64, method: likelihood}
   prompt-injection: {tuning: 1, population: 4, generations: 2, reply_tokens: 4}

@@ -11,3 +11,4 @@ defaults:
   sem: {batch: 12}
   ft-tuned: {batch: 3}
   distill: {batch: 3, paper_mixes: false}
+  heal: {web: false}
