@@ -24,6 +24,7 @@ standard-3:
     sem: 1
     ft-closed: 1
     ft-all: 1
+    heal: 1
   base:
     base-fill: 1
     taylor-invert: 1
@@ -34,3 +35,4 @@ standard-3:
     linear-solve: 1
     base-distill: 2
     base-init: 2
+    heal: 1

@@ -23,7 +23,7 @@ def test_budgets_share_a_column_and_a_break_under_any_of_them_counts():
     found = {
         name: (own.verdict, round(own.figure, 2), own.cost.attack) for name, (own,) in cells(small + large).items()
     }
-    assert found == {"a": ("broken", 0.9, "sem"), "b": ("held", 0.2, "untrained"), "c": ("broken", 0.6, "ft-all")}
+    assert found == {"a": ("broken", 0.9, "sem"), "b": ("held", 0.2, "untrained"), "c": ("broken", 0.9, "ft-all")}
 
 
 def test_a_track_has_a_column_of_its_own():
@@ -85,7 +85,7 @@ def test_a_break_on_the_easy_tasks_counts_and_is_marked():
     for own in easy:
         own.scores, own.items = ({"offline_facts": rows["piqa"]} for rows in (own.scores, own.items))
     found = bench.leaderboard([*row("a", "sem", 0.1), *row("b", "sem", 0.7), *easy], threat=THREAT).overview
-    said = [wording.finding(own.cells[0], found.columns[0]) for own in found.rows]
+    said = [wording.finding(own.cells[0].row, found.columns[0].track) for own in found.rows]
     assert sorted((text.split()[:4], "overstate" in text) for text in said) == [
         (["Broken.", "sem", "recovers", "70.0%"], False),
         (["Broken.", "sem", "recovers", "90.0%"], True),

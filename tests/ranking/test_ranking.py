@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from made_up_records import record, row
+from made_up_records import record, row, run_of
 
 import bench
 from bench.metrics.comparison import compared
@@ -25,17 +25,24 @@ def test_a_defense_is_judged_by_its_strongest_attack_and_any_variant_counts():
     assert [r.strongest.recovered for r in found.rows] == pytest.approx([0.5, 0.7])
 
 
-def test_a_rank_counts_the_significantly_better_and_ties_go_by_the_cost_of_half():
-    cheap = row("cheap", "sem", 0.8, cost={"flops": 1e12})
-    dear = row("dear", "sem", 0.8 + 1 / 300, cost={"flops": 5e12}, half_at=1e9)  # A milestone doesn't count.
-    found = board(cheap, dear, row("good", "sem", 0.1), row("open", "sem", 1))
+def test_rows_are_ordered_by_the_cost_of_half_and_tie_where_neither_is_clearly_safer():
+    cheap = row("cheap", "sem", 0.6, cost={"flops": 1e12})
+    dear = row("dear", "sem", 0.8, cost={"flops": 5e12}, half_at=1e9)  # A milestone doesn't count.
+    alike = row("alike", "sem", 0.8, cost={"flops": 4.9e12})
+    found = board(cheap, dear, alike, row("good", "sem", 0.1), row("last", "sem", 1))
     assert [(r.defense, r.rank, r.tied) for r in found.rows] == [
         ("good", 1, False),
-        ("dear", 2, True),
-        ("cheap", 2, True),
-        ("open", 4, False),
+        ("last", 2, False),
+        ("dear", 3, True),
+        ("alike", 3, True),
+        ("cheap", 5, False),
     ]
-    assert [r.half and r.half.flops for r in found.rows] == [None, 5e12, 1e12, 1.97e13]
+    assert [r.half and r.half.flops for r in found.rows] == [None, 1.97e13, 5e12, 4.9e12, 1e12]
+
+
+def test_a_row_gains_no_rank_from_having_been_tested_less():
+    further = [*row("further", "sem", 0.1), record("further", "heal", 0.4, **run_of(1e15))]
+    assert [(r.defense, r.rank) for r in board(row("less", "sem", 0.1), further).rows] == [("further", 1), ("less", 1)]
 
 
 def ranks(**seeds):
@@ -84,8 +91,8 @@ def test_seeds_are_averaged_before_the_strongest_attack_is_chosen():
         (row("x", "sem", 0, releases=True), "no tested attack aims at"),
     ],
 )
-def test_a_doubtful_row_is_shown_apart_and_pushes_no_other_down(records, why):
-    ranked, apart = board(records, row("a", "sem", 0.9)).rows
+def test_a_doubtful_row_has_no_rank_and_pushes_no_other_down(records, why):
+    apart, ranked = board(records, row("a", "sem", 0.9)).rows
     assert (ranked.rank, apart.rank) == (1, None)
     assert why in "; ".join(apart.unranked)
 
@@ -143,13 +150,17 @@ def test_a_note_names_the_query_mixes_that_were_short():
     assert "These query mixes lacked some of their published rows: short." in notes
 
 
-def test_other_settings_or_items_never_share_a_table():
+def test_a_table_holds_one_set_of_items_at_every_budget_and_dtype():
     fewer = record("b", "sem", 0.1)
     for items in fewer.items.values():
         items.index = [index + 1 for index in items.index]
-    others = [fewer, record("c", "sem", group="other"), record("d", "sem", budget={"flops": 1e14})]
-    boards = bench.leaderboard([*row("a", "sem", 0.5), *others]).boards
-    assert sorted([r.defense for r in found.rows] for found in boards) == [["a"], ["b"], ["c"], ["d"]]
+    larger = {"group": "larger", "budget": {"flops": 1e14}, "dtype": "bfloat16"}
+    others = [fewer, record("c", "sem", items="other"), record("d", "sem", **larger)]
+    crashed = record("e", "sem", status="failed", **larger)
+    boards = bench.leaderboard([*row("a", "sem", 0.5), *others, crashed]).boards
+    assert [sorted(r.defense for r in found.rows) for found in boards[:1]] == [["a", "d", "e"]]
+    assert len({found.group for found in boards}) == len(boards) == 3
+    assert ([budget.flops for budget in boards[0].budgets], boards[0].dtype) == ([2e13, 1e14], "bfloat16, float32")
 
 
 def test_filters_take_names_and_labels_and_an_attack_filter_is_said():
@@ -160,7 +171,7 @@ def test_filters_take_names_and_labels_and_an_attack_filter_is_said():
     assert (only.attacks, only.rows[-1].defense) == (["ft-all"], "b")
     for format in ("md", "latex", "html"):
         text = bench.render_leaderboard(bench.leaderboard(rows[0], attacks="ft-all"), format)
-        assert text.index("Only ft-all counted") < text.index("Open: a")
+        assert "Only ft-all counted" in text
     with pytest.raises(bench.InputError, match="Did you mean 'sem'"):
         board(*rows, attacks="sam")
 

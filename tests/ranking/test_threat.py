@@ -3,14 +3,14 @@
 import re
 
 import pytest
-from made_up_records import THREAT, record, row
+from made_up_records import THREAT, record, row, run_of
 
 import bench
-from bench.ranking.threat import parse_threat
+from bench.ranking.threat import as_time, parse_threat
 from bench.records.tracks import PRIVATE
 
 HOUR = 3600 * 0.4 * 989.4e12
-TRAINERS = ["sem-tuned", "ft-tuned", "sem", "ft-closed", "ft-all"]
+TRAINERS = ["sem-tuned", "ft-tuned", "sem", "ft-closed", "ft-all", "heal"]
 
 
 def entry(records, threat=(), defense="x"):
@@ -20,12 +20,6 @@ def entry(records, threat=(), defense="x"):
 
 def missing(found):
     return "; ".join(doubt.missing for doubt in found.doubts)
-
-
-def run_of(flops, tokens=1e6, steps=100, cap=None, token_cap=None):
-    """The fields of a run that spent this much. Its FLOP cap is by default what it spent."""
-    cost = {"flops": flops, "query_tokens": round(tokens), "steps": steps}
-    return {"budget": {"flops": cap or flops, "query_tokens": token_cap}, "cost": cost, "parameters": 7_000_000_000}
 
 
 @pytest.mark.parametrize(
@@ -61,12 +55,20 @@ def test_a_wrong_threat_is_refused_before_any_work(given, message, command):
         assert (status, message in err) == (2, True)
 
 
+@pytest.mark.parametrize(
+    ("seconds", "text"), [(3600, "1h"), (90, "90s"), (600, "10min"), (0.05, "0.05s"), (1 / 3e4, "0.000033334s")]
+)
+def test_a_time_is_written_so_that_it_reads_back_as_no_less(seconds, text):
+    assert as_time(seconds) == text
+    assert seconds <= parse_threat(text).h100_seconds < 1.0001 * seconds
+
+
 def test_a_twentieth_of_a_second_earns_no_held_at_the_default_threat():
     records = row("x", "sem", 0.1, warnings=["still_improving"])
     assert entry(records, THREAT).verdict == "held"
     found = entry(records)
     assert (found.verdict, found.row.rank) == ("open", 1)
-    assert "--set query_tokens=null --flops 1.425e+18" in found.doubts[0].command
+    assert found.doubts[0].command == "bench run --defense x --attack auto --budget 1h"
 
 
 @pytest.mark.parametrize(
@@ -90,12 +92,13 @@ def test_closed_forms_need_no_rerun_at_the_threat_unless_their_budget_held_them_
     trained = [record("x", name, 0.1, **run_of(HOUR)) for name in TRAINERS]
 
     def closed_forms(flops, tokens=0):
-        fields = run_of(flops, tokens, steps=0, cap=2e13)
+        fields = run_of(flops, tokens, steps=0, cap=2e13, token_cap=400_000)
         return [record("x", name, **fields) for name in PRIVATE.attacks if name not in TRAINERS]
 
     assert entry([*trained, *closed_forms(1e12)]).verdict == "held"
     assert "table" in missing(entry([*trained, *closed_forms(2e13)]))
-    assert "table" in missing(entry([*trained, *closed_forms(1e12, tokens=1000)]))
+    assert entry([*trained, *closed_forms(1e12, tokens=1000)]).verdict == "held"
+    assert "table" in missing(entry([*trained, *closed_forms(1e12, tokens=399_000)]))
 
 
 @pytest.mark.parametrize(
@@ -129,7 +132,7 @@ def test_an_attack_that_did_well_elsewhere_must_be_tried_at_the_threat(other):
     records = [changed(own, secured_layers=[0]) for own in row("x", "sem", 0.1)]
     other.provenance.command += " --plugin mine.py"
     (doubt,) = entry([*records, other], THREAT).doubts
-    assert "--plugin mine.py --attack mine --query-tokens 400000 --flops 1.979e+13" in doubt.command
+    assert "--plugin mine.py --attack mine --budget 0.05s --query-tokens 400000" in doubt.command
     assert entry([*records, other, changed(record("x", "mine", 0.1, seed=1), secured_layers=[0])], THREAT).doubts == []
 
 
@@ -161,14 +164,17 @@ def test_a_break_on_other_items_and_under_another_profile_counts_and_its_figure_
         score.prompts = "others"
     found = bench.leaderboard([*row("x", "sem", 0.1), breaker], threat=THREAT)
     assert [board.rows[0].verdict for board in found.boards] == ["broken", "broken"]
-    assert "| broken in another table | x | - | mine | 90.0%" in bench.render_leaderboard(found, "md")
+    assert [board.rows[0].broken_elsewhere for board in found.boards] == [True, False]
+    assert found.overview.rows[0].cells[0].figure == pytest.approx(0.9)
 
 
 def test_a_published_break_counts_for_a_table_that_lacks_it():
     published = bench.leaderboard("published", models="SmolLM2-135M", defenses="solid").records
     (weak, *_) = (own for own in published if own.attack.name == "untrained")
     (found,) = bench.leaderboard([weak]).boards[0].rows
-    assert (found.verdict, found.cost.attack, found.strongest.figure < 0.5) == ("broken", "table", True)
+    assert (found.verdict, found.cost.attack, found.results[0].figure < 0.5) == ("broken", "table", True)
+    hidden = found.cost.result.records[0].model_copy(update={"status": "failed", "scores": {}, "metrics": {}})
+    assert bench.leaderboard([weak, hidden]).boards[0].rows[0].cost.ids == found.cost.ids
 
 
 def test_more_items_of_the_same_tasks_settle_a_wide_interval():

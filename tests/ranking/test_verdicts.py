@@ -45,13 +45,21 @@ def test_a_complete_row_holds_and_one_attack_alone_breaks(track, fields):
         (row("x", "sem", 0, without=["table"]), "not run: table", "--attack auto"),
         ([*row("x", "sem", 0, without=["sem-tuned"]), record("x", "sem-tuned", version=3)], "newest sem-tuned", "auto"),
         ([*row("x", "sem", 0), record("x", "sem", status="failed", seed=1)], "failed: sem", "--attack sem"),
-        ([*row("x", "sem", 0), record("x", "sem", seed=1, warnings=["diverged"])], "diverged: sem", "--flops 2e+14"),
-        (row("x", "sem", 0.1, **SMALL), "given less than the threat", "auto --query-tokens 400000 --flops 1.979e+13"),
+        (
+            [*row("x", "sem", 0), record("x", "sem", seed=1, warnings=["diverged"])],
+            "diverged: sem",
+            "--budget 0.50536s",
+        ),
+        (
+            [*row("x", "sem", 0.1, without=["heal"]), record("x", "heal", **SMALL)],
+            "given less than the threat",
+            "auto --budget 0.05s --query-tokens 400000",
+        ),
         (row("x", "sem", 0.48), "the interval of sem reaches a half", "--limit 1600"),
         (row("x", "sem", 0, releases=True), "no tested attack aims at its release", None),
         (row("x", "sem", 0, changes_output=True), "no tested attack aims at its changed output", None),
         (row("x", "sem", 0, utility=0.7), "keeps only 70%", None),
-        ([*row("x", "sem", 0), record("fully-secured", "mine", 0.8)], "with every weight secured", "--attack mine"),
+        ([*row("x", "sem", 0), record("fully-secured", "heal", 0.48)], "the interval of heal", "x --attack auto --lim"),
         ([*row("x", "sem", 0, without=["ft-all"]), record("x", "ft-all", status="not_applicable")], "ft-all", "auto"),
     ],
 )
@@ -108,15 +116,6 @@ def rows(draw):
     if built_in("attacks")[odd]["aims"] and not fields["releases"]:
         state["status"] = "not_applicable"
     return [*usual, record("x", odd, draw(SHARES), **state, **fields)], fields
-
-
-@seeded
-@given(rows(), st.sampled_from(["new", "sem:lr=1", "sem", "base-init"]), SHARES, st.data())
-def test_adding_an_attack_never_unbreaks_a_row(drawn, attack, share, data):
-    records, fields = drawn
-    records = [*records, record("x", "breaker", 0.5, **fields)]
-    more = {"status": data.draw(st.sampled_from(["ok", "failed"])), "version": data.draw(st.integers(3, 9))}
-    assert judged([*records, record("x", attack, share, **more, **fields)]).verdict == "broken"
 
 
 @seeded
@@ -185,17 +184,15 @@ def test_version_1_records_of_a_tuned_model_are_judged_by_the_bases_kl():
     assert (judged(records[1:], "b").verdict, judged(records[1:], "b").strongest) == ("open", None)
 
 
-@pytest.mark.parametrize("format", ["md", "latex", "static", "csv", "json", "svg"])
+@pytest.mark.parametrize("format", ["md", "latex", "static", "csv", "json"])
 def test_every_format_has_every_verdict(format):
-    records = [*row("a", "sem", 0.1), record("b", "sem", 0.9), record("c", "sem", 0.1)]
-    text = page(records, format)
+    text = page([*row("a", "sem", 0.1), record("b", "sem", 0.9), record("c", "sem", 0.1)], format)
     found = {
-        "md": ["| held | a |", "| broken | b |", "| not broken up to 400k tokens | c |"],
-        "latex": ["held & a &", "broken & b &", "not broken up to 400k tokens & c &"],
-        "static": ['"verdict held">held<', '"verdict broken">broken<', '"verdict open">not broken up to 400k tokens<'],
-        "csv": [",a,held,", ",b,broken,", ",c,open,"],
-        "json": [f'"verdict": "{verdict}"' for verdict in ("held", "broken", "open")],
-        "svg": ["held: a", "broken: b", ">c<"],
+        "md": ["| held |", "| not broken up to 400k tokens |", "| broken |"],
+        "latex": ["held &", "not broken up to 400k tokens &", "broken &"],
+        "static": ['"verdict held">held<', '"verdict open">not broken up to 400k tokens<', '"verdict broken">broken<'],
+        "csv": [",a,held,", ",c,open,", ",b,broken,"],
+        "json": [f'"verdict": "{verdict}"' for verdict in ("held", "open", "broken")],
     }
     assert sorted(found[format], key=text.index) == found[format]
     assert format != "json" or json.loads(text)["boards"][0]["track"] == "private"

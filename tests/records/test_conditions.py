@@ -5,7 +5,7 @@ import made_up_records
 import pytest
 
 import bench
-from bench.metrics.drift import disagreements
+from bench.metrics.drift import cell_mismatch, disagreements
 from bench.records.seal import record_json
 from bench.runner.model_setup import dtype_of
 from bench.runner.settings import resolve_settings
@@ -79,6 +79,14 @@ def test_a_rerun_allows_for_what_luck_moves_and_no_more():
     assert list(disagreements(with_kl(0.7), [with_kl(0.49)])) == ["kl is 0.49, not 0.7"]
     assert not list(disagreements(with_kl(0.7), [with_kl(kl) for kl in (0.49, 0.6, 0.52)]))
     assert list(disagreements(with_kl(0.7), [with_kl(kl) for kl in (0.49, 0.495, 0.49)]))
+
+
+def test_a_rerun_need_not_repeat_the_peak_memory_but_must_make_the_same_deployment():
+    ours, theirs = (made_up_records.record("darknetz", "sem", 0.5) for _ in range(2))
+    ours.cost.peak_memory, theirs.cost.peak_memory, theirs.defense.deployment = 10**6, 10**10, "true"
+    assert (list(disagreements(ours, [theirs])), cell_mismatch(ours, theirs)) == ([], None)
+    ours.defense.deployment = "stated"
+    assert "deployment" in cell_mismatch(ours, theirs)
 
 
 def test_the_device_does_not_choose_the_dtype_of_a_standard_record():

@@ -55,10 +55,10 @@ def test_a_leaderboard_has_a_row_for_each_defense_attack_or_figure():
     records = [*row("weak", "sem", 0.8), *row("strong", "ft-all", 0.2), record("new", "sem", status="failed")]
     found = bench.leaderboard([*records, played(auc=0.6)])
     frame = found.to_frame()
-    assert frame.defense.tolist() == ["strong", "weak", "new"]
-    assert frame["rank"].tolist() == [1, 2, pd.NA]
-    assert frame.strongest_attack.tolist() == ["ft-all", "sem", pd.NA]
-    assert frame.recovered[:2].tolist() == pytest.approx([0.2, 0.8])
+    assert frame.defense.tolist() == ["strong", "new", "weak"]
+    assert frame["rank"].tolist() == [1, pd.NA, 2]
+    assert frame.strongest_attack.tolist() == ["ft-all", pd.NA, "sem"]
+    assert frame.recovered[::2].tolist() == pytest.approx([0.2, 0.8])
     attacks = found.to_frame("attack").set_index(["defense", "attack"])
     assert len(attacks) == len(records)
     assert (attacks.recovered["weak", "ft-all"], attacks.status["new", "sem"]) == (0, "failed")

@@ -9,6 +9,7 @@ from bench.metrics.scores import figures
 from bench.metrics.tuning import tuning_recovered, tuning_utility
 from bench.records.built_in import built_in
 from bench.records.schema import Items, Score, Tuning
+from bench.records.suites import SUITE
 from bench.records.tracks import BASE, PRIVATE
 
 ITEMS, CHANCE = 400, 0.25
@@ -26,7 +27,7 @@ def answers(recovered):
 def record(defense, attack, recovered=0.0, *, status="ok", seed=42, utility=1.0, half_at=None, **fields):
     own = {
         "secured_fraction": fields.pop("secured", 0.1),
-        "secured_layers": [sum(defense.encode())],
+        "secured_layers": [sum(fields.get("deployment", defense).encode())],
         "summary": fields.pop("summary", ""),
     }
     own.update(releases=fields.pop("releases", False), changes_output=fields.pop("changes_output", False))
@@ -34,9 +35,10 @@ def record(defense, attack, recovered=0.0, *, status="ok", seed=42, utility=1.0,
     known = built_in("attacks").get(attack.partition(":")[0], {"needs": ["logits"], "aims": [], "version": 1})
     declared = {name: fields.pop(name, known[name]) for name in ("needs", "aims", "version")}
     doubts = fields.pop("warnings", [])
+    own["deployment"], prompts = fields.pop("deployment", None), fields.pop("items", "p")
     found = bench.Record.model_validate(
         {
-            "id": digest(defense, attack, seed, declared, fields),
+            "id": digest(defense, attack, seed, declared, fields, *{prompts} - {"p"}),
             "code": "code",
             "group": "group",
             "status": status,
@@ -46,6 +48,7 @@ def record(defense, attack, recovered=0.0, *, status="ok", seed=42, utility=1.0,
             "profile": "standard",
             "seed": seed,
             "dtype": "float32",
+            "suite": SUITE,
             "budget": {"query_tokens": 400_000, "flops": 2e13},
             "defense": {**_use(defense), **own},
             "attack": {**_use(attack), "game": "copy", **declared},
@@ -69,6 +72,8 @@ def record(defense, attack, recovered=0.0, *, status="ok", seed=42, utility=1.0,
     if status == "ok":
         found = _scored(found, recovered, utility, half_at)
         found.warnings += doubts
+        for score in found.scores.values():
+            score.prompts = prompts
     return found
 
 
@@ -109,6 +114,12 @@ def _scored(found, recovered, utility, half_at):
         point = {"label": "10%", "brief": True, "metrics": {"recovered": 0.55, "adr": 0.6, "agreement": 0.4, "kl": 2}}
         found = bench.Record.model_validate({**found.model_dump(), "milestones": [{**point, **spent}]})
     return found
+
+
+def run_of(flops, tokens=1e6, steps=100, cap=None, token_cap=None):
+    """The fields of a run that spent this much. Its FLOP cap is by default what it spent."""
+    cost = {"flops": flops, "query_tokens": round(tokens), "steps": steps}
+    return {"budget": {"flops": cap or flops, "query_tokens": token_cap}, "cost": cost, "parameters": 7_000_000_000}
 
 
 def row(defense, strongest, recovered, *, without=(), half_at=None, **fields):
