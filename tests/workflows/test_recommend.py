@@ -4,14 +4,22 @@ import json
 import shlex
 
 import pytest
+from made_up_records import record
 from suites import only_standard
 
 import bench
 from bench import testing as tiny
 from bench.api.registry import PluginRegistry
+from bench.records.schema import Cost
+from bench.report.recommendation import answer
+from bench.runner import loaded_victim
+from bench.training import checkpoints
+from bench.training.learner import Learner
+from bench.workflows.recommend.next_steps import seconds_to_climb
 
 LAYER = 4 * 9280 / 1e6
 """The tiny model's: four attention matrices with two narrow ones, three of the MLP, and two norms."""
+FIRST_RUNG, SECOND_RUNG = 4000, "1.4e-6s"
 
 
 @pytest.fixture(autouse=True)
@@ -79,6 +87,69 @@ def test_where_nothing_fits_it_finds_the_least_that_stands_and_reruns_nothing_pu
     assert not bench.Store(tmp_path / "again").records()
 
 
+class Killed(BaseException):
+    pass
+
+
+def test_two_rungs_on_a_tuned_model_resume_after_a_kill_and_are_not_run_again(world, command, tmp_path, monkeypatch):
+    monkeypatch.setattr(PluginRegistry, "every", lambda shelf: [shelf.get("darknetz"), shelf.get("layers")])
+    monkeypatch.setattr(bench.Registry().defenses.get("layers"), "choices", lambda *_: [{"layers": "0"}])
+    only_standard(monkeypatch, "base", "base-fill", "heal")
+    for name, value in {"INTERVAL": 0, "CHEAP": 0, "WRITING_SHARE": 1e9}.items():
+        monkeypatch.setattr(checkpoints, name, value)
+    steps, deployed, kill_at = [], [], []
+
+    def step(self, *arguments, real=Learner.step):
+        steps.append(None)
+        if [len(steps)] == kill_at:
+            raise Killed
+        return real(self, *arguments)
+
+    def serve(defense, *arguments, real=loaded_victim.serve):
+        deployed.append(defense.name)
+        return real(defense, *arguments)
+
+    monkeypatch.setattr(Learner, "step", step)
+    monkeypatch.setattr(loaded_victim, "serve", serve)
+    settings = world.settings(base=tiny.save(tmp_path / "base"), flops=None, flops_per_parameter=FIRST_RUNG, limit=32)
+
+    def recommend(**more):
+        steps.clear(), deployed.clear()
+        return bench.recommend(enclave_mb=LAYER, **settings, **more)
+
+    first = recommend()
+    assert deployed == ["darknetz", "layers", "fully-secured"]
+    standing = {candidate.defense for candidate in first.shown if candidate.survives}
+    assert standing == {"layers", "fully-secured"}
+    assert first.next_seconds > 1e6 * sum(record.cost.seconds for record in first.records)
+    assert first.next_command.endswith("--budget 1h")
+
+    kill_at.append(10)
+    with pytest.raises(Killed):
+        recommend(budget=SECOND_RUNG)
+    kill_at.clear()
+    resumed = recommend(budget=SECOND_RUNG)
+    higher = [record for record in resumed.records if record.budget == resumed.budget]
+    assert {(record.defense.label, record.attack.name) for record in higher} == {(name, "heal") for name in standing}
+    assert len(steps) == sum(record.cost.steps for record in higher) - 9
+
+    again = recommend(budget=SECOND_RUNG)
+    assert (steps, deployed, again.model_dump()) == ([], [], resumed.model_dump())
+    assert "and with every weight secured it costs" in answer(again)
+
+
+def test_the_time_to_climb_is_each_rung_at_the_rate_of_the_largest_run():
+    def ran(flops, seconds):
+        made = record("x", "heal", 0.1)
+        cost = Cost(flops=flops, query_tokens=int(flops // 10), seconds=seconds, steps=20)
+        return made.model_copy(update={"budget": bench.Budget(flops=flops), "cost": cost})
+
+    rungs = [bench.Budget(flops=flops) for flops in (100, 400, 1600)]
+    assert seconds_to_climb([ran(100, 50), ran(400, 8)], rungs) == pytest.approx(32)
+    assert seconds_to_climb([ran(400, 8)], [bench.Budget(flops=1600, query_tokens=80)]) == pytest.approx(16)
+    assert seconds_to_climb([], rungs) is None
+
+
 def test_it_says_once_how_a_file_was_read(world, tmp_path, caplog):
     items = tmp_path / "items.jsonl"  # Other tests in this process may have been told about the world's own file.
     items.write_bytes(world.eval_data.read_bytes())
@@ -88,7 +159,11 @@ def test_it_says_once_how_a_file_was_read(world, tmp_path, caplog):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["--enclave-mb", "-1"], "can't be -1"), (["--enclave-mb", "1", "--output", "a.pdf"], ".html")],
+    [
+        (["--enclave-mb", "-1"], "can't be -1"),
+        (["--enclave-mb", "1", "--output", "a.pdf"], ".html"),
+        (["--enclave-mb", "1", "--budget", "5m"], "minutes or millions"),
+    ],
 )
 def test_wrong_input_is_refused_before_any_work(flags, message, command):
     status, _, err = command("recommend", "--model", "absent", *flags)
