@@ -16,7 +16,8 @@ import bench
 from bench import testing as tiny
 from bench.models.cpu import matmul
 
-COPYING = [kind.name for kind in bench.Registry().attacks.every() if kind().game() is None]
+# An attack that scales would spend all of the ample budget that the others get here, so it has tests of its own.
+COPYING = [kind.name for kind in bench.Registry().attacks.every() if kind().game() is None and not kind.scales]
 COPYING = [name for name in COPYING if name not in UNDONE_BY.values()]
 BOTTOM = "solid:epsilon=1"
 WITH_LINEAR_PARTS = ("soter", "teeslice")

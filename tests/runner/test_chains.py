@@ -166,7 +166,7 @@ def test_records_say_which_steps_really_ran(world, tmp_path):
 
 
 def test_a_step_that_finds_no_budget_and_just_returns_was_not_tried(world, tmp_path):
-    (record,) = world.run(LAYER, "learn:leave=1.9e+9+sized", tmp_path, plugins=[PLUGIN], flops=4e10)
+    (record,) = world.run(LAYER, "learn:batch=16,leave=1.9e+9+sized", tmp_path, plugins=[PLUGIN], flops=4e10)
     assert [step["ending"] for step in record.attack.notes["steps"]] == ["ran", "starved"]
     assert record.attack.aims == ["learnable"]
 
@@ -181,7 +181,7 @@ def test_a_killed_chain_resumes_to_the_same_record(world, tmp_path, monkeypatch)
                 raise Killed
 
     def run(out, **more):
-        return world.run(LAYER, "learn+learn:lr=0.003", tmp_path / out, plugins=[PLUGIN], flops=1.5e9, **more)
+        return world.run(LAYER, "learn:batch=16+learn:batch=16,lr=0.003", tmp_path / out, plugins=[PLUGIN], flops=1.5e9, **more)
 
     for name, value in {"INTERVAL": 0, "CHEAP": 0, "WRITING_SHARE": 1e9}.items():
         monkeypatch.setattr(f"bench.training.checkpoints.{name}", value)
@@ -195,6 +195,6 @@ def test_a_killed_chain_resumes_to_the_same_record(world, tmp_path, monkeypatch)
 def test_the_commands_know_chains(command):
     status, out, _ = command("list", "shrink+learn", "--plugin", PLUGIN)
     assert (status, "Run shrink, then learn" in out, "learn:lr" in out) == (0, True, True)
-    findings = bench.check("shrink:note=x+learn", plugins=[PLUGIN])
-    assert {finding.plugin for finding in findings} == {"shrink:note=x+learn"}
+    findings = bench.check("shrink:note=x+learn:batch=32", plugins=[PLUGIN])
+    assert {finding.plugin for finding in findings} == {"shrink:note=x+learn:batch=32"}
     assert not any(finding.problems for finding in findings)

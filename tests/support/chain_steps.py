@@ -54,6 +54,7 @@ class Learn(Attack):
     aims = frozenset({"learnable"})
 
     lr: float = 0.01
+    batch: int = 4
     leave: float | None = None
 
     def run(self, target):
@@ -64,7 +65,7 @@ class Learn(Attack):
             target.meter.charge(target.meter.flops_left - self.leave)
         stage = bench.Stage(
             name=self.name,
-            batches=bench.Batch.group(target.queries, 4),
+            batches=bench.Batch.group(target.queries, self.batch),
             ask=target.logits,
             loss=lambda batch, answer: bench.kl_divergence(answer.read(), replica.logits(batch)),
             weights=target.secured,
