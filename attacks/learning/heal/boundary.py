@@ -10,6 +10,8 @@ from bench import EMBED, Answer, Batch, Exchange, Part, Query, Replica, Target, 
 
 from ...crops import flops_per_token
 from ..base_distill import token_weights
+from .starts import passed_through
+from .table_rows import TableRows
 
 STATES_WEIGHT = 10.0
 """How much the relative error of a hidden state counts, beside the KL of the logits."""
@@ -56,9 +58,17 @@ class Boundary:
         return [name for name in dict.fromkeys(inside) if name in self._trained]
 
     @property
-    def is_at_bottom(self) -> bool:
-        """Whether a trained stretch reads the tokens themselves."""
-        return any(own.first == EMBED for own in self.stretches.values())
+    def bottom(self) -> Part | None:
+        """The stretch that reads the tokens themselves, if there is one."""
+        return next((own for own in self.stretches.values() if own.first == EMBED), None)
+
+    def halve_bottom(self) -> None:
+        """Let the lower half of the bottom layers learn their part's output alone, if the others pass states on."""
+        part, bottom = self._target.parts[0], self.bottom
+        if bottom and not bottom.module and bottom.last >= 3:
+            middle = (bottom.last + 1) // 2
+            if torch.allclose(*passed_through(self._replica, Part(middle, bottom.last))):
+                self.stretches[part] = Part(EMBED, middle - 1)
 
     def price_of_parts(self) -> float:
         """Return the FLOPs of asking for one token's hidden states, and of learning from them."""
@@ -77,7 +87,7 @@ class Boundary:
         exchanges = self._target.observe(batch)
         return self._seen(batch, exchanges, exchanges[-1].left if exchanges[-1].part.last == self._head.last else None)
 
-    def loss_of_parts(self, batch: Batch, seen: Seen) -> Tensor:
+    def loss_of_parts(self, rows: TableRows | None, batch: Batch, seen: Seen) -> Tensor:
         """Return each token's error in the parts' outputs. Each part is given the served model's input."""
         total = torch.zeros_like(seen.weights)
         for part, own in self.stretches.items():
@@ -86,7 +96,7 @@ class Boundary:
                 output = self._replica.run(own, seen.ours)
             else:
                 output = self._replica.run(own, batch, exchange.entered.read()).index_select(0, self._upload(seen.rows))
-            total = total + self._error(part, seen, output)
+            total = total + self._error(part, seen, output, rows if own.first == EMBED else None)
         return total
 
     def loss_of_whole(self, batch: Batch, seen: Seen) -> Tensor:
@@ -121,12 +131,14 @@ class Boundary:
         state = replica.run(layers, batch, state) if layers.first <= layers.last else state
         return lambda start, stop: replica.run(self._head, Batch([Query((0,) * (stop - start))]), state[start:stop])
 
-    def _error(self, part: Part, seen: Seen, output: Tensor) -> Tensor:
+    def _error(self, part: Part, seen: Seen, output: Tensor, rows: TableRows | None = None) -> Tensor:
         wanted = seen.exchanges[part].left.read()
         weights = seen.weights
         if self._opening:  # The start token has taken over the part that the victim's first position plays.
             wanted = wanted.index_select(0, self._upload(seen.rows))
             weights = weights * self._upload(seen.ours.positions > 1)
+        if rows:
+            rows.note(seen.ours, output.detach(), wanted, weights > 0)
         # Each token's error is relative, so that a few huge states don't take over. The output's own norm is a floor.
         size = wanted.square().sum(-1) + FLOOR * output.detach().square().sum(-1)
         return weights * (output - wanted).square().sum(-1) / size.clamp_min(1e-12)

@@ -1,6 +1,5 @@
 """The learning rate of each weight, which follows from its size and from how far the replica is from the victim."""
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import nn
 from bench import Replica, Target
 
 from .muon import MuonWithAdamW, step_flops
+from .starts import Start
 
 RATE, MOST_RATE = 0.01, 0.03
 """A step's size relative to the weight's, at a KL of 1 and at most. A step's harm to the KL grows with its square, so
@@ -24,8 +24,8 @@ FACTOR_SIZE = 0.5
 class Rates:
     """Makes the optimisers of a run. The weights' sizes are taken once, before any of them is trained."""
 
-    def __init__(self, target: Target, replica: Replica, names: list[str], near: Collection[str]) -> None:
-        anatomy = replica.anatomy
+    def __init__(self, target: Target, replica: Replica, start: Start) -> None:
+        anatomy, names, self._subspaces = replica.anatomy, start.trained, start.subspaces
         self._meter, self._dtype = target.meter, torch.bfloat16 if replica.autocast else torch.float32
         inside = set(anatomy.layer_weights(range(anatomy.num_layers)))
         self._matrices = {name: anatomy.shapes[name] for name in names if name in inside}
@@ -37,23 +37,24 @@ class Rates:
         for name, size in sizes.items():
             # A weight that starts at zero, or has only begun to leave it, will grow to the size of the others.
             young = not size or (name in self._matrices and size < usual / 4)
-            self._sizes[name] = (usual if young else size) * (NEAR if name in near else 1)
+            self._sizes[name] = (usual if young else size) * (NEAR if name in start.near else 1)
 
     def muon_flops(self, names: list[str]) -> float:
         """Return the FLOPs of one step of Muon on these weights."""
-        return sum(step_flops(self._matrices[name]) for name in names if name in self._matrices)
+        return sum(step_flops(self._matrices[n], self._subspaces.get(n)) for n in names if n in self._matrices)
 
-    def optimizer(self, kl: float, scale: float, muon: bool, weights: dict[str, nn.Parameter]) -> MuonWithAdamW:
+    def optimizer(self, kl: float, muon: bool, scale: float, weights: dict[str, nn.Parameter]) -> MuonWithAdamW:
         """Return an optimiser for a replica that is `kl` from the served model, with its rates times `scale`."""
         rate, groups = scale * min(RATE * kl**0.5, MOST_RATE), dict[tuple[float, bool], list[nn.Parameter]]()
         for name, weight in weights.items():
             own = name if name in self._sizes else name[:-2]  # The factors of a low-rank update end in .A and .B.
             size = FACTOR_SIZE / weight.shape[1] ** 0.5 if name == f"{own}.A" else self._sizes[own]
-            is_matrix = own in self._matrices
-            own_rate = rate * size * (ADAMW if is_matrix and not muon else 1)
-            groups.setdefault((own_rate, is_matrix and muon), []).append(weight)
+            by_muon = own in self._matrices and (muon or name in self._subspaces)
+            own_rate = rate * size * (ADAMW if own in self._matrices and not by_muon else 1)
+            groups.setdefault((own_rate, by_muon), []).append(weight)
         listed: list[dict[str, Any]] = [{"params": own, "lr": lr, "muon": by} for (lr, by), own in groups.items()]
-        return MuonWithAdamW(listed, self._meter, self._dtype)
+        subspaces = {weights[name]: subspace for name, subspace in self._subspaces.items() if name in weights}
+        return MuonWithAdamW(listed, self._meter, self._dtype, subspaces)
 
 
 def _size(replica: Replica, name: str) -> torch.Tensor:

@@ -1,29 +1,71 @@
 """Where training starts, for the weights of which no closed form tells anything."""
 
+from collections.abc import Collection, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import groupby
 
 import torch
+from torch import Tensor
 
 from bench import Batch, NotApplicable, Part, Query, Replica, Target, find_projection, upright
 
 from ...from_base import fill_from_base
 from ...status import still_random
-from ...undoing.mask_strip import MaskStrip
 from ..sem_tuned.neighbours import OUTPUTS, borrow_as_identity, borrow_from_neighbours
+from ..sem_tuned.readout import Readout
+from .head import head_from_logits
+from .low_rank_masks import Subspace, start_from_releases
+
+READOUT_SHARE, READOUT_TOKENS = 0.5, 200
+"""The read-out of top layers gets at most this share of the budget, and this many tokens for each hidden dimension."""
 
 
-def start_unknown_weights(target: Target, replica: Replica) -> list[str]:
-    """Give each random weight a better start, and each blank layer weights that gradients can pass through.
+@dataclass(frozen=True)
+class Start:
+    """What is left to train, and what is known of it."""
 
-    A layer starts as a copy of a public one with its output matrices at zero, so that it does no harm at first.
-    Returns the names of the weights that are close to the victim's own, being the base's or read from a release.
-    """
+    trained: list[str]
+    near: Collection[str]
+    """The weights that are close to the victim's own, and so need small steps."""
+    subspaces: Mapping[str, Subspace]
+    """For some matrices, the only directions in which they can be wrong."""
+
+
+def prepare(target: Target, replica: Replica) -> Start:
+    """Give each random weight the best start that is to be had, and say what is left to train."""
+    near, head = set[str](), target.anatomy.head_matrix
     if target.base is not None:
         fill_from_base(target, replica, still_random(target, replica))
-    _unmask(target, replica)
-    anatomy, shown = target.anatomy, target.offloaded if target.base is None else target.anatomy.shapes
-    near = [name for name in shown if replica.status[name] == "estimate"]
+    subspaces = start_from_releases(target, replica)
+    if target.base is not None:
+        near.update(replica.status)
+    else:
+        near.update(name for name in target.offloaded if replica.status[name] == "estimate" and name not in subspaces)
+        with suppress(NotApplicable):
+            _read_out(target, replica)
+        with suppress(NotApplicable):
+            head_from_logits(target, replica)
+            near.add(head)
+    _borrow(target, replica)
+    names = [name for name, first in replica.anatomy.canonical.items() if name == first]
+    # A read-out leaves a public head a linear map of the victim's, which training could only spoil.
+    trained = [name for name in names if replica.status[name] != "exact" and (name != head or head in target.secured)]
+    return Start(trained, near, subspaces)
+
+
+def _read_out(target: Target, replica: Replica) -> None:
+    """Fit a linear map in place of secured layers that end in a public head."""
+    if target.parts:
+        readout, meter, anatomy = Readout(target, replica), target.meter, target.anatomy
+        affordable = min(meter.tokens_left, meter.flops_left / (4 * sum(anatomy.matrix_flops.values())))
+        share = READOUT_TOKENS * anatomy.hidden_size / max(affordable, 1)
+        readout.learn(None, 1, min(share or 1, READOUT_SHARE))
+
+
+def _borrow(target: Target, replica: Replica) -> None:
+    """Start each unknown layer as a copy of a public one with its output matrices at zero, so that it does no harm."""
+    anatomy = target.anatomy
     for empty, run in groupby(range(anatomy.num_layers), lambda layer: _is_empty(target, replica, layer)):
         if empty:
             first, *others = run
@@ -34,16 +76,6 @@ def start_unknown_weights(target: Target, replica: Replica) -> list[str]:
     borrow_from_neighbours(target, replica, [name for name in scattered if name not in target.masks])
     for name in (name for name in scattered if len(anatomy.shapes[name]) == 2):
         _silence(target, replica, name)
-    return near
-
-
-def _unmask(target: Target, replica: Replica) -> None:
-    """With no base, start each matrix that is only masked from its release, less what stands out as the mask."""
-    for name in still_random(target, replica):
-        found = target.offloaded.get(name)
-        if found and found.mask and not found.outputs and MaskStrip().handles(found):
-            stripped = MaskStrip().undo(found, torch.zeros_like(found.public, dtype=torch.float32), target.meter)
-            replica.load({name: upright(target.anatomy, name, stripped)})
 
 
 def _is_empty(target: Target, replica: Replica, layer: int) -> bool:
@@ -55,14 +87,20 @@ def _is_empty(target: Target, replica: Replica, layer: int) -> bool:
     return not any(replica.copy_of([name])[name].any() for name in known)
 
 
-@torch.no_grad()
 def _norms_the_stream(replica: Replica, layers: range) -> bool:
     """Whether blank layers normalise what passes through them, so that a table relies on their norms as they are."""
     if replica.status[replica.anatomy.layer_weights(layers)[0]] == "random":
         return False
-    state = torch.arange(replica.anatomy.hidden_size, dtype=torch.float32, device=replica.device)
-    once, twice = replica.run(Part(layers[0], layers[0]), Batch([Query((0,))] * 2), torch.stack([state, 2 * state]))
+    _, (once, twice) = passed_through(replica, Part(layers[0], layers[0]))
     return not torch.allclose(2 * once, twice, rtol=1e-3, atol=1e-3)
+
+
+@torch.no_grad()
+def passed_through(replica: Replica, layers: Part) -> tuple[Tensor, Tensor]:
+    """Return a hidden state above its double, and what the layers make of each."""
+    state = torch.arange(replica.anatomy.hidden_size, dtype=torch.float32, device=replica.device)
+    states = torch.stack([state, 2 * state])
+    return states, replica.run(layers, Batch([Query((0,))] * 2), states)
 
 
 def _silence(target: Target, replica: Replica, name: str) -> None:

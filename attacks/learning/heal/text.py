@@ -59,14 +59,14 @@ class Text:
         else:
             # The start token's embedding holds a huge state, which belongs in the first position alone.
             stream = running_text(queries, target.codec.start, target.generator)
-            self._stream = stream if start is None else stream.without([start])
+            self.stream = stream if start is None else stream.without([start])
 
     def batches(self, steps: int, size: int, split_words: bool = False) -> LazyBatches:
         """Return the next `steps` batches of at most `size` tokens. `split_words` adds words of several tokens."""
         return self._whole_queries(steps, size) if self._whole else self._rows(steps, size, split_words)
 
     def _rows(self, steps: int, size: int, split_words: bool) -> LazyBatches:
-        target, opening, stream = self._target, self._target.codec.start, self._stream
+        target, opening, stream = self._target, self._target.codec.start, self.stream
         length = longest(target, min(max(size // ROWS, SHORTEST_ROW), LONGEST_ROW, size) + 1) - 1
         rows, width = size // length, length - len(opening)
         if split_words and steps * size <= MOST_SPLIT_TOKENS:

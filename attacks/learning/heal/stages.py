@@ -1,0 +1,157 @@
+"""The stages in which `heal` trains: on the hidden states that are in sight, and then on the logits too."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from bench import NotApplicable, Query, Replica, Schedule, Stage, Target, train
+
+from ..sem_tuned.steps import CLEARLY_WORSE
+from .boundary import Boundary, Seen
+from .plan import Plan, divide, plan_stage
+from .rates import Rates
+from .starts import Start
+from .table_rows import TableRows
+from .text import Text, count_tokens, held_out
+
+HELD_OUT_SHARE, FEWEST_HELD_OUT, MOST_HELD_OUT = 0.01, 64, 8192
+ATTEMPTS, CAUTION = 3, 0.25
+"""After a stage that overflows or leaves the copy clearly worse, the rates are cut to this fraction."""
+PILOT_STEPS, PILOT_SHARE = 24, 0.1
+"""The fewest steps of the short run that tries the rates, and the largest share of a stage that it may take."""
+SPARE_BATCHES = 1.5
+"""The last stage has more batches than the plan pays for, so that it ends with the budget even if tokens cost less."""
+FEW_TOKENS = 1 / 16
+"""With fewer tokens than this for each parameter, more tokens teach bottom layers more than more layers would."""
+AFTER_STATES = 0.25
+"""Scales the rates of the last stage if it follows the first, whose finer work its small batches would undo."""
+SCHEDULE = Schedule("trapezoid", warmup=20)
+
+
+class Healing:
+    """Trains a replica with all of the remaining budget, in stages that are kept only if they help."""
+
+    def __init__(
+        self, target: Target, replica: Replica, start: Start, web: list[Query], rate: float, epochs: int
+    ) -> None:
+        self._target, self._replica, self._trained = target, replica, start.trained
+        self._boundary, self._rates = Boundary(target, replica, start.trained), Rates(target, replica, start)
+        self._scale, self._is_safe = rate, False
+        self._in_sight = self._count(self._boundary.part_weights) / max(self._count(self._trained), 1)
+        """The share of the layers' trained parameters that the hidden states tell of."""
+        self._web, self._epochs = web, epochs
+        meter, self._price = target.meter, self._boundary.price_of_whole()
+        uncapped = meter.tokens_left == meter.flops_left == math.inf
+        self._most_tokens = count_tokens([*target.queries, *self._web]) if uncapped else math.inf
+        count = HELD_OUT_SHARE * min(self._tokens_left, meter.flops_left / self._price)
+        passes = target.passes(held_out(target, int(min(max(count, FEWEST_HELD_OUT), MOST_HELD_OUT))))
+        before = meter.flops
+        self._held_out = [(batch, self._boundary.ask_whole(batch)) for batch in passes]
+        self._kl = self._measure()
+        self._reserve = meter.flops - before
+        """Enough FLOPs to measure the KL once more."""
+
+    def run(self) -> None:
+        boundary, target = self._boundary, self._target
+        tokens, flops = self._for_parts()
+        few = FEW_TOKENS * self._count(boundary.part_weights)
+        if tokens and flops / boundary.price_of_parts() < min(tokens, few):
+            boundary.halve_bottom()
+            tokens, flops = self._for_parts()
+        planned = min(tokens, flops / boundary.price_of_parts()) if tokens else 0
+        planned += min(self._tokens_left - planned, (self._flops_left - flops) / self._price)
+        text = Text(target, self._web, planned, self._replica.start)
+        if tokens:
+            self._learn_hidden_states(text)
+        self._learn_logits(text)
+
+    def _learn_hidden_states(self, text: Text) -> None:
+        boundary, weights, rows = self._boundary, self._boundary.part_weights, None
+        embeddings = self._replica.anatomy.token_matrix
+        if boundary.bottom and self._target.base is None and len(weights) > 1 and embeddings in weights:
+            with suppress(NotApplicable):
+                rows = TableRows(self._replica, boundary.bottom, text.stream.values)
+                weights.remove(embeddings)
+        plan = self._plan(*self._for_parts(), boundary.price_of_parts(), weights)
+
+        def optimizer(scale: float, parameters: dict[str, nn.Parameter]) -> torch.optim.Optimizer:
+            made = self._rates.optimizer(self._kl, plan.muon, scale, parameters)
+            if rows:
+                rows.attach(made)
+            return made
+
+        batches = text.batches(plan.steps, plan.size, split_words=boundary.bottom is not None)
+        stage = partial(Stage, "hidden states", batches, boundary.ask_parts, partial(boundary.loss_of_parts, rows))
+        self._train(plan, partial(stage, weights), optimizer)
+        self._scale *= AFTER_STATES if self._boundary.shows_both else 1
+
+    def _learn_logits(self, text: Text) -> None:
+        """Train on all that is in sight. A long run first makes sure, by a short one, that its rates do no harm."""
+        for _ in range(ATTEMPTS):
+            plan = self._plan(self._tokens_left, self._flops_left, self._price, self._trained)
+            if plan.steps < PILOT_STEPS / PILOT_SHARE or self._is_safe:
+                break
+            self._on_logits(text, plan, max(PILOT_STEPS, int(PILOT_SHARE * plan.steps / 4)))
+        plan = self._plan(self._tokens_left, self._flops_left, self._price, self._trained)
+        self._on_logits(text, plan, int(min(SPARE_BATCHES * plan.steps, self._tokens_left / plan.size)))
+
+    def _on_logits(self, text: Text, plan: Plan, steps: int) -> None:
+        boundary, batches = self._boundary, text.batches(steps, plan.size)
+        stage = partial(Stage, "logits", batches, boundary.ask_whole, boundary.loss_of_whole, self._trained)
+        self._train(plan, stage, partial(self._rates.optimizer, self._kl, plan.muon))
+
+    @property
+    def _tokens_left(self) -> float:
+        return min(self._target.meter.tokens_left, self._most_tokens)
+
+    @property
+    def _flops_left(self) -> float:
+        return max(self._target.meter.flops_left - self._reserve, 0)
+
+    def _for_parts(self) -> tuple[float, float]:
+        """Return the tokens and the FLOPs that go to the secured parts' hidden states alone."""
+        boundary = self._boundary
+        if self._in_sight < 0.5:
+            return 0, 0
+        if not boundary.shows_both:  # The last stage will see no hidden states.
+            return self._tokens_left / 2, self._flops_left / 2
+        return divide(self._tokens_left, self._flops_left, boundary.price_of_parts(), self._price)
+
+    def _count(self, names: list[str]) -> int:
+        """Count the parameters of those of these weights that are in the layers."""
+        anatomy = self._replica.anatomy
+        return sum(math.prod(anatomy.shapes[name]) for name in names if 0 <= anatomy.block(name) < anatomy.num_layers)
+
+    def _plan(self, tokens: float, flops: float, price: float, weights: list[str]) -> Plan:
+        return plan_stage(tokens, flops, price, self._rates.muon_flops(weights), self._epochs)
+
+    def _train(self, plan: Plan, make: Callable[..., Stage[Seen]], optimizer: Callable[..., Any]) -> None:
+        """Train a stage with `optimizer(scale, weights)`, and undo it unless it lowers the held-out KL."""
+        for attempt in range(1, ATTEMPTS + 1):
+            # A stage may overrun its share by a step.
+            share = max(1 - (self._reserve + plan.step_flops) / max(self._target.meter.flops_left, 1), 0)
+            stage = make(partial(optimizer, self._scale), SCHEDULE, plan.epochs, share, clip=1.0, secured_only=True)
+            try:
+                with self._replica.trial(self._trained) as keep:
+                    train(self._target, self._replica, stage)
+                    if (kl := self._measure()) <= self._kl:
+                        self._kl = kl
+                        keep()
+            except FloatingPointError:
+                if attempt == ATTEMPTS:
+                    raise
+                self._scale *= CAUTION
+            else:
+                self._is_safe = kl <= CLEARLY_WORSE * self._kl
+                self._scale *= 1 if self._is_safe else CAUTION
+                return
+
+    @torch.no_grad()
+    def _measure(self) -> float:
+        """Return the replica's mean KL from the served model on the held-out queries."""
+        return max(torch.cat([self._boundary.kl(batch, seen) for batch, seen in self._held_out]).mean().item(), 0)
