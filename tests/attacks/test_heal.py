@@ -55,8 +55,8 @@ def test_heal_spends_its_flops_and_improves_on_the_closed_form(family, defense, 
 
 
 def test_with_only_tokens_capped_one_query_shows_states_and_logits_and_public_weights_stay():
-    net, log = tiny.network(), targets.Log()
-    target = targets.target("layers:layers=1", net, log=log, query_tokens=800)
+    net, log = tiny.network(layers=4), targets.Log()
+    target = targets.target("layers:layers=2", net, log=log, query_tokens=800)
     replica = Heal(web=False, epochs=2).run(target)
     assert stages(log) == ["logits"]
     assert sum(step.tokens for step in log.steps) > 2 * 0.85 * 800
@@ -78,10 +78,10 @@ def test_the_kl_skips_a_start_token_that_the_victim_never_sees():
     target.codec.start = []
     replica = target.replica()
     replica.load({name: net.get_parameter(name) for name in target.secured})
-    replica.start = 2
+    replica.start = 1
     boundary = Boundary(target, replica, target.secured)
     found = boundary.kl(batch, seen := boundary.ask_whole(batch))
-    opened = bench.Batch(bench.Query((2, *query.ids)) for query in batch.queries)
+    opened = bench.Batch(bench.Query((1, *query.ids)) for query in batch.queries)
     theirs, ours = targets.logits(net, batch), targets.logits(net, opened)[opened.positions > 0]
     expected = torch.nn.functional.kl_div(ours.log_softmax(-1), theirs.softmax(-1), reduction="none").sum(-1)
     torch.testing.assert_close(found[opened.positions > 0], expected, atol=1e-5, rtol=1e-3)

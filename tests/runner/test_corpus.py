@@ -1,6 +1,5 @@
 """The tokenized queries of a run, and of an attack's further mix."""
 
-from bench.attacks.learning.heal.attack import Heal
 from made_up_benchmarks import write
 from world import rows
 
@@ -30,7 +29,7 @@ def test_each_cap_gets_its_own_prefix_and_no_sample_is_tokenized_twice():
 
 def test_web_text_is_optional_is_in_the_id_and_holds_no_scored_item(world, tmp_path):
     def run():
-        (record,) = world.run("none", Heal(), tmp_path / "out", data_dir=tmp_path / "data", limit=64)
+        (record,) = world.run("none", "heal:web=true", tmp_path / "out", data_dir=tmp_path / "data", limit=64)
         assert record.status == "ok"
         return record
 
