@@ -11,25 +11,16 @@ from .algebraic.table.bottom import Bottom
 from .algebraic.taylor_invert import TaylorInvert
 from .held_out import HeldOut
 from .status import still_random
-from .undoing.arrow_match import ArrowMatch
 from .undoing.group_unmix import GroupUnmix
 from .undoing.key_fit import KeyFit
 from .undoing.mask_strip import MaskStrip
+from .undoing.reorder import Reorder
 
 SOLVING_SHARE = 0.5
 """The most of the remaining budget that one way of solving for weights may take."""
 
-
-class _Reorder(ArrowMatch):
-    """`arrow-match` without its training, which leaves a matrix that it can't put in order to the later steps."""
-
-    def refine(self, target: Target, replica: Replica) -> Replica:
-        self.reorder(target, replica)
-        return replica
-
-
 SOLVERS: tuple[Attack, ...] = (
-    *(TaylorInvert(), _Reorder(), MaskStrip(), GroupUnmix(), KeyFit()),
+    *(TaylorInvert(), Reorder(), MaskStrip(), GroupUnmix(), KeyFit()),
     *(BaseFill(), LinearSolve()),
 )
 """In the order in which they run. The base fills what no release shows, and linear solves then make some exact."""

@@ -14,10 +14,6 @@ from bench import testing as tiny
 MATRIX = "model.layers.1.mlp.down_proj.weight"
 
 
-def chain(spec):
-    return bench.Chain(*map(targets.plugin, spec.split("+")))
-
-
 def statuses(replica, names):
     return {replica.status[name] for name in names}
 
@@ -77,7 +73,8 @@ def test_a_later_step_leaves_what_was_solved_and_improves_the_rest(later):
 
         return targets.target(protect, net, count=32, base=offloading.weights(base))
 
-    first, both = targets.plugin("linear-solve").run(target()), chain(f"linear-solve+{later}").run(seen := target())
+    first = targets.plugin("linear-solve").run(target())
+    both = targets.plugin(f"linear-solve+{later}").run(seen := target())
     assert (both.status[MATRIX], statuses(both, set(seen.secured) - {MATRIX})) == ("exact", {"estimate"})
     assert_exact_weights_are_the_victims(both, net)
     assert targets.kl_from(net, both) < targets.kl_from(net, first)
@@ -87,8 +84,8 @@ def test_training_goes_on_from_a_stripped_mask():
     net, base = offloading.pair(layers=2)
 
     def kl(spec):
-        attack = chain(spec) if "+" in spec else targets.plugin(spec)
-        return targets.kl_from(net, attack.run(targets.target("loro:rank=4", net, base=offloading.weights(base))))
+        target = targets.target("loro:rank=4", net, base=offloading.weights(base))
+        return targets.kl_from(net, targets.plugin(spec).run(target))
 
     train = "ft-closed:batch=4,lr=2e-4,epochs=2"
     assert kl(f"mask-strip+{train}") < min(kl("mask-strip"), kl(f"base-fill+{train}"))

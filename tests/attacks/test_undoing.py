@@ -7,7 +7,7 @@ from offloading import UNDONE_BY, pair, serve, target
 
 import bench
 from bench.records.tracks import BASE
-from bench.runner.chains.chain import check_needs
+from bench.runner.chains.needs import check_needs
 from bench.serving.enclave import disguised
 
 WIDE = {"llama": {"hidden_size": 128, "intermediate_size": 256}, "gpt2": {"n_embd": 128}}

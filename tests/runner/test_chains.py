@@ -13,7 +13,7 @@ from places import SUPPORT
 import bench
 from bench import Chain
 from bench import testing as tiny
-from bench.runner.chains.chain import check_needs
+from bench.runner.chains.needs import check_needs
 from bench.runner.plugin_code import source_digest
 from bench.runner.specs import create_all, create_one, format_spec, identity, label
 
@@ -181,7 +181,9 @@ def test_a_killed_chain_resumes_to_the_same_record(world, tmp_path, monkeypatch)
                 raise Killed
 
     def run(out, **more):
-        return world.run(LAYER, "learn:batch=16+learn:batch=16,lr=0.003", tmp_path / out, plugins=[PLUGIN], flops=1.5e9, **more)
+        return world.run(
+            LAYER, "learn:batch=16+learn:batch=16,lr=0.003", tmp_path / out, plugins=[PLUGIN], flops=1.5e9, **more
+        )
 
     for name, value in {"INTERVAL": 0, "CHEAP": 0, "WRITING_SHARE": 1e9}.items():
         monkeypatch.setattr(f"bench.training.checkpoints.{name}", value)

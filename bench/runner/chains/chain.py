@@ -8,28 +8,19 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import PrivateAttr
 
-from bench.api.needs import Need
 from bench.api.plugin import Attack, Inputs, Plugin
 from bench.api.registry import Registry
-from bench.common.errors import InputError, NotApplicable
+from bench.common.errors import InputError
+from bench.runner.chains.needs import FromSteps, none_applies, why_not_applicable
+from bench.runner.chains.needs import check_needs as check_needs
 
 if TYPE_CHECKING:
     from bench.api.replica import Replica
     from bench.api.target import Target
 
 
-class _FromSteps(property):
-    """One of `Attack`'s class attributes, which follows from a chain's steps unless a subclass sets it."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._on_class = getattr(Attack, name, None)
-
-    def __get__(self, chain: Any, owner: type | None = None) -> Any:
-        return self._on_class if chain is None else super().__get__(chain, owner)
-
-
 def _from_steps(compute: Callable[[Sequence[Attack]], Any]) -> Any:
-    return _FromSteps(lambda chain: compute(chain.steps))
+    return FromSteps(lambda chain: compute(chain.steps))
 
 
 class Chain(Attack):
@@ -75,6 +66,11 @@ class Chain(Attack):
     def params(self) -> dict[str, Any]:
         keys = step_keys(step.name for step in self._given)
         return super().params | {key: step.params for key, step in zip(keys, self._given, strict=True)}
+
+    def check_applies(self, target: Target) -> None:
+        reasons = [why_not_applicable(step, target) for step in self.steps]
+        if None not in reasons:
+            raise none_applies(self.steps, reasons)
 
     def run(self, target: Target) -> Replica:
         from bench.runner.chains.steps import run_steps  # It imports torch, which naming a chain does without.
@@ -125,34 +121,6 @@ def can_refine(attack: Attack | type[Attack]) -> bool:
     nearest = next(vars(cls) for cls in kind.__mro__ if {"run", "refine"} & vars(cls).keys())
     steps = attack.steps if isinstance(attack, Chain) else ()
     return "refine" in nearest and kind.refine is not Attack.refine and all(map(can_refine, steps))
-
-
-def check_needs(attack: Attack, target: Target) -> None:
-    """Raise `NotApplicable` unless the target offers all that the attack needs, or that one step of a chain needs."""
-    if isinstance(attack, Chain) and not type(attack).needs:
-        reasons = [why_not_applicable(step, target) for step in attack.steps]
-        if all(reason is not None for reason in reasons):
-            raise none_applies(attack.steps, reasons)
-    else:
-        for need in Need:
-            if need in attack.needs and not target.offers(need):
-                raise NotApplicable(need.value)
-    attack.check_applies(target)
-
-
-def why_not_applicable(attack: Attack, target: Target) -> str | None:
-    """Return the reason why the attack doesn't apply to the target, or None if it applies."""
-    try:
-        check_needs(attack, target)
-    except NotApplicable as reason:
-        return str(reason)
-    return None
-
-
-def none_applies(steps: Sequence[Attack], reasons: Sequence[str | None]) -> NotApplicable:
-    """Build the error for a chain of which no step applies, with each step's reason."""
-    each = (f"{step.name}: {reason}" for step, reason in zip(steps, reasons, strict=True))
-    return NotApplicable(f"no step of the chain applies ({'. '.join(each)})")
 
 
 def _check_step(step: object, later: bool) -> None:

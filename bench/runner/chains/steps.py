@@ -14,8 +14,8 @@ from bench.api.plugin import Attack
 from bench.api.replica import Replica, note_writes
 from bench.api.target import Target
 from bench.common.errors import BudgetSpent, NotApplicable
-from bench.runner.chains.chain import none_applies, why_not_applicable
 from bench.runner.chains.guard import Guard
+from bench.runner.chains.needs import none_applies, why_not_applicable
 from bench.training.target import session_of
 
 Ending = Literal["ran", "skipped", "starved", "diverged"]
@@ -130,7 +130,7 @@ def _loaded(replica: Replica, weights: Mapping[str, Any], attack: str) -> Replic
     anatomy = replica.anatomy
     note_writes(replica)
     ends = [weights.get(name) for name in (anatomy.token_matrix, anatomy.head_matrix)] if anatomy.tied else [None]
-    if all(isinstance(end, Tensor) for end in ends) and not torch.equal(*ends):  # type: ignore[arg-type]
+    if all(isinstance(end, Tensor) for end in ends) and not torch.equal(*ends):
         replica.untie()
     for name, value in weights.items():
         if not isinstance(value, Tensor) or tuple(value.shape) != anatomy.shapes.get(name):

@@ -19,7 +19,8 @@ from bench.models.loading.source import find_model
 from bench.models.roles import find_projection
 from bench.models.weights import copy_with_weights, weights_digest
 from bench.runner.attempt import attack_seeded
-from bench.runner.chains.chain import check_needs, given_steps
+from bench.runner.chains.chain import given_steps
+from bench.runner.chains.needs import check_needs
 from bench.runner.games.copying import copied_model
 from bench.runner.games.vendor import ProgressMonitor, Tuner
 from bench.serving.served import ServedModel

@@ -6,9 +6,7 @@ from torch import Tensor
 
 from bench import Disguised, Meter, Need, NotApplicable, Replica, Target, WeightStatus, upright
 
-from ..algebraic.linear_solve import solve_linear_parts
 from ..from_base import fill_from_base
-from ..learning.base_distill import BaseDistill
 from ..status import inexact, still_random
 from .matching import Undoing, base_matrix, best_assignment, cosines, kinds, rescale_to_base, scales
 
@@ -16,16 +14,10 @@ Key = tuple[int, ...]
 """The permutations of one side of a matrix."""
 
 
-class ArrowMatch(Undoing):
-    """Match permuted rows and columns to the base's by their directions, and undo the scales.
+class Reorder(Undoing):
+    """Undo permutations and scales, as `arrow-match` does before it trains any matrix that it couldn't put in order."""
 
-    After ArrowMatch (Wang et al., "Game of Arrows", 2025), but by an assignment, and over all the matrices that share a
-    permutation. With no base, tied embeddings show the permutation of the head, and so of all that shares it.
-    """
-
-    name = "arrow-match"
     needs = frozenset({Need.RELEASE})
-    aims = frozenset({"coreguard", "translinkguard", "soter"})
 
     def handles(self, found: Disguised) -> bool:
         return not found.mask and {hint.kind for hint in found.inputs + found.outputs} <= {"scale", "permute"}
@@ -39,10 +31,8 @@ class ArrowMatch(Undoing):
         return self.refine(target, target.replica()) if target.base is None else super().run(target)
 
     def refine(self, target: Target, replica: Replica) -> Replica:
-        unordered = self.reorder(target, replica)
-        solved = solve_linear_parts(target, replica, [p for p in target.parts if f"{p.module}.weight" in unordered])
-        unknown = [name for name in unordered if name not in {f"{part.module}.weight" for part in solved}]
-        return BaseDistill().distil(target, replica, unknown)
+        self.reorder(target, replica)
+        return replica
 
     @torch.no_grad()
     def reorder(self, target: Target, replica: Replica) -> list[str]:
