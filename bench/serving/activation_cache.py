@@ -77,7 +77,9 @@ class ActivationCache:
         if all(distributed.all_gather(stored is not None)):
             return list(stored)
         tensors = compute()
-        if self._writing and all(tensor.is_cpu for tensor in tensors) and _size(tensors) <= self._disk_room:
+        # Generated tokens are small and dear, so a resumed run gains by them even in a stage of one epoch.
+        wanted = self._writing or not any(tensor.is_floating_point() for tensor in tensors)
+        if wanted and all(tensor.is_cpu for tensor in tensors) and _size(tensors) <= self._disk_room:
             try:
                 write_tensors(path, tensors)
                 self._disk_room -= _size(tensors)

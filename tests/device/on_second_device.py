@@ -22,7 +22,7 @@ from bench.serving import activation_cache
 from bench.training import checkpoints
 from bench.training.learner import Learner
 from bench.training.target import Queries, ServedTarget
-from bench.workflows.check.device import check_device
+from bench.workflows.check.device import TIMED, check_device
 
 DEVICE = second_device.NAME
 TINY = {"limit": 4, "fidelity_tokens": 32, "query_length": 32}
@@ -230,6 +230,7 @@ def test_an_export_made_on_the_device_serves_on_either(defense, world, tmp_path)
 
 
 def test_the_devices_check_passes_and_finds_a_wrong_kernel(command, monkeypatch):
+    monkeypatch.setitem(TIMED, True, (64, 64))
     status, out, _ = command("check", "--device", DEVICE)
     assert (status, "5 passed" in out, "TFLOP/s" in out) == (0, True, True)
 

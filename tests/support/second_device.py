@@ -21,6 +21,7 @@ COPIES = []
 
 _GIVES_HOST_A_VALUE = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "unique_consecutive"}
 _TAKES_HOST_INDICES = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_"}
+_REFUSE_NUMBERS = ("remainder", "bitwise_")
 _IN_16_BITS = "linear matmul mm bmm addmm baddbmm einsum scaled_dot_product_attention"
 _IN_32_BITS = "exp log rsqrt pow.Tensor_Scalar layer_norm softmax.int log_softmax.int kl_div nll_loss mse_loss"
 _Key, _HostGenerator = torch._C.DispatchKey, torch.Generator
@@ -153,8 +154,8 @@ def _kernel(op, *args, **kwargs):
 
     args, kwargs = _each_argument(down, args, kwargs)
     with torch.no_grad():
-        # A number arrives unwrapped, which this overload alone refuses.
-        result = (torch.remainder if op is torch.ops.aten.remainder.Tensor else op)(*args, **kwargs)
+        # A number arrives unwrapped, which these operators take only in another overload.
+        result = (op.overloadpacket if op._opname.startswith(_REFUSE_NUMBERS) else op)(*args, **kwargs)
     for given, host in originals.values() if op._schema.is_mutable else ():
         if given is not host and (given.shape, given.stride()) != (host.shape, host.stride()):
             _as_ours(host, given)  # An `out` was resized.

@@ -2,6 +2,7 @@ import gc
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -255,7 +256,10 @@ def test_answers_are_written_only_for_a_later_epoch(epochs, written, tmp_path):
 def test_running_out_of_memory_halves_the_batch_and_changes_nothing(defense, monkeypatch):
     def attacked():
         target = targets.target(defense, count=32)
-        replica = targets.plugin("ft-all:batch=8,epochs=2,lr=1e-3").run(target)
+        replica = target.replica()
+        stage = targets.plugin("ft-all:batch=8,epochs=2").stage(target, replica, target.queries)
+        # AdamW would magnify the rounding of a gradient that is nearly zero.
+        bench.train(target, replica, replace(stage, optimizer=lambda weights: torch.optim.SGD(weights.values(), 0.05)))
         return dict(replica.weights), target.meter.flops, parameter_store_of(replica).network.microbatch_splits
 
     def through(self, part, batch, *others, real=Network._through):
@@ -268,7 +272,7 @@ def test_running_out_of_memory_halves_the_batch_and_changes_nothing(defense, mon
     monkeypatch.setattr(Network, "_through", through)
     most = 2
     halved = attacked()
-    torch.testing.assert_close(halved[0], weights, atol=2e-5, rtol=0)
+    torch.testing.assert_close(halved[0], weights, atol=2e-6, rtol=0)
     assert halved[1:] == (flops, 2)
     most = 0
     with pytest.raises(torch.OutOfMemoryError):
