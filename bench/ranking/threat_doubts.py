@@ -12,6 +12,7 @@ from bench.ranking.known_runs import Evidence
 from bench.ranking.results import (
     breaks_within,
     finished_of,
+    gives_up_more,
     label_of,
     labels_of,
     may_reach_half,
@@ -27,6 +28,7 @@ def short_of_threat(row: Row, relied_on: Sequence[Result], threat: Threat) -> It
     """Yield doubts about the attacks that could use more than they were given, up to what the threat allows."""
     finished = [result for result in relied_on if result.finished]
     given = {label_of(result) for result in finished if had_enough(result, threat)}
+    given -= _stronger_than_the_ladder(finished, threat)
     short = [result for result in finished if label_of(result) not in given]
     no_queries = [result for result in short if caps_cover(result, threat) and not _hit_token_cap(result)]
     capped = [result for result in short if label_of(result) not in map(label_of, no_queries)]
@@ -44,6 +46,17 @@ def short_of_threat(row: Row, relied_on: Sequence[Result], threat: Threat) -> It
     if no_queries:
         text = f"ran out of queries before the threat was spent, so give --queries more rows: {labels_of(no_queries)}"
         yield Doubt(missing=text, command=commands.with_more_queries(no_queries[0].finished[0], threat))
+
+
+def _stronger_than_the_ladder(finished: Sequence[Result], threat: Threat) -> set[str]:
+    """Return the attacks that train and, with less, clearly beat the best run at the threat of those that scale.
+
+    Those stand in for the others at large budgets, which they can't do against a defense where they are weaker.
+    """
+    top = strongest_of(r for r in finished if scales(r.records[0].attack) and _spent_threat(r, threat))
+    trained = (result for result in finished if result.figure is not None and result.finished[0].cost.steps)
+    ahead = {label_of(result) for result in trained if top and gives_up_more(result, top)}
+    return ahead - {label_of(result) for result in finished if had_its_chance(result, threat)}
 
 
 def _spent_threat(result: Result, threat: Threat) -> bool:

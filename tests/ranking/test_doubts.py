@@ -58,6 +58,7 @@ STARVED = {"status": "failed", "reason": "Raise --query-tokens to 500000.", "see
         (record("x", "sem", warnings=["diverged"], seed=1), "diverged: sem"),
         (record("x", "sem", warnings=["step_starved"], seed=1), "too little budget for a step: sem"),
         (record("x", "sem", **STARVED, cost={}), "failed: sem"),
+        (record("x", "sem", 0.35, **run_of(1e14)), "given less than the threat: sem"),
         (record("x", "mine", 0.9, **run_of(2 * HOUR)), "not run here at the threat: mine"),
         (record("x", "sem", 0.49, **run_of(1e15), items="other"), "not run here at the threat: sem"),
     ],
@@ -99,8 +100,8 @@ def test_a_run_with_low_rank_updates_can_break_a_defense_and_never_clear_it():
     assert judged([*records, top(0.1)]).verdict == "held"
     weakened = record("x", "ft-all", 0.2, warnings=["low_rank"], code="low rank")
     others = [own for own in first_rung() if own.attack.name != "ft-all"]
-    assert judged([*others, top(0.1), weakened]).verdict == "open"
-    assert judged([*first_rung(), top(0.1), weakened]).verdict == "held"
+    assert judged([*others, top(0.2), weakened]).verdict == "open"
+    assert judged([*first_rung(), top(0.2), weakened]).verdict == "held"
 
 
 def test_only_a_chain_of_built_in_steps_can_be_a_tested_attack():
