@@ -41,6 +41,8 @@ CELLS = [
     ("taylormlp:tokens=256", "taylor-invert"),
     ("taylormlp:tokens=256", "sem:epochs=1,batch=4"),
     ("layers:layers=1,parts=q,down", "linear-solve"),
+    ("loro", "mask-strip+ft-closed:batch=4,epochs=1"),
+    ("darknetz", "heal:web=false,epochs=1"),
     ("layers:layers=1,parts=q,down", "ft-all:epochs=1,batch=4"),
 ]
 WHOLE_CELLS = [
