@@ -1,8 +1,8 @@
 """Properties of verdicts and costs, on generated ladders."""
 
-from collections import Counter
 from functools import cache
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from made_up_records import record, row, run_of
@@ -11,7 +11,7 @@ import bench
 from bench.ranking.threat import parse_threat
 
 seeded = settings(
-    derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
+    derandomize=True, database=None, deadline=None, max_examples=10, suppress_health_check=list(HealthCheck)
 )
 THREAT = ("0.8s", "10M")
 TOP = parse_threat(THREAT).flops
@@ -37,8 +37,8 @@ RUNS = st.builds(
     run,
     st.sampled_from(list(DEFENSES)),
     st.sampled_from(["heal", "sem", "mine"]),
-    st.sampled_from([0.0, 0.2, 0.48, 0.5, 0.9]),
-    st.sampled_from(RUNGS),
+    st.sampled_from([0.9, 0.0, 0.2, 0.48, 0.5]),
+    st.sampled_from(RUNGS[::-1]),
     st.sampled_from([1e6, 1e8]),
     STATES,
     st.sampled_from(["p", "p", "other"]),
@@ -46,15 +46,14 @@ RUNS = st.builds(
 
 
 @st.composite
-def ladders(draw):
-    """The first rung against x, some higher rungs that may fall short, and a few other runs of any kind.
+def ladders(draw, rungs=3, **top):
+    """The first rung against x, its higher rungs, and a few other runs of any kind.
 
-    Hypothesis favours the first of each choice, and those make a ladder that holds.
+    Hypothesis always tries the case with no other run, whose verdict follows from the arguments.
     """
-    *lower, last = RUNGS[: draw(st.sampled_from([3, 3, 3, 4, 2, 1]))]
-    top = run("x", "heal", draw(LOW), last, state=draw(STATES), spends=draw(st.sampled_from([1.0, 1.0, 1.0, 0.1])))
-    found = [*first_rung(), *(run("x", "heal", draw(LOW), flops) for flops in lower), top]
-    return list({own.id: own for own in [*draw(st.lists(RUNS, max_size=2)), *found]}.values())
+    *lower, last = RUNGS[:rungs]
+    climbed = [*(run("x", "heal", draw(LOW), flops) for flops in lower), run("x", "heal", flops=last, **top)]
+    return list({own.id: own for own in [*draw(st.lists(RUNS, max_size=3)), *first_rung(), *climbed]}.values())
 
 
 def standings(records):
@@ -68,33 +67,38 @@ def cost_of_half(standing):
     return standing.cost.flops if standing.cost and standing.cost.breaks else float("inf")
 
 
-def test_another_attacks_or_budgets_record_never_raises_the_cost_of_half_or_undoes_a_break():
-    seen = Counter()
+@pytest.mark.parametrize(("rungs", "share", "usual"), [(3, 0.2, "held"), (2, 0.2, "open"), (2, 0.6, "broken")])
+def test_another_attacks_or_budgets_record_never_raises_the_cost_of_half_or_undoes_a_break(rungs, share, usual):
+    seen = set()
 
     @seeded
-    @given(ladders(), RUNS, st.sampled_from(["new", "budget"]))
+    @given(ladders(rungs, share=share), RUNS, st.sampled_from(["attack", "budget"]))
     def check(records, more, differs):
         more = more.model_copy(update={"id": "added"})
-        if differs == "new":
+        if differs == "attack":
             more.attack = more.attack.model_copy(update={"name": "new", "label": "new"})
         else:
             more.budget = more.budget.scaled(1.5)
         after = standings([*records, more])
         for defense, before in standings(records):
-            seen[before.verdict] += 1
+            seen.add(before.verdict)
             for now in (now for name, now in after if name == defense):
                 assert cost_of_half(now) <= cost_of_half(before)
                 assert before.verdict != "broken" or now.verdict == "broken"
 
     check()
-    assert min(seen[verdict] for verdict in ("broken", "open", "held")) > 0
+    assert usual in seen
 
 
-def test_no_row_is_held_unless_its_ladder_reached_the_threat():
-    seen = Counter()
+SHORTFALLS = [{"rungs": 2}, {"spends": 0.1}, *({"state": state} for state in ("failed", "diverged", "low_rank"))]
+
+
+@pytest.mark.parametrize("shortfall", [{}, *SHORTFALLS], ids=str)
+def test_no_row_is_held_unless_its_ladder_reached_the_threat(shortfall):
+    seen = set()
 
     @seeded
-    @given(ladders())
+    @given(ladders(share=0.2, **shortfall))
     def check(records):
         reached = {
             own.defense.deployment
@@ -105,8 +109,8 @@ def test_no_row_is_held_unless_its_ladder_reached_the_threat():
             and not {"diverged", "low_rank"} & set(own.warnings)
         }
         for defense, standing in standings(records):
-            seen[standing.verdict, DEFENSES[defense] in reached] += 1
+            seen.add(standing.verdict)
             assert standing.verdict != "held" or DEFENSES[defense] in reached
 
     check()
-    assert min(seen["held", True], seen["open", False]) > 0
+    assert ("open" if shortfall else "held") in seen
