@@ -44,6 +44,9 @@ class Boundary:
         self.stretches = {part: self._stretch(part) for part in parts if part.last < self._head.last}
         self.stretches = {part: own for part, own in self.stretches.items() if self._has_unknown(own)}
         """Each part whose output is in sight, with the stretch of the replica that is trained to give it."""
+        self._start_state = None
+        if self._opening and self.bottom:
+            self._start_state = replica.run(self.bottom, Batch([Query(self._opening)]))
         self._above = Part(parts[-1].last + 1, self._head.last) if parts else None
         # The logits follow from what leaves the last part if all above it is exact, so one query shows both.
         self.shows_both = bool(self._above and not parts[-1].module and not self._has_unknown(self._above))
@@ -135,8 +138,10 @@ class Boundary:
         wanted = seen.exchanges[part].left.read()
         weights = seen.weights
         if self._opening:  # The start token has taken over the part that the victim's first position plays.
-            wanted = wanted.index_select(0, self._upload(seen.rows))
-            weights = weights * self._upload(seen.ours.positions > 1)
+            positions = self._upload(seen.ours.positions)
+            wanted, weights = wanted.index_select(0, self._upload(seen.rows)), weights * (positions > 1)
+            if self._start_state is not None and part == self._target.parts[0]:
+                wanted, weights = wanted.where(positions[:, None] > 0, self._start_state), weights + (positions == 0)
         if rows:
             rows.note(seen.ours, output.detach(), wanted, weights > 0)
         # Each token's error is relative, so that a few huge states don't take over. The output's own norm is a floor.

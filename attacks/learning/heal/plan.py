@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 
-WHOLE_SHARE = 0.3
+WHOLE_SHARE = 0.2
 """The least share of the FLOPs that goes to learning from the logits."""
 FEWEST_STEPS, SMALLEST_BATCH = 32, 8
 ADAMW_BATCH, MUON_BATCH = 0.7, 2.0
 """The tokens in a batch, as multiples of the square root of the stage's tokens."""
 MUON_OVERHEAD = 1 / 3
 """Where FLOPs are short, Muon's batch is so large that its own work is at most this share of the passes' work."""
-FEWEST_MUON_STEPS = 100
+FEWEST_MUON_STEPS = 200
+"""In half as many steps, Muon only draws level with AdamW, whose work costs next to nothing."""
 
 
 @dataclass(frozen=True)

@@ -98,7 +98,7 @@ class Healing:
                 break
             self._on_logits(text, plan, max(PILOT_STEPS, int(PILOT_SHARE * plan.steps / 4)))
         plan = self._plan(self._tokens_left, self._flops_left, self._price, self._trained)
-        self._on_logits(text, plan, int(min(SPARE_BATCHES * plan.steps, self._tokens_left / plan.size)))
+        self._on_logits(text, plan, int(min(SPARE_BATCHES * plan.steps, self._most_tokens / plan.size)))
 
     def _on_logits(self, text: Text, plan: Plan, steps: int) -> None:
         boundary, batches = self._boundary, text.batches(steps, plan.size)

@@ -30,12 +30,13 @@ class TableRows:
             raise NotApplicable("the embeddings are no table of the part's outputs")
         counts = upload(SURVEYED + counts * (TEXT_TOKENS / len(text)), replica.device)
         self._counts = nn.Parameter(counts, requires_grad=False)
+        self._start = -1 if replica.start is None else replica.start
         self._pending: dict[Batch, tuple[Tensor, Tensor, Tensor]] = {}
 
     def note(self, batch: Batch, output: Tensor, wanted: Tensor, counted: Tensor) -> None:
         """Keep the errors of the `counted` tokens until the optimiser's next step. A huge state tells of no token."""
-        later = upload(batch.positions > 0, output.device)
-        usual = (counted & later & (wanted.norm(dim=-1) <= HUGE * output.norm(dim=-1))).float()
+        in_place = upload((batch.positions == 0) == (batch.ids == self._start), output.device)
+        usual = (counted & in_place & (wanted.norm(dim=-1) <= HUGE * output.norm(dim=-1))).float()
         self._pending[batch] = (upload(batch.ids, output.device), usual, usual[:, None] * (wanted - output))
 
     def attach(self, optimizer: torch.optim.Optimizer) -> None:
@@ -47,6 +48,9 @@ class TableRows:
     def _move(self) -> None:
         if self._pending:
             ids, usual, errors = map(torch.cat, zip(*self._pending.values(), strict=True))
+            if self._start >= 0:  # Its state has no noise, and all later layers rely on it, so it is corrected in full.
+                self._counts[self._start].zero_()
             self._counts.index_add_(0, ids, usual)
-            self._embeddings.index_add_(0, ids, errors / (self._gain * self._counts.index_select(0, ids)[:, None]))
+            counts = self._counts.index_select(0, ids).clamp_min(1)
+            self._embeddings.index_add_(0, ids, errors / (self._gain * counts[:, None]))
             self._pending.clear()

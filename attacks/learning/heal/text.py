@@ -68,7 +68,8 @@ class Text:
     def _rows(self, steps: int, size: int, split_words: bool) -> LazyBatches:
         target, opening, stream = self._target, self._target.codec.start, self.stream
         length = longest(target, min(max(size // ROWS, SHORTEST_ROW), LONGEST_ROW, size) + 1) - 1
-        rows, width = size // length, length - len(opening)
+        rows = -(-size // length)
+        width = size // rows - len(opening)
         if split_words and steps * size <= MOST_SPLIT_TOKENS:
             stream = with_split_words(target, stream, steps * rows * width)
         first = stream.skip(steps * rows * width)
