@@ -28,7 +28,6 @@ from bench.records.store import ANSWERS
 from bench.runner.budgets import query_supply
 from bench.runner.callbacks import Callbacks
 from bench.runner.cells import Cell, describe_queries
-from bench.runner.chains.chain import check_needs as check_needs
 from bench.runner.chains.log import StepLog
 from bench.runner.loaded_victim import Deployed
 from bench.runner.settings import Settings

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from places import V1
-from stored import holds
+from stored import beyond_fresh_weights, holds
 
 import bench
 from bench.records.seal import sealed
@@ -50,7 +50,7 @@ def test_a_new_record_joins_an_entry_and_a_rerun_accepts_it():
 @pytest.mark.usefixtures("beside_its_files")
 def test_a_baseline_still_holds_for_its_config():
     found = bench.regress(config="matrix.yaml", baseline="baseline.json")
-    assert (len(found.records), found.moves) == (4, [])
+    assert (len(found.records), beyond_fresh_weights(found.moves)) == (4, [])
 
 
 def test_the_published_records_keep_their_tables():

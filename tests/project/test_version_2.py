@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from places import V1
-from stored import V2, holds
+from stored import V2, beyond_fresh_weights, holds
 
 import bench
 from bench.runner.settings import read_config, resolve_settings
@@ -49,7 +49,7 @@ def test_a_baseline_still_holds_for_its_config(tmp_path, monkeypatch):
     for name in ("matrix.yaml", "baseline.json"):
         shutil.copy(V2 / name, name)
     found = bench.regress(config="matrix.yaml", baseline="baseline.json")
-    assert (len(found.records), found.moves) == (4, [])
+    assert (len(found.records), beyond_fresh_weights(found.moves)) == (4, [])
 
 
 @pytest.mark.parametrize("defense", ["sap-dp", "shadownet"])

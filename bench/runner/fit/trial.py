@@ -36,7 +36,7 @@ from bench.models.size import Shape
 from bench.models.taps import first_tensor
 from bench.models.weights import copy_with_weights
 from bench.runner.attempt import attack_seeded, reference_card
-from bench.runner.chains.chain import check_needs
+from bench.runner.chains.needs import check_needs
 from bench.runner.fit.narrow import WIDTH, TrialOver, WeightMemory, narrow_model
 from bench.runner.games.vendor import ProgressMonitor, Tuner
 from bench.runner.loaded_victim import serve
