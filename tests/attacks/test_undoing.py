@@ -105,7 +105,7 @@ def test_every_standard_attack_of_the_track_ends_well(defense, own):
         except bench.NotApplicable:
             continue
         kl[attack.name] = targets.kl_from(net, replica)
-    assert kl.keys() == {"base-fill", "base-distill", "base-init", *own}
+    assert kl.keys() == {"base-fill", "base-distill", "base-init", "heal", *own}
     assert max(kl.values()) < 1, kl
 
 
