@@ -134,7 +134,7 @@ def test_the_served_model_writes_only_what_the_text_lacks_and_is_charged_for_it(
     text = Text(target, [], 4000, None)
     assert 700 < target.meter.query_tokens <= 1000
     assert 100 < len(text.stream.values) < 1100
-    batches = text.batches(10**5, 64)
+    batches = text.for_logits(10**5, 64)
     assert batches[99_999].queries == batches[99_999].queries != batches[0].queries
 
 

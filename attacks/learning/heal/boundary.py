@@ -9,12 +9,14 @@ from torch import Tensor
 from bench import EMBED, Answer, Batch, Exchange, Part, Query, Replica, Target, kl_divergence, upload
 
 from ...crops import flops_per_token
-from ..base_distill import token_weights
+from ..base_distill import PROMPT_SHARE
 from .starts import passed_through
 from .table_rows import TableRows
 
 STATES_WEIGHT = 10.0
 """How much the relative error of a hidden state counts, beside the KL of the logits."""
+MOST_WEIGHT = 4.0
+"""The most that one token of an answer counts, since a short answer would otherwise drown its batch."""
 FLOOR = 0.01
 PRICED_LENGTH = 128
 
@@ -152,9 +154,7 @@ class Boundary:
         ours = Batch(Query((*self._opening, *query.ids)) for query in batch.queries) if self._opening else batch
         real = ours.positions >= len(self._opening)
         rows = real.cumsum(0) - real.long()
-        weights = real.float()
-        if self._target.base is not None:  # A tuning shows in the answers.
-            weights *= torch.cat([token_weights(Batch([query])) for query in batch.queries])[rows]
+        weights = _token_weights(batch, 1 if self._target.base is None else PROMPT_SHARE)[rows] * real
         return Seen({exchange.part: exchange for exchange in exchanges}, logits, ours, rows, self._upload(weights))
 
     def _entering(self, seen: Seen) -> Tensor | None:
@@ -180,6 +180,15 @@ class Boundary:
 
     def _upload(self, tensor: Tensor) -> Tensor:
         return upload(tensor, self._replica.device)
+
+
+def _token_weights(batch: Batch, of_prompts: float) -> Tensor:
+    """Return each token's weight in the loss, which is larger where an answer comes next. It depends on one query."""
+    lengths, answers = torch.tensor([(len(query), query.answer) for query in batch.queries]).T
+    share = (lengths - answers).clamp_min(1) / lengths
+    of_answers = (PROMPT_SHARE + (1 - PROMPT_SHARE) / share).clamp_max(MOST_WEIGHT)
+    is_answer = batch.positions >= answers.repeat_interleave(lengths) - 1
+    return of_answers.repeat_interleave(lengths).where(is_answer, of_prompts)
 
 
 def _below(part: Part) -> Part:

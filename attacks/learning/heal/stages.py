@@ -85,7 +85,7 @@ class Healing:
                 rows.attach(made)
             return made
 
-        batches = text.batches(plan.steps, plan.size, split_words=boundary.bottom is not None)
+        batches = text.for_states(plan.steps, plan.size, split_words=boundary.bottom is not None)
         stage = partial(Stage, "hidden states", batches, boundary.ask_parts, partial(boundary.loss_of_parts, rows))
         self._train(plan, partial(stage, weights), optimizer)
         self._scale *= AFTER_STATES if self._boundary.shows_both else 1
@@ -101,7 +101,7 @@ class Healing:
         self._on_logits(text, plan, int(min(SPARE_BATCHES * plan.steps, self._most_tokens / plan.size)))
 
     def _on_logits(self, text: Text, plan: Plan, steps: int) -> None:
-        boundary, batches = self._boundary, text.batches(steps, plan.size)
+        boundary, batches = self._boundary, text.for_logits(steps, plan.size)
         stage = partial(Stage, "logits", batches, boundary.ask_whole, boundary.loss_of_whole, self._trained)
         self._train(plan, stage, partial(self._rates.optimizer, self._kl, plan.muon))
 

@@ -17,9 +17,12 @@ REPEATS = 4
 WRITING_SHARE = 0.2
 """The most of the budget that goes to text which the served model writes."""
 PROMPT, WRITTEN, WRITTEN_AT_ONCE = 12, 256, 1024
+WHOLE_SHARE = 0.5
+"""With no base, the most of a batch that whole queries take."""
 SPARE = 1.25
 """Queries lose their shared templates when they are joined, so this many times the tokens are taken."""
 SHORTEST_ROW, LONGEST_ROW, ROWS = 64, 512, 16
+SMALLEST_QUERY = 8
 MOST_SPLIT_TOKENS = 2**21
 """Longer runs meet enough words of several tokens in plain text."""
 
@@ -43,6 +46,7 @@ class Text:
 
     A tuning shows in the answers to prompts, so with a base the run's own queries come first, and stay whole. Otherwise
     half of the text is from the web while that lasts, and rows are cut from it with no regard to templates.
+    Some whole queries join those rows where the logits are learnt, so that the copy meets the prompts as they are.
     """
 
     def __init__(self, target: Target, web: Sequence[Query], tokens: float, start: int | None) -> None:
@@ -60,10 +64,19 @@ class Text:
             # The start token's embedding holds a huge state, which belongs in the first position alone.
             stream = running_text(queries, target.codec.start, target.generator)
             self.stream = stream if start is None else stream.without([start])
+            self._queries = target.queries[::-1]
 
-    def batches(self, steps: int, size: int, split_words: bool = False) -> LazyBatches:
+    def for_states(self, steps: int, size: int, split_words: bool) -> LazyBatches:
         """Return the next `steps` batches of at most `size` tokens. `split_words` adds words of several tokens."""
         return self._whole_queries(steps, size) if self._whole else self._rows(steps, size, split_words)
+
+    def for_logits(self, steps: int, size: int) -> LazyBatches:
+        """Return the next `steps` batches of at most `size` tokens, with whole queries in them."""
+        room = int(min(WHOLE_SHARE * size, REPEATS * count_tokens(self._queries) / max(steps, 1)))
+        if self._whole or room < SMALLEST_QUERY:
+            return self.for_states(steps, size, split_words=False)
+        whole, rows = self._whole_queries(steps, room), self._rows(steps, size - room, split_words=False)
+        return LazyBatches(steps, lambda step: (*whole[step].queries, *rows[step].queries))
 
     def _rows(self, steps: int, size: int, split_words: bool) -> LazyBatches:
         target, opening, stream = self._target, self._target.codec.start, self.stream
