@@ -97,7 +97,7 @@ def test_with_no_base_tied_embeddings_unlock_coreguard_but_for_one_matrix():
 def test_every_standard_attack_of_the_track_ends_well(defense, own):
     net, base = pair(rank=2, layers=2)
     kl = {}
-    for attack in map(targets.plugin, BASE.attacks):
+    for attack in (targets.plugin("heal:web=false" if name == "heal" else name) for name in BASE.attacks):
         seen = target(serve(defense, net, base), base)
         try:
             check_needs(attack, seen)
