@@ -35,10 +35,10 @@ def answer(found: Recommendation) -> str:
     if not any(candidate.figure is not None for candidate in found.shown):
         return "No defense can be judged, because no attack has a figure on this model and these items."
     nothing = f"Nothing {fitting} protects this model"
-    broken = [(one.cost.flops, one) for one in found.candidates if one.cost and one.cost.breaks]
-    if broken:
+    usable = (one for one in found.candidates if one.cell and one.cell.is_usable_and_tried)
+    if broken := [(one.cost.flops, one) for one in usable if one.cost and one.cost.breaks]:
         _, dearest = max(broken, key=lambda pair: pair[0])
-        return f"{nothing}: through the one that lasts longest, {_sized(dearest)}, {through(dearest)}."
+        return f"{nothing}: through the best, {_sized(dearest)}, {through(dearest)}."
     return f"{nothing}, and with every weight secured {copy_cost(found.floor.cost)}."
 
 

@@ -11,7 +11,7 @@ from statistics import fmean
 
 from bench.records.schema import WRONG_INPUT, Record
 from bench.records.suites import can_use_more
-from bench.records.tracks import AUTO_STOP, BROKEN, figure_of
+from bench.records.tracks import BROKEN, figure_of
 from bench.runner.budgets import size
 from bench.runner.cells import Cell
 
@@ -45,7 +45,7 @@ def is_needless(cell: Cell, earlier: Sequence[Cell], records: Mapping[str, Recor
     """
     done = {other: records[other.id] for other in earlier if other.id in records}
     if not cell.rung:
-        return any((figure_of(record) or 0) >= AUTO_STOP for record in done.values())
+        return any((figure_of(record) or 0) >= cell.enough for record in done.values())
     below = [done.get(other) for other in earlier if (other.labels, other.seed) == (cell.labels, cell.seed)]
     if any(record and record.status == "not_applicable" for record in below):
         return True

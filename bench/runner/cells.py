@@ -26,7 +26,7 @@ from bench.models.loading.source import ModelSource
 from bench.models.size import Shape
 from bench.records.conditions import SCORING_VERSION, Conditions
 from bench.records.schema import QueryUse
-from bench.records.tracks import BASE, PRIVATE
+from bench.records.tracks import AUTO_STOP, BASE, PRIVATE
 from bench.runner.budgets import ladder, query_supply, size
 from bench.runner.model_setup import ModelSetup, budget_of, budgets_of
 from bench.runner.plugin_code import source_digest
@@ -65,6 +65,8 @@ class Cell:
     """The value of `--budget`, or the rung, at which the cell runs. None means the profile's budget."""
     rung: int = 0
     """The cell's place on the ladder of `--attack auto`, from 0. It is also 0 for an attack that was named."""
+    enough: float = AUTO_STOP
+    """On the first rung, a cell of `auto` is needless once an earlier attack has recovered this share."""
 
     @cached_property
     def labels(self) -> tuple[str, str]:

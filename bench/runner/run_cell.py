@@ -27,7 +27,7 @@ from bench.common.redaction import without_paths, without_secrets
 from bench.records.schema import WRONG_INPUT, Record
 from bench.runner.attempt import AttackSummary, Results, TrainingMonitor
 from bench.runner.cells import Cell
-from bench.runner.chains.chain import check_needs
+from bench.runner.chains.needs import check_needs
 from bench.runner.defense_use import describe_deployment
 from bench.runner.games.replicas import save_replica
 from bench.runner.games.rules import Rules, rules_of

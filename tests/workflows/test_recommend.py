@@ -111,18 +111,17 @@ def test_two_rungs_on_a_tuned_model_resume_after_a_kill_and_are_not_run_again(wo
 
     monkeypatch.setattr(Learner, "step", step)
     monkeypatch.setattr(loaded_victim, "serve", serve)
-    settings = world.settings(base=tiny.save(tmp_path / "base"), flops=None, flops_per_parameter=FIRST_RUNG, limit=32)
+    settings = world.settings(base=tiny.save(tmp_path / "base"), flops=None, flops_per_parameter=FIRST_RUNG)
 
     def recommend(**more):
         steps.clear(), deployed.clear()
-        return bench.recommend(enclave_mb=LAYER, **settings, **more)
+        return bench.recommend(enclave_mb=LAYER, threat=SECOND_RUNG, **settings, **more)
 
     first = recommend()
     assert deployed == ["darknetz", "layers", "fully-secured"]
     standing = {candidate.defense for candidate in first.shown if candidate.survives}
     assert standing == {"layers", "fully-secured"}
-    assert first.next_seconds > 1e6 * sum(record.cost.seconds for record in first.records)
-    assert first.next_command.endswith("--budget 1h")
+    assert (first.choice, first.best_so_far, first.next_seconds > 0) == (None, "layers", True)
 
     kill_at.append(10)
     with pytest.raises(Killed):
@@ -133,9 +132,13 @@ def test_two_rungs_on_a_tuned_model_resume_after_a_kill_and_are_not_run_again(wo
     assert {(record.defense.label, record.attack.name) for record in higher} == {(name, "heal") for name in standing}
     assert len(steps) == sum(record.cost.steps for record in higher) - 9
 
-    again = recommend(budget=SECOND_RUNG)
-    assert (steps, deployed, again.model_dump()) == ([], [], resumed.model_dump())
-    assert "and with every weight secured it costs" in answer(again)
+    assert (resumed.choice, resumed.next_command) == ("layers", None)
+
+    steps.clear(), deployed.clear()
+    status, out, _ = command(*shlex.split(first.next_command)[1:], "--wandb", "off")
+    assert (status, steps, deployed) == (0, [], [])
+    assert f"\n{answer(resumed)}\n" in out
+    assert "that were tried, and with every weight secured it costs more than" in answer(resumed)
 
 
 def test_the_time_to_climb_is_each_rung_at_the_rate_of_the_largest_run():

@@ -25,6 +25,9 @@ from bench.report.record import milestone_table
 from bench.runner.budgets import size
 from bench.runner.settings import CAPS
 
+MANY_ATTACKS = 4
+"""With more attacks than this, one that applies to no defense gets no column."""
+
 
 def print_matrix(records: Sequence[Record], found: Leaderboard, out: Console) -> None:
     """Print one table for each group of comparable records, and then the verdicts in `found`."""
@@ -63,6 +66,8 @@ def _apart_from_budget(record: Record) -> Hashable:
 def _print_group(records: Sequence[Record], out: Console) -> None:
     cells = grouped(records, lambda record: (record.defense.label, record.attack.label))
     defenses, attacks = (list(dict.fromkeys(labels)) for labels in zip(*cells, strict=True))
+    if len(attacks) > MANY_ATTACKS:  # The lines below the table still say why each of the others doesn't apply.
+        attacks = list(dict.fromkeys(r.attack.label for r in records if r.status != "not_applicable"))
     grid = formats.table("defense", "secured", *attacks)
     grid.show_lines = len(defenses) > 1
     for defense in defenses:

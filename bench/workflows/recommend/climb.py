@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from bench.api.registry import Registry
 from bench.common.hashing import digest
@@ -12,6 +13,7 @@ from bench.metrics.comparison import compared
 from bench.ranking.choose import Candidate
 from bench.ranking.threat import Threat
 from bench.records.schema import Record
+from bench.records.tracks import AUTO_STOP, BROKEN
 from bench.runner.budgets import ladder
 from bench.runner.cells import Cell, cross
 from bench.runner.matrix import MatrixRunner
@@ -31,10 +33,17 @@ class Climb:
         self.ran_nothing = True
         self._stored = stored_on({setup.source.digest}, setup.store.folder)
         self._cells: dict[str, list[Cell]] = {}
+        self._enough: dict[str, float] = {}
         self._published: dict[str, Sequence[Record]] = {}
 
-    def begin(self, options: Sequence[Option]) -> None:
-        """Run the first rung against these defenses. One whose published records cover it is not run."""
+    def begin(self, options: Sequence[Option], any_break: bool = False) -> None:
+        """Run the first rung against these defenses. One whose published records cover it is not run.
+
+        With `any_break`, all that matters is whether they stand, so the attacks end at the first break.
+        """
+        # A break is a mean over seeds, so with several of them one seed's half settles nothing.
+        if any_break and len(self._setup.settings.seeds) == 1:
+            self._enough |= {option.label: BROKEN for option in options if option.label not in self._cells}
         self._published |= {one.label: one.published for one in options if one.label not in self._cells}
         self._run([option for option in options if not option.published], rung=0)
 
@@ -82,7 +91,8 @@ class Climb:
         for option in options:
             every = cross({"defenses": [option.defense], "attacks": "auto"}, self._registry, self._setup)
             reached = max([rung, *(cell.rung for cell in self._cells.get(option.label, ()))])
-            self._cells[option.label] = [replace(cell, matrix=matrix) for cell in every if cell.rung <= reached]
+            own = partial(replace, matrix=matrix, enough=self._enough.get(option.label, AUTO_STOP))
+            self._cells[option.label] = [own(cell) for cell in every if cell.rung <= reached]
             cells += self._cells[option.label]
         if cells and (pending := self._runner.pending(cells)):
             self.ran_nothing = False

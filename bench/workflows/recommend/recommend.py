@@ -175,7 +175,7 @@ def _least_that_stands(
     log.info("Each defense that fits is broken or can't be used. Larger enclaves are tried next.")
 
     def survives(option: Option) -> Candidate | None:
-        climb.begin([option])
+        climb.begin([option], any_break=True)
         climb.go_on([option], floor)
         return next((candidate for candidate in climb.judged([option]) if candidate.survives), None)
 
