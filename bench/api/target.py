@@ -101,11 +101,8 @@ class Target(ABC):
         """
 
     @abstractmethod
-    def offer(self, replica: Replica, label: str, alone: bool = False) -> None:
-        """Have the harness score the replica now, as a milestone in the record. The attack isn't told the score.
-
-        Set `alone` if this replica doesn't build on earlier offers. Its cost is then what was spent since the last one.
-        """
+    def offer(self, replica: Replica, label: str) -> None:
+        """Have the harness score the replica now, as a milestone in the record. The attack isn't told the score."""
 
     def flops(self, part: Part, batch: Batch) -> float:
         """Return the FLOPs that one forward pass of the batch through `part` is charged."""

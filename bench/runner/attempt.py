@@ -157,11 +157,11 @@ def _check_not_starved(cell: Cell, monitor: TrainingMonitor, available_tokens: f
     An attack that trains briefly by choice, or spends its budget outside the training loop, passes. With fewer steps,
     any defense would look safe.
     """
-    steps = min(filter(None, monitor.step_tokens), key=len, default=[])
+    steps = monitor.step_tokens
     if len(steps) >= MIN_STEPS or not (steps or monitor.stopped_by):
         return
     limit, budget = monitor.binding_cap, cell.run_budget
-    if not limit and sum(map(sum, monitor.step_tokens)) >= available_tokens / 2:  # It trained on most of its queries.
+    if not limit and sum(steps) >= available_tokens / 2:  # It trained on most of its queries.
         cut_by_cap = available_tokens + cell.setup.query_length >= (cell.budget.query_tokens or math.inf)
         limit = "--query-tokens" if cut_by_cap else "--queries"
     if not limit:
@@ -199,7 +199,6 @@ class TrainingMonitor:
         self._points: list[CurvePoint] = []
         self._last_stage_losses: list[float] = []
         self._imposed_low_rank = False
-        self._cost_at_last_offer = Cost()
         self._checkpointed_milestones: list[Milestone] = []
         self._started = self._finished = 0.0
         self._memory = PeakMemory(cell.setup.device)
@@ -208,8 +207,8 @@ class TrainingMonitor:
         """The flag of the cap that last cut a stage short."""
         self.latest: Replica | None = None
         """The replica that was last trained."""
-        self.step_tokens: list[list[int]] = [[]]
-        """For each replica that the attack trains from the start, the number of tokens in each of its steps."""
+        self.step_tokens: list[int] = []
+        """The number of tokens in each training step whose weights are kept."""
 
     def start(self, scorer: MilestoneScorer | None) -> None:
         """Start the clock. Without a scorer, there are no milestones."""
@@ -254,7 +253,7 @@ class TrainingMonitor:
             return
         self.latest = replica
         self._imposed_low_rank |= step.imposed_rank is not None
-        self.step_tokens[-1].append(step.tokens)
+        self.step_tokens.append(step.tokens)
         if step.number == 1:
             self._last_stage_losses = []
         self._last_stage_losses.append(step.loss)
@@ -267,14 +266,9 @@ class TrainingMonitor:
         """Note that the cap which `flag` sets has cut a stage short."""
         self.stopped_by = flag
 
-    def offer(self, replica: Replica, label: str, alone: bool) -> None:
+    def offer(self, replica: Replica, label: str) -> None:
         """Score a replica that the attack passes to `Target.offer`."""
-        now, before = self.cost(), self._cost_at_last_offer if alone else Cost()
-        self._cost_at_last_offer = now
-        if alone:
-            self.step_tokens.append([])
-        cost = Cost(query_tokens=now.query_tokens - before.query_tokens, flops=now.flops - before.flops)
-        self._add_milestone(replica, label, cost, brief=False)
+        self._add_milestone(replica, label, self.cost(), brief=False)
 
     def _add_milestone(self, replica: Replica, label: str, cost: Cost, brief: bool) -> None:
         if len(self.milestones) < len(self._checkpointed_milestones):

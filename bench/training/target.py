@@ -146,8 +146,8 @@ class ServedTarget(Target):
     def passes(self, batch: Batch) -> list[Batch]:
         return list(batch.split(self._session.pass_tokens or query_pass_tokens(self.anatomy, self._session.device)))
 
-    def offer(self, replica: Replica, label: str, alone: bool = False) -> None:
-        self._session.monitor.offer(replica, label, alone)
+    def offer(self, replica: Replica, label: str) -> None:
+        self._session.monitor.offer(replica, label)
 
 
 def session_of(target: Target) -> Session:

@@ -23,7 +23,7 @@ class Log:
     def stopped(self, flag):
         self.stopped_by = flag
 
-    def offer(self, replica, label, alone):
+    def offer(self, replica, label):
         self.offers.append(label)
 
 

@@ -12,7 +12,6 @@ from bench.api.plugin import Attack, Inputs, Plugin
 from bench.api.registry import Registry
 from bench.common.errors import InputError
 from bench.runner.chains.needs import FromSteps, none_applies, why_not_applicable
-from bench.runner.chains.needs import check_needs as check_needs
 
 if TYPE_CHECKING:
     from bench.api.replica import Replica

@@ -16,7 +16,7 @@ from bench.runner.chains.steps import StepResult, run_steps
 class StepCounter(Protocol):
     """The part of the training monitor from which a step's training is judged."""
 
-    step_tokens: list[list[int]]
+    step_tokens: list[int]
     stopped_by: str | None
 
     @property
@@ -91,4 +91,4 @@ class StepLog:
             result = replace(result, ending="diverged")
         self._results.append(result)
         self._stopped_by = monitor.stopped_by or self._stopped_by
-        monitor.step_tokens, monitor.stopped_by = [[]], None
+        monitor.step_tokens, monitor.stopped_by = [], None
