@@ -45,6 +45,7 @@ class Replica:
         """Whether a pass that computes gradients multiplies in bfloat16."""
         self._lent: dict[str, Tensor] = {}
         self._start: int | None = None
+        self._undone_flops = 0.0
         self.anatomy = network.anatomy
         self.device: torch.device = network.net.device
         self._shared = shared or SharedWeights()
@@ -102,10 +103,12 @@ class Replica:
             for saved in (values, status, shared, deferred):
                 saved.clear()
 
-        values = {name: held(name) for name in firsts}
+        values, note_undone = {name: held(name) for name in firsts}, on_undoing(self)
         try:
             yield keep
         finally:
+            if values:
+                note_undone()
             for name, value in values.items():
                 if is_shard(weight := store.parameters[name]):
                     local_tensor(weight).copy_(value)
@@ -207,6 +210,21 @@ def parameter_store_of(replica: Replica) -> ParameterStore:
     It is not a member of `Replica`, because the store's network runs without being charged to the budget.
     """
     return replica._store
+
+
+def on_undoing(replica: Replica) -> Callable[[], None]:
+    """Return a function to call if the replica is later put back as it is now. It counts the FLOPs since as undone."""
+    kept = replica._meter.flops - replica._undone_flops
+
+    def note_undone() -> None:
+        replica._undone_flops = replica._meter.flops - kept
+
+    return note_undone
+
+
+def undone_share(replica: Replica) -> float:
+    """Return the share of the FLOPs spent so far that went into changes of the replica which were then undone."""
+    return replica._undone_flops / max(replica._meter.flops, 1)
 
 
 def note_writes(replica: Replica) -> None:

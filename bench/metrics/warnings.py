@@ -11,6 +11,7 @@ LOW_RANK = "low_rank"
 MEANINGS = {
     "diverged": "the loss rose during training, so this attack's result says little about the defense",
     "step_starved": "a step of this chain had too little budget, so that attack has not been tried",
+    "undone": "much of the budget went to training that was then undone, so this result says little about the defense",
     LOW_RANK: "some matrices got low-rank updates to fit one GPU of 80 GB, which is a weaker attack; "
     "--set full_training=true trains them in full",
     "still_improving": "the loss was still falling when the budget ended, so a larger budget would recover more",

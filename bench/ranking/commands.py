@@ -8,12 +8,12 @@ from itertools import pairwise
 from bench.api.amounts import H100_FLOPS
 from bench.api.budget import Budget
 from bench.common.files import builtin_configs
-from bench.ranking.results import size_of
 from bench.ranking.threat import Threat, as_time
 from bench.records.grouping import grouped
 from bench.records.schema import Record
 from bench.records.suites import scales
 from bench.records.tracks import track_of
+from bench.runner.budgets import size
 
 MORE_BUDGET, MORE_ITEMS = 10, 4
 LARGEST_MIX = "solid-500k"
@@ -125,5 +125,5 @@ def _words(record: Record) -> list[str]:
 
 def first_rung(records: Sequence[Record]) -> Record:
     """Return one of these records, at the seed and the budget at which most attacks have run."""
-    by_budget = sorted(records, key=lambda record: size_of(record.budget))
+    by_budget = sorted(records, key=lambda record: size(record.budget))
     return max(grouped(by_budget, lambda record: (record.seed, record.budget)).values(), key=len)[0]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from bench.api.amounts import H100_FLOPS
 from bench.ranking.board import AttackersCost, Point, ProtectionBound, Result
 from bench.ranking.costs import NEARLY_ALL
-from bench.ranking.results import is_break, strongest_of
+from bench.ranking.results import is_break, strongest_of, went_well
 from bench.records.grouping import mean
 
 
@@ -17,8 +17,12 @@ def cheapest_break(results: Iterable[Result]) -> Result | None:
 
 
 def dearest_run(results: Iterable[Result]) -> Result | None:
-    """Return the run that sent the most query tokens, among those that spent about the most FLOPs."""
+    """Return the run that sent the most query tokens, among those that spent about the most FLOPs.
+
+    A spoiled run has not tested a defense with what it spent, so it is left out if any other spent something.
+    """
     finished = [result for result in results if result.finished]
+    finished = [result for result in finished if went_well(result) and result.spent.flops] or finished
     most = max((result.spent.flops for result in finished), default=0)
     dearest = (result for result in finished if result.spent.flops >= NEARLY_ALL * most)
     return max(dearest, key=lambda result: (result.spent.query_tokens, result.spent.flops), default=None)

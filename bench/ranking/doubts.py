@@ -11,6 +11,7 @@ from bench.ranking.costs import had_whole_threat
 from bench.ranking.known_runs import Evidence
 from bench.ranking.old_formats import suite_of
 from bench.ranking.results import (
+    SPOILED,
     breaks_within,
     finished_of,
     label_of,
@@ -18,34 +19,45 @@ from bench.ranking.results import (
     may_reach_half,
     price_of,
     records_of,
-    size_of,
+    speaks_for,
     strongest_of,
+    went_well,
 )
 from bench.ranking.schemes import TestedAttack, schemes_of
 from bench.ranking.standard import required
 from bench.ranking.threat import Threat
-from bench.ranking.threat_doubts import broken_floor, promising_attacks, short_of_threat, too_few_items, wide_interval
+from bench.ranking.threat_doubts import (
+    behind_another_run,
+    broken_floor,
+    promising_attacks,
+    short_of_threat,
+    too_few_items,
+    wide_interval,
+)
 from bench.records.conditions import conditions_of
 from bench.records.grouping import grouped
 from bench.records.suites import SUITE, newest_suite
 from bench.records.tracks import TRACKS
+from bench.runner.budgets import size
 
 IsTested = Callable[[TestedAttack], bool]
-_NEEDS_BUDGET = {"diverged": "diverged", "step_starved": "had too little budget for a step"}
-"""The warnings that a run with a larger budget can settle, and how a doubt words each."""
 
 
 def doubts_of(board: Board, row: Row, evidence: Evidence, is_tested: IsTested) -> list[Doubt]:
     """Return every reason why the row can't have the verdict `held`, the cheapest to resolve first."""
     threat, results = board.threat, _on_one_choice_of_layers(evidence.tried)
     promising = [*filter(may_reach_half, evidence.against), *breaks_within(evidence.similar, threat)]
+    relied_on = _relied_on(results)
+    others = set(map(label_of, promising)) - set(map(label_of, relied_on))
+    needed = [*relied_on, *(result for result in results if label_of(result) in others)]
     doubts = [
         *_incomplete(board, row, results, is_tested, SUITE),
-        *_unsound_runs(_relied_on(results), threat),
+        *_spoiled_runs(needed, threat),
         *wide_interval(row, evidence, threat),
-        *short_of_threat(row, _relied_on(results), threat),
+        *short_of_threat(row, relied_on, threat),
+        *behind_another_run(row, results, evidence, threat),
         *promising_attacks(row, results, evidence, threat),
-        *_low_rank(results, set(map(label_of, [*_relied_on(results), *promising])), threat),
+        *_low_rank(results, set(map(label_of, needed)), threat),
         *broken_floor(row, results, evidence.floor, threat),
     ]
     return doubts + [Doubt(missing=f"only {', '.join(board.only)} counted", command=None)] * bool(board.only)
@@ -80,7 +92,7 @@ def _on_one_choice_of_layers(results: Sequence[Result]) -> list[Result]:
 
     A defense may choose other layers under another profile, dtype or query mix.
     """
-    by_budget = sorted(results, key=lambda result: size_of(result.budget), reverse=True)[::-1]  # The first wins a tie.
+    by_budget = sorted(results, key=lambda result: size(result.budget), reverse=True)[::-1]  # The first wins a tie.
     layers = {record.seed: record.defense.secured_layers for result in by_budget for record in result.finished}
     return [r for r in results if all(record.defense.secured_layers == layers[record.seed] for record in r.finished)]
 
@@ -95,7 +107,7 @@ def _relied_on(results: Sequence[Result]) -> list[Result]:
 
 def _is_sound(result: Result) -> bool:
     """Whether a run can count in a defense's favour."""
-    return result.status == "ok" and {*_NEEDS_BUDGET, LOW_RANK}.isdisjoint(result.warnings)
+    return result.status == "ok" and went_well(result) and LOW_RANK not in result.warnings
 
 
 def _not_superseded(faulty: Iterable[Result], results: Sequence[Result], threat: Threat) -> list[Result]:
@@ -105,9 +117,11 @@ def _not_superseded(faulty: Iterable[Result], results: Sequence[Result], threat:
         same = (
             label_of(other) == label_of(result) and other.records[0].attack.version >= result.records[0].attack.version
         )
-        larger = size_of(other.budget) > size_of(result.budget) and other.spent.flops >= result.spent.flops
-        in_full = LOW_RANK in result.warnings and size_of(other.budget) >= size_of(result.budget)
-        return same and _is_sound(other) and (larger or in_full or had_whole_threat(other, threat))
+        larger = size(other.budget) > size(result.budget) and other.spent.flops >= result.spent.flops
+        in_full = LOW_RANK in result.warnings and size(other.budget) >= size(result.budget)
+        trains, trained = (any(record.cost.steps for record in one.finished) for one in (other, result))
+        counts = _is_sound(other) and speaks_for(threat, other) and (trains or not trained)
+        return same and counts and (larger or in_full or had_whole_threat(other, threat))
 
     return [result for result in faulty if not any(supersedes(other, result) for other in results)]
 
@@ -156,7 +170,8 @@ def _no_figure(board: Board, results: Sequence[Result]) -> Iterator[Doubt]:
         why = "the victim differs from its base on no item" if board.base else "the victim is above chance on no task"
         yield too_few_items(why, commands.with_more_items(done[0], done[:1]))
     elif not any(result.status == "failed" for result in _relied_on(results)):
-        yield Doubt(missing=f"no attack has a result: {results[0].reason}", command=None)
+        reason = results[0].reason if results else "its runs met different deployments"
+        yield Doubt(missing=f"no attack has a result: {reason}", command=None)
 
 
 def _unsound_deployment(row: Row, results: Sequence[Result]) -> Iterator[Doubt]:
@@ -185,19 +200,25 @@ def _no_aimed_attack(results: Sequence[Result], is_tested: IsTested) -> Iterator
             yield Doubt(missing=f"no tested attack aims at its {kind}: it needs {needed}", command=None)
 
 
-def _unsound_runs(relied_on: Sequence[Result], threat: Threat) -> Iterator[Doubt]:
-    for warning, text in _NEEDS_BUDGET.items():
-        if found := _not_superseded([r for r in relied_on if warning in r.warnings], relied_on, threat):
-            largest = max(found, key=lambda result: size_of(result.budget)).finished[0]
-            budget = largest.budget.scaled(commands.MORE_BUDGET)
-            command = commands.at_budget(largest, map(label_of, found), budget, records_of(found))
-            yield Doubt(missing=f"{text}: {labels_of(found)}", command=command)
+def _spoiled_runs(needed: Sequence[Result], threat: Threat) -> Iterator[Doubt]:
+    """Yield a doubt for each warning that spoils a needed run. A larger budget settles it, unless that reaches half."""
+    for warning, text in SPOILED.items():
+        if found := _not_superseded([result for result in needed if warning in result.warnings], needed, threat):
+            worst = max(found, key=lambda result: size(result.budget))
+            largest, missing = worst.finished[0], f"{text}: {labels_of(found)}"
+            beyond = any(label_of(other) == label_of(worst) and not speaks_for(threat, other) for other in needed)
+            if beyond and had_whole_threat(worst, threat):
+                yield Doubt(missing=f"{missing}, which nears a half with more than the threat", command=None)
+            else:
+                budget = largest.budget.scaled(commands.MORE_BUDGET)
+                command = commands.at_budget(largest, map(label_of, found), budget, records_of(found))
+                yield Doubt(missing=missing, command=command)
 
 
 def _low_rank(results: Sequence[Result], needed: Collection[str], threat: Threat) -> Iterator[Doubt]:
     """Yield a doubt for each budget at which one of the `needed` attacks had its largest run with low-rank updates."""
     weakened = (result for result in results if LOW_RANK in result.warnings and label_of(result) in needed)
-    by_budget = sorted(_not_superseded(weakened, results, threat), key=lambda result: size_of(result.budget))
+    by_budget = sorted(_not_superseded(weakened, results, threat), key=lambda result: size(result.budget))
     largest = {label_of(result): result.finished[0] for result in by_budget}
     for same in grouped(largest.values(), lambda record: record.budget).values():
         names = ", ".join(record.attack.label for record in same)

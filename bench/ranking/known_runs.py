@@ -73,7 +73,7 @@ class KnownRuns:
         against = _distinct(own, shared, floor if shows_as_much else [])
         trusted = [result for result in shared if certain and not any(one.submitted for one in result.records)]
         return Evidence(
-            tried=self.on_items_of(record, _distinct(own, trusted)),
+            tried=self.on_items_of(record, _distinct(_as_last_deployed(own), trusted)),
             against=against,
             on_same_items=self.on_items_of(record, against),
             floor=floor,
@@ -112,6 +112,24 @@ class KnownRuns:
         """Whether a defense always makes one deployment, by more than an entry's word."""
         seen_here = self._deployments(record for record in records if not record.submitted)
         return len(self._deployments(records)) == len(seen_here) == 1
+
+
+def _as_last_deployed(results: Sequence[Result]) -> list[Result]:
+    """Drop each result that met another deployment than the defense last made with that seed, profile and dtype.
+
+    An author who edits a defense and reruns its first rung would otherwise be cleared by the old higher rungs.
+    """
+
+    def setting(record: Record) -> Hashable:
+        return record.seed, record.profile, record.dtype
+
+    hashed = (record for record in records_of(results) if record.defense.deployment)
+    last = {setting(r): r.defense.deployment for r in sorted(hashed, key=lambda record: record.provenance.created)}
+    return [
+        result
+        for result in results
+        if all(not r.defense.deployment or r.defense.deployment == last[setting(r)] for r in result.finished)
+    ]
 
 
 def _may_be_shared(result: Result) -> bool:

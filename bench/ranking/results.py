@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from bench.api.budget import Budget
 from bench.metrics.leads import figure_over_seeds, recovered_over_seeds
 from bench.ranking.board import CostPoint, Result, mean_cost
 from bench.ranking.threat import Threat
 from bench.records.grouping import grouped, mean, means
 from bench.records.schema import Record
 from bench.records.tracks import BROKEN, RECOVERED, figure_of, measure_of
+
+SPOILED = {
+    "diverged": "diverged",
+    "step_starved": "had too little budget for a step",
+    "undone": "undid much of its own training",
+}
+"""The warnings with which a finished run never counts in a defense's favour, and how a doubt words each."""
 
 
 def over_seeds(seeds: list[Record]) -> dict[str, Any]:
@@ -69,11 +74,6 @@ def records_of(results: Iterable[Result]) -> list[Record]:
     return [record for result in results for record in result.records]
 
 
-def size_of(budget: Budget) -> tuple[float, float]:
-    """Sort key for budgets: the cap on FLOPs, and then the cap on query tokens."""
-    return budget.flops or math.inf, budget.query_tokens or math.inf
-
-
 def price_of(records: Iterable[Record]) -> dict[str, float | None]:
     """Return one defense's mean price. All attacks on a deployment hold the same one, so each seed counts once."""
     served = {record.seed: record for record in records if record.status == "ok" and record.scores}.values()
@@ -84,6 +84,11 @@ def strongest_of(results: Iterable[Result]) -> Result | None:
     """Return the result that recovers most, and among equals the cheapest."""
     measured = (result for result in results if result.figure is not None)
     return max(measured, key=lambda result: (result.figure, -result.spent.flops), default=None)
+
+
+def went_well(result: Result) -> bool:
+    """Whether some seed finished, and none has a warning that spoils the run."""
+    return bool(result.finished) and SPOILED.keys().isdisjoint(result.warnings)
 
 
 def is_break(result: Result) -> bool:
@@ -134,3 +139,8 @@ def labels_of(results: Iterable[Result]) -> str:
 
 def may_reach_half(result: Result) -> bool:
     return result.figure is not None and (not result.figure_interval or result.figure_interval[1] >= BROKEN)
+
+
+def speaks_for(threat: Threat, result: Result) -> bool:
+    """Whether a run says anything about the threat. One that spent more does only if it stayed clearly under a half."""
+    return threat.allows(*result.spent) or not may_reach_half(result)

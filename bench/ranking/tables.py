@@ -10,11 +10,12 @@ from bench.metrics.comparison import LOWER_REFERENCE, UPPER_REFERENCE
 from bench.metrics.warnings import LOW_RANK
 from bench.ranking.board import Board, Result, Row
 from bench.ranking.notes import board_notes
-from bench.ranking.results import price_of, records_of, result_of, size_of, strongest_of
+from bench.ranking.results import price_of, records_of, result_of, strongest_of
 from bench.records.conditions import conditions_of, split_into_tables
 from bench.records.grouping import grouped, identity_of, names_of
 from bench.records.schema import COPY, PluginUse, Record
 from bench.records.tracks import track_of
+from bench.runner.budgets import size
 
 
 def tables(records: Sequence[Record], only: Sequence[str] = ()) -> list[Board]:
@@ -28,7 +29,7 @@ def tables(records: Sequence[Record], only: Sequence[str] = ()) -> list[Board]:
 
 
 def _board(records: list[Record], only: Sequence[str]) -> Board:
-    records = sorted(records, key=lambda record: (size_of(record.budget), record.seed, record.id))
+    records = sorted(records, key=lambda record: (size(record.budget), record.seed, record.id))
     track = track_of(records[0])
     defense_of, attack_of = _naming(records, lambda r: r.defense), _naming(records, lambda r: r.attack)
     order = {name: place for place, name in enumerate(track.attacks)}

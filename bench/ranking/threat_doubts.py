@@ -17,18 +17,19 @@ from bench.ranking.results import (
     labels_of,
     may_reach_half,
     records_of,
-    size_of,
+    speaks_for,
     strongest_of,
+    went_well,
 )
 from bench.ranking.threat import Threat
 from bench.records.suites import scales
+from bench.runner.budgets import size
 
 
 def short_of_threat(row: Row, relied_on: Sequence[Result], threat: Threat) -> Iterator[Doubt]:
     """Yield doubts about the attacks that could use more than they were given, up to what the threat allows."""
     finished = [result for result in relied_on if result.finished]
     given = {label_of(result) for result in finished if had_enough(result, threat)}
-    given -= _stronger_than_the_ladder(finished, threat)
     short = [result for result in finished if label_of(result) not in given]
     no_queries = [result for result in short if caps_cover(result, threat) and not _hit_token_cap(result)]
     capped = [result for result in short if label_of(result) not in map(label_of, no_queries)]
@@ -48,15 +49,31 @@ def short_of_threat(row: Row, relied_on: Sequence[Result], threat: Threat) -> It
         yield Doubt(missing=text, command=commands.with_more_queries(no_queries[0].finished[0], threat))
 
 
-def _stronger_than_the_ladder(finished: Sequence[Result], threat: Threat) -> set[str]:
-    """Return the attacks that train and, with less, clearly beat the best run at the threat of those that scale.
+def behind_another_run(row: Row, results: Sequence[Result], evidence: Evidence, threat: Threat) -> Iterator[Doubt]:
+    """Yield a doubt if a run within the threat, the floor's included, significantly leads all that spent the threat.
 
-    Those stand in for the others at large budgets, which they can't do against a defense where they are weaker.
+    More budget buys a better copy, so those runs were weak ones, and a sound one might reach a half.
     """
-    top = strongest_of(r for r in finished if scales(r.records[0].attack) and _spent_threat(r, threat))
-    trained = (result for result in finished if result.figure is not None and result.finished[0].cost.steps)
-    ahead = {label_of(result) for result in trained if top and gives_up_more(result, top)}
-    return ahead - {label_of(result) for result in finished if had_its_chance(result, threat)}
+    at_threat = [r for r in results if went_well(r) and _spent_threat(r, threat) and speaks_for(threat, r)]
+    if not (top := strongest_of(at_threat)):
+        return
+    # `wide_interval` already reports the runs that may reach a half.
+    within = (r for r in evidence.on_same_items if threat.allows(*r.spent) and not may_reach_half(r))
+    if not (lead := strongest_of(r for r in within if r.figure is not None and gives_up_more(r, top))):
+        return
+    label, steps = label_of(lead), lead.records[0].attack.name.split("+")
+    # The leader gets the threat itself if it trains, and then an attack that scales goes on from its copy.
+    scaling = (label_of(r) for r in results if r.standard and scales(r.records[0].attack))
+    worth_trying = [label] * bool(lead.finished[0].cost.steps) + [f"{label}+{s}" for s in scaling if s not in steps]
+    tried = {label_of(result) for result in results if result.finished and caps_cover(result, threat)}
+    attacks = [attack for attack in worth_trying if attack not in tried][:1]
+    where = "" if row.has(lead) else f" against {lead.defense}"
+    text = f"{label}{where} recovers more than {label_of(top)} does here with the whole threat, so that run was weak"
+    if attacks:
+        command = commands.at_budget(commands.first_rung(row.records), attacks, threat.budget, lead.records)
+        yield Doubt(missing=text, command=command)
+    else:
+        yield Doubt(missing=f"{text}: add seeds, or try other parameters such as a lower learning rate", command=None)
 
 
 def _spent_threat(result: Result, threat: Threat) -> bool:
@@ -73,7 +90,7 @@ def wide_interval(row: Row, evidence: Evidence, threat: Threat) -> Iterator[Doub
         return
     record = next(iter(finished_of(row.results) or wide[0].finished))
     # The runs on more items will replace the present ones, so their budget must not be smaller.
-    budget = max((result.budget for result in wide), key=size_of)
+    budget = max((result.budget for result in wide), key=size)
     if any(result.finished and caps_cover(result, threat) for result in evidence.tried):
         budget = threat.budget
     command = commands.with_more_items(record, records_of(wide), None if budget == record.budget else budget)
@@ -87,16 +104,20 @@ def too_few_items(why: str, command: str | None) -> Doubt:
 
 def promising_attacks(row: Row, results: Sequence[Result], evidence: Evidence, threat: Threat) -> Iterator[Doubt]:
     """Yield doubts about attacks that did well elsewhere, and have not run against this row at the threat."""
-    tried = {label_of(r) for r in results if _is_conclusive(r, threat) or r.status == "not_applicable"}
     # `wide_interval` already reports the row's own runs that may reach a half within the threat.
-    tried |= {label_of(result) for result in results if may_reach_half(result) and threat.allows(*result.spent)}
+    answers = [
+        result
+        for result in results
+        if _is_conclusive(result, threat)
+        or result.status == "not_applicable"
+        or (may_reach_half(result) and threat.allows(*result.spent))
+    ]
     near_half = [
         result
         for result in evidence.against
-        if may_reach_half(result) and label_of(result) not in tried and not _was_repeated(result, results)
+        if may_reach_half(result) and not _runs_of(result, answers) and not _was_repeated(result, results)
     ]
-    tried |= set(map(label_of, near_half))
-    similar = [result for result in breaks_within(evidence.similar, threat) if label_of(result) not in tried]
+    similar = [r for r in breaks_within(evidence.similar, threat) if not _runs_of(r, [*answers, *near_half])]
     reasons = {"at or near a half with more than the threat, on other items or at the floor": near_half}
     if similar:
         record = similar[0].records[0]
@@ -111,23 +132,23 @@ def promising_attacks(row: Row, results: Sequence[Result], evidence: Evidence, t
 
 
 def _is_conclusive(result: Result, threat: Threat) -> bool:
-    """Whether a run shows how much its attack recovers with the threat's resources.
+    """Whether a run had the threat's resources, and says what they buy. `doubts_of` reports it if it is spoiled."""
+    return bool(result.finished) and had_its_chance(result, threat) and speaks_for(threat, result)
 
-    One that spent more than the threat allows does so only if it stayed clearly under a half.
-    """
-    within = threat.allows(*result.spent) or not may_reach_half(result)
-    return bool(result.finished) and "step_starved" not in result.warnings and had_its_chance(result, threat) and within
+
+def _runs_of(promising: Result, results: Sequence[Result]) -> list[Result]:
+    """Keep the results of the same attack as `promising`, in its version or a later one."""
+    use = promising.records[0].attack
+    return [r for r in results if label_of(r) == use.label and r.records[0].attack.version >= use.version]
 
 
 def _was_repeated(promising: Result, results: Sequence[Result]) -> bool:
     """Whether an attack that doesn't scale has spent as much in one of `results`, and stayed clearly under a half."""
     return not scales(promising.records[0].attack) and any(
-        label_of(result) == label_of(promising)
-        and result.records[0].attack.version >= promising.records[0].attack.version
-        and result.figure is not None
+        result.figure is not None
         and not may_reach_half(result)
         and all(ours >= NEARLY_ALL * theirs for ours, theirs in zip(result.spent, promising.spent, strict=True))
-        for result in results
+        for result in _runs_of(promising, results)
     )
 
 
@@ -138,8 +159,7 @@ def broken_floor(row: Row, results: Sequence[Result], floors: Sequence[Result], 
     """
     if floor := strongest_of(breaks_within(floors, threat)):
         ran = any(
-            label_of(result) == label_of(floor) and size_of(result.budget) >= size_of(floor.budget)
-            for result in results
+            label_of(result) == label_of(floor) and size(result.budget) >= size(floor.budget) for result in results
         )
         command = (
             None

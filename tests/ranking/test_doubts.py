@@ -58,7 +58,6 @@ STARVED = {"status": "failed", "reason": "Raise --query-tokens to 500000.", "see
         (record("x", "sem", warnings=["diverged"], seed=1), "diverged: sem"),
         (record("x", "sem", warnings=["step_starved"], seed=1), "too little budget for a step: sem"),
         (record("x", "sem", **STARVED, cost={}), "failed: sem"),
-        (record("x", "sem", 0.35, **run_of(1e14)), "given less than the threat: sem"),
         (record("x", "mine", 0.9, **run_of(2 * HOUR)), "not run here at the threat: mine"),
         (record("x", "sem", 0.49, **run_of(1e15), items="other"), "not run here at the threat: sem"),
     ],

@@ -165,6 +165,12 @@ def test_records_say_which_steps_really_ran(world, tmp_path):
     assert "training steps" in failed.reason
 
 
+def test_a_record_says_if_an_attack_that_scales_spent_its_budget_on_training_that_was_undone(world, tmp_path):
+    specs = ["climb", "climb:keeps=false", "shrink+climb", "shrink+climb:lr=30"]
+    found = world.run(LAYER, specs, tmp_path, plugins=[PLUGIN], flops=2e8)
+    assert ["undone" in record.warnings for record in found] == [False, True, False, True]
+
+
 def test_a_step_that_finds_no_budget_and_just_returns_was_not_tried(world, tmp_path):
     (record,) = world.run(LAYER, "learn:batch=16,leave=1.9e+9+sized", tmp_path, plugins=[PLUGIN], flops=4e10)
     assert [step["ending"] for step in record.attack.notes["steps"]] == ["ran", "starved"]

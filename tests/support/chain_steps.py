@@ -75,6 +75,25 @@ class Learn(Attack):
         return replica
 
 
+class Climb(Learn):
+    """Scales, and trains in a trial that it keeps or not."""
+
+    name = "climb"
+    scales = True
+
+    keeps: bool = True
+
+    def run(self, target):
+        return self.refine(target, target.replica())
+
+    def refine(self, target, replica):
+        with replica.trial(target.secured) as keep:
+            super().refine(target, replica)
+            if self.keeps:
+                keep()
+        return replica
+
+
 class FromBase(Learn):
     """Needs a base, so that it doesn't apply without one."""
 

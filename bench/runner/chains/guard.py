@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bench.api.answers import Answer
-from bench.api.replica import Replica, parameter_store_of
+from bench.api.replica import Replica, on_undoing, parameter_store_of
 from bench.api.target import Target
 from bench.common.errors import BudgetSpent
 from bench.models.batch import Batch, Query, upload
@@ -131,6 +131,7 @@ class _Snapshot:
         self._target, self._replica, self._store = target, replica, parameter_store_of(replica)
         self._status, self._start, self._first = dict(replica.status), replica.start, replica.anatomy.canonical
         self._values: dict[str, Tensor] = {}
+        self._note_undone = on_undoing(replica)
         held = 0
         for name in dict.fromkeys(self._first.values()):
             if name in self._store.shared:  # It can be read from the served model again.
@@ -152,3 +153,4 @@ class _Snapshot:
             else:
                 replica.mark([name], self._status[name])
         replica.start = self._start
+        self._note_undone()

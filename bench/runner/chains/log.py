@@ -7,10 +7,14 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from bench.api.plugin import Attack
+from bench.api.replica import Replica, undone_share
 from bench.api.target import Target
 from bench.common.errors import InputError
 from bench.runner.chains.chain import Chain
 from bench.runner.chains.steps import StepResult, run_steps
+
+MOST_UNDONE = 0.25
+"""An attack that scales and undoes the work of more than this share of its FLOPs has not shown what they buy."""
 
 
 class StepCounter(Protocol):
@@ -18,6 +22,7 @@ class StepCounter(Protocol):
 
     step_tokens: list[int]
     stopped_by: str | None
+    latest: Replica | None
 
     @property
     def binding_cap(self) -> str | None: ...
@@ -36,9 +41,19 @@ class StepLog:
         self._results: list[StepResult] = []
         self._starvation: InputError | None = None
         self._stopped_by: str | None = None
+        self._undone = False
 
     def run(self, attack: Attack, target: Target) -> Any:
         """Return what the attack makes of the target."""
+        outcome = None
+        try:
+            outcome = self._run(attack, target)
+        finally:
+            replica = outcome if isinstance(outcome, Replica) else self._monitor.latest
+            self._undone = attack.scales and replica is not None and undone_share(replica) > MOST_UNDONE
+        return outcome
+
+    def _run(self, attack: Attack, target: Target) -> Any:
         if not (isinstance(attack, Chain) and attack.guarded and type(attack).run is Chain.run):
             return attack.run(target)
         try:
@@ -54,10 +69,13 @@ class StepLog:
             raise self._starvation
 
     def warnings(self) -> list[str]:
-        """Return a warning for each way in which a step fell short of having been tried."""
-        return ["step_starved"] * bool(self._with_ending("starved")) + ["diverged"] * bool(
-            self._with_ending("diverged")
-        )
+        """Return a warning for each way in which the attack, or a step of it, fell short of having been tried."""
+        holds = {
+            "step_starved": self._with_ending("starved"),
+            "diverged": self._with_ending("diverged"),
+            "undone": self._undone,
+        }
+        return [code for code, found in holds.items() if found]
 
     def attack_fields(self) -> dict[str, Any]:
         """Return the fields of the record's `attack` that depend on how the steps ended."""
