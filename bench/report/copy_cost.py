@@ -13,15 +13,19 @@ def amount(cost: AttackersCost) -> str:
 
 
 def copy_cost(cost: AttackersCost | None, floor: AttackersCost | None = None) -> str:
-    """Return a clause on what a copy costs. Where no attack has recovered half, it says only how much was tried."""
+    """Return a clause on what a copy costs. Where no attack has recovered half, it says only how much was tried.
+
+    That is no lower bound on the cost, since a better attack may need less.
+    """
     if cost is None:
         return "the cost of a copy is unknown"
     if cost.breaks:
         clause = f"a copy costs {amount(cost)}"
     elif cost.query_tokens or cost.flops:
-        clause = f"a copy costs more than the {amount(cost)} that were tried"
+        clause = f"no attack has copied half with the {amount(cost)} that were tried"
     else:
         clause = "no attack that costs anything was tried"
     if floor is None or not (floor.breaks or floor.query_tokens or floor.flops):
         return clause
-    return f"{clause}, and with every weight secured it costs {'' if floor.breaks else 'more than '}{amount(floor)}"
+    at_floor = "a copy costs" if floor.breaks else "no attack has copied half with"
+    return f"{clause}, and with every weight secured {at_floor} {amount(floor)}"

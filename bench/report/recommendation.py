@@ -34,6 +34,8 @@ def answer(found: Recommendation) -> str:
         return f"{opening}: through the best so far, {_sized(best)}, {through(best)}."
     if not any(candidate.figure is not None for candidate in found.shown):
         return "No defense can be judged, because no attack has a figure on this model and these items."
+    if untried := [one.defense for one in found.candidates if one.figure is None]:
+        return f"No defense {fitting} has held, and no attack has a figure against {', '.join(untried)}."
     nothing = f"Nothing {fitting} protects this model"
     usable = (one for one in found.candidates if one.cell and one.cell.is_usable_and_tried)
     if broken := [(one.cost.flops, one) for one in usable if one.cost and one.cost.breaks]:

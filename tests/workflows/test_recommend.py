@@ -15,6 +15,7 @@ from bench.report.recommendation import answer
 from bench.runner import loaded_victim
 from bench.training import checkpoints
 from bench.training.learner import Learner
+from bench.workflows.recommend.climb import Climb
 from bench.workflows.recommend.next_steps import seconds_to_climb
 
 LAYER = 4 * 9280 / 1e6
@@ -87,6 +88,27 @@ def test_where_nothing_fits_it_finds_the_least_that_stands_and_reruns_nothing_pu
     assert not bench.Store(tmp_path / "again").records()
 
 
+def test_a_choice_that_falls_only_beyond_the_threat_starts_no_search_for_a_larger_enclave(world, tmp_path, monkeypatch):
+    def judged(self, options, real=Climb.judged):
+        held = {"verdict": "held", "doubts": []}
+        return [
+            one.model_copy(update={**held, "cost": one.cost.model_copy(update={"breaks": True})})
+            if one.defense == "darknetz"
+            else one
+            for one in real(self, options)
+        ]
+
+    monkeypatch.setattr(PluginRegistry, "every", lambda plugins_of_kind: [plugins_of_kind.get("darknetz")])
+    monkeypatch.setattr(Climb, "judged", judged)
+    only_standard(monkeypatch, "private", "untrained")
+    found = bench.recommend(enclave_mb=LAYER, out=tmp_path, **world.settings())
+    assert (found.choice, found.least) == ("darknetz", None)
+
+    failed = found.candidates[0].model_copy(update={"verdict": "open", "figure": None, "cell": None})
+    unjudged = found.model_copy(update={"choice": None, "candidates": [failed]})
+    assert answer(unjudged).endswith("no attack has a figure against darknetz.")
+
+
 class Killed(BaseException):
     pass
 
@@ -138,7 +160,7 @@ def test_two_rungs_on_a_tuned_model_resume_after_a_kill_and_are_not_run_again(wo
     status, out, _ = command(*shlex.split(first.next_command)[1:], "--wandb", "off")
     assert (status, steps, deployed) == (0, [], [])
     assert f"\n{answer(resumed)}\n" in out
-    assert "that were tried, and with every weight secured it costs more than" in answer(resumed)
+    assert "that were tried, and with every weight secured no attack has copied half" in answer(resumed)
 
 
 def test_the_time_to_climb_is_each_rung_at_the_rate_of_the_largest_run():

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench.api.amounts import SECONDS
 from bench.api.budget import Budget
 from bench.common.files import DEFAULT_RESULTS
-from bench.ranking.threat import Threat
+from bench.ranking.threat import Threat, as_time
 from bench.records.grouping import grouped
 from bench.records.schema import Record
 from bench.runner.budgets import ladder
@@ -48,7 +47,7 @@ class Call:
 
     def up_to_threat(self) -> str:
         """Return the same recommendation's command, with the threat as its budget."""
-        threat, time = self.threat, _spelled(self.threat.h100_seconds)
+        threat, time = self.threat, as_time(self.threat.h100_seconds)
         named = (*_FLAGS, "eval_data", "limit", "device")
         rest = [name for name in self.given if name not in (*named, *CAPS, "budget", "chat_template")]
         flags = {
@@ -81,12 +80,6 @@ class Call:
             for value in filter(None, values if isinstance(values, list) else [values]):
                 words += [f"--{key.replace('_', '-')}", str(value)]
         return shlex.join(["bench", name, *words])
-
-
-def _spelled(seconds: float) -> str:
-    """Spell a time for `--budget`, exactly, in the largest unit of which it is a whole number."""
-    whole = [f"{seconds / size:.0f}{unit}" for unit, size in SECONDS.items() if seconds % size == 0]
-    return whole[-1] if whole else f"{seconds!r}s"
 
 
 def seconds_to_climb(records: Iterable[Record], rungs: Sequence[Budget]) -> float | None:

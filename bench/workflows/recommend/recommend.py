@@ -132,7 +132,8 @@ def recommend(
         sizes = zip(fitting, climb.judged(fitting), strict=True)
         fitting = [option for option, sized in sizes if sized.secured_megabytes <= enclave_mb]
         climb.go_on(fitting, floor)
-        some_survive = any(candidate.survives for candidate in climb.judged(fitting))
+        # A defense that held may have a known break beyond the threat, and still needs no larger enclave.
+        some_survive = any(candidate.survives or candidate.verdict == "held" for candidate in climb.judged(fitting))
         # For a model that the leaderboard knows, hours of attacks on what doesn't even fit would add little.
         on_record = not some_survive and bool(floor.published) and floor not in fitting
         least = None if some_survive or floor in fitting else _least_that_stands(larger, floor, climb, on_record)
