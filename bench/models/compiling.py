@@ -33,8 +33,12 @@ class Compiler:
 
         token = _active.set(self)
         try:
-            # Duck sizing would tie together two sizes that happen to be equal in the first pass.
-            with dynamo.patch(recompile_limit=MOST_VERSIONS), shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+            with (
+                # A float such as a norm's epsilon would otherwise become an input that lies on the host.
+                dynamo.patch(recompile_limit=MOST_VERSIONS, specialize_float=True),
+                # Duck sizing would tie together two sizes that happen to be equal in the first pass.
+                shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+            ):
                 yield
         finally:
             _active.reset(token)
