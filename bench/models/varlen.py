@@ -6,6 +6,7 @@ place of transformers' `sdpa` attention, so a model with ALiBi or a soft cap nev
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -18,6 +19,8 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from bench.models.batch import upload
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,13 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale:
 @cache
 def kernel_is_right(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
     """Whether the device has the kernel, and its output and gradients are those of plain attention on a CPU."""
+    if fault := _fault(device, dtype, head_size):
+        log.info("Training uses masked attention, which is slower than the variable-length kernel. %s", fault)
+    return not fault
+
+
+def _fault(device: torch.device, dtype: torch.dtype, head_size: int) -> str | None:
+    """Return why the kernel can't be used, or None if it can."""
     lengths, window, scale = [9, 1, 6], 4, 0.5 / head_size**0.5
     generator = torch.Generator().manual_seed(0)
     drawn = [torch.randn(sum(lengths), heads, head_size, generator=generator).to(dtype) for heads in (4, 2, 2, 4)]
@@ -116,8 +126,8 @@ def kernel_is_right(device: torch.device, dtype: torch.dtype, head_size: int) ->
         wanted = results(plain, [tensor.float() for tensor in drawn], mask)
         try:
             found = results(flash, [tensor.to(device) for tensor in drawn], segments)
-        except RuntimeError:
-            return False
+        except RuntimeError as error:
+            return "That kernel failed: " + str(error).strip().partition("\n")[0]
         if not all((one - other).norm() <= 0.03 * other.norm() for one, other in zip(found, wanted, strict=True)):
-            return False
-    return True
+            return "That kernel's results differ from the CPU's."
+    return None

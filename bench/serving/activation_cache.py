@@ -69,6 +69,10 @@ class ActivationCache:
         """Free the memory that `during_stage` allowed."""
         self._kept, self._memory_room = {}, 0
 
+    def drop_recent(self) -> None:
+        """Free the latest activations. Two of them are kept whatever their size, and may fill much of a GPU."""
+        self._recent.clear()
+
     def _load(self, key: str, compute: Callable[[], list[Tensor]]) -> list[Tensor]:
         if self._folder is None:
             return compute()

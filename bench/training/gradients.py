@@ -91,6 +91,7 @@ class Accumulator(Generic[A]):
         """Make this step and later ones need less memory. Return False if nothing more can be done."""
         if not self._network.reduce_memory(max(len(batch.queries) for batch, _ in microbatches)):
             return False
+        self._cache.drop_recent()
         if self._too_large:  # Activation checkpointing was not enough.
             self._cache.release()
         self._size.shrink(largest)

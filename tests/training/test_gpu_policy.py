@@ -1,5 +1,6 @@
 """What a GPU's policy chooses, run on the CPU: variable-length attention, compiling, passes and checkpoints."""
 
+import logging
 import threading
 from dataclasses import replace
 
@@ -50,15 +51,17 @@ def test_one_packed_row_gives_the_logits_and_gradients_of_each_query_alone(famil
 
 
 @pytest.mark.parametrize("fault", ["missing", "wrong"])
-def test_a_kernel_that_is_missing_or_wrong_is_not_used(fault, gpu, monkeypatch):
+def test_a_kernel_that_is_missing_or_wrong_is_not_used(fault, gpu, monkeypatch, caplog):
     def faulty(query, key, value, offsets, scale, left, real=flash_attention._attention):
         if fault == "missing":
             raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
         return real(query, key, value, offsets, scale, left and left + 1)
 
     monkeypatch.setattr(flash_attention, "_attention", faulty)
+    caplog.set_level(logging.INFO, "bench")
     network = examine(net := tiny.network().bfloat16())
     assert not network.anatomy.varlen
+    assert ("Ampere" if fault == "missing" else "differ from the CPU's") in caplog.text
     ours, theirs = network.run(network.anatomy.whole, BATCH), targets.logits(net, BATCH)
     assert (ours - theirs).norm() < 0.04 * theirs.norm()
 
@@ -90,6 +93,8 @@ def test_one_compiled_layer_serves_every_layer_and_shape_and_gives_the_eager_los
     assert losses() == pytest.approx(eager, rel=1e-3)
     assert counter.frame_count == 3  # The served model's layer, the replica's layer and the loss.
     assert "failed" not in caplog.text
+    # A Python float would be passed as a scalar tensor on the host, and be read back inside the graph.
+    assert not [node for graph in counter.graphs for node in graph.graph.nodes if node.target == "item"]
 
 
 @pytest.mark.parametrize("fails", ["forward", "backward"])
@@ -168,6 +173,21 @@ def test_later_epochs_read_answers_from_the_devices_memory(gpu, monkeypatch):
     served.clear()
     targets.plugin("sem:batch=2,epochs=3").run(target)
     assert (served.count(True), served.count(False)) == (6, 18)
+
+
+def test_a_step_that_runs_out_of_memory_first_frees_the_answers_of_earlier_steps(gpu, monkeypatch):
+    """The card is full as soon as it holds three answers, with or without activation checkpointing."""
+    _, usual, _ = trained("sem:batch=1,epochs=1", count=4)
+    target = targets.target("solid:epsilon=1", count=4, log=(log := targets.Log()))
+
+    def through(self, *arguments, real=Network._through):
+        if torch.is_grad_enabled() and len(target._oracle.cache._recent) > 2:
+            raise torch.OutOfMemoryError
+        return real(self, *arguments)
+
+    monkeypatch.setattr(Network, "_through", through)
+    targets.plugin("sem:batch=1,epochs=1").run(target)
+    assert [step.loss for step in log.steps] == pytest.approx(usual, rel=1e-5)
 
 
 def test_a_checkpoint_is_written_in_the_background_as_it_was_when_it_was_taken(gpu, tmp_path, monkeypatch):
