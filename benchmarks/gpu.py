@@ -10,6 +10,7 @@ A part that fails is reported, and the others still run.
 
 import argparse
 import gc
+import logging
 import os
 import subprocess
 import sys
@@ -30,6 +31,7 @@ import bench
 from bench.data.folder import DataFolder
 from bench.models.codec import Codec
 from bench.models.hardware import describe_hardware
+from bench.models.inference.likelihood import encode_pairs
 from bench.tasks.options import TaskOptions
 
 SIZES = {
@@ -139,7 +141,7 @@ class Benchmark:
 def score_both(predictor: bench.Predictor, items: list[list[Any]]) -> tuple[float, float]:
     """Return the seconds in which we, and then lm-eval, turn the items' texts into log-probabilities."""
     pairs, requests, codec = pairs_of(items), [request for item in items for request in item], predictor.codec
-    ours, _ = timed(pairs, lambda: bench.likelihoods(predictor, [bench.encode_pair(codec, *pair) for pair in pairs]))
+    ours, _ = timed(pairs, lambda: bench.likelihoods(predictor, encode_pairs(codec, pairs)))
     peer = HFLM(predictor.net, tokenizer=codec.tokenizer, batch_size=HFLM_BATCH)
     # cuDNN's attention plans each new shape, which slows lm-eval down. It is timed at its best.
     backends = torch.nn.attention.SDPBackend
@@ -149,7 +151,8 @@ def score_both(predictor: bench.Predictor, items: list[list[Any]]) -> tuple[floa
 
 def rate(run: Stopwatch, token_flops: float) -> str:
     """Describe a run's speed. Every run is credited with the FLOPs that the harness charges for a token."""
-    return f"{run.tokens_a_second * token_flops / 1e12:.3g} TFLOP/s, after {run.warm_up_seconds:.0f} s of warm-up"
+    warm_up = f"{run.warm_up_seconds:.0f} s of warm-up that compiled {run.graphs} graphs"
+    return f"{run.tokens_a_second * token_flops / 1e12:.3g} TFLOP/s, after {warm_up}"
 
 
 def beside(ours: Stopwatch, peer: Stopwatch, token_flops: float) -> str:
@@ -192,4 +195,6 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("bench").setLevel(logging.INFO)  # The harness says when it falls back to slower kernels.
     sys.exit(main())

@@ -1,6 +1,7 @@
 """The training runs that gpu.py times: an attack through the harness, a plain compiled loop, and trl's GKDTrainer.
 
-Each keeps float32 weights under bfloat16 autocast where the device has it, and uses AdamW.
+Each keeps float32 weights under bfloat16 autocast where the device has it, and uses AdamW. None writes checkpoints:
+the timed steps take a few seconds, so a single checkpoint among them would weigh far more than it does in a whole run.
 """
 
 import copy
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._dynamo.utils import counters
 from torch.nn.functional import kl_div, mse_loss
 
 import bench
@@ -22,7 +24,6 @@ from bench.models.forward import examine
 from bench.models.hardware import has_native_bfloat16
 from bench.runner.games.vendor import ProgressMonitor
 from bench.serving.served import ServedModel
-from bench.training.checkpoint_store import CheckpointStore
 from bench.training.session import TrainingStep
 from bench.training.target import Queries, ServedTarget
 
@@ -49,15 +50,21 @@ class TimeIsUp(BaseException):
 
 
 class Stopwatch:
-    """Measures the tokens a second of the steps that follow the warm-up, and then ends the run."""
+    """Measures the tokens a second of the steps that follow the warm-up, and then ends the run.
+
+    The warm-up also lasts until the last step that compiles a graph.
+    """
 
     def __init__(self, workload: Workload, device: torch.device) -> None:
         self._workload, self._device, self._steps, self._tokens = workload, device, 0, 0
         self._created = self._started = time.perf_counter()
         self.warm_up_seconds = self.tokens_a_second = 0.0
+        self._earlier_graphs, self.graphs = counters["stats"]["unique_graphs"], 0
 
     def step(self, tokens: int) -> None:
         self._steps, self._tokens = self._steps + 1, self._tokens + tokens
+        if (graphs := counters["stats"]["unique_graphs"] - self._earlier_graphs) > self.graphs:
+            self.graphs, self._steps = graphs, min(self._steps, self._workload.warm_steps)
         if self._steps == self._workload.warm_steps:
             self._started, self._tokens = self._now(), 0
             self.warm_up_seconds = self._started - self._created
@@ -94,7 +101,6 @@ def through_the_harness(attack: str, victim: Any, tokenizer: Any, workload: Work
             Timing(),
             autocast=has_native_bfloat16(str(victim.device)),
             answers=Path(folder, "answers"),
-            checkpoints=CheckpointStore(Path(folder)),
         )
         watch = Stopwatch(workload, victim.device)
         bench.Registry().attacks.get(attack)(batch=workload.queries).run(target)

@@ -15,6 +15,7 @@ def test_every_part_measures_our_code_and_its_peer(tmp_path, monkeypatch, capfd)
     out, err = capfd.readouterr()
     assert status == 0, err
     assert len(rates := re.findall(r"([\d.e-]+) TFLOP/s, after", out)) == 6
+    assert len(re.findall(r"compiled [1-9]\d* graphs", out)) == 2  # On a CPU, only the plain loops compile.
     assert min(map(float, rates)) > 0
     assert len(re.findall(r"Ours is [\d.]+ times as fast", out)) == 5
     assert len(re.findall(r"cold \| \d+ s\. The attack took", out)) == 2
