@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from bench.api.amounts import FLOPS_PER_TOKEN_AND_PARAMETER, FORMS, H100_FLOPS, parse_amount
 from bench.api.budget import Budget
 from bench.common.errors import InputError
-from bench.models.size import Shape
+
+if TYPE_CHECKING:  # It imports torch, which the leaderboard does without.
+    from bench.models.size import Shape
 
 RUNG_FACTOR = 4
 """Each rung has this many times the FLOPs of the one below."""

@@ -90,7 +90,8 @@ def test_another_attacks_or_budgets_record_never_raises_the_cost_of_half_or_undo
     assert usual in seen
 
 
-SHORTFALLS = [{"rungs": 2}, {"spends": 0.1}, *({"state": state} for state in ("failed", "diverged", "low_rank"))]
+SPOILED = ("failed", "diverged", "undone", "low_rank")
+SHORTFALLS = [{"rungs": 2}, {"spends": 0.1}, *({"state": state} for state in SPOILED)]
 
 
 @pytest.mark.parametrize("shortfall", [{}, *SHORTFALLS], ids=str)
@@ -106,7 +107,7 @@ def test_no_row_is_held_unless_its_ladder_reached_the_threat(shortfall):
             if (own.attack.name, own.status) == ("heal", "ok")
             and own.budget.flops >= TOP
             and (own.cost.flops >= 0.8 * TOP or own.cost.query_tokens >= 8e6)
-            and not {"diverged", "low_rank"} & set(own.warnings)
+            and not set(SPOILED) & set(own.warnings)
         }
         for defense, standing in standings(records):
             seen.add(standing.verdict)
