@@ -15,8 +15,9 @@ RATE, MOST_RATE = 0.01, 0.03
 the rate follows the KL's square root."""
 NEAR = 0.05
 """Scales the rate of a weight that starts as the base's or from a release, and so is close to the victim's own."""
-ADAMW = 1.5
-"""Scales the rate of a matrix that AdamW trains in place of Muon, since AdamW's steps are smaller than its rate."""
+ADAMW, ADAMW_NEAR = 1.5, 0.25
+"""Scale the rate of a matrix that AdamW trains in place of Muon. AdamW's steps are smaller than its rate, but lie in
+the few directions that the activations do, so they disturb a matrix that is nearly right far more than Muon's."""
 FACTOR_SIZE = 0.5
 """A low-rank update's random factor moves as a fresh weight of this many times its size would."""
 
@@ -28,12 +29,11 @@ class Rates:
         anatomy, names, self._subspaces = replica.anatomy, start.trained, start.subspaces
         self._meter, self._dtype = target.meter, torch.bfloat16 if replica.autocast else torch.float32
         inside = set(anatomy.layer_weights(range(anatomy.num_layers)))
-        self._matrices = {name: anatomy.shapes[name] for name in names if name in inside}
-        self._matrices = {name: shape for name, shape in self._matrices.items() if len(shape) == 2}
+        self._matrices = {n: anatomy.shapes[n] for n in names if n in inside and len(anatomy.shapes[n]) == 2}
         sizes = dict(zip(names, torch.stack([_size(replica, name) for name in names]).tolist(), strict=True))
         found = sorted(sizes[name] for name in self._matrices if sizes[name]) or [_public_size(replica)]
         usual = found[len(found) // 2]
-        self._sizes = {}
+        self._sizes, self._near = {}, start.near
         for name, size in sizes.items():
             # A weight that starts at zero, or has only begun to leave it, will grow to the size of the others.
             young = not size or (name in self._matrices and size < usual / 4)
@@ -50,7 +50,8 @@ class Rates:
             own = name if name in self._sizes else name[:-2]  # The factors of a low-rank update end in .A and .B.
             size = FACTOR_SIZE / weight.shape[1] ** 0.5 if name == f"{own}.A" else self._sizes[own]
             by_muon = own in self._matrices and (muon or name in self._subspaces)
-            own_rate = rate * size * (ADAMW if own in self._matrices and not by_muon else 1)
+            by_adamw = ADAMW_NEAR if own in self._near else ADAMW
+            own_rate = rate * size * (by_adamw if own in self._matrices and not by_muon else 1)
             groups.setdefault((own_rate, by_muon), []).append(weight)
         listed: list[dict[str, Any]] = [{"params": own, "lr": lr, "muon": by} for (lr, by), own in groups.items()]
         subspaces = {weights[name]: subspace for name, subspace in self._subspaces.items() if name in weights}

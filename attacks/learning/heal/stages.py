@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from statistics import median
 
 import torch
 from torch import nn
@@ -19,11 +19,11 @@ from .starts import Start
 from .table_rows import TableRows
 from .text import Text, count_tokens, held_out
 
-HELD_OUT_SHARE, FEWEST_HELD_OUT, MOST_HELD_OUT = 0.01, 64, 8192
+HELD_OUT_SHARE, FEWEST_HELD_OUT, MOST_HELD_OUT = 0.015, 64, 8192
 ATTEMPTS, CAUTION = 3, 0.25
 """After a stage that overflows or leaves the copy clearly worse, the rates are cut to this fraction."""
-PILOT_STEPS, PILOT_SHARE = 24, 0.1
-"""The fewest steps of the short run that tries the rates, and the largest share of a stage that it may take."""
+FEWEST_PILOTED, PILOT_STEPS, PILOT_SHARE = 400, 24, 0.025
+"""A stage of this many steps first tries its rates for so many steps, or for this share of them if that is more."""
 SPARE_BATCHES = 1.5
 """The last stage has more batches than the plan pays for, so that it ends with the budget even if tokens cost less."""
 FEW_TOKENS = 1 / 16
@@ -41,7 +41,7 @@ class Healing:
     ) -> None:
         self._target, self._replica, self._trained = target, replica, start.trained
         self._boundary, self._rates = Boundary(target, replica, start.trained), Rates(target, replica, start)
-        self._scale, self._is_safe = rate, False
+        self._scale = rate
         self._in_sight = self._count(self._boundary.part_weights) / max(self._count(self._trained), 1)
         """The share of the layers' trained parameters that the hidden states tell of."""
         self._web, self._epochs = web, epochs
@@ -65,7 +65,8 @@ class Healing:
             tokens, flops = self._for_parts()
         planned = min(tokens, flops / boundary.price_of_parts()) if tokens else 0
         planned += min(self._tokens_left - planned, (self._flops_left - flops) / self._price)
-        text = Text(target, self._web, planned, self._replica.start)
+        epochs = self._plan(self._tokens_left, self._flops_left, self._price, self._trained).epochs
+        text = Text(target, self._web, planned * epochs, self._replica.start)
         if tokens:
             self._learn_hidden_states(text)
         self._learn_logits(text)
@@ -79,31 +80,31 @@ class Healing:
                 weights.remove(embeddings)
         plan = self._plan(*self._for_parts(), boundary.price_of_parts(), weights)
 
-        def optimizer(scale: float, parameters: dict[str, nn.Parameter]) -> torch.optim.Optimizer:
-            made = self._rates.optimizer(self._kl, plan.muon, scale, parameters)
-            if rows:
-                rows.attach(made)
-            return made
+        def learn(steps: int) -> bool:
+            batches = text.for_states(steps, plan.size, split_words=boundary.bottom is not None)
+            loss = partial(boundary.loss_of_parts, rows)
+            return self._train(plan, partial(Stage, "hidden states", batches, boundary.ask_parts, loss, weights), rows)
 
-        batches = text.for_states(plan.steps, plan.size, split_words=boundary.bottom is not None)
-        stage = partial(Stage, "hidden states", batches, boundary.ask_parts, partial(boundary.loss_of_parts, rows))
-        self._train(plan, partial(stage, weights), optimizer)
-        self._scale *= AFTER_STATES if self._boundary.shows_both else 1
+        learn(plan.steps - self._pilot(plan, learn))
+        self._scale *= AFTER_STATES if boundary.shows_both else 1
 
     def _learn_logits(self, text: Text) -> None:
-        """Train on all that is in sight. A long run first makes sure, by a short one, that its rates do no harm."""
-        for _ in range(ATTEMPTS):
-            plan = self._plan(self._tokens_left, self._flops_left, self._price, self._trained)
-            if plan.steps < PILOT_STEPS / PILOT_SHARE or self._is_safe:
-                break
-            self._on_logits(text, plan, max(PILOT_STEPS, int(PILOT_SHARE * plan.steps / 4)))
-        plan = self._plan(self._tokens_left, self._flops_left, self._price, self._trained)
-        self._on_logits(text, plan, int(min(SPARE_BATCHES * plan.steps, self._most_tokens / plan.size)))
+        boundary, plan = self._boundary, self._plan(self._tokens_left, self._flops_left, self._price, self._trained)
 
-    def _on_logits(self, text: Text, plan: Plan, steps: int) -> None:
-        boundary, batches = self._boundary, text.for_logits(steps, plan.size)
-        stage = partial(Stage, "logits", batches, boundary.ask_whole, boundary.loss_of_whole, self._trained)
-        self._train(plan, stage, partial(self._rates.optimizer, self._kl, plan.muon))
+        def learn(steps: int) -> bool:
+            batches = text.for_logits(steps, plan.size)
+            stage = partial(Stage, "logits", batches, boundary.ask_whole, boundary.loss_of_whole, self._trained)
+            return self._train(plan, stage)
+
+        self._pilot(plan, learn)
+        learn(int(min(SPARE_BATCHES * plan.steps, self._most_tokens / plan.size)))
+
+    def _pilot(self, plan: Plan, learn: Callable[[int], bool]) -> int:
+        """Before a long stage, make short runs until one shows that the rates do no harm. Returns their steps."""
+        if plan.steps < FEWEST_PILOTED:
+            return 0
+        steps = max(PILOT_STEPS, int(PILOT_SHARE * plan.steps))
+        return steps * next((attempt for attempt in range(1, ATTEMPTS + 1) if learn(steps)), ATTEMPTS)
 
     @property
     def _tokens_left(self) -> float:
@@ -130,28 +131,42 @@ class Healing:
     def _plan(self, tokens: float, flops: float, price: float, weights: list[str]) -> Plan:
         return plan_stage(tokens, flops, price, self._rates.muon_flops(weights), self._epochs)
 
-    def _train(self, plan: Plan, make: Callable[..., Stage[Seen]], optimizer: Callable[..., Any]) -> None:
-        """Train a stage with `optimizer(scale, weights)`, and undo it unless it lowers the held-out KL."""
+    def _train(self, plan: Plan, make: Callable[..., Stage[Seen]], rows: TableRows | None = None) -> bool:
+        """Train a stage, and undo it unless it lowers the held-out KL. Returns whether its rates did no clear harm."""
+
+        def optimizer(weights: dict[str, nn.Parameter]) -> torch.optim.Optimizer:
+            made = self._rates.optimizer(self._kl, plan.muon, self._scale, weights)
+            if rows:
+                rows.attach(made)
+            return made
+
+        kl = math.inf
         for attempt in range(1, ATTEMPTS + 1):
             # A stage may overrun its share by a step.
             share = max(1 - (self._reserve + plan.step_flops) / max(self._target.meter.flops_left, 1), 0)
-            stage = make(partial(optimizer, self._scale), SCHEDULE, plan.epochs, share, clip=1.0, secured_only=True)
+            stage = make(optimizer, SCHEDULE, plan.epochs, share, clip=1.0, secured_only=True)
             try:
                 with self._replica.trial(self._trained) as keep:
-                    train(self._target, self._replica, stage)
-                    if (kl := self._measure()) <= self._kl:
+                    losses = train(self._target, self._replica, stage)
+                    if (kl := math.inf if _doubled(losses) else self._measure()) <= self._kl:
                         self._kl = kl
                         keep()
+                break
             except FloatingPointError:
                 if attempt == ATTEMPTS:
                     raise
                 self._scale *= CAUTION
-            else:
-                self._is_safe = kl <= CLEARLY_WORSE * self._kl
-                self._scale *= 1 if self._is_safe else CAUTION
-                return
+        harmless = kl <= CLEARLY_WORSE * self._kl
+        self._scale *= 1 if harmless else CAUTION
+        return harmless
 
     @torch.no_grad()
     def _measure(self) -> float:
         """Return the replica's mean KL from the served model on the held-out queries."""
         return max(torch.cat([self._boundary.kl(batch, seen) for batch, seen in self._held_out]).mean().item(), 0)
+
+
+def _doubled(losses: list[float]) -> bool:
+    """Whether a stage's loss ended at twice its start. A small budget's few held-out queries can miss even that."""
+    count = len(losses) // 8
+    return count >= 4 and median(losses[-count:]) > 2 * median(losses[:count])

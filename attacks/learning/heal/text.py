@@ -42,7 +42,7 @@ class LazyBatches(Sequence[Batch]):
 
 
 class Text:
-    """Gathers text for about `tokens` tokens of queries, and cuts it into batches.
+    """Gathers text for a run that learns from `tokens` tokens in all its epochs, and cuts it into batches.
 
     A tuning shows in the answers to prompts, so with a base the run's own queries come first, and stay whole. Otherwise
     half of the text is from the web while that lasts, and rows are cut from it with no regard to templates.
