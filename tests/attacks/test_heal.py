@@ -73,7 +73,7 @@ def test_only_the_secured_elements_of_a_weight_are_trained():
 
 
 def test_the_kl_skips_a_start_token_that_the_victim_never_sees():
-    net, batch = tiny.network(), bench.Batch(tiny.queries(3))
+    net, batch = tiny.network(), bench.Batch(bench.Query(query.ids) for query in tiny.queries(3))
     target = targets.target("layers:layers=0", net)
     target.codec.start = []
     replica = target.replica()
@@ -92,6 +92,13 @@ def test_a_run_whose_rates_are_far_too_high_ends_where_it_started():
     net, base = pair()
     replica = Heal(web=False, rate=1e4).run(with_base("fully-secured", net, base, flops=2e8))
     assert all(torch.equal(replica.weights[name], weight) for name, weight in base.named_parameters())
+
+
+def test_a_long_run_cuts_rates_that_its_pilot_shows_to_do_harm(monkeypatch):
+    monkeypatch.setattr("bench.attacks.learning.heal.stages.FEWEST_PILOTED", 50)
+    net, base = pair()
+    replica = Heal(web=False, rate=400).run(with_base("fully-secured", net, base, flops=1e9))
+    assert targets.kl_from(net, replica) < targets.kl_from(net, base)
 
 
 def test_after_mask_strip_only_the_masks_directions_change():

@@ -104,6 +104,13 @@ def test_steps_and_checkpoints_leave_no_tensor_to_the_cycle_collector(defense, a
     assert found == [[]]
 
 
+def test_heal_resumes_with_its_tables_rows(world, tmp_path, steps):
+    unbroken, resumed, redone = killed_and_resumed(
+        lambda out: world.run("layers:layers=0", "heal", tmp_path / out, flops=6e7), steps, 0.3
+    )
+    assert (same(resumed), redone) == (same(unbroken), 1)
+
+
 def test_damaged_checkpoints_are_named_and_not_trusted(world, tmp_path, steps, caplog):
     def damage():
         for file in (tmp_path / "broken").rglob("*.safetensors"):
