@@ -86,18 +86,24 @@ class Replica:
     def trial(self, names: Collection[str]) -> Iterator[Callable[[], None]]:
         """Restore the named weights and their status when the block ends, unless it calls the function it is given.
 
-        It needs less memory than `copy_of`, since it copies only the weights that would be changed in place.
+        It needs less memory than `copy_of`, since it copies only the weights that would be changed in place. On a
+        GPU, all but the first 2 GB wait in the host's memory, since a stage may fill the card.
         """
-        store, canonical = self._store, self.anatomy.canonical
+        store, canonical, room = self._store, self.anatomy.canonical, policy_for(self.device).trial_bytes
         store.check_current()
         firsts = {canonical[name] for name in names}
         status = {name: self.status[name] for name, first in canonical.items() if first in firsts}
         shared, deferred = firsts & store.shared, {name: store.deferred[name] for name in firsts & set(store.deferred)}
 
         def held(name: str) -> Tensor:
+            nonlocal room
             weight = store.parameters[name]
-            own = weight.dtype == torch.float32 and name not in shared and name not in deferred
-            return local_tensor(weight).clone() if own or is_shard(weight) else weight.data
+            if not is_shard(weight) and (name in shared or name in deferred):
+                return weight.data
+            value = local_tensor(weight).detach()
+            if (room := room - value.nbytes) < 0:
+                return value.to("cpu", copy=True)
+            return value.clone() if weight.dtype == torch.float32 or is_shard(weight) else value
 
         def keep() -> None:
             for saved in (values, status, shared, deferred):
@@ -113,7 +119,7 @@ class Replica:
                 if is_shard(weight := store.parameters[name]):
                     local_tensor(weight).copy_(value)
                 else:
-                    weight.data = value
+                    weight.data = value.to(self.device)
             store.shared |= shared
             store.deferred |= deferred
             self.status |= status

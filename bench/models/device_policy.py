@@ -26,6 +26,8 @@ class DevicePolicy:
     """The most tokens in one pass of training or querying. An accelerator's free memory may allow fewer."""
     recent_answer_bytes: int
     """How many bytes of the served model's latest answers stay in the device's memory."""
+    trial_bytes: float
+    """How many bytes of the weights that `Replica.trial` saves stay on the device. The rest go to the host."""
     compile_from_seconds: float
     """A training stage is compiled if it would otherwise go on for this long."""
     compile_backend: str = "inductor"
@@ -38,6 +40,7 @@ CPU = DevicePolicy(
     scoring_tokens=512,
     pass_tokens=1024,
     recent_answer_bytes=2**25,
+    trial_bytes=math.inf,
     compile_from_seconds=math.inf,
 )
 # On an H100, a layer compiled in 6 to 10 seconds, and a plain loop then ran 1.3 to 1.5 times as fast. A stage needs
@@ -49,6 +52,7 @@ GPU = DevicePolicy(
     scoring_tokens=8192,
     pass_tokens=2**15,
     recent_answer_bytes=2**29,
+    trial_bytes=2**31,
     compile_from_seconds=120,
 )
 

@@ -157,6 +157,29 @@ def test_a_whole_cell_pays_for_nothing_needless(defense, attack, world, tmp_path
     assert set(passes[1:]) <= {int(defense == "sap-dp")}
 
 
+def test_a_trial_saves_on_the_host_what_the_device_has_no_room_for(monkeypatch):
+    target = target_on(DEVICE, "darknetz", 4)
+    replica, names = target.replica(), target.secured
+    before = replica.copy_of(names)
+    sizes = [before[name].nbytes for name in {target.anatomy.canonical[name] for name in names}]
+    targets.set_policy(monkeypatch, "GPU", trial_bytes=sum(sizes) - 1)
+    second_device.COPIES.clear()
+    with replica.trial(names):
+        assert [copy.to_host for copy in second_device.COPIES] == [True]
+        replica.load({name: value + 1 for name, value in before.items()})
+    assert all(torch.equal(value, before[name]) for name, value in replica.copy_of(names).items())
+
+
+def test_a_step_of_heal_waits_once():
+    class Waits(targets.Log):
+        def step(self, step, replica):
+            self.steps += [dict(second_device.WAITS)] * (step.number > 1)
+            second_device.WAITS.clear()
+
+    targets.plugin("heal:web=false,epochs=1").run(target_on(DEVICE, "darknetz", 24, log := Waits(), autocast=True))
+    assert {sum(waits.values()) for waits in log.steps} == {1}, log.steps[:3]
+
+
 def test_noise_and_sampled_text_are_the_cpus():
     class ByRow(bench.Transform):
         def __call__(self, logits, generator):
