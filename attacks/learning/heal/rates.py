@@ -1,5 +1,6 @@
 """The learning rate of each weight, which follows from its size and from how far the replica is from the victim."""
 
+import math
 from typing import Any
 
 import torch
@@ -37,7 +38,9 @@ class Rates:
         for name, size in sizes.items():
             # A weight that starts at zero, or has only begun to leave it, will grow to the size of the others.
             young = not size or (name in self._matrices and size < usual / 4)
-            self._sizes[name] = (usual if young else size) * (NEAR if name in start.near else 1)
+            # Weights whose sizes round alike share a parameter group, which AdamW steps in one call.
+            rounded = 2 ** (round(4 * math.log2(usual if young else size)) / 4)
+            self._sizes[name] = rounded * (NEAR if name in start.near else 1)
 
     def muon_flops(self, names: list[str]) -> float:
         """Return the FLOPs of one step of Muon on these weights."""
