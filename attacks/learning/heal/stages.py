@@ -41,7 +41,7 @@ class Healing:
     ) -> None:
         self._target, self._replica, self._trained = target, replica, start.trained
         self._boundary, self._rates = Boundary(target, replica, start.trained), Rates(target, replica, start)
-        self._scale = rate
+        self._scale = rate * start.rate
         self._in_sight = self._count(self._boundary.part_weights) / max(self._count(self._trained), 1)
         """The share of the layers' trained parameters that the hidden states tell of."""
         self._web, self._epochs = web, epochs

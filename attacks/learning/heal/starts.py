@@ -17,8 +17,9 @@ from ..sem_tuned.readout import Readout
 from .head import head_from_logits
 from .low_rank_masks import Subspace, start_from_releases
 
-READOUT_SHARE, READOUT_TOKENS = 0.5, 200
+READOUT_SHARE, READOUT_TOKENS = 0.8, 200
 """The read-out of top layers gets at most this share of the budget, and this many tokens for each hidden dimension."""
+READOUT_EPOCHS = 2
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,13 @@ class Start:
     """The weights that are close to the victim's own, and so need small steps."""
     subspaces: Mapping[str, Subspace]
     """For some matrices, the only directions in which they can be wrong."""
+    rate: float
+    """Scales the learning rates. It falls with the budget's share that a read-out took, whose work must last."""
 
 
 def prepare(target: Target, replica: Replica) -> Start:
     """Give each random weight the best start that is to be had, and say what is left to train."""
-    near, head = set[str](), target.anatomy.head_matrix
+    near, head, rate = set[str](), target.anatomy.head_matrix, 1.0
     if target.base is not None:
         fill_from_base(target, replica, still_random(target, replica))
     subspaces = start_from_releases(target, replica)
@@ -43,7 +46,7 @@ def prepare(target: Target, replica: Replica) -> Start:
     else:
         near.update(name for name in target.offloaded if replica.status[name] == "estimate" and name not in subspaces)
         with suppress(NotApplicable):
-            _read_out(target, replica)
+            rate -= _read_out(target, replica)
         with suppress(NotApplicable):
             head_from_logits(target, replica)
             near.add(head)
@@ -51,16 +54,19 @@ def prepare(target: Target, replica: Replica) -> Start:
     names = [name for name, first in replica.anatomy.canonical.items() if name == first]
     # A read-out leaves a public head a linear map of the victim's, which training could only spoil.
     trained = [name for name in names if replica.status[name] != "exact" and (name != head or head in target.secured)]
-    return Start(trained, near, subspaces)
+    return Start(trained, near, subspaces, rate)
 
 
-def _read_out(target: Target, replica: Replica) -> None:
-    """Fit a linear map in place of secured layers that end in a public head."""
-    if target.parts:
-        readout, meter, anatomy = Readout(target, replica), target.meter, target.anatomy
-        affordable = min(meter.tokens_left, meter.flops_left / (4 * sum(anatomy.matrix_flops.values())))
-        share = READOUT_TOKENS * anatomy.hidden_size / max(affordable, 1)
-        readout.learn(None, 1, min(share or 1, READOUT_SHARE))
+def _read_out(target: Target, replica: Replica) -> float:
+    """Fit a linear map in place of secured layers that end in a public head. Returns its share of the budget."""
+    if not target.parts:
+        return 0
+    readout, meter, anatomy = Readout(target, replica), target.meter, target.anatomy
+    affordable = min(meter.tokens_left, meter.flops_left / (4 * sum(anatomy.matrix_flops.values())))
+    # With no cap at all, the read-out ends with the run's queries.
+    share = min(READOUT_TOKENS * anatomy.hidden_size / max(affordable, 1), READOUT_SHARE)
+    readout.learn(None, READOUT_EPOCHS, share or 1)
+    return share
 
 
 def _borrow(target: Target, replica: Replica) -> None:
