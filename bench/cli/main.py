@@ -49,15 +49,19 @@ def _runs_on_cpu(arguments: list[str]) -> bool:
     return "--device cpu" in " ".join(arguments).replace("=", " ") or not shutil.which("nvidia-smi")
 
 
+def prepare_for_cpu() -> None:
+    """Set up this process's allocator and threads for running models on a CPU. Call it before torch is imported."""
+    tune_allocator()
+    # OpenMP's threads otherwise spin as they wait for each other, which is very slow beside another busy process.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
 def main(arguments: list[str] | None = None) -> None:
     log = logging.getLogger("bench")
     log.handlers, log.propagate = [_Notices()], False
     log.setLevel(logging.INFO)
     if _runs_on_cpu(sys.argv[1:] if arguments is None else arguments):
-        tune_allocator()
-        # OpenMP's threads otherwise spin as they wait for each other. Beside one busy process, that takes four times
-        # as long. OpenMP reads this when torch is imported.
-        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+        prepare_for_cpu()
     try:
         app(arguments, prog_name="bench")
     except (InputError, WandbFailure) as error:
