@@ -255,7 +255,7 @@ def test_an_export_made_on_the_device_serves_on_either(defense, world, tmp_path)
 
 
 def test_the_devices_check_passes_and_finds_a_wrong_kernel(command, monkeypatch):
-    monkeypatch.setitem(TIMED, True, (64, 64))
+    monkeypatch.setitem(TIMED, True, (128, 64))
     status, out, _ = command("check", "--device", DEVICE)
     assert (status, "5 passed" in out, "TFLOP/s" in out) == (0, True, True)
 

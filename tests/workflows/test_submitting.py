@@ -151,6 +151,10 @@ def test_verify_never_passes_on_nothing_or_on_a_bare_record_among_the_entries(en
 
 
 def test_a_rerun_loads_no_task_file_that_a_record_names(entry, tmp_path):
-    path, change = ("records", 0, "provenance", "settings"), lambda found: {**found, "tasks": "mine.yaml,piqa"}
+    def name_a_file(records):  # All of them name it, or the entry would be refused as incomplete before any rerun.
+        for record in records:
+            record["provenance"]["settings"]["tasks"] = "mine.yaml,piqa"
+        return records
+
     with pytest.raises(bench.InputError, match="can run code"):
-        bench.verify(edited(entry, path, tmp_path / "forged.json", True, change), rerun=True)
+        bench.verify(edited(entry, ("records",), tmp_path / "forged.json", True, name_a_file), rerun=True)
