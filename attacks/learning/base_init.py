@@ -8,8 +8,8 @@ from .sem_tuned.parts import LearnParts
 WHOLE_RATE = 5e-5
 
 
-class DistillBehindPads(BaseDistill):
-    """`base-distill`, where pads hide every product and leave only the logits to learn from."""
+class DistillWithNoPart(BaseDistill):
+    """`base-distill`, for a deployment that has no secured part to observe, which leaves only the logits."""
 
     def check_applies(self, target: Target) -> None:
         if target.parts:
@@ -26,5 +26,5 @@ class BaseInit(Options, Chain):
 
     @property
     def steps(self) -> list[Attack]:
-        distill = DistillBehindPads(rank=None, lr=self.lr or WHOLE_RATE, epochs=self.epochs)
+        distill = DistillWithNoPart(rank=None, lr=self.lr or WHOLE_RATE, epochs=self.epochs)
         return [BaseFill(), LearnParts(options=self, done=[], from_base=True), distill]
