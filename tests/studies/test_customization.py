@@ -133,6 +133,15 @@ def test_lora_is_scored_by_accuracy_with_a_base_and_does_not_apply_with_no_open_
     assert (shut.status, "--method full" in shut.reason) == ("not_applicable", True)
 
 
+@pytest.mark.parametrize("output", ["top-5", "text"])
+def test_a_customer_who_gets_no_logits_is_credited_with_no_gain(world, command, tmp_path, output):
+    flags = ["--data", write(tmp_path / "own.jsonl", rows(range(100, 108))), "--param", "epochs=1", "--wandb", "off"]
+    status, out, err = command("customize", *flags, "--defense", f"darknetz:output={output}", *world.flags(), "--json")
+    assert status == 0, err
+    none, restricted = (bench.Record(**found) for found in json.loads(out))
+    assert (none.status, restricted.status, "withholds logits" in restricted.reason) == ("ok", "not_applicable", True)
+
+
 def test_the_roles_of_a_preference_files_columns_are_part_of_the_cell(world, tmp_path):
     path = write(tmp_path / "pairs.jsonl", [{"prompt": f"Ask {n}", "One": "Yes", "Two": "No"} for n in range(4)])
     settings = {"data": path, "params": FAST, "out": tmp_path, **world.settings(limit=2)}

@@ -12,6 +12,7 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from bench.api.budget import MIN_STEPS
+from bench.api.output import Output
 from bench.api.parameters import OwnPath
 from bench.api.plugin import Inputs
 from bench.common.errors import InputError, NotApplicable
@@ -35,6 +36,7 @@ from bench.training.session import TrainingStep
 
 NO_OPEN_WEIGHT = "The defense leaves no weight open to train."
 NO_OPEN_MATRIX = "The defense leaves no matrix of a decoder layer open for an adapter. Try --method full."
+NO_LOSS = "The defense withholds logits, so a customer can't compute a loss to train on."
 
 
 @dataclass(frozen=True)
@@ -179,6 +181,8 @@ class Customization(AttackWithRules):
 
     def run(self, target: TuningTarget) -> TunedModel:  # type: ignore[override]
         """Fine-tune a copy of the served model, changing only the weights that the defense leaves public."""
+        if Output(target.deployed.served.deployment.output).restricted:
+            raise NotApplicable(NO_LOSS)
         cell, copy = target.cell, OpenCopy(target.deployed.served)
         job, secured = self.settled(cell.setup.shape.parameters), copy.secured_digest()
         torch.manual_seed(derive_seed(cell.seed, "customer"))
