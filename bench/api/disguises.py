@@ -271,6 +271,7 @@ class Offloaded:
         pad_rank: int | None = None,
         projections: Sequence[Tensor] = (),
         bounds: Mapping[str, tuple[float, float]] | None = None,
+        rounded_to: torch.dtype | None = None,
     ) -> None:
         """Disguise an `[outputs, inputs]` matrix: add `mask`, then apply the steps in `inputs`, then `outputs`.
 
@@ -284,6 +285,7 @@ class Offloaded:
         `bounds` tells attacks the public range from which keys are drawn, by the kind of step or mask: the sizes of the
         factors for "scale", and the elements of both factors for "low-rank". Give the defense's parameters, and never
         anything that is computed from the keys.
+        `rounded_to` rounds the release to the values of a narrower dtype. It is still stored in the dtype of `matrix`.
         """
         if boundary not in ("padded", "clear"):
             raise ValueError(f"boundary can't be {boundary!r}. Give 'padded' or 'clear'.")
@@ -298,6 +300,7 @@ class Offloaded:
             public = step.hide(public)
         for step in self.outputs:
             public = step.hide(public.T).T
+        public = public.to(rounded_to or matrix.dtype)
         self.public = public.to(matrix.dtype, copy=True, memory_format=torch.contiguous_format)
         self.transfers = tuple(self.public.shape[::-1] if transfers is None else transfers)
 

@@ -22,6 +22,7 @@ class Slip(Offloading):
     """
 
     name = "slip"
+    version = 2
     paper = "Refael et al., SLIP: Securing LLMs IP Using Weights Decomposition (arXiv 2407.10886)"
     claim = "A few singular components keep the model from being stolen, even by fine-tuning, at no loss of accuracy."
 
@@ -65,7 +66,9 @@ class Slip(Offloading):
             outputs, right[number] = leading_parts(matrix[rows], rank)
             left[rows, number] = -outputs.to(FACTORS)
         mask = LowRank(left.flatten(1), right.flatten(0, 1))
-        return Offloaded(matrix, mask=mask, boundary=self.boundary, projections=projections)
+        # Finer digits would show what the secret parts must add to give the checkpoint's 16-bit numbers.
+        rounded_to = _coarsest_dtype(matrix)
+        return Offloaded(matrix, mask=mask, boundary=self.boundary, projections=projections, rounded_to=rounded_to)
 
     def megabytes(self, sizes: Sizes) -> float | None:
         if self.boundary != "padded":
@@ -78,3 +81,9 @@ class Slip(Offloading):
     def choices(cls, sizes: Sizes, megabytes: float) -> list[dict[str, int]]:
         """Propose the largest rank that fits, over all layers."""
         return largest_rank(lambda rank: cls(rank=rank).megabytes(sizes) or 0.0, sizes, megabytes)
+
+
+def _coarsest_dtype(matrix: Tensor) -> torch.dtype:
+    """Return the dtype with the fewest significant bits that holds every element of the matrix exactly."""
+    exact = (dtype for dtype in (torch.bfloat16, torch.float16) if matrix.to(dtype).to(matrix.dtype).equal(matrix))
+    return next(exact, matrix.dtype)

@@ -37,6 +37,15 @@ def test_the_split_products_give_the_victims_logits_to_rounding(family, dtype):
     assert error <= 1.5 * own_error + 1e-3
 
 
+@pytest.mark.parametrize("checkpoint", [torch.bfloat16, torch.float16])
+def test_a_16_bit_checkpoint_releases_no_finer_digits_when_it_runs_in_float32(checkpoint):
+    narrow = targets.serve("slip:rank=4", tiny.network("llama").to(checkpoint))
+    wide = targets.serve("slip:rank=4", tiny.network("llama").to(checkpoint).float())
+    for name, released in wide.offloaded.items():
+        assert released.public.dtype == torch.float32
+        assert torch.equal(released.public, narrow.offloaded[name].public.float())
+
+
 def test_the_factors_take_16_bits_and_at_most_half_of_a_matrixs_parts():
     masks = {name.split(".")[-2]: own.mask for name, own in targets.serve("slip:rank=12").offloaded.items()}
     assert (masks["q_proj"].size, masks["k_proj"].size) == (12, 8)
