@@ -351,6 +351,12 @@ def worst_cases(found: Leaderboard, model: str, baselines: dict[str, Sequence[st
     return table(["Defense", *HALF_HEADERS, *RUN_HEADERS, *baselines], rows)
 
 
+def every_attack(found: Leaderboard, model: str, defense: str) -> str:
+    """Tabulate every finished run against one defense, from the one that copies the least."""
+    runs = sorted(finished_runs(found, model)[defense], key=lambda run: run[1].figure or 0)
+    return table(RUN_HEADERS[1:], (run_cells(*run)[1:] for run in runs))
+
+
 def by_depth(found: Leaderboard) -> str:
     layers = (row for row in defended(found, SMALL) if row.defense.startswith("layers"))
     rows = (
@@ -424,6 +430,7 @@ def pages() -> dict[str, str]:
     rankings = {"ranking": ranking(found, SMALL), "ranking-tuned": ranking(found, SMALL_TUNED)}
     results = {
         "tuned": worst_cases(found, SMALL_TUNED, {"Copied by `base-fill`": ["base-fill"]}),
+        "chains": every_attack(found, SMALL_TUNED, "loro:rank=36"),
         "tuned-large": worst_cases(found, LARGE_TUNED, {}),
         "private": worst_cases(
             found, SMALL, {"Copied by `untrained`": ["untrained"], "By the SOLID paper's attacks": SOLID_PAPER_ATTACKS}
