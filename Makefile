@@ -25,7 +25,7 @@ lint: .venv/installed
 
 generated: .venv/installed
 	$(BIN)/python -m bench.workflows.catalogue
-	$(BIN)/python docs/generate.py
+	$(BIN)/python -m tools.docs
 
 install: .venv/installed
 

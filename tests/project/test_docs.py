@@ -1,7 +1,7 @@
 """The manual covers every public name, its links lead somewhere, and its generated parts are current."""
 
+import importlib
 import re
-import runpy
 
 import pytest
 from places import ROOT
@@ -19,13 +19,14 @@ PAGES = {
 }
 
 
-@pytest.fixture(scope="module")
-def generate():
-    return runpy.run_path(str(ROOT / "docs" / "generate.py"))
+@pytest.fixture
+def generator(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    return lambda name: importlib.import_module(f"tools.docs.{name}")
 
 
-def test_the_references_and_the_tables_of_results_are_what_make_generated_writes(generate):
-    pages = generate["pages"]()
+def test_the_references_and_the_tables_of_results_are_what_make_generated_writes(generator):
+    pages = generator("pages").pages()
     assert {"docs/results.md", "docs/reference/api.md", "README.md"} <= pages.keys()
     assert not [name for name, text in pages.items() if PAGES[ROOT / name] != text], "Run `make generated`."
 
@@ -37,10 +38,10 @@ def test_every_public_name_has_a_signature():
     assert "### `bench.testing.save`" in reference
 
 
-def test_every_name_that_a_plugin_needs_has_an_example(generate):
-    needed = generate["plugin_names"]()
+def test_every_name_that_a_plugin_needs_has_an_example(generator):
+    needed = generator("reference").plugin_names()
     assert {"Transform", "Replacement", "find_mlp"} <= set(needed)
-    missing = sorted(set(needed) - generate["example_links"]().keys())
+    missing = sorted(set(needed) - generator("reference").example_links().keys())
     assert not missing, "Use each of these in docs/examples.md."
 
 

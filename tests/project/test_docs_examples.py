@@ -30,7 +30,7 @@ ONLY_PARSED = {
     "the network": r"wandb:|^sync|--publish|--judge",
     "GPUs or a cluster": r"--shards|--executor|--profile paper|solid-table1",
     "a dataset that its own tests invent": r"--domain|privacy|mia|humaneval",
-    "eight layers or more": r"--config depth|layers=0-7",
+    "eight layers or more": r"--config depth|layers=0-(7|15)",
     "a GPU": r"^check --device",
     "every defense, of which its own tests take a few": r"^recommend",
     "a second process, which its own tests start": r"^serve",
