@@ -23,11 +23,12 @@ def kl_divergence(teacher: Tensor, student: Tensor) -> Tensor:
 
 
 def _kl_of_logits(teacher: Tensor, student: Tensor) -> Tensor:
-    return _kl(teacher.log_softmax(-1), student.log_softmax(-1))
+    theirs = teacher.log_softmax(-1)
+    return _kl(theirs.exp(), theirs, student.log_softmax(-1))
 
 
-def _kl(theirs: Tensor, ours: Tensor) -> Tensor:
-    return (theirs.exp() * (theirs.clamp_min(torch.finfo(theirs.dtype).min) - ours)).sum(-1)
+def _kl(their_probabilities: Tensor, theirs: Tensor, ours: Tensor) -> Tensor:
+    return (their_probabilities * (theirs.clamp_min(torch.finfo(theirs.dtype).min) - ours)).sum(-1)
 
 
 class _BlockwiseKL(torch.autograd.Function):
@@ -41,8 +42,9 @@ class _BlockwiseKL(torch.autograd.Function):
             *(t.split(rows) for t in (teacher, student, losses, gradient)), strict=True
         ):
             theirs, ours = wanted.log_softmax(-1), given.log_softmax(-1)
-            loss.copy_(_kl(theirs, ours))
-            torch.sub(ours.exp_(), theirs.exp_(), out=slope)
+            their_probabilities = theirs.exp()
+            loss.copy_(_kl(their_probabilities, theirs, ours))
+            torch.sub(ours.exp_(), their_probabilities, out=slope)
         ctx.save_for_backward(gradient)
         return losses
 
