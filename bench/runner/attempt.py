@@ -96,7 +96,7 @@ def build_target(
         monitor,
         base=deployed.loaded.base_on_demand(),
         challenge=challenge,
-        autocast=cell.autocast,
+        autocast=deployed.loaded.autocast,
         models={name: model.folder for name, model in cell.models.items()},
         pass_tokens=cell.setup.settings.pass_tokens,
         checkpoints=CheckpointStore(folder if cell.attack.resumable else None, monitor),

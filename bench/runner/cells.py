@@ -21,7 +21,6 @@ from bench.common.fingerprint import harness_digest
 from bench.common.hashing import digest
 from bench.data.hub import HubFault
 from bench.data.queries import QuerySet
-from bench.models.hardware import has_native_bfloat16
 from bench.models.loading.source import ModelSource
 from bench.models.size import Shape
 from bench.records.conditions import SCORING_VERSION, Conditions
@@ -99,18 +98,15 @@ class Cell:
         return query_supply(self.budget, self.setup.shape)
 
     @property
-    def autocast(self) -> bool:
-        """Whether training runs under bfloat16 autocast."""
-        return self.setup.settings.autocast and has_native_bfloat16(self.setup.device)
-
-    @property
     def checkpoint_folder(self) -> Path:
         """The folder of the attack's checkpoints.
 
         It differs with the code, the precision and the number of shards, and for each run with `--force`.
         """
         store = self.setup.store
-        return store.checkpoints(self.id) / digest(self.code, self.autocast, distributed.world_size(), store.refresh)
+        return store.checkpoints(self.id) / digest(
+            self.code, self.setup.autocast, distributed.world_size(), store.refresh
+        )
 
     @property
     def query_sets(self) -> list[QuerySet]:

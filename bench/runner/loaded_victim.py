@@ -42,6 +42,7 @@ from bench.serving.cipher.mode import CipherMode
 from bench.serving.keys import Key
 from bench.serving.served import ServedModel
 from bench.tasks.task import Outcome, Task
+from bench.training.autocast import tolerates_autocast
 from bench.training.progress import ProgressMonitor
 from bench.training.reference_card import ReferenceCard
 
@@ -164,6 +165,11 @@ class LoadedVictim:
     def check_intact(self) -> None:
         if not self.intact:
             raise RuntimeError("A plugin changed the victim's weights.")
+
+    @cached_property
+    def autocast(self) -> bool:
+        """Whether copies train under bfloat16 autocast, as far as the settings, the device and the victim allow."""
+        return self.setup.autocast and tolerates_autocast(self.network, self.corpus.codec, self.setup.query_length)
 
     @cached_property
     def secret(self) -> Key:

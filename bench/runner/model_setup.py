@@ -21,7 +21,7 @@ from bench.data.prose import prose_digest
 from bench.data.queries import QuerySet, open_queries
 from bench.data.user_files.naming import check_columns
 from bench.data.user_files.tables import SUFFIXES, format_of
-from bench.models.hardware import choose_device
+from bench.models.hardware import choose_device, has_native_bfloat16
 from bench.models.loading.networks import load_config
 from bench.models.loading.source import ModelSource, find_model, start_hashing
 from bench.models.size import Shape
@@ -136,6 +136,11 @@ class ModelSetup:
     @property
     def dtype(self) -> str:
         return dtype_of(self.settings, self.device, self.checkpoint_dtype)
+
+    @property
+    def autocast(self) -> bool:
+        """Whether the settings and the device allow bfloat16 autocast. The loaded victim may still rule it out."""
+        return self.settings.autocast and has_native_bfloat16(self.device)
 
     @cached_property
     def shape(self) -> Shape:

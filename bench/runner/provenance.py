@@ -63,7 +63,7 @@ def blank_record(cell: Cell) -> Record:
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             versions={"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}},
             hardware=describe_hardware(setup.device),
-            autocast=cell.autocast,
+            autocast=cell.setup.autocast,
             model_digest=setup.source.digest,
             model_revision=setup.source.revision,
             base_digest=base,

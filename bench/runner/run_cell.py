@@ -72,11 +72,12 @@ def run_cell(cell: Cell, loaded: LoadedVictim, replica_folder: Path | None = Non
 
 
 def _describe_deployment(cell: Cell, deployed: Deployed, known: dict[str, Any]) -> dict[str, Any]:
-    """Return the record's fields `defense` and `price`."""
+    """Return the record's fields that depend on the deployed victim: `defense`, `price` and `provenance`."""
     served = deployed.served
     defense = describe_deployment(cell.defense, served, deployed.loaded) | {"served": deployed.key}
     price = price_of(served, getattr(torch, deployed.loaded.setup.checkpoint_dtype))
-    return {"defense": known["defense"].model_copy(update=defense), "price": price}
+    provenance = known["provenance"].model_copy(update={"autocast": deployed.loaded.autocast})
+    return {"defense": known["defense"].model_copy(update=defense), "price": price, "provenance": provenance}
 
 
 def _check_ranks_agree(results: Results, summary: AttackSummary) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from bench.api.budget import Meter
 from bench.api.matrices import is_product
 from bench.api.replica import Replica, parameter_store_of
+from bench.models.anatomy import Anatomy
 from bench.models.cpu.matmul import can_stay_16_bit
 from bench.models.forward import Network
 from bench.models.parameter_store import SharedWeights
@@ -17,6 +19,9 @@ from bench.models.shards import full_tensor, is_sharded
 from bench.models.weights import Init, LazyTensors, copy_with_weights, redraw
 from bench.serving.oracle import Oracle
 from bench.serving.served import ServedModel
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 def fresh_replica(served: ServedModel, oracle: Oracle, meter: Meter, autocast: bool, seed: int, init: Init) -> Replica:
@@ -37,11 +42,20 @@ def fresh_replica(served: ServedModel, oracle: Oracle, meter: Meter, autocast: b
 def _held_at_first(served: ServedModel, name: str) -> Tensor:
     """Return the served value of a public weight, or a placeholder that takes no memory for a secured one."""
     plain = served.plain
-    narrow = not is_sharded(plain) and is_product(served.anatomy, name) and can_stay_16_bit(plain, name)
-    dtype = plain.dtype if narrow else torch.float32
     if name in served.secured:
+        dtype = _held_dtype(plain, served.anatomy, name)
         return torch.zeros((), dtype=dtype, device=plain.device).expand(served.anatomy.shapes[name])
-    return full_tensor(plain.get_parameter(name)).to(dtype)
+    return as_replica_holds(plain, served.anatomy, name)
+
+
+def as_replica_holds(net: PreTrainedModel, anatomy: Anatomy, name: str) -> Tensor:
+    """Return a model's weight in the dtype that a replica keeps it in while it is frozen."""
+    return full_tensor(net.get_parameter(name)).to(_held_dtype(net, anatomy, name))
+
+
+def _held_dtype(net: PreTrainedModel, anatomy: Anatomy, name: str) -> torch.dtype:
+    narrow = not is_sharded(net) and is_product(anatomy, name) and can_stay_16_bit(net, name)
+    return net.dtype if narrow else torch.float32
 
 
 def _starts_from_release(served: ServedModel, name: str) -> bool:

@@ -211,7 +211,7 @@ def _train(job: Customization, copy: OpenCopy, target: TuningTarget) -> None:
     cell = target.cell
     recipe = {"learning_rate": job.lr, "num_train_epochs": job.epochs, "batch": job.batch, "seed": cell.seed % 2**32}
     half = cell.setup.dtype != "float32"  # Then the frozen weights and the trained ones differ in dtype.
-    recipe.update(bf16=cell.autocast or half, max_length=cell.setup.query_length)
+    recipe.update(bf16=target.deployed.loaded.autocast or half, max_length=cell.setup.query_length)
     fit = trainers.align if job.aligns else trainers.supervise
     fit(copy.net, target.deployed.loaded.corpus.codec, target.samples, recipe, report)
 
