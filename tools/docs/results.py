@@ -11,6 +11,7 @@ from .markdown import code, table
 
 SMALL, SMALL_TUNED = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE, LARGE_TUNED = "HuggingFaceTB/SmolLM2-1.7B", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+TINY = "EleutherAI/pythia-14m"
 SOLID_PAPER_ATTACKS = ("sem", "ft-closed", "ft-all", "distill")
 IN_PLAIN_WORDS = {
     "fully-secured": "keeps every weight in the enclave",
@@ -18,7 +19,12 @@ IN_PLAIN_WORDS = {
     "darknetz": "keeps the last layer in the enclave",
     "solid": "keeps one or a few bottom layers in the enclave",
     "taylormlp": "replaces some weights with Taylor coefficients",
-    "slip": "keeps each matrix's leading singular parts in the enclave",
+    "slip:rank=16": "keeps each matrix's 16 leading singular parts in the enclave",
+    "magnitude": "adds noise to the largest weights",
+    "shadownet": "scales and shuffles each matrix's rows, among decoys",
+    "arrowcloak": "hides the directions of each matrix's rows, and shuffles them",
+    "groupcover": "mixes each matrix's rows in groups of four",
+    "bishield": "multiplies each matrix by secret keys on both sides",
     "translinkguard": "shuffles each layer's weights by a secret key",
     "coreguard": "shuffles the upper layers' weights by a secret key",
     "soter": "keeps a fifth of the matrices in the enclave, and scales the others",
@@ -61,7 +67,7 @@ def ranking(found: Leaderboard, model: str) -> str:
     query share one row, which shows the costliest of them.
     """
     rows = defended(found, model)
-    rows = [row for row in rows if not row.defense.startswith("layers") or len(row.secured_layers) > 2]
+    rows = [row for row in rows if not row.defense.startswith("layers") or len(row.secured_layers) > 3]
     unasked = [row for row in rows if row.cost and row.cost.breaks and not row.cost.query_tokens]
     unasked = unasked if unasked[1:] else []
     lines = [
@@ -149,6 +155,17 @@ def every_attack(found: Leaderboard, model: str, defense: str) -> str:
     return table(RUN_HEADERS[1:], (run_cells(*run)[1:] for run in runs))
 
 
+def side_by_side(found: Leaderboard, model: str, defenses: Sequence[str] = ()) -> str:
+    """Tabulate the cost of half and the strongest attack for the defenses that are named, or else for all of them."""
+    rows = {row.defense: row for row in defended(found, model)}
+    cells = (
+        [f"`{row.defense}`", *cost_of_half(row), *run_cells(row, row.worst_case)]
+        for row in (rows[defense] for defense in defenses or rows)
+        if row.worst_case
+    )
+    return table(["Defense", *HALF_HEADERS, *RUN_HEADERS], cells)
+
+
 def by_depth(found: Leaderboard) -> str:
     layers = (row for row in defended(found, SMALL) if row.defense.startswith("layers"))
     rows = (
@@ -209,6 +226,9 @@ def results_tables(found: Leaderboard) -> dict[str, str]:
             found, SMALL, {"Copied by `untrained`": ["untrained"], "By the SOLID paper's attacks": SOLID_PAPER_ATTACKS}
         ),
         "depth": by_depth(found),
+        "ladder": every_attack(found, SMALL, "layers:layers=0-15"),
+        "spread": side_by_side(found, SMALL, ["fully-secured", "slip:rank=16", "layers:layers=0-2"]),
+        "spread-tiny": side_by_side(found, TINY),
         "large": large_models(found),
         "privacy": privacy(found),
         "customisation": customisation(found),
