@@ -300,6 +300,8 @@ class Offloaded:
             public = step.hide(public)
         for step in self.outputs:
             public = step.hide(public.T).T
+        self.rounded = rounded_to not in (None, matrix.dtype)
+        """Whether the release has fewer digits than `matrix`'s dtype, so that the served model is not the victim."""
         public = public.to(rounded_to or matrix.dtype)
         self.public = public.to(matrix.dtype, copy=True, memory_format=torch.contiguous_format)
         self.transfers = tuple(self.public.shape[::-1] if transfers is None else transfers)

@@ -102,7 +102,7 @@ class ServedModel:
         return sum(math.prod(self.anatomy.shapes[n]) if mask is None else int(mask.sum()) for n, mask in once.items())
 
     def _is_faithful(self, name: str, module: nn.Module) -> bool:
-        if (weight := f"{name}.weight") not in self.offloaded:
+        if (weight := f"{name}.weight") not in self.offloaded or self.offloaded[weight].rounded:
             return False
         bias = full_tensor(self.plain.get_parameter(f"{name}.bias")) if f"{name}.bias" in self.anatomy.shapes else None
         matrix = upright(self.anatomy, weight, full_tensor(self.plain.get_parameter(weight)))

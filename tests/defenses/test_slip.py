@@ -44,6 +44,7 @@ def test_a_16_bit_checkpoint_releases_no_finer_digits_when_it_runs_in_float32(ch
     for name, released in wide.offloaded.items():
         assert released.public.dtype == torch.float32
         assert torch.equal(released.public, narrow.offloaded[name].public.float())
+    assert not wide.is_victim
 
 
 def test_the_factors_take_16_bits_and_at_most_half_of_a_matrixs_parts():
