@@ -139,31 +139,27 @@ def run_cells(row: Row, result: Result) -> list[str]:
     ]
 
 
-def worst_cases(found: Leaderboard, model: str, baselines: dict[str, Sequence[str]]) -> str:
+def side_by_side(found: Leaderboard, model: str, defenses: Iterable[str], baselines: dict[str, Sequence[str]]) -> str:
     """Tabulate each defense's cost of half and strongest attack, beside the strongest of each group of baselines."""
+    by_defense = {row.defense: row for row in defended(found, model)}
     runs, rows = finished_runs(found, model), []
-    for row in defended(found, model):
-        if row.worst_case and not row.defense.startswith("layers"):
+    for row in (by_defense[defense] for defense in defenses):
+        if row.worst_case:
             others = [copied(strongest(runs[row.defense], attacks)) for attacks in baselines.values()]
             rows.append([f"`{row.defense}`", *cost_of_half(row), *run_cells(row, row.worst_case), *others])
     return table(["Defense", *HALF_HEADERS, *RUN_HEADERS, *baselines], rows)
+
+
+def worst_cases(found: Leaderboard, model: str, baselines: dict[str, Sequence[str]]) -> str:
+    """Put all of a model's defenses side by side, except for the settings of `layers`."""
+    defenses = (row.defense for row in defended(found, model) if not row.defense.startswith("layers"))
+    return side_by_side(found, model, defenses, baselines)
 
 
 def every_attack(found: Leaderboard, model: str, defense: str) -> str:
     """Tabulate every finished run against one defense, from the one that copies the least."""
     runs = sorted(finished_runs(found, model)[defense], key=lambda run: run[1].figure or 0)
     return table(RUN_HEADERS[1:], (run_cells(*run)[1:] for run in runs))
-
-
-def side_by_side(found: Leaderboard, model: str, defenses: Sequence[str] = ()) -> str:
-    """Tabulate the cost of half and the strongest attack for the defenses that are named, or else for all of them."""
-    rows = {row.defense: row for row in defended(found, model)}
-    cells = (
-        [f"`{row.defense}`", *cost_of_half(row), *run_cells(row, row.worst_case)]
-        for row in (rows[defense] for defense in defenses or rows)
-        if row.worst_case
-    )
-    return table(["Defense", *HALF_HEADERS, *RUN_HEADERS], cells)
 
 
 def by_depth(found: Leaderboard) -> str:
@@ -227,8 +223,8 @@ def results_tables(found: Leaderboard) -> dict[str, str]:
         ),
         "depth": by_depth(found),
         "ladder": every_attack(found, SMALL, "layers:layers=0-15"),
-        "spread": side_by_side(found, SMALL, ["fully-secured", "slip:rank=16", "layers:layers=0-2"]),
-        "spread-tiny": side_by_side(found, TINY),
+        "spread": side_by_side(found, SMALL, ["fully-secured", "slip:rank=16", "layers:layers=0-2"], {}),
+        "spread-tiny": side_by_side(found, TINY, (row.defense for row in defended(found, TINY)), {}),
         "large": large_models(found),
         "privacy": privacy(found),
         "customisation": customisation(found),
