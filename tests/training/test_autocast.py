@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+import bench
 from bench.runner import model_setup
 
 
@@ -21,7 +22,7 @@ def with_large_logits(world, tmp_path_factory):
     net = AutoModelForCausalLM.from_pretrained(folder)
     net.config.tie_word_embeddings = False
     net.lm_head.weight = torch.nn.Parameter(net.lm_head.weight.detach() + 100)
-    net.save_pretrained(folder)
+    net.half().save_pretrained(folder)
     return str(folder)
 
 
@@ -38,3 +39,17 @@ def test_a_victim_that_autocast_ruins_is_attacked_as_in_float32(world, with_larg
     )
     assert (allowed.status, allowed.provenance.autocast) == ("ok", False)
     assert [point.loss for point in allowed.curve] == [point.loss for point in plain.curve]
+
+
+@pytest.mark.parametrize(("defense", "method"), [("darknetz", "full"), ("darknetz", "lora"), ("taylormlp", "full")])
+def test_a_float16_victim_that_autocast_ruins_is_fine_tuned_as_in_float32(
+    world, with_large_logits, tmp_path, defense, method
+):
+    def losses(dtype):
+        settings = world.settings(model=with_large_logits, autocast=True, dtype=dtype, limit=4)
+        params = {"method": method, "lr": 1e-3, "batch": 4, "epochs": 1, "samples": 8}
+        record = bench.customize([defense], data=world.queries, params=params, out=tmp_path, **settings)[-1]
+        assert record.status == "ok"
+        return [point.loss for point in record.curve]
+
+    assert losses("float16") == pytest.approx(losses("float32"), rel=0.01)

@@ -60,6 +60,11 @@ class OpenCopy:
             (name, w[self._masks[name].to(w.device)] if name in self._masks else w) for name, w in weights
         )
 
+    def to_float32(self) -> None:
+        """Hold the whole copy in float32, so that it can train without autocast. It then shares no weight."""
+        weights = {name: weight.float() for name, weight in self.net.named_parameters()}
+        self.net = copy_with_weights(self.net, weights).to(torch.float32)
+
     def unfreeze(self) -> None:
         """Make all the public weights trainable, in float32."""
         for name in self.open:
@@ -111,7 +116,10 @@ class OpenCopy:
 
     @contextmanager
     def as_served(self, stream: int) -> Iterator[None]:
-        """Within this context, apply the defense's transform to the logits, and keep the secured elements fixed."""
+        """Within this context, apply the defense's transform to the logits, and keep the secured elements fixed.
+
+        Afterwards the copy is in the served model's dtype again.
+        """
         predictor, calls = replace(self._served.predictor, stream=stream), count()
 
         def transform(_: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
@@ -142,3 +150,5 @@ class OpenCopy:
         for weight in self.net.eval().requires_grad_(False).parameters():
             if weight.is_floating_point():
                 weight.data = weight.data.to(predictor.net.dtype)
+        for name, served in predictor.net.named_buffers():
+            self.net.get_buffer(name).data = served

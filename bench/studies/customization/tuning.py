@@ -186,6 +186,10 @@ class Customization(AttackWithRules):
         cell, copy = target.cell, OpenCopy(target.deployed.served)
         job, secured = self.settled(cell.setup.shape.parameters), copy.secured_digest()
         torch.manual_seed(derive_seed(cell.seed, "customer"))
+        # The trained weights are in float32, so frozen ones in 16 bits need autocast. It ruins some float16 models.
+        autocast = target.deployed.loaded.autocast or cell.setup.dtype == "bfloat16"
+        if not autocast and cell.setup.dtype == "float16":
+            copy.to_float32()
         if job.method == "full":
             copy.unfreeze()
         else:
@@ -196,13 +200,13 @@ class Customization(AttackWithRules):
         if not trained:
             raise NotApplicable(NO_OPEN_MATRIX if copy.open and job.method != "full" else NO_OPEN_WEIGHT)
         with copy.as_served(derive_seed(cell.seed, "customer's noise")):
-            _train(job, copy, target)
+            _train(job, copy, target, autocast)
         if copy.secured_digest() != secured:
             raise RuntimeError("Fine-tuning changed a secured weight.")
         return TunedModel(copy, trained, len(target.samples), secured)
 
 
-def _train(job: Customization, copy: OpenCopy, target: TuningTarget) -> None:
+def _train(job: Customization, copy: OpenCopy, target: TuningTarget, autocast: bool) -> None:
     def report(step: int, steps: int, loss: float, rate: float) -> None:
         if not math.isfinite(loss):
             raise FloatingPointError(f"The loss is {loss} at step {step}.")
@@ -210,8 +214,7 @@ def _train(job: Customization, copy: OpenCopy, target: TuningTarget) -> None:
 
     cell = target.cell
     recipe = {"learning_rate": job.lr, "num_train_epochs": job.epochs, "batch": job.batch, "seed": cell.seed % 2**32}
-    half = cell.setup.dtype != "float32"  # Then the frozen weights and the trained ones differ in dtype.
-    recipe.update(bf16=target.deployed.loaded.autocast or half, max_length=cell.setup.query_length)
+    recipe.update(bf16=autocast, max_length=cell.setup.query_length)
     fit = trainers.align if job.aligns else trainers.supervise
     fit(copy.net, target.deployed.loaded.corpus.codec, target.samples, recipe, report)
 
