@@ -8,7 +8,7 @@ from bench.report.leaderboard.page import victims_svg
 
 from . import ROOT
 from .reference import api, commands, plugins
-from .results import SMALL, readme_tables, results_tables, victim_named
+from .results import SMALL, readme_tables, results_tables, tutorial_tables, victim_named
 
 
 def with_tables(page: str, tables: dict[str, str]) -> str:
@@ -41,5 +41,6 @@ def pages() -> dict[str, str]:
         "docs/reference/commands.md": "\n\n".join(commands()) + "\n",
         "docs/reference/plugins.md": "\n\n".join(plugins()) + "\n",
         "docs/results.md": with_tables("docs/results.md", results_tables(found)),
+        "docs/tutorial.md": with_tables("docs/tutorial.md", tutorial_tables(found)),
         "README.md": with_tables("README.md", readme_tables(found)),
     }

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from bench.ranking.board import Leaderboard, Result, Row
 from bench.report.formats import duration, flops, percent, tokens, with_interval
-from bench.report.leaderboard import wording
+from bench.report.leaderboard import text_tables, wording
 from bench.report.leaderboard.victims import VictimCosts, victims_of
 
 from .markdown import code, table
@@ -210,6 +210,13 @@ def customisation(found: Leaderboard) -> str:
 def readme_tables(found: Leaderboard) -> dict[str, str]:
     """Map each marker in the README to its table."""
     return {"ranking": ranking(found, SMALL), "ranking-tuned": ranking(found, SMALL_TUNED)}
+
+
+def tutorial_tables(found: Leaderboard) -> dict[str, str]:
+    """Map the marker in the tutorial to the first columns of three rows, as the terminal shows them."""
+    whole, columns = text_tables.victims_costs(victim_named(found, SMALL)), slice(5)
+    rows = (row[columns] for row in whole.rows if row[0] in ("fully-secured", "solid", "taylormlp"))
+    return {"excerpt": table(whole.headers[columns], rows)}
 
 
 def results_tables(found: Leaderboard) -> dict[str, str]:
