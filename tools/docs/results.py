@@ -12,9 +12,12 @@ from .markdown import code, table
 SMALL, SMALL_TUNED = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE, LARGE_TUNED = "HuggingFaceTB/SmolLM2-1.7B", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 TINY = "EleutherAI/pythia-14m"
+RESTRICTED_FLOORS = ("fully-secured:output=top-5", "fully-secured:output=text")
 SOLID_PAPER_ATTACKS = ("sem", "ft-closed", "ft-all", "distill")
 IN_PLAIN_WORDS = {
     "fully-secured": "keeps every weight in the enclave",
+    "fully-secured:output=top-5": "keeps every weight in the enclave, and shows only the five likeliest tokens",
+    "fully-secured:output=text": "keeps every weight in the enclave, and shows only sampled text",
     "sap-dp": "keeps most layers in the enclave, and adds noise to the output",
     "darknetz": "keeps the last layer in the enclave",
     "solid": "keeps one or a few bottom layers in the enclave",
@@ -151,8 +154,9 @@ def side_by_side(found: Leaderboard, model: str, defenses: Iterable[str], baseli
 
 
 def worst_cases(found: Leaderboard, model: str, baselines: dict[str, Sequence[str]]) -> str:
-    """Put all of a model's defenses side by side, except for the settings of `layers`."""
-    defenses = (row.defense for row in defended(found, model) if not row.defense.startswith("layers"))
+    """Put all of a model's defenses side by side, except for the settings of `layers` and the restricted floors."""
+    names = (row.defense for row in defended(found, model))
+    defenses = (name for name in names if not name.startswith("layers") and name not in RESTRICTED_FLOORS)
     return side_by_side(found, model, defenses, baselines)
 
 
@@ -160,6 +164,16 @@ def every_attack(found: Leaderboard, model: str, defense: str) -> str:
     """Tabulate every finished run against one defense, from the one that copies the least."""
     runs = sorted(finished_runs(found, model)[defense], key=lambda run: run[1].figure or 0)
     return table(RUN_HEADERS[1:], (run_cells(*run)[1:] for run in runs))
+
+
+def by_output(found: Leaderboard) -> str:
+    """Tabulate the tuned model's finished runs of `heal` against the floor of each output, from the cheapest."""
+    runs, rows = finished_runs(found, SMALL_TUNED), []
+    for floor in ("fully-secured", *RESTRICTED_FLOORS):
+        healed = (run for run in runs[floor] if attack_of(run[1]).startswith("heal"))
+        output = code(floor.partition("=")[2] or "logits")
+        rows += [[output, *run_cells(*run)[1:]] for run in sorted(healed, key=lambda run: run[1].spent.query_tokens)]
+    return table(["Output", *RUN_HEADERS[1:]], rows)
 
 
 def by_depth(found: Leaderboard) -> str:
@@ -223,6 +237,7 @@ def results_tables(found: Leaderboard) -> dict[str, str]:
     """Map each marker in docs/results.md to its table."""
     return {
         "tuned": worst_cases(found, SMALL_TUNED, {"Copied by `base-fill`": ["base-fill"]}),
+        "outputs": by_output(found),
         "chains": every_attack(found, SMALL_TUNED, "loro:rank=36"),
         "tuned-large": worst_cases(found, LARGE_TUNED, {}),
         "private": worst_cases(
