@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import bench
+from bench import testing as tiny
 from bench.runner import model_setup
 
 
@@ -53,3 +54,11 @@ def test_a_float16_victim_that_autocast_ruins_is_fine_tuned_as_in_float32(
         return [point.loss for point in record.curve]
 
     assert losses("float16") == pytest.approx(losses("float32"), rel=0.01)
+
+
+def test_qlora_fine_tunes_a_float16_victim_under_autocast(world, tmp_path):
+    model = tiny.save(tmp_path / "victim", hidden_size=64, intermediate_size=128)
+    settings = world.settings(model=str(model), autocast=True, dtype="float16", limit=4)
+    params = {"method": "qlora", "rank": 2, "batch": 4, "samples": 8}
+    record = bench.customize(["darknetz"], data=world.queries, params=params, out=tmp_path / "out", **settings)[-1]
+    assert (record.status, record.provenance.autocast, record.cost.steps) == ("ok", True, 2)

@@ -186,9 +186,10 @@ class Customization(AttackWithRules):
         cell, copy = target.cell, OpenCopy(target.deployed.served)
         job, secured = self.settled(cell.setup.shape.parameters), copy.secured_digest()
         torch.manual_seed(derive_seed(cell.seed, "customer"))
-        # The trained weights are in float32, so frozen ones in 16 bits need autocast. It ruins some float16 models.
+        # The trained weights are in float32, so frozen ones in 16 bits need autocast. It ruins some float16 models,
+        # and on a CPU it can't mix their values with its own.
         autocast = target.deployed.loaded.autocast or cell.setup.dtype == "bfloat16"
-        if not autocast and cell.setup.dtype == "float16":
+        if cell.setup.dtype == "float16" and (not autocast or cell.setup.device == "cpu"):
             copy.to_float32()
         if job.method == "full":
             copy.unfreeze()
