@@ -16,7 +16,7 @@ RESTRICTED_FLOORS = ("fully-secured:output=top-5", "fully-secured:output=text")
 SOLID_PAPER_ATTACKS = ("sem", "ft-closed", "ft-all", "distill")
 IN_PLAIN_WORDS = {
     "fully-secured": "keeps every weight in the enclave",
-    "fully-secured:output=top-5": "keeps every weight in the enclave, and shows only the five likeliest tokens",
+    "fully-secured:output=top-5": "keeps every weight in the enclave, and shows text and the top five tokens",
     "fully-secured:output=text": "keeps every weight in the enclave, and shows only sampled text",
     "sap-dp": "keeps most layers in the enclave, and adds noise to the output",
     "darknetz": "keeps the last layer in the enclave",
